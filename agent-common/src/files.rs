@@ -1,0 +1,201 @@
+//! File verdicts, by exact name.
+//!
+//! A policy's patterns compile to two automata over path components. The anchored one reads the
+//! top of a path, downwards from `/`. The floating one, for `**/` patterns, reads all of it upwards.
+
+use crate::{
+    limits, plain,
+    rule::{Fixed, NO_RULE, RuleId, Verdict},
+    sandbox::PolicyKey,
+    violation::Kind,
+};
+
+/// Most names fit one chunk. A longer one takes a lookup for each, so no name is ever cut short.
+pub const CHUNK_BYTES: usize = 32;
+pub const CHUNKS: usize = limits::NAME_BYTES.div_ceil(CHUNK_BYTES);
+
+plain! {
+    /// An edge of an automaton.
+    pub struct NameKey {
+        pub policy: PolicyKey,
+        pub parent: u32,
+        /// Of the whole name; 0 stands for `*`.
+        pub length: u32,
+        pub chunk: [u8; CHUNK_BYTES],
+    }
+}
+
+plain! {
+    /// A state of an automaton, with the rule that gives a path there each property.
+    pub struct Node {
+        pub id: u32,
+        pub writable_by: RuleId,
+        pub read_only_by: RuleId,
+        pub secret_by: RuleId,
+        /// The name leads to something protected, so it may not be renamed or replaced.
+        pub pinned_by: RuleId,
+        /// How many components led here.
+        pub depth: u16,
+        pub has_wildcard: u16,
+    }
+}
+
+impl Node {
+    /// No edge leaves this state.
+    pub const SETTLED: u32 = 0;
+    pub const ANCHORED_ROOT: u32 = 1;
+    pub const FLOATING_ROOT: u32 = 2;
+
+    pub const fn plain(id: u32) -> Self {
+        let none = NO_RULE;
+        Self {
+            id,
+            writable_by: none,
+            read_only_by: none,
+            secret_by: none,
+            pinned_by: none,
+            depth: 0,
+            has_wildcard: 0,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Access {
+    Read,
+    Write,
+    /// Rename a folder, or put one or a symlink in its place: acts that change the names below it.
+    Replace,
+}
+
+impl Access {
+    /// Anything unknown is taken for the strictest.
+    pub const fn from_index(index: u32) -> Self {
+        match index {
+            0 => Self::Read,
+            1 => Self::Write,
+            _ => Self::Replace,
+        }
+    }
+}
+
+/// One path component, and the automata to read it with.
+pub trait Component {
+    /// The state that this name leads to from `parent`.
+    fn exact_child(&mut self, parent: u32) -> Option<Node>;
+    fn wildcard_child(&mut self, parent: u32) -> Option<Node>;
+}
+
+/// Follows a name's chunks from `key.parent`. `fill` copies the name's bytes from an offset.
+#[inline(always)]
+pub fn follow(
+    key: &mut NameKey,
+    mut fill: impl FnMut(usize, &mut [u8; CHUNK_BYTES]),
+    lookup: impl Fn(&NameKey) -> Option<Node>,
+) -> Option<Node> {
+    for offset in (0..CHUNKS).map(|index| index * CHUNK_BYTES) {
+        key.chunk = [0; CHUNK_BYTES];
+        fill(offset, &mut key.chunk);
+        let node = lookup(key)?;
+        if key.length as usize <= offset + CHUNK_BYTES {
+            return Some(node);
+        }
+        key.parent = node.id;
+    }
+    None
+}
+
+/// Moves the anchored automaton one component down.
+#[inline(always)]
+pub fn descend(at: &mut Node, component: &mut impl Component) {
+    let mut child = component.exact_child(at.id);
+    if child.is_none() && at.has_wildcard != 0 {
+        child = component.wildcard_child(at.id);
+    }
+    match child {
+        Some(child) => *at = child,
+        None => at.id = Node::SETTLED,
+    }
+}
+
+/// Moves the floating automaton one component up, and gathers in `at` what has matched so far.
+#[inline(always)]
+pub fn ascend(at: &mut Node, components_below: u32, component: &mut impl Component) {
+    let mut next = component.exact_child(at.id);
+    // Edges that every state shares are stored once, at the root.
+    if next.is_none() && at.id != Node::FLOATING_ROOT {
+        next = component.exact_child(Node::FLOATING_ROOT);
+    }
+    let Some(next) = next else {
+        at.id = Node::FLOATING_ROOT;
+        return;
+    };
+    at.id = next.id;
+    at.secret_by = first_of(at.secret_by, next.secret_by);
+    at.read_only_by = first_of(at.read_only_by, next.read_only_by);
+    if u32::from(next.depth) == components_below + 1 {
+        at.pinned_by = first_of(at.pinned_by, next.pinned_by);
+    }
+}
+
+#[inline(always)]
+const fn first_of(rule: RuleId, other: RuleId) -> RuleId {
+    if rule == NO_RULE { other } else { rule }
+}
+
+/// Decides on a path of `depth` components, from where the two automata ended.
+#[inline(always)]
+pub fn verdict(access: Access, anchored: &Node, floating: &Node, depth: u32) -> Verdict {
+    let secret_by = first_of(anchored.secret_by, floating.secret_by);
+    if secret_by != NO_RULE {
+        return Verdict::refuse(Kind::Secret, secret_by);
+    }
+    if access == Access::Read {
+        return Verdict::allow(Fixed::Readable.id());
+    }
+    if anchored.writable_by == NO_RULE {
+        return Verdict::refuse(Kind::OutsideRoots, Fixed::OutsideRoots.id());
+    }
+    let mut read_only_by = first_of(anchored.read_only_by, floating.read_only_by);
+    if access == Access::Replace {
+        if u32::from(anchored.depth) == depth {
+            read_only_by = first_of(read_only_by, anchored.pinned_by);
+        }
+        read_only_by = first_of(read_only_by, floating.pinned_by);
+    }
+    if read_only_by != NO_RULE {
+        return Verdict::refuse(Kind::ReadOnly, read_only_by);
+    }
+    Verdict::allow(anchored.writable_by)
+}
+
+/// Character devices that any sandbox may write, by their usual names and their numbers.
+pub const HARMLESS_DEVICES: [(&str, u32, u32); 7] = [
+    ("/dev/null", 1, 3),
+    ("/dev/zero", 1, 5),
+    ("/dev/full", 1, 7),
+    ("/dev/random", 1, 8),
+    ("/dev/urandom", 1, 9),
+    ("/dev/tty", 5, 0),
+    ("/dev/ptmx", 5, 2),
+];
+pub const PSEUDO_TERMINAL_MAJOR: u32 = 136;
+
+/// File systems whose files are the kernel's controls, by their usual places and their magic numbers.
+pub const KERNEL_FILE_SYSTEMS: [(&str, u64); 14] = [
+    ("/proc", 0x9fa0),
+    ("/proc/sys/fs/binfmt_misc", 0x4249_4e4d),
+    ("/sys", 0x6265_6572),
+    ("/sys/firmware/efi/efivars", 0xde5e_81e4),
+    ("/sys/fs/bpf", 0xcafe_4a11),
+    ("/sys/fs/cgroup", 0x6367_7270),
+    ("/sys/fs/cgroup", 0x0027_e0eb),
+    ("/sys/fs/fuse/connections", 0x6573_5543),
+    ("/sys/fs/pstore", 0x6165_676c),
+    ("/sys/fs/selinux", 0xf97c_ff8c),
+    ("/sys/kernel/config", 0x6265_6570),
+    ("/sys/kernel/debug", 0x6462_6720),
+    ("/sys/kernel/security", 0x7363_6673),
+    ("/sys/kernel/tracing", 0x7472_6163),
+];

@@ -1,0 +1,55 @@
+//! What the kernel programs and the agent must agree on: the layout of maps and records, and the
+//! decisions themselves. Nothing here does I/O, so both sides run the same code.
+
+#![no_std]
+
+pub mod files;
+pub mod hook;
+pub mod layout;
+pub mod limits;
+pub mod network;
+pub mod packet;
+pub mod record;
+pub mod rule;
+pub mod sandbox;
+pub mod violation;
+
+/// Declares a `u8` enum with `ALL`, `from_index` and a table that gives each variant its facts.
+macro_rules! table {
+    (
+        $(#[$about:meta])* $name:ident, $getter:ident: $facts:ty {
+            $($(#[$variant_about:meta])* $variant:ident => $value:expr,)*
+        }
+    ) => {
+        $(#[$about])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[repr(u8)]
+        pub enum $name { $($(#[$variant_about])* $variant,)* }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+            pub const COUNT: usize = Self::ALL.len();
+
+            pub fn from_index(index: u8) -> Option<Self> {
+                Self::ALL.get(usize::from(index)).copied()
+            }
+
+            pub const fn $getter(self) -> $facts {
+                match self { $(Self::$variant => $value,)* }
+            }
+        }
+    };
+}
+pub(crate) use table;
+
+/// Declares a struct that crosses into the kernel as plain bytes. The derives refuse padding.
+macro_rules! plain {
+    ($(#[$about:meta])* pub struct $name:ident $body:tt) => {
+        $(#[$about])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
+        #[repr(C)]
+        pub struct $name $body
+    };
+}
+pub(crate) use plain;

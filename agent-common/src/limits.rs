@@ -1,0 +1,49 @@
+//! Every limit, in one place.
+
+pub const POLICY_FILE_BYTES: usize = 1 << 20;
+pub const POLICIES: usize = 256;
+pub const SANDBOXES: usize = 10_000;
+/// One less than its field, as a Kubernetes label value.
+pub const POLICY_NAME_BYTES: usize = 63;
+
+pub const PATHS: usize = 1024;
+/// A power of two: the programs keep this many ancestors of a file in a ring.
+pub const PATH_COMPONENTS: usize = 16;
+/// The kernel's `NAME_MAX`.
+pub const NAME_BYTES: usize = 255;
+/// Twice the depth that fits in `PATH_MAX`. A deeper file is refused, which bounds a walk's time.
+pub const WALK_STEPS: u32 = 4096;
+/// Overlapping `*` patterns multiply, so a policy's compiled size has a limit of its own.
+pub const NAME_ENTRIES_PER_POLICY: usize = 1 << 16;
+
+pub const PREFIXES: usize = 4096;
+pub const RESOLVERS: usize = 64;
+pub const PORT_ENTRIES_PER_POLICY: usize = 1 << 16;
+/// One for each length of an IPv6 prefix.
+pub const NESTED_PREFIXES: usize = 129;
+pub const NODE_ADDRESSES: usize = 4096;
+/// Recently seen peers of sandboxed sockets, host-wide. The least recent is forgotten first.
+pub const FLOWS: usize = 8192;
+/// How long a UDP socket may answer a peer after it last heard from it.
+pub const REPLY_SECONDS: u64 = 120;
+
+/// How far below the root a sandbox's own cgroup may lie. Its children may go on to any depth.
+pub const CGROUP_DEPTH: u32 = 16;
+/// Leaves room for the terminator, and for telling a longer path from a match.
+pub const CGROUP_PATH_BYTES: usize = 254;
+pub const SELECTORS: usize = 4096;
+/// Live processes of all sandboxes together.
+pub const PROCESSES: usize = 1 << 17;
+
+/// Entries of all policies together. The maps allocate them on demand.
+pub const NAME_ENTRIES: usize = 1 << 18;
+pub const PREFIX_ENTRIES: usize = POLICIES * (PREFIXES + 256);
+pub const PORT_ENTRIES: usize = 1 << 21;
+/// Room for the old and the new policies while they change places, and for those of `run`.
+pub const POLICY_ENTRIES: usize = 4 * POLICIES;
+
+pub const EVENT_RING_BYTES: usize = 4 << 20;
+/// A sandbox's share of the ring each second. Violations beyond it are counted, not itemised.
+pub const EVENTS_PER_SECOND: u64 = 1000;
+/// Its share once the ring is half full, which keeps the rest for quiet neighbours.
+pub const EVENTS_PER_SECOND_WHEN_BUSY: u64 = 10;

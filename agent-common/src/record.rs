@@ -1,0 +1,71 @@
+//! What the programs send up the ring buffer. A record's size tells which it is.
+
+use crate::{
+    limits,
+    network::Endpoint,
+    plain,
+    rule::Verdict,
+    sandbox::{PolicyKey, PolicyName},
+};
+
+plain! {
+    /// Names, each ending in a zero byte. For a file they run from its own name up towards `/`.
+    pub struct Text {
+        pub length: u32,
+        /// The names do not reach `/`.
+        pub partial: u32,
+        pub bytes: [u8; Text::CAPACITY],
+    }
+}
+
+impl Text {
+    pub const CAPACITY: usize = 1024;
+    /// The last offset at which any name still fits.
+    pub const LAST_START: usize = Self::CAPACITY - limits::NAME_BYTES - 1;
+}
+
+plain! {
+    /// `pid` is 0 if no process was behind the act, as for a retransmission.
+    pub struct Process {
+        pub pid: u32,
+        pub parent_pid: u32,
+        pub uid: u32,
+        pub comm: [u8; 16],
+    }
+}
+
+plain! {
+    pub struct Violation {
+        /// Nanoseconds since boot.
+        pub time: u64,
+        pub sandbox: u64,
+        pub policy: PolicyKey,
+        pub policy_name: PolicyName,
+        pub verdict: Verdict,
+        pub hook: u8,
+        pub action: u8,
+        pub access: u8,
+        /// Of a link or rename: 1 if the verdict is about `texts[1]`, the new name.
+        pub refused_text: u8,
+        /// The other process's id, the bpf(2) command or the limit reached.
+        pub number: u64,
+        pub process: Process,
+        pub endpoint: Endpoint,
+        pub texts: [Text; 2],
+    }
+}
+
+plain! {
+    /// A sandbox's cgroup was made. It precedes the sandbox's violations, however short its life.
+    pub struct Birth {
+        pub sandbox: u64,
+        pub path: [u8; 1024],
+    }
+}
+
+plain! {
+    /// A sandbox's cgroup was removed.
+    pub struct End {
+        pub sandbox: u64,
+    }
+}

@@ -1,0 +1,103 @@
+//! Which rule decided.
+
+use crate::{table, violation::Kind};
+
+/// A fixed rule's id, or past those, an index into the rules of one compiled policy.
+pub type RuleId = u16;
+
+pub const NO_RULE: RuleId = 0;
+pub const FIRST_POLICY_RULE: RuleId = Fixed::COUNT as RuleId + 1;
+
+table! {
+    /// Rules that need no line in a policy.
+    Fixed, text: &'static str {
+        Internal => "internal error: the kernel's state could not be read",
+        OutsideRoots => "files.write: no root covers it",
+        OwnSharedMemory => "built-in: a /dev/shm of the sandbox's own is writable",
+        HostSharedMemory => "built-in: the host's /dev/shm is not writable",
+        HarmlessDevice => "built-in: harmless devices and terminals are writable",
+        DeviceNode => "built-in: no device nodes or block devices",
+        KernelFileSystem => "built-in: kernel file systems are read-only",
+        Nameless => "built-in: the file has no name in the sandbox's mount namespace",
+        TooDeep => "built-in: the file lies more than 4,096 folders deep",
+        Readable => "no secret covers it",
+        DefaultDeny => "network.default: deny",
+        DefaultPublic => "network.default: public",
+        NodeAddress => "built-in: the node's own address",
+        Teredo => "built-in: Teredo hides its destination",
+        Disguised => "built-in: IP options, extension headers and hand-made fragments hide the destination",
+        PtraceDenied => "process.ptrace: deny",
+        PtraceOutside => "built-in: the other process is outside the sandbox",
+        Bpf => "built-in: no bpf(2)",
+        MountDenied => "process.mount: deny",
+        MaxProcesses => "process.maxProcesses",
+        ForksPerSecond => "process.forksPerSecond",
+        TooManySandboxes => "built-in: past 10,000 sandboxes a node cannot count processes",
+    }
+}
+
+impl Fixed {
+    pub const fn id(self) -> RuleId {
+        self as RuleId + 1
+    }
+
+    pub fn from_id(id: RuleId) -> Option<Self> {
+        Self::from_index(u8::try_from(id.checked_sub(1)?).ok()?)
+    }
+}
+
+/// A decision and its rule. It fits one register, which is all that a BPF function can return.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+)]
+#[repr(transparent)]
+pub struct Verdict(u32);
+
+impl Verdict {
+    pub const fn allow(rule: RuleId) -> Self {
+        Self(rule as u32)
+    }
+
+    pub const fn refuse(kind: Kind, rule: RuleId) -> Self {
+        Self((kind as u32 + 1) << 16 | rule as u32)
+    }
+
+    pub const fn from_bits(bits: u32) -> Self {
+        Self(bits)
+    }
+
+    pub const fn bits(self) -> u32 {
+        self.0
+    }
+
+    pub const fn allows(self) -> bool {
+        self.0 >> 16 == 0
+    }
+
+    pub const fn rule(self) -> RuleId {
+        self.0 as RuleId
+    }
+
+    /// The refusal's place in `Kind::ALL`; out of range if it allows.
+    pub const fn kind_index(self) -> usize {
+        (self.0 >> 16).wrapping_sub(1) as usize
+    }
+
+    pub fn kind(self) -> Option<Kind> {
+        Kind::ALL.get(self.kind_index()).copied()
+    }
+
+    pub const fn is(self, kind: Kind) -> bool {
+        self.kind_index() == kind as usize
+    }
+}

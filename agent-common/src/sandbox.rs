@@ -1,0 +1,156 @@
+//! Which sandbox a cgroup belongs to, and what the kernel keeps for each.
+
+use crate::{files::Node, limits, plain, rule::Fixed, violation::Tally};
+
+/// A hash of a compiled policy. Entries under one key never change, so a switch of keys is atomic.
+pub type PolicyKey = u64;
+pub const NO_POLICY: PolicyKey = 0;
+
+/// Padded with zeros.
+pub type PolicyName = [u8; limits::POLICY_NAME_BYTES + 1];
+/// Below the cgroup v2 root, starting with `/` and padded with zeros.
+pub type CgroupPath = [u8; limits::CGROUP_PATH_BYTES + 2];
+
+plain! {
+    /// The policies that a cgroup brings. The agent has already settled priority between them.
+    pub struct Enrolment {
+        /// Makes this cgroup a sandbox.
+        pub own: PolicyKey,
+        /// Makes each child one, unless the child has a policy of its own.
+        pub children: PolicyKey,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Membership {
+    /// The id of the sandbox's own cgroup.
+    pub sandbox: u64,
+    pub policy: PolicyKey,
+}
+
+/// The outermost sandbox among a cgroup and its ancestors. `ancestor` gives 0 past the last level.
+///
+/// The search starts at the top, so no depth of nesting inside a sandbox can outrun it.
+#[inline(always)]
+pub fn find(
+    ancestor: impl Fn(u32) -> u64,
+    enrolment: impl Fn(u64) -> Option<Enrolment>,
+) -> Option<Membership> {
+    let mut inherited = NO_POLICY;
+    for level in 1..limits::CGROUP_DEPTH + 1 {
+        let sandbox = ancestor(level);
+        if sandbox == 0 {
+            break;
+        }
+        let Enrolment { own, children } =
+            enrolment(sandbox).unwrap_or(Enrolment { own: NO_POLICY, children: NO_POLICY });
+        let policy = if own == NO_POLICY { inherited } else { own };
+        if policy != NO_POLICY {
+            return Some(Membership { sandbox, policy });
+        }
+        inherited = children;
+    }
+    None
+}
+
+plain! {
+    /// What a policy says, apart from its names and prefixes.
+    pub struct Settings {
+        pub key: PolicyKey,
+        pub name: PolicyName,
+        /// What holds for `/`.
+        pub root: Node,
+        pub max_processes: u32,
+        pub forks_per_second: u32,
+        pub flags: u64,
+    }
+}
+
+impl Settings {
+    pub const AUDIT_FILES: u64 = 1;
+    pub const AUDIT_NETWORK: u64 = 1 << 1;
+    pub const AUDIT_PROCESS: u64 = 1 << 2;
+    pub const PTRACE_INSIDE: u64 = 1 << 3;
+    pub const FLOATING_NAMES: u64 = 1 << 4;
+    /// The agent's own proof: refusals count towards their hook, and are not violations.
+    pub const PROBE: u64 = 1 << 5;
+
+    pub const NOTHING_ALLOWED: Self = Self {
+        key: NO_POLICY,
+        name: [0; _],
+        root: Node { secret_by: Fixed::Internal.id(), ..Node::plain(Node::SETTLED) },
+        max_processes: 0,
+        forks_per_second: 0,
+        flags: 0,
+    };
+
+    #[inline(always)]
+    pub const fn has(&self, flag: u64) -> bool {
+        self.flags & flag != 0
+    }
+}
+
+plain! {
+    /// How often something happened in the second that began at `started`.
+    pub struct Window {
+        pub started: u64,
+        pub used: u64,
+    }
+}
+
+plain! {
+    /// Made by the programs when a sandbox first needs it, and removed with its cgroup.
+    pub struct SandboxState {
+        pub tally: Tally,
+        pub processes: u64,
+        pub fork_window: Window,
+        pub event_window: Window,
+        /// The thread whose audited mount(2) is about to pass a second hook.
+        pub mounting_thread: u64,
+        /// 1 if it held processes before a policy reached it.
+        pub ran_unconfined: u64,
+    }
+}
+
+impl SandboxState {
+    pub const NEW: Self = Self {
+        tally: Tally::ZERO,
+        processes: 0,
+        fork_window: Window { started: 0, used: 0 },
+        event_window: Window { started: 0, used: 0 },
+        mounting_thread: 0,
+        ran_unconfined: 0,
+    };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Searches a chain of cgroups whose ids are their levels.
+    fn search(depth: u32, enrolled: &[(u64, PolicyKey, PolicyKey)]) -> Option<(u64, PolicyKey)> {
+        let entry = |id| {
+            enrolled.iter().find(|entry| entry.0 == id).map(|&(_, own, children)| Enrolment { own, children })
+        };
+        find(|level| if level <= depth { level.into() } else { 0 }, entry)
+            .map(|found| (found.sandbox, found.policy))
+    }
+
+    #[test]
+    fn the_outermost_match_governs_at_any_depth() {
+        assert_eq!(search(1000, &[(2, 7, 0), (3, 8, 0)]), Some((2, 7)));
+        assert_eq!(search(1, &[(2, 7, 0)]), None);
+    }
+
+    #[test]
+    fn an_enrolled_parent_is_no_sandbox_itself() {
+        assert_eq!(search(1, &[(1, 0, 7)]), None);
+        assert_eq!(search(5, &[(1, 0, 7)]), Some((2, 7)));
+        assert_eq!(search(5, &[(1, 0, 7), (2, 8, 0)]), Some((2, 8)));
+    }
+
+    #[test]
+    fn the_deepest_permitted_sandbox_is_found() {
+        assert_eq!(search(20, &[(15, 0, 7)]), Some((16, 7)));
+    }
+}

@@ -1,0 +1,84 @@
+//! The vocabulary of violations, and their counters.
+
+use crate::{plain, table};
+
+table! {
+    Control, name: &'static str {
+        Network => "network",
+        File => "file",
+        Ptrace => "ptrace",
+        Bpf => "bpf",
+        Mount => "mount",
+        Fork => "fork",
+    }
+}
+
+table! {
+    Reason, name: &'static str {
+        Secret => "secret",
+        ReadOnly => "read_only",
+        OutsideRoots => "outside_roots",
+        Metadata => "metadata",
+        Private => "private",
+        Unlisted => "unlisted",
+        Limit => "limit",
+        Other => "other",
+    }
+}
+
+table! {
+    Severity, name: &'static str {
+        Noise => "noise",
+        Warning => "warning",
+        Critical => "critical",
+    }
+}
+
+table! {
+    Action, name: &'static str {
+        Denied => "denied",
+        Audited => "audited",
+    }
+}
+
+table! {
+    /// The combinations that can occur. Each is one metric series per action.
+    Kind, labels: (Control, Reason, Severity) {
+        Metadata => (Control::Network, Reason::Metadata, Severity::Critical),
+        Private => (Control::Network, Reason::Private, Severity::Warning),
+        Unlisted => (Control::Network, Reason::Unlisted, Severity::Warning),
+        NetworkOther => (Control::Network, Reason::Other, Severity::Warning),
+        Secret => (Control::File, Reason::Secret, Severity::Critical),
+        ReadOnly => (Control::File, Reason::ReadOnly, Severity::Warning),
+        OutsideRoots => (Control::File, Reason::OutsideRoots, Severity::Warning),
+        /// Python tries to cache bytecode beside every module that it imports.
+        BytecodeCache => (Control::File, Reason::OutsideRoots, Severity::Noise),
+        FileOther => (Control::File, Reason::Other, Severity::Warning),
+        Ptrace => (Control::Ptrace, Reason::Other, Severity::Critical),
+        /// A look at an outsider's `/proc` entries, as `lsof` takes at every process.
+        ProcessPeek => (Control::Ptrace, Reason::Other, Severity::Noise),
+        Bpf => (Control::Bpf, Reason::Other, Severity::Critical),
+        Mount => (Control::Mount, Reason::Other, Severity::Critical),
+        ForkLimit => (Control::Fork, Reason::Limit, Severity::Warning),
+    }
+}
+
+plain! {
+    /// What one sandbox, or all those of one policy, did.
+    pub struct Tally {
+        pub violations: [[u64; Action::COUNT]; Kind::COUNT],
+        pub forks: u64,
+    }
+}
+
+impl Tally {
+    pub const ZERO: Self = Self { violations: [[0; Action::COUNT]; Kind::COUNT], forks: 0 };
+}
+
+table! {
+    /// Why the kernel counted a violation but sent no record of it.
+    Loss, name: &'static str {
+        Ring => "ring",
+        Budget => "budget",
+    }
+}

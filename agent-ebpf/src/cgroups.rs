@@ -1,0 +1,61 @@
+//! Enrols a cgroup while it is being made, before any process can enter it, with no help from the agent.
+
+use agent_common::{
+    hook::Hook,
+    record::{Birth, End},
+    sandbox::CgroupPath,
+};
+use aya_ebpf::{EbpfContext, macros::btf_tracepoint, programs::BtfTracePointContext};
+use aya_log_ebpf::{debug, error};
+
+use crate::{
+    kernel::{self, Cgroup, argument},
+    maps::{ENROLLED, SANDBOXES, SELECTORS, Shared},
+    report::emit,
+    sandbox::Sandbox,
+};
+
+#[btf_tracepoint(function = "cgroup_mkdir")]
+fn cgroup_made(context: BtfTracePointContext) -> i32 {
+    let (cgroup, path) = (Cgroup(argument(context.as_ptr(), 0)), argument(context.as_ptr(), 1));
+    if !cgroup.is_v2() {
+        return 0;
+    }
+    let id = cgroup.id();
+    if !enrol(id, path) {
+        error!((), "cannot enrol cgroup {}: the map is full", id);
+    }
+    if Sandbox::of(cgroup).is_some_and(|sandbox| sandbox.id == id && !sandbox.proves(Hook::CgroupMade)) {
+        debug!((), "cgroup {} is a sandbox from its start", id);
+        // If this is lost, the agent finds the name in the cgroup file system.
+        emit(|birth: &mut Birth| {
+            birth.sandbox = id;
+            kernel::copy_string(&mut birth.path, path);
+        });
+    }
+    0
+}
+
+/// Returns false if a selector names the path and could not take effect.
+#[inline(never)]
+fn enrol(id: u64, path: u64) -> bool {
+    let mut key: CgroupPath = [0; _];
+    kernel::copy_string(&mut key, path);
+    Shared::in_map(&SELECTORS, &key).is_none_or(|selected| ENROLLED.insert(id, selected.get(), 0).is_ok())
+}
+
+#[btf_tracepoint(function = "cgroup_rmdir")]
+fn cgroup_removed(context: BtfTracePointContext) -> i32 {
+    let cgroup = Cgroup(argument(context.as_ptr(), 0));
+    if !cgroup.is_v2() {
+        return 0;
+    }
+    let id = cgroup.id();
+    if Sandbox::of(cgroup).is_some_and(|sandbox| sandbox.id == id && !sandbox.proves(Hook::CgroupRemoved)) {
+        emit(|end: &mut End| end.sandbox = id);
+    }
+    // Most cgroups have neither entry.
+    let _ = ENROLLED.remove(id);
+    let _ = SANDBOXES.remove(id);
+    0
+}

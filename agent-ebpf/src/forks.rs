@@ -1,0 +1,161 @@
+//! Counts forks and live processes, and refuses a fork past either limit. Threads never count.
+
+use core::ffi::c_void;
+
+use agent_common::{
+    hook::Hook,
+    rule::{Fixed, Verdict},
+    sandbox::Settings,
+    violation::Kind,
+};
+use aya_ebpf::{
+    EbpfContext,
+    bindings::BPF_NOEXIST,
+    macros::{btf_tracepoint, kprobe, lsm},
+    programs::{BtfTracePointContext, LsmContext, ProbeContext},
+};
+use aya_log_ebpf::warn;
+
+use crate::{
+    kernel::{self, Task, argument},
+    maps::{PROCESSES, SANDBOXES, Shared},
+    report::{EAGAIN, Number},
+    sandbox::{Sandbox, take_turn},
+};
+
+const CLONE_THREAD: u64 = 0x1_0000;
+
+#[lsm(hook = "task_alloc")]
+fn task_alloc(context: LsmContext) -> i32 {
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    if argument(context.as_ptr(), 1) & CLONE_THREAD != 0 {
+        return 0;
+    }
+    let (max_processes, rate) = (sandbox.policy.max_processes.into(), sandbox.policy.forks_per_second.into());
+    let (rule, limit) = match sandbox.state() {
+        None => (Fixed::TooManySandboxes, 0),
+        Some(state) if state.part(|state| &mut state.processes).get() >= max_processes => {
+            (Fixed::MaxProcesses, max_processes)
+        }
+        Some(state) if take_turn(state.part(|state| &mut state.fork_window), kernel::now(), rate) => {
+            return 0;
+        }
+        Some(_) => (Fixed::ForksPerSecond, rate),
+    };
+    let verdict = Verdict::refuse(Kind::ForkLimit, rule.id());
+    if sandbox.refuses(Settings::AUDIT_PROCESS, Hook::Fork, verdict, &Number(limit)) { EAGAIN } else { 0 }
+}
+
+#[kprobe]
+fn fork_kprobe(context: ProbeContext) -> u32 {
+    count_fork(Hook::ForkKprobe, || Task(kernel::kprobe_argument(context.as_ptr())));
+    0
+}
+
+#[btf_tracepoint(function = "sched_process_fork")]
+fn fork_tracepoint(context: BtfTracePointContext) -> i32 {
+    count_fork(Hook::ForkTracepoint, || Task(argument(context.as_ptr(), 1)));
+    0
+}
+
+#[inline(always)]
+fn count_fork(hook: Hook, child: impl FnOnce() -> Task) {
+    let Some(sandbox) = Sandbox::current() else { return };
+    if !child().is_main_thread() || sandbox.proves(hook) {
+        return;
+    }
+    if let Some(totals) = sandbox.totals() {
+        totals.part(|tally| &mut tally.forks).add(1);
+    }
+    if let Some(state) = sandbox.state() {
+        state.part(|state| &mut state.tally.forks).add(1);
+    }
+}
+
+/// Limits rest on tracepoints, because the kernel may skip a kprobe on a busy CPU.
+#[btf_tracepoint(function = "sched_process_fork")]
+fn process_born(context: BtfTracePointContext) -> i32 {
+    let child = Task(argument(context.as_ptr(), 1));
+    if child.is_main_thread() {
+        charge(child, Some(Hook::ProcessBorn));
+    }
+    0
+}
+
+#[btf_tracepoint(function = "cgroup_attach_task")]
+fn process_moved(context: BtfTracePointContext) -> i32 {
+    charge(Task(argument(context.as_ptr(), 2)), Some(Hook::ProcessMoved));
+    0
+}
+
+#[btf_tracepoint(function = "sched_process_exit")]
+fn process_exited(_context: BtfTracePointContext) -> i32 {
+    let task = Task::current();
+    if task.process_has_exited()
+        && discharge(task.process_id())
+        && let Some(sandbox) = Sandbox::current()
+    {
+        sandbox.proves(Hook::ProcessExited);
+    }
+    0
+}
+
+/// The agent runs this over all tasks when policies change, to count those that were there before.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "iter/task")]
+fn census(context: *mut c_void) -> i32 {
+    let task = Task(argument(context, 1));
+    if task.0 != 0 {
+        charge(task, None);
+    }
+    0
+}
+
+/// Makes the task's process count towards the sandbox that it is in now, and towards no other.
+/// `arrival` is the hook that saw it come.
+#[inline(never)]
+fn charge(task: Task, arrival: Option<Hook>) {
+    let process = task.process_id();
+    let sandbox = Sandbox::of(task.cgroup());
+    if let Some(charged) = Shared::in_map(&PROCESSES, &process) {
+        if sandbox.as_ref().is_some_and(|sandbox| sandbox.id == charged.get()) {
+            return;
+        }
+        discharge(process);
+    }
+    let Some(sandbox) = sandbox else { return };
+    let Some(state) = sandbox.state() else { return };
+    let processes = state.part(|state| &mut state.processes);
+    if let Some(hook) = arrival {
+        sandbox.proves(hook);
+    } else if processes.get() == 0 && !task.process_has_exited() {
+        state.part(|state| &mut state.ran_unconfined).set(1);
+    }
+    // Counted first, so that an exit on another CPU cannot take the count below zero.
+    processes.add(1);
+    const EEXIST: i32 = -17;
+    match PROCESSES.insert(process, sandbox.id, BPF_NOEXIST.into()) {
+        Ok(()) => {}
+        Err(EEXIST) => processes.add(-1),
+        // Its exit will go unseen. The count stays too high, which errs towards refusing.
+        Err(_) => {
+            warn!((), "cannot track process {}; it counts towards cgroup {} for good", process, sandbox.id)
+        }
+    }
+    if task.process_has_exited() {
+        discharge(process);
+    }
+}
+
+#[inline(never)]
+fn discharge(process: u32) -> bool {
+    let Some(sandbox) = Shared::in_map(&PROCESSES, &process).map(Shared::get) else { return false };
+    // Of threads that exit together, only one removes the entry.
+    if PROCESSES.remove(process).is_err() {
+        return false;
+    }
+    if let Some(state) = Shared::in_map(&SANDBOXES, &sandbox) {
+        state.part(|state| &mut state.processes).add(-1);
+    }
+    true
+}

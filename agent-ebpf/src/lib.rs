@@ -1,0 +1,51 @@
+//! Paddock's kernel programs: thin hooks over the decisions in `agent_common`.
+//!
+//! `cargo xtask ebpf` builds this crate. For any other target it is empty.
+
+#![cfg(target_arch = "bpf")]
+#![no_std]
+#![feature(core_intrinsics)]
+#![expect(internal_features, reason = "the target has no other atomic addition")]
+#![expect(unsafe_code, reason = "kernel helpers are foreign functions")]
+
+/// Declares a global function, which the verifier checks once and for any input. It follows any
+/// other function anew from each call, on each path, which soon passes its limit.
+///
+/// References may point only to plain data. They come first, then a `;` and the numbers.
+macro_rules! verified_once {
+    (
+        $(#[$about:meta])*
+        $visibility:vis fn $name:ident($($reference:ident: &mut $pointee:ty),*; $($number:ident: $kind:ty),*) -> u32 $body:block
+    ) => {
+        $(#[$about])*
+        #[unsafe(no_mangle)]
+        #[inline(never)]
+        $visibility extern "C" fn $name($($reference: *mut $pointee,)* $($number: $kind),*) -> u32 {
+            // SAFETY: the verifier makes each caller pass memory of the right size, or null.
+            $(let Some($reference) = (unsafe { $reference.as_mut() }) else { return u32::MAX };)*
+            $body
+        }
+    };
+}
+
+mod cgroups;
+mod file_hooks;
+mod forks;
+mod kernel;
+mod maps;
+mod names;
+mod network_hooks;
+mod privileges;
+mod report;
+mod sandbox;
+mod sockets;
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo<'_>) -> ! {
+    // The verifier refuses an endless loop, so a program that could panic does not load.
+    loop {}
+}
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

@@ -1,0 +1,105 @@
+//! The maps. The agent alone writes the first group, and the programs the second.
+
+use agent_common::{
+    files::{NameKey, Node},
+    hook::Hook,
+    limits,
+    network::{Address, Flow, FlowKey, PortKey, PrefixKey, Route},
+    record::Violation,
+    sandbox::{CgroupPath, Enrolment, PolicyKey, PolicyName, SandboxState, Settings},
+    violation::{Loss, Tally},
+};
+use aya_ebpf::{
+    bindings::BPF_F_NO_PREALLOC,
+    btf_maps::{Array, HashMap, LpmTrie, LruHashMap, RingBuf},
+    macros::btf_map,
+};
+
+type OnDemand<K, V, const MAX: usize> = HashMap<K, V, MAX, { BPF_F_NO_PREALLOC as usize }>;
+
+#[btf_map]
+pub static POLICIES: OnDemand<PolicyKey, Settings, { limits::POLICY_ENTRIES }> = HashMap::new();
+#[btf_map]
+pub static NAMES: OnDemand<NameKey, Node, { limits::NAME_ENTRIES }> = HashMap::new();
+#[btf_map]
+pub static PREFIXES: LpmTrie<PrefixKey, Route, { limits::PREFIX_ENTRIES }> = LpmTrie::new();
+#[btf_map]
+pub static PORTS: LpmTrie<PortKey, Route, { limits::PORT_ENTRIES }> = LpmTrie::new();
+#[btf_map]
+pub static NODE_ADDRESSES: OnDemand<Address, u8, { limits::NODE_ADDRESSES }> = HashMap::new();
+#[btf_map]
+pub static SELECTORS: OnDemand<CgroupPath, Enrolment, { 2 * limits::SELECTORS }> = HashMap::new();
+
+/// `SELECTORS` by cgroup id. The agent adds the cgroups that exist, and a program those made later.
+/// Allocated ahead, as that program runs with interrupts off and must not fail.
+#[btf_map]
+pub static ENROLLED: HashMap<u64, Enrolment, { 4 * limits::SELECTORS }> = HashMap::new();
+
+#[btf_map]
+pub static TOTALS: OnDemand<PolicyName, Tally, { limits::POLICY_ENTRIES }> = HashMap::new();
+#[btf_map]
+pub static SANDBOXES: HashMap<u64, SandboxState, { limits::SANDBOXES }> = HashMap::new();
+/// The sandbox that each live process is charged to.
+#[btf_map]
+pub static PROCESSES: OnDemand<u32, u64, { limits::PROCESSES }> = HashMap::new();
+#[btf_map]
+pub static FLOWS: LruHashMap<FlowKey, Flow, { limits::FLOWS }> = LruHashMap::new();
+#[btf_map]
+pub static PROOFS: Array<u64, { Hook::COUNT }> = Array::new();
+#[btf_map]
+pub static LOSSES: Array<u64, { Loss::COUNT }> = Array::new();
+#[btf_map]
+pub static EVENTS: RingBuf<Violation, { limits::EVENT_RING_BYTES }> = RingBuf::new();
+
+/// A pointer into a map's value, which other CPUs use at the same time.
+pub struct Shared<T>(*mut T);
+
+impl<T> Clone for Shared<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Shared<T> {}
+
+impl<T> Shared<T> {
+    #[inline(always)]
+    pub fn in_map<K, const MAX: usize, const FLAGS: usize>(
+        map: &HashMap<K, T, MAX, FLAGS>,
+        key: &K,
+    ) -> Option<Self> {
+        map.get_ptr_mut(key).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn in_array<const MAX: usize>(array: &Array<T, MAX>, index: u32) -> Option<Self> {
+        array.get_ptr_mut(index).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn part<P>(self, select: impl FnOnce(&mut T) -> &mut P) -> Shared<P> {
+        // SAFETY: a map's value outlives the program's run, and the borrow only computes an address.
+        Shared(select(unsafe { &mut *self.0 }))
+    }
+
+    #[inline(always)]
+    pub fn get(self) -> T {
+        // SAFETY: the pointer came from a lookup, and every bit pattern of a value is valid.
+        unsafe { self.0.read() }
+    }
+}
+
+impl Shared<u64> {
+    #[inline(always)]
+    pub fn set(self, value: u64) {
+        // SAFETY: the pointer came from a lookup, and an aligned word is stored whole.
+        unsafe { self.0.write_volatile(value) }
+    }
+
+    #[inline(always)]
+    pub fn add(self, amount: i64) {
+        use core::intrinsics::{AtomicOrdering, atomic_xadd};
+        // SAFETY: the pointer came from a lookup, and is aligned.
+        unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(self.0, amount.cast_unsigned()) };
+    }
+}

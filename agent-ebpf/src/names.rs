@@ -1,0 +1,232 @@
+//! Climbs from a file to the top of its mount namespace, to judge its name or to spell it.
+//!
+//! The climb takes no lock. A sandbox can rename only names that are writable and not pinned, so
+//! it cannot change a component that decides a verdict.
+
+use agent_common::{
+    files::{self, Access, CHUNK_BYTES, Component, NameKey, Node},
+    limits::{self, PATH_COMPONENTS},
+    record::Text,
+    rule::{Fixed, Verdict},
+    sandbox::Settings,
+    violation::Kind,
+};
+
+use crate::{
+    kernel::{self, Dentry, Mount, Path, Task},
+    maps::{NAMES, Shared},
+    sandbox::Sandbox,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
+enum Progress {
+    Climbing,
+    AtTop,
+    /// The dentry is not below its mount's root, or could not be read.
+    Adrift,
+}
+
+struct Climb {
+    mount: Mount,
+    mount_root: Dentry,
+    dentry: Dentry,
+    progress: Progress,
+}
+
+impl Climb {
+    #[inline(always)]
+    fn from(mount: u64, dentry: u64) -> Self {
+        Self {
+            mount: Mount(mount),
+            mount_root: Mount(mount).root(),
+            dentry: Dentry(dentry),
+            progress: Progress::Climbing,
+        }
+    }
+
+    /// Takes one step, and gives the component that it left behind. Crossing a mount leaves none.
+    #[inline(always)]
+    fn step(&mut self) -> Option<Dentry> {
+        let here = self.dentry;
+        if here == self.mount_root {
+            let parent = self.mount.parent();
+            if parent == self.mount {
+                self.progress = Progress::AtTop;
+            } else {
+                (self.dentry, self.mount, self.mount_root) = (self.mount.point(), parent, parent.root());
+            }
+            return None;
+        }
+        self.dentry = here.parent();
+        if self.dentry == here || self.dentry.0 == 0 {
+            self.progress = Progress::Adrift;
+            return None;
+        }
+        Some(here)
+    }
+}
+
+/// Everything that a judgement keeps between rounds. It lies on the stack: a preempted program's
+/// per-CPU memory would be overwritten by the next.
+struct Walk {
+    climb: Climb,
+    /// The last components seen, which are those nearest to `/`.
+    top: [Dentry; PATH_COMPONENTS],
+    depth: u32,
+    remaining: u32,
+    anchored: Node,
+    floating: Node,
+    reader: Reader,
+}
+
+struct Reader {
+    key: NameKey,
+    dentry: Dentry,
+    found: Node,
+    failed: u32,
+}
+
+verified_once! {
+    /// Returns 1 if the reader's dentry names a child of `parent`, which is then in `found`.
+    fn follow_name(reader: &mut Reader; parent: u32) -> u32 {
+        let (name, length) = (reader.dentry.name(), reader.dentry.name_length());
+        (reader.key.parent, reader.key.length) = (parent, length);
+        let failed = &mut reader.failed;
+        let fill = |offset: usize, chunk: &mut [u8; CHUNK_BYTES]| {
+            if !kernel::copy(chunk, (length as usize).wrapping_sub(offset), name + offset as u64) {
+                *failed = 1;
+            }
+        };
+        files::follow(&mut reader.key, fill, lookup).map(|node| reader.found = node).is_some().into()
+    }
+}
+
+#[inline(always)]
+fn lookup(key: &NameKey) -> Option<Node> {
+    Shared::in_map(&NAMES, key).map(Shared::get)
+}
+
+impl Component for Reader {
+    #[inline(always)]
+    fn exact_child(&mut self, parent: u32) -> Option<Node> {
+        (follow_name(self, parent) == 1).then_some(self.found)
+    }
+
+    #[inline(always)]
+    fn wildcard_child(&mut self, parent: u32) -> Option<Node> {
+        (self.key.parent, self.key.length, self.key.chunk) = (parent, 0, [0; CHUNK_BYTES]);
+        lookup(&self.key)
+    }
+}
+
+verified_once! {
+    /// Returns 1 if there is further to go.
+    fn walk_up(walk: &mut Walk;) -> u32 {
+        if let Some(component) = walk.climb.step() {
+            walk.top[walk.depth as usize % PATH_COMPONENTS] = component;
+            if walk.floating.id != Node::SETTLED {
+                walk.reader.dentry = component;
+                files::ascend(&mut walk.floating, walk.depth, &mut walk.reader);
+            }
+            walk.depth += 1;
+        }
+        (walk.climb.progress == Progress::Climbing).into()
+    }
+}
+
+verified_once! {
+    /// Returns 1 if there is further to go.
+    fn walk_down(walk: &mut Walk;) -> u32 {
+        if walk.remaining == 0 {
+            return 0;
+        }
+        walk.remaining -= 1;
+        walk.reader.dentry = walk.top[walk.remaining as usize % PATH_COMPONENTS];
+        files::descend(&mut walk.anchored, &mut walk.reader);
+        (walk.anchored.id != Node::SETTLED).into()
+    }
+}
+
+#[inline(always)]
+pub fn judge(sandbox: &Sandbox, path: &Path, access: Access) -> Verdict {
+    Verdict::from_bits(judge_name(sandbox.policy_pointer(), path.mount.0, path.dentry.0, access as u32))
+}
+
+verified_once! {
+    fn judge_name(policy: &mut Settings; mount: u64, dentry: u64, access: u32) -> u32 {
+        let access = Access::from_index(access);
+        let refuse = |rule: Fixed| Verdict::refuse(Kind::FileOther, rule.id()).bits();
+        let floating = if policy.has(Settings::FLOATING_NAMES) { Node::FLOATING_ROOT } else { Node::SETTLED };
+        let walk = &mut Walk {
+            climb: Climb::from(mount, dentry),
+            top: [Dentry(0); PATH_COMPONENTS],
+            depth: 0,
+            remaining: 0,
+            anchored: policy.root,
+            floating: Node::plain(floating),
+            reader: Reader {
+                key: NameKey { policy: policy.key, parent: 0, length: 0, chunk: [0; CHUNK_BYTES] },
+                dentry: Dentry(0),
+                found: Node::plain(Node::SETTLED),
+                failed: 0,
+            },
+        };
+        kernel::repeat(limits::WALK_STEPS, walk, |walk| walk_up(walk) == 1);
+        match walk.climb.progress {
+            Progress::Climbing => return refuse(Fixed::TooDeep),
+            Progress::Adrift => return refuse(Fixed::Nameless),
+            Progress::AtTop => {}
+        }
+        walk.remaining = walk.depth;
+        kernel::repeat(PATH_COMPONENTS as u32, walk, |walk| walk_down(walk) == 1);
+        if walk.reader.failed != 0 {
+            return refuse(Fixed::Internal);
+        }
+
+        let verdict = files::verdict(access, &walk.anchored, &walk.floating, walk.depth);
+        // Another namespace's `/workspace`, reached through a descriptor, is not the sandbox's.
+        if verdict.allows() && access != Access::Read && walk.climb.mount.namespace() != Task::current().mount_namespace() {
+            return refuse(Fixed::Nameless);
+        }
+        verdict.bits()
+    }
+}
+
+verified_once! {
+    /// Returns 1 if there is further to go.
+    fn spell_next(climb: &mut Climb, text: &mut Text;) -> u32 {
+        let start = text.length as usize;
+        if start > Text::LAST_START {
+            return 0;
+        }
+        if let Some(component) = climb.step()
+            && let Some(room) = text.bytes[start..].first_chunk_mut::<{ limits::NAME_BYTES + 1 }>()
+        {
+            text.length += kernel::copy_string(room, component.name());
+        }
+        (climb.progress == Progress::Climbing).into()
+    }
+}
+
+#[inline(always)]
+pub fn spell(path: &Path, text: &mut Text) {
+    spell_path(text, path.mount.0, path.dentry.0);
+}
+
+verified_once! {
+    fn spell_path(text: &mut Text; mount: u64, dentry: u64) -> u32 {
+        let state = &mut (Climb::from(mount, dentry), text);
+        kernel::repeat(limits::WALK_STEPS, state, |(climb, text)| spell_next(climb, *text) == 1);
+        state.1.partial = (state.0.progress != Progress::AtTop).into();
+        0
+    }
+}
+
+#[inline(always)]
+pub fn is_named<const N: usize>(dentry: Dentry, name: &[u8; N]) -> bool {
+    let mut actual = [0; N];
+    dentry.name_length() as usize == N
+        && kernel::copy(&mut actual, N, dentry.name())
+        && actual.iter().zip(name).fold(0, |differences, (a, b)| differences | (a ^ b)) == 0
+}

@@ -1,0 +1,185 @@
+//! Counts a violation, and sends its record if there is room. Neither can change the verdict.
+
+use agent_common::{
+    files::Access,
+    hook::Hook,
+    limits,
+    network::Endpoint,
+    record::Violation,
+    rule::Verdict,
+    sandbox::{SandboxState, Settings},
+    violation::{Action, Kind, Loss, Tally},
+};
+use aya_ebpf::{bindings::BPF_RB_AVAIL_DATA, helpers::generated as helper};
+use aya_log_ebpf::error;
+
+use crate::{
+    kernel::{self, Path, Task},
+    maps::{EVENTS, LOSSES, Shared},
+    names,
+    sandbox::{Sandbox, take_turn},
+};
+
+pub const EPERM: i32 = -1;
+pub const EAGAIN: i32 = -11;
+pub const EACCES: i32 = -13;
+
+/// What a violation was aimed at.
+pub trait Target {
+    fn describe(&self, record: &mut Violation);
+}
+
+pub struct Number(pub u64);
+/// A string in kernel memory.
+pub struct Name(pub u64);
+pub struct FileAccess<'a>(pub &'a Path, pub Access);
+pub struct TwoNames<'a> {
+    pub old: &'a Path,
+    pub new: &'a Path,
+    pub new_is_refused: bool,
+}
+pub struct Destination<'a> {
+    pub to: &'a Endpoint,
+    /// A packet may leave from a timer, while any task at all is current.
+    pub sent_by_current: bool,
+}
+
+impl Target for Number {
+    #[inline(always)]
+    fn describe(&self, record: &mut Violation) {
+        record.number = self.0;
+    }
+}
+
+impl Target for Name {
+    #[inline(always)]
+    fn describe(&self, record: &mut Violation) {
+        record.texts[0].length = kernel::copy_string(&mut record.texts[0].bytes, self.0);
+    }
+}
+
+impl Target for Task {
+    #[inline(always)]
+    fn describe(&self, record: &mut Violation) {
+        record.number = self.process_id().into();
+        Name(self.comm()).describe(record);
+    }
+}
+
+impl Target for FileAccess<'_> {
+    #[inline(always)]
+    fn describe(&self, record: &mut Violation) {
+        record.access = self.1 as u8;
+        names::spell(self.0, &mut record.texts[0]);
+    }
+}
+
+impl Target for TwoNames<'_> {
+    #[inline(always)]
+    fn describe(&self, record: &mut Violation) {
+        record.refused_text = self.new_is_refused.into();
+        names::spell(self.old, &mut record.texts[0]);
+        names::spell(self.new, &mut record.texts[1]);
+    }
+}
+
+impl Target for Destination<'_> {
+    #[inline(always)]
+    fn describe(&self, record: &mut Violation) {
+        record.endpoint = *self.to;
+        if !self.sent_by_current {
+            record.process.pid = 0;
+        }
+    }
+}
+
+impl Sandbox<'_> {
+    /// Reports a refusal. Returns whether to carry it out: not if the policy has `audit_flag`.
+    #[inline(always)]
+    pub fn refuses(&self, audit_flag: u64, hook: Hook, verdict: Verdict, target: &impl Target) -> bool {
+        let action = if self.policy.has(audit_flag) { Action::Audited } else { Action::Denied };
+        if !self.proves(hook)
+            && count_violation(self.policy_pointer(), self.id, verdict.bits(), action as u32) == 1
+        {
+            send(self, hook, verdict, action, target);
+        }
+        action == Action::Denied
+    }
+}
+
+verified_once! {
+    /// Returns 1 if the violation gets a record too.
+    fn count_violation(policy: &mut Settings; id: u64, verdict: u32, action: u32) -> u32 {
+        let (sandbox, verdict) = (Sandbox { id, policy }, Verdict::from_bits(verdict));
+        let add_to = |tally: Shared<Tally>| {
+            let kind = verdict.kind_index();
+            if kind < Kind::COUNT {
+                tally.part(|tally| &mut tally.violations[kind][action as usize % Action::COUNT]).add(1);
+            }
+        };
+        match sandbox.totals() {
+            Some(totals) => add_to(totals),
+            None => error!((), "the policy of cgroup {} is missing from the maps, so it is allowed nothing", id),
+        }
+        let state = sandbox.state();
+        if let Some(state) = state {
+            add_to(state.part(|state| &mut state.tally));
+        }
+        (!verdict.is(Kind::ProcessPeek) && is_within_budget(state)).into()
+    }
+}
+
+#[inline(always)]
+fn is_within_budget(state: Option<Shared<SandboxState>>) -> bool {
+    // SAFETY: the pointer is that of a ring buffer map.
+    let waiting =
+        unsafe { helper::bpf_ringbuf_query((&raw const EVENTS).cast_mut().cast(), BPF_RB_AVAIL_DATA.into()) };
+    let is_busy = waiting > limits::EVENT_RING_BYTES as u64 / 2;
+    let share = if is_busy { limits::EVENTS_PER_SECOND_WHEN_BUSY } else { limits::EVENTS_PER_SECOND };
+    let fits = match state {
+        Some(state) => take_turn(state.part(|state| &mut state.event_window), kernel::now(), share),
+        None => !is_busy,
+    };
+    if !fits {
+        lose(Loss::Budget);
+    }
+    fits
+}
+
+#[inline(always)]
+fn lose(loss: Loss) {
+    if let Some(losses) = Shared::in_array(&LOSSES, loss as u32) {
+        losses.add(1);
+    }
+}
+
+#[inline(never)]
+fn send(sandbox: &Sandbox, hook: Hook, verdict: Verdict, action: Action, target: &impl Target) {
+    let sent = emit(|record: &mut Violation| {
+        record.time = kernel::now();
+        record.sandbox = sandbox.id;
+        record.policy = sandbox.policy.key;
+        record.policy_name = sandbox.policy.name;
+        record.verdict = verdict;
+        (record.hook, record.action, record.access) = (hook as u8, action as u8, Access::Write as u8);
+        (record.refused_text, record.number) = (0, 0);
+        for text in &mut record.texts {
+            (text.length, text.partial) = (0, 0);
+        }
+        Task::current().describe(&mut record.process);
+        target.describe(record);
+    });
+    if !sent {
+        lose(Loss::Ring);
+    }
+}
+
+/// Fills a record in place. What `fill` leaves alone holds bytes of earlier records.
+#[inline(always)]
+pub fn emit<R: 'static>(fill: impl FnOnce(&mut R)) -> bool {
+    let Some(mut entry) = EVENTS.reserve_untyped::<R>(0) else { return false };
+    // SAFETY: the ring starts zeroed, and records are plain bytes for which any value is valid.
+    fill(unsafe { entry.assume_init_mut() });
+    entry.submit(0);
+    true
+}

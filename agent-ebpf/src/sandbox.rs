@@ -1,0 +1,144 @@
+//! Finds the sandbox of a task, a socket or a cgroup.
+
+use agent_common::{
+    hook::Hook,
+    sandbox::{self, Membership, NO_POLICY, SandboxState, Settings, Window},
+    violation::Tally,
+};
+use aya_ebpf::{
+    bindings::{__sk_buff, BPF_NOEXIST},
+    helpers::generated as helper,
+};
+
+use crate::{
+    kernel::Cgroup,
+    maps::{ENROLLED, POLICIES, PROOFS, SANDBOXES, Shared, TOTALS},
+};
+
+pub const SECOND: u64 = 1_000_000_000;
+
+/// Stands in for a policy that is missing from its map. It enforces, and has no rule that allows.
+/// The verifier wants a global function's argument writable.
+#[unsafe(link_section = ".data")]
+static MISSING_POLICY: Settings = Settings::NOTHING_ALLOWED;
+static NEW_STATE: SandboxState = SandboxState::NEW;
+
+pub struct Sandbox<'a> {
+    pub id: u64,
+    pub policy: &'a Settings,
+}
+
+const OUTSIDE: Membership = Membership { sandbox: 0, policy: NO_POLICY };
+
+#[inline(always)]
+fn search(ancestor: impl Fn(u32) -> u64, found: &mut Membership) -> u32 {
+    *found = sandbox::find(ancestor, |id| Shared::in_map(&ENROLLED, &id).map(Shared::get)).unwrap_or(OUTSIDE);
+    0
+}
+
+verified_once! {
+    fn search_current(found: &mut Membership;) -> u32 {
+        // SAFETY: the helper accepts any level.
+        search(|level| unsafe { helper::bpf_get_current_ancestor_cgroup_id(level.cast_signed()) }, found)
+    }
+}
+
+verified_once! {
+    fn search_cgroup(found: &mut Membership; cgroup: u64) -> u32 {
+        search(|level| Cgroup(cgroup).ancestor_id(level), found)
+    }
+}
+
+#[inline(never)]
+fn search_packet(found: &mut Membership, packet: *mut __sk_buff) -> u32 {
+    // SAFETY: `packet` is the program's context, and the helper accepts any level.
+    search(|level| unsafe { helper::bpf_skb_ancestor_cgroup_id(packet, level.cast_signed()) }, found)
+}
+
+impl Sandbox<'_> {
+    #[inline(always)]
+    fn found_by(search: impl FnOnce(&mut Membership) -> u32) -> Option<Self> {
+        let mut found = OUTSIDE;
+        search(&mut found);
+        if found.sandbox == 0 {
+            return None;
+        }
+        // SAFETY: the agent never changes an entry, and removes one only after all its readers are done.
+        let policy = unsafe { POLICIES.get(found.policy) }.unwrap_or(&MISSING_POLICY);
+        Some(Self { id: found.sandbox, policy })
+    }
+
+    #[inline(always)]
+    pub fn current() -> Option<Self> {
+        Self::found_by(|found| search_current(found))
+    }
+
+    #[inline(always)]
+    pub fn of_packet(packet: *mut __sk_buff) -> Option<Self> {
+        Self::found_by(|found| search_packet(found, packet))
+    }
+
+    #[inline(always)]
+    pub fn of(cgroup: Cgroup) -> Option<Self> {
+        Self::found_by(|found| search_cgroup(found, cgroup.0))
+    }
+
+    #[inline(always)]
+    pub fn contains(&self, cgroup: Cgroup) -> bool {
+        id_of(cgroup) == self.id
+    }
+
+    /// For a global function, which can take the policy only as an argument of its own.
+    #[inline(always)]
+    pub fn policy_pointer(&self) -> *mut Settings {
+        core::ptr::from_ref(self.policy).cast_mut()
+    }
+
+    /// `None` only if the node has too many sandboxes.
+    #[inline(always)]
+    pub fn state(&self) -> Option<Shared<SandboxState>> {
+        Shared::in_map(&SANDBOXES, &self.id).or_else(|| {
+            // Losing a race to another CPU is as good as winning it.
+            let _ = SANDBOXES.insert(&self.id, &NEW_STATE, BPF_NOEXIST.into());
+            Shared::in_map(&SANDBOXES, &self.id)
+        })
+    }
+
+    #[inline(always)]
+    pub fn totals(&self) -> Option<Shared<Tally>> {
+        Shared::in_map(&TOTALS, &self.policy.name)
+    }
+
+    /// If this is the agent's probe, notes that `hook` did its job. Returns whether it is.
+    #[inline(always)]
+    pub fn proves(&self, hook: Hook) -> bool {
+        let is_probe = self.policy.has(Settings::PROBE);
+        if is_probe && let Some(proofs) = Shared::in_array(&PROOFS, hook as u32) {
+            proofs.add(1);
+        }
+        is_probe
+    }
+}
+
+/// 0 outside every sandbox.
+#[inline(always)]
+fn id_of(cgroup: Cgroup) -> u64 {
+    let mut found = OUTSIDE;
+    search_cgroup(&raw mut found, cgroup.0);
+    found.sandbox
+}
+
+/// Takes one of this second's `limit` turns. CPUs that race for the last may each get one.
+#[inline(always)]
+pub fn take_turn(window: Shared<Window>, now: u64, limit: u64) -> bool {
+    let (started, used) = (window.part(|window| &mut window.started), window.part(|window| &mut window.used));
+    if now >= started.get() + SECOND {
+        started.set(now);
+        used.set(0);
+    }
+    let has_turn = used.get() < limit;
+    if has_turn {
+        used.add(1);
+    }
+    has_turn
+}

@@ -1,0 +1,125 @@
+//! What the network hooks need to know about sockets: their kind, their owner and their peers.
+
+use core::ffi::c_void;
+
+use agent_common::{
+    limits,
+    network::{Endpoint, Flow, FlowKey, TCP},
+};
+use aya_ebpf::{
+    bindings::{BPF_F_CURRENT_NETNS, bpf_sock},
+    helpers::generated as helper,
+};
+
+use crate::{
+    kernel::{self, Sock},
+    maps::FLOWS,
+    sandbox::{SECOND, Sandbox},
+};
+
+pub const SOCK_STREAM: u32 = 1;
+pub const SOCK_DGRAM: u32 = 2;
+pub const SOCK_RAW: u32 = 3;
+
+/// The socket that a hook was called for.
+pub struct Socket {
+    pub context: *mut c_void,
+    pub sock: Sock,
+    pub kind: u32,
+    pub protocol: u16,
+    pub state: u16,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Receiver {
+    Nobody,
+    Inside,
+    Outside,
+}
+
+impl Socket {
+    #[inline(always)]
+    pub fn new(context: *mut c_void, sock: *mut bpf_sock) -> Option<Self> {
+        // SAFETY: the verifier tracks `sock`, and allows these reads once it is known not to be null.
+        let full = unsafe { sock.as_ref() }?;
+        let (kind, protocol, state) = (full.type_, full.protocol as u16, full.state as u16);
+        Some(Self { context, sock: Sock(kernel::address_of(sock)), kind, protocol, state })
+    }
+
+    #[inline(always)]
+    pub fn is_tcp(&self) -> bool {
+        self.kind == SOCK_STREAM && self.protocol == TCP.into()
+    }
+
+    /// Who on this machine would get a TCP or UDP packet between these ends.
+    #[inline(never)]
+    pub fn receiver(&self, sandbox: &Sandbox, from: &Endpoint, to: &Endpoint) -> Receiver {
+        // The two layouts of `bpf_sock_tuple`: source, destination, and a word of both ports.
+        let ports = u32::from_ne_bytes((u32::from(from.port) << 16 | u32::from(to.port)).to_be_bytes());
+        let ([a, b, c, d], [e, f, g, h]) = (from.address.words, to.address.words);
+        let found = if to.address.is_v4() {
+            self.look_up(to.protocol, &mut [d, h, ports])
+        } else {
+            self.look_up(to.protocol, &mut [a, b, c, d, e, f, g, h, ports])
+        };
+        match found {
+            None => Receiver::Nobody,
+            Some(cgroup) if sandbox.contains(cgroup) => Receiver::Inside,
+            Some(_) => Receiver::Outside,
+        }
+    }
+
+    #[inline(always)]
+    fn look_up<const WORDS: usize>(&self, protocol: u16, tuple: &mut [u32; WORDS]) -> Option<kernel::Cgroup> {
+        let (tuple, size, here) = (tuple.as_mut_ptr().cast(), 4 * WORDS as u32, BPF_F_CURRENT_NETNS as u64);
+        // SAFETY: the tuple has the size given, and a socket that is found is released.
+        unsafe {
+            let found = if protocol == TCP.into() {
+                helper::bpf_sk_lookup_tcp(self.context, tuple, size, here, 0)
+            } else {
+                helper::bpf_sk_lookup_udp(self.context, tuple, size, here, 0)
+            };
+            if found.is_null() {
+                return None;
+            }
+            let cgroup = Sock(kernel::address_of(found)).cgroup();
+            helper::bpf_sk_release(found.cast());
+            Some(cgroup)
+        }
+    }
+
+    #[inline(always)]
+    fn flow_key(&self, peer: &Endpoint) -> FlowKey {
+        // SAFETY: `context` is the program's own.
+        FlowKey {
+            socket_cookie: unsafe { helper::bpf_get_socket_cookie(self.context) },
+            peer: *peer,
+            zero: 0,
+        }
+    }
+
+    #[inline(never)]
+    pub fn history(&self, peer: &Endpoint) -> History {
+        // SAFETY: the value is one word, read at once.
+        match unsafe { FLOWS.get(self.flow_key(peer)) }.copied() {
+            Some(Flow::OUTBOUND) => History::Refused,
+            Some(flow) if kernel::now() < flow.heard_at + limits::REPLY_SECONDS * SECOND => History::Heard,
+            _ => History::Unknown,
+        }
+    }
+
+    /// A failure costs a reply or a second count, and never opens anything.
+    #[inline(never)]
+    pub fn remember(&self, peer: &Endpoint, flow: Flow) {
+        let _ = FLOWS.insert(self.flow_key(peer), flow, 0);
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum History {
+    Unknown,
+    /// The peer spoke first, and may be answered.
+    Heard,
+    /// The sandbox spoke first, and that was reported.
+    Refused,
+}

@@ -1,0 +1,55 @@
+//! `paddock doctor`: loads a set of programs of its own, proves it, and removes it.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+
+use super::FAILED;
+use crate::{
+    enforcer::{Enforcer, Error, Owner},
+    kernel::Requirement,
+};
+
+pub fn run() -> Result<u8> {
+    let mut out = io::stdout();
+    let mut has_everything = true;
+    for requirement in Requirement::ALL {
+        match requirement.check() {
+            Ok(true) => writeln!(out, "ok      {}", requirement.name())?,
+            Ok(false) => writeln!(
+                out,
+                "unknown {}: securityfs is not mounted, so only the proof can tell",
+                requirement.name()
+            )?,
+            Err(missing) => {
+                has_everything = false;
+                writeln!(out, "MISSING {}: {missing}", requirement.name())?;
+            }
+        }
+    }
+    if !has_everything {
+        writeln!(out, "Paddock cannot enforce here.")?;
+        return Ok(FAILED);
+    }
+
+    let proof = match Enforcer::start(Owner::ThisProcess) {
+        Ok(enforcer) => {
+            enforcer.set().remove()?;
+            enforcer.proof().clone()
+        }
+        Err(Error::Unproven(proof)) => proof,
+        Err(error) => {
+            writeln!(out, "FAILED  {error}\nPaddock cannot enforce here.")?;
+            return Ok(FAILED);
+        }
+    };
+    for control in proof.controls() {
+        writeln!(out, "{} {}", if control.up { "proven " } else { "FAILED " }, control.control)?;
+    }
+    if !proof.is_complete() {
+        writeln!(out, "Paddock cannot enforce here: {}", proof.complaint())?;
+        return Ok(FAILED);
+    }
+    writeln!(out, "Paddock can enforce here. A {} counts forks.", proof.fork_counter())?;
+    Ok(0)
+}

@@ -1,0 +1,142 @@
+//! The command line.
+
+mod doctor;
+mod events;
+mod offline;
+mod run;
+mod status;
+mod unload;
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{filter::Targets, prelude::*};
+
+use crate::{
+    control::{Client, Request},
+    daemon, enforcer,
+    kernel::Pins,
+    policy,
+};
+
+const FAILED: u8 = 1;
+const BAD_INPUT: u8 = 2;
+/// Commands use every small code themselves, so `run` fails as `env` and `timeout` do.
+const RUN_FAILED: u8 = 125;
+
+/// Confines the sandboxes in which AI agents run commands
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// What to log on standard error: off, error, warn, info or debug [default: info for the daemon, else warn]
+    #[arg(long, global = true, env = "PADDOCK_LOG", value_name = "LEVEL")]
+    log_level: Option<LevelFilter>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Confine every cgroup that a policy matches. Stopping it leaves enforcement on
+    Daemon(daemon::Options),
+    /// Run one command in a new sandbox, with or without a daemon
+    Run(run::Options),
+    /// Prove each control on this machine, or print the remedy
+    Doctor,
+    /// Show the policies, the sandboxes and the controls that hold for each
+    Status {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Validate policies, without root or a kernel
+    Check {
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
+    /// Give a verdict and its rule, without root or a kernel. Exits 0 if allowed, 1 if denied
+    Explain(offline::ExplainOptions),
+    /// Show the daemon's recent violations
+    Events(events::Options),
+    /// Have the daemon read its policies again
+    Reload,
+    /// Stop the daemon, if it runs, and remove everything of Paddock's from the kernel
+    Unload,
+    /// The process that a proof starts
+    #[command(hide = true)]
+    Probe { cgroup: PathBuf },
+}
+
+pub fn main() -> ExitCode {
+    let Cli { command, log_level } = Cli::parse();
+    let usual_level =
+        if matches!(command, Command::Daemon(_)) { LevelFilter::INFO } else { LevelFilter::WARN };
+    start_logging(log_level.unwrap_or(usual_level));
+
+    let failure_code = match command {
+        Command::Run(_) => Some(RUN_FAILED),
+        Command::Explain(_) => Some(BAD_INPUT),
+        _ => None,
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    ExitCode::from(match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(execute(command))) {
+        Ok(code) => code,
+        // The reader has seen enough, as `head` does.
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            0
+        }
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "paddock: {error:#}");
+            let is_bad_policy = error.is::<policy::Error>()
+                || matches!(error.downcast_ref(), Some(enforcer::Error::Policy(_)));
+            failure_code.unwrap_or(if is_bad_policy { BAD_INPUT } else { FAILED })
+        }
+    })
+}
+
+fn start_logging(level: LevelFilter) {
+    // At debug level aya logs every relocation.
+    let libraries = ["aya::", "aya_obj"].map(|target| (target, level.min(LevelFilter::WARN)));
+    let output = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
+    tracing_subscriber::registry()
+        .with(output)
+        .with(Targets::new().with_default(level).with_targets(libraries))
+        .init();
+}
+
+async fn execute(command: Command) -> Result<u8> {
+    match command {
+        Command::Daemon(options) => daemon::run(options).await?,
+        Command::Run(options) => return run::run(options).await,
+        Command::Doctor => return doctor::run(),
+        Command::Status { json } => return status::run(json).await,
+        Command::Check { files } => return offline::check(&files),
+        Command::Explain(options) => return offline::explain(options),
+        Command::Events(options) => events::run(options).await?,
+        Command::Reload => {
+            daemon_client().await?.ask(&Request::Reload).await?;
+            writeln!(io::stdout(), "reloaded")?;
+        }
+        Command::Unload => unload::run().await?,
+        Command::Probe { cgroup } => enforcer::attempt_everything(&cgroup)?,
+    }
+    Ok(0)
+}
+
+async fn daemon_client() -> Result<Client> {
+    Client::connect().await?.ok_or_else(|| match Pins::sets().is_empty() {
+        true => anyhow::anyhow!("the daemon is not running"),
+        false => {
+            anyhow::anyhow!("the daemon is not running; programs are still pinned, until `paddock unload`")
+        }
+    })
+}

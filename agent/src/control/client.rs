@@ -1,0 +1,64 @@
+//! A command's end of the socket.
+
+use std::io::{self, ErrorKind};
+
+use tokio::net::UnixStream;
+
+use super::{Connection, Reply, Request, socket_path};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("only root may talk to the daemon. Remedy: run this with sudo")]
+    NotRoot,
+    #[error("the daemon went away")]
+    Gone,
+    #[error("cannot talk to the daemon: {0}")]
+    Io(io::Error),
+    #[error("{0}")]
+    Refused(String),
+    #[error("the daemon gave an unexpected answer; it may be another version")]
+    Unexpected,
+}
+
+impl From<io::Error> for ClientError {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => Self::Gone,
+            ErrorKind::PermissionDenied if !rustix::process::geteuid().is_root() => Self::NotRoot,
+            ErrorKind::InvalidData => Self::Unexpected,
+            _ => Self::Io(error),
+        }
+    }
+}
+
+pub struct Client(Connection);
+
+impl Client {
+    /// `None` if no daemon is running.
+    pub async fn connect() -> Result<Option<Self>, ClientError> {
+        match UnixStream::connect(socket_path()).await {
+            Ok(stream) => Ok(Some(Self(Connection::new(stream)))),
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
+                Ok(None)
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub async fn send(&mut self, request: &Request) -> Result<(), ClientError> {
+        Ok(self.0.send(request).await?)
+    }
+
+    /// Safe to cancel.
+    pub async fn receive(&mut self) -> Result<Reply, ClientError> {
+        match self.0.receive().await? {
+            Reply::Failed(cause) => Err(ClientError::Refused(cause)),
+            reply => Ok(reply),
+        }
+    }
+
+    pub async fn ask(&mut self, request: &Request) -> Result<Reply, ClientError> {
+        self.send(request).await?;
+        self.receive().await
+    }
+}

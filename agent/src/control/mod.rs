@@ -1,0 +1,84 @@
+//! The daemon's Unix socket, for root outside every sandbox. Each side sends one JSON value a line.
+
+mod client;
+mod server;
+
+use std::{io, path::PathBuf, sync::Arc};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
+    net::{
+        UnixStream,
+        unix::{OwnedReadHalf, OwnedWriteHalf},
+    },
+};
+
+pub use self::{
+    client::{Client, ClientError},
+    server::{Command, Server, Subscription},
+};
+use crate::{
+    model::{Event, Status},
+    policy::Policy,
+    sys,
+};
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Status,
+    Events {
+        follow: bool,
+    },
+    Reload,
+    Stop,
+    /// Makes a sandbox, whose events then follow until `Finish`.
+    Run(Box<Policy>),
+    Finish,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Done,
+    Failed(String),
+    Status(Box<Status>),
+    Event(Arc<Event>),
+    /// The client was too slow for this many events.
+    Missed(u64),
+    Started {
+        cgroup: String,
+    },
+    Finished {
+        violations: u64,
+    },
+}
+
+fn socket_path() -> PathBuf {
+    PathBuf::from(sys::RUNTIME_DIR).join("control.sock")
+}
+
+struct Connection {
+    lines: Lines<BufReader<OwnedReadHalf>>,
+    writer: OwnedWriteHalf,
+}
+
+impl Connection {
+    fn new(stream: UnixStream) -> Self {
+        let (reader, writer) = stream.into_split();
+        Self { lines: BufReader::new(reader).lines(), writer }
+    }
+
+    async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
+        let mut line = serde_json::to_vec(message)?;
+        line.push(b'\n');
+        self.writer.write_all(&line).await
+    }
+
+    /// Safe to cancel.
+    async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+        let line = self.lines.next_line().await?.ok_or(io::ErrorKind::UnexpectedEof)?;
+        Ok(serde_json::from_str(&line)?)
+    }
+}

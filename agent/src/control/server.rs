@@ -1,0 +1,195 @@
+//! The daemon's end of the socket. Each connection is a task that passes commands to the daemon.
+
+use std::{
+    fs, io,
+    os::unix::fs::PermissionsExt,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use tokio::{
+    net::{UnixListener, UnixStream},
+    sync::{
+        broadcast::{
+            self,
+            error::{RecvError, TryRecvError},
+        },
+        mpsc, oneshot, watch,
+    },
+};
+
+use super::{Connection, Reply, Request, socket_path};
+use crate::{
+    discovery::{self, Cgroup},
+    model::{Event, Status},
+    policy::{OWN_CGROUP, Policy, Selection},
+    sys::{self, FileError, OnFile},
+};
+
+type Answer<T> = oneshot::Sender<Result<T, String>>;
+
+pub enum Command {
+    Status(Answer<Status>),
+    Subscribe(Answer<Subscription>),
+    Reload(Answer<()>),
+    Stop,
+    StartRun(Box<Policy>, Answer<Cgroup>),
+    /// Answers with the number of its violations.
+    FinishRun(Cgroup, Answer<u64>),
+    /// Its launcher is gone. It stays confined for as long as it runs.
+    AbandonRun(Cgroup),
+}
+
+pub struct Subscription {
+    pub recent: Vec<Arc<Event>>,
+    pub live: broadcast::Receiver<Arc<Event>>,
+}
+
+#[derive(Clone)]
+pub struct Server {
+    pub commands: mpsc::Sender<Command>,
+    pub selection: watch::Receiver<Selection>,
+    /// Events that a subscriber was too slow for.
+    pub missed: Arc<AtomicU64>,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error(transparent)]
+    Connection(#[from] io::Error),
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl Server {
+    /// Call only while holding the daemon's lock.
+    pub fn bind() -> Result<UnixListener, FileError> {
+        let path = socket_path();
+        sys::unless_missing(fs::remove_file(&path)).on_file("remove", &path)?;
+        let listener = UnixListener::bind(&path).on_file("listen at", &path)?;
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).on_file("protect", path)?;
+        Ok(listener)
+    }
+
+    pub async fn serve(self, listener: UnixListener) {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => drop(tokio::spawn(self.clone().converse(stream))),
+                Err(error) => {
+                    tracing::warn!("cannot accept a command: {error}");
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+            }
+        }
+    }
+
+    /// Root inside a sandbox can reach the socket, and must not be able to free itself.
+    fn is_trusted(&self, stream: &UnixStream) -> bool {
+        let pid = stream.peer_cred().ok().filter(|peer| peer.uid() == 0).and_then(|peer| peer.pid());
+        pid.and_then(|pid| discovery::cgroup_of(pid).ok()).is_some_and(|cgroup| {
+            let is_matched =
+                self.selection.borrow().governing.keys().any(|selector| selector.covers(&cgroup));
+            !is_matched && !cgroup.starts_with(&format!("{OWN_CGROUP}/"))
+        })
+    }
+
+    async fn converse(self, stream: UnixStream) {
+        let is_trusted = self.is_trusted(&stream);
+        let mut connection = Connection::new(stream);
+        let outcome = if is_trusted {
+            self.answer(&mut connection).await
+        } else {
+            Err(Failure::Refused("the daemon takes commands only from root outside every sandbox".to_owned()))
+        };
+        let last_word = match outcome {
+            Ok(reply) => reply,
+            Err(failure) => Reply::Failed(failure.to_string()),
+        };
+        // A client that has left needs no answer.
+        let _ = connection.send(&last_word).await;
+    }
+
+    async fn ask<T>(&self, command: impl FnOnce(Answer<T>) -> Command) -> Result<T, Failure> {
+        let (answer, answered) = oneshot::channel();
+        let _ = self.commands.send(command(answer)).await;
+        answered.await.unwrap_or_else(|_| Err("the daemon is stopping".to_owned())).map_err(Failure::Refused)
+    }
+
+    async fn answer(&self, connection: &mut Connection) -> Result<Reply, Failure> {
+        match connection.receive().await? {
+            Request::Status => return Ok(Reply::Status(Box::new(self.ask(Command::Status).await?))),
+            Request::Reload => self.ask(Command::Reload).await?,
+            Request::Stop => {
+                connection.send(&Reply::Done).await?;
+                let _ = self.commands.send(Command::Stop).await;
+            }
+            Request::Events { follow } => {
+                let Subscription { recent, mut live } = self.ask(Command::Subscribe).await?;
+                for event in recent {
+                    connection.send(&Reply::Event(event)).await?;
+                }
+                if follow {
+                    self.forward(connection, &mut live, |_| true).await?;
+                }
+            }
+            Request::Run(policy) => {
+                let live = self.ask(Command::Subscribe).await?.live;
+                let cgroup = self.ask(|answer| Command::StartRun(policy, answer)).await?;
+                let outcome = self.accompany(connection, &cgroup, live).await;
+                if outcome.is_err() {
+                    let _ = self.commands.send(Command::AbandonRun(cgroup)).await;
+                }
+                return outcome;
+            }
+            Request::Finish => return Err(Failure::Refused("no run was started".to_owned())),
+        }
+        Ok(Reply::Done)
+    }
+
+    async fn accompany(
+        &self,
+        connection: &mut Connection,
+        cgroup: &Cgroup,
+        mut live: broadcast::Receiver<Arc<Event>>,
+    ) -> Result<Reply, Failure> {
+        let id = cgroup.id.to_string();
+        connection.send(&Reply::Started { cgroup: cgroup.path.clone() }).await?;
+        self.forward(connection, &mut live, |event| event.sandbox.id == id).await?;
+        let violations = self.ask(|answer| Command::FinishRun(cgroup.clone(), answer)).await?;
+        for _ in 0..live.len() {
+            match live.try_recv() {
+                Ok(event) if event.sandbox.id == id => connection.send(&Reply::Event(event)).await?,
+                Ok(_) | Err(TryRecvError::Lagged(_)) => {}
+                Err(_) => break,
+            }
+        }
+        Ok(Reply::Finished { violations })
+    }
+
+    /// Sends events until the client says anything, or leaves.
+    async fn forward(
+        &self,
+        connection: &mut Connection,
+        live: &mut broadcast::Receiver<Arc<Event>>,
+        is_wanted: impl Fn(&Event) -> bool,
+    ) -> Result<(), Failure> {
+        loop {
+            let received = tokio::select! {
+                request = connection.receive::<Request>() => return Ok(request.map(drop)?),
+                received = live.recv() => received,
+            };
+            match received {
+                Ok(event) if is_wanted(&event) => connection.send(&Reply::Event(event)).await?,
+                Ok(_) => {}
+                Err(RecvError::Lagged(count)) => {
+                    self.missed.fetch_add(count, Ordering::Relaxed);
+                    connection.send(&Reply::Missed(count)).await?;
+                }
+                Err(RecvError::Closed) => return Err(Failure::Refused("the daemon is stopping".to_owned())),
+            }
+        }
+    }
+}

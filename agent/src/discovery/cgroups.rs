@@ -1,0 +1,119 @@
+//! The cgroup v2 file system. Paths start with `/` at its root, and an id is an inode number.
+
+use std::{
+    fmt::Display,
+    fs::{self, File},
+    io,
+    os::unix::fs::{DirEntryExt, MetadataExt},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use crate::{
+    model,
+    sys::{self, FileError, OnFile},
+};
+
+const ROOT_ID: u64 = 1;
+/// A killed process may first have to finish I/O that cannot be interrupted.
+const KILL_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug)]
+pub struct Cgroups {
+    mount: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cgroup {
+    pub id: u64,
+    pub path: String,
+}
+
+/// The v2 cgroup of a process.
+pub fn cgroup_of(pid: impl Display) -> Result<String, FileError> {
+    let file = format!("/proc/{pid}/cgroup");
+    let listing = model::from_bytes(&fs::read(&file).on_file("read", &file)?);
+    let path = listing.lines().find_map(|line| line.strip_prefix("0::"));
+    path.map(str::to_owned).ok_or(io::ErrorKind::NotFound).on_file("find a v2 cgroup in", file)
+}
+
+impl Cgroups {
+    /// A mount of the whole hierarchy. The part that a container sees would give wrong paths.
+    pub fn find() -> Option<Self> {
+        let is_whole = |mount: &PathBuf| {
+            mount.join("cgroup.controllers").exists()
+                && fs::metadata(mount).is_ok_and(|root| root.ino() == ROOT_ID)
+        };
+        sys::mount_points("cgroup2").into_iter().find(is_whole).map(|mount| Self { mount })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.mount
+    }
+
+    pub fn folder(&self, path: &str) -> PathBuf {
+        self.mount.join(path.trim_start_matches('/'))
+    }
+
+    /// `None` only if it does not exist: another failure must not pass for that.
+    pub fn get(&self, path: &str) -> Result<Option<Cgroup>, FileError> {
+        match fs::metadata(self.folder(path)) {
+            Ok(folder) => Ok(folder.is_dir().then(|| Cgroup { id: folder.ino(), path: path.to_owned() })),
+            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+                Ok(None)
+            }
+            Err(error) => Err(error).on_file("look at", self.folder(path)),
+        }
+    }
+
+    pub fn children(&self, path: &str) -> Vec<Cgroup> {
+        let child = |entry: fs::DirEntry| Cgroup {
+            id: entry.ino(),
+            path: format!("{path}/{}", model::from_bytes(entry.file_name().as_encoded_bytes())),
+        };
+        sys::folders_in(&self.folder(path)).into_iter().map(child).collect()
+    }
+
+    /// Makes a cgroup that does not exist yet, and those above it.
+    pub fn make(&self, path: &str) -> Result<Cgroup, FileError> {
+        let folder = self.folder(path);
+        let made =
+            fs::create_dir_all(folder.parent().unwrap_or(&self.mount)).and_then(|()| fs::create_dir(&folder));
+        let id = made.and_then(|()| fs::metadata(&folder)).on_file("make the cgroup", &folder)?.ino();
+        Ok(Cgroup { id, path: path.to_owned() })
+    }
+
+    /// Writing `0` to this moves the writer in.
+    pub fn entrance(&self, path: &str) -> Result<File, FileError> {
+        let file = self.folder(path).join("cgroup.procs");
+        File::options().write(true).open(&file).on_file("open", file)
+    }
+
+    /// Kills every process in it, and waits until they are gone.
+    pub fn empty(&self, path: &str) -> Result<(), FileError> {
+        let folder = self.folder(path);
+        sys::unless_missing(fs::write(folder.join("cgroup.kill"), "1"))
+            .on_file("end the processes in", &folder)?;
+        let is_empty = sys::wait_until(KILL_LIMIT, || !self.is_populated(path));
+        is_empty.then_some(()).ok_or(io::ErrorKind::TimedOut).on_file("end the processes in", folder)
+    }
+
+    pub fn is_populated(&self, path: &str) -> bool {
+        fs::read_to_string(self.folder(path).join("cgroup.events"))
+            .is_ok_and(|events| events.contains("populated 1"))
+    }
+
+    /// Removes it with the cgroups below it. Fails if it holds a process.
+    pub fn remove(&self, path: &str) -> Result<(), FileError> {
+        let mut folders = vec![self.folder(path)];
+        let mut next = 0;
+        while let Some(folder) = folders.get(next) {
+            folders.extend(sys::folders_in(folder).iter().map(fs::DirEntry::path));
+            next += 1;
+        }
+        folders
+            .iter()
+            .rev()
+            .try_for_each(|folder| sys::unless_missing(fs::remove_dir(folder)).on_file("remove", folder))
+    }
+}

@@ -1,0 +1,225 @@
+//! Keeps the kernel in step with the policies. It is the only writer of the policy maps.
+
+mod probe;
+mod proof;
+mod rules;
+mod sets;
+mod status;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use agent_common::{
+    limits,
+    sandbox::{Enrolment, NO_POLICY, PolicyKey},
+    violation::Tally,
+};
+
+pub use self::{
+    probe::attempt_everything,
+    proof::Proof,
+    sets::{remove_abandoned, unload},
+};
+use self::{rules::Rules, sets::Proven};
+use crate::{
+    discovery::{self, Cgroup, Cgroups},
+    kernel::{self, Missing, ProgramSet},
+    policy::{self, Compiled, OWN_CGROUP, Selection},
+    sys::{self, FileError},
+};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Missing(#[from] Missing),
+    #[error(transparent)]
+    Kernel(#[from] kernel::Error),
+    #[error(transparent)]
+    File(#[from] FileError),
+    #[error(transparent)]
+    Policy(#[from] policy::Error),
+    #[error("cannot prove the controls: {0}")]
+    Probe(String),
+    #[error("{}", .0.complaint())]
+    Unproven(Proof),
+    #[error("a node takes at most {} policies, those of `run` included", limits::POLICIES)]
+    TooManyPolicies,
+}
+
+/// Whose programs they are.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Owner {
+    /// They outlast it, and the next daemon takes them over.
+    Daemon,
+    /// A set of its own, for a command that runs without a daemon.
+    ThisProcess,
+}
+
+pub struct Enforcer {
+    set: ProgramSet,
+    rules: Rules,
+    cgroups: Cgroups,
+    proof: Proof,
+    policies: Vec<Arc<Compiled>>,
+    selection: Selection,
+    /// The sandboxes of `run`, by cgroup path.
+    runs: BTreeMap<String, Arc<Compiled>>,
+    /// The latest policy of each name that `run` has used, so that its totals outlast it.
+    past_runs: BTreeMap<String, Arc<Compiled>>,
+}
+
+impl Enforcer {
+    /// Returns only once every control is proven. What was in force before still is.
+    pub fn start(owner: Owner) -> Result<Self, Error> {
+        let Proven { set, rules, cgroups, proof } = sets::establish(owner)?;
+        let (policies, selection, runs, past_runs) = Default::default();
+        Ok(Self { set, rules, cgroups, proof, policies, selection, runs, past_runs })
+    }
+
+    /// Checks policies against each other and against this host, without touching the kernel.
+    pub fn select(policies: &[Arc<Compiled>]) -> Result<Selection, Error> {
+        let selection = Selection::new(policies)?;
+        selection.spare(&discovery::cgroup_of(1)?, "PID 1")?;
+        selection.spare(&discovery::cgroup_of("self")?, "Paddock itself")?;
+        Ok(selection)
+    }
+
+    /// Takes over from the last daemon: its `runs` stay confined, and all else that it left goes.
+    pub fn take_over(
+        &mut self,
+        policies: Vec<Arc<Compiled>>,
+        runs: Vec<(String, Compiled)>,
+    ) -> Result<(), Error> {
+        self.runs = runs.into_iter().map(|(cgroup, policy)| (cgroup, Arc::new(policy))).collect();
+        self.apply(policies)?;
+        sets::remove_predecessors(&self.set)
+    }
+
+    /// Each cgroup goes from its old policy to its new one in one step.
+    pub fn apply(&mut self, policies: Vec<Arc<Compiled>>) -> Result<(), Error> {
+        let selection = Self::select(&policies)?;
+        let mut enrolments = selection.enrolments();
+        enrolments.extend(self.runs.iter().map(|(cgroup, policy)| (cgroup.clone(), sole(policy))));
+        self.refresh_node_addresses()?;
+        for policy in policies.iter().chain(self.runs.values()) {
+            self.rules.install(policy)?;
+        }
+        self.rules.enrol_only(&enrolments, &self.cgroups)?;
+        (self.policies, self.selection) = (policies, selection);
+        self.set.take_census()?;
+
+        // A program that read an old key just now must still find its rules.
+        sys::wait_for_running_programs();
+        let in_use: Vec<_> = self.policies.iter().chain(self.runs.values()).collect();
+        Ok(self.rules.keep_only(&in_use, &self.past_runs.values().collect::<Vec<_>>())?)
+    }
+
+    /// Makes a sandbox that is confined from its birth.
+    pub fn start_run(&mut self, name: &str, policy: Compiled) -> Result<Cgroup, Error> {
+        let mut keys: Vec<_> = self.in_force().map(|policy| policy.key()).chain([policy.key()]).collect();
+        keys.sort_unstable();
+        keys.dedup();
+        if keys.len() > limits::POLICIES {
+            return Err(Error::TooManyPolicies);
+        }
+        let (path, policy) = (format!("{OWN_CGROUP}/{name}"), Arc::new(policy));
+        self.refresh_node_addresses()?;
+        let cgroup = self.cgroups.make(&path)?;
+        self.runs.insert(path.clone(), Arc::clone(&policy));
+        if let Err(error) =
+            self.rules.install(&policy).and_then(|()| self.rules.enrol(&path, sole(&policy), Some(cgroup.id)))
+        {
+            self.end_run(&path)?;
+            return Err(error.into());
+        }
+        Ok(cgroup)
+    }
+
+    /// Fails, and leaves it confined, if a process is still in it.
+    pub fn end_run(&mut self, cgroup: &str) -> Result<(), Error> {
+        self.cgroups.remove(cgroup)?;
+        self.rules.forget(cgroup)?;
+        let Some(policy) = self.runs.remove(cgroup) else { return Ok(()) };
+        if self.policy(policy.key()).is_none() {
+            self.rules.uninstall(&policy)?;
+        }
+        self.past_runs.insert(policy.policy.name.clone(), policy);
+        if self.past_runs.len() > limits::POLICIES
+            && let Some((name, oldest)) = self.past_runs.pop_first()
+            && !self.in_force().any(|policy| policy.policy.name == name)
+        {
+            self.rules.maps.totals.remove(oldest.settings.name)?;
+        }
+        Ok(())
+    }
+
+    pub fn refresh_node_addresses(&mut self) -> Result<(), Error> {
+        use sys::OnFile;
+        Ok(self.rules.set_node_addresses(
+            &discovery::node_addresses().on_file("list the addresses of", "this node")?,
+        )?)
+    }
+
+    /// If the probe cannot run, nothing counts as proven.
+    pub fn prove_again(&mut self) -> &Proof {
+        self.proof = proof::run(&self.set, &mut self.rules, &self.cgroups).unwrap_or_else(|error| {
+            tracing::error!("{error}");
+            Proof::of_nothing(&self.set)
+        });
+        &self.proof
+    }
+
+    pub fn proof(&self) -> &Proof {
+        &self.proof
+    }
+
+    pub fn set(&self) -> &ProgramSet {
+        &self.set
+    }
+
+    pub fn cgroups(&self) -> &Cgroups {
+        &self.cgroups
+    }
+
+    pub fn policies(&self) -> &[Arc<Compiled>] {
+        &self.policies
+    }
+
+    pub fn selection(&self) -> &Selection {
+        &self.selection
+    }
+
+    pub fn policy(&self, key: PolicyKey) -> Option<&Compiled> {
+        self.in_force().find(|policy| policy.key() == key).map(Arc::as_ref)
+    }
+
+    pub fn tally(&self, sandbox: u64) -> Result<Tally, Error> {
+        Ok(self.rules.maps.sandboxes.get(sandbox)?.map_or(Tally::ZERO, |state| state.tally))
+    }
+
+    /// The sandboxes that exist now, each with the policy that governs it.
+    pub fn sandboxes(&self) -> Vec<(Cgroup, &Compiled)> {
+        let mut found = BTreeMap::new();
+        let (parents, exact): (Vec<_>, Vec<_>) =
+            self.selection.governing.iter().partition(|(selector, _)| selector.each_child);
+        for (selector, policy) in parents {
+            found.extend(
+                self.cgroups.children(&selector.path).into_iter().map(|child| (child.id, (child, &**policy))),
+            );
+        }
+        for (path, policy) in
+            exact.into_iter().map(|(selector, policy)| (&selector.path, policy)).chain(&self.runs)
+        {
+            found
+                .extend(self.cgroups.get(path).ok().flatten().map(|cgroup| (cgroup.id, (cgroup, &**policy))));
+        }
+        found.into_values().collect()
+    }
+
+    fn in_force(&self) -> impl Iterator<Item = &Arc<Compiled>> {
+        self.policies.iter().chain(self.runs.values())
+    }
+}
+
+fn sole(policy: &Compiled) -> Enrolment {
+    Enrolment { own: policy.key(), children: NO_POLICY }
+}

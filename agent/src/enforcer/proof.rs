@@ -1,0 +1,166 @@
+//! Proves the hooks: a probe in a sandbox of its own tries each forbidden act, and each hook must
+//! count its refusal. An errno would prove nothing, since something else may have refused.
+
+use std::{
+    fs,
+    io::Read,
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use agent_common::{
+    hook::{Attach, Hook},
+    violation::Control,
+};
+use jiff::Timestamp;
+
+use super::{Error, probe, rules::Rules, sole};
+use crate::{
+    discovery::Cgroups,
+    kernel::{Missing, ProgramSet},
+    model::ControlStatus,
+    policy::{Compiled, OWN_CGROUP, Policy},
+    sys::{self, OnFile},
+};
+
+const PROBE_LIMIT: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug)]
+pub struct Proof {
+    pub time: Timestamp,
+    fork_counter: Hook,
+    unproven: Vec<Hook>,
+}
+
+impl Proof {
+    pub(super) fn of_nothing(set: &ProgramSet) -> Self {
+        Self::new(set, |_| false)
+    }
+
+    fn new(set: &ProgramSet, has_counted: impl Fn(Hook) -> bool) -> Self {
+        let (fork_counter, spare) = match set.has(Hook::ForkTracepoint) {
+            true => (Hook::ForkTracepoint, Hook::ForkKprobe),
+            false => (Hook::ForkKprobe, Hook::ForkTracepoint),
+        };
+        let holds = |hook| hook == spare || (set.has(hook) && (has_counted(hook) || is_out_of_reach(hook)));
+        Self {
+            time: Timestamp::now(),
+            fork_counter,
+            unproven: Hook::ALL.iter().copied().filter(|&hook| !holds(hook)).collect(),
+        }
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.unproven.is_empty()
+    }
+
+    pub(super) fn complete(self) -> Result<Self, Error> {
+        if self.is_complete() { Ok(self) } else { Err(Error::Unproven(self)) }
+    }
+
+    pub(super) fn holds_for(&self, hook: Hook) -> bool {
+        !self.unproven.contains(&hook)
+    }
+
+    pub fn fork_counter(&self) -> &'static str {
+        if self.fork_counter == Hook::ForkKprobe { "kprobe" } else { "tracepoint" }
+    }
+
+    pub fn controls(&self) -> Vec<ControlStatus> {
+        let status = |&control: &Control| {
+            let needed = self
+                .unproven
+                .iter()
+                .map(|hook| hook.facts())
+                .filter(|hook| hook.control.is_none_or(|of| of == control));
+            let unproven_hooks: Vec<_> = needed.map(|hook| hook.program.to_owned()).collect();
+            ControlStatus {
+                control: control.name().to_owned(),
+                up: unproven_hooks.is_empty(),
+                unproven_hooks,
+            }
+        };
+        Control::ALL.iter().map(status).collect()
+    }
+
+    /// What is wrong with an incomplete proof, and what to do about it.
+    pub fn complaint(&self) -> String {
+        let is_lsm = |hook: &&Hook| matches!(hook.facts().attach, Attach::Lsm(_));
+        let lsm_is_silent =
+            Hook::ALL.iter().filter(is_lsm).all(|&hook| !self.holds_for(hook) || is_out_of_reach(hook));
+        if lsm_is_silent && self.holds_for(Hook::Egress) {
+            return match fs::read_to_string("/proc/sys/kernel/ftrace_enabled").as_deref() {
+                Ok("0\n") => {
+                    "ftrace is off, so no LSM hook runs. Remedy: sysctl kernel.ftrace_enabled=1".to_owned()
+                }
+                _ => Missing::bpf_lsm(None).to_string(),
+            };
+        }
+        let hooks: Vec<_> = self.unproven.iter().map(|hook| hook.facts().program).collect();
+        format!(
+            "these hooks did not refuse their probe: {}. Remedy: restart the daemon, with no seccomp, AppArmor or \
+             SELinux profile that refuses the probe first",
+            hooks.join(", ")
+        )
+    }
+}
+
+/// No process can get to these hooks until a reboot, so there is nothing for them to refuse.
+fn is_out_of_reach(hook: Hook) -> bool {
+    match hook {
+        Hook::Connect6 | Hook::Sendmsg6 => !probe::has_ipv6(),
+        Hook::PtraceMe => {
+            fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.trim() == "3")
+        }
+        _ => false,
+    }
+}
+
+pub fn run(set: &ProgramSet, rules: &mut Rules, cgroups: &Cgroups) -> Result<Proof, Error> {
+    let policy = Compiled::probe(Policy {
+        max_processes: probe::MAX_PROCESSES,
+        ..Policy::named("(probe)", "built-in")
+    })?;
+    let path = format!("{OWN_CGROUP}/probe-{}", set.name());
+    // A process that was killed during its proof has left the cgroup behind.
+    cgroups.empty(&path)?;
+    cgroups.remove(&path)?;
+
+    let before = rules.maps.proofs.read()?;
+    rules.install(&policy)?;
+    // Only the path is enrolled, so the proof also shows that the kernel enrols a new cgroup.
+    rules.enrol(&path, sole(&policy), None)?;
+    cgroups.make(&path)?;
+    let outcome = spawn_probe(cgroups, &path);
+    cgroups.empty(&path)?;
+    cgroups.remove(&path)?;
+    rules.forget(&path)?;
+    rules.uninstall(&policy)?;
+    outcome?;
+
+    let after = rules.maps.proofs.read()?;
+    Ok(Proof::new(set, |hook| after[hook as usize] > before[hook as usize]))
+}
+
+fn spawn_probe(cgroups: &Cgroups, path: &str) -> Result<(), Error> {
+    const MYSELF: &str = "/proc/self/exe";
+    sys::make_private_folder(sys::RUNTIME_DIR)?;
+    let mut command = Command::new(MYSELF);
+    command
+        .arg("probe")
+        .arg(cgroups.folder(path))
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped());
+    let mut probe = command.spawn().on_file("run", MYSELF)?;
+    if !sys::wait_until(PROBE_LIMIT, || !matches!(probe.try_wait(), Ok(None))) {
+        probe.kill().on_file("stop", MYSELF)?;
+    }
+    let status = probe.wait().on_file("wait for", MYSELF)?;
+    if status.success() {
+        return Ok(());
+    }
+    let mut complaint = String::new();
+    probe.stderr.take().map(|mut stderr| stderr.read_to_string(&mut complaint));
+    Err(Error::Probe(format!("the probe ended with {status}: {}", complaint.trim())))
+}

@@ -1,0 +1,141 @@
+//! Loads the object, and attaches and pins its programs.
+
+use std::{
+    fs::{self, File},
+    os::unix::fs::MetadataExt,
+    path::Path,
+};
+
+use agent_common::{
+    hook::{Attach, Hook},
+    layout::Machine,
+};
+use aya::{
+    Btf, Ebpf, EbpfLoader,
+    programs::{
+        BtfTracePoint, CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, CgroupSockAddr, Iter, KProbe, Lsm,
+        Program, ProgramError, links::FdLink,
+    },
+};
+use sha2::{Digest, Sha256};
+
+use super::{During, Error, Plain, ProgramSet, btf, causes, maps::MAP_NAMES, pins::CENSUS};
+use crate::sys::OnFile;
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/paddock.bpf.o");
+/// The verifier's last lines say why it refused.
+const LOG_LINES: usize = 25;
+
+/// Equal for two builds only if their programs and maps are the same.
+pub fn object_id() -> String {
+    Sha256::digest(OBJECT)[..6].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub struct Loader<'a> {
+    set: &'a ProgramSet,
+    object: Ebpf,
+    btf: Btf,
+    cgroup_root: File,
+}
+
+impl<'a> Loader<'a> {
+    /// Makes the maps and pins them. No hook is attached yet.
+    pub fn new(set: &'a ProgramSet, cgroup_root: &Path) -> Result<Self, Error> {
+        let machine = Plain(machine()?);
+        let btf = Btf::from_sys_fs().during("read the kernel's BTF")?;
+        let mut builder = EbpfLoader::new();
+        let object =
+            builder.override_global("MACHINE", &machine, true).load(OBJECT).during("make the BPF maps")?;
+        for (name, map) in object.maps().filter(|(name, _)| MAP_NAMES.contains(name)) {
+            map.pin(set.pin(name)).during(format_args!("pin the map {name}"))?;
+        }
+        let mut loader =
+            Self { set, object, btf, cgroup_root: File::open(cgroup_root).on_file("open", cgroup_root)? };
+        loader.pin_link(CENSUS, |program, btf, _| {
+            let census: &mut Iter = program.try_into()?;
+            census.load("task", btf)?;
+            let link = census.attach()?;
+            Ok(census.take_link(link)?.try_into()?)
+        })?;
+        Ok(loader)
+    }
+
+    pub fn attach(&mut self, hook: Hook) -> Result<(), Error> {
+        // Links never replace another tool's programs, and the kernel refuses any other mode for them.
+        let mode = CgroupAttachMode::Single;
+        let facts = hook.facts();
+        self.pin_link(facts.program, |program, btf, cgroup_root| {
+            macro_rules! link {
+                ($kind:ty, load($($load:expr),*), attach($($attach:expr),*)) => {{
+                    let program: &mut $kind = program.try_into()?;
+                    program.load($($load),*)?;
+                    let link = program.attach($($attach),*)?;
+                    program.take_link(link)?
+                }};
+            }
+            Ok(match facts.attach {
+                Attach::Lsm(name) => link!(Lsm, load(name, btf), attach()).into(),
+                Attach::Tracepoint(name) => link!(BtfTracePoint, load(name, btf), attach()).into(),
+                Attach::Kprobe(name) => link!(KProbe, load(), attach(name, 0)).try_into()?,
+                Attach::Egress => {
+                    link!(CgroupSkb, load(), attach(cgroup_root, CgroupSkbAttachType::Egress, mode))
+                        .try_into()?
+                }
+                Attach::Ingress => {
+                    link!(CgroupSkb, load(), attach(cgroup_root, CgroupSkbAttachType::Ingress, mode))
+                        .try_into()?
+                }
+                Attach::SocketAddress => {
+                    link!(CgroupSockAddr, load(), attach(cgroup_root, mode)).try_into()?
+                }
+            })
+        })
+    }
+
+    /// The pin is the link's only holder, so removing it is all that detaching takes.
+    fn pin_link(
+        &mut self,
+        name: &'static str,
+        link: impl FnOnce(&mut Program, &Btf, &File) -> Result<FdLink, LinkFailure>,
+    ) -> Result<(), Error> {
+        let refused = |cause, log| Error::Refused { program: name, cause, log };
+        let program = self
+            .object
+            .program_mut(name)
+            .ok_or_else(|| refused("it is not in the object".to_owned(), None))?;
+        let link = link(program, &self.btf, &self.cgroup_root).map_err(|failure| match failure {
+            LinkFailure::Program(ProgramError::LoadError { io_error, verifier_log }) => {
+                let log = verifier_log.to_string();
+                let lines: Vec<_> = log.lines().collect();
+                let tail =
+                    lines[lines.len().saturating_sub(LOG_LINES)..].iter().map(|line| format!("\n    {line}"));
+                refused(io_error.to_string(), Some(tail.collect()))
+            }
+            other => refused(causes(&other), None),
+        })?;
+        tracing::debug!(
+            "attached {name}; the verifier took {:?} steps",
+            program.info().ok().and_then(|info| info.verified_instruction_count())
+        );
+        link.pin(self.set.pin(name)).map(drop).during(format_args!("pin the program {name}"))
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+enum LinkFailure {
+    Program(#[from] ProgramError),
+    Link(#[from] aya::programs::links::LinkError),
+}
+
+fn machine() -> Result<Machine, Error> {
+    const HOST_NETWORK: &str = "/proc/1/ns/net";
+    const KERNEL_MINOR_BITS: u32 = 20;
+    let shared_memory = fs::metadata("/proc/1/root/dev/shm").map_or(0, |folder| folder.dev());
+    Ok(Machine {
+        offsets: btf::field_offsets()?,
+        host_network: fs::metadata(HOST_NETWORK).on_file("look at", HOST_NETWORK)?.ino() as u32,
+        host_shared_memory: rustix::fs::major(shared_memory) << KERNEL_MINOR_BITS
+            | rustix::fs::minor(shared_memory),
+    })
+}

@@ -1,0 +1,132 @@
+//! The pinned maps of one set of programs, with their types.
+
+use agent_common::{
+    files::{NameKey, Node},
+    network::{Address, PortKey, PrefixKey, Route},
+    sandbox::{CgroupPath, Enrolment, PolicyKey, PolicyName, SandboxState, Settings},
+    violation::Tally,
+};
+use aya::maps::{self, Map, MapData, MapError, lpm_trie::Key};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::{During, Error, Plain, ProgramSet};
+
+pub(super) const EVENTS: &str = "EVENTS";
+
+macro_rules! declare_maps {
+    ($($field:ident: $kind:ty = $name:literal,)*) => {
+        pub(super) const MAP_NAMES: &[&str] = &[EVENTS, $($name,)*];
+
+        pub struct Maps { $(pub $field: $kind,)* }
+
+        impl Maps {
+            pub fn open(set: &ProgramSet) -> Result<Self, Error> {
+                Ok(Self { $($field: Named { map: open(set, $name)?, name: $name },)* })
+            }
+        }
+    };
+}
+
+declare_maps! {
+    policies: Hash<PolicyKey, Settings> = "POLICIES",
+    names: Hash<NameKey, Node> = "NAMES",
+    prefixes: Trie<PrefixKey> = "PREFIXES",
+    ports: Trie<PortKey> = "PORTS",
+    node_addresses: Hash<Address, u8> = "NODE_ADDRESSES",
+    selectors: Hash<CgroupPath, Enrolment> = "SELECTORS",
+    enrolled: Hash<u64, Enrolment> = "ENROLLED",
+    totals: Hash<PolicyName, Tally> = "TOTALS",
+    sandboxes: Hash<u64, SandboxState> = "SANDBOXES",
+    proofs: Counters = "PROOFS",
+    losses: Counters = "LOSSES",
+}
+
+pub(super) fn open<M: TryFrom<Map, Error = MapError>>(set: &ProgramSet, name: &str) -> Result<M, Error> {
+    let map = MapData::from_pin(set.pin(name)).and_then(Map::from_map_data).and_then(M::try_from);
+    map.during(format_args!("open the map {name}"))
+}
+
+pub trait Bytes: FromBytes + IntoBytes + Copy + 'static {}
+impl<T: FromBytes + IntoBytes + Copy + 'static> Bytes for T {}
+
+/// A map whose errors say which it is.
+pub struct Named<M> {
+    map: M,
+    name: &'static str,
+}
+
+pub type Hash<K, V> = Named<maps::HashMap<MapData, Plain<K>, Plain<V>>>;
+pub type Trie<K> = Named<maps::LpmTrie<MapData, Plain<K>, Plain<Route>>>;
+pub type Counters = Named<maps::Array<MapData, u64>>;
+
+impl<M> Named<M> {
+    fn reading<T>(&self, outcome: Result<T, MapError>) -> Result<T, Error> {
+        outcome.during(format_args!("read the map {}", self.name))
+    }
+
+    fn writing(&self, outcome: Result<(), MapError>) -> Result<(), Error> {
+        outcome.during(format_args!("write to the map {}, which may be full", self.name))
+    }
+
+    /// The programs remove entries too, so one may be gone already.
+    fn removing(&self, outcome: Result<(), MapError>) -> Result<(), Error> {
+        match outcome {
+            Err(MapError::SyscallError(error)) if error.io_error.kind() == std::io::ErrorKind::NotFound => {
+                Ok(())
+            }
+            other => other.during(format_args!("remove from the map {}", self.name)),
+        }
+    }
+}
+
+impl<K: Bytes, V: Bytes> Hash<K, V> {
+    pub fn get(&self, key: K) -> Result<Option<V>, Error> {
+        match self.map.get(&Plain(key), 0) {
+            Err(MapError::KeyNotFound) => Ok(None),
+            other => self.reading(other).map(|value| Some(value.0)),
+        }
+    }
+
+    pub fn insert(&mut self, key: K, value: V) -> Result<(), Error> {
+        let outcome = self.map.insert(Plain(key), Plain(value), 0);
+        self.writing(outcome)
+    }
+
+    pub fn remove(&mut self, key: K) -> Result<(), Error> {
+        let outcome = self.map.remove(&Plain(key));
+        self.removing(outcome)
+    }
+
+    pub fn keys(&self) -> Result<Vec<K>, Error> {
+        self.reading(self.map.keys().map(|key| Ok(key?.0)).collect())
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&K) -> bool) -> Result<(), Error> {
+        self.keys()?.into_iter().filter(|key| !keep(key)).try_for_each(|key| self.remove(key))
+    }
+}
+
+impl<K: Bytes> Trie<K> {
+    pub fn insert(&mut self, bits: u32, key: K, route: Route) -> Result<(), Error> {
+        let outcome = self.map.insert(&Key::new(bits, Plain(key)), Plain(route), 0);
+        self.writing(outcome)
+    }
+
+    pub fn remove(&mut self, bits: u32, key: K) -> Result<(), Error> {
+        let outcome = self.map.remove(&Key::new(bits, Plain(key)));
+        self.removing(outcome)
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&K) -> bool) -> Result<(), Error> {
+        let keys: Vec<_> = self.reading(self.map.keys().collect())?;
+        keys.iter()
+            .filter(|key| !keep(&key.data().0))
+            .try_for_each(|key| self.remove(key.prefix_len(), key.data().0))
+    }
+}
+
+impl Counters {
+    pub fn read(&self) -> Result<Vec<u64>, Error> {
+        self.reading(self.map.iter().collect())
+    }
+}

@@ -1,0 +1,112 @@
+//! Paddock's folder on the BPF file system. Each folder in it holds one set of programs and maps,
+//! which stays in force until its pins are removed.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use agent_common::hook::Hook;
+use aya::programs::{
+    iter::IterLink,
+    links::{FdLink, PinnedLink},
+    loaded_programs,
+};
+use rustix::mount::{MountFlags, mount};
+
+use super::{During, Error};
+use crate::sys::{self, OnFile};
+
+const BPF_FS: &str = "/sys/fs/bpf";
+const FOLDER: &str = "/sys/fs/bpf/paddock";
+pub(super) const CENSUS: &str = "census";
+/// The kernel frees a detached program in the background.
+const DETACH_LIMIT: Duration = Duration::from_secs(30);
+
+pub struct Pins;
+
+impl Pins {
+    pub fn sets() -> Vec<ProgramSet> {
+        sys::folders_in(FOLDER.as_ref()).iter().map(|entry| ProgramSet { folder: entry.path() }).collect()
+    }
+
+    pub fn create(name: &str) -> Result<ProgramSet, Error> {
+        if !sys::mount_points("bpf").contains(&BPF_FS.into()) {
+            let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+            mount("bpf", BPF_FS, "bpf", flags, c"mode=700")
+                .on_file("mount the BPF file system at", BPF_FS)?;
+        }
+        let folder = Path::new(FOLDER).join(name);
+        sys::make_private_folder(&folder)?;
+        Ok(ProgramSet { folder })
+    }
+
+    /// Removes every set, and waits until the kernel has let go. Returns how many programs that was.
+    pub fn remove_all() -> Result<usize, Error> {
+        let programs: Vec<u32> = Self::sets().iter().flat_map(ProgramSet::program_ids).collect();
+        sys::unless_missing(fs::remove_dir_all(FOLDER)).on_file("remove", FOLDER)?;
+        let are_gone = || !loaded_programs().flatten().any(|program| programs.contains(&program.id()));
+        let outcome = sys::wait_until(DETACH_LIMIT, are_gone).then_some(programs.len());
+        outcome.ok_or(io::Error::other("another process still holds them")).during("unload the programs")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ProgramSet {
+    folder: PathBuf,
+}
+
+impl ProgramSet {
+    pub fn name(&self) -> String {
+        self.folder.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    pub(super) fn pin(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+
+    pub fn has(&self, hook: Hook) -> bool {
+        self.pin(hook.facts().program).exists()
+    }
+
+    pub fn detach(&self, hook: Hook) -> Result<(), Error> {
+        let pin = self.pin(hook.facts().program);
+        Ok(sys::unless_missing(fs::remove_file(&pin)).on_file("remove", pin)?)
+    }
+
+    pub fn remove(&self) -> Result<(), Error> {
+        Ok(sys::unless_missing(fs::remove_dir_all(&self.folder)).on_file("remove", &self.folder)?)
+    }
+
+    /// Has the kernel count the processes that were in a sandbox before its policy.
+    pub fn take_census(&self) -> Result<(), Error> {
+        const STEP: &str = "count the sandboxes' processes";
+        let link = IterLink::try_from(self.link(CENSUS)?).during(STEP)?;
+        io::copy(&mut link.into_file().during(STEP)?, &mut io::sink()).map(drop).during(STEP)
+    }
+
+    fn link(&self, name: &str) -> Result<FdLink, Error> {
+        PinnedLink::from_pin(self.pin(name))
+            .map(FdLink::from)
+            .during(format_args!("open the pinned program {name}"))
+    }
+
+    pub(super) fn program_id(&self, name: &str) -> Result<u32, Error> {
+        Ok(self.link(name)?.info().during(format_args!("look at the program {name}"))?.program_id())
+    }
+
+    /// Goes by the folder's listing, since another build may have pinned other programs.
+    fn program_ids(&self) -> Vec<u32> {
+        let names = fs::read_dir(&self.folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .flat_map(|pin| pin.file_name().into_string());
+        // Maps are named in capitals.
+        names
+            .filter(|name| name.contains(char::is_lowercase))
+            .flat_map(|name| self.program_id(&name))
+            .collect()
+    }
+}

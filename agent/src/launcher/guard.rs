@@ -1,0 +1,106 @@
+//! Who confines a run: the daemon if there is one, or else programs that this process loads.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::say;
+use crate::{
+    control::{Client, ClientError, Reply, Request},
+    discovery::{Cgroup, Cgroups},
+    enforcer::{Enforcer, Owner},
+    model::Event,
+    policy::{Compiled, Policy},
+    supervisor::Supervisor,
+};
+
+const FLUSH_AFTER: Duration = Duration::from_millis(500);
+
+pub enum Guard {
+    /// The client is `None` once the daemon has gone away.
+    Daemon {
+        client: Option<Client>,
+        cgroup: String,
+    },
+    Own {
+        supervisor: Box<Supervisor>,
+        cgroup: Cgroup,
+    },
+}
+
+impl Guard {
+    pub async fn start(policy: Policy) -> Result<Self> {
+        let compiled = Compiled::new(policy)?;
+        if let Some(mut client) = Client::connect().await? {
+            let Reply::Started { cgroup } = client.ask(&Request::Run(Box::new(compiled.policy))).await?
+            else {
+                return Err(ClientError::Unexpected.into());
+            };
+            return Ok(Self::Daemon { client: Some(client), cgroup });
+        }
+        let mut enforcer = Enforcer::start(Owner::ThisProcess)?;
+        let cgroup = enforcer.start_run(&Owner::solo_name(), compiled)?;
+        Ok(Self::Own { supervisor: Box::new(Supervisor::new(enforcer)?), cgroup })
+    }
+
+    pub fn cgroup(&self) -> &str {
+        match self {
+            Self::Daemon { cgroup, .. } => cgroup,
+            Self::Own { cgroup, .. } => &cgroup.path,
+        }
+    }
+
+    /// Safe to cancel.
+    pub async fn next_events(&mut self) -> Vec<Event> {
+        match self {
+            Self::Daemon { client: None, .. } => std::future::pending().await,
+            Self::Daemon { client: slot @ Some(_), .. } => {
+                let Some(client) = slot else { return Vec::new() };
+                match client.receive().await {
+                    Ok(Reply::Event(event)) => return vec![Event::clone(&event)],
+                    Ok(_) => {}
+                    Err(error) => {
+                        say(format_args!(
+                            "{error}; refusals are no longer shown, and only `paddock unload` ends them"
+                        ));
+                        *slot = None;
+                    }
+                }
+                Vec::new()
+            }
+            Self::Own { supervisor, .. } => {
+                let fresh = tokio::time::timeout(FLUSH_AFTER, supervisor.next_events()).await;
+                if fresh.is_err()
+                    && let Err(error) = supervisor.enforcer.refresh_node_addresses()
+                {
+                    tracing::warn!("{error}");
+                }
+                [fresh.unwrap_or_default(), supervisor.flush_due()].concat()
+            }
+        }
+    }
+
+    /// Removes the emptied sandbox, shows its last events, and returns how many violations it made.
+    pub async fn finish(self, cgroups: &Cgroups, mut show: impl FnMut(&Event)) -> Result<u64> {
+        match self {
+            Self::Daemon { client: None, cgroup } => Ok(cgroups.remove(&cgroup).map(|()| 0)?),
+            Self::Daemon { client: Some(mut client), .. } => {
+                client.send(&Request::Finish).await?;
+                loop {
+                    match client.receive().await? {
+                        Reply::Event(event) => show(&event),
+                        Reply::Finished { violations } => return Ok(violations),
+                        _ => {}
+                    }
+                }
+            }
+            Self::Own { mut supervisor, cgroup } => {
+                let (events, violations) = supervisor.settle(cgroup.id)?;
+                events.iter().for_each(show);
+                cgroups.remove(&cgroup.path)?;
+                supervisor.enforcer.set().remove()?;
+                Ok(violations)
+            }
+        }
+    }
+}

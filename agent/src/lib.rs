@@ -1,0 +1,25 @@
+//! Paddock's host agent. Imports point down this list only:
+//!
+//! ```text
+//! cli
+//! daemon    launcher
+//! web       control    supervisor
+//! enforcer  pipeline
+//! policy    kernel     discovery
+//! metrics   model      sys
+//! ```
+
+pub mod cli;
+mod control;
+mod daemon;
+mod discovery;
+mod enforcer;
+mod kernel;
+mod launcher;
+mod metrics;
+mod model;
+mod pipeline;
+mod policy;
+mod supervisor;
+mod sys;
+mod web;

@@ -1,0 +1,121 @@
+//! Prometheus metrics. Each scrape is made afresh from a status, so a series goes with its sandbox.
+
+use std::cmp::Reverse;
+
+use bytes::Bytes;
+use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder, core::Collector};
+
+use crate::model::{Series, Status};
+
+/// Only this many sandboxes get series of their own: those with the most violations.
+const SANDBOXES_WITH_SERIES: usize = 200;
+
+struct Families(Registry);
+
+impl Families {
+    fn register<C: Collector + Clone + 'static>(&self, family: C) -> Result<C> {
+        self.0.register(Box::new(family.clone()))?;
+        Ok(family)
+    }
+
+    fn counter(&self, name: &str, help: &str, labels: &[&str]) -> Result<IntCounterVec> {
+        self.register(IntCounterVec::new(Opts::new(name, help).namespace("paddock"), labels)?)
+    }
+
+    fn gauge(&self, name: &str, help: &str, labels: &[&str]) -> Result<IntGaugeVec> {
+        self.register(IntGaugeVec::new(Opts::new(name, help).namespace("paddock"), labels)?)
+    }
+}
+
+const SERIES_LABELS: [&str; 4] = ["control", "action", "reason", "severity"];
+
+fn add_violations(family: &IntCounterVec, owner: &[&str], violations: &[Series]) {
+    for Series { control, action, reason, severity, count } in violations {
+        family.with_label_values(&[owner, &[control, action, reason, severity]].concat()).inc_by(*count);
+    }
+}
+
+pub fn render(status: &Status) -> Result<Bytes> {
+    let families = Families(Registry::new());
+    add_health(&families, status)?;
+    add_policies(&families, status)?;
+    add_sandboxes(&families, status)?;
+    Ok(TextEncoder::new().encode_to_string(&families.0.gather())?.into())
+}
+
+fn add_health(families: &Families, status: &Status) -> Result<()> {
+    let build = families.gauge(
+        "build_info",
+        "The agent's version and how it counts forks.",
+        &["version", "fork_counter"],
+    )?;
+    build.with_label_values(&[&status.version, &status.fork_counter]).set(1);
+    let up = families.gauge(
+        "control_up",
+        "1 if each hook of the control refused its last probe.",
+        &["control"],
+    )?;
+    for control in &status.controls {
+        up.with_label_values(&[&control.control]).set(control.up.into());
+    }
+    let lost = families.counter(
+        "events_lost_total",
+        "Violations that were counted but not itemised.",
+        &["stage"],
+    )?;
+    for (stage, count) in &status.events_lost {
+        lost.with_label_values(&[stage]).inc_by(*count);
+    }
+    Ok(())
+}
+
+fn add_policies(families: &Families, status: &Status) -> Result<()> {
+    let labels = [&["policy"][..], &SERIES_LABELS].concat();
+    let violations =
+        families.counter("violations_total", "Acts that a policy refused, or would have.", &labels)?;
+    let forks = families.counter("forks_total", "Processes made in the policy's sandboxes.", &["policy"])?;
+    let sandboxes = families.gauge("sandboxes", "Sandboxes that the policy governs.", &["policy", "mode"])?;
+    let not_gated = families.gauge(
+        "sandboxes_not_gated",
+        "Sandboxes that ran before they were confined.",
+        &["policy"],
+    )?;
+    let shadowed = families.gauge(
+        "policy_shadowed",
+        "1 if another policy governs cgroups that it matches.",
+        &["policy"],
+    )?;
+    for policy in &status.policies {
+        let name = policy.name.as_str();
+        add_violations(&violations, &[name], &policy.counts.violations);
+        forks.with_label_values(&[name]).inc_by(policy.counts.forks);
+        sandboxes.with_label_values(&[name, policy.modes.summary()]).set(0);
+        not_gated.with_label_values(&[name]).set(0);
+        shadowed.with_label_values(&[name]).set((!policy.shadowed.is_empty()).into());
+    }
+    for entry in &status.sandboxes {
+        sandboxes.with_label_values(&[&entry.sandbox.policy, entry.modes.summary()]).inc();
+        not_gated.with_label_values(&[&entry.sandbox.policy]).add((!entry.gated).into());
+    }
+    Ok(())
+}
+
+fn add_sandboxes(families: &Families, status: &Status) -> Result<()> {
+    let labels = ["policy", "sandbox", "name"];
+    let with_series = [&labels[..], &SERIES_LABELS].concat();
+    let violations =
+        families.counter("sandbox_violations_total", "Violations of one sandbox.", &with_series)?;
+    let forks = families.counter("sandbox_forks_total", "Processes made in one sandbox.", &labels)?;
+    let processes = families.gauge("sandbox_processes", "Live processes in one sandbox.", &labels)?;
+
+    let mut sandboxes: Vec<_> = status.sandboxes.iter().collect();
+    sandboxes.sort_by_cached_key(|entry| Reverse(entry.counts.total()));
+    for entry in sandboxes.into_iter().take(SANDBOXES_WITH_SERIES) {
+        let short_name = entry.sandbox.name.rsplit('/').next().unwrap_or_default();
+        let owner = [entry.sandbox.policy.as_str(), &entry.sandbox.id, short_name];
+        add_violations(&violations, &owner, &entry.counts.violations);
+        forks.with_label_values(&owner).inc_by(entry.counts.forks);
+        processes.with_label_values(&owner).set(entry.processes.cast_signed());
+    }
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! One violation, or a run of the same one.
+
+use std::fmt;
+
+use agent_common::violation::Action;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::Printable;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    pub version: u32,
+    pub seq: u64,
+    pub time: Timestamp,
+    pub node: String,
+    pub sandbox: SandboxRef,
+    pub control: String,
+    pub operation: String,
+    pub action: String,
+    pub reason: String,
+    pub severity: String,
+    pub target: String,
+    pub rule: String,
+    /// The change to the policy that would allow it, if there is one.
+    pub remedy: Option<String>,
+    pub count: u64,
+    pub process: Option<ProcessRef>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SandboxRef {
+    /// Its cgroup's id, which is not used again before a reboot.
+    pub id: String,
+    /// Its cgroup's path.
+    pub name: String,
+    pub policy: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProcessRef {
+    pub pid: u32,
+    pub ppid: u32,
+    pub uid: u32,
+    pub comm: String,
+}
+
+impl Event {
+    pub const VERSION: u32 = 1;
+}
+
+impl SandboxRef {
+    /// By id, by name, or by the end of its name.
+    pub fn is_called(&self, wanted: &str) -> bool {
+        self.id == wanted
+            || self.name == wanted
+            || self.name.strip_suffix(wanted).is_some_and(|rest| rest.ends_with('/'))
+    }
+}
+
+/// What, who, which rule, and what would allow it.
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let outcome = if self.action == Action::Denied.name() { "denied" } else { "audited (not stopped)" };
+        write!(f, "{outcome} {} {}", self.operation, Printable(&self.target))?;
+        if let Some(process) = &self.process {
+            write!(f, " by {} (pid {})", Printable(&process.comm), process.pid)?;
+        }
+        if self.count > 1 {
+            write!(f, ", {} times", self.count)?;
+        }
+        write!(f, "; rule: {}; ", Printable(&self.rule))?;
+        match &self.remedy {
+            Some(remedy) => write!(f, "to allow it, {}", Printable(remedy)),
+            None => f.write_str("no policy line allows it"),
+        }
+    }
+}

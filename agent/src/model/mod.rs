@@ -1,0 +1,46 @@
+//! What Paddock tells the world: events and status, and how to show a sandbox's text safely.
+
+mod event;
+mod status;
+mod text;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::{
+    event::{Event, ProcessRef, SandboxRef},
+    status::{ControlStatus, Counts, MatchStatus, PolicyStatus, SandboxStatus, Series, ShadowStatus, Status},
+    text::{Printable, from_bytes, json_line},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    Enforce,
+    Audit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Modes {
+    pub files: Mode,
+    pub network: Mode,
+    pub process: Mode,
+}
+
+impl Modes {
+    pub fn of(self, control: agent_common::violation::Control) -> Mode {
+        use agent_common::violation::Control;
+        match control {
+            Control::File => self.files,
+            Control::Network => self.network,
+            _ => self.process,
+        }
+    }
+
+    pub fn summary(self) -> &'static str {
+        match [self.files, self.network, self.process] {
+            [Mode::Enforce, Mode::Enforce, Mode::Enforce] => "enforce",
+            [Mode::Audit, Mode::Audit, Mode::Audit] => "audit",
+            _ => "mixed",
+        }
+    }
+}

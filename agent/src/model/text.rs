@@ -1,0 +1,66 @@
+//! A sandbox chooses its own file and process names. These keep such bytes from acting on a reader.
+
+use std::fmt::{self, Write};
+
+use serde::Serialize;
+
+/// Bytes that are not UTF-8 become `\xNN`.
+pub fn from_bytes(bytes: &[u8]) -> String {
+    bytes.utf8_chunks().map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
+}
+
+/// Characters that move a terminal's cursor, break a line, hide, or reorder what follows.
+fn is_unsafe(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}')
+        || ('\u{e0000}'..='\u{e007f}').contains(&c)
+}
+
+/// Text for one line of a terminal or a log.
+pub struct Printable<'a>(pub &'a str);
+
+impl fmt::Display for Printable<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|c| {
+            if is_unsafe(c) { write!(f, "{}", c.escape_default()) } else { f.write_char(c) }
+        })
+    }
+}
+
+/// JSON on one line, which is as safe to look at as to parse.
+pub fn json_line(value: &impl Serialize) -> String {
+    let json = serde_json::to_string(value).expect("the model's types have only string keys");
+    let mut line = String::with_capacity(json.len());
+    for c in json.chars() {
+        if is_unsafe(c) {
+            line.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+        } else {
+            line.push(c);
+        }
+    }
+    line
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOSTILE: &str = "a\n\u{1b}[2J\u{9b}\u{202e}é\u{e0041}";
+
+    #[test]
+    fn a_terminal_gets_no_control_characters() {
+        assert_eq!(Printable(HOSTILE).to_string(), r"a\n\u{1b}[2J\u{9b}\u{202e}é\u{e0041}");
+    }
+
+    #[test]
+    fn json_escapes_them_and_still_parses_to_the_same_text() {
+        let line = json_line(&HOSTILE);
+        assert_eq!(line, r#""a\n\u001b[2J\u009b\u202eé\udb40\udc41""#);
+        assert_eq!(serde_json::from_str::<String>(&line).unwrap(), HOSTILE);
+    }
+
+    #[test]
+    fn invalid_bytes_stay_visible() {
+        assert_eq!(from_bytes(b"caf\xc3\xa9 \xff\xfe"), r"café \xff\xfe");
+    }
+}

@@ -1,0 +1,102 @@
+//! Folds repeats. The first of a kind goes out at once, and those of the next second as one event.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use crate::model::Event;
+
+const WINDOW: Duration = Duration::from_secs(1);
+/// Past this many different events in one window, more go out unfolded.
+const MAX_OPEN: usize = 4096;
+
+/// The sandbox's id, and all else that must be equal. The pid need not be: shells fork for each try.
+type Sameness = (String, [String; 5]);
+
+struct Open {
+    since: Instant,
+    /// The latest repeat, with the count of them all.
+    repeats: Option<Event>,
+}
+
+#[derive(Default)]
+pub struct Folder {
+    open: HashMap<Sameness, Open>,
+}
+
+impl Folder {
+    /// Gives the event back if it is to go out now.
+    pub fn add(&mut self, mut event: Event, now: Instant) -> Option<Event> {
+        let actor = event
+            .process
+            .as_ref()
+            .map(|process| format!("{} {}", process.uid, process.comm))
+            .unwrap_or_default();
+        let act = [&event.operation, &event.action, &event.target, &event.rule, &actor].map(String::clone);
+        let sameness = (event.sandbox.id.clone(), act);
+        if let Some(open) = self.open.get_mut(&sameness) {
+            event.count += open.repeats.as_ref().map_or(0, |earlier| earlier.count);
+            open.repeats = Some(event);
+            return None;
+        }
+        if self.open.len() < MAX_OPEN {
+            self.open.insert(sameness, Open { since: now, repeats: None });
+        }
+        Some(event)
+    }
+
+    pub fn take_due(&mut self, now: Instant) -> Vec<Event> {
+        self.take(|_, open| now >= open.since + WINDOW)
+    }
+
+    /// The waiting repeats of one sandbox, or of all.
+    pub fn take_of(&mut self, sandbox: Option<&str>) -> Vec<Event> {
+        self.take(|sameness, _| sandbox.is_none_or(|sandbox| sandbox == sameness.0))
+    }
+
+    fn take(&mut self, is_taken: impl Fn(&Sameness, &Open) -> bool) -> Vec<Event> {
+        let taken = self.open.extract_if(|sameness, open| is_taken(sameness, open));
+        let mut events: Vec<_> = taken.filter_map(|(_, open)| open.repeats).collect();
+        events.sort_by_key(|event| event.time);
+        events
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn event(sandbox: &str, target: &str) -> Event {
+        let event = json!({
+            "version": 1, "seq": 0, "time": "2026-01-01T00:00:00Z", "node": "node.test",
+            "sandbox": { "id": sandbox, "name": "/a", "policy": "p" },
+            "control": "file", "operation": "write", "action": "denied", "reason": "outside_roots",
+            "severity": "warning", "target": target, "rule": "r", "count": 1,
+        });
+        serde_json::from_value(event).unwrap()
+    }
+
+    #[test]
+    fn the_first_goes_out_at_once_and_the_counts_add_up() {
+        let (mut folder, start) = (Folder::default(), Instant::now());
+        let sent: Vec<_> =
+            (0..5).filter_map(|_| folder.add(event("1", "/x"), start)).map(|event| event.count).collect();
+        assert_eq!(sent, [1]);
+        assert_eq!(folder.take_due(start + WINDOW / 2), []);
+        assert_eq!(folder.take_due(start + WINDOW), [Event { count: 4, ..event("1", "/x") }]);
+        assert!(folder.add(event("1", "/x"), start + WINDOW).is_some());
+    }
+
+    #[test]
+    fn other_targets_and_sandboxes_are_not_folded_in() {
+        let (mut folder, now) = (Folder::default(), Instant::now());
+        let events = [event("1", "/x"), event("1", "/y"), event("2", "/x")];
+        assert!(events.iter().all(|event| folder.add(event.clone(), now).is_some()));
+        assert!(events.iter().all(|event| folder.add(event.clone(), now).is_none()));
+        assert_eq!(folder.take_of(Some("2")), [event("2", "/x")]);
+        assert_eq!(folder.take_of(None).len(), 2);
+    }
+}

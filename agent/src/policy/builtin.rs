@@ -1,0 +1,99 @@
+//! What every policy starts with.
+
+use std::sync::LazyLock;
+
+use agent_common::violation::Kind;
+use ipnet::IpNet;
+
+/// What IANA's special-purpose registries mark as not globally reachable, and multicast.
+/// The few anycast services inside `192.0.0.0/24` and `2001::/23` go with their blocks.
+const PRIVATE: &[(&str, &str)] = &[
+    ("0.0.0.0/8", "this network"),
+    ("10.0.0.0/8", "private"),
+    ("100.64.0.0/10", "carrier-grade NAT"),
+    ("127.0.0.0/8", "the host's loopback"),
+    ("169.254.0.0/16", "link-local"),
+    ("172.16.0.0/12", "private"),
+    ("192.0.0.0/24", "protocol assignments"),
+    ("192.0.2.0/24", "documentation"),
+    ("192.88.99.0/24", "6to4 relays"),
+    ("192.168.0.0/16", "private"),
+    ("198.18.0.0/15", "benchmarking"),
+    ("198.51.100.0/24", "documentation"),
+    ("203.0.113.0/24", "documentation"),
+    ("224.0.0.0/4", "multicast"),
+    ("240.0.0.0/4", "reserved, and broadcast"),
+    ("::/96", "IPv4-compatible"),
+    ("::1/128", "the host's loopback"),
+    ("64:ff9b:1::/48", "local translation"),
+    ("100::/64", "discard"),
+    ("100:0:0:1::/64", "dummy"),
+    ("2001::/23", "protocol assignments"),
+    ("2001:db8::/32", "documentation"),
+    ("3fff::/20", "documentation"),
+    ("5f00::/16", "segment routing"),
+    ("fc00::/7", "unique local"),
+    ("fe80::/10", "link-local"),
+    ("fec0::/10", "site-local"),
+    ("ff00::/8", "multicast"),
+];
+
+/// Exact addresses, so that only a rule on that very address opens one.
+const METADATA: &[(&str, &str)] = &[
+    ("100.100.100.200/32", "Alibaba Cloud metadata"),
+    ("168.63.129.16/32", "Azure platform"),
+    ("169.254.0.23/32", "Tencent Cloud metadata"),
+    ("169.254.42.42/32", "Scaleway metadata"),
+    ("169.254.169.252/32", "GKE metadata"),
+    ("169.254.169.254/32", "cloud metadata"),
+    ("169.254.170.2/32", "ECS task credentials"),
+    ("169.254.170.23/32", "EKS pod identity"),
+    ("192.0.0.192/32", "Oracle Cloud metadata"),
+    ("fd00:42::42/128", "Scaleway metadata"),
+    ("fd00:c1::a9fe:a9fe/128", "Oracle Cloud metadata"),
+    ("fd00:ec2::23/128", "EKS pod identity"),
+    ("fd00:ec2::254/128", "EC2 metadata"),
+    ("fd20:ce::254/128", "Google Cloud metadata"),
+    ("fe80::a9fe:a9fe/128", "OpenStack metadata"),
+];
+
+pub struct Block {
+    pub prefix: IpNet,
+    pub kind: Kind,
+    pub purpose: &'static str,
+}
+
+pub static BLOCKS: LazyLock<Vec<Block>> = LazyLock::new(|| {
+    let blocks = |list: &'static [(&str, &str)], kind| {
+        list.iter().map(move |&(prefix, purpose)| Block {
+            prefix: prefix.parse().expect("a valid prefix"),
+            kind,
+            purpose,
+        })
+    };
+    blocks(METADATA, Kind::Metadata).chain(blocks(PRIVATE, Kind::Private)).collect()
+});
+
+pub const HOMES: [&str; 2] = ["/root", "/home/*"];
+
+/// Below each of `HOMES`. Files that tools read at every start, such as `.npmrc`, are left out.
+pub const SECRETS: &[&str] = &[
+    ".aws",
+    ".azure",
+    ".config/gcloud",
+    ".config/gh",
+    ".config/git/credentials",
+    ".cargo/credentials",
+    ".cargo/credentials.toml",
+    ".docker/config.json",
+    ".git-credentials",
+    ".gnupg",
+    ".kube",
+    ".netrc",
+    ".password-store",
+    ".pgpass",
+    ".pypirc",
+    ".ssh",
+    ".terraform.d/credentials.tfrc.json",
+    ".vault-token",
+];

@@ -1,0 +1,158 @@
+//! Turns a document into a policy, or says where it is wrong.
+
+use std::{fmt::Display, str::FromStr};
+
+use agent_common::limits;
+use serde_saphyr::Spanned;
+
+use super::{
+    AddressRule, Error, Located, NetworkDefault, PathList, PathPattern, PathRule, Policy, Position, Protocol,
+    Resolvers, prefix,
+    schema::{self, Document, List, Text},
+};
+use crate::model::{Mode, Modes};
+
+struct Fault(Position, String);
+
+fn position<T>(value: &Spanned<T>) -> Position {
+    Position { line: value.defined.line(), column: value.defined.column() }
+}
+
+fn fault<T, U>(value: &Spanned<T>, cause: impl Display) -> Result<U, Fault> {
+    Err(Fault(position(value), cause.to_string()))
+}
+
+fn parsed<T: FromStr<Err: Display>>(text: &Text) -> Result<T, Fault> {
+    text.value.parse().or_else(|cause| fault(text, format_args!("`{}`: {cause}", text.value)))
+}
+
+fn unsupported<T>(value: Option<&Spanned<T>>, what: &str, instead: &str) -> Result<(), Fault> {
+    value.map_or(Ok(()), |value| fault(value, format_args!("this version cannot enforce {what}; {instead}")))
+}
+
+pub fn policy(document: Document, source: &str) -> Result<Policy, Error> {
+    build(document, source).map_err(|Fault(position, cause)| Error::new(source, Some(position), cause))
+}
+
+fn build(document: Document, source: &str) -> Result<Policy, Fault> {
+    let Document { version, name, priority, mode, matches, files, network, process } = document;
+    if version.value != "1" {
+        return fault(
+            &version,
+            format_args!("version `{}` is unknown; this Paddock reads version 1", version.value),
+        );
+    }
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    if !(1..=limits::POLICY_NAME_BYTES).contains(&name.value.len()) || !name.value.chars().all(is_plain) {
+        return fault(&name, "a name is 1 to 63 letters, digits, `-`, `_` or `.`");
+    }
+    let (files, network, process) =
+        (files.unwrap_or_default(), network.unwrap_or_default(), process.unwrap_or_default());
+    let mode_of = |section: Option<Mode>| section.or(mode).unwrap_or(Mode::Enforce);
+
+    let mut policy = Policy::named(&name.value, source);
+    policy.priority = priority.unwrap_or(policy.priority);
+    policy.modes =
+        Modes { files: mode_of(files.mode), network: mode_of(network.mode), process: mode_of(process.mode) };
+    add_matches(&mut policy, matches)?;
+    add_files(&mut policy, files)?;
+    add_network(&mut policy, network)?;
+    add_process(&mut policy, process)?;
+    Ok(policy)
+}
+
+fn add_matches(policy: &mut Policy, matches: List<Spanned<schema::Match>>) -> Result<(), Fault> {
+    for entry in matches.unwrap_or_default() {
+        unsupported(entry.value.container.as_ref(), "`container` matches", "match by `cgroup`")?;
+        unsupported(entry.value.pod.as_ref(), "`pod` matches", "match by `cgroup`")?;
+        let Some(cgroup) = &entry.value.cgroup else { return fault(&entry, "a match needs `cgroup`") };
+        policy.selectors.push(Located { value: parsed(cgroup)?, position: Some(position(cgroup)) });
+    }
+    Ok(())
+}
+
+fn add_files(policy: &mut Policy, files: schema::Files) -> Result<(), Fault> {
+    let lists = [
+        (PathList::Write, files.write),
+        (PathList::ReadOnly, files.read_only),
+        (PathList::Secret, files.secret),
+        (PathList::AllowRead, files.allow_read),
+    ];
+    for (list, texts) in lists {
+        for text in texts.unwrap_or_default() {
+            let pattern: PathPattern = parsed(&text)?;
+            if pattern.is_floating() && matches!(list, PathList::Write | PathList::AllowRead) {
+                return fault(
+                    &text,
+                    format_args!("`**/` would open that name everywhere; {} needs a full path", list.key()),
+                );
+            }
+            if policy.paths.len() == limits::PATHS {
+                return fault(&text, format_args!("a policy takes at most {} paths", limits::PATHS));
+            }
+            policy.paths.push(Located { value: PathRule { list, pattern }, position: Some(position(&text)) });
+        }
+    }
+    Ok(())
+}
+
+fn add_network(policy: &mut Policy, network: schema::Network) -> Result<(), Fault> {
+    unsupported(network.unix_sockets.iter().flatten().next(), "`unixSockets`", "remove the entry")?;
+    policy.default = network.default.unwrap_or(policy.default);
+    let (allow, deny) = (network.allow.unwrap_or_default(), network.deny.unwrap_or_default());
+    if let Some(excess) = allow.iter().chain(&deny).nth(limits::PREFIXES) {
+        return fault(excess, format_args!("a policy takes at most {} prefixes", limits::PREFIXES));
+    }
+    policy.allow = allow.iter().map(address_rule).collect::<Result<_, _>>()?;
+    policy.deny = deny.iter().map(address_rule).collect::<Result<_, _>>()?;
+    match network.resolvers {
+        Some(schema::Resolvers::Listed(addresses)) => {
+            if let Some(excess) = addresses.get(limits::RESOLVERS) {
+                return fault(excess, format_args!("a policy takes at most {} resolvers", limits::RESOLVERS));
+            }
+            let address =
+                |text: &Text| prefix::parse_address(&text.value).or_else(|cause| fault(text, cause));
+            policy.resolvers = Resolvers::Listed(addresses.iter().map(address).collect::<Result<_, _>>()?);
+        }
+        Some(schema::Resolvers::Auto) => policy.resolvers = Resolvers::Auto,
+        // Queries carry data out, so a closed network gets no resolver unless it asks.
+        None if policy.default == NetworkDefault::Public => policy.resolvers = Resolvers::Auto,
+        None => {}
+    }
+    Ok(())
+}
+
+fn address_rule(entry: &Spanned<schema::Destination>) -> Result<AddressRule, Fault> {
+    let schema::Destination { cidr, ports, protocol, host, within } = &entry.value;
+    unsupported(host.as_ref().or(within.as_ref()), "rules by host name", "list the addresses with `cidr`")?;
+    let Some(cidr) = cidr else { return fault(entry, "a rule needs `cidr`") };
+    let prefix = prefix::parse(&cidr.value).or_else(|cause| fault(cidr, cause))?;
+    let ports = match ports {
+        None => Vec::new(),
+        Some(list) if list.value.is_empty() => {
+            return fault(list, "an empty list matches no port; leave `ports` out to match all");
+        }
+        Some(list) if *protocol == Some(Protocol::Icmp) => return fault(list, "icmp has no ports"),
+        Some(list) => list.value.iter().map(parsed).collect::<Result<_, _>>()?,
+    };
+    Ok(AddressRule { prefix, ports, protocol: *protocol })
+}
+
+fn add_process(policy: &mut Policy, process: schema::Process) -> Result<(), Fault> {
+    let nested = process.mount.filter(|mount| mount.value == schema::Mount::Nested);
+    unsupported(nested.as_ref(), "`mount: nested`", "use `deny`")?;
+    let limit = |text: Option<Text>, default: u32| match text {
+        None => Ok(default),
+        Some(text) => match text.value.parse() {
+            Ok(limit @ 1..) => Ok(limit),
+            _ => fault(
+                &text,
+                format_args!("`{}`: a limit is a whole number from 1 to {}", text.value, u32::MAX),
+            ),
+        },
+    };
+    policy.ptrace = process.ptrace.unwrap_or(policy.ptrace);
+    policy.max_processes = limit(process.max_processes, policy.max_processes)?;
+    policy.forks_per_second = limit(process.forks_per_second, policy.forks_per_second)?;
+    Ok(())
+}

@@ -1,0 +1,165 @@
+//! Policies, from text to map entries. Nothing here needs root or a kernel.
+
+mod advice;
+mod builtin;
+mod check;
+mod compiled;
+mod explain;
+mod names;
+mod pattern;
+mod prefix;
+mod routes;
+mod schema;
+mod selector;
+mod source;
+
+use std::{fmt, net::IpAddr, path::PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::{
+    advice::Refused,
+    compiled::Compiled,
+    explain::Question,
+    pattern::PathPattern,
+    prefix::{AddressRule, PortRange, Protocol},
+    selector::{OWN_CGROUP, Selection, Selector},
+    source::{load, load_one},
+};
+use crate::model::{Mode, Modes, Printable};
+
+/// A policy whose every part has been checked on its own.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Policy {
+    pub name: String,
+    /// Where it came from, for messages.
+    pub source: String,
+    pub priority: i64,
+    pub modes: Modes,
+    pub selectors: Vec<Located<Selector>>,
+    pub paths: Vec<Located<PathRule>>,
+    pub default: NetworkDefault,
+    pub allow: Vec<AddressRule>,
+    pub deny: Vec<AddressRule>,
+    pub resolvers: Resolvers,
+    pub ptrace: Ptrace,
+    pub max_processes: u32,
+    pub forks_per_second: u32,
+}
+
+impl Policy {
+    /// The safe value of everything.
+    pub fn named(name: &str, source: &str) -> Self {
+        Self {
+            name: name.to_owned(),
+            source: source.to_owned(),
+            priority: 0,
+            modes: Modes { files: Mode::Enforce, network: Mode::Enforce, process: Mode::Enforce },
+            selectors: Vec::new(),
+            paths: Vec::new(),
+            default: NetworkDefault::Deny,
+            allow: Vec::new(),
+            deny: Vec::new(),
+            resolvers: Resolvers::Listed(Vec::new()),
+            ptrace: Ptrace::Deny,
+            max_processes: 1024,
+            forks_per_second: 2000,
+        }
+    }
+
+    /// What is valid but probably not meant. A policy for the daemon `needs_match`.
+    pub fn warnings(&self, needs_match: bool) -> Vec<Error> {
+        let through_symlink = |rule: &Located<PathRule>| {
+            let path = PathBuf::from(rule.value.pattern.to_string());
+            let (link, real) =
+                path.ancestors().find_map(|folder| Some((folder, folder.canonicalize().ok()?)))?;
+            (path.is_absolute() && link != real).then(|| {
+                let cause = format!(
+                    "on this machine {link:?} leads to {real:?}, and files are judged after symlinks"
+                );
+                self.error(rule.position, format_args!("{cause}; list the real path too"))
+            })
+        };
+        let idle = (needs_match && self.selectors.is_empty())
+            .then(|| self.error(None, "with no `match`, it confines nothing"));
+        self.paths.iter().filter_map(through_symlink).chain(idle).collect()
+    }
+
+    fn error(&self, position: Option<Position>, cause: impl fmt::Display) -> Error {
+        Error::new(&self.source, position, cause)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PathRule {
+    pub list: PathList,
+    pub pattern: PathPattern,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PathList {
+    Write,
+    ReadOnly,
+    Secret,
+    AllowRead,
+}
+
+impl PathList {
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Write => "files.write",
+            Self::ReadOnly => "files.readOnly",
+            Self::Secret => "files.secret",
+            Self::AllowRead => "files.allowRead",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NetworkDefault {
+    Deny,
+    Public,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Resolvers {
+    /// Those of the host.
+    Auto,
+    Listed(Vec<IpAddr>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Ptrace {
+    Deny,
+    Inside,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    pub line: u64,
+    pub column: u64,
+}
+
+/// A value, and where its file has it. One from a command-line flag has no position.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Located<T> {
+    pub value: T,
+    pub position: Option<Position>,
+}
+
+/// Shown as compilers do: `file:line:column: cause`.
+#[derive(Debug, thiserror::Error)]
+#[error("{}{}: {}", Printable(file), position.map(|at| format!(":{}:{}", at.line, at.column)).unwrap_or_default(), Printable(cause))]
+pub struct Error {
+    file: String,
+    position: Option<Position>,
+    cause: String,
+}
+
+impl Error {
+    fn new(file: &str, position: Option<Position>, cause: impl fmt::Display) -> Self {
+        Self { file: file.to_owned(), position, cause: cause.to_string() }
+    }
+}

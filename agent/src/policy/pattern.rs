@@ -1,0 +1,106 @@
+//! Patterns for paths. Each covers a name and everything below it.
+
+use std::{fmt, str::FromStr};
+
+use agent_common::limits;
+use serde::{Deserialize, Serialize};
+
+pub const WILDCARD: &str = "*";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct PathPattern {
+    /// It began with `**/`, and matches at any depth.
+    floating: bool,
+    components: Vec<String>,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum PatternError {
+    #[error("a path starts with `/`, or with `**/` to match at any depth")]
+    Relative,
+    #[error("`~` and variables are not expanded; write the folder out, as in /home/*/.cache")]
+    Unexpanded,
+    #[error("`.` and `..` are never part of a file's name; write the path without them")]
+    Dots,
+    #[error("`**` works only at the start, as in `**/.env`; a path already covers all below it")]
+    MisplacedAnyDepth,
+    #[error("`*` stands for one whole component, and `?`, `[` and `{{` are not patterns here")]
+    PartialWildcard,
+    #[error("`**/` must be followed by exact names, with no `*`")]
+    VagueFloating,
+    #[error("a path has at most {} components", limits::PATH_COMPONENTS)]
+    TooDeep,
+    #[error("a name has at most {} bytes, and no control characters", limits::NAME_BYTES)]
+    ImpossibleName,
+}
+
+impl PathPattern {
+    pub fn is_floating(&self) -> bool {
+        self.floating
+    }
+
+    pub fn components(&self) -> &[String] {
+        &self.components
+    }
+
+    /// The pattern for exactly this path, if one can be written.
+    pub fn literal(path: &str) -> Result<Self, PatternError> {
+        if path.contains('*') { Err(PatternError::PartialWildcard) } else { path.parse() }
+    }
+}
+
+impl FromStr for PathPattern {
+    type Err = PatternError;
+
+    fn from_str(text: &str) -> Result<Self, PatternError> {
+        let (floating, rest) = match text.strip_prefix("**/") {
+            Some(rest) => (true, rest),
+            None if text.starts_with(['~', '$']) => return Err(PatternError::Unexpanded),
+            None => (false, text.strip_prefix('/').ok_or(PatternError::Relative)?),
+        };
+        let components: Vec<_> = rest.split('/').filter(|name| !name.is_empty()).map(str::to_owned).collect();
+        for name in &components {
+            match name.as_str() {
+                "." | ".." => return Err(PatternError::Dots),
+                "**" => return Err(PatternError::MisplacedAnyDepth),
+                WILDCARD if floating => return Err(PatternError::VagueFloating),
+                WILDCARD => {}
+                _ if name.contains("${") || name == "$HOME" || name == "$USER" => {
+                    return Err(PatternError::Unexpanded);
+                }
+                // Taken literally, a shell's pattern would look enforced and protect nothing.
+                _ if name.contains(['*', '?', '[', '{']) => return Err(PatternError::PartialWildcard),
+                _ if name.len() > limits::NAME_BYTES || name.contains(char::is_control) => {
+                    return Err(PatternError::ImpossibleName);
+                }
+                _ => {}
+            }
+        }
+        match components.len() {
+            0 if floating => Err(PatternError::VagueFloating),
+            0..=limits::PATH_COMPONENTS => Ok(Self { floating, components }),
+            _ => Err(PatternError::TooDeep),
+        }
+    }
+}
+
+impl fmt::Display for PathPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", if self.floating { "**" } else { "" }, self.components.join("/"))
+    }
+}
+
+impl TryFrom<String> for PathPattern {
+    type Error = PatternError;
+
+    fn try_from(text: String) -> Result<Self, PatternError> {
+        text.parse()
+    }
+}
+
+impl From<PathPattern> for String {
+    fn from(pattern: PathPattern) -> Self {
+        pattern.to_string()
+    }
+}

@@ -1,0 +1,176 @@
+//! Rules on addresses, ports and protocols.
+
+use std::{fmt, net::IpAddr, str::FromStr};
+
+use agent_common::network::{self, Address};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AddressRule {
+    pub prefix: IpNet,
+    /// Empty means all.
+    pub ports: Vec<PortRange>,
+    pub protocol: Option<Protocol>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PortRange {
+    pub first: u16,
+    pub last: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    #[serde(alias = "TCP")]
+    Tcp,
+    #[serde(alias = "UDP")]
+    Udp,
+    #[serde(alias = "ICMP")]
+    Icmp,
+}
+
+impl Protocol {
+    pub fn numbers(self) -> &'static [u8] {
+        match self {
+            Self::Tcp => &[network::TCP],
+            Self::Udp => &[network::UDP],
+            Self::Icmp => &[network::ICMP, network::ICMPV6],
+        }
+    }
+
+    pub fn from_number(number: u16) -> Option<Self> {
+        let number = u8::try_from(number).ok()?;
+        [Self::Tcp, Self::Udp, Self::Icmp].into_iter().find(|protocol| protocol.numbers().contains(&number))
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tcp => "tcp",
+            Self::Udp => "udp",
+            Self::Icmp => "icmp",
+        })
+    }
+}
+
+impl AddressRule {
+    pub fn everything_at(prefix: IpNet) -> Self {
+        Self { prefix, ports: Vec::new(), protocol: None }
+    }
+
+    /// The protocols that it is limited to. `None` means every one.
+    pub fn protocols(&self) -> Option<&'static [u8]> {
+        let with_ports: &[u8] = &[network::TCP, network::UDP];
+        self.protocol.map(Protocol::numbers).or((!self.ports.is_empty()).then_some(with_ports))
+    }
+}
+
+/// As a policy file would have it.
+impl fmt::Display for AddressRule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.prefix {
+            IpNet::V4(prefix) => write!(f, "{{ cidr: {prefix}")?,
+            IpNet::V6(prefix) => write!(f, "{{ cidr: \"{prefix}\"")?,
+        }
+        if !self.ports.is_empty() {
+            write!(
+                f,
+                ", ports: [{}]",
+                self.ports.iter().map(PortRange::to_string).collect::<Vec<_>>().join(", ")
+            )?;
+        }
+        if let Some(protocol) = self.protocol {
+            write!(f, ", protocol: {protocol}")?;
+        }
+        f.write_str(" }")
+    }
+}
+
+/// As `run --allow` takes it: an address or a prefix, and perhaps ports after a colon.
+impl FromStr for AddressRule {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (prefix, ports) = match text.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
+            Some((prefix, "")) => (prefix, None),
+            Some((prefix, rest)) => (prefix, Some(rest.strip_prefix(':').unwrap_or(rest))),
+            None if text.matches(':').count() > 1 => (text, None),
+            None => text.split_once(':').map_or((text, None), |(prefix, ports)| (prefix, Some(ports))),
+        };
+        if !prefix.contains(':') && prefix.contains(char::is_alphabetic) {
+            return Err(
+                "this version cannot enforce rules by host name; give an address or a prefix".to_owned()
+            );
+        }
+        let ports = ports.map(str::parse).transpose()?.into_iter().collect();
+        Ok(Self { prefix: parse(prefix)?, ports, protocol: None })
+    }
+}
+
+impl PortRange {
+    pub const ALL: Self = Self { first: 0, last: u16::MAX };
+
+    pub fn single(port: u16) -> Self {
+        Self { first: port, last: port }
+    }
+}
+
+impl FromStr for PortRange {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        match (first.trim().parse(), last.trim().parse()) {
+            (Ok(first @ 1..), Ok(last)) if first <= last => Ok(Self { first, last }),
+            _ => Err("a port is a number from 1 to 65535, or a range such as 8000-8100"),
+        }
+    }
+}
+
+impl fmt::Display for PortRange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.first == self.last {
+            write!(f, "{}", self.first)
+        } else {
+            write!(f, "{}-{}", self.first, self.last)
+        }
+    }
+}
+
+/// A prefix, or an address that stands for itself alone.
+pub fn parse(text: &str) -> Result<IpNet, String> {
+    let (address, length) =
+        text.split_once('/').map_or((text, None), |(address, length)| (address, Some(length)));
+    let mut prefix = IpNet::from(parse_address(address)?);
+    if let Some(length) = length {
+        let longest = prefix.max_prefix_len();
+        let shortened = length.parse().ok().and_then(|length| IpNet::new(prefix.addr(), length).ok());
+        prefix = shortened.ok_or(format!("`{text}`: the length after `/` must be from 0 to {longest}"))?;
+    }
+    if prefix != prefix.trunc() {
+        let (network, single) = (prefix.trunc(), IpNet::from(prefix.addr()));
+        return Err(format!(
+            "`{text}` has host bits set; write {network} for the network or {single} for the address"
+        ));
+    }
+    Ok(prefix)
+}
+
+/// Refuses the forms that are never looked up, since a rule on one would do nothing.
+pub fn parse_address(text: &str) -> Result<IpAddr, String> {
+    let address: IpAddr = text.parse().map_err(|_| format!("`{text}` is not an IPv4 or IPv6 address"))?;
+    let judged = Address::from(address).unwrapped();
+    if judged.is_teredo() {
+        return Err(format!("`{text}` is a Teredo address, which is always refused"));
+    }
+    if address.is_ipv6() && judged.is_v4() {
+        return Err(format!(
+            "`{text}` is judged as the IPv4 address inside it; write {}",
+            IpAddr::from(judged)
+        ));
+    }
+    Ok(address)
+}

@@ -1,0 +1,121 @@
+//! A policy file as it is written. A key with nothing after it is the same as no key.
+
+use std::fmt;
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{self, IgnoredAny, SeqAccess, Visitor},
+};
+use serde_saphyr::Spanned;
+
+use super::{NetworkDefault, Protocol, Ptrace};
+use crate::model::Mode;
+
+pub type Text = Spanned<String>;
+pub type List<T> = Option<Vec<T>>;
+/// A key of the format that this version cannot enforce, and so refuses.
+pub type Unsupported = Option<Spanned<IgnoredAny>>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Document {
+    pub version: Text,
+    pub name: Text,
+    pub priority: Option<i64>,
+    pub mode: Option<Mode>,
+    #[serde(rename = "match")]
+    pub matches: List<Spanned<Match>>,
+    pub files: Option<Files>,
+    pub network: Option<Network>,
+    pub process: Option<Process>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Match {
+    pub cgroup: Option<Text>,
+    pub container: Unsupported,
+    pub pod: Unsupported,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Files {
+    pub mode: Option<Mode>,
+    pub write: List<Text>,
+    pub read_only: List<Text>,
+    pub secret: List<Text>,
+    pub allow_read: List<Text>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Network {
+    pub mode: Option<Mode>,
+    pub default: Option<NetworkDefault>,
+    pub allow: List<Spanned<Destination>>,
+    pub deny: List<Spanned<Destination>>,
+    pub resolvers: Option<Resolvers>,
+    pub unix_sockets: List<Text>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Destination {
+    pub cidr: Option<Text>,
+    pub ports: Option<Spanned<Vec<Text>>>,
+    pub protocol: Option<Protocol>,
+    pub host: Unsupported,
+    pub within: Unsupported,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Process {
+    pub mode: Option<Mode>,
+    pub ptrace: Option<Ptrace>,
+    pub mount: Option<Spanned<Mount>>,
+    pub max_processes: Option<Text>,
+    pub forks_per_second: Option<Text>,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum Mount {
+    Deny,
+    Nested,
+}
+
+pub enum Resolvers {
+    Auto,
+    Listed(Vec<Text>),
+}
+
+// An untagged enum would buffer the values, and lose their positions.
+impl<'de> Deserialize<'de> for Resolvers {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct AutoOrList;
+
+        impl<'de> Visitor<'de> for AutoOrList {
+            type Value = Resolvers;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("`auto` or a list of addresses")
+            }
+
+            fn visit_str<E: de::Error>(self, word: &str) -> Result<Resolvers, E> {
+                if word == "auto" {
+                    Ok(Resolvers::Auto)
+                } else {
+                    Err(E::invalid_value(de::Unexpected::Str(word), &self))
+                }
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Resolvers, A::Error> {
+                Vec::deserialize(de::value::SeqAccessDeserializer::new(list)).map(Resolvers::Listed)
+            }
+        }
+
+        deserializer.deserialize_any(AutoOrList)
+    }
+}

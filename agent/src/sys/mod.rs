@@ -1,0 +1,104 @@
+//! System calls that have no safe wrapper, and small helpers over those that do.
+
+#[expect(unsafe_code, reason = "this module exists to hold it")]
+mod raw;
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
+};
+
+pub use self::raw::{
+    Sleeper, call_bpf, enter_private_namespaces, join_cgroup_on_start, set_up_loopback, trace_me, truncate,
+    watch_readable,
+};
+
+/// Holds the daemon's lock and socket. Like the pins, it does not outlast a reboot.
+pub const RUNTIME_DIR: &str = "/run/paddock";
+
+/// An I/O error that names its file.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {verb} {path:?}: {cause}")]
+pub struct FileError {
+    verb: &'static str,
+    path: PathBuf,
+    pub cause: io::Error,
+}
+
+pub trait OnFile<T> {
+    fn on_file(self, verb: &'static str, path: impl AsRef<Path>) -> Result<T, FileError>;
+}
+
+impl<T, E: Into<io::Error>> OnFile<T> for Result<T, E> {
+    fn on_file(self, verb: &'static str, path: impl AsRef<Path>) -> Result<T, FileError> {
+        self.map_err(|cause| FileError { verb, path: path.as_ref().to_owned(), cause: cause.into() })
+    }
+}
+
+/// For removing what may already be gone.
+pub fn unless_missing(outcome: io::Result<()>) -> io::Result<()> {
+    outcome.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+/// Makes a folder that only root can enter, and those above it.
+pub fn make_private_folder(path: impl AsRef<Path>) -> Result<(), FileError> {
+    use std::os::unix::fs::DirBuilderExt;
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(&path).on_file("make", path)
+}
+
+/// The folders in `parent`; none if it is missing.
+pub fn folders_in(parent: &Path) -> Vec<fs::DirEntry> {
+    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).collect()
+}
+
+/// Where file systems of one type are mounted.
+pub fn mount_points(file_system: &str) -> Vec<PathBuf> {
+    let table = fs::read("/proc/self/mounts").unwrap_or_default();
+    let table = String::from_utf8_lossy(&table);
+    let rows = table.lines().map(|row| row.split(' ').collect::<Vec<_>>());
+    rows.filter(|row| row.get(2) == Some(&file_system))
+        .map(|row| row[1].replace("\\040", " ").into())
+        .collect()
+}
+
+/// Polls `is_done`, and returns false if `limit` passes first.
+pub fn wait_until(limit: Duration, mut is_done: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + limit;
+    let mut pause = Duration::from_millis(1);
+    while !is_done() {
+        if Instant::now() > deadline {
+            return false;
+        }
+        thread::sleep(pause);
+        pause = Duration::from_millis(50).min(pause * 2);
+    }
+    true
+}
+
+/// Returns once every BPF program that was running has finished.
+pub fn wait_for_running_programs() {
+    use rustix::thread::{MembarrierCommand, membarrier};
+    // This waits out an RCU grace period. Tickless kernels lack it, and a program takes microseconds.
+    if membarrier(MembarrierCommand::Global).is_err() {
+        thread::sleep(Duration::from_millis(200));
+    }
+}
+
+/// Whether keys pressed on this process's terminal send their signals to its group.
+pub fn is_in_foreground() -> bool {
+    let foreground =
+        fs::File::open("/dev/tty").ok().and_then(|terminal| rustix::termios::tcgetpgrp(terminal).ok());
+    foreground == Some(rustix::process::getpgrp())
+}
+
+pub fn node_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+pub fn time_since_boot() -> Duration {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+    Duration::new(now.tv_sec.cast_unsigned(), now.tv_nsec as u32)
+}

@@ -1,0 +1,107 @@
+//! The unsafe calls.
+
+use std::{
+    fs::File,
+    io::{self, PipeWriter},
+    net::{Ipv4Addr, UdpSocket},
+    os::{
+        fd::{AsRawFd, BorrowedFd, OwnedFd},
+        unix::process::CommandExt,
+    },
+    process::Command,
+};
+
+use rustix::{
+    process::{Pid, WaitOptions, waitpid},
+    thread::{UnshareFlags, unshare_unsafe},
+};
+use tokio::io::{Interest, unix::AsyncFd};
+
+fn checked(result: impl Into<i64>) -> io::Result<i64> {
+    Some(result.into()).filter(|&result| result >= 0).ok_or_else(io::Error::last_os_error)
+}
+
+/// Has the command enter a cgroup before it runs, holding nothing but its standard streams.
+pub fn join_cgroup_on_start(command: &mut Command, cgroup_procs: File) {
+    let join = move || {
+        // SAFETY: it only marks descriptors, which stay open until the exec.
+        checked(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) })?;
+        rustix::io::write(&cgroup_procs, b"0")?;
+        Ok(())
+    };
+    // SAFETY: `join` makes two system calls, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(join) };
+}
+
+pub fn enter_private_namespaces() -> io::Result<()> {
+    // SAFETY: the descriptor table stays shared, so no thread sees a descriptor change.
+    Ok(unsafe { unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::NEWNET) }?)
+}
+
+/// Brings up the loopback device of a new network namespace, with one more address.
+pub fn set_up_loopback(extra: Ipv4Addr) -> io::Result<()> {
+    let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+    let configure = |name: &[u8], request, value| {
+        let mut interface = libc::ifreq { ifr_name: [0; _], ifr_ifru: value };
+        interface.ifr_name.iter_mut().zip(name).for_each(|(slot, &byte)| *slot = byte as libc::c_char);
+        // SAFETY: both requests read one `ifreq`.
+        checked(unsafe { libc::ioctl(socket.as_raw_fd(), request as _, &raw const interface) }).map(drop)
+    };
+    let mut address = libc::sockaddr { sa_family: libc::AF_INET as _, sa_data: [0; _] };
+    address.sa_data[2..6].copy_from_slice(&extra.octets().map(|byte| byte as libc::c_char));
+    configure(b"lo", libc::SIOCSIFFLAGS, libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ })?;
+    configure(b"lo:1", libc::SIOCSIFADDR, libc::__c_anonymous_ifr_ifru { ifru_addr: address })
+}
+
+/// Calls bpf(2) with a command that does not exist.
+pub fn call_bpf() -> io::Result<()> {
+    // SAFETY: with a size of 0 the kernel reads no memory.
+    checked(unsafe { libc::syscall(libc::SYS_bpf, i32::MAX, 0, 0) }).map(drop)
+}
+
+pub fn trace_me() -> io::Result<()> {
+    // SAFETY: this request takes no pointers.
+    checked(unsafe { libc::syscall(libc::SYS_ptrace, libc::PTRACE_TRACEME, 0, 0, 0) }).map(drop)
+}
+
+/// A forked child that does nothing, and exits when this is dropped.
+pub struct Sleeper {
+    pid: Option<Pid>,
+    alarm: Option<PipeWriter>,
+}
+
+impl Sleeper {
+    pub fn fork() -> io::Result<Self> {
+        let (reader, alarm) = io::pipe()?;
+        // SAFETY: the child only closes, reads and exits, all of which are safe after a fork.
+        match checked(unsafe { libc::fork() })? {
+            0 => {
+                drop(alarm);
+                let _ = rustix::io::read(&reader, &mut [0]);
+                // SAFETY: it ends the process at once, without the parent's exit handlers.
+                unsafe { libc::_exit(0) }
+            }
+            pid => Ok(Self { pid: Pid::from_raw(pid as i32), alarm: Some(alarm) }),
+        }
+    }
+}
+
+impl Drop for Sleeper {
+    fn drop(&mut self) {
+        self.alarm = None;
+        let _ = waitpid(self.pid, WaitOptions::empty());
+    }
+}
+
+/// truncate(2), which takes a path where the standard library wants an open file.
+pub fn truncate(path: &std::ffi::CStr) -> io::Result<()> {
+    // SAFETY: the path ends in a zero byte.
+    checked(unsafe { libc::truncate(path.as_ptr(), 0) }).map(drop)
+}
+
+/// Must be called inside a tokio runtime.
+pub fn watch_readable(descriptor: BorrowedFd<'_>) -> io::Result<AsyncFd<OwnedFd>> {
+    let own = descriptor.try_clone_to_owned()?;
+    // SAFETY: the `AsyncFd` owns the descriptor, so it stays open and the same.
+    Ok(unsafe { AsyncFd::register_with_interest(own, Interest::READABLE) }?)
+}

@@ -1,0 +1,26 @@
+#!/bin/sh
+# The guest's first process: runs the job on the second serial port and powers off.
+export PATH=/usr/local/bin:/usr/sbin:/usr/bin HOME=/root
+mkdir -p /dev/pts /dev/shm
+mount -t proc proc /proc
+mount -t sysfs sys /sys
+mount -t securityfs security /sys/kernel/security
+mount -t cgroup2 cgroup /sys/fs/cgroup
+mount -t devpts -o ptmxmode=666 pts /dev/pts
+mount -t tmpfs shm /dev/shm
+mount -t tmpfs run /run
+ln -s /proc/self/fd /dev/fd
+ln -s fd/0 /dev/stdin
+ln -s fd/1 /dev/stdout
+ln -s fd/2 /dev/stderr
+ip link set lo up
+hostname guest
+# The root inherits the resolver of the machine that made it.
+: >/etc/resolv.conf
+cp /share/bin/* /usr/local/bin/
+
+sh /share/job.sh </dev/null >/dev/ttyS1 2>&1
+echo $? >/share/status
+# Setting the line waits until the port has sent everything.
+stty -F /dev/ttyS1 sane
+busybox poweroff -nf

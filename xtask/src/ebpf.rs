@@ -1,0 +1,126 @@
+//! Builds the BPF object. The same source gives the same bytes in any folder.
+
+use std::{env, os::unix::fs::symlink, path::PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use xshell::{Cmd, cmd};
+
+use crate::host::{Host, progress};
+
+const OBJECT: &str = "agent/bpf/paddock.bpf.o";
+const TARGET: &str = "bpfel-unknown-none";
+// The object's bytes depend on these three.
+const RUST: &str = "1.95.0";
+const LINKER: &str = "0.13.0";
+const LLVM: &str = "22";
+
+pub fn build(host: &Host, check: bool) -> Result<()> {
+    install_linker(host)?;
+    progress("building the BPF object");
+    cargo(host, "build")?.run()?;
+    let built = host.target.join(TARGET).join("bpf/libagent_ebpf.so");
+    let stripped = built.with_file_name("paddock.bpf.o");
+    cmd!(host.sh, "llvm-objcopy-{LLVM} --strip-debug {built} {stripped}").quiet().run()?;
+
+    let fresh = host.sh.read_binary_file(&stripped)?;
+    if host.sh.read_binary_file(OBJECT).is_ok_and(|checked_in| checked_in == fresh) {
+        progress(format_args!("{OBJECT} is what the source builds"));
+        return Ok(());
+    }
+    ensure!(!check, "{OBJECT} is not what the source builds: run `cargo xtask ebpf` and commit it");
+    host.sh.write_file(OBJECT, fresh)?;
+    progress(format_args!("wrote {OBJECT}"));
+    Ok(())
+}
+
+/// A cargo command for the programs' crate and its target.
+pub fn cargo<'a>(host: &'a Host, subcommand: &str) -> Result<Cmd<'a>> {
+    let toolchain = toolchain(host)?;
+    let core = core_source(host, &toolchain)?;
+    let cargo_home =
+        env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cargo")));
+    let registries = cargo_home.context("cannot find cargo's home")?.join("registry/src");
+
+    let mut flags = vec![
+        "--cfg=bpf_target_arch=\"x86_64\"".to_owned(),
+        "-Clink-arg=--btf".to_owned(),
+        // Otherwise every small copy becomes a call to a loop over bytes.
+        "-Clink-arg=--disable-expand-memcpy-in-order".to_owned(),
+        "-Ctarget-cpu=v3".to_owned(),
+        format!("-Clinker={}", tools(host).join("bin/bpf-linker").display()),
+        // BTF names source files, and must not name this machine's folders. The last match wins.
+        format!("--remap-path-prefix={}=.", host.workspace.display()),
+        format!("--remap-path-prefix={}=library", core.display()),
+    ];
+    for registry in host.sh.read_dir(registries).unwrap_or_default() {
+        flags.push(format!("--remap-path-prefix={}=crates", registry.display()));
+    }
+    Ok(cmd!(
+        host.sh,
+        "env {toolchain...} cargo {subcommand} --locked -p agent-ebpf --profile bpf --target {TARGET}"
+    )
+    .arg("-Zbuild-std=core")
+    .env("RUSTC_BOOTSTRAP", "1")
+    .env("__CARGO_TESTS_ONLY_SRC_ROOT", core)
+    .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+    .quiet())
+}
+
+fn tools(host: &Host) -> PathBuf {
+    host.workspace.join("target/tools")
+}
+
+/// What to put before a command so that it runs with the pinned compiler.
+fn toolchain(host: &Host) -> Result<Vec<&'static str>> {
+    if cmd!(host.sh, "rustc --version").read()?.split(' ').nth(1) == Some(RUST) {
+        return Ok(Vec::new());
+    }
+    cmd!(host.sh, "rustup toolchain install {RUST} --profile minimal --component clippy")
+        .run()
+        .with_context(|| format!("the BPF object is built with Rust {RUST}"))?;
+    Ok(vec!["rustup", "run", RUST])
+}
+
+/// Core's source, at a fixed place in the workspace: cargo hashes its path into symbol names.
+fn core_source(host: &Host, toolchain: &[&str]) -> Result<PathBuf> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+    let link = tools(host).join(format!("library-{RUST}"));
+    if link.exists() {
+        return Ok(link);
+    }
+    progress("fetching the source of Rust's core library");
+    let sysroot = PathBuf::from(cmd!(host.sh, "env {toolchain...} rustc --print sysroot").read()?);
+    let mut source = sysroot.join(LIBRARY);
+    if !source.exists()
+        && cmd!(host.sh, "env {toolchain...} rustup component add rust-src").ignore_stderr().run().is_err()
+    {
+        let prefix = tools(host).join("rust-src");
+        cmd!(host.sh, "micromamba create -qy -p {prefix} -c conda-forge --no-deps rust-src={RUST}")
+            .run()
+            .context("neither rustup nor micromamba could install rust-src")?;
+        source = prefix.join(LIBRARY);
+    }
+    host.sh.create_dir(tools(host))?;
+    host.sh.remove_path(&link)?;
+    symlink(source, &link)?;
+    Ok(link)
+}
+
+fn install_linker(host: &Host) -> Result<()> {
+    host.install(&[&format!("llvm-{LLVM}"), &format!("llvm-{LLVM}-dev")])?;
+    let root = tools(host);
+    let linker = root.join("bin/bpf-linker");
+    if cmd!(host.sh, "{linker} --version")
+        .ignore_stderr()
+        .read()
+        .is_ok_and(|version| version.contains(LINKER))
+    {
+        return Ok(());
+    }
+    progress("building bpf-linker (about two minutes, once)");
+    cmd!(host.sh, "cargo install bpf-linker@{LINKER} --locked --force --root {root}")
+        .args(["--no-default-features", "--features", &format!("llvm-{LLVM}")])
+        .env("LLVM_PREFIX", format!("/usr/lib/llvm-{LLVM}"))
+        .run()?;
+    Ok(())
+}

@@ -1,0 +1,166 @@
+//! Debian's kernels, unpacked, each with an initramfs that can mount the guests' root.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use xshell::cmd;
+
+use super::root::Root;
+use crate::host::{Host, progress};
+
+const INITRAMFS_SCRIPT: &str = include_str!("../../guest/initramfs.sh");
+/// Which of these are built in, or exist at all, differs by kernel.
+const BOOT_MODULES: &[&str] = &["virtio_pci", "virtio_blk", "crc32c_generic", "ext4", "9pnet_virtio", "9p"];
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Kernel {
+    #[value(name = "6.1")]
+    Oldest,
+    #[value(name = "6.12")]
+    Stable,
+    Newest,
+}
+
+impl Kernel {
+    pub const ALL: [Self; 3] = [Self::Oldest, Self::Stable, Self::Newest];
+
+    pub fn suite(self) -> &'static str {
+        match self {
+            Self::Oldest => "bookworm",
+            Self::Stable => "trixie",
+            Self::Newest => "trixie-backports",
+        }
+    }
+}
+
+/// Fills `folder` with `vmlinuz`, `initramfs` and `modules`, and returns the kernel's release.
+pub fn prepare(host: &Host, kernel: Kernel, root: &Root, folder: &Path) -> Result<String> {
+    let sh = &host.sh;
+    let stamp = folder.join("release");
+    if !stamp.exists() {
+        progress(format_args!("fetching the kernel of Debian {} (once)", kernel.suite()));
+        sh.remove_path(folder)?;
+        let downloads = sh.create_dir(folder.join("downloads"))?;
+        let release = unpack(host, &download(host, kernel, root, &downloads)?, folder)?;
+        sh.remove_path(downloads)?;
+        sh.write_file(&stamp, release)?;
+    }
+    let release = sh.read_file(stamp)?;
+    let script = folder.join("initramfs.sh");
+    if !sh.read_file(&script).is_ok_and(|packed| packed == INITRAMFS_SCRIPT) {
+        pack_initramfs(host, root, folder, &release)?;
+        sh.write_file(script, INITRAMFS_SCRIPT)?;
+    }
+    Ok(release)
+}
+
+/// Uses a private apt configuration, and leaves the host's alone.
+fn download(host: &Host, kernel: Kernel, root: &Root, folder: &Path) -> Result<Vec<PathBuf>> {
+    let sh = &host.sh;
+    let _inside = sh.push_dir(folder);
+    let (keyring, mirror, suite) = (root.keyring(), root.mirror(host)?, kernel.suite());
+    sh.write_file("sources.list", format!("deb [arch=amd64] {mirror} {suite} main\n"))?;
+    sh.write_file("status", "")?;
+    sh.create_dir("lists/partial")?;
+    let here = folder.display();
+    let options = &[
+        format!("-oDir::Etc::SourceList={here}/sources.list"),
+        format!("-oDir::Etc::SourceParts={here}/lists/partial"),
+        format!("-oDir::Etc::TrustedParts={}", keyring.parent().context("no folder")?.display()),
+        format!("-oDir::State::Lists={here}/lists"),
+        format!("-oDir::State::status={here}/status"),
+        format!("-oDir::Cache={here}"),
+        format!("-oAPT::Sandbox::User={}", cmd!(sh, "id -un").read()?),
+        "-oAcquire::Languages=none".to_owned(),
+    ];
+    cmd!(sh, "apt-get {options...} -q update").quiet().run()?;
+
+    let dependencies = |package: &str| -> Result<Vec<String>> {
+        let listing = cmd!(sh, "apt-cache {options...} depends {package}").env("LC_ALL", "C").read()?;
+        Ok(listing
+            .lines()
+            .filter_map(|line| line.trim().strip_prefix("Depends: "))
+            .map(str::to_owned)
+            .collect())
+    };
+    let image = dependencies("linux-image-amd64")?.into_iter().find(|name| name.starts_with("linux-image-"));
+    let image = image.with_context(|| format!("Debian {suite} lists no kernel"))?;
+    // Recent kernels come in several packages that carry the release in their names.
+    let parts =
+        dependencies(&image)?.into_iter().filter(|name| name.ends_with(&image["linux-image-".len()..]));
+    cmd!(sh, "apt-get {options...} -q download {image}").args(parts).quiet().run()?;
+    Ok(sh
+        .read_dir(folder)?
+        .into_iter()
+        .filter(|file| file.extension().is_some_and(|end| end == "deb"))
+        .collect())
+}
+
+fn unpack(host: &Host, packages: &[PathBuf], folder: &Path) -> Result<String> {
+    let sh = &host.sh;
+    let tree = folder.join("tree");
+    for package in packages {
+        cmd!(sh, "dpkg-deb --extract {package} {tree}").quiet().run()?;
+    }
+    let base = if tree.join("usr/lib/modules").exists() { tree.join("usr") } else { tree.clone() };
+    let modules = sh.read_dir(base.join("lib/modules"))?.pop().context("the kernel has no modules")?;
+    let release = modules.file_name().context("no release")?.to_string_lossy().into_owned();
+    cmd!(sh, "depmod --basedir {base} {release}").quiet().run()?;
+
+    let images = [tree.join(format!("boot/vmlinuz-{release}")), modules.join("vmlinuz")];
+    sh.copy_file(
+        images.iter().find(|image| image.exists()).context("no kernel image")?,
+        folder.join("vmlinuz"),
+    )?;
+    std::fs::rename(base.join("lib/modules"), folder.join("modules"))?;
+    sh.remove_path(tree)?;
+    Ok(release)
+}
+
+fn pack_initramfs(host: &Host, root: &Root, folder: &Path, release: &str) -> Result<()> {
+    let sh = &host.sh;
+    let modules = folder.join("modules").join(release);
+    let tree = sh.create_temp_dir()?;
+    let _inside = sh.push_dir(tree.path());
+    sh.copy_file(root.busybox(), "busybox")?;
+    sh.write_file("init", INITRAMFS_SCRIPT)?;
+    cmd!(sh, "chmod +x init busybox").quiet().run()?;
+
+    let dependencies = sh.read_file(modules.join("modules.dep"))?;
+    for (position, module) in load_order(&dependencies).into_iter().enumerate() {
+        let source = modules.join(module);
+        sh.write_file(format!("{position:02}.ko"), cmd!(sh, "xz -dcf {source}").output()?.stdout)?;
+    }
+    let files = cmd!(sh, "find .").read()?;
+    let archive = cmd!(sh, "cpio --quiet -o -H newc -R 0:0").stdin(files).output()?.stdout;
+    Ok(sh.write_file(folder.join("initramfs"), archive)?)
+}
+
+/// The boot modules' files, each after those that it needs.
+fn load_order(modules_dep: &str) -> Vec<&str> {
+    let mut order = Vec::new();
+    for name in BOOT_MODULES {
+        let file_name = format!("/{name}.ko");
+        let mut entries = modules_dep.lines().filter_map(|line| line.split_once(':'));
+        let Some((file, needs)) = entries.find(|(file, _)| file.contains(&file_name)) else { continue };
+        for module in needs.split_whitespace().rev().chain([file]) {
+            if !order.contains(&module) {
+                order.push(module);
+            }
+        }
+    }
+    order
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn modules_load_once_and_after_their_dependencies() {
+        let listing = "fs/9p.ko.xz: net/9pnet.ko.xz fs/netfs.ko.xz\nnet/9pnet_virtio.ko.xz: net/9pnet.ko.xz fs/netfs.ko.xz\n";
+        assert_eq!(
+            super::load_order(listing),
+            ["fs/netfs.ko.xz", "net/9pnet.ko.xz", "net/9pnet_virtio.ko.xz", "fs/9p.ko.xz"]
+        );
+    }
+}

@@ -1,0 +1,102 @@
+//! The guest machine: a Debian root and a stock kernel under QEMU, with no network card.
+
+mod kernel;
+mod root;
+
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+
+pub use self::kernel::Kernel;
+use crate::{artifacts::Artifacts, host::Host};
+
+const HOST_PACKAGES: &[&str] =
+    &["qemu-system-x86", "mmdebstrap", "debian-archive-keyring", "e2fsprogs", "kmod", "cpio", "xz-utils"];
+
+pub struct Guest {
+    pub release: String,
+    folder: PathBuf,
+    disk: PathBuf,
+}
+
+pub struct Job<'a> {
+    pub name: &'a str,
+    pub script: &'a str,
+    pub binaries: &'a Artifacts,
+    pub boot_args: &'a str,
+    pub limit: Duration,
+}
+
+impl Guest {
+    pub fn prepare(host: &Host, kernel: Kernel) -> Result<Self> {
+        host.install(HOST_PACKAGES)?;
+        let cache = host.target.join("guest");
+        let root = root::prepare(host, &cache)?;
+        let folder = cache.join(kernel.suite());
+        let release = kernel::prepare(host, kernel, &root, &folder)?;
+        Ok(Self { release, folder, disk: root.disk() })
+    }
+
+    /// Boots, runs the job and hands over each line that it prints. Succeeds only if the script does.
+    pub fn run(&self, job: &Job<'_>, mut on_line: impl FnMut(&str)) -> Result<()> {
+        let share = self.folder.join(format!("{}-{}", job.name, std::process::id()));
+        fs::create_dir_all(share.join("bin"))?;
+        for (name, path) in job.binaries {
+            fs::copy(path, share.join("bin").join(name))?;
+        }
+        fs::write(share.join("init.sh"), include_str!("../../guest/init.sh"))?;
+        fs::write(share.join("job.sh"), job.script)?;
+        let console = self.folder.join(format!("{}.log", job.name));
+
+        let mut qemu = self.qemu(job, &share, &console).spawn().context("cannot start QEMU")?;
+        for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
+            on_line(String::from_utf8_lossy(&line?).trim_end());
+        }
+        qemu.wait()?;
+        let status = fs::read_to_string(share.join("status"));
+        fs::remove_dir_all(&share)?;
+        match status.as_deref().map(str::trim) {
+            Ok("0") => Ok(()),
+            Ok(code) => bail!("the guest's script exited with {code}"),
+            Err(_) => bail!("the guest crashed or ran out of time; its console is in {}", console.display()),
+        }
+    }
+
+    fn qemu(&self, job: &Job<'_>, share: &Path, console: &Path) -> Command {
+        let option = |path: &Path| path.display().to_string().replace(',', ",,");
+        let export = |tag, path| format!("local,mount_tag={tag},security_model=none,path={}", option(path));
+        // KVM opens on some nested hosts and then hangs, so it is the user's choice.
+        let accelerator = if std::env::var_os("PADDOCK_KVM").is_some() { "kvm" } else { "tcg,thread=multi" };
+        let modules = self.folder.join("modules");
+
+        let mut qemu = Command::new("timeout");
+        qemu.args([
+            "--foreground",
+            "--kill-after=10",
+            &job.limit.as_secs().to_string(),
+            "qemu-system-x86_64",
+        ])
+        .args(["-accel", accelerator, "-cpu", "max", "-smp", "2", "-m", "1536"])
+        .args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"])
+        .args(["-chardev", &format!("file,id=console,path={}", option(console))])
+        .args(["-serial", "chardev:console", "-serial", "stdio"])
+        .args(["-drive", &format!("file={},format=raw,if=virtio,snapshot=on", option(&self.disk))])
+        .args(["-virtfs", &export("share", share)])
+        .args(["-virtfs", &format!("{},readonly=on", export("modules", &modules))])
+        .arg("-kernel")
+        .arg(self.folder.join("vmlinuz"))
+        .arg("-initrd")
+        .arg(self.folder.join("initramfs"))
+        .arg("-append")
+        .arg(format!("console=ttyS0 panic=-1 quiet mitigations=off paddock.guest=1 {}", job.boot_args))
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped());
+        qemu
+    }
+}

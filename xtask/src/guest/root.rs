@@ -1,0 +1,85 @@
+//! The guests' root file system, made once from Debian's packages.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use xshell::cmd;
+
+use crate::host::{Host, progress};
+
+const SUITE: &str = "trixie";
+const PACKAGES: &str =
+    "bpftool,busybox-static,curl,gcc,git,iproute2,kmod,libc6-dev,mount,procps,python3,strace";
+const HOST_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+
+pub struct Root {
+    folder: PathBuf,
+}
+
+impl Root {
+    pub fn disk(&self) -> PathBuf {
+        self.folder.join("disk.img")
+    }
+
+    pub fn busybox(&self) -> PathBuf {
+        self.folder.join("busybox")
+    }
+
+    /// Newer than the host's, which on an old system cannot verify recent suites.
+    pub fn keyring(&self) -> PathBuf {
+        self.folder.join("debian-archive-keyring.gpg")
+    }
+
+    /// The mirror that the root was made from.
+    pub fn mirror(&self, host: &Host) -> Result<String> {
+        let sources = host.sh.read_file(self.folder.join("sources.list"))?;
+        let mut words =
+            sources.lines().filter(|line| line.starts_with("deb ")).flat_map(str::split_whitespace);
+        Ok(words.find(|word| word.contains("://")).context("the guest's root names no mirror")?.to_owned())
+    }
+}
+
+pub fn prepare(host: &Host, cache: &Path) -> Result<Root> {
+    let sh = &host.sh;
+    let root = Root { folder: cache.join("root") };
+    let stamp = root.folder.join("packages");
+    if sh.read_file(&stamp).is_ok_and(|made_with| made_with == PACKAGES) {
+        return Ok(root);
+    }
+
+    progress("making the guests' root file system (a few minutes, once)");
+    let tree = root.folder.join("tree");
+    let remove_tree = || host.as_root("rm").args(["-rf", "--one-file-system"]).arg(&tree).quiet().run();
+    remove_tree()?;
+    sh.remove_path(&root.folder)?;
+    sh.create_dir(&root.folder)?;
+    host.as_root("mmdebstrap")
+        .args(["--variant=apt", "--dpkgopt=force-unsafe-io"])
+        .args([format!("--include={PACKAGES}"), format!("--keyring={HOST_KEYRING}")])
+        .arg(SUITE)
+        .arg(&tree)
+        .args(configured_mirror(host)?)
+        .run()?;
+
+    // Made by the user first, so that the image stays theirs.
+    sh.write_file(root.disk(), "")?;
+    host.as_root("mke2fs").args(["-q", "-t", "ext4", "-d"]).arg(&tree).arg(root.disk()).arg("3G").run()?;
+    sh.copy_file(tree.join("usr/bin/busybox"), root.busybox())?;
+    sh.copy_file(tree.join(&HOST_KEYRING[1..]), root.keyring())?;
+    sh.copy_file(tree.join("etc/apt/sources.list"), &root.folder)?;
+    remove_tree()?;
+    sh.write_file(stamp, PACKAGES)?;
+    Ok(root)
+}
+
+/// `None` leaves the choice to mmdebstrap, as on Ubuntu.
+fn configured_mirror(host: &Host) -> Result<Option<String>> {
+    if let Ok(mirror) = env::var("PADDOCK_DEBIAN_MIRROR") {
+        return Ok(Some(mirror));
+    }
+    let mirrors = cmd!(host.sh, "apt-get indextargets --format $(REPO_URI) 'Label: Debian'").read()?;
+    Ok(mirrors.lines().find(|mirror| mirror.starts_with("http")).map(str::to_owned))
+}

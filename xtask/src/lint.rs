@@ -1,0 +1,27 @@
+//! Format and lint checks, with warnings denied.
+
+use anyhow::Result;
+use xshell::cmd;
+
+use crate::{
+    ebpf,
+    host::{Host, progress},
+};
+
+const SHELL_SCRIPTS: &[&str] =
+    &[".ci/run", "xtask/guest/initramfs.sh", "xtask/guest/init.sh", "xtask/guest/scenarios.sh"];
+
+pub fn run(host: &Host) -> Result<()> {
+    let sh = &host.sh;
+    progress("rustfmt");
+    cmd!(sh, "cargo fmt --all --check").run()?;
+    progress("clippy");
+    cmd!(sh, "cargo clippy --locked --workspace --all-targets -- -D warnings").run()?;
+    cmd!(sh, "cargo clippy --locked -p paddock-tests --test scenarios -- -D warnings").run()?;
+    progress("clippy, for the BPF target");
+    ebpf::cargo(host, "clippy")?.args(["--", "-D", "warnings"]).run()?;
+    progress("shellcheck");
+    host.install(&["shellcheck"])?;
+    cmd!(sh, "shellcheck {SHELL_SCRIPTS...}").run()?;
+    Ok(())
+}

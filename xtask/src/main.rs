@@ -1,0 +1,78 @@
+//! The project's tasks. Each installs what it lacks.
+
+mod artifacts;
+mod demo;
+mod ebpf;
+mod guest;
+mod host;
+mod lint;
+mod test;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::{guest::Kernel, host::Host};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install the host's packages and make the guests, which the other tasks do on demand
+    Setup,
+    /// Rebuild the checked-in BPF object
+    Ebpf {
+        /// Change nothing, and fail if the object is not what the source builds
+        #[arg(long)]
+        check: bool,
+    },
+    /// Run rustfmt, clippy and shellcheck on all code
+    Lint,
+    /// Run the unit tests, then the scenarios in guests
+    Test {
+        /// Run only tests whose name contains this
+        filter: Option<String>,
+        /// Boot only this kernel; repeatable
+        #[arg(long)]
+        kernel: Vec<Kernel>,
+    },
+    /// Boot a guest and watch Paddock confine a sandbox
+    Demo {
+        #[arg(long, default_value = "6.12")]
+        kernel: Kernel,
+    },
+    /// Run a shell script as root in a fresh guest, with `paddock` on its PATH
+    Guest {
+        script: std::path::PathBuf,
+        #[arg(long, default_value = "6.12")]
+        kernel: Kernel,
+    },
+}
+
+fn run(task: Task) -> Result<()> {
+    let host = Host::new()?;
+    match task {
+        Task::Setup => {
+            Kernel::ALL.iter().try_for_each(|&kernel| guest::Guest::prepare(&host, kernel).map(drop))
+        }
+        Task::Ebpf { check } => ebpf::build(&host, check),
+        Task::Lint => lint::run(&host),
+        Task::Test { filter, kernel } => {
+            let kernels = if kernel.is_empty() { Kernel::ALL.to_vec() } else { kernel };
+            test::run(&host, filter.as_deref().unwrap_or(""), &kernels)
+        }
+        Task::Demo { kernel } => demo::run_script(&host, kernel, "demo"),
+        Task::Guest { script, kernel } => demo::run_script(&host, kernel, &host.sh.read_file(script)?),
+    }
+}
+
+fn main() -> ExitCode {
+    match run(Task::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<test::Failed>() => ExitCode::FAILURE,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

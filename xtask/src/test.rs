@@ -1,0 +1,136 @@
+//! Runs the unit tests and the scenarios, and counts them. A test that reports nothing has failed.
+
+use std::{collections::BTreeSet, fmt, path::Path, sync::Mutex, thread, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use xshell::cmd;
+
+use crate::{
+    artifacts::{self, Artifacts},
+    guest::{Guest, Job, Kernel},
+    host::{Host, progress},
+};
+
+/// Scenarios of this module get a boot of their own, on which BPF LSM is not active.
+const WITHOUT_LSM: &str = "without_lsm::";
+const WITHOUT_LSM_ARGS: &str = "lsm=landlock,lockdown,yama";
+const BOOT_LIMIT: Duration = Duration::from_secs(1500);
+
+/// The summary line has said it all.
+#[derive(Debug)]
+pub struct Failed;
+
+impl fmt::Display for Failed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("tests failed")
+    }
+}
+
+impl std::error::Error for Failed {}
+
+#[derive(Default)]
+struct Tally {
+    passed: usize,
+    failed: Vec<String>,
+}
+
+impl Tally {
+    fn add(&mut self, place: &str, expected: &[String], passed: &BTreeSet<String>) {
+        for name in expected {
+            if passed.contains(name) {
+                self.passed += 1;
+            } else {
+                self.failed.push(format!("[{place}] {name}"));
+            }
+        }
+    }
+}
+
+struct Boot<'a> {
+    guest: &'a Guest,
+    name: &'static str,
+    args: &'static str,
+    scenarios: &'a [String],
+}
+
+pub fn run(host: &Host, filter: &str, kernels: &[Kernel]) -> Result<()> {
+    let mut tally = Tally::default();
+    run_unit_tests(host, filter, &mut tally)?;
+
+    let binaries = artifacts::for_guest(host)?;
+    let scenarios = list(host, binaries.get("scenarios").context("the scenarios were not built")?, filter)?;
+    if !scenarios.is_empty() {
+        let guests =
+            kernels.iter().map(|&kernel| Guest::prepare(host, kernel)).collect::<Result<Vec<_>>>()?;
+        run_scenarios(&guests, &binaries, scenarios, &mut tally);
+    }
+
+    ensure!(tally.passed + tally.failed.len() > 0, "no test's name contains {filter:?}");
+    tally.failed.iter().for_each(|name| println!("FAILED {name}"));
+    println!("{} passed, {} failed", tally.passed, tally.failed.len());
+    if tally.failed.is_empty() { Ok(()) } else { Err(Failed.into()) }
+}
+
+fn list(host: &Host, binary: &Path, filter: &str) -> Result<Vec<String>> {
+    let listing = cmd!(host.sh, "{binary} --list --format=terse {filter}").read()?;
+    Ok(listing.lines().filter_map(|line| line.strip_suffix(": test")).map(str::to_owned).collect())
+}
+
+fn run_unit_tests(host: &Host, filter: &str, tally: &mut Tally) -> Result<()> {
+    for (name, binary) in artifacts::unit_tests(host)? {
+        let expected = list(host, &binary, filter)?;
+        if expected.is_empty() {
+            continue;
+        }
+        let output = cmd!(host.sh, "{binary} --include-ignored {filter}").ignore_status().read()?;
+        let passed: BTreeSet<_> = output
+            .lines()
+            .filter_map(|line| Some(line.strip_prefix("test ")?.strip_suffix(" ... ok")?.to_owned()))
+            .collect();
+        if passed.len() < expected.len() {
+            println!("{output}");
+        }
+        println!("[{name}] {} of {} ok", passed.len(), expected.len());
+        tally.add(&name, &expected, &passed);
+    }
+    Ok(())
+}
+
+fn run_scenarios(guests: &[Guest], binaries: &Artifacts, scenarios: Vec<String>, tally: &mut Tally) {
+    let (without_lsm, usual): (Vec<_>, Vec<_>) =
+        scenarios.into_iter().partition(|name| name.starts_with(WITHOUT_LSM));
+    let kinds = [("scenarios", "", &usual), ("without-lsm", WITHOUT_LSM_ARGS, &without_lsm)];
+    let boots = kinds.into_iter().filter(|(.., scenarios)| !scenarios.is_empty()).flat_map(
+        |(name, args, scenarios)| guests.iter().map(move |guest| Boot { guest, name, args, scenarios }),
+    );
+
+    let queue = Mutex::new(boots);
+    let next = || queue.lock().ok()?.next();
+    // A guest mostly keeps one core busy, and the three long boots end soonest side by side.
+    let workers = thread::available_parallelism().map_or(1, |cores| cores.get() + 1).min(guests.len());
+    thread::scope(|scope| {
+        let work =
+            || std::iter::from_fn(next).map(|boot| (run_boot(&boot, binaries), boot)).collect::<Vec<_>>();
+        for worker in (0..workers).map(|_| scope.spawn(work)).collect::<Vec<_>>() {
+            for (passed, boot) in worker.join().expect("a guest's thread panicked") {
+                tally.add(&boot.guest.release, boot.scenarios, &passed);
+            }
+        }
+    });
+}
+
+fn run_boot(boot: &Boot<'_>, binaries: &Artifacts) -> BTreeSet<String> {
+    let release = &boot.guest.release;
+    progress(format_args!("booting Linux {release} for {} scenarios {}", boot.scenarios.len(), boot.args));
+    let script = format!("set -- {}\n{}", boot.scenarios.join(" "), include_str!("../guest/scenarios.sh"));
+    let job = Job { name: boot.name, script: &script, binaries, boot_args: boot.args, limit: BOOT_LIMIT };
+    let mut passed = BTreeSet::new();
+    let outcome = boot.guest.run(&job, |line| {
+        println!("[{release}] {line}");
+        passed.extend(line.strip_prefix("ok ").and_then(|rest| rest.split(' ').next()).map(str::to_owned));
+    });
+    if let Err(error) = outcome {
+        println!("[{release}] {error:#}");
+    }
+    passed
+}
