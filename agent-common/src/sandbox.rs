@@ -57,6 +57,8 @@ plain! {
     /// What a policy says, apart from its names and prefixes.
     pub struct Settings {
         pub key: PolicyKey,
+        /// A hash of the name. It keys the totals, so that they outlast a change of the rules.
+        pub ledger: u64,
         pub name: PolicyName,
         /// What holds for `/`.
         pub root: Node,
@@ -77,6 +79,7 @@ impl Settings {
 
     pub const NOTHING_ALLOWED: Self = Self {
         key: NO_POLICY,
+        ledger: 0,
         name: [0; _],
         root: Node { secret_by: Fixed::Internal.id(), ..Node::plain(Node::SETTLED) },
         max_processes: 0,

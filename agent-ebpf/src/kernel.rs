@@ -101,7 +101,7 @@ pub fn repeat<S, F: Fn(&mut S) -> bool>(limit: u32, state: &mut S, _step: F) {
 
 /// Declares a kernel object by its address, with a method for each field that is read as it is.
 macro_rules! object {
-    ($name:ident { $($method:ident: $value:ty = $field:ident,)* }) => {
+    ($name:ident { $($method:ident: $value:ty = $field:ident),* $(,)? }) => {
         #[derive(Clone, Copy, PartialEq, Eq)]
         #[repr(transparent)]
         pub struct $name(pub u64);

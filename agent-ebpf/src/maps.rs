@@ -6,7 +6,7 @@ use agent_common::{
     limits,
     network::{Address, Flow, FlowKey, PortKey, PrefixKey, Route},
     record::Violation,
-    sandbox::{CgroupPath, Enrolment, PolicyKey, PolicyName, SandboxState, Settings},
+    sandbox::{CgroupPath, Enrolment, PolicyKey, SandboxState, Settings},
     violation::{Loss, Tally},
 };
 use aya_ebpf::{
@@ -36,7 +36,7 @@ pub static SELECTORS: OnDemand<CgroupPath, Enrolment, { 2 * limits::SELECTORS }>
 pub static ENROLLED: HashMap<u64, Enrolment, { 4 * limits::SELECTORS }> = HashMap::new();
 
 #[btf_map]
-pub static TOTALS: OnDemand<PolicyName, Tally, { limits::POLICY_ENTRIES }> = HashMap::new();
+pub static TOTALS: OnDemand<u64, Tally, { limits::POLICY_ENTRIES }> = HashMap::new();
 #[btf_map]
 pub static SANDBOXES: HashMap<u64, SandboxState, { limits::SANDBOXES }> = HashMap::new();
 /// The sandbox that each live process is charged to.

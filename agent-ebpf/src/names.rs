@@ -8,7 +8,7 @@ use agent_common::{
     limits::{self, PATH_COMPONENTS},
     record::Text,
     rule::{Fixed, Verdict},
-    sandbox::Settings,
+    sandbox::{PolicyKey, Settings},
     violation::Kind,
 };
 
@@ -32,6 +32,8 @@ struct Climb {
     mount_root: Dentry,
     dentry: Dentry,
     progress: Progress,
+    /// The components left behind.
+    depth: u32,
 }
 
 impl Climb {
@@ -42,6 +44,7 @@ impl Climb {
             mount_root: Mount(mount).root(),
             dentry: Dentry(dentry),
             progress: Progress::Climbing,
+            depth: 0,
         }
     }
 
@@ -68,20 +71,19 @@ impl Climb {
 }
 
 /// Everything that a judgement keeps between rounds. It lies on the stack: a preempted program's
-/// per-CPU memory would be overwritten by the next.
+/// per-CPU memory would be overwritten by the next. With its callers it all but fills the 512 bytes
+/// that Linux 6.1 allows.
 struct Walk {
     climb: Climb,
     /// The last components seen, which are those nearest to `/`.
     top: [Dentry; PATH_COMPONENTS],
-    depth: u32,
-    remaining: u32,
     anchored: Node,
     floating: Node,
     reader: Reader,
 }
 
 struct Reader {
-    key: NameKey,
+    policy: PolicyKey,
     dentry: Dentry,
     found: Node,
     failed: u32,
@@ -91,14 +93,23 @@ verified_once! {
     /// Returns 1 if the reader's dentry names a child of `parent`, which is then in `found`.
     fn follow_name(reader: &mut Reader; parent: u32) -> u32 {
         let (name, length) = (reader.dentry.name(), reader.dentry.name_length());
-        (reader.key.parent, reader.key.length) = (parent, length);
+        // Linux 6.1 takes a key only from the stack.
+        let mut key = NameKey { policy: reader.policy, parent, length, chunk: [0; CHUNK_BYTES] };
         let failed = &mut reader.failed;
         let fill = |offset: usize, chunk: &mut [u8; CHUNK_BYTES]| {
             if !kernel::copy(chunk, (length as usize).wrapping_sub(offset), name + offset as u64) {
                 *failed = 1;
             }
         };
-        files::follow(&mut reader.key, fill, lookup).map(|node| reader.found = node).is_some().into()
+        files::follow(&mut key, fill, lookup).map(|node| reader.found = node).is_some().into()
+    }
+}
+
+verified_once! {
+    /// Apart from its caller, so that two keys are never on the stack at once.
+    fn follow_wildcard(reader: &mut Reader; parent: u32) -> u32 {
+        let key = NameKey { policy: reader.policy, parent, length: 0, chunk: [0; CHUNK_BYTES] };
+        lookup(&key).map(|node| reader.found = node).is_some().into()
     }
 }
 
@@ -115,8 +126,7 @@ impl Component for Reader {
 
     #[inline(always)]
     fn wildcard_child(&mut self, parent: u32) -> Option<Node> {
-        (self.key.parent, self.key.length, self.key.chunk) = (parent, 0, [0; CHUNK_BYTES]);
-        lookup(&self.key)
+        (follow_wildcard(self, parent) == 1).then_some(self.found)
     }
 }
 
@@ -124,12 +134,12 @@ verified_once! {
     /// Returns 1 if there is further to go.
     fn walk_up(walk: &mut Walk;) -> u32 {
         if let Some(component) = walk.climb.step() {
-            walk.top[walk.depth as usize % PATH_COMPONENTS] = component;
+            walk.top[walk.climb.depth as usize % PATH_COMPONENTS] = component;
             if walk.floating.id != Node::SETTLED {
                 walk.reader.dentry = component;
-                files::ascend(&mut walk.floating, walk.depth, &mut walk.reader);
+                files::ascend(&mut walk.floating, walk.climb.depth, &mut walk.reader);
             }
-            walk.depth += 1;
+            walk.climb.depth += 1;
         }
         (walk.climb.progress == Progress::Climbing).into()
     }
@@ -138,11 +148,11 @@ verified_once! {
 verified_once! {
     /// Returns 1 if there is further to go.
     fn walk_down(walk: &mut Walk;) -> u32 {
-        if walk.remaining == 0 {
+        if walk.climb.depth == 0 {
             return 0;
         }
-        walk.remaining -= 1;
-        walk.reader.dentry = walk.top[walk.remaining as usize % PATH_COMPONENTS];
+        walk.climb.depth -= 1;
+        walk.reader.dentry = walk.top[walk.climb.depth as usize % PATH_COMPONENTS];
         files::descend(&mut walk.anchored, &mut walk.reader);
         (walk.anchored.id != Node::SETTLED).into()
     }
@@ -161,12 +171,10 @@ verified_once! {
         let walk = &mut Walk {
             climb: Climb::from(mount, dentry),
             top: [Dentry(0); PATH_COMPONENTS],
-            depth: 0,
-            remaining: 0,
             anchored: policy.root,
             floating: Node::plain(floating),
             reader: Reader {
-                key: NameKey { policy: policy.key, parent: 0, length: 0, chunk: [0; CHUNK_BYTES] },
+                policy: policy.key,
                 dentry: Dentry(0),
                 found: Node::plain(Node::SETTLED),
                 failed: 0,
@@ -178,13 +186,13 @@ verified_once! {
             Progress::Adrift => return refuse(Fixed::Nameless),
             Progress::AtTop => {}
         }
-        walk.remaining = walk.depth;
+        let depth = walk.climb.depth;
         kernel::repeat(PATH_COMPONENTS as u32, walk, |walk| walk_down(walk) == 1);
         if walk.reader.failed != 0 {
             return refuse(Fixed::Internal);
         }
 
-        let verdict = files::verdict(access, &walk.anchored, &walk.floating, walk.depth);
+        let verdict = files::verdict(access, &walk.anchored, &walk.floating, depth);
         // Another namespace's `/workspace`, reached through a descriptor, is not the sandbox's.
         if verdict.allows() && access != Access::Read && walk.climb.mount.namespace() != Task::current().mount_namespace() {
             return refuse(Fixed::Nameless);

@@ -99,14 +99,15 @@ impl Sandbox<'_> {
     pub fn state(&self) -> Option<Shared<SandboxState>> {
         Shared::in_map(&SANDBOXES, &self.id).or_else(|| {
             // Losing a race to another CPU is as good as winning it.
-            let _ = SANDBOXES.insert(&self.id, &NEW_STATE, BPF_NOEXIST.into());
+            #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would fill the stack")]
+            let _ = SANDBOXES.insert(self.id, &NEW_STATE, BPF_NOEXIST.into());
             Shared::in_map(&SANDBOXES, &self.id)
         })
     }
 
     #[inline(always)]
     pub fn totals(&self) -> Option<Shared<Tally>> {
-        Shared::in_map(&TOTALS, &self.policy.name)
+        Shared::in_map(&TOTALS, &{ self.policy.ledger })
     }
 
     /// If this is the agent's probe, notes that `hook` did its job. Returns whether it is.

@@ -91,11 +91,8 @@ impl Socket {
     #[inline(always)]
     fn flow_key(&self, peer: &Endpoint) -> FlowKey {
         // SAFETY: `context` is the program's own.
-        FlowKey {
-            socket_cookie: unsafe { helper::bpf_get_socket_cookie(self.context) },
-            peer: *peer,
-            zero: 0,
-        }
+        let socket_cookie = unsafe { helper::bpf_get_socket_cookie(self.context) };
+        FlowKey { socket_cookie, peer: *peer, zero: 0 }
     }
 
     #[inline(never)]

@@ -147,7 +147,7 @@ impl Enforcer {
             && let Some((name, oldest)) = self.past_runs.pop_first()
             && !self.in_force().any(|policy| policy.policy.name == name)
         {
-            self.rules.maps.totals.remove(oldest.settings.name)?;
+            self.rules.maps.totals.remove(oldest.settings.ledger)?;
         }
         Ok(())
     }

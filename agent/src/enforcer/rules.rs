@@ -26,8 +26,8 @@ pub struct Rules {
 impl Rules {
     pub fn install(&mut self, policy: &Compiled) -> Result<(), Error> {
         let (maps, key) = (&mut self.maps, policy.key());
-        if maps.totals.get(policy.settings.name)?.is_none() {
-            maps.totals.insert(policy.settings.name, Tally::ZERO)?;
+        if maps.totals.get(policy.settings.ledger)?.is_none() {
+            maps.totals.insert(policy.settings.ledger, Tally::ZERO)?;
         }
         if maps.policies.get(key)?.is_some() {
             return Ok(());
@@ -71,7 +71,7 @@ impl Rules {
         self.maps.ports.retain(|ports| is_kept(ports.policy))?;
         self.maps
             .totals
-            .retain(|name| in_use.iter().chain(retired).any(|policy| policy.settings.name == *name))
+            .retain(|ledger| in_use.iter().chain(retired).any(|policy| policy.settings.ledger == *ledger))
     }
 
     /// Enrols a path, and the cgroup that is there now, if any.

@@ -54,7 +54,7 @@ impl Enforcer {
             sandboxes: governed.iter().filter(|(cgroup, _)| selector.value.covers(&cgroup.path)).count(),
         });
         let shadows = self.selection.shadows.iter().filter(|shadow| shadow.policy == policy.name);
-        let tally = self.rules.maps.totals.get(compiled.settings.name)?.unwrap_or(Tally::ZERO);
+        let tally = self.rules.maps.totals.get(compiled.settings.ledger)?.unwrap_or(Tally::ZERO);
         let is_possible = |kind: Kind, action| {
             (policy.modes.of(kind.labels().0) == Mode::Audit) == (action == Action::Audited)
         };

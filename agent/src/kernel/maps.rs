@@ -3,7 +3,7 @@
 use agent_common::{
     files::{NameKey, Node},
     network::{Address, PortKey, PrefixKey, Route},
-    sandbox::{CgroupPath, Enrolment, PolicyKey, PolicyName, SandboxState, Settings},
+    sandbox::{CgroupPath, Enrolment, PolicyKey, SandboxState, Settings},
     violation::Tally,
 };
 use aya::maps::{self, Map, MapData, MapError, lpm_trie::Key};
@@ -35,7 +35,7 @@ declare_maps! {
     node_addresses: Hash<Address, u8> = "NODE_ADDRESSES",
     selectors: Hash<CgroupPath, Enrolment> = "SELECTORS",
     enrolled: Hash<u64, Enrolment> = "ENROLLED",
-    totals: Hash<PolicyName, Tally> = "TOTALS",
+    totals: Hash<u64, Tally> = "TOTALS",
     sandboxes: Hash<u64, SandboxState> = "SANDBOXES",
     proofs: Counters = "PROOFS",
     losses: Counters = "LOSSES",

@@ -73,6 +73,7 @@ impl Compiled {
         name.iter_mut().zip(policy.name.bytes()).for_each(|(slot, byte)| *slot = byte);
         let settings = Settings {
             key: NO_POLICY,
+            ledger: shortened(Sha256::new_with_prefix(name)),
             name,
             root: names.root,
             max_processes: policy.max_processes,
@@ -115,9 +116,7 @@ impl Compiled {
         for (key, route) in &self.routes.ports {
             hash.update([key.0.as_bytes(), key.1.as_bytes(), route.as_bytes()].concat());
         }
-        let digest: [u8; 32] = hash.finalize().into();
-        let [first, ..]: [PolicyKey; 4] = zerocopy::transmute!(digest);
-        first.max(NO_POLICY + 1)
+        shortened(hash).max(NO_POLICY + 1)
     }
 
     /// An entry that another one cancels would look enforced and do nothing.
@@ -140,6 +139,12 @@ impl Compiled {
         }
         Ok(())
     }
+}
+
+fn shortened(hash: Sha256) -> u64 {
+    let digest: [u8; 32] = hash.finalize().into();
+    let [first, ..]: [u64; 4] = zerocopy::transmute!(digest);
+    first
 }
 
 fn host_resolvers(policy: &Policy, names: &Names) -> Result<Vec<IpAddr>, Error> {
