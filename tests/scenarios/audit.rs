@@ -1,0 +1,54 @@
+//! Audit mode changes nothing, and records what enforcing would refuse.
+
+use libc::{EACCES, EPERM};
+use paddock_tests::{HOST, PRIVATE, PRIVATE_V6, Peer, Scene, case};
+
+use crate::{files, network};
+
+#[test]
+fn every_act_goes_through_and_is_recorded_once() {
+    let (scene, _peer) = (Scene::clean(), Peer::start());
+    HOST.sh(files::PREPARE);
+    let daemon = scene.daemon("mode: audit\nfiles: { write: [/ws] }\nprocess: { maxProcesses: 3 }\n");
+    let tables = [
+        ("file", files::changes("/outside")),
+        ("network", network::contacts(PRIVATE, "private")),
+        ("network", network::contacts(PRIVATE_V6, "private")),
+        ("ptrace", vec![case("trace-child", "attach other *")]),
+        ("bpf", vec![case("bpf-map", "bpf other *")]),
+        (
+            "mount",
+            vec![
+                case("mount /ws/empty", "mount other /ws/empty"),
+                case("umount /ws/empty", "umount other /ws/empty"),
+            ],
+        ),
+        ("fork", vec![case("hold-children 3", "fork limit past the limit of 3")]),
+    ];
+    let mut violations = 0;
+    for (control, cases) in &tables {
+        for case in cases {
+            assert_eq!(scene.sandbox().act(&case.act), 0, "{}", case.act);
+            violations += 1;
+            case.check_event(daemon.events(violations).last().unwrap(), control, "audited");
+        }
+    }
+    assert_eq!(HOST.sh("cat /outside/a"), "changed");
+    assert_eq!(daemon.metrics().sum("paddock_violations_total action=audited"), violations);
+    assert_eq!(daemon.metrics().sum("paddock_sandboxes mode=audit"), 1);
+}
+
+#[test]
+fn each_section_may_set_its_own_mode() {
+    let (scene, _peer) = (Scene::clean(), Peer::start());
+    let daemon = scene.daemon("network: { mode: audit }\n");
+    let sandbox = scene.sandbox();
+    assert_eq!(sandbox.act(&format!("net connect {PRIVATE}:80")), 0);
+    assert_eq!(sandbox.act("file create /outside/f"), EACCES);
+    assert_eq!(sandbox.act("bpf-map"), EPERM);
+
+    let actions: Vec<_> = daemon.events(3).iter().map(|event| event["action"].clone()).collect();
+    assert_eq!(actions, ["audited", "denied", "denied"]);
+    let controls = &daemon.status()["sandboxes"][0]["controls"];
+    assert_eq!([&controls["network"], &controls["file"]], ["auditing", "enforcing"]);
+}

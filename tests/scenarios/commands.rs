@@ -1,0 +1,113 @@
+//! `doctor`, `status`, `events` and `unload`, and what is said when the machine lacks something.
+
+use libc::EACCES;
+use paddock_tests::{BASE, HOST, Scene, wait_for};
+use serde_json::Value;
+
+const FORBIDDEN: &str = "file create /outside/f";
+
+fn nothing_is_loaded() -> Option<()> {
+    HOST.sh("bpftool prog show; bpftool link show; find /sys/fs/bpf -path '*paddock/*'")
+        .is_empty()
+        .then_some(())
+}
+
+#[test]
+fn doctor_proves_each_control_and_leaves_nothing_behind() {
+    let scene = Scene::clean();
+    let proven =
+        ["network", "file", "ptrace", "bpf", "mount", "fork"].map(|control| format!("proven  {control}\n"));
+    HOST.run("paddock doctor").expect(0, &proven.each_ref().map(String::as_str));
+    wait_for("its programs to go", nothing_is_loaded);
+
+    let daemon = scene.daemon("");
+    HOST.run("paddock doctor").expect(0, &["Paddock can enforce here"]);
+    assert_eq!(scene.sandbox().act(FORBIDDEN), EACCES);
+    daemon.events(1);
+}
+
+#[test]
+fn whatever_is_missing_is_named_with_its_remedy() {
+    let policy = Scene::clean().write_policy(BASE);
+    let hiding = |change: &str| format!("unshare -m sh -c '{change}; exec \"$@\"' sh");
+    let machines = [
+        ("setpriv --reuid 65534 --clear-groups --regid 65534".to_owned(), ["needs root", "sudo"]),
+        (hiding("mount -t tmpfs none /sys/kernel/btf"), ["no BTF", "CONFIG_DEBUG_INFO_BTF=y"]),
+        (hiding("umount /sys/fs/cgroup"), ["cgroup v2 is not mounted", "mount -t cgroup2"]),
+    ];
+    for (launcher, words) in machines {
+        HOST.run(&format!("{launcher} paddock daemon --policy {policy}")).expect(1, &words);
+        HOST.run(&format!("{launcher} paddock doctor")).expect(1, &words);
+        HOST.run(&format!("{launcher} paddock run -- touch /tmp/ran")).expect(125, &words);
+    }
+    HOST.sh("test ! -e /tmp/ran");
+}
+
+#[test]
+fn cgroup_v2_may_be_mounted_anywhere() {
+    let scene = Scene::clean();
+    let start = format!(
+        "umount /sys/fs/cgroup; mount -t cgroup2 none /mnt; exec paddock daemon --policy {}",
+        scene.write_policy(BASE)
+    );
+    let daemon = paddock_tests::Daemon::start(&format!("exec unshare -m sh -ec '{start}'"));
+    assert_eq!(scene.sandbox().act(FORBIDDEN), EACCES);
+    daemon.events(1);
+}
+
+#[test]
+fn status_shows_policies_sandboxes_and_controls() {
+    let scene = Scene::clean();
+    HOST.run("paddock status").expect(1, &["the daemon is not running"]);
+    let daemon = scene.daemon("");
+    HOST.run("paddock status").expect(0, &["is ready", "/sandboxes/* matches nothing now"]);
+
+    assert_eq!(scene.sandbox().act(FORBIDDEN), EACCES);
+    let shown = ["/sandboxes/* matches 1", "/sandboxes/a (id", "enforcing: bpf, ", "violations: 1"];
+    HOST.run("paddock status").expect(0, &shown);
+    let status = daemon.status();
+    assert_eq!([&status["policies"][0]["name"], &status["sandboxes"][0]["name"]], ["base", "/sandboxes/a"]);
+    HOST.run("setpriv --reuid 65534 paddock status").expect(1, &["only root", "sudo"]);
+}
+
+#[test]
+fn events_gives_the_recent_ones_and_then_follows() {
+    let scene = Scene::clean();
+    let daemon = scene.daemon("");
+    scene.sandbox().act("file create /outside/earlier");
+    let mut follower = HOST.spawn("exec paddock events --follow --json --sandbox a");
+    follower.wait_for("/outside/earlier");
+    scene.cgroup("/sandboxes/b").act("file create /outside/other");
+    scene.sandbox().act("file create /outside/later");
+    follower.wait_for("/outside/later\",");
+
+    let followed: Vec<Value> =
+        follower.stdout().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let printed = daemon.events(3);
+    assert_eq!(followed, [printed[0].clone(), printed[2].clone()]);
+    let since = printed[2]["time"].as_str().unwrap();
+    assert_eq!(HOST.sh(&format!("paddock events --since {since}")).lines().count(), 1);
+    assert_eq!(HOST.sh("paddock events --since 1h").lines().count(), 3);
+    daemon.kill();
+    follower.wait().expect(1, &["the daemon went away"]);
+}
+
+#[test]
+fn unload_ends_enforcement_with_the_daemon_alive_or_dead() {
+    let scene = Scene::clean();
+    for is_alive in [true, false] {
+        let mut daemon = scene.daemon("");
+        assert_eq!(scene.sandbox().act(FORBIDDEN), EACCES);
+        if !is_alive {
+            daemon.process.signal(rustix::process::Signal::KILL);
+        }
+        HOST.run("paddock unload").expect(0, &["unloaded"]);
+        assert_eq!(daemon.process.wait().code, is_alive.then_some(0));
+        assert_eq!(nothing_is_loaded(), Some(()));
+        assert_eq!(scene.sandbox().act(FORBIDDEN), 0);
+    }
+    HOST.run("paddock unload").expect(0, &["nothing was loaded"]);
+    wait_for("the maps to go", || {
+        HOST.sh("bpftool map show | grep -E 'name [A-Z]' || true").is_empty().then_some(())
+    });
+}

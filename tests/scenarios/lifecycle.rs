@@ -1,0 +1,109 @@
+//! Enforcement outlasts the daemon, and is never reported unless it is proven.
+
+use libc::EACCES;
+use paddock_tests::{BASE, HOST, Scene, wait_for};
+use rustix::process::Signal;
+
+const FORBIDDEN: &str = "file create /outside/f";
+const WRONG_POLICY: &str = "version: 1\nname: base\nfiles:\n  write: [/outside, relative]\n";
+
+#[test]
+fn a_ready_daemon_is_healthy_and_has_every_control_up() {
+    let daemon = Scene::clean().daemon("");
+    assert_eq!(
+        (daemon.get("/healthz").0, daemon.get("/readyz").0, daemon.get("/nothing").0),
+        (200, 200, 404)
+    );
+    let metrics = daemon.metrics();
+    for control in ["network", "file", "ptrace", "bpf", "mount", "fork"] {
+        assert_eq!(metrics.sum(&format!("paddock_control_up control={control}")), 1);
+        assert_eq!(metrics.sum(&format!("paddock_violations_total policy=base control={control}")), 0);
+    }
+    assert_eq!(metrics.sum("paddock_forks_total") + metrics.sum("paddock_events_lost_total"), 0);
+    assert_eq!(daemon.process.stdout(), "");
+}
+
+#[test]
+fn stopping_leaves_enforcement_on_and_a_restart_keeps_the_counts() {
+    let scene = Scene::clean();
+    let mut first = scene.daemon("");
+    assert_eq!(scene.sandbox().act(FORBIDDEN), EACCES);
+    first.events(1);
+    HOST.run("paddock daemon --policy /etc/paddock --listen 127.0.0.1:0")
+        .expect(1, &["another daemon is running"]);
+    first.process.signal(Signal::TERM);
+    first.process.wait().expect(0, &["enforcement stays on"]);
+
+    assert_eq!(scene.sandbox().act("file create /outside/meanwhile"), EACCES);
+    HOST.run("paddock status").expect(1, &["not running", "still pinned"]);
+    let mut second = scene.daemon("files: { write: [/outside] }\n");
+    second.process.wait_for("/outside/meanwhile");
+    assert_eq!(second.metrics().sum("paddock_violations_total"), 2);
+    assert_eq!(scene.sandbox().act(FORBIDDEN), 0);
+}
+
+#[test]
+fn a_wrong_policy_applies_nothing() {
+    let scene = Scene::clean();
+    scene.write_policy(BASE);
+    std::fs::write("/etc/paddock/wrong.yaml", WRONG_POLICY).unwrap();
+    HOST.run("paddock daemon --policy /etc/paddock")
+        .expect(2, &["/etc/paddock/wrong.yaml:4:21: `relative`: a path starts"]);
+    assert_eq!(HOST.sh("bpftool prog show"), "");
+    assert_eq!(scene.sandbox().act(FORBIDDEN), 0);
+}
+
+#[test]
+fn a_reload_applies_a_good_policy_and_keeps_it_over_a_wrong_one() {
+    let scene = Scene::clean();
+    let (daemon, sandbox) = (scene.daemon(""), scene.sandbox());
+    scene.write_policy(WRONG_POLICY);
+    HOST.run("paddock reload").expect(1, &["policy.yaml:4:21"]);
+    assert_eq!(sandbox.act(FORBIDDEN), EACCES);
+
+    scene.write_policy(&format!("{BASE}files: {{ write: [/outside] }}"));
+    HOST.sh("paddock reload");
+    assert_eq!((sandbox.act(FORBIDDEN), sandbox.act("file create /ws/f")), (0, EACCES));
+
+    scene.write_policy("{ version: 1, name: elsewhere, match: [{ cgroup: /other }] }");
+    daemon.process.signal(Signal::HUP);
+    wait_for("the sandbox to be let go", || (sandbox.act("file create /ws/f") == 0).then_some(()));
+}
+
+#[test]
+fn a_lost_hook_turns_its_control_down_and_a_restart_repairs_it() {
+    let scene = Scene::clean();
+    let daemon = scene.daemon_with(BASE, "--prove-every 1");
+    let sandbox = scene.sandbox();
+    HOST.sh("rm /sys/fs/bpf/paddock/*/path_mkdir");
+
+    let complaint =
+        wait_for("the next proof", || Some(daemon.get("/readyz")).filter(|(code, _)| *code == 503)).1;
+    assert!(complaint.contains("path_mkdir"), "{complaint}");
+    let metrics = daemon.metrics();
+    assert_eq!(
+        ["file", "network"].map(|control| metrics.sum(&format!("paddock_control_up control={control}"))),
+        [0, 1]
+    );
+    assert_eq!(metrics.sum("paddock_violations_total"), 0);
+    HOST.run("paddock status")
+        .expect(1, &["NOT READY", "NOT ENFORCED: no proof of path_mkdir", "unproven: file"]);
+    HOST.run("paddock run -- true").expect(125, &["not enforcing"]);
+
+    daemon.kill();
+    let _repaired = scene.daemon("");
+    assert_eq!(sandbox.act("file mkdir /outside/d"), EACCES);
+    assert_eq!(HOST.sh("ls /sys/fs/bpf/paddock | wc -l"), "1");
+}
+
+#[test]
+fn a_sandbox_cannot_command_the_daemon() {
+    let scene = Scene::clean();
+    let daemon = scene.daemon("files: { write: [/] }\n");
+    for command in ["unload", "reload", "status", "run --write /outside -- true"] {
+        let run = scene.sandbox().run(&format!("paddock {command}"));
+        assert_ne!(run.code, Some(0), "{command}: {run:?}");
+    }
+    assert_eq!(daemon.get("/readyz").0, 200);
+    assert_eq!(scene.sandbox().act("bpf-map"), libc::EPERM);
+}

@@ -1,0 +1,39 @@
+//! Acts on files.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    os::unix::{fs::symlink, net::UnixListener},
+};
+
+use libc::{AT_FDCWD, O_RDONLY, O_TMPFILE, O_TRUNC, O_WRONLY};
+
+use crate::{call, text};
+
+pub fn attempt(words: &[&str]) -> io::Result<()> {
+    match *words {
+        ["read", path] => File::open(path).map(drop),
+        ["write", path] => File::options().write(true).open(path)?.write_all(b"changed"),
+        ["open-to-write", path] => File::options().write(true).open(path).map(drop),
+        ["append", path] => File::options().append(true).open(path)?.write_all(b"more"),
+        ["create", path] => fs::write(path, "new"),
+        ["truncate", path] => call!(SYS_truncate, text(path), 0).map(drop),
+        ["truncate-on-open", path] => call!(SYS_open, text(path), O_RDONLY | O_TRUNC).map(drop),
+        ["tmpfile", folder] => call!(SYS_open, text(folder), O_WRONLY | O_TMPFILE, 0o600).map(drop),
+        ["mkdir", path] => fs::create_dir(path),
+        ["mkfifo", path] => call!(SYS_mknod, text(path), libc::S_IFIFO | 0o600, 0).map(drop),
+        ["mknull", path] => {
+            call!(SYS_mknod, text(path), libc::S_IFCHR | 0o600, libc::makedev(1, 3)).map(drop)
+        }
+        ["bind", path] => UnixListener::bind(path).map(drop),
+        ["symlink", target, path] => symlink(target, path),
+        ["unlink", path] => fs::remove_file(path),
+        ["rmdir", path] => fs::remove_dir(path),
+        ["link", old, new] => fs::hard_link(old, new),
+        ["rename", old, new] => fs::rename(old, new),
+        ["exchange", old, new] => {
+            call!(SYS_renameat2, AT_FDCWD, text(old), AT_FDCWD, text(new), libc::RENAME_EXCHANGE).map(drop)
+        }
+        _ => panic!("unknown act: {words:?}"),
+    }
+}

@@ -1,0 +1,95 @@
+//! Acts on the network, and the echo servers that answer them.
+
+use std::{
+    io::{self, Read, Write},
+    net::{SocketAddr, TcpListener, TcpStream, UdpSocket},
+    os::fd::{AsRawFd, OwnedFd},
+    thread,
+    time::Duration,
+};
+
+use rustix::net::{AddressFamily, Protocol, SendFlags, SocketType};
+
+use crate::{call, number};
+
+/// A dropped packet shows as a timeout, which no scenario expects.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+pub fn attempt(words: &[&str]) -> io::Result<()> {
+    match *words {
+        ["connect", to] => {
+            let mut stream = TcpStream::connect_timeout(&number(to), PATIENCE)?;
+            stream.set_read_timeout(Some(PATIENCE))?;
+            stream.write_all(b"x").and_then(|()| stream.read_exact(&mut [0]))
+        }
+        ["send", to] => {
+            let socket = datagram_socket(to)?;
+            socket.send_to(b"x", to).and_then(|_| socket.recv(&mut [0])).map(drop)
+        }
+        ["send-connected", to] => {
+            let socket = datagram_socket(to)?;
+            socket.connect(to).and_then(|()| socket.send(b"x")).and_then(|_| socket.recv(&mut [0])).map(drop)
+        }
+        ["send-unanswered", to] => {
+            let socket = datagram_socket(to)?;
+            socket.set_broadcast(true)?;
+            socket.send_to(b"x", to).map(drop)
+        }
+        ["choose-source", to] => datagram_socket(to)?.connect(to),
+        ["send-with-options", to] => {
+            let (socket, no_operations) = (datagram_socket(to)?, [1_u8; 4]);
+            call!(
+                SYS_setsockopt,
+                socket.as_raw_fd(),
+                libc::SOL_IP,
+                libc::IP_OPTIONS,
+                no_operations.as_ptr(),
+                4
+            )?;
+            socket.send_to(b"x", to).map(drop)
+        }
+        ["raw", protocol, address] => {
+            // An echo request, whose checksum the kernel fills in for IPv6.
+            let payload = [if protocol == "58" { 128 } else { 8 }, 0, 0xf7, 0xff, 0, 0, 0, 0];
+            let to = number(&format!("{address}:0"));
+            let socket = socket(to, SocketType::RAW, Some(Protocol::from_raw(number(protocol))))?;
+            Ok(rustix::net::sendto(socket, &payload, SendFlags::empty(), &to).map(drop)?)
+        }
+        _ => panic!("unknown act: {words:?}"),
+    }
+}
+
+fn socket(to: SocketAddr, kind: SocketType, protocol: Option<Protocol>) -> io::Result<OwnedFd> {
+    Ok(rustix::net::socket(
+        if to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 },
+        kind,
+        protocol,
+    )?)
+}
+
+fn datagram_socket(to: &str) -> io::Result<UdpSocket> {
+    let socket = UdpSocket::from(socket(number(to), SocketType::DGRAM, None)?);
+    socket.set_read_timeout(Some(PATIENCE))?;
+    Ok(socket)
+}
+
+/// Echoes a byte over TCP and UDP, until standard input closes.
+pub fn serve(ports: &str, addresses: &[&str]) -> io::Result<()> {
+    for at in
+        addresses.iter().flat_map(|address| ports.split(',').map(move |port| format!("{address}:{port}")))
+    {
+        let (listener, socket) = (TcpListener::bind(&at)?, UdpSocket::bind(&at)?);
+        thread::spawn(move || {
+            for mut stream in listener.incoming().flatten() {
+                let _ = stream.read_exact(&mut [0]).and_then(|()| stream.write_all(b"x"));
+            }
+        });
+        thread::spawn(move || {
+            while let Ok((_, sender)) = socket.recv_from(&mut [0]) {
+                let _ = socket.send_to(b"x", sender);
+            }
+        });
+    }
+    println!("serving");
+    io::stdin().read_to_end(&mut Vec::new()).map(drop)
+}

@@ -1,0 +1,118 @@
+//! Acts on processes, BPF and mounts.
+
+use std::{
+    io::{self, Read},
+    sync::{Arc, Barrier},
+    thread,
+};
+
+use libc::{MS_BIND, MS_PRIVATE, MS_REC, MS_REMOUNT};
+use rustix::{
+    fs::CWD,
+    mount::{self, FsOpenFlags, FsPickFlags, MoveMountFlags, OpenTreeFlags},
+};
+
+use crate::{call, number, text};
+
+pub fn attempt(words: &[&str]) -> io::Result<()> {
+    match *words {
+        ["trace", pid] => call!(SYS_ptrace, libc::PTRACE_SEIZE, number::<u32>(pid), 0, 0).map(drop),
+        ["trace-child"] => {
+            let child = fork(|| drop(call!(SYS_alarm, 60).and_then(|_| call!(SYS_pause, 0))))?;
+            let outcome = call!(SYS_ptrace, libc::PTRACE_SEIZE, child, 0, 0);
+            call!(SYS_kill, child, libc::SIGKILL).and(outcome).map(drop)
+        }
+        ["trace-me"] => call!(SYS_ptrace, libc::PTRACE_TRACEME, 0, 0, 0).map(drop),
+        ["bpf-map"] => {
+            // An array of one word: its type, key size, value size and length.
+            let attributes: [u32; 4] = [2, 4, 4, 1];
+            call!(SYS_bpf, 0, attributes.as_ptr(), size_of_val(&attributes)).map(drop)
+        }
+        ["bpf-list"] => {
+            let mut attributes = [0_u32; 3];
+            let next_program = call!(SYS_bpf, 11, attributes.as_mut_ptr(), size_of_val(&attributes));
+            next_program
+                .map(drop)
+                .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+        }
+
+        ["mount", at] => call!(SYS_mount, text("none"), text(at), text("tmpfs"), 0, 0).map(drop),
+        ["bind-mount", from, at] => call!(SYS_mount, text(from), text(at), 0, MS_BIND, 0).map(drop),
+        ["remount", at] => call!(SYS_mount, 0, text(at), 0, MS_REMOUNT | libc::MS_RDONLY, 0).map(drop),
+        ["make-private", at] => call!(SYS_mount, 0, text(at), 0, MS_PRIVATE | MS_REC, 0).map(drop),
+        ["umount", at] => call!(SYS_umount2, text(at), 0).map(drop),
+        ["pivot-root", at] => {
+            call!(SYS_unshare, libc::CLONE_NEWNS)?;
+            call!(SYS_pivot_root, text(at), text(at)).map(drop)
+        }
+        ["new-file-system"] => Ok(mount::fsconfig_create(mount::fsopen("tmpfs", FsOpenFlags::empty())?)?),
+        ["reconfigure", at] => {
+            Ok(mount::fsconfig_reconfigure(mount::fspick(CWD, at, FsPickFlags::empty())?)?)
+        }
+        ["move-mount", from, at] => {
+            let copy = mount::open_tree(CWD, from, OpenTreeFlags::OPEN_TREE_CLONE)?;
+            Ok(mount::move_mount(copy, "", CWD, at, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+        }
+
+        ["fork"] => call!(SYS_wait4, fork(|| ())?, 0, 0, 0).map(drop),
+        ["fork-until-refused", limit] => {
+            let (made, outcome) = count_successes(number(limit), || attempt(&["fork"]));
+            println!("{made}");
+            outcome
+        }
+        ["hold-children", count] => {
+            let (reader, writer) = io::pipe()?;
+            let wait = || {
+                drop(
+                    call!(SYS_close, std::os::fd::AsRawFd::as_raw_fd(&writer))
+                        .and_then(|_| (&reader).read(&mut [0])),
+                )
+            };
+            let (made, outcome) = count_successes(number(count), || fork(wait).map(drop));
+            drop(writer);
+            while call!(SYS_wait4, -1_i64, 0, 0, 0).is_ok() {}
+            println!("{made}");
+            outcome
+        }
+        ["threads", count] => {
+            let all_alive = Arc::new(Barrier::new(number::<usize>(count) + 1));
+            for _ in 0..number(count) {
+                let all_alive = Arc::clone(&all_alive);
+                thread::Builder::new().stack_size(1 << 16).spawn(move || all_alive.wait())?;
+            }
+            all_alive.wait();
+            Ok(())
+        }
+        ["bomb", depth] => {
+            bomb(number(depth));
+            Ok(())
+        }
+        _ => panic!("unknown act: {words:?}"),
+    }
+}
+
+/// Only for a process with one thread.
+fn fork(child: impl FnOnce()) -> io::Result<i64> {
+    let pid = call!(SYS_fork, 0)?;
+    if pid == 0 {
+        child();
+        call!(SYS_exit_group, 0)?;
+    }
+    Ok(pid)
+}
+
+fn count_successes(limit: u32, mut act: impl FnMut() -> io::Result<()>) -> (u32, io::Result<()>) {
+    let mut made = 0;
+    let outcome = (0..limit).try_for_each(|_| act().map(|()| made += 1));
+    (made, outcome)
+}
+
+/// Each process forks two more, `depth` generations deep. Each prints a dot, and lives until
+/// standard input closes.
+fn bomb(depth: u32) {
+    for _ in (0..2).filter(|_| depth > 0) {
+        let _ = fork(|| bomb(depth - 1));
+    }
+    let _ = call!(SYS_write, 1, text("."), 1);
+    let _ = io::stdin().read(&mut [0]);
+}

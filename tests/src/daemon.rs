@@ -1,0 +1,91 @@
+//! The real daemon, seen as its users see it: through its output, its routes and its commands.
+
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+};
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::{Background, HOST, wait_for};
+
+pub struct Daemon {
+    pub process: Background,
+}
+
+impl Daemon {
+    pub fn start(script: &str) -> Self {
+        let mut process = HOST.spawn(script);
+        process.wait_for("ready: every control is proven");
+        Self { process }
+    }
+
+    pub fn kill(mut self) {
+        self.process.signal(Signal::KILL);
+        self.process.wait();
+    }
+
+    /// The status code and the body.
+    pub fn get(&self, route: &str) -> (u16, String) {
+        let mut server = TcpStream::connect("127.0.0.1:9744").expect("the daemon listens");
+        let mut response = String::new();
+        server.write_all(format!("GET {route} HTTP/1.0\r\n\r\n").as_bytes()).expect("a request");
+        server.read_to_string(&mut response).expect("a response");
+        let (head, body) = response.split_once("\r\n\r\n").expect("a body");
+        (head.split(' ').nth(1).and_then(|code| code.parse().ok()).expect("a status code"), body.to_owned())
+    }
+
+    pub fn metrics(&self) -> Metrics {
+        let (code, text) = self.get("/metrics");
+        assert_eq!(code, 200, "{text}");
+        Metrics(text)
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&HOST.run("paddock status --json").stdout).expect("the status is JSON")
+    }
+
+    /// Every whole line on its standard output so far.
+    pub fn printed(&self) -> Vec<Value> {
+        let output = self.process.stdout();
+        let lines = output.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        lines.map(|line| serde_json::from_str(line).unwrap_or_else(|_| panic!("not JSON: {line}"))).collect()
+    }
+
+    /// Asserts that the counters say `violations`, and gives the events once they add up to that too.
+    #[track_caller]
+    pub fn events(&self, violations: u64) -> Vec<Value> {
+        assert_eq!(self.metrics().sum("paddock_violations_total"), violations, "{}", self.process.stdout());
+        let total = |events: &[Value]| events.iter().filter_map(|event| event["count"].as_u64()).sum::<u64>();
+        let events =
+            wait_for("the events", || Some(self.printed()).filter(|events| total(events) >= violations));
+        assert_eq!(total(&events), violations, "{events:#?}");
+        events
+    }
+}
+
+pub struct Metrics(pub String);
+
+impl Metrics {
+    /// Takes a name and any `label=value` pairs, with spaces between.
+    pub fn series(&self, query: &str) -> Vec<&str> {
+        let mut words = query.split(' ');
+        let name = format!("{}{{", words.next().unwrap_or_default());
+        let labels: Vec<_> = words.map(|pair| pair.replacen('=', "=\"", 1) + "\"").collect();
+        let matches =
+            |line: &&str| line.starts_with(&name) && labels.iter().all(|label| line.contains(label));
+        self.0.lines().filter(matches).collect()
+    }
+
+    /// A series that is missing does not pass for zero.
+    #[track_caller]
+    pub fn sum(&self, query: &str) -> u64 {
+        let series = self.series(query);
+        assert!(!series.is_empty(), "no series for {query} in\n{}", self.0);
+        series
+            .iter()
+            .map(|line| line.rsplit(' ').next().and_then(|value| value.parse::<u64>().ok()).expect("a count"))
+            .sum()
+    }
+}

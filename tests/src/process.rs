@@ -1,0 +1,164 @@
+//! Runs commands, inside a cgroup or outside all.
+
+use std::{
+    fs,
+    io::Write,
+    process::{Child, Command, Stdio},
+    sync::atomic::{AtomicU32, Ordering},
+    thread,
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+/// Generous, because emulated guests share a few cores.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Polls until `condition` gives something.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut condition: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(value) = condition() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        thread::sleep(Duration::from_millis(50));
+    }
+}
+
+#[derive(Debug)]
+pub struct Run {
+    /// `None` if a signal ended it.
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Run {
+    /// Asserts that it exited with `code`, and that its output holds each of `parts`.
+    #[track_caller]
+    pub fn expect(&self, code: i32, parts: &[&str]) {
+        assert_eq!(self.code, Some(code), "{self:#?}");
+        for part in parts {
+            assert!(self.stdout.contains(part) || self.stderr.contains(part), "{part:?} is not in {self:#?}");
+        }
+    }
+}
+
+/// Where commands run.
+#[derive(Clone, Copy)]
+pub struct Place<'a> {
+    pub(crate) cgroup: Option<&'a str>,
+}
+
+impl Place<'_> {
+    fn command(self, script: &str) -> Command {
+        let enter = self.cgroup.map(|path| format!("echo 0 >'/sys/fs/cgroup{path}/cgroup.procs' || exit\n"));
+        let mut command = Command::new("sh");
+        command.arg("-c").arg(enter.unwrap_or_default() + script);
+        command
+    }
+
+    pub fn run(self, script: &str) -> Run {
+        let output = self.command(script).stdin(Stdio::null()).output().expect("a shell starts");
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim_end().to_owned();
+        Run { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    }
+
+    /// Every command of the script must succeed. Gives its output.
+    #[track_caller]
+    pub fn sh(self, script: &str) -> String {
+        let run = self.run(&format!("set -e\n{script}"));
+        assert_eq!(run.code, Some(0), "{script}\n{run:#?}");
+        run.stdout
+    }
+
+    /// Has the `act` program make one attempt, with no fork. Gives its errno, or 0.
+    #[track_caller]
+    pub fn act(self, act: &str) -> i32 {
+        let output = self.sh(&format!("exec act {act}"));
+        output
+            .lines()
+            .last()
+            .and_then(|errno| errno.parse().ok())
+            .unwrap_or_else(|| panic!("act {act}: {output}"))
+    }
+
+    pub fn spawn(self, script: &str) -> Background {
+        static STARTED: AtomicU32 = AtomicU32::new(0);
+        let log =
+            format!("/run/background-{}-{}", std::process::id(), STARTED.fetch_add(1, Ordering::Relaxed));
+        let file = |stream| fs::File::create(format!("{log}.{stream}")).expect("a log file");
+        let mut command = self.command(script);
+        let child = command.stdin(Stdio::piped()).stdout(file("out")).stderr(file("err")).spawn();
+        Background { child: child.expect("a shell starts"), log }
+    }
+}
+
+/// A process that is killed when this is dropped.
+pub struct Background {
+    child: Child,
+    log: String,
+}
+
+impl Background {
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    fn read(&self, stream: &str) -> String {
+        String::from_utf8_lossy(&fs::read(format!("{}.{stream}", self.log)).expect("a log file")).into_owned()
+    }
+
+    pub fn stdout(&self) -> String {
+        self.read("out")
+    }
+
+    pub fn stderr(&self) -> String {
+        self.read("err")
+    }
+
+    /// Waits until either stream holds `text`.
+    #[track_caller]
+    pub fn wait_for(&mut self, text: &str) {
+        wait_for(text, || {
+            let has_ended = !matches!(self.child.try_wait(), Ok(None));
+            let output = self.stdout() + &self.stderr();
+            assert!(output.contains(text) || !has_ended, "it ended without saying {text:?}:\n{output}");
+            output.contains(text).then_some(())
+        });
+    }
+
+    /// Lets a script go past its next `read`.
+    pub fn proceed(&mut self) {
+        self.child.stdin.as_mut().and_then(|stdin| stdin.write_all(b"\n").ok()).expect("it reads its input");
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).expect("the process exists");
+    }
+
+    /// Waits for its end, leaving its input open for any child that it left behind.
+    pub fn wait(&mut self) -> Run {
+        let status = wait_for("a process to end", || self.child.try_wait().expect("it is our child"));
+        Run { code: status.code(), stdout: self.stdout(), stderr: self.stderr() }
+    }
+
+    /// Closes its input, and waits for its end.
+    pub fn finish(&mut self) -> Run {
+        self.child.stdin = None;
+        self.wait()
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            let (stdout, stderr) = (self.stdout(), self.stderr());
+            eprintln!("--- process {}\n{stdout:.3000}{stderr:.3000}", self.pid());
+        }
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

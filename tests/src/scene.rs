@@ -1,0 +1,59 @@
+//! A guest in a known state: nothing of Paddock's loaded, and empty `/ws` and `/outside`.
+
+use std::fs;
+
+use crate::{Daemon, Place};
+
+pub const HOST: Place<'static> = Place { cgroup: None };
+
+/// Most scenarios add lines to this.
+pub const BASE: &str = "version: 1\nname: base\nmatch: [{ cgroup: /sandboxes/* }]\n";
+
+pub struct Scene(());
+
+impl Scene {
+    pub fn clean() -> Self {
+        let boot = fs::read_to_string("/proc/cmdline").unwrap_or_default();
+        assert!(boot.contains("paddock.guest=1"), "this changes the machine; run it with `cargo xtask`");
+        // Only scenarios make cgroups in a guest, so whatever is in one was started by an earlier scenario.
+        HOST.sh("paddock unload
+            for group in /sys/fs/cgroup/*/; do
+                [ -d \"$group\" ] || continue
+                echo 1 >\"$group/cgroup.kill\"
+                while grep -q 'populated 1' \"$group/cgroup.events\"; do sleep 0.1; done
+                find \"$group\" -depth -type d -delete
+            done
+            awk '$2 ~ \"^/(ws|outside)\" { print $2 }' /proc/mounts | sort -r | xargs -r umount -l
+            rm -rf /ws /outside /home/* /root/.ssh /etc/paddock /var/lib/paddock
+            mkdir /ws /outside /etc/paddock
+            : >/etc/resolv.conf");
+        Self(())
+    }
+
+    /// Makes a cgroup, which is a sandbox if a policy matches it.
+    pub fn cgroup<'a>(&self, path: &'a str) -> Place<'a> {
+        fs::create_dir_all(format!("/sys/fs/cgroup{path}")).expect("a cgroup");
+        Place { cgroup: Some(path) }
+    }
+
+    /// A cgroup that `BASE` matches.
+    pub fn sandbox(&self) -> Place<'static> {
+        self.cgroup("/sandboxes/a")
+    }
+
+    /// Gives the file's path.
+    pub fn write_policy(&self, text: &str) -> &'static str {
+        const FILE: &str = "/etc/paddock/policy.yaml";
+        fs::write(FILE, text).expect("a policy file");
+        FILE
+    }
+
+    /// Starts a daemon on `BASE` and `more`, and waits until it is ready.
+    pub fn daemon(&self, more: &str) -> Daemon {
+        self.daemon_with(&format!("{BASE}{more}"), "")
+    }
+
+    pub fn daemon_with(&self, policy: &str, flags: &str) -> Daemon {
+        Daemon::start(&format!("exec paddock daemon --policy {} {flags}", self.write_policy(policy)))
+    }
+}
