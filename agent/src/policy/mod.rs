@@ -12,6 +12,8 @@ mod routes;
 mod schema;
 mod selector;
 mod source;
+#[cfg(test)]
+mod tests;
 
 use std::{fmt, net::IpAddr, path::PathBuf};
 

@@ -47,7 +47,10 @@ pub fn parse(text: &str, source: &str) -> Result<Vec<Policy>, Error> {
     let documents: Vec<Document> = serde_saphyr::from_multiple(text).map_err(|error| {
         let error = error.without_snippet();
         let position = error.location().map(|at| Position { line: at.line(), column: at.column() });
-        Error::new(source, position, UserMessageFormatter.format_message(error))
+        // Quoting the line shows what an editor hides, such as a tab or a no-break space.
+        let line = position.and_then(|at| text.lines().nth(at.line.checked_sub(1)? as usize));
+        let quote = line.map(|line| format!(", in {:?}", format!("{line:.80}"))).unwrap_or_default();
+        Error::new(source, position, format_args!("{}{quote}", UserMessageFormatter.format_message(error)))
     })?;
     if documents.is_empty() {
         return Err(Error::new(

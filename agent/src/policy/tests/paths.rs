@@ -1,0 +1,116 @@
+//! The compiled automata give the verdicts that the policy's words promise.
+
+use agent_common::{files::Access, violation::Kind};
+use proptest::{collection::vec, prelude::*, sample::select};
+
+use super::{compile, seeded};
+use crate::policy::{Compiled, Located, PathList, PathRule, Policy, compiled::Rules, names::Names};
+
+fn refusal(policy: &Compiled, path: &str, access: Access) -> Option<Kind> {
+    policy.file_verdict(path.as_ref(), access).kind()
+}
+
+#[test]
+fn by_default_only_harmless_devices_are_writable_and_credentials_are_secret() {
+    let policy = compile("");
+    for (path, access, expected) in [
+        ("/tmp/a", Access::Write, Some(Kind::OutsideRoots)),
+        ("/dev/shm/a", Access::Write, Some(Kind::OutsideRoots)),
+        ("/dev/null", Access::Write, None),
+        ("/dev/pts/3", Access::Write, None),
+        ("/etc/passwd", Access::Read, None),
+        ("/root/.aws/credentials", Access::Read, Some(Kind::Secret)),
+        ("/home/anyone/.ssh", Access::Read, Some(Kind::Secret)),
+        ("/home/anyone/.sshd", Access::Read, None),
+    ] {
+        assert_eq!(refusal(&policy, path, access), expected, "{path}");
+    }
+}
+
+#[test]
+fn the_deepest_of_write_and_read_only_decides() {
+    let policy = compile("files: { write: [/ws, /ws/deploy/out], readOnly: [/ws/deploy] }");
+    let verdicts = ["/ws/a", "/ws/deploy/a", "/ws/deploy/out/a", "/wsx"]
+        .map(|path| refusal(&policy, path, Access::Write));
+    assert_eq!(verdicts, [None, Some(Kind::ReadOnly), None, Some(Kind::OutsideRoots)]);
+}
+
+#[test]
+fn allow_read_lifts_a_default_secret_for_reading_only() {
+    let policy = compile("files: { write: [/root], allowRead: [/root/.ssh/known_hosts] }");
+    assert_eq!(refusal(&policy, "/root/.ssh/known_hosts", Access::Read), None);
+    assert_eq!(refusal(&policy, "/root/.ssh/known_hosts", Access::Write), Some(Kind::ReadOnly));
+    assert_eq!(refusal(&policy, "/root/.ssh/id", Access::Read), Some(Kind::Secret));
+}
+
+/// What the manual says, with no automaton.
+fn by_the_book(rules: &[PathRule], path: &[String], access: Access) -> Option<Kind> {
+    let fits = |pattern: &[String], names: &[String]| {
+        pattern.len() <= names.len()
+            && pattern.iter().zip(names).all(|(wanted, name)| wanted == "*" || wanted == name)
+    };
+    let starts = |rule: &PathRule| 0..if rule.pattern.is_floating() { path.len() } else { 1 };
+    let covers = |rule: &&PathRule| starts(rule).any(|start| fits(rule.pattern.components(), &path[start..]));
+    let leads_to = |rule: &PathRule| {
+        let pattern = rule.pattern.components();
+        starts(rule)
+            .map(|start| &path[start..])
+            .any(|end| end.len() < pattern.len() && fits(&pattern[..end.len()], end))
+    };
+    let covering = |list| rules.iter().filter(move |rule| rule.list == list).filter(covers);
+    let depth = |rule: &PathRule| {
+        if rule.pattern.is_floating() { usize::MAX } else { rule.pattern.components().len() }
+    };
+
+    if covering(PathList::Secret).next().is_some() {
+        return Some(Kind::Secret);
+    }
+    if access == Access::Read {
+        return None;
+    }
+    let Some(root_depth) = covering(PathList::Write).map(depth).max() else {
+        return Some(Kind::OutsideRoots);
+    };
+    let is_pinned =
+        access == Access::Replace && rules.iter().any(|rule| rule.list != PathList::Write && leads_to(rule));
+    (is_pinned || covering(PathList::ReadOnly).any(|rule| depth(rule) >= root_depth))
+        .then_some(Kind::ReadOnly)
+}
+
+/// Few, so that they collide. The long ones differ only past their first chunk.
+fn names() -> Vec<String> {
+    vec!["a".into(), "b".into(), "c".into(), "x".repeat(32), "x".repeat(33), "x".repeat(32) + "y"]
+}
+
+fn rule() -> impl Strategy<Value = PathRule> {
+    let anchored =
+        (select(&[PathList::Write, PathList::Write, PathList::ReadOnly, PathList::Secret][..]), Just("/"), {
+            vec(select([names(), vec!["*".into(); 3]].concat()), 1..4)
+        });
+    let floating = (
+        select(&[PathList::ReadOnly, PathList::Secret][..]),
+        Just("**/"),
+        vec(select(names()[..4].to_vec()), 1..4),
+    );
+    prop_oneof![3 => anchored, 1 => floating].prop_map(|(list, start, names)| PathRule {
+        list,
+        pattern: format!("{start}{}", names.join("/")).parse().unwrap(),
+    })
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn the_automata_agree_with_the_manual(rules in vec(rule(), 1..10), paths in vec(vec(select(names()), 1..7), 60)) {
+        let located = rules.iter().map(|rule| Located { value: rule.clone(), position: None }).collect();
+        let policy = Policy { paths: located, ..Policy::named("test", "test") };
+        let compiled = Names::compile(&policy, &mut Rules::default()).unwrap();
+        for path in &paths {
+            for access in [Access::Read, Access::Write, Access::Replace] {
+                let verdict = compiled.verdict(format!("/{}", path.join("/")).as_ref(), access);
+                prop_assert_eq!(verdict.kind(), by_the_book(&rules, path, access), "{:?} {:?}", path, access);
+            }
+        }
+    }
+}

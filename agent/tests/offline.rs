@@ -1,0 +1,77 @@
+//! The commands that need no root and no kernel, through the real binary.
+
+#![cfg(test)]
+
+use std::{fs, process::Command};
+
+const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples");
+
+/// The exit code, and both streams together.
+fn paddock(arguments: &str) -> (i32, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_paddock"));
+    let output = command.current_dir(EXAMPLES).args(arguments.split(' ')).output().unwrap();
+    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[test]
+fn every_example_is_valid() {
+    let (code, output) = paddock("check .");
+    assert_eq!(
+        (code, output.matches("is valid").count()),
+        (0, fs::read_dir(EXAMPLES).unwrap().count()),
+        "{output}"
+    );
+}
+
+#[test]
+fn the_manuals_policies_are_valid() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for page in [include_str!("../../README.md"), include_str!("../../docs/policy.md")] {
+        fs::write(&file, page.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap()).unwrap();
+        let (code, output) = paddock(&format!("check {}", file.path().display()));
+        assert_eq!(code, 0, "{output}");
+    }
+}
+
+#[test]
+fn check_reports_each_file_and_exits_2_if_one_is_wrong() {
+    let wrong = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&wrong, "version: 1\nname: a\nnetwork:\n  default: open\n").unwrap();
+    let (code, output) = paddock(&format!("check {} offline.yaml missing.yaml", wrong.path().display()));
+    assert_eq!(code, 2);
+    for part in
+        [&format!("{}:4:12: ", wrong.path().display()), "offline is valid", "missing.yaml: cannot read it"]
+    {
+        assert!(output.contains(part), "{part:?} is not in {output}");
+    }
+}
+
+#[test]
+fn explain_gives_the_verdict_its_rule_and_the_remedy() {
+    for (question, code, answer) in [
+        (
+            "write /workspace/src/a.rs",
+            0,
+            "allowed: write /workspace/src/a.rs\n  rule: files.write: /workspace\n",
+        ),
+        (
+            "connect 10.20.0.5:5432",
+            0,
+            "rule: network.allow: { cidr: 10.20.0.5/32, ports: [5432], protocol: tcp }",
+        ),
+        ("connect 10.20.0.5:5432 --protocol udp", 1, "rule: built-in: 10.0.0.0/8 (private)"),
+        ("connect 169.254.169.254:80", 1, "reason: metadata"),
+        ("write /workspace/../opt/a", 1, "denied: write /opt/a\n"),
+        ("write /opt/a", 1, "to allow it, add files: { write: [\"/opt/a\"] }"),
+        ("write /opt/a*b/c", 1, "to allow it, add files: { write: [\"/opt\"] }"),
+        ("write /workspace/deploy/a", 1, "to allow it, remove /workspace/deploy from files.readOnly"),
+        ("read /workspace/a/.env", 1, "rule: files.secret: **/.env"),
+        ("read /home/u/.ssh/id", 1, "to allow it, add files: { allowRead: [\"/home/u/.ssh/id\"] }"),
+        ("connect example.org:443", 2, "invalid"),
+    ] {
+        let (actual, output) = paddock(&format!("explain --policy coding-agent.yaml {question}"));
+        assert!(actual == code && output.contains(answer), "{question}: exit {actual}, {output}");
+    }
+    assert_eq!(paddock("explain --policy missing.yaml read /a").0, 2);
+    assert!(paddock("explain --policy audit-first.yaml write /opt/a").1.contains("recorded and not stopped"));
+}
