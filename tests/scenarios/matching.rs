@@ -29,7 +29,7 @@ fn sandboxes_born_later_are_confined_with_the_daemon_dead() {
         for path in ["/sandboxes/a", "/sandboxes/b", "/jobs/one"] {
             assert_eq!(scene.cgroup(path).act(FORBIDDEN), EACCES, "{path}, round {round}");
         }
-        HOST.sh("cd /sys/fs/cgroup; rmdir sandboxes/* sandboxes jobs/one jobs");
+        HOST.sh("cd /sys/fs/cgroup; rmdir sandboxes/a sandboxes/b sandboxes jobs/one jobs");
     }
     assert_eq!(scene.cgroup("/sandboxes").act(FORBIDDEN), 0);
 
