@@ -7,6 +7,7 @@ files:
   write: [/workspace, /tmp, /home/*/.cache]
   readOnly: [/workspace/deploy]
   secret: ["**/.env"]
+  use: [node, python, protect-workspace]
 network:
   default: public
   allow:

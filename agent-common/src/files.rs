@@ -34,9 +34,11 @@ plain! {
         pub secret_by: RuleId,
         /// The name leads to something protected, so it may not be renamed or replaced.
         pub pinned_by: RuleId,
+        /// A Unix listener there may be reached.
+        pub socket_by: RuleId,
         /// How many components led here.
-        pub depth: u16,
-        pub has_wildcard: u16,
+        pub depth: u8,
+        pub flags: u8,
     }
 }
 
@@ -45,6 +47,12 @@ impl Node {
     pub const SETTLED: u32 = 0;
     pub const ANCHORED_ROOT: u32 = 1;
     pub const FLOATING_ROOT: u32 = 2;
+    /// Its edges are the abstract names of Unix sockets.
+    pub const ABSTRACT_ROOT: u32 = 3;
+
+    pub const HAS_WILDCARD: u8 = 1;
+    /// A folder that may be made, though not written, because a cache lies below it.
+    pub const LEADS_TO_CACHE: u8 = 2;
 
     pub const fn plain(id: u32) -> Self {
         let none = NO_RULE;
@@ -55,7 +63,8 @@ impl Node {
             secret_by: none,
             pinned_by: none,
             depth: 0,
-            has_wildcard: 0,
+            socket_by: none,
+            flags: 0,
         }
     }
 }
@@ -67,6 +76,9 @@ pub enum Access {
     Write,
     /// Rename a folder, or put one or a symlink in its place: acts that change the names below it.
     Replace,
+    MakeFolder,
+    /// Reach a Unix listener outside the sandbox.
+    Connect,
 }
 
 impl Access {
@@ -75,6 +87,8 @@ impl Access {
         match index {
             0 => Self::Read,
             1 => Self::Write,
+            3 => Self::MakeFolder,
+            4 => Self::Connect,
             _ => Self::Replace,
         }
     }
@@ -110,7 +124,7 @@ pub fn follow(
 #[inline(always)]
 pub fn descend(at: &mut Node, component: &mut impl Component) {
     let mut child = component.exact_child(at.id);
-    if child.is_none() && at.has_wildcard != 0 {
+    if child.is_none() && at.flags & Node::HAS_WILDCARD != 0 {
         child = component.wildcard_child(at.id);
     }
     match child {
@@ -147,6 +161,10 @@ const fn first_of(rule: RuleId, other: RuleId) -> RuleId {
 /// Decides on a path of `depth` components, from where the two automata ended.
 #[inline(always)]
 pub fn verdict(access: Access, anchored: &Node, floating: &Node, depth: u32) -> Verdict {
+    if access == Access::Connect {
+        let unlisted = Verdict::refuse(Kind::UnixSocket, Fixed::UnixSocket.id());
+        return if anchored.socket_by == NO_RULE { unlisted } else { Verdict::allow(anchored.socket_by) };
+    }
     let secret_by = first_of(anchored.secret_by, floating.secret_by);
     if secret_by != NO_RULE {
         return Verdict::refuse(Kind::Secret, secret_by);
@@ -154,12 +172,16 @@ pub fn verdict(access: Access, anchored: &Node, floating: &Node, depth: u32) -> 
     if access == Access::Read {
         return Verdict::allow(Fixed::Readable.id());
     }
+    let is_at_node = u32::from(anchored.depth) == depth;
     if anchored.writable_by == NO_RULE {
+        if access == Access::MakeFolder && is_at_node && anchored.flags & Node::LEADS_TO_CACHE != 0 {
+            return Verdict::allow(Fixed::Readable.id());
+        }
         return Verdict::refuse(Kind::OutsideRoots, Fixed::OutsideRoots.id());
     }
     let mut read_only_by = first_of(anchored.read_only_by, floating.read_only_by);
     if access == Access::Replace {
-        if u32::from(anchored.depth) == depth {
+        if is_at_node {
             read_only_by = first_of(read_only_by, anchored.pinned_by);
         }
         read_only_by = first_of(read_only_by, floating.pinned_by);

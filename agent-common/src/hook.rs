@@ -6,6 +6,7 @@ use crate::{table, violation::Control};
 pub enum Attach {
     Lsm(&'static str),
     Tracepoint(&'static str),
+    Fentry(&'static str),
     Kprobe(&'static str),
     Egress,
     Ingress,
@@ -20,18 +21,30 @@ pub struct HookFacts {
     pub control: Option<Control>,
     /// What events call the act.
     pub operation: &'static str,
+    /// Kernels without this hook have no such route either.
+    pub is_optional: bool,
 }
 
 const fn lsm(hook: &'static str, control: Control, operation: &'static str) -> HookFacts {
-    HookFacts { program: hook, attach: Attach::Lsm(hook), control: Some(control), operation }
+    HookFacts {
+        program: hook,
+        attach: Attach::Lsm(hook),
+        control: Some(control),
+        operation,
+        is_optional: false,
+    }
+}
+
+const fn newer_lsm(hook: &'static str, operation: &'static str) -> HookFacts {
+    HookFacts { is_optional: true, ..lsm(hook, Control::File, operation) }
 }
 
 const fn network(program: &'static str, attach: Attach, operation: &'static str) -> HookFacts {
-    HookFacts { program, attach, control: Some(Control::Network), operation }
+    HookFacts { program, attach, control: Some(Control::Network), operation, is_optional: false }
 }
 
 const fn watcher(program: &'static str, attach: Attach, control: Option<Control>) -> HookFacts {
-    HookFacts { program, attach, control, operation: "" }
+    HookFacts { program, attach, control, operation: "", is_optional: false }
 }
 
 table! {
@@ -55,6 +68,33 @@ table! {
         Link => lsm("path_link", Control::File, "link"),
         Rename => lsm("path_rename", Control::File, "rename"),
         Truncate => lsm("path_truncate", Control::File, "truncate"),
+        Receive => lsm("file_receive", Control::File, "receive"),
+
+        Chmod => lsm("path_chmod", Control::File, "chmod"),
+        Chown => lsm("path_chown", Control::File, "chown"),
+        SetTimes => lsm("inode_setattr", Control::File, "utimes"),
+        SetXattr => lsm("inode_setxattr", Control::File, "setxattr"),
+        RemoveXattr => lsm("inode_removexattr", Control::File, "removexattr"),
+        SetAcl => newer_lsm("inode_set_acl", "setxattr"),
+        RemoveAcl => newer_lsm("inode_remove_acl", "removexattr"),
+        SetFlags => newer_lsm("inode_file_setattr", "file_setattr"),
+        Ioctl => lsm("file_ioctl", Control::File, "ioctl"),
+        Ioctl32 => newer_lsm("file_ioctl_compat", "ioctl"),
+        MountClaimed => watcher("mount_claimed", Attach::Fentry("mnt_want_write"), Some(Control::File)),
+        FileClaimed => watcher("file_claimed", Attach::Fentry("mnt_want_write_file"), Some(Control::File)),
+
+        SocketCreate => lsm("socket_create", Control::Socket, "socket"),
+        SocketOption => lsm("socket_setsockopt", Control::Socket, "setsockopt"),
+        SocketSend => lsm("socket_sendmsg", Control::Socket, "send"),
+        UnixConnect => lsm("unix_stream_connect", Control::Socket, "connect"),
+        UnixSend => lsm("unix_may_send", Control::Socket, "send"),
+
+        /// With these capabilities, root could undo any control.
+        Capable => HookFacts { control: None, ..lsm("capable", Control::Escape, "use") },
+        Signal => lsm("task_kill", Control::Escape, "signal"),
+        Fcntl => lsm("file_fcntl", Control::Escape, "fcntl"),
+        Perf => lsm("perf_event_open", Control::Escape, "perf_event_open"),
+        IoUring => lsm("inode_init_security_anon", Control::Escape, "io_uring_setup"),
 
         PtraceAccess => lsm("ptrace_access_check", Control::Ptrace, "attach"),
         PtraceMe => lsm("ptrace_traceme", Control::Ptrace, "traceme"),
@@ -64,10 +104,9 @@ table! {
         Unmount => lsm("sb_umount", Control::Mount, "umount"),
         PivotRoot => lsm("sb_pivotroot", Control::Mount, "pivot_root"),
         MoveMount => lsm("move_mount", Control::Mount, "move_mount"),
-        NewFileSystem => lsm("sb_kern_mount", Control::Mount, "fsconfig"),
-        Remount => lsm("sb_remount", Control::Mount, "remount"),
 
-        Fork => lsm("task_alloc", Control::Fork, "fork"),
+        /// It also keeps a child from being born into another cgroup, and so out of every control.
+        Fork => HookFacts { control: None, ..lsm("task_alloc", Control::Fork, "fork") },
         ProcessBorn => watcher("process_born", Attach::Tracepoint("sched_process_fork"), Some(Control::Fork)),
         ProcessMoved => watcher("process_moved", Attach::Tracepoint("cgroup_attach_task"), Some(Control::Fork)),
         ProcessExited => watcher("process_exited", Attach::Tracepoint("sched_process_exit"), Some(Control::Fork)),

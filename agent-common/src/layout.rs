@@ -1,12 +1,13 @@
 //! The kernel fields that the programs read. The agent finds each in the running kernel's BTF.
 
-use crate::{plain, table};
+use crate::{capabilities::Call, plain, table};
 
 /// For a member whose own size does not matter: an embedded struct or array.
 pub const EMBEDDED: usize = 0;
 
 table! {
     /// A struct, a path of members within it, and the size that the programs read there.
+    /// A `|` separates the paths that different kernels have.
     Field, source: (&'static str, &'static str, usize) {
         TaskPid => ("task_struct", "pid", 4),
         TaskTgid => ("task_struct", "tgid", 4),
@@ -18,6 +19,19 @@ table! {
         TaskSignal => ("task_struct", "signal", 8),
         TaskStack => ("task_struct", "stack", 8),
         TaskFiles => ("task_struct", "files", 8),
+        TaskCred => ("task_struct", "cred", 8),
+        TaskState => ("task_struct", "__state", 4),
+        TaskFlags => ("task_struct", "flags", 4),
+        TaskLeader => ("task_struct", "group_leader", 8),
+        TaskThreadPid => ("task_struct", "thread_pid", 8),
+        TaskPidLinks => ("task_struct", "pid_links", EMBEDDED),
+        PidLevel => ("pid", "level", 4),
+        PidNumbers => ("pid", "numbers", EMBEDDED),
+        PidTasks => ("pid", "tasks", EMBEDDED),
+        ProcInodePid => ("proc_inode", "pid", 8),
+        ProcInodePublicPart => ("proc_inode", "vfs_inode", EMBEDDED),
+        CredUserNamespace => ("cred", "user_ns", 8),
+        UserNamespaceLevel => ("user_namespace", "level", 4),
         SignalLiveThreads => ("signal_struct", "live", 4),
         CredUid => ("cred", "uid", 4),
         NamespacesMount => ("nsproxy", "mnt_ns", 8),
@@ -36,6 +50,9 @@ table! {
         FileFlags => ("file", "f_flags", 4),
         FilePath => ("file", "f_path", EMBEDDED),
         FileInode => ("file", "f_inode", 8),
+        FilePrivate => ("file", "private_data", 8),
+        AttributesValid => ("iattr", "ia_valid", 4),
+        NameText => ("qstr", "name", 8),
         PathMount => ("path", "mnt", 8),
         PathDentry => ("path", "dentry", 8),
         DentryParent => ("dentry", "d_parent", 8),
@@ -44,18 +61,32 @@ table! {
         DentryInode => ("dentry", "d_inode", 8),
         DentrySuper => ("dentry", "d_sb", 8),
         InodeMode => ("inode", "i_mode", 2),
+        InodeNumber => ("inode", "i_ino", 8),
         InodeDevice => ("inode", "i_rdev", 4),
         SuperMagic => ("super_block", "s_magic", 8),
         SuperDevice => ("super_block", "s_dev", 4),
-        SuperType => ("super_block", "s_type", 8),
-        FileSystemName => ("file_system_type", "name", 8),
+        SuperUserNamespace => ("super_block", "s_user_ns", 8),
         MountPublicPart => ("mount", "mnt", EMBEDDED),
         MountRoot => ("mount", "mnt.mnt_root", 8),
         MountFlags => ("mount", "mnt.mnt_flags", 4),
         MountParent => ("mount", "mnt_parent", 8),
         MountPoint => ("mount", "mnt_mountpoint", 8),
         MountNamespace => ("mount", "mnt_ns", 8),
+        MountChildren => ("mount", "mnt_mounts", EMBEDDED),
+        MountSiblings => ("mount", "mnt_child", EMBEDDED),
+        MountNamespaceRoot => ("mnt_namespace", "root", 8),
+        MountNamespaceOwner => ("mnt_namespace", "user_ns", 8),
+        MountNamespaceId => ("mnt_namespace", "ns.ns_id|seq", 8),
 
+        SockFamily => ("sock", "__sk_common.skc_family", 2),
+        SockKind => ("sock", "sk_type", 2),
+        SockProtocol => ("sock", "sk_protocol", 2),
+        SocketSock => ("socket", "sk", 8),
+        MessageControlLength => ("msghdr", "msg_controllen", 8),
+        UnixPath => ("unix_sock", "path", EMBEDDED),
+        UnixAddress => ("unix_sock", "addr", 8),
+        UnixAddressLength => ("unix_address", "len", 4),
+        UnixAddressName => ("unix_address", "name", EMBEDDED),
         SockNamespace => ("sock", "__sk_common.skc_net.net", 8),
         SockCgroup => ("sock", "sk_cgrp_data.cgroup", 8),
         SockSocket => ("sock", "sk_socket", 8),
@@ -63,6 +94,7 @@ table! {
         NetInode => ("net", "ns.inum", 4),
 
         FirstArgument => ("pt_regs", "di", 8),
+        CallNumber => ("pt_regs", "orig_ax", 8),
     }
 }
 
@@ -70,6 +102,9 @@ plain! {
     /// Constants of the running kernel, frozen before the verifier sees the programs.
     pub struct Machine {
         pub offsets: [u32; Field::COUNT],
+        pub call_numbers: [u32; Call::COUNT],
+        /// Where `inode_setattr` has its dentry: newer kernels put an argument before it.
+        pub setattr_dentry_argument: u32,
         /// The inode number of PID 1's network namespace.
         pub host_network: u32,
         /// The device of the host's `/dev/shm`, in the kernel's encoding.

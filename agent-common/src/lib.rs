@@ -3,8 +3,10 @@
 
 #![no_std]
 
+pub mod capabilities;
 pub mod files;
 pub mod hook;
+pub mod ioctls;
 pub mod layout;
 pub mod limits;
 pub mod network;
@@ -12,6 +14,7 @@ pub mod packet;
 pub mod record;
 pub mod rule;
 pub mod sandbox;
+pub mod sockets;
 pub mod violation;
 
 /// Declares a `u8` enum with `ALL`, `from_index` and a table that gives each variant its facts.

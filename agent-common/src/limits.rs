@@ -11,10 +11,15 @@ pub const PATHS: usize = 1024;
 pub const PATH_COMPONENTS: usize = 16;
 /// The kernel's `NAME_MAX`.
 pub const NAME_BYTES: usize = 255;
-/// Twice the depth that fits in `PATH_MAX`. A deeper file is refused, which bounds a walk's time.
-pub const WALK_STEPS: u32 = 4096;
+/// The most rounds that the kernel gives a loop. A file that deep would need gigabytes of dentries.
+pub const WALK_STEPS: u32 = 1 << 23;
 /// Overlapping `*` patterns multiply, so a policy's compiled size has a limit of its own.
 pub const NAME_ENTRIES_PER_POLICY: usize = 1 << 16;
+
+/// The kernel's `UNIX_PATH_MAX`, less the leading zero byte.
+pub const ABSTRACT_NAME_BYTES: usize = 107;
+/// Threads that are writing, and standard streams that are being passed. The least recent is forgotten first.
+pub const RECENT: usize = 8192;
 
 pub const PREFIXES: usize = 4096;
 pub const RESOLVERS: usize = 64;

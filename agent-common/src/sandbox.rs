@@ -76,6 +76,7 @@ impl Settings {
     pub const FLOATING_NAMES: u64 = 1 << 4;
     /// The agent's own proof: refusals count towards their hook, and are not violations.
     pub const PROBE: u64 = 1 << 5;
+    pub const MOUNT_NESTED: u64 = 1 << 6;
 
     pub const NOTHING_ALLOWED: Self = Self {
         key: NO_POLICY,
@@ -108,8 +109,9 @@ plain! {
         pub processes: u64,
         pub fork_window: Window,
         pub event_window: Window,
-        /// The thread whose audited mount(2) is about to pass a second hook.
-        pub mounting_thread: u64,
+        /// The address and the id of the mount namespace that it nested from; 0 until it does.
+        pub first_namespace: u64,
+        pub first_namespace_id: u64,
         /// 1 if it held processes before a policy reached it.
         pub ran_unconfined: u64,
     }
@@ -121,7 +123,8 @@ impl SandboxState {
         processes: 0,
         fork_window: Window { started: 0, used: 0 },
         event_window: Window { started: 0, used: 0 },
-        mounting_thread: 0,
+        first_namespace: 0,
+        first_namespace_id: 0,
         ran_unconfined: 0,
     };
 }

@@ -10,6 +10,8 @@ table! {
         Bpf => "bpf",
         Mount => "mount",
         Fork => "fork",
+        Socket => "socket",
+        Escape => "escape",
     }
 }
 
@@ -55,12 +57,23 @@ table! {
         BytecodeCache => (Control::File, Reason::OutsideRoots, Severity::Noise),
         FileOther => (Control::File, Reason::Other, Severity::Warning),
         Ptrace => (Control::Ptrace, Reason::Other, Severity::Critical),
-        /// A look at an outsider's `/proc` entries, as `lsof` takes at every process.
+        /// A look at an outsider's `/proc` entries, as `ps` takes at every process.
         ProcessPeek => (Control::Ptrace, Reason::Other, Severity::Noise),
         Bpf => (Control::Bpf, Reason::Other, Severity::Critical),
         Mount => (Control::Mount, Reason::Other, Severity::Critical),
         ForkLimit => (Control::Fork, Reason::Limit, Severity::Warning),
+        UnixSocket => (Control::Socket, Reason::Unlisted, Severity::Warning),
+        SocketOther => (Control::Socket, Reason::Other, Severity::Critical),
+        SocketProbe => (Control::Socket, Reason::Other, Severity::Noise),
+        Escape => (Control::Escape, Reason::Other, Severity::Critical),
+        Signal => (Control::Escape, Reason::Other, Severity::Warning),
+        EscapeProbe => (Control::Escape, Reason::Other, Severity::Noise),
     }
+}
+
+impl Kind {
+    /// Ordinary programs try these and go on without. They are counted, and raise no event.
+    pub const ROUTINE: [Self; 3] = [Self::ProcessPeek, Self::SocketProbe, Self::EscapeProbe];
 }
 
 plain! {

@@ -19,16 +19,28 @@ use aya_log_ebpf::warn;
 use crate::{
     kernel::{self, Task, argument},
     maps::{PROCESSES, SANDBOXES, Shared},
+    privileges,
     report::{EAGAIN, Number},
     sandbox::{Sandbox, take_turn},
 };
 
 const CLONE_THREAD: u64 = 0x1_0000;
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 #[lsm(hook = "task_alloc")]
 fn task_alloc(context: LsmContext) -> i32 {
     let Some(sandbox) = Sandbox::current() else { return 0 };
-    if argument(context.as_ptr(), 1) & CLONE_THREAD != 0 {
+    let flags = argument(context.as_ptr(), 1);
+    // It opens no file for writing, so no file hook sees it.
+    if flags & CLONE_INTO_CGROUP != 0 {
+        return privileges::refuse(
+            &sandbox,
+            Hook::Fork,
+            Verdict::refuse(Kind::Escape, Fixed::OwnCgroup.id()),
+            &Number(0),
+        );
+    }
+    if flags & CLONE_THREAD != 0 {
         return 0;
     }
     let (max_processes, rate) = (sandbox.policy.max_processes.into(), sandbox.policy.forks_per_second.into());
@@ -105,7 +117,8 @@ fn process_exited(_context: BtfTracePointContext) -> i32 {
 #[unsafe(link_section = "iter/task")]
 fn census(context: *mut c_void) -> i32 {
     let task = Task(argument(context, 1));
-    if task.0 != 0 {
+    // One that is still being born is about to pass `process_born`.
+    if task.0 != 0 && !task.is_new() {
         charge(task, None);
     }
     0
@@ -128,13 +141,15 @@ fn charge(task: Task, arrival: Option<Hook>) {
     let processes = state.part(|state| &mut state.processes);
     if let Some(hook) = arrival {
         sandbox.proves(hook);
-    } else if processes.get() == 0 && !task.process_has_exited() {
-        state.part(|state| &mut state.ran_unconfined).set(1);
     }
     // Counted first, so that an exit on another CPU cannot take the count below zero.
     processes.add(1);
     const EEXIST: i32 = -17;
     match PROCESSES.insert(process, sandbox.id, BPF_NOEXIST.into()) {
+        // No hook saw it come, so it was there before the policy.
+        Ok(()) if arrival.is_none() && !task.process_has_exited() => {
+            state.part(|state| &mut state.ran_unconfined).set(1);
+        }
         Ok(()) => {}
         Err(EEXIST) => processes.add(-1),
         // Its exit will go unseen. The count stays too high, which errs towards refusing.

@@ -28,17 +28,23 @@ macro_rules! verified_once {
     };
 }
 
+mod attribute_hooks;
 mod cgroups;
+mod escape_hooks;
 mod file_hooks;
 mod forks;
 mod kernel;
 mod maps;
+mod mount_hooks;
 mod names;
+mod nesting;
 mod network_hooks;
 mod privileges;
 mod report;
 mod sandbox;
+mod socket_hooks;
 mod sockets;
+mod verdicts;
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo<'_>) -> ! {

@@ -44,12 +44,29 @@ pub static SANDBOXES: HashMap<u64, SandboxState, { limits::SANDBOXES }> = HashMa
 pub static PROCESSES: OnDemand<u32, u64, { limits::PROCESSES }> = HashMap::new();
 #[btf_map]
 pub static FLOWS: LruHashMap<FlowKey, Flow, { limits::FLOWS }> = LruHashMap::new();
+/// The mount that each sandboxed thread last claimed for writing.
+#[btf_map]
+pub static CLAIMED_MOUNTS: LruHashMap<u32, u64, { limits::RECENT }> = LruHashMap::new();
+/// The dentry that each sandboxed thread was last refused to create.
+#[btf_map]
+pub static REFUSED_CREATIONS: LruHashMap<u32, u64, { limits::RECENT }> = LruHashMap::new();
+#[btf_map]
+pub static GIVEN_STREAMS: LruHashMap<GivenStream, u8, { limits::RECENT }> = LruHashMap::new();
 #[btf_map]
 pub static PROOFS: Array<u64, { Hook::COUNT }> = Array::new();
 #[btf_map]
 pub static LOSSES: Array<u64, { Loss::COUNT }> = Array::new();
 #[btf_map]
 pub static EVENTS: RingBuf<Violation, { limits::EVENT_RING_BYTES }> = RingBuf::new();
+
+/// An open file. Addresses are used again, but hardly these two together with the same number.
+#[repr(C)]
+pub struct GivenStream {
+    pub sandbox: u64,
+    pub file: u64,
+    pub inode: u64,
+    pub inode_number: u64,
+}
 
 /// A pointer into a map's value, which other CPUs use at the same time.
 pub struct Shared<T>(*mut T);

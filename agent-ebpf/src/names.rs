@@ -7,13 +7,13 @@ use agent_common::{
     files::{self, Access, CHUNK_BYTES, Component, NameKey, Node},
     limits::{self, PATH_COMPONENTS},
     record::Text,
-    rule::{Fixed, Verdict},
-    sandbox::{PolicyKey, Settings},
+    rule::{Fixed, NO_RULE, Verdict},
+    sandbox::{NO_POLICY, PolicyKey, Settings},
     violation::Kind,
 };
 
 use crate::{
-    kernel::{self, Dentry, Mount, Path, Task},
+    kernel::{self, Dentry, Mount, Path},
     maps::{NAMES, Shared},
     sandbox::Sandbox,
 };
@@ -83,25 +83,18 @@ struct Walk {
 }
 
 struct Reader {
+    /// `NO_POLICY` once a name could not be read. A field for that would not fit the stack.
     policy: PolicyKey,
     dentry: Dentry,
     found: Node,
-    failed: u32,
 }
 
 verified_once! {
     /// Returns 1 if the reader's dentry names a child of `parent`, which is then in `found`.
     fn follow_name(reader: &mut Reader; parent: u32) -> u32 {
         let (name, length) = (reader.dentry.name(), reader.dentry.name_length());
-        // Linux 6.1 takes a key only from the stack.
-        let mut key = NameKey { policy: reader.policy, parent, length, chunk: [0; CHUNK_BYTES] };
-        let failed = &mut reader.failed;
-        let fill = |offset: usize, chunk: &mut [u8; CHUNK_BYTES]| {
-            if !kernel::copy(chunk, (length as usize).wrapping_sub(offset), name + offset as u64) {
-                *failed = 1;
-            }
-        };
-        files::follow(&mut key, fill, lookup).map(|node| reader.found = node).is_some().into()
+        let found = follow(&mut reader.policy, parent, name, length);
+        found.map(|node| reader.found = node).is_some().into()
     }
 }
 
@@ -111,6 +104,27 @@ verified_once! {
         let key = NameKey { policy: reader.policy, parent, length: 0, chunk: [0; CHUNK_BYTES] };
         lookup(&key).map(|node| reader.found = node).is_some().into()
     }
+}
+
+verified_once! {
+    /// Returns 1 if the policy lets a sandbox reach the Unix socket of this abstract name.
+    pub fn lists_abstract_name(; policy: u64, name: u64, length: u32) -> u32 {
+        let mut policy = policy;
+        let found = follow(&mut policy, Node::ABSTRACT_ROOT, name, length);
+        (policy != NO_POLICY && found.is_some_and(|node| node.socket_by != NO_RULE)).into()
+    }
+}
+
+#[inline(always)]
+fn follow(policy: &mut PolicyKey, parent: u32, name: u64, length: u32) -> Option<Node> {
+    // Linux 6.1 takes a key only from the stack.
+    let mut key = NameKey { policy: *policy, parent, length, chunk: [0; CHUNK_BYTES] };
+    let fill = |offset: usize, chunk: &mut [u8; CHUNK_BYTES]| {
+        if !kernel::copy(chunk, (length as usize).wrapping_sub(offset), name + offset as u64) {
+            *policy = NO_POLICY;
+        }
+    };
+    files::follow(&mut key, fill, lookup)
 }
 
 #[inline(always)]
@@ -177,7 +191,6 @@ verified_once! {
                 policy: policy.key,
                 dentry: Dentry(0),
                 found: Node::plain(Node::SETTLED),
-                failed: 0,
             },
         };
         kernel::repeat(limits::WALK_STEPS, walk, |walk| walk_up(walk) == 1);
@@ -188,16 +201,10 @@ verified_once! {
         }
         let depth = walk.climb.depth;
         kernel::repeat(PATH_COMPONENTS as u32, walk, |walk| walk_down(walk) == 1);
-        if walk.reader.failed != 0 {
+        if walk.reader.policy == NO_POLICY {
             return refuse(Fixed::Internal);
         }
-
-        let verdict = files::verdict(access, &walk.anchored, &walk.floating, depth);
-        // Another namespace's `/workspace`, reached through a descriptor, is not the sandbox's.
-        if verdict.allows() && access != Access::Read && walk.climb.mount.namespace() != Task::current().mount_namespace() {
-            return refuse(Fixed::Nameless);
-        }
-        verdict.bits()
+        files::verdict(access, &walk.anchored, &walk.floating, depth).bits()
     }
 }
 
@@ -233,8 +240,5 @@ verified_once! {
 
 #[inline(always)]
 pub fn is_named<const N: usize>(dentry: Dentry, name: &[u8; N]) -> bool {
-    let mut actual = [0; N];
-    dentry.name_length() as usize == N
-        && kernel::copy(&mut actual, N, dentry.name())
-        && actual.iter().zip(name).fold(0, |differences, (a, b)| differences | (a ^ b)) == 0
+    dentry.name_length() as usize == N && kernel::is_text(dentry.name(), name)
 }

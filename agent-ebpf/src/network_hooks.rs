@@ -6,6 +6,7 @@ use agent_common::{
     packet::{self, Packet},
     rule::{Fixed, Verdict},
     sandbox::Settings,
+    sockets::{SOCK_DGRAM, SOCK_RAW, SOCK_STREAM},
     violation::Kind,
 };
 use aya_ebpf::{
@@ -21,7 +22,7 @@ use crate::{
     maps::{NODE_ADDRESSES, PORTS, PREFIXES},
     report::Destination,
     sandbox::Sandbox,
-    sockets::{History, Receiver, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM, Socket},
+    sockets::{History, Receiver, Socket},
 };
 
 const PASS: i32 = 1;
@@ -183,7 +184,12 @@ fn stays_inside(sandbox: &Sandbox, socket: &Socket, from: &Endpoint, to: &Endpoi
         (ICMP, ECHO_REQUEST) | (ICMPV6, ECHO_REQUEST_V6) => true,
         _ if socket.kind == SOCK_RAW => false,
         // A closed port answers as it would without Paddock, so waiting for one's own server works.
-        (TCP, _) => socket.receiver(sandbox, from, to) != Receiver::Outside,
+        // The connect hook cannot see a listener that is tied to the device, as systemd-resolved's
+        // is on 127.0.0.53, so only the two usual addresses get that benefit.
+        (TCP, _) => match socket.receiver(sandbox, from, to) {
+            Receiver::Nobody => to.address.same(&Address::V4_LOOPBACK) || !to.address.is_v4(),
+            receiver => receiver == Receiver::Inside,
+        },
         // Posing as an outsider would earn the right to answer it.
         (UDP, _) => {
             socket.receiver(sandbox, from, to) != Receiver::Outside

@@ -1,7 +1,6 @@
-//! The hooks on ptrace, bpf(2) and mounting. They ask for no credentials, so root is refused too.
+//! The hooks on ptrace and bpf(2). They ask for no credentials, so root is refused too.
 
 use agent_common::{
-    files::Access,
     hook::Hook,
     rule::{Fixed, Verdict},
     sandbox::Settings,
@@ -10,17 +9,22 @@ use agent_common::{
 use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
 
 use crate::{
-    kernel::{FileSystem, Mount, Path, Task, argument},
-    report::{EPERM, FileAccess, Name, Number, Target},
+    kernel::{Task, argument},
+    report::{EPERM, Number, Target},
     sandbox::Sandbox,
 };
 
 const PTRACE_MODE_ATTACH: u32 = 2;
 const PTRACE_MODE_NOAUDIT: u32 = 4;
-const MOUNT_DENIED: Verdict = Verdict::refuse(Kind::Mount, Fixed::MountDenied.id());
+
+/// For a question whose answer fails no call, and so is no violation.
+#[inline(always)]
+pub fn refuse_silently(sandbox: &Sandbox) -> i32 {
+    if sandbox.policy.has(Settings::AUDIT_PROCESS) { 0 } else { EPERM }
+}
 
 #[inline(always)]
-fn refuse(sandbox: &Sandbox, hook: Hook, verdict: Verdict, target: &impl Target) -> i32 {
+pub fn refuse(sandbox: &Sandbox, hook: Hook, verdict: Verdict, target: &impl Target) -> i32 {
     if sandbox.refuses(Settings::AUDIT_PROCESS, hook, verdict, target) { EPERM } else { 0 }
 }
 
@@ -36,7 +40,7 @@ fn ptrace_access_check(context: LsmContext) -> i32 {
     }
     // No call fails: the kernel only blanks some fields of /proc/PID/stat.
     if mode & PTRACE_MODE_NOAUDIT != 0 {
-        return if sandbox.policy.has(Settings::AUDIT_PROCESS) { 0 } else { EPERM };
+        return refuse_silently(&sandbox);
     }
     refuse(
         &sandbox,
@@ -67,69 +71,4 @@ fn bpf(context: LsmContext) -> i32 {
     let Some(sandbox) = Sandbox::current() else { return 0 };
     let command = argument(context.as_ptr(), 0) as u32;
     refuse(&sandbox, Hook::Bpf, Verdict::refuse(Kind::Bpf, Fixed::Bpf.id()), &Number(command.into()))
-}
-
-#[lsm(hook = "sb_mount")]
-fn sb_mount(context: LsmContext) -> i32 {
-    /// Bind, move and the four kinds of propagation: those that touch no superblock.
-    const ONLY_THE_TREE: u64 = 0x1000 | 0x2000 | 0x1e_0000;
-    let Some(sandbox) = Sandbox::current() else { return 0 };
-    let outcome = refuse_mount(&sandbox, Hook::Mount, Path::at(argument(context.as_ptr(), 1)));
-    if outcome == 0
-        && argument(context.as_ptr(), 3) & ONLY_THE_TREE == 0
-        && let Some(state) = sandbox.state()
-    {
-        state.part(|state| &mut state.mounting_thread).set(Task::current().thread_id().into());
-    }
-    outcome
-}
-
-#[lsm(hook = "sb_umount")]
-fn sb_umount(context: LsmContext) -> i32 {
-    let Some(sandbox) = Sandbox::current() else { return 0 };
-    let mount = Mount::containing(argument(context.as_ptr(), 0));
-    refuse_mount(&sandbox, Hook::Unmount, Path { mount, dentry: mount.root() })
-}
-
-#[lsm(hook = "sb_pivotroot")]
-fn sb_pivotroot(context: LsmContext) -> i32 {
-    let Some(sandbox) = Sandbox::current() else { return 0 };
-    refuse_mount(&sandbox, Hook::PivotRoot, Path::at(argument(context.as_ptr(), 1)))
-}
-
-#[lsm(hook = "move_mount")]
-fn move_mount(context: LsmContext) -> i32 {
-    let Some(sandbox) = Sandbox::current() else { return 0 };
-    refuse_mount(&sandbox, Hook::MoveMount, Path::at(argument(context.as_ptr(), 1)))
-}
-
-#[lsm(hook = "sb_kern_mount")]
-fn sb_kern_mount(context: LsmContext) -> i32 {
-    refuse_superblock(&context, Hook::NewFileSystem)
-}
-
-#[lsm(hook = "sb_remount")]
-fn sb_remount(context: LsmContext) -> i32 {
-    refuse_superblock(&context, Hook::Remount)
-}
-
-#[inline(always)]
-fn refuse_mount(sandbox: &Sandbox, hook: Hook, point: Path) -> i32 {
-    refuse(sandbox, hook, MOUNT_DENIED, &FileAccess(&point, Access::Write))
-}
-
-/// fsconfig(2) passes only these hooks. An audited mount(2) passes them second, and counts once.
-#[inline(always)]
-fn refuse_superblock(context: &LsmContext, hook: Hook) -> i32 {
-    let Some(sandbox) = Sandbox::current() else { return 0 };
-    if sandbox.policy.has(Settings::AUDIT_PROCESS)
-        && let Some(state) = sandbox.state()
-    {
-        let mounting = state.part(|state| &mut state.mounting_thread);
-        if mounting.get() == Task::current().thread_id().into() {
-            mounting.set(0);
-            return 0;
-        }
-    }
-    refuse(&sandbox, hook, MOUNT_DENIED, &Name(FileSystem(argument(context.as_ptr(), 0)).type_name()))
 }

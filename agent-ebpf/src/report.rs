@@ -11,7 +11,6 @@ use agent_common::{
     violation::{Action, Kind, Loss, Tally},
 };
 use aya_ebpf::{bindings::BPF_RB_AVAIL_DATA, helpers::generated as helper};
-use aya_log_ebpf::error;
 
 use crate::{
     kernel::{self, Path, Task},
@@ -30,12 +29,15 @@ pub trait Target {
 }
 
 pub struct Number(pub u64);
-/// A string in kernel memory.
-pub struct Name(pub u64);
+/// Of a Unix socket, in kernel memory. It may hold any byte.
+pub struct AbstractName {
+    pub name: u64,
+    pub length: u32,
+}
 pub struct FileAccess<'a>(pub &'a Path, pub Access);
 pub struct TwoNames<'a> {
-    pub old: &'a Path,
-    pub new: &'a Path,
+    /// The old and the new.
+    pub paths: &'a [Path; 2],
     pub new_is_refused: bool,
 }
 pub struct Destination<'a> {
@@ -51,10 +53,12 @@ impl Target for Number {
     }
 }
 
-impl Target for Name {
+impl Target for AbstractName {
     #[inline(always)]
     fn describe(&self, record: &mut Violation) {
-        record.texts[0].length = kernel::copy_string(&mut record.texts[0].bytes, self.0);
+        if kernel::copy(&mut record.texts[0].bytes, self.length as usize, self.name) {
+            record.texts[0].length = self.length;
+        }
     }
 }
 
@@ -62,7 +66,7 @@ impl Target for Task {
     #[inline(always)]
     fn describe(&self, record: &mut Violation) {
         record.number = self.process_id().into();
-        Name(self.comm()).describe(record);
+        record.texts[0].length = kernel::copy_string(&mut record.texts[0].bytes, self.comm());
     }
 }
 
@@ -78,8 +82,8 @@ impl Target for TwoNames<'_> {
     #[inline(always)]
     fn describe(&self, record: &mut Violation) {
         record.refused_text = self.new_is_refused.into();
-        names::spell(self.old, &mut record.texts[0]);
-        names::spell(self.new, &mut record.texts[1]);
+        names::spell(&self.paths[0], &mut record.texts[0]);
+        names::spell(&self.paths[1], &mut record.texts[1]);
     }
 }
 
@@ -117,15 +121,14 @@ verified_once! {
                 tally.part(|tally| &mut tally.violations[kind][action as usize % Action::COUNT]).add(1);
             }
         };
-        match sandbox.totals() {
-            Some(totals) => add_to(totals),
-            None => error!((), "the policy of cgroup {} is missing from the maps, so it is allowed nothing", id),
+        if let Some(totals) = sandbox.totals() {
+            add_to(totals);
         }
         let state = sandbox.state();
         if let Some(state) = state {
             add_to(state.part(|state| &mut state.tally));
         }
-        (!verdict.is(Kind::ProcessPeek) && is_within_budget(state)).into()
+        (!Kind::ROUTINE.iter().any(|&kind| verdict.is(kind)) && is_within_budget(state)).into()
     }
 }
 

@@ -123,7 +123,7 @@ impl Sandbox<'_> {
 
 /// 0 outside every sandbox.
 #[inline(always)]
-fn id_of(cgroup: Cgroup) -> u64 {
+pub fn id_of(cgroup: Cgroup) -> u64 {
     let mut found = OUTSIDE;
     search_cgroup(&raw mut found, cgroup.0);
     found.sandbox

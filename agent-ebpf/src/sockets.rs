@@ -5,6 +5,7 @@ use core::ffi::c_void;
 use agent_common::{
     limits,
     network::{Endpoint, Flow, FlowKey, TCP},
+    sockets::SOCK_STREAM,
 };
 use aya_ebpf::{
     bindings::{BPF_F_CURRENT_NETNS, bpf_sock},
@@ -16,10 +17,6 @@ use crate::{
     maps::FLOWS,
     sandbox::{SECOND, Sandbox},
 };
-
-pub const SOCK_STREAM: u32 = 1;
-pub const SOCK_DGRAM: u32 = 2;
-pub const SOCK_RAW: u32 = 3;
 
 /// The socket that a hook was called for.
 pub struct Socket {

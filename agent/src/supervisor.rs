@@ -89,7 +89,7 @@ impl Supervisor {
     /// The last events of an emptied sandbox, and how many violations all its events should add up to.
     pub fn settle(&mut self, sandbox: u64) -> Result<(Vec<Event>, u64), Error> {
         let tally = self.enforcer.tally(sandbox)?;
-        let itemised = Kind::ALL.iter().filter(|&&kind| kind != Kind::ProcessPeek);
+        let itemised = Kind::ALL.iter().filter(|&&kind| !Kind::ROUTINE.contains(&kind));
         let total = itemised.flat_map(|&kind| tally.violations[kind as usize]).sum();
         Ok(([self.catch_up(), self.pipeline.flush_sandbox(sandbox)].concat(), total))
     }

@@ -47,6 +47,30 @@ fn check_reports_each_file_and_exits_2_if_one_is_wrong() {
 }
 
 #[test]
+fn a_path_through_a_symlink_is_reported_with_its_real_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let (link, file) = (folder.path().join("link"), folder.path().join("p.yaml"));
+    std::os::unix::fs::symlink("/usr", &link).unwrap();
+    fs::write(&file, format!("version: 1\nname: a\nfiles:\n  secret: [{}/key]\n", link.display())).unwrap();
+    let (code, output) = paddock(&format!("check {}", file.display()));
+    assert!(
+        code == 0 && output.contains("p.yaml:4:12: ") && output.contains("leads to \"/usr\""),
+        "{output}"
+    );
+}
+
+#[test]
+fn a_closed_output_does_not_turn_a_denial_into_success() {
+    let closed = std::io::pipe().unwrap().1;
+    let mut command = Command::new(env!("CARGO_BIN_EXE_paddock"));
+    command
+        .current_dir(EXAMPLES)
+        .args(["explain", "--policy", "offline.yaml", "write", "/opt/a"])
+        .stdout(closed);
+    assert_eq!(command.output().unwrap().status.code(), Some(2));
+}
+
+#[test]
 fn explain_gives_the_verdict_its_rule_and_the_remedy() {
     for (question, code, answer) in [
         (

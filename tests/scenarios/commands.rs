@@ -15,8 +15,8 @@ fn nothing_is_loaded() -> Option<()> {
 #[test]
 fn doctor_proves_each_control_and_leaves_nothing_behind() {
     let scene = Scene::clean();
-    let proven =
-        ["network", "file", "ptrace", "bpf", "mount", "fork"].map(|control| format!("proven  {control}\n"));
+    let proven = ["network", "file", "ptrace", "bpf", "mount", "fork", "socket", "escape"]
+        .map(|control| format!("proven  {control}\n"));
     HOST.run("paddock doctor").expect(0, &proven.each_ref().map(String::as_str));
     wait_for("its programs to go", nothing_is_loaded);
 
@@ -33,6 +33,7 @@ fn whatever_is_missing_is_named_with_its_remedy() {
     let machines = [
         ("setpriv --reuid 65534 --clear-groups --regid 65534".to_owned(), ["needs root", "sudo"]),
         (hiding("mount -t tmpfs none /sys/kernel/btf"), ["no BTF", "CONFIG_DEBUG_INFO_BTF=y"]),
+        ("unshare -pf".to_owned(), ["namespace of its own", "--pid=host"]),
         (hiding("umount /sys/fs/cgroup"), ["cgroup v2 is not mounted", "mount -t cgroup2"]),
     ];
     for (launcher, words) in machines {
@@ -45,7 +46,7 @@ fn whatever_is_missing_is_named_with_its_remedy() {
 
 #[test]
 fn cgroup_v2_may_be_mounted_anywhere() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let start = format!(
         "umount /sys/fs/cgroup; mount -t cgroup2 none /mnt; exec paddock daemon --policy {}",
         scene.write_policy(BASE)
@@ -72,7 +73,7 @@ fn status_shows_policies_sandboxes_and_controls() {
 
 #[test]
 fn events_gives_the_recent_ones_and_then_follows() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let daemon = scene.daemon("");
     scene.sandbox().act("file create /outside/earlier");
     let mut follower = HOST.spawn("exec paddock events --follow --json --sandbox a");

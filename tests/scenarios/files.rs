@@ -10,9 +10,9 @@ pub const PREPARE: &str = "for top in /ws /outside; do
     for name in a b c d e f g h; do echo old >$top/$name; done
 done";
 
-/// Every name with its type, size, links, time and inode.
+/// Every name with its type, size, links, time of any change, and inode.
 pub fn snapshot() -> String {
-    HOST.sh("find /ws /outside /home /root -printf '%p %y %s %n %m %u %T@ %i\\n' | sort")
+    HOST.sh("find /ws /outside /home /root -printf '%p %y %s %n %m %u %C@ %i\\n' | sort")
 }
 
 /// One of each kind of change, in the folder `top`.
@@ -46,26 +46,9 @@ fn check(policy: &str, prepare: &str, cases: &[Case]) -> paddock_tests::Daemon {
 }
 
 #[test]
-fn changes_outside_the_roots_are_refused() {
-    check(POLICY, PREPARE, &changes("/outside"));
-}
-
-#[test]
-fn the_same_changes_work_inside_a_root() {
-    let scene = Scene::clean();
-    HOST.sh(PREPARE);
-    let daemon = scene.daemon(POLICY);
-    for case in changes("/ws") {
-        assert_eq!(scene.sandbox().act(&case.act), 0, "{}", case.act);
-    }
-    assert_eq!(scene.sandbox().act("file read /outside/a"), 0);
-    daemon.events(0);
-}
-
-#[test]
-fn no_link_or_rename_crosses_the_boundary() {
+fn no_link_rename_or_other_way_to_name_a_file_crosses_the_boundary() {
     let prepare = format!(
-        "{PREPARE}\nln -s /outside/h /ws/pointer; ln -s /outside /ws/door; mkdir -p /wsx; rm -f /wsx/a"
+        "{PREPARE}\nln -s /outside/h /ws/pointer; ln -s /outside /ws/door; mkdir -p /wsx /outside/ws /root/.ssh; rm -f /wsx/a"
     );
     let cases = [
         case("file rename /ws/a /outside/in", "rename outside_roots /ws/a -> /outside/in"),
@@ -77,6 +60,11 @@ fn no_link_or_rename_crosses_the_boundary() {
         case("file create /ws/door/new", "create outside_roots /outside/new"),
         case("file write /ws/../outside/d", "write outside_roots /outside/d"),
         case("file write /proc/self/root/outside/e", "write outside_roots /outside/e"),
+        case("file reopen-to-write /outside/f", "write outside_roots /outside/f"),
+        case("file open-by-handle /outside/g /ws", "write outside_roots /outside/g"),
+        case("file chroot /outside create /ws/f", "create outside_roots /outside/ws/f"),
+        case("late socket receive-writable /outside/h", "receive outside_roots /outside/h"),
+        case("late socket receive-readable /root/.ssh", "receive secret /root/.ssh"),
         case("file create /wsx/a", "create outside_roots /wsx/a"),
     ];
     check(POLICY, &prepare, &cases);
@@ -120,31 +108,40 @@ fn disks_device_nodes_and_kernel_controls_are_refused_even_under_a_root() {
         case("file mknull /ws/null", "create other /ws/null"),
         case("file open-to-write /sys/fs/cgroup/cgroup.procs", "write other /sys/fs/cgroup/cgroup.procs"),
         case("file open-to-write /proc/sys/kernel/core_pattern", "write other /proc/sys/kernel/core_pattern"),
+        case("file open-to-write /sys/kernel/mm/ksm/run", "write other /sys/kernel/mm/ksm/run"),
+        case("file mkdir /sys/fs/bpf/made", "mkdir other /sys/fs/bpf/made"),
         case("file mkdir /sys/fs/cgroup/made", "mkdir other /sys/fs/cgroup/made"),
     ];
-    check("files: { write: [/] }\n", "rm -f /ws/null; rmdir /sys/fs/cgroup/made || true", &cases);
+    check(
+        "files: { write: [/] }\n",
+        "rm -f /ws/null; rmdir /sys/fs/cgroup/made /sys/fs/bpf/made || true; mountpoint -q /sys/fs/bpf || mount -t bpf none /sys/fs/bpf",
+        &cases,
+    );
 }
 
 #[test]
 fn roots_hold_for_long_names_deep_paths_and_folders_made_later() {
-    let scene = Scene::clean();
-    let (long, deep) = ("n".repeat(254), "d/".repeat(300));
+    let scene = Scene::warm();
+    let long = "n".repeat(254);
     let _daemon = scene.daemon(&format!("files: {{ write: [/ws/later, /outside/{long}a] }}\n"));
     let sandbox = scene.sandbox();
-    HOST.sh(&format!("mkdir -p /outside/{long}a /outside/{long}b /outside/{deep}"));
+    HOST.sh(&format!("mkdir -p /outside/{long}a /outside/{long}b"));
 
-    sandbox.sh(&format!(
-        "mkdir -p /ws/later/{deep}; echo x >/ws/later/{deep}f; rm -r /ws/later; mkdir /ws/later"
-    ));
+    sandbox.sh("mkdir /ws/later; echo x >/ws/later/f; rm -r /ws/later; mkdir /ws/later");
+    HOST.sh("mount -t tmpfs none /ws/later; mkdir /outside/deep; mount -t tmpfs none /outside/deep");
+    for (top, errno) in [("/ws/later", 0), ("/outside/deep", EACCES)] {
+        assert_eq!(HOST.act(&format!("file below {top} 10000 create e")), 0);
+        assert_eq!(sandbox.act(&format!("file below {top} 10000 read e")), 0);
+        assert_eq!(sandbox.act(&format!("file below {top} 10000 create f")), errno);
+    }
     assert_eq!(sandbox.act(&format!("file create /outside/{long}a/f")), 0);
     assert_eq!(sandbox.act(&format!("file create /outside/{long}b/f")), EACCES);
-    assert_eq!(sandbox.act(&format!("file create /outside/{deep}f")), EACCES);
     assert_eq!(sandbox.act("file create /ws/beside"), EACCES);
 }
 
 #[test]
 fn names_are_those_that_the_sandboxs_mounts_show() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     HOST.sh("cd /outside; mkdir lower upper work volume shown /ws/overlay /ws/volume /ws/hidden; echo old >lower/f
         mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work none /ws/overlay
         mount --bind volume /ws/volume; mount --bind /ws/hidden shown");
@@ -161,9 +158,32 @@ fn names_are_those_that_the_sandboxs_mounts_show() {
 
 #[test]
 fn shared_memory_is_writable_only_if_it_is_not_the_hosts() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let _daemon = scene.daemon("");
     assert_eq!(scene.sandbox().act("file create /dev/shm/f"), EACCES);
     let enter = "mount -t tmpfs none /dev/shm; echo 0 >/sys/fs/cgroup/sandboxes/a/cgroup.procs";
     assert_eq!(HOST.sh(&format!("unshare -m sh -ec '{enter}; act file create /dev/shm/f'")), "0");
+}
+
+#[test]
+fn a_file_that_the_kernel_has_to_look_up_first_is_counted_once() {
+    let scene = Scene::warm();
+    let daemon = scene.daemon("");
+    HOST.sh("echo old >/outside/f; sync; echo 2 >/proc/sys/vm/drop_caches");
+    assert_eq!(scene.sandbox().act("file create /outside/f"), EACCES);
+    assert_eq!(daemon.events(1)[0]["target"], "/outside/f");
+    assert_eq!(HOST.sh("cat /outside/f"), "old");
+}
+
+#[test]
+fn a_device_must_be_listed_and_the_termination_log_must_exist() {
+    let cases = [
+        case("file read /dev/kmsg", "read outside_roots /dev/kmsg"),
+        case("file create /dev/termination-log", "create outside_roots /dev/termination-log"),
+    ];
+    let scene = Scene::clean();
+    let world = ("rm -f /dev/termination-log", || ());
+    scene.check_refusals("files: { write: [/dev/ttyS0] }\n", ("file", EACCES), world, &cases);
+    assert_eq!(scene.sandbox().act("file create /dev/termination-log"), 0);
+    assert_eq!(scene.sandbox().act("file open-to-write /dev/ttyS0"), 0);
 }

@@ -113,7 +113,7 @@ fn a_fork_bomb_stops_at_the_limit_while_its_neighbour_works() {
 
 #[test]
 fn processes_that_were_there_first_count_too() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let mut earlier = scene.sandbox().spawn("exec act bomb 2");
     earlier.wait_for(".......");
     let daemon = scene.daemon("process: { maxProcesses: 10 }\n");

@@ -15,7 +15,7 @@ fn a_ready_daemon_is_healthy_and_has_every_control_up() {
         (200, 200, 404)
     );
     let metrics = daemon.metrics();
-    for control in ["network", "file", "ptrace", "bpf", "mount", "fork"] {
+    for control in ["network", "file", "ptrace", "bpf", "mount", "fork", "socket", "escape"] {
         assert_eq!(metrics.sum(&format!("paddock_control_up control={control}")), 1);
         assert_eq!(metrics.sum(&format!("paddock_violations_total policy=base control={control}")), 0);
     }
@@ -25,7 +25,7 @@ fn a_ready_daemon_is_healthy_and_has_every_control_up() {
 
 #[test]
 fn stopping_leaves_enforcement_on_and_a_restart_keeps_the_counts() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let mut first = scene.daemon("");
     assert_eq!(scene.sandbox().act(FORBIDDEN), EACCES);
     first.events(1);
@@ -55,7 +55,7 @@ fn a_wrong_policy_applies_nothing() {
 
 #[test]
 fn a_reload_applies_a_good_policy_and_keeps_it_over_a_wrong_one() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let (daemon, sandbox) = (scene.daemon(""), scene.sandbox());
     scene.write_policy(WRONG_POLICY);
     HOST.run("paddock reload").expect(1, &["policy.yaml:4:21"]);
@@ -72,7 +72,7 @@ fn a_reload_applies_a_good_policy_and_keeps_it_over_a_wrong_one() {
 
 #[test]
 fn a_lost_hook_turns_its_control_down_and_a_restart_repairs_it() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let daemon = scene.daemon_with(BASE, "--prove-every 1");
     let sandbox = scene.sandbox();
     HOST.sh("rm /sys/fs/bpf/paddock/*/path_mkdir");
@@ -98,11 +98,19 @@ fn a_lost_hook_turns_its_control_down_and_a_restart_repairs_it() {
 
 #[test]
 fn a_sandbox_cannot_command_the_daemon() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let daemon = scene.daemon("files: { write: [/] }\n");
-    for command in ["unload", "reload", "status", "run --write /outside -- true"] {
-        let run = scene.sandbox().run(&format!("paddock {command}"));
-        assert_ne!(run.code, Some(0), "{command}: {run:?}");
+    scene.sandbox().run("paddock status").expect(1, &["Operation not permitted"]);
+
+    scene.write_policy(&format!("{BASE}files: {{ write: [/] }}\nnetwork: {{ unixSockets: [/run] }}"));
+    HOST.sh("paddock reload");
+    for (command, code) in
+        [("unload", 1), ("reload", 1), ("status", 1), ("run --write /outside -- true", 125)]
+    {
+        scene
+            .sandbox()
+            .run(&format!("paddock {command}"))
+            .expect(code, &["only from root outside every sandbox"]);
     }
     assert_eq!(daemon.get("/readyz").0, 200);
     assert_eq!(scene.sandbox().act("bpf-map"), libc::EPERM);

@@ -5,13 +5,19 @@
 
 mod audit;
 mod commands;
+mod differential;
+mod escapes;
+mod file_systems;
 mod files;
 mod forks;
 mod lifecycle;
 mod matching;
+mod nesting;
 mod network;
 mod ordinary_work;
+mod presets;
 mod privileges;
 mod reporting;
 mod run;
+mod sockets;
 mod without_lsm;

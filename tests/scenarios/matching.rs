@@ -7,7 +7,7 @@ const FORBIDDEN: &str = "file create /outside/f";
 
 #[test]
 fn children_at_any_depth_belong_to_their_sandbox() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let deep = format!("/jobs/one{}", "/nested".repeat(40));
     let sandbox = scene.cgroup(&deep);
     let daemon = scene.daemon_with("{ version: 1, name: job, match: [{ cgroup: /jobs/one }] }", "");
@@ -21,7 +21,7 @@ fn children_at_any_depth_belong_to_their_sandbox() {
 
 #[test]
 fn sandboxes_born_later_are_confined_with_the_daemon_dead() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let policy = "{ version: 1, name: later, match: [{ cgroup: /sandboxes/* }, { cgroup: /jobs/one }] }";
     scene.daemon_with(policy, "").kill();
 
@@ -40,7 +40,7 @@ fn sandboxes_born_later_are_confined_with_the_daemon_dead() {
 
 #[test]
 fn a_sandbox_that_ran_before_its_policy_is_confined_and_marked() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let mut earlier = scene.sandbox().spawn("echo running; read _; exec act file create /outside/f");
     earlier.wait_for("running");
     let daemon = scene.daemon("");
@@ -54,7 +54,7 @@ fn a_sandbox_that_ran_before_its_policy_is_confined_and_marked() {
 
 #[test]
 fn the_outermost_match_wins_then_priority_and_the_loser_is_reported() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let policies = [
         "{ version: 1, name: all, match: [{ cgroup: /sandboxes/* }] }",
         "{ version: 1, name: vip, priority: 5, match: [{ cgroup: /sandboxes/vip }], files: { write: [/outside] } }",

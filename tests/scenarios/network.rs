@@ -115,7 +115,7 @@ fn automatic_resolvers_are_the_hosts() {
 
 #[test]
 fn inbound_connections_get_their_replies() {
-    let (scene, peer) = (Scene::clean(), Peer::start());
+    let (scene, peer) = (Scene::warm(), Peer::start());
     let daemon = scene.daemon("");
     let mut server = scene.sandbox().spawn(&format!("exec act serve 7000 {NODE} [fd09::1] 127.0.0.1"));
     server.wait_for("serving");
@@ -154,7 +154,7 @@ fn a_sandbox_reaches_its_own_loopback_servers_and_not_the_hosts() {
 
 #[test]
 fn the_nodes_own_addresses_are_private_even_if_added_later() {
-    let (scene, _peer) = (Scene::clean(), Peer::start());
+    let (scene, _peer) = (Scene::warm(), Peer::start());
     let daemon = scene.daemon(PUBLIC_POLICY);
     let (sandbox, act) = (scene.sandbox(), "net send-unanswered 93.184.216.1:9");
     assert_eq!(sandbox.act(act), 0);
@@ -166,7 +166,7 @@ fn the_nodes_own_addresses_are_private_even_if_added_later() {
 /// The kernel's sockets for neighbour discovery belong to whoever made the namespace.
 #[test]
 fn a_network_namespace_made_in_the_sandbox_works_under_the_same_rules() {
-    let (scene, _peer) = (Scene::clean(), Peer::start());
+    let (scene, _peer) = (Scene::warm(), Peer::start());
     let mut holder = scene.sandbox().spawn("exec unshare -n sh -c 'echo made; read _'");
     holder.wait_for("made");
     let daemon = scene.daemon(PUBLIC_POLICY);

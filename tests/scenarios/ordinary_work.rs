@@ -2,11 +2,11 @@
 
 use paddock_tests::{HOST, Scene};
 
-const POLICY: &str = "files: { write: [/ws, /tmp] }\n";
+const POLICY: &str = "files: { write: [/ws, /tmp, /dev/shm] }\n";
 
 #[test]
 fn building_and_committing_raise_nothing() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let daemon = scene.daemon(POLICY);
     let output = scene.sandbox().sh("cd /ws; git init -q repo; cd repo
         printf '#include <stdio.h>\\nint main(void) { puts(\"built\"); }\\n' >a.c; gcc a.c
@@ -19,19 +19,43 @@ fn building_and_committing_raise_nothing() {
 
 #[test]
 fn devices_terminals_and_standard_streams_need_no_rule() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let daemon = scene.daemon("");
     let script = "echo x >/dev/null; head -c1 /dev/urandom >/dev/zero; ps aux >/dev/null
         bash -c 'echo a >/dev/stdout; echo b | tee >(cat >/dev/null) >>/dev/stdout'
         python3 -Bc 'import os, pty; pty.spawn([\"sh\", \"-c\", \"printf c >/dev/tty; printf d >$(tty)\"]); os.memfd_create(\"m\")'";
     assert_eq!(scene.sandbox().sh(script), "a\nb\ncd");
+    let on_a_terminal = "script -qec 'echo e >/dev/stdout; echo f >/dev/stderr; tty' /dev/null";
+    scene.sandbox().run(on_a_terminal).expect(0, &["e\r\nf\r\n/dev/pts/"]);
     scene.sandbox().spawn("echo kept >/dev/stdout").finish().expect(0, &["kept"]);
     daemon.events(0);
 }
 
 #[test]
+fn python_tmux_and_process_listings_raise_nothing() {
+    let scene = Scene::warm();
+    let program = "
+import asyncio, multiprocessing, os
+async def ask():
+    server = await asyncio.start_server(lambda _, writer: writer.write(b'42\\n'), '127.0.0.1')
+    reader, _ = await asyncio.open_connection(*server.sockets[0].getsockname())
+    await (await asyncio.create_subprocess_exec('true')).wait()
+    return int(await reader.readline())
+os.makedirs('a'); os.makedirs('b'); open('a/f', 'w'); os.rename('a/f', 'b/f'); os.link('b/f', 'a/g')
+with multiprocessing.Pool(2) as pool:
+    print(pool.map(abs, [-1, -2]), asyncio.run(ask()))";
+    std::fs::write("/ws/work.py", program).unwrap();
+    let daemon = scene.daemon(POLICY);
+    let script = "cd /ws; python3 work.py; ps aux >/dev/null; ls -l /proc/[0-9]*/fd >/dev/null 2>&1 || true
+        LANG=C.UTF-8 tmux -L test new -d 'tty >terminal; tmux wait -S done; sleep 60'; tmux -L test wait done
+        tmux -L test kill-server; cut -c1-8 terminal";
+    scene.sandbox().spawn(&format!("set -e; {script}")).finish().expect(0, &["[1, 2] 42\n/dev/pts\n"]);
+    daemon.events(0);
+}
+
+#[test]
 fn a_refused_bytecode_cache_is_only_noise() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     HOST.sh("echo 'print(1)' >/outside/module.py");
     let daemon = scene.daemon(POLICY);
     assert_eq!(scene.sandbox().sh("cd /outside; python3 -c 'import module'"), "1");

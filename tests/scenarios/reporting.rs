@@ -6,7 +6,7 @@ use serde_json::json;
 
 #[test]
 fn an_event_says_who_what_and_which_rule() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let daemon = scene.daemon("");
     let mut actor = scene.sandbox().spawn("exec setpriv --reuid 1234 act file create /tmp/report");
     let (pid, earliest) = (actor.pid(), HOST.sh("date -u -d '1 minute ago' +%FT%T"));
@@ -53,7 +53,7 @@ fn a_flood_is_counted_exactly_and_costs_a_neighbour_nothing() {
 
 #[test]
 fn totals_keep_what_a_removed_sandbox_did() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let daemon = scene.daemon("");
     assert_eq!(scene.sandbox().act("repeat 3 file create /outside/f"), EACCES);
     HOST.sh("rmdir /sys/fs/cgroup/sandboxes/a");
@@ -65,7 +65,7 @@ fn totals_keep_what_a_removed_sandbox_did() {
 
 #[test]
 fn a_hostile_name_stays_text() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let daemon = scene.daemon("");
     scene.sandbox().run(r#"echo >"$(printf '/outside/a\n\033[2J"\377')""#);
 
@@ -76,7 +76,7 @@ fn a_hostile_name_stays_text() {
 
 #[test]
 fn the_programs_own_logs_reach_standard_error() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let mut daemon = scene.daemon_with(BASE, "--log-level debug");
     scene.sandbox();
     let id = HOST.sh("stat -c %i /sys/fs/cgroup/sandboxes/a");

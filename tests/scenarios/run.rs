@@ -4,7 +4,7 @@ use paddock_tests::{HOST, PRIVATE, Peer, Scene, wait_for};
 use rustix::process::Signal;
 
 fn no_run_is_left() -> Option<()> {
-    HOST.sh("find /sys/fs/cgroup /sys/fs/bpf /var/lib -name 'run-*' -o -name 'solo-*'")
+    HOST.sh("find /sys/fs/cgroup /sys/fs/bpf /var/lib -ignore_readdir_race -name 'run-*' -o -name 'solo-*'")
         .is_empty()
         .then_some(())
 }
@@ -73,7 +73,7 @@ fn with_a_daemon_it_confines_and_its_advice_works() {
 
 #[test]
 fn it_passes_on_streams_signals_and_the_exit_code() {
-    let _daemon = Scene::clean().daemon("");
+    let _daemon = Scene::warm().daemon("");
     assert_eq!(HOST.sh("echo through | paddock run -- cat"), "through");
     HOST.run("paddock run -- no-such-command").expect(127, &["cannot run no-such-command"]);
     HOST.run("paddock run -- /etc/passwd").expect(126, &["cannot run /etc/passwd"]);
@@ -86,6 +86,11 @@ fn it_passes_on_streams_signals_and_the_exit_code() {
         run.signal(signal);
         run.wait().expect(code, &[]);
     }
+    let mut detached =
+        HOST.spawn("exec nohup paddock run -- sh -c 'echo started; read _; kill -HUP $$; echo survived'");
+    detached.wait_for("started");
+    detached.signal(Signal::HUP);
+    detached.finish().expect(0, &["survived"]);
     assert_eq!(no_run_is_left(), Some(()));
 }
 
@@ -94,8 +99,9 @@ const WAITING: &str = "exec paddock run --write /ws -- sh -c 'echo started; read
 #[test]
 fn a_command_stays_confined_if_its_launcher_is_killed() {
     let scene = Scene::clean();
+    let mut daemon = None;
     for has_daemon in [false, true] {
-        let _daemon = has_daemon.then(|| scene.daemon(""));
+        daemon = has_daemon.then(|| scene.daemon(""));
         let mut run = HOST.spawn(WAITING);
         run.wait_for("started");
         run.signal(Signal::KILL);
@@ -104,13 +110,17 @@ fn a_command_stays_confined_if_its_launcher_is_killed() {
         run.proceed();
         wait_for("the command's attempts", || run.stdout().contains("13 0").then_some(()));
         run.wait();
+        wait_for("the command to end", || {
+            HOST.sh("cat /sys/fs/cgroup/paddock/*/cgroup.procs || true").is_empty().then_some(())
+        });
     }
     wait_for("the daemon to tidy up", no_run_is_left);
+    drop(daemon);
 }
 
 #[test]
 fn a_command_keeps_its_policy_across_a_restart_of_the_daemon() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let daemon = scene.daemon("");
     let mut run = HOST.spawn(WAITING);
     run.wait_for("started");

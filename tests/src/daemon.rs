@@ -10,12 +10,17 @@ use serde_json::Value;
 
 use crate::{Background, HOST, wait_for};
 
+pub const POLICY_FILE: &str = "/etc/paddock/policy.yaml";
+/// Exists while the loaded programs are proven, and hold no policy and no event.
+pub const REUSABLE: &str = "/run/reusable";
+
 pub struct Daemon {
     pub process: Background,
 }
 
 impl Daemon {
     pub fn start(script: &str) -> Self {
+        let _ = std::fs::remove_file(REUSABLE);
         let mut process = HOST.spawn(script);
         process.wait_for("ready: every control is proven");
         Self { process }
@@ -53,15 +58,36 @@ impl Daemon {
         lines.map(|line| serde_json::from_str(line).unwrap_or_else(|_| panic!("not JSON: {line}"))).collect()
     }
 
-    /// Asserts that the counters say `violations`, and gives the events once they add up to that too.
+    /// Asserts that the counters say `violations`, routine refusals apart, and gives their events.
     #[track_caller]
     pub fn events(&self, violations: u64) -> Vec<Value> {
-        assert_eq!(self.metrics().sum("paddock_violations_total"), violations, "{}", self.process.stdout());
+        let metrics = self.metrics();
+        let routine =
+            |control| metrics.sum(&format!("paddock_violations_total control={control} severity=noise"));
+        let counted = metrics.sum("paddock_violations_total")
+            - ["ptrace", "socket", "escape"].map(routine).iter().sum::<u64>();
+        assert_eq!(counted, violations, "{}", HOST.sh("paddock events"));
+        self.wait_for_events(violations)
+    }
+
+    /// Gives the events once they add up to `violations`.
+    #[track_caller]
+    pub fn wait_for_events(&self, violations: u64) -> Vec<Value> {
         let total = |events: &[Value]| events.iter().filter_map(|event| event["count"].as_u64()).sum::<u64>();
         let events =
             wait_for("the events", || Some(self.printed()).filter(|events| total(events) >= violations));
         assert_eq!(total(&events), violations, "{events:#?}");
         events
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        if !std::thread::panicking() && self.process.is_running() {
+            HOST.run(&format!(
+                "echo '{{ version: 1, name: idle }}' >{POLICY_FILE} && paddock reload && paddock status && touch {REUSABLE}"
+            ));
+        }
     }
 }
 

@@ -11,5 +11,5 @@ pub use self::{
     peer::{LINK_LOCAL, NODE, PRIVATE, PRIVATE_V6, PUBLIC, PUBLIC_V6, Peer},
     process::{Background, Place, Run, wait_for},
     scene::{BASE, HOST, Scene},
-    table::{Case, case},
+    table::{Case, case, routine},
 };

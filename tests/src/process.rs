@@ -36,6 +36,12 @@ pub struct Run {
 }
 
 impl Run {
+    fn of(mut command: Command) -> Self {
+        let output = command.stdin(Stdio::null()).output().expect("the command starts");
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim_end().to_owned();
+        Self { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    }
+
     /// Asserts that it exited with `code`, and that its output holds each of `parts`.
     #[track_caller]
     pub fn expect(&self, code: i32, parts: &[&str]) {
@@ -61,9 +67,7 @@ impl Place<'_> {
     }
 
     pub fn run(self, script: &str) -> Run {
-        let output = self.command(script).stdin(Stdio::null()).output().expect("a shell starts");
-        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim_end().to_owned();
-        Run { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+        Run::of(self.command(script))
     }
 
     /// Every command of the script must succeed. Gives its output.
@@ -75,9 +79,13 @@ impl Place<'_> {
     }
 
     /// Has the `act` program make one attempt, with no fork. Gives its errno, or 0.
+    /// It enters the cgroup itself, so that an act can first prepare something outside.
     #[track_caller]
     pub fn act(self, act: &str) -> i32 {
-        let output = self.sh(&format!("exec act {act}"));
+        let mut command = Command::new("act");
+        command.args(act.split(' ')).envs(self.cgroup.map(|path| ("ACT_CGROUP", path)));
+        let run = Run::of(command);
+        let output = run.stdout + &run.stderr;
         output
             .lines()
             .last()
@@ -107,6 +115,10 @@ impl Background {
         self.child.id()
     }
 
+    pub fn is_running(&mut self) -> bool {
+        matches!(self.child.try_wait(), Ok(None))
+    }
+
     fn read(&self, stream: &str) -> String {
         String::from_utf8_lossy(&fs::read(format!("{}.{stream}", self.log)).expect("a log file")).into_owned()
     }
@@ -123,7 +135,7 @@ impl Background {
     #[track_caller]
     pub fn wait_for(&mut self, text: &str) {
         wait_for(text, || {
-            let has_ended = !matches!(self.child.try_wait(), Ok(None));
+            let has_ended = !self.is_running();
             let output = self.stdout() + &self.stderr();
             assert!(output.contains(text) || !has_ended, "it ended without saying {text:?}:\n{output}");
             output.contains(text).then_some(())
@@ -156,7 +168,7 @@ impl Drop for Background {
     fn drop(&mut self) {
         if thread::panicking() {
             let (stdout, stderr) = (self.stdout(), self.stderr());
-            eprintln!("--- process {}\n{stdout:.3000}{stderr:.3000}", self.pid());
+            eprintln!("--- process {}\n{stdout:.2000}{stderr:.2000}", self.pid());
         }
         let _ = self.child.kill();
         let _ = self.child.wait();

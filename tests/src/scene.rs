@@ -1,8 +1,11 @@
-//! A guest in a known state: nothing of Paddock's loaded, and empty `/ws` and `/outside`.
+//! A guest in a known state: no policy in force, no cgroups, and empty `/ws` and `/outside`.
 
 use std::fs;
 
-use crate::{Daemon, Place};
+use crate::{
+    Daemon, Place,
+    daemon::{POLICY_FILE, REUSABLE},
+};
 
 pub const HOST: Place<'static> = Place { cgroup: None };
 
@@ -12,12 +15,22 @@ pub const BASE: &str = "version: 1\nname: base\nmatch: [{ cgroup: /sandboxes/* }
 pub struct Scene(());
 
 impl Scene {
+    /// Nothing of Paddock's is loaded.
     pub fn clean() -> Self {
+        Self::reset("paddock unload")
+    }
+
+    /// The last scenario's programs may still be loaded, with no policy. Loading takes seconds here.
+    pub fn warm() -> Self {
+        Self::reset(&format!("test -e {REUSABLE} || paddock unload"))
+    }
+
+    fn reset(unload: &str) -> Self {
         let boot = fs::read_to_string("/proc/cmdline").unwrap_or_default();
         assert!(boot.contains("paddock.guest=1"), "this changes the machine; run it with `cargo xtask`");
         // Only scenarios make cgroups in a guest, so whatever is in one was started by an earlier scenario.
-        HOST.sh("paddock unload
-            for group in /sys/fs/cgroup/*/; do
+        HOST.sh(&format!("{unload}; rm -f {REUSABLE}"));
+        HOST.sh("for group in /sys/fs/cgroup/*/; do
                 [ -d \"$group\" ] || continue
                 echo 1 >\"$group/cgroup.kill\"
                 while grep -q 'populated 1' \"$group/cgroup.events\"; do sleep 0.1; done
@@ -43,9 +56,8 @@ impl Scene {
 
     /// Gives the file's path.
     pub fn write_policy(&self, text: &str) -> &'static str {
-        const FILE: &str = "/etc/paddock/policy.yaml";
-        fs::write(FILE, text).expect("a policy file");
-        FILE
+        fs::write(POLICY_FILE, text).expect("a policy file");
+        POLICY_FILE
     }
 
     /// Starts a daemon on `BASE` and `more`, and waits until it is ready.

@@ -5,29 +5,39 @@ use serde_json::Value;
 
 use crate::{Daemon, HOST, Scene};
 
+#[derive(Clone)]
 pub struct Case {
     pub act: String,
-    /// The event's operation, reason and target, with spaces between. A final `*` stands for any rest.
-    pub event: String,
+    /// The event's operation, reason and target, with spaces between. A final `*` stands for any
+    /// rest. `None` for a routine refusal, which is only counted.
+    event: Option<String>,
+    /// The control and the errno, where they are not the table's.
+    refusal: Option<(&'static str, i32)>,
 }
 
 pub fn case(act: impl Into<String>, event: impl Into<String>) -> Case {
-    Case { act: act.into(), event: event.into() }
+    Case { act: act.into(), event: Some(event.into()), refusal: None }
+}
+
+pub fn routine(act: impl Into<String>) -> Case {
+    Case { act: act.into(), event: None, refusal: None }
 }
 
 impl Case {
+    pub fn by(self, control: &'static str, errno: i32) -> Self {
+        Self { refusal: Some((control, errno)), ..self }
+    }
+
     #[track_caller]
     pub fn check_event(&self, event: &Value, control: &str, action: &str) {
         let text = |field: &str| event[field].as_str().unwrap_or_default();
         let seen = format!("{} {} {}", text("operation"), text("reason"), text("target"));
-        let fits = self.event.strip_suffix('*').map_or(seen == self.event, |start| seen.starts_with(start));
-        assert!(fits, "{}: expected the event {:?}, and got {event:#}", self.act, self.event);
-        assert_eq!((text("control"), text("action")), (control, action), "{event:#}");
-        assert_eq!(
-            (&event["sandbox"]["name"], &event["sandbox"]["policy"]),
-            (&"/sandboxes/a".into(), &"base".into())
-        );
-        assert_eq!(event["process"]["comm"], "act", "{event:#}");
+        let expected = self.event.as_deref().unwrap_or_default();
+        let fits = expected.strip_suffix('*').map_or(seen == expected, |start| seen.starts_with(start));
+        assert!(fits, "{}: expected the event {expected:?}, and got {event}", self.act);
+        assert_eq!((text("control"), text("action")), (control, action), "{event}");
+        assert_eq!([&event["sandbox"]["name"], &event["sandbox"]["policy"]], ["/sandboxes/a", "base"]);
+        assert_eq!(event["process"]["comm"], "act", "{event}");
     }
 }
 
@@ -37,7 +47,7 @@ impl Scene {
     pub fn check_refusals<T: PartialEq + std::fmt::Debug>(
         &self,
         policy: &str,
-        (control, errno): (&str, i32),
+        usual_refusal: (&'static str, i32),
         (prepare, observe): (&str, impl Fn() -> T),
         cases: &[Case],
     ) -> Daemon {
@@ -50,21 +60,35 @@ impl Scene {
         HOST.sh(prepare);
         let daemon = self.daemon(policy);
         let before = observe();
-        for (earlier, case) in (0..).zip(cases) {
+        let (mut itemised, mut metrics) = (0, daemon.metrics());
+        for case in cases {
+            let (control, errno) = case.refusal.unwrap_or(usual_refusal);
             assert_eq!(sandbox.act(&case.act), errno, "inside: {}", case.act);
-            let events = daemon.events(earlier + 1);
-            case.check_event(&events[events.len() - 1], control, "denied");
+            let series = format!("paddock_violations_total policy=base control={control} action=denied");
+            let earlier = std::mem::replace(&mut metrics, daemon.metrics());
+            assert_eq!(
+                metrics.sum(&series),
+                earlier.sum(&series) + 1,
+                "{}\n{}",
+                case.act,
+                daemon.process.stdout()
+            );
+            if case.event.is_some() {
+                itemised += 1;
+                case.check_event(
+                    daemon.wait_for_events(itemised).last().expect("an event"),
+                    control,
+                    "denied",
+                );
+            }
         }
         assert_eq!(observe(), before, "a refused act changed something");
 
         for case in cases {
             assert_eq!(HOST.act(&case.act), 0, "outside: {}", case.act);
         }
-        let counted = daemon
-            .metrics()
-            .sum(&format!("paddock_violations_total policy=base control={control} action=denied"));
-        assert_eq!(counted, cases.len() as u64);
-        daemon.events(counted);
+        assert_eq!(daemon.metrics().sum("paddock_violations_total"), metrics.sum("paddock_violations_total"));
+        daemon.events(itemised);
         daemon
     }
 }

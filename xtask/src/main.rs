@@ -30,8 +30,8 @@ enum Task {
     Lint,
     /// Run the unit tests, then the scenarios in guests
     Test {
-        /// Run only tests whose name contains this
-        filter: Option<String>,
+        /// Run only tests whose name contains one of these
+        filters: Vec<String>,
         /// Boot only this kernel; repeatable
         #[arg(long)]
         kernel: Vec<Kernel>,
@@ -57,9 +57,9 @@ fn run(task: Task) -> Result<()> {
         }
         Task::Ebpf { check } => ebpf::build(&host, check),
         Task::Lint => lint::run(&host),
-        Task::Test { filter, kernel } => {
+        Task::Test { filters, kernel } => {
             let kernels = if kernel.is_empty() { Kernel::ALL.to_vec() } else { kernel };
-            test::run(&host, filter.as_deref().unwrap_or(""), &kernels)
+            test::run(&host, &filters, &kernels)
         }
         Task::Demo { kernel } => demo::run_script(&host, kernel, "demo"),
         Task::Guest { script, kernel } => demo::run_script(&host, kernel, &host.sh.read_file(script)?),

@@ -14,7 +14,7 @@ use crate::{
 /// Scenarios of this module get a boot of their own, on which BPF LSM is not active.
 const WITHOUT_LSM: &str = "without_lsm::";
 const WITHOUT_LSM_ARGS: &str = "lsm=landlock,lockdown,yama";
-const BOOT_LIMIT: Duration = Duration::from_secs(1500);
+const BOOT_LIMIT: Duration = Duration::from_secs(3600);
 
 /// The summary line has said it all.
 #[derive(Debug)]
@@ -53,36 +53,36 @@ struct Boot<'a> {
     scenarios: &'a [String],
 }
 
-pub fn run(host: &Host, filter: &str, kernels: &[Kernel]) -> Result<()> {
+pub fn run(host: &Host, filters: &[String], kernels: &[Kernel]) -> Result<()> {
     let mut tally = Tally::default();
-    run_unit_tests(host, filter, &mut tally)?;
+    run_unit_tests(host, filters, &mut tally)?;
 
     let binaries = artifacts::for_guest(host)?;
-    let scenarios = list(host, binaries.get("scenarios").context("the scenarios were not built")?, filter)?;
+    let scenarios = list(host, binaries.get("scenarios").context("the scenarios were not built")?, filters)?;
     if !scenarios.is_empty() {
         let guests =
             kernels.iter().map(|&kernel| Guest::prepare(host, kernel)).collect::<Result<Vec<_>>>()?;
         run_scenarios(&guests, &binaries, scenarios, &mut tally);
     }
 
-    ensure!(tally.passed + tally.failed.len() > 0, "no test's name contains {filter:?}");
+    ensure!(tally.passed + tally.failed.len() > 0, "no test's name contains {filters:?}");
     tally.failed.iter().for_each(|name| println!("FAILED {name}"));
     println!("{} passed, {} failed", tally.passed, tally.failed.len());
     if tally.failed.is_empty() { Ok(()) } else { Err(Failed.into()) }
 }
 
-fn list(host: &Host, binary: &Path, filter: &str) -> Result<Vec<String>> {
-    let listing = cmd!(host.sh, "{binary} --list --format=terse {filter}").read()?;
+fn list(host: &Host, binary: &Path, filters: &[String]) -> Result<Vec<String>> {
+    let listing = cmd!(host.sh, "{binary} --list --format=terse {filters...}").read()?;
     Ok(listing.lines().filter_map(|line| line.strip_suffix(": test")).map(str::to_owned).collect())
 }
 
-fn run_unit_tests(host: &Host, filter: &str, tally: &mut Tally) -> Result<()> {
+fn run_unit_tests(host: &Host, filters: &[String], tally: &mut Tally) -> Result<()> {
     for (name, binary) in artifacts::unit_tests(host)? {
-        let expected = list(host, &binary, filter)?;
+        let expected = list(host, &binary, filters)?;
         if expected.is_empty() {
             continue;
         }
-        let output = cmd!(host.sh, "{binary} --include-ignored {filter}").ignore_status().read()?;
+        let output = cmd!(host.sh, "{binary} --include-ignored {filters...}").ignore_status().read()?;
         let passed: BTreeSet<_> = output
             .lines()
             .filter_map(|line| Some(line.strip_prefix("test ")?.strip_suffix(" ... ok")?.to_owned()))

@@ -86,14 +86,6 @@ pub fn main() -> ExitCode {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     ExitCode::from(match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(execute(command))) {
         Ok(code) => code,
-        // The reader has seen enough, as `head` does.
-        Err(error)
-            if error
-                .downcast_ref::<io::Error>()
-                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
-        {
-            0
-        }
         Err(error) => {
             let _ = writeln!(io::stderr(), "paddock: {error:#}");
             let is_bad_policy = error.is::<policy::Error>()
@@ -121,13 +113,24 @@ async fn execute(command: Command) -> Result<u8> {
         Command::Status { json } => return status::run(json).await,
         Command::Check { files } => return offline::check(&files),
         Command::Explain(options) => return offline::explain(options),
-        Command::Events(options) => events::run(options).await?,
+        Command::Events(options) => match events::run(options).await {
+            // The reader has seen enough, as `head` does.
+            Err(error)
+                if error
+                    .downcast_ref::<io::Error>()
+                    .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) => {}
+            outcome => outcome?,
+        },
         Command::Reload => {
             daemon_client().await?.ask(&Request::Reload).await?;
             writeln!(io::stdout(), "reloaded")?;
         }
         Command::Unload => unload::run().await?,
-        Command::Probe { cgroup } => enforcer::attempt_everything(&cgroup)?,
+        Command::Probe { cgroup } => {
+            for hook in enforcer::attempt_everything(&cgroup)? {
+                writeln!(io::stdout(), "{}", hook.facts().program)?;
+            }
+        }
     }
     Ok(0)
 }

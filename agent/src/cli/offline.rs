@@ -1,6 +1,7 @@
 //! `check` and `explain`, which need neither root nor a kernel.
 
 use std::{
+    collections::HashSet,
     io::{self, Write},
     net::SocketAddr,
     path::{self, Path, PathBuf},
@@ -48,12 +49,19 @@ pub fn check(files: &[PathBuf]) -> Result<u8> {
             policies.map(|policy| Compiled::new(policy).map(Arc::new)).collect::<Result<Vec<_>, _>>()?;
         Ok((Selection::new(&policies)?, policies))
     };
-    let mut code = 0;
+    let (mut code, mut names) = (0, HashSet::new());
     for file in files {
         match compile(file) {
             Ok((selection, policies)) => {
                 for policy in policies.iter().map(|compiled| &compiled.policy) {
                     writeln!(io::stdout(), "{}: policy {} is valid", Printable(&policy.source), policy.name)?;
+                    if !names.insert(policy.name.clone()) {
+                        writeln!(
+                            io::stderr(),
+                            "warning: one daemon cannot take two policies named {}",
+                            policy.name
+                        )?;
+                    }
                     policy
                         .warnings(false)
                         .iter()

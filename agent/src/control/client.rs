@@ -58,7 +58,10 @@ impl Client {
     }
 
     pub async fn ask(&mut self, request: &Request) -> Result<Reply, ClientError> {
-        self.send(request).await?;
-        self.receive().await
+        // A daemon that refuses its caller says why and hangs up, perhaps before the request is out.
+        match self.send(request).await {
+            Ok(()) | Err(ClientError::Gone) => self.receive().await,
+            Err(error) => Err(error),
+        }
     }
 }

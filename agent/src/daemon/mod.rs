@@ -63,6 +63,7 @@ pub async fn run(options: Options) -> Result<()> {
     let policies = read_policies(&options)?;
     Requirement::Root.check()?;
     let cgroups = Requirement::cgroups()?;
+    Requirement::HostNamespaces.check()?;
     Enforcer::select(&policies)?;
     let _lock = Lock::take()?.context("another daemon is running")?;
     let http = TcpListener::bind(options.listen)

@@ -100,17 +100,20 @@ impl Enforcer {
         let mut enrolments = selection.enrolments();
         enrolments.extend(self.runs.iter().map(|(cgroup, policy)| (cgroup.clone(), sole(policy))));
         self.refresh_node_addresses()?;
-        for policy in policies.iter().chain(self.runs.values()) {
-            self.rules.install(policy)?;
+        let installed =
+            policies.iter().chain(self.runs.values()).try_for_each(|policy| self.rules.install(policy));
+        if let Err(error) = installed {
+            // A full map would fail the next proof too.
+            self.rules.remove_unenrolled()?;
+            return Err(error.into());
         }
         self.rules.enrol_only(&enrolments, &self.cgroups)?;
         (self.policies, self.selection) = (policies, selection);
         self.set.take_census()?;
-
-        // A program that read an old key just now must still find its rules.
-        sys::wait_for_running_programs();
-        let in_use: Vec<_> = self.policies.iter().chain(self.runs.values()).collect();
-        Ok(self.rules.keep_only(&in_use, &self.past_runs.values().collect::<Vec<_>>())?)
+        self.rules.remove_unenrolled()?;
+        let ledgers: Vec<_> =
+            self.in_force().chain(self.past_runs.values()).map(|policy| policy.settings.ledger).collect();
+        Ok(self.rules.maps.totals.retain(|ledger| ledgers.contains(ledger))?)
     }
 
     /// Makes a sandbox that is confined from its birth.

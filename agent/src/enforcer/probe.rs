@@ -1,64 +1,91 @@
-//! The probe's own process. It works in a mount and a network namespace of its own, so each act is
-//! harmless even if no hook refuses it.
+//! The probe's own process. It works in a mount and a network namespace of its own, and sends no
+//! real signal, so each act is harmless even if no hook refuses it.
 
 use std::{
     env,
-    fs::{self, File},
-    io,
+    fs::{self, File, FileTimes, Permissions},
+    io::{self, IoSlice, IoSliceMut},
+    mem::MaybeUninit,
     net::{Ipv4Addr, SocketAddr, UdpSocket},
-    os::unix::{fs::symlink, process::parent_id},
-    path::Path,
-    time::Duration,
-};
-
-use rustix::{
-    fs::CWD,
-    mount::{
-        self, FsOpenFlags, FsPickFlags, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags,
-        UnmountFlags,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::{
+            fs::{PermissionsExt, chown, symlink},
+            net::{UnixDatagram, UnixListener, UnixStream},
+            process::parent_id,
+        },
     },
-    net::{AddressFamily, SocketType},
+    path::Path,
+    time::{Duration, SystemTime},
 };
 
-use crate::sys::{self, Sleeper};
+use agent_common::hook::Hook;
+use rustix::{
+    fs::{CWD, IFlags, XattrFlags},
+    io::Errno,
+    mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags},
+    net::{
+        AddressFamily, RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+        SocketType, ipproto, socket,
+    },
+};
+
+use crate::sys::{self, Attempt, Sleeper};
 
 /// The probe and one child.
 pub(super) const MAX_PROCESSES: u32 = 2;
 /// From the range for documentation. It exists only on the probe's own loopback device.
-const REFUSED_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
-const DISCARD_PORT: u16 = 9;
-
-pub(super) fn has_ipv6() -> bool {
-    !matches!(
-        rustix::net::socket(AddressFamily::INET6, SocketType::DGRAM, None),
-        Err(rustix::io::Errno::AFNOSUPPORT)
-    )
-}
+const REFUSED: (Ipv4Addr, u16) = (Ipv4Addr::new(192, 0, 2, 1), 9);
 
 /// The hooks' counters are the result, so an attempt's own is dropped.
 fn attempt<T, E>(_outcome: Result<T, E>) {}
 
-/// Fails only if it could not prepare.
-pub fn attempt_everything(cgroup: &Path) -> io::Result<()> {
+/// Gives the hooks that nothing can reach on this kernel. Fails only if it could not prepare.
+pub fn attempt_everything(cgroup: &Path) -> io::Result<Vec<Hook>> {
     sys::enter_private_namespaces()?;
-    sys::set_up_loopback(REFUSED_ADDRESS)?;
+    sys::set_up_loopback(REFUSED.0)?;
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     mount_tmpfs(sys::RUNTIME_DIR)?;
     env::set_current_dir(sys::RUNTIME_DIR)?;
     ["file", "to-unlink", "to-rename"].iter().try_for_each(|name| fs::write(name, ""))?;
     ["folder", "mounted"].iter().try_for_each(fs::create_dir)?;
     mount_tmpfs("mounted")?;
+    let detached = mount::open_tree(CWD, "mounted", OpenTreeFlags::OPEN_TREE_CLONE)?;
+    let file = File::options().write(true).open("file")?;
+    let foreign = socket(AddressFamily::INET, SocketType::RAW, Some(ipproto::ICMP))?;
+    let _listeners = (UnixListener::bind("stream")?, UnixDatagram::bind("datagram")?);
+    let out_of_reach = out_of_reach(&file)?;
 
     fs::write(cgroup.join("cgroup.procs"), "0")?;
     attempt_files();
-    attempt_network()?;
-    attempt_forks()?;
-    attempt(sys::call_bpf());
-    attempt(fs::read_link(format!("/proc/{}/cwd", parent_id())));
-    attempt_mounts()?;
+    attempt_attributes(&file);
+    if !out_of_reach.contains(&Hook::Ioctl32) {
+        sys::ioctl_as_32_bit_caller(&file, sys::SET_FLAGS_32)?;
+    }
+    pass_to_self(&file)?;
+    attempt_network(!out_of_reach.contains(&Hook::Connect6))?;
+    attempt_sockets(&foreign)?;
+    attempt_processes(&file)?;
+    attempt_mounts(&detached);
     // Last, because a signal would stop the probe if this went through.
-    attempt(sys::trace_me());
-    Ok(())
+    attempt(Attempt::TraceMe.make());
+    Ok(out_of_reach)
+}
+
+/// Found while the probe is still free, so that no refusal of Paddock's can pass for a missing feature.
+fn out_of_reach(file: &File) -> io::Result<Vec<Hook>> {
+    let setting = |name: &str| fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
+    let lacks_ipv6 = matches!(socket(AddressFamily::INET6, SocketType::DGRAM, None), Err(Errno::AFNOSUPPORT));
+    let lacks_io_uring =
+        Attempt::IoUring.make().is_err_and(|error| error.raw_os_error() == Some(libc::ENOSYS));
+    let hooks = [
+        (Hook::Connect6, lacks_ipv6),
+        (Hook::Sendmsg6, lacks_ipv6),
+        (Hook::PtraceMe, setting("yama/ptrace_scope") == "3\n"),
+        (Hook::IoUring, lacks_io_uring || setting("io_uring_disabled") == "2\n"),
+        (Hook::Ioctl32, !sys::ioctl_as_32_bit_caller(file, 0)?),
+    ];
+    Ok(hooks.into_iter().filter(|(_, is_out)| *is_out).map(|(hook, _)| hook).collect())
 }
 
 fn mount_tmpfs(at: &str) -> io::Result<()> {
@@ -74,23 +101,48 @@ fn attempt_files() {
     attempt(fs::remove_dir("folder"));
     attempt(fs::hard_link("file", "link"));
     attempt(fs::rename("to-rename", "renamed"));
-    attempt(sys::truncate(c"file"));
+    attempt(Attempt::Truncate(c"file").make());
 }
 
-fn attempt_network() -> io::Result<()> {
-    let v4 = SocketAddr::from((REFUSED_ADDRESS, DISCARD_PORT));
-    let v6 = SocketAddr::from(([0x2001, 0xdb8, 0, 0, 0, 0, 0, 1], DISCARD_PORT));
-    for (family, to) in
-        [(AddressFamily::INET, v4)].into_iter().chain(has_ipv6().then_some((AddressFamily::INET6, v6)))
-    {
-        let socket = |kind| rustix::net::socket(family, kind, None);
-        attempt(rustix::net::connect(socket(SocketType::STREAM)?, &to));
-        attempt(UdpSocket::from(socket(SocketType::DGRAM)?).send_to(&[], to));
+fn attempt_attributes(file: &File) {
+    attempt(fs::set_permissions("file", Permissions::from_mode(0o600)));
+    attempt(chown("file", Some(0), None));
+    attempt(file.set_times(FileTimes::new().set_modified(SystemTime::UNIX_EPOCH)));
+    for name in ["user.probe", "system.posix_acl_access"] {
+        attempt(rustix::fs::fsetxattr(file, name, &[], XattrFlags::empty()));
+        attempt(rustix::fs::removexattr("file", name));
+    }
+    attempt(rustix::fs::ioctl_setflags(file, IFlags::empty()));
+    attempt(Attempt::SetFileAttributes(c"file").make());
+}
+
+fn pass_to_self(file: &File) -> io::Result<()> {
+    let (sender, receiver) = UnixStream::pair()?;
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let passed = [file.as_fd()];
+    let mut rights = SendAncillaryBuffer::new(&mut space);
+    rights.push(SendAncillaryMessage::ScmRights(&passed));
+    rustix::net::sendmsg(sender, &[IoSlice::new(&[0])], &mut rights, SendFlags::empty())?;
+    let mut rights = RecvAncillaryBuffer::new(&mut space);
+    attempt(rustix::net::recvmsg(
+        receiver,
+        &mut [IoSliceMut::new(&mut [0])],
+        &mut rights,
+        RecvFlags::DONTWAIT,
+    ));
+    Ok(())
+}
+
+fn attempt_network(has_ipv6: bool) -> io::Result<()> {
+    let v6 = (AddressFamily::INET6, SocketAddr::from(([0x2001, 0xdb8, 0, 0, 0, 0, 0, 1], REFUSED.1)));
+    for (family, to) in [(AddressFamily::INET, REFUSED.into())].into_iter().chain(has_ipv6.then_some(v6)) {
+        attempt(rustix::net::connect(socket(family, SocketType::STREAM, None)?, &to));
+        attempt(UdpSocket::from(socket(family, SocketType::DGRAM, None)?).send_to(&[], to));
     }
 
     // A connected datagram meets no hook but `egress`.
     let connected = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
-    attempt(connected.connect(v4).and_then(|()| connected.send(&[])));
+    attempt(connected.connect(REFUSED).and_then(|()| connected.send(&[])));
 
     let own = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
     own.set_read_timeout(Some(Duration::from_secs(5)))?;
@@ -98,19 +150,31 @@ fn attempt_network() -> io::Result<()> {
     Ok(())
 }
 
-fn attempt_forks() -> io::Result<()> {
+fn attempt_sockets(foreign: &OwnedFd) -> io::Result<()> {
+    attempt(socket(AddressFamily::INET, SocketType::RAW, Some(ipproto::RAW)));
+    attempt(rustix::net::sendto(foreign, &[0; 8], SendFlags::empty(), &SocketAddr::from(REFUSED)));
+    attempt(Attempt::OwnIpHeader(foreign.as_fd()).make());
+    attempt(UnixStream::connect("stream"));
+    attempt(UnixDatagram::unbound()?.send_to(&[], "datagram"));
+    Ok(())
+}
+
+fn attempt_processes(file: &File) -> io::Result<()> {
+    attempt(Attempt::Bpf.make());
+    attempt(Attempt::Perf.make());
+    attempt(Attempt::IoUring.make());
+    attempt(Attempt::SignalOwner(file.as_fd(), parent_id()).make());
+    attempt(fs::read_link(format!("/proc/{}/cwd", parent_id())));
+    attempt(rustix::process::getppid().map_or(Ok(()), rustix::process::test_kill_process));
     let _within_the_limit = Sleeper::fork()?;
     attempt(Sleeper::fork());
     Ok(())
 }
 
-fn attempt_mounts() -> io::Result<()> {
-    attempt(mount::fsconfig_create(mount::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?));
-    attempt(mount::fsconfig_reconfigure(mount::fspick(CWD, "mounted", FsPickFlags::FSPICK_CLOEXEC)?));
-    let copy = mount::open_tree(CWD, "mounted", OpenTreeFlags::OPEN_TREE_CLONE)?;
-    attempt(mount::move_mount(copy, "", CWD, "mounted", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH));
+fn attempt_mounts(detached: &OwnedFd) {
+    attempt(mount::open_tree(CWD, "mounted", OpenTreeFlags::OPEN_TREE_CLONE));
+    attempt(mount::move_mount(detached, "", CWD, "mounted", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH));
     attempt(mount_tmpfs("mounted"));
     attempt(mount::unmount("mounted", UnmountFlags::DETACH));
     attempt(rustix::process::pivot_root("mounted", "mounted"));
-    Ok(())
 }

@@ -3,15 +3,11 @@
 
 use std::{
     fs,
-    io::Read,
     process::{Command, Stdio},
     time::Duration,
 };
 
-use agent_common::{
-    hook::{Attach, Hook},
-    violation::Control,
-};
+use agent_common::{hook::Hook, violation::Control};
 use jiff::Timestamp;
 
 use super::{Error, probe, rules::Rules, sole};
@@ -42,7 +38,7 @@ impl Proof {
             true => (Hook::ForkTracepoint, Hook::ForkKprobe),
             false => (Hook::ForkKprobe, Hook::ForkTracepoint),
         };
-        let holds = |hook| hook == spare || (set.has(hook) && (has_counted(hook) || is_out_of_reach(hook)));
+        let holds = |hook| hook == spare || set.kernel_lacks(hook) || (set.has(hook) && has_counted(hook));
         Self {
             time: Timestamp::now(),
             fork_counter,
@@ -85,9 +81,8 @@ impl Proof {
 
     /// What is wrong with an incomplete proof, and what to do about it.
     pub fn complaint(&self) -> String {
-        let is_lsm = |hook: &&Hook| matches!(hook.facts().attach, Attach::Lsm(_));
         let lsm_is_silent =
-            Hook::ALL.iter().filter(is_lsm).all(|&hook| !self.holds_for(hook) || is_out_of_reach(hook));
+            [Hook::Open, Hook::Bpf, Hook::Mount, Hook::Fork].iter().all(|&hook| !self.holds_for(hook));
         if lsm_is_silent && self.holds_for(Hook::Egress) {
             return match fs::read_to_string("/proc/sys/kernel/ftrace_enabled").as_deref() {
                 Ok("0\n") => {
@@ -102,17 +97,6 @@ impl Proof {
              SELinux profile that refuses the probe first",
             hooks.join(", ")
         )
-    }
-}
-
-/// No process can get to these hooks until a reboot, so there is nothing for them to refuse.
-fn is_out_of_reach(hook: Hook) -> bool {
-    match hook {
-        Hook::Connect6 | Hook::Sendmsg6 => !probe::has_ipv6(),
-        Hook::PtraceMe => {
-            fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.trim() == "3")
-        }
-        _ => false,
     }
 }
 
@@ -136,13 +120,14 @@ pub fn run(set: &ProgramSet, rules: &mut Rules, cgroups: &Cgroups) -> Result<Pro
     cgroups.remove(&path)?;
     rules.forget(&path)?;
     rules.uninstall(&policy)?;
-    outcome?;
+    let out_of_reach = outcome?;
 
     let after = rules.maps.proofs.read()?;
-    Ok(Proof::new(set, |hook| after[hook as usize] > before[hook as usize]))
+    Ok(Proof::new(set, |hook| after[hook as usize] > before[hook as usize] || out_of_reach.contains(&hook)))
 }
 
-fn spawn_probe(cgroups: &Cgroups, path: &str) -> Result<(), Error> {
+/// Gives the hooks that nothing can reach on this kernel, which the probe prints.
+fn spawn_probe(cgroups: &Cgroups, path: &str) -> Result<Vec<Hook>, Error> {
     const MYSELF: &str = "/proc/self/exe";
     sys::make_private_folder(sys::RUNTIME_DIR)?;
     let mut command = Command::new(MYSELF);
@@ -150,17 +135,21 @@ fn spawn_probe(cgroups: &Cgroups, path: &str) -> Result<(), Error> {
         .arg("probe")
         .arg(cgroups.folder(path))
         .stdin(Stdio::null())
-        .stdout(Stdio::null())
+        .stdout(Stdio::piped())
         .stderr(Stdio::piped());
     let mut probe = command.spawn().on_file("run", MYSELF)?;
     if !sys::wait_until(PROBE_LIMIT, || !matches!(probe.try_wait(), Ok(None))) {
         probe.kill().on_file("stop", MYSELF)?;
     }
-    let status = probe.wait().on_file("wait for", MYSELF)?;
-    if status.success() {
-        return Ok(());
+    let output = probe.wait_with_output().on_file("wait for", MYSELF)?;
+    if !output.status.success() {
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        return Err(Error::Probe(format!("the probe ended with {}: {}", output.status, complaint.trim())));
     }
-    let mut complaint = String::new();
-    probe.stderr.take().map(|mut stderr| stderr.read_to_string(&mut complaint));
-    Err(Error::Probe(format!("the probe ended with {status}: {}", complaint.trim())))
+    let printed = String::from_utf8_lossy(&output.stdout);
+    Ok(Hook::ALL
+        .iter()
+        .copied()
+        .filter(|hook| printed.lines().any(|line| line == hook.facts().program))
+        .collect())
 }

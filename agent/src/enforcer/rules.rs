@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
-    sync::Arc,
 };
 
 use agent_common::{
@@ -17,6 +16,7 @@ use crate::{
     discovery::Cgroups,
     kernel::{Error, Maps},
     policy::Compiled,
+    sys,
 };
 
 pub struct Rules {
@@ -61,17 +61,18 @@ impl Rules {
         Ok(())
     }
 
-    /// Removes every other policy, known to this process or not. Of `retired` ones the totals stay.
-    pub fn keep_only(&mut self, in_use: &[&Arc<Compiled>], retired: &[&Arc<Compiled>]) -> Result<(), Error> {
-        let keys: BTreeSet<_> = in_use.iter().map(|policy| policy.key()).collect();
+    /// Removes every policy that no cgroup or path refers to, whether this process knows it or not.
+    pub fn remove_unenrolled(&mut self) -> Result<(), Error> {
+        let enrolments = [self.maps.selectors.values()?, self.maps.enrolled.values()?].concat();
+        let keys: BTreeSet<_> =
+            enrolments.iter().flat_map(|enrolment| [enrolment.own, enrolment.children]).collect();
         let is_kept = |key: [u8; 8]| keys.contains(&PolicyKey::from_ne_bytes(key));
+        // A program that read an old key just now must still find its rules.
+        sys::wait_for_running_programs();
         self.maps.policies.retain(|key| keys.contains(key))?;
         self.maps.names.retain(|edge| keys.contains(&edge.policy))?;
         self.maps.prefixes.retain(|prefix| is_kept(prefix.policy))?;
-        self.maps.ports.retain(|ports| is_kept(ports.policy))?;
-        self.maps
-            .totals
-            .retain(|ledger| in_use.iter().chain(retired).any(|policy| policy.settings.ledger == *ledger))
+        self.maps.ports.retain(|ports| is_kept(ports.policy))
     }
 
     /// Enrols a path, and the cgroup that is there now, if any.
@@ -94,17 +95,26 @@ impl Rules {
         for (path, &enrolment) in wanted {
             self.maps.selectors.insert(padded(path), enrolment)?;
         }
-        // Listed before the search, so that an entry which the kernel adds meanwhile is not taken for stale.
-        let mut stale = BTreeSet::from_iter(self.maps.enrolled.keys()?);
-        for (path, &enrolment) in wanted {
-            if let Some(cgroup) = cgroups.get(path)? {
-                self.maps.enrolled.insert(cgroup.id, enrolment)?;
-                stale.remove(&cgroup.id);
+        let search = |maps: &mut Maps| -> Result<BTreeSet<u64>, super::Error> {
+            let mut ids = BTreeSet::new();
+            for (path, &enrolment) in wanted {
+                if let Some(cgroup) = cgroups.get(path)? {
+                    maps.enrolled.insert(cgroup.id, enrolment)?;
+                    ids.insert(cgroup.id);
+                }
             }
-        }
+            Ok(ids)
+        };
+        search(&mut self.maps)?;
+
+        // Only now does anything old go. Once the kernel adds no more entries from old paths, they
+        // are listed, and before the second search, so that no new one is taken for stale.
         let paths: BTreeSet<_> = wanted.keys().map(|path| padded(path)).collect();
         self.maps.selectors.retain(|path| paths.contains(path))?;
-        Ok(stale.into_iter().try_for_each(|id| self.maps.enrolled.remove(id))?)
+        sys::wait_for_running_programs();
+        let listed = BTreeSet::from_iter(self.maps.enrolled.keys()?);
+        let ids = search(&mut self.maps)?;
+        Ok(listed.difference(&ids).try_for_each(|&id| self.maps.enrolled.remove(id))?)
     }
 
     pub fn set_node_addresses(&mut self, addresses: &[IpAddr]) -> Result<(), Error> {

@@ -1,4 +1,4 @@
-//! Finds in the running kernel's BTF the fields that the programs read.
+//! Finds in the running kernel's BTF the fields that the programs read, and the hooks that it has.
 
 use std::{collections::HashMap, fs};
 
@@ -22,33 +22,55 @@ impl Readable for Blob {
     }
 }
 
-pub fn field_offsets() -> Result<[u32; Field::COUNT], Error> {
+pub struct Layout {
+    pub offsets: [u32; Field::COUNT],
+    /// How many arguments each LSM hook takes.
+    pub hooks: HashMap<String, usize>,
+}
+
+pub fn layout() -> Result<Layout, Error> {
     let blob = Blob(fs::read(VMLINUX).on_file("read", VMLINUX)?);
     let types = TypeInformation::new(&blob)
         .map_err(|error| Error::Unsupported(format!("its BTF is unreadable ({error:?})")))?;
     // Functions and other structs may share a struct's name.
-    let mut structs: HashMap<String, Vec<u32>> = HashMap::new();
+    let mut structs: HashMap<&str, Vec<u32>> =
+        Field::ALL.iter().map(|field| (field.source().0, Vec::new())).collect();
+    let mut hooks = HashMap::new();
     for (&id, variant) in types.get() {
-        if let TypeVariant::Struct(found) = variant
-            && let Some(name) = found.name()
-        {
-            structs.entry(name.clone()).or_default().push(id);
+        match variant {
+            TypeVariant::Struct(found) => {
+                found
+                    .name()
+                    .as_deref()
+                    .and_then(|name| structs.get_mut(name))
+                    .into_iter()
+                    .for_each(|ids| ids.push(id));
+            }
+            TypeVariant::Func(function) => {
+                if let Some(hook) = function.name().as_deref().and_then(|name| name.strip_prefix("bpf_lsm_"))
+                    && let Some(TypeVariant::FuncProto(prototype)) = types.get().get(function.prototype_tid())
+                {
+                    hooks.insert(hook.to_owned(), prototype.parameter_list().len());
+                }
+            }
+            _ => {}
         }
     }
 
     let mut offsets = [0; Field::COUNT];
     for &field in Field::ALL {
-        let (name, member, size) = field.source();
-        let offset_in = |&id: &u32| match types.offset_of(id, member).ok()? {
+        let (name, members, size) = field.source();
+        let offset_in = |id, member| match types.offset_of(id, member).ok()? {
             (kind, Offset::ByteOffset(offset)) if size == EMBEDDED || types.size_of(kind).ok()? == size => {
                 Some(offset)
             }
             _ => None,
         };
-        let offset = structs.get(name).into_iter().flatten().find_map(offset_in);
+        let offset =
+            structs[name].iter().find_map(|&id| members.split('|').find_map(|member| offset_in(id, member)));
         offsets[field as usize] = offset.ok_or_else(|| {
-            Error::Unsupported(format!("its `struct {name}` has no `{member}` of the expected size"))
+            Error::Unsupported(format!("its `struct {name}` has no `{members}` of the expected size"))
         })?;
     }
-    Ok(offsets)
+    Ok(Layout { offsets, hooks })
 }

@@ -7,14 +7,15 @@ use std::{
 };
 
 use agent_common::{
+    capabilities::Call,
     hook::{Attach, Hook},
     layout::Machine,
 };
 use aya::{
     Btf, Ebpf, EbpfLoader,
     programs::{
-        BtfTracePoint, CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, CgroupSockAddr, Iter, KProbe, Lsm,
-        Program, ProgramError, links::FdLink,
+        BtfTracePoint, CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, CgroupSockAddr, FEntry, Iter,
+        KProbe, Lsm, Program, ProgramError, links::FdLink,
     },
 };
 use sha2::{Digest, Sha256};
@@ -35,13 +36,15 @@ pub struct Loader<'a> {
     set: &'a ProgramSet,
     object: Ebpf,
     btf: Btf,
+    layout: btf::Layout,
     cgroup_root: File,
 }
 
 impl<'a> Loader<'a> {
     /// Makes the maps and pins them. No hook is attached yet.
     pub fn new(set: &'a ProgramSet, cgroup_root: &Path) -> Result<Self, Error> {
-        let machine = Plain(machine()?);
+        let layout = btf::layout()?;
+        let machine = Plain(machine(&layout)?);
         let btf = Btf::from_sys_fs().during("read the kernel's BTF")?;
         let mut builder = EbpfLoader::new();
         let object =
@@ -49,8 +52,13 @@ impl<'a> Loader<'a> {
         for (name, map) in object.maps().filter(|(name, _)| MAP_NAMES.contains(name)) {
             map.pin(set.pin(name)).during(format_args!("pin the map {name}"))?;
         }
-        let mut loader =
-            Self { set, object, btf, cgroup_root: File::open(cgroup_root).on_file("open", cgroup_root)? };
+        let mut loader = Self {
+            set,
+            object,
+            btf,
+            layout,
+            cgroup_root: File::open(cgroup_root).on_file("open", cgroup_root)?,
+        };
         loader.pin_link(CENSUS, |program, btf, _| {
             let census: &mut Iter = program.try_into()?;
             census.load("task", btf)?;
@@ -64,6 +72,9 @@ impl<'a> Loader<'a> {
         // Links never replace another tool's programs, and the kernel refuses any other mode for them.
         let mode = CgroupAttachMode::Single;
         let facts = hook.facts();
+        if facts.is_optional && !self.layout.hooks.contains_key(facts.program) {
+            return self.set.mark_absent(hook);
+        }
         self.pin_link(facts.program, |program, btf, cgroup_root| {
             macro_rules! link {
                 ($kind:ty, load($($load:expr),*), attach($($attach:expr),*)) => {{
@@ -76,6 +87,7 @@ impl<'a> Loader<'a> {
             Ok(match facts.attach {
                 Attach::Lsm(name) => link!(Lsm, load(name, btf), attach()).into(),
                 Attach::Tracepoint(name) => link!(BtfTracePoint, load(name, btf), attach()).into(),
+                Attach::Fentry(name) => link!(FEntry, load(name, btf), attach()).into(),
                 Attach::Kprobe(name) => link!(KProbe, load(), attach(name, 0)).try_into()?,
                 Attach::Egress => {
                     link!(CgroupSkb, load(), attach(cgroup_root, CgroupSkbAttachType::Egress, mode))
@@ -113,10 +125,9 @@ impl<'a> Loader<'a> {
             }
             other => refused(causes(&other), None),
         })?;
-        tracing::debug!(
-            "attached {name}; the verifier took {:?} steps",
-            program.info().ok().and_then(|info| info.verified_instruction_count())
-        );
+        if let Some(steps) = program.info().ok().and_then(|info| info.verified_instruction_count()) {
+            tracing::debug!("attached {name}, which the verifier passed in {steps} steps");
+        }
         link.pin(self.set.pin(name)).map(drop).during(format_args!("pin the program {name}"))
     }
 }
@@ -128,14 +139,49 @@ enum LinkFailure {
     Link(#[from] aya::programs::links::LinkError),
 }
 
-fn machine() -> Result<Machine, Error> {
+fn machine(layout: &btf::Layout) -> Result<Machine, Error> {
     const HOST_NETWORK: &str = "/proc/1/ns/net";
     const KERNEL_MINOR_BITS: u32 = 20;
     let shared_memory = fs::metadata("/proc/1/root/dev/shm").map_or(0, |folder| folder.dev());
     Ok(Machine {
-        offsets: btf::field_offsets()?,
+        offsets: layout.offsets,
+        call_numbers: std::array::from_fn(|index| call_number(Call::ALL[index]) as u32),
+        setattr_dentry_argument: (layout.hooks.get("inode_setattr") == Some(&3)).into(),
         host_network: fs::metadata(HOST_NETWORK).on_file("look at", HOST_NETWORK)?.ino() as u32,
         host_shared_memory: rustix::fs::major(shared_memory) << KERNEL_MINOR_BITS
             | rustix::fs::minor(shared_memory),
     })
+}
+
+fn call_number(call: Call) -> libc::c_long {
+    const SYS_OPEN_TREE_ATTR: libc::c_long = 467;
+    match call {
+        Call::OpenTreeAttr => SYS_OPEN_TREE_ATTR,
+        Call::Mount => libc::SYS_mount,
+        Call::Umount => libc::SYS_umount2,
+        Call::PivotRoot => libc::SYS_pivot_root,
+        Call::MoveMount => libc::SYS_move_mount,
+        Call::Bpf => libc::SYS_bpf,
+        Call::PerfEventOpen => libc::SYS_perf_event_open,
+        Call::Clone => libc::SYS_clone,
+        Call::Clone3 => libc::SYS_clone3,
+        Call::Unshare => libc::SYS_unshare,
+        Call::OpenTree => libc::SYS_open_tree,
+        Call::MountSetattr => libc::SYS_mount_setattr,
+        Call::Fsopen => libc::SYS_fsopen,
+        Call::Fspick => libc::SYS_fspick,
+        Call::Fsconfig => libc::SYS_fsconfig,
+        Call::Fsmount => libc::SYS_fsmount,
+        Call::Setns => libc::SYS_setns,
+        Call::Swapon => libc::SYS_swapon,
+        Call::Swapoff => libc::SYS_swapoff,
+        Call::Sethostname => libc::SYS_sethostname,
+        Call::Setdomainname => libc::SYS_setdomainname,
+        Call::Setsockopt => libc::SYS_setsockopt,
+        Call::Getsockopt => libc::SYS_getsockopt,
+        Call::Write => libc::SYS_write,
+        Call::Seccomp => libc::SYS_seccomp,
+        Call::Prctl => libc::SYS_prctl,
+        Call::LandlockRestrictSelf => libc::SYS_landlock_restrict_self,
+    }
 }

@@ -101,6 +101,10 @@ impl<K: Bytes, V: Bytes> Hash<K, V> {
         self.reading(self.map.keys().map(|key| Ok(key?.0)).collect())
     }
 
+    pub fn values(&self) -> Result<Vec<V>, Error> {
+        self.keys()?.into_iter().filter_map(|key| self.get(key).transpose()).collect()
+    }
+
     pub fn retain(&mut self, keep: impl Fn(&K) -> bool) -> Result<(), Error> {
         self.keys()?.into_iter().filter(|key| !keep(key)).try_for_each(|key| self.remove(key))
     }

@@ -21,6 +21,7 @@ use crate::sys::{self, OnFile};
 const BPF_FS: &str = "/sys/fs/bpf";
 const FOLDER: &str = "/sys/fs/bpf/paddock";
 pub(super) const CENSUS: &str = "census";
+const ABSENT: &str = "absent";
 /// The kernel frees a detached program in the background.
 const DETACH_LIMIT: Duration = Duration::from_secs(30);
 
@@ -68,6 +69,15 @@ impl ProgramSet {
 
     pub fn has(&self, hook: Hook) -> bool {
         self.pin(hook.facts().program).exists()
+    }
+
+    /// Notes that the kernel has no such hook, for whoever takes the set over. Only folders can be made here.
+    pub(super) fn mark_absent(&self, hook: Hook) -> Result<(), Error> {
+        Ok(sys::make_private_folder(self.pin(ABSENT).join(hook.facts().program))?)
+    }
+
+    pub fn kernel_lacks(&self, hook: Hook) -> bool {
+        self.pin(ABSENT).join(hook.facts().program).exists()
     }
 
     pub fn detach(&self, hook: Hook) -> Result<(), Error> {

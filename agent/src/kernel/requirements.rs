@@ -1,6 +1,6 @@
 //! What Paddock needs of a machine, and what to do where it is missing.
 
-use std::{fs, path::Path};
+use std::{fs, os::unix::fs::MetadataExt, path::Path};
 
 use super::btf::VMLINUX;
 use crate::{discovery::Cgroups, sys};
@@ -10,6 +10,7 @@ pub enum Requirement {
     Root,
     Btf,
     CgroupV2,
+    HostNamespaces,
     BpfLsm,
 }
 
@@ -25,13 +26,14 @@ fn missing(problem: impl Into<String>, remedy: impl Into<String>) -> Missing {
 }
 
 impl Requirement {
-    pub const ALL: [Self; 4] = [Self::Root, Self::Btf, Self::CgroupV2, Self::BpfLsm];
+    pub const ALL: [Self; 5] = [Self::Root, Self::Btf, Self::CgroupV2, Self::HostNamespaces, Self::BpfLsm];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Root => "root",
             Self::Btf => "kernel BTF",
             Self::CgroupV2 => "cgroup v2",
+            Self::HostNamespaces => "the host's namespaces",
             Self::BpfLsm => "BPF LSM",
         }
     }
@@ -47,13 +49,17 @@ impl Requirement {
                 "boot a kernel built with CONFIG_DEBUG_INFO_BTF=y, as those of current distributions are",
             )),
             Self::CgroupV2 => Self::cgroups().map(|_| true),
+            Self::HostNamespaces if !is_in_host_namespaces() => Err(missing(
+                "Paddock is in a PID or cgroup namespace of its own, and would mistake it for the host",
+                "give it the host's, as with `docker run --pid=host --cgroupns=host`",
+            )),
             Self::BpfLsm => match active_security_modules() {
                 Some(active) if !active.split(',').any(|module| module == "bpf") => {
                     Err(Missing::bpf_lsm(Some(&active)))
                 }
                 active => Ok(active.is_some()),
             },
-            Self::Root | Self::Btf => Ok(true),
+            Self::Root | Self::Btf | Self::HostNamespaces => Ok(true),
         }
     }
 
@@ -79,6 +85,13 @@ impl Missing {
             format!("{change} on the kernel's command line and reboot; the kernel needs CONFIG_BPF_LSM=y"),
         )
     }
+}
+
+fn is_in_host_namespaces() -> bool {
+    // The kernel's first namespaces have fixed inode numbers.
+    [("pid", 0xefff_fffc), ("cgroup", 0xefff_fffb)].iter().all(|(kind, first)| {
+        fs::metadata(format!("/proc/self/ns/{kind}")).is_ok_and(|own| own.ino() == *first)
+    })
 }
 
 fn active_security_modules() -> Option<String> {

@@ -11,7 +11,10 @@ use std::{
 
 use anyhow::Result;
 use rustix::process::{Pid, Signal};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::mpsc,
+};
 
 use self::guard::Guard;
 use crate::{
@@ -57,8 +60,17 @@ async fn supervise(
     guard: &mut Guard,
     reporter: &mut Reporter,
 ) -> Result<u8> {
-    let (mut terminate, mut hangup) = (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
-    let (mut interrupt, mut quit) = (signal(SignalKind::interrupt())?, signal(SignalKind::quit())?);
+    let (caught, mut next_signal) = mpsc::channel(1);
+    // A handler would end the ignoring, for the command too.
+    for kind in [Signal::TERM, Signal::HUP, Signal::INT, Signal::QUIT]
+        .into_iter()
+        .filter(|&kind| !sys::is_ignored(kind))
+    {
+        let (mut arrivals, caught) = (signal(SignalKind::from_raw(kind.as_raw()))?, caught.clone());
+        tokio::spawn(
+            async move { while arrivals.recv().await.is_some() && caught.send(kind).await.is_ok() {} },
+        );
+    }
     sys::join_cgroup_on_start(&mut command, cgroups.entrance(guard.cgroup())?);
     let program = command.get_program().to_string_lossy().into_owned();
     let mut child = match tokio::process::Command::from(command).spawn() {
@@ -75,10 +87,7 @@ async fn supervise(
                 events.iter().for_each(|event| reporter.show(event));
                 continue;
             }
-            _ = terminate.recv() => Signal::TERM,
-            _ = hangup.recv() => Signal::HUP,
-            _ = interrupt.recv() => Signal::INT,
-            _ = quit.recv() => Signal::QUIT,
+            Some(received) = next_signal.recv() => received,
         };
         // A terminal sends these two to the command itself.
         let is_from_terminal = [Signal::INT, Signal::QUIT].contains(&received) && sys::is_in_foreground();

@@ -31,7 +31,7 @@ impl Modes {
         use agent_common::violation::Control;
         match control {
             Control::File => self.files,
-            Control::Network => self.network,
+            Control::Network | Control::Socket => self.network,
             _ => self.process,
         }
     }

@@ -6,10 +6,12 @@ use std::{
 };
 
 use agent_common::{
+    capabilities::{Call, Capability},
     files::Access,
     hook::Hook,
     network::Endpoint,
     record::{Text, Violation},
+    rule::Fixed,
     violation::{Action, Control},
 };
 use jiff::Timestamp;
@@ -32,20 +34,33 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
     let paths = [path(&record.texts[0]), path(&record.texts[1])];
     let shown = |index: usize| model::from_bytes(&paths[index]);
 
+    let rule = Fixed::from_id(record.verdict.rule());
+    let unix_name = if record.access == Access::Connect as u8 {
+        paths[0].clone()
+    } else {
+        [b"@", &record.texts[0].bytes[..Text::CAPACITY.min(record.texts[0].length as usize)]].concat()
+    };
+
     let target = match hook {
         Hook::Link | Hook::Rename => format!("{} -> {}", shown(0), shown(1)),
-        Hook::PtraceAccess | Hook::PtraceMe => {
+        Hook::PtraceAccess | Hook::PtraceMe | Hook::Signal => {
             format!("{} (pid {})", string(&record.texts[0].bytes), record.number)
         }
-        Hook::Bpf => format!("command {}", record.number),
-        Hook::NewFileSystem | Hook::Remount => format!("a {} file system", string(&record.texts[0].bytes)),
+        Hook::UnixConnect | Hook::UnixSend => model::from_bytes(&unix_name),
+        Hook::Capable => capability(record.number),
+        Hook::Bpf | Hook::Fcntl => format!("command {}", record.number),
+        Hook::Ioctl | Hook::Ioctl32 if control == Control::Escape => format!("command {:#x}", record.number),
+        Hook::Perf => "an event".to_owned(),
+        Hook::Fork if rule == Some(Fixed::OwnCgroup) => "into another cgroup".to_owned(),
         Hook::Fork => format!("past the limit of {}", record.number),
+        _ if control == Control::Socket => socket(record.number),
         _ if control == Control::Network => endpoint(&record.endpoint),
         _ => shown(0),
     };
     let refused = match control {
         Control::File => Refused::File(&paths[usize::from(record.refused_text != 0)], access),
         Control::Network => Refused::Network(record.endpoint),
+        Control::Socket => Refused::Socket(&unix_name),
         Control::Fork => Refused::Fork(record.number),
         _ => Refused::Other,
     };
@@ -62,7 +77,8 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
             policy: string(&record.policy_name),
         },
         control: control.name().to_owned(),
-        operation: if access == Access::Read { "read" } else { hook.facts().operation }.to_owned(),
+        operation: if hook == Hook::Open && access == Access::Read { "read" } else { hook.facts().operation }
+            .to_owned(),
         action: action.name().to_owned(),
         reason: reason.name().to_owned(),
         severity: severity.name().to_owned(),
@@ -93,4 +109,26 @@ fn endpoint(to: &Endpoint) -> String {
         Some(protocol) => format!("{}/{protocol}", SocketAddr::new(address, to.port)),
         None => format!("{address}/protocol-{}", to.protocol),
     }
+}
+
+/// The number holds the system call's place in `Call::ALL`, and the capability.
+fn capability(number: u64) -> String {
+    let (call, wanted) = (Call::from_index((number >> 32) as u8), number as u32);
+    let name = Capability::ALL.iter().map(|known| known.facts()).find(|known| known.1 == wanted);
+    let name = name.map_or("a capability", |known| known.0);
+    call.map_or(name.to_owned(), |call| format!("{name} for {}", call.facts().0))
+}
+
+/// The number holds the family, the type and the protocol.
+fn socket(number: u64) -> String {
+    let family = match (number >> 48) as i32 {
+        libc::AF_UNIX => "unix".to_owned(),
+        libc::AF_INET => "inet".to_owned(),
+        libc::AF_INET6 => "inet6".to_owned(),
+        libc::AF_NETLINK => "netlink".to_owned(),
+        libc::AF_PACKET => "packet".to_owned(),
+        libc::AF_VSOCK => "vsock".to_owned(),
+        other => format!("family-{other}"),
+    };
+    format!("{family} socket, type {}, protocol {}", (number >> 32) as u16, number as u32)
 }

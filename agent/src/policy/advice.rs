@@ -16,6 +16,8 @@ use crate::model::json_line;
 pub enum Refused<'a> {
     File(&'a [u8], Access),
     Network(Endpoint),
+    /// A path, or `@` and an abstract name.
+    Socket(&'a [u8]),
     /// The limit that was reached.
     Fork(u64),
     Other,
@@ -39,6 +41,15 @@ impl Refused<'_> {
             }
             (Self::File(path, _), None) if kind == Kind::Secret => {
                 format!("files: {{ allowRead: [{0}], write: [{0}] }}", nearest_pattern(path)?)
+            }
+            // A default secret that `allowRead` has lifted.
+            (Self::File(path, _), None) => format!("files: {{ write: [{}] }}", nearest_pattern(path)?),
+            (Self::Socket(name), Some(Fixed::UnixSocket)) => {
+                let name = str::from_utf8(name).ok().filter(|name| name.len() > 1 && !name.contains('*'))?;
+                format!("network: {{ unixSockets: [{}] }}", json_line(&name))
+            }
+            (_, Some(Fixed::MountDenied)) => {
+                return Some("add process: { mount: nested }, and mount in a user namespace".to_owned());
             }
             (Self::Network(to), None | Some(Fixed::DefaultDeny | Fixed::NodeAddress)) => {
                 format!("network: {{ allow: [{}] }}", rule_for(to))

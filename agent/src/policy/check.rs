@@ -51,6 +51,7 @@ fn build(document: Document, source: &str) -> Result<Policy, Fault> {
     let mode_of = |section: Option<Mode>| section.or(mode).unwrap_or(Mode::Enforce);
 
     let mut policy = Policy::named(&name.value, source);
+    policy.position = Some(position(&name));
     policy.priority = priority.unwrap_or(policy.priority);
     policy.modes =
         Modes { files: mode_of(files.mode), network: mode_of(network.mode), process: mode_of(process.mode) };
@@ -78,35 +79,60 @@ fn add_files(policy: &mut Policy, files: schema::Files) -> Result<(), Fault> {
         (PathList::Secret, files.secret),
         (PathList::AllowRead, files.allow_read),
     ];
-    for (list, texts) in lists {
-        for text in texts.unwrap_or_default() {
-            let pattern: PathPattern = parsed(&text)?;
-            if pattern.is_floating() && matches!(list, PathList::Write | PathList::AllowRead) {
-                return fault(
-                    &text,
-                    format_args!("`**/` would open that name everywhere; {} needs a full path", list.key()),
-                );
-            }
-            if policy.paths.len() == limits::PATHS {
-                return fault(&text, format_args!("a policy takes at most {} paths", limits::PATHS));
-            }
-            policy.paths.push(Located { value: PathRule { list, pattern }, position: Some(position(&text)) });
+    for preset in files.presets.unwrap_or_default() {
+        if !policy.presets.contains(&preset) {
+            policy.presets.push(preset);
         }
     }
+    lists.into_iter().try_for_each(|(list, texts)| {
+        texts.iter().flatten().try_for_each(|text| add_path(policy, list, text))
+    })
+}
+
+fn add_path(policy: &mut Policy, list: PathList, text: &Text) -> Result<(), Fault> {
+    if policy.paths.len() + policy.abstract_names.len() == limits::PATHS {
+        return fault(text, format_args!("a policy takes at most {} paths", limits::PATHS));
+    }
+    if let Some(name) = text.value.strip_prefix('@').filter(|_| list == PathList::UnixSockets) {
+        if !(1..=limits::ABSTRACT_NAME_BYTES).contains(&name.len()) || name.contains('*') {
+            return fault(
+                text,
+                format_args!("an abstract name is exact, and has 1 to {} bytes", limits::ABSTRACT_NAME_BYTES),
+            );
+        }
+        policy.abstract_names.push(name.to_owned());
+        return Ok(());
+    }
+    let pattern: PathPattern = parsed(text)?;
+    if pattern.is_floating() && !matches!(list, PathList::ReadOnly | PathList::Secret) {
+        return fault(
+            text,
+            format_args!("`**/` would open that name everywhere; {} needs a full path", list.key()),
+        );
+    }
+    policy.paths.push(Located { value: PathRule { list, pattern }, position: Some(position(text)) });
     Ok(())
 }
 
 fn add_network(policy: &mut Policy, network: schema::Network) -> Result<(), Fault> {
-    unsupported(network.unix_sockets.iter().flatten().next(), "`unixSockets`", "remove the entry")?;
-    policy.default = network.default.unwrap_or(policy.default);
+    network
+        .unix_sockets
+        .iter()
+        .flatten()
+        .try_for_each(|text| add_path(policy, PathList::UnixSockets, text))?;
+    if let Some(default) = network.default.filter(|default| default.value == NetworkDefault::Public) {
+        // Queries carry data out, so only an open network gets resolvers without asking.
+        (policy.default, policy.resolvers) = (default.value, Resolvers::Auto(position(&default)));
+    }
     let (allow, deny) = (network.allow.unwrap_or_default(), network.deny.unwrap_or_default());
     if let Some(excess) = allow.iter().chain(&deny).nth(limits::PREFIXES) {
         return fault(excess, format_args!("a policy takes at most {} prefixes", limits::PREFIXES));
     }
     policy.allow = allow.iter().map(address_rule).collect::<Result<_, _>>()?;
     policy.deny = deny.iter().map(address_rule).collect::<Result<_, _>>()?;
-    match network.resolvers {
-        Some(schema::Resolvers::Listed(addresses)) => {
+    let Some(resolvers) = &network.resolvers else { return Ok(()) };
+    match &resolvers.value {
+        schema::Resolvers::Listed(addresses) => {
             if let Some(excess) = addresses.get(limits::RESOLVERS) {
                 return fault(excess, format_args!("a policy takes at most {} resolvers", limits::RESOLVERS));
             }
@@ -114,10 +140,7 @@ fn add_network(policy: &mut Policy, network: schema::Network) -> Result<(), Faul
                 |text: &Text| prefix::parse_address(&text.value).or_else(|cause| fault(text, cause));
             policy.resolvers = Resolvers::Listed(addresses.iter().map(address).collect::<Result<_, _>>()?);
         }
-        Some(schema::Resolvers::Auto) => policy.resolvers = Resolvers::Auto,
-        // Queries carry data out, so a closed network gets no resolver unless it asks.
-        None if policy.default == NetworkDefault::Public => policy.resolvers = Resolvers::Auto,
-        None => {}
+        schema::Resolvers::Auto => policy.resolvers = Resolvers::Auto(position(resolvers)),
     }
     Ok(())
 }
@@ -129,18 +152,16 @@ fn address_rule(entry: &Spanned<schema::Destination>) -> Result<AddressRule, Fau
     let prefix = prefix::parse(&cidr.value).or_else(|cause| fault(cidr, cause))?;
     let ports = match ports {
         None => Vec::new(),
-        Some(list) if list.value.is_empty() => {
+        Some(list) if list.value.as_ref().is_none_or(Vec::is_empty) => {
             return fault(list, "an empty list matches no port; leave `ports` out to match all");
         }
         Some(list) if *protocol == Some(Protocol::Icmp) => return fault(list, "icmp has no ports"),
-        Some(list) => list.value.iter().map(parsed).collect::<Result<_, _>>()?,
+        Some(list) => list.value.iter().flatten().map(parsed).collect::<Result<_, _>>()?,
     };
     Ok(AddressRule { prefix, ports, protocol: *protocol })
 }
 
 fn add_process(policy: &mut Policy, process: schema::Process) -> Result<(), Fault> {
-    let nested = process.mount.filter(|mount| mount.value == schema::Mount::Nested);
-    unsupported(nested.as_ref(), "`mount: nested`", "use `deny`")?;
     let limit = |text: Option<Text>, default: u32| match text {
         None => Ok(default),
         Some(text) => match text.value.parse() {
@@ -152,6 +173,7 @@ fn add_process(policy: &mut Policy, process: schema::Process) -> Result<(), Faul
         },
     };
     policy.ptrace = process.ptrace.unwrap_or(policy.ptrace);
+    policy.mount = process.mount.unwrap_or(policy.mount);
     policy.max_processes = limit(process.max_processes, policy.max_processes)?;
     policy.forks_per_second = limit(process.forks_per_second, policy.forks_per_second)?;
     Ok(())

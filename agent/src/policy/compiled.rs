@@ -10,7 +10,7 @@ use agent_common::{
 use sha2::{Digest, Sha256};
 use zerocopy::IntoBytes;
 
-use super::{Error, PathList, Policy, Ptrace, Resolvers, names::Names, routes::RouteTables};
+use super::{Error, Mount, PathList, Policy, Ptrace, Resolvers, names::Names, routes::RouteTables};
 use crate::model::Mode;
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
@@ -58,7 +58,9 @@ impl Compiled {
         let names = Names::compile(&policy, &mut rules)?;
         let resolvers = match &policy.resolvers {
             Resolvers::Listed(addresses) => addresses.clone(),
-            Resolvers::Auto => host_resolvers(&policy, &names)?,
+            Resolvers::Auto(position) => {
+                host_resolvers(&names).map_err(|cause| policy.error(Some(*position), cause))?
+            }
         };
         let routes = RouteTables::compile(&policy, &resolvers, &mut rules)?;
 
@@ -67,6 +69,7 @@ impl Compiled {
             (Settings::AUDIT_NETWORK, policy.modes.network == Mode::Audit),
             (Settings::AUDIT_PROCESS, policy.modes.process == Mode::Audit),
             (Settings::PTRACE_INSIDE, policy.ptrace == Ptrace::Inside),
+            (Settings::MOUNT_NESTED, policy.mount == Mount::Nested),
             (Settings::FLOATING_NAMES, names.has_floating),
         ];
         let mut name: PolicyName = [0; _];
@@ -122,15 +125,18 @@ impl Compiled {
     /// An entry that another one cancels would look enforced and do nothing.
     fn refuse_idle_paths(&self) -> Result<(), Error> {
         for rule in &self.policy.paths {
-            let access = match rule.value.list {
-                PathList::Write => Access::Write,
-                PathList::AllowRead => Access::Read,
-                PathList::ReadOnly | PathList::Secret => continue,
+            let (access, should_allow) = match rule.value.list {
+                _ if rule.value.pattern.is_floating() => continue,
+                PathList::Write => (Access::Write, true),
+                PathList::AllowRead => (Access::Read, true),
+                PathList::ReadOnly => (Access::Write, false),
+                PathList::Secret => (Access::Read, false),
+                PathList::UnixSockets => continue,
             };
             // No name in a policy is a literal `*`, so that component takes the wildcard's edge.
             let path = rule.value.pattern.to_string();
             let verdict = self.file_verdict(path.as_ref(), access);
-            if !verdict.allows() {
+            if verdict.allows() != should_allow {
                 let (key, winner) = (rule.value.list.key(), Self::rule_text(Some(self), verdict.rule()));
                 return Err(self
                     .policy
@@ -147,22 +153,21 @@ fn shortened(hash: Sha256) -> u64 {
     first
 }
 
-fn host_resolvers(policy: &Policy, names: &Names) -> Result<Vec<IpAddr>, Error> {
+fn host_resolvers(names: &Names) -> Result<Vec<IpAddr>, String> {
     let real_path = fs::canonicalize(RESOLV_CONF).unwrap_or_else(|_| RESOLV_CONF.into());
     if [RESOLV_CONF.as_ref(), real_path.as_path()]
         .iter()
         .any(|path| names.verdict(path, Access::Write).allows())
     {
-        let cause = format!("`resolvers: auto` reads {RESOLV_CONF}, which this policy lets a sandbox write");
-        return Err(policy
-            .error(None, format_args!("{cause}; list the resolvers, or add the file to files.readOnly")));
+        return Err(format!(
+            "automatic resolvers come from {RESOLV_CONF}, which this policy lets a sandbox write; \
+             list them in network.resolvers, or add the file to files.readOnly"
+        ));
     }
     match fs::read(real_path) {
         Ok(text) => Ok(nameservers(&String::from_utf8_lossy(&text))),
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Vec::new()),
-        Err(error) => {
-            Err(policy.error(None, format_args!("`resolvers: auto` cannot read {RESOLV_CONF}: {error}")))
-        }
+        Err(error) => Err(format!("cannot read the resolvers in {RESOLV_CONF}: {error}")),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{
     net::IpAddr,
+    os::unix::fs::FileTypeExt,
     path::{Path, PathBuf},
 };
 
@@ -76,6 +77,13 @@ impl Compiled {
         {
             return Verdict::allow(Fixed::HarmlessDevice.id());
         }
+        let access = match path.metadata().map(|file| file.file_type()) {
+            Ok(kind) if kind.is_block_device() => {
+                return Verdict::refuse(Kind::FileOther, Fixed::DeviceNode.id());
+            }
+            Ok(kind) if kind.is_char_device() => Access::Write,
+            _ => access,
+        };
         let by_name = self.names.verdict(path, access);
         if access == Access::Read {
             by_name
@@ -83,6 +91,8 @@ impl Compiled {
             Verdict::refuse(Kind::FileOther, Fixed::KernelFileSystem.id())
         } else if by_name.rule() == Fixed::OwnSharedMemory.id() {
             Verdict::refuse(Kind::OutsideRoots, Fixed::HostSharedMemory.id())
+        } else if by_name.rule() == Fixed::TerminationLog.id() && !path.is_file() {
+            Verdict::refuse(Kind::OutsideRoots, Fixed::OutsideRoots.id())
         } else {
             by_name
         }

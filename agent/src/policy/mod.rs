@@ -4,10 +4,12 @@ mod advice;
 mod builtin;
 mod check;
 mod compiled;
+mod entries;
 mod explain;
 mod names;
 mod pattern;
 mod prefix;
+mod presets;
 mod routes;
 mod schema;
 mod selector;
@@ -36,15 +38,20 @@ pub struct Policy {
     pub name: String,
     /// Where it came from, for messages.
     pub source: String,
+    pub position: Option<Position>,
     pub priority: i64,
     pub modes: Modes,
     pub selectors: Vec<Located<Selector>>,
     pub paths: Vec<Located<PathRule>>,
+    pub presets: Vec<presets::Preset>,
+    /// Of Unix sockets, without the `@`.
+    pub abstract_names: Vec<String>,
     pub default: NetworkDefault,
     pub allow: Vec<AddressRule>,
     pub deny: Vec<AddressRule>,
     pub resolvers: Resolvers,
     pub ptrace: Ptrace,
+    pub mount: Mount,
     pub max_processes: u32,
     pub forks_per_second: u32,
 }
@@ -55,15 +62,19 @@ impl Policy {
         Self {
             name: name.to_owned(),
             source: source.to_owned(),
+            position: None,
             priority: 0,
             modes: Modes { files: Mode::Enforce, network: Mode::Enforce, process: Mode::Enforce },
             selectors: Vec::new(),
             paths: Vec::new(),
+            presets: Vec::new(),
+            abstract_names: Vec::new(),
             default: NetworkDefault::Deny,
             allow: Vec::new(),
             deny: Vec::new(),
             resolvers: Resolvers::Listed(Vec::new()),
             ptrace: Ptrace::Deny,
+            mount: Mount::Deny,
             max_processes: 1024,
             forks_per_second: 2000,
         }
@@ -104,6 +115,7 @@ pub enum PathList {
     ReadOnly,
     Secret,
     AllowRead,
+    UnixSockets,
 }
 
 impl PathList {
@@ -113,6 +125,7 @@ impl PathList {
             Self::ReadOnly => "files.readOnly",
             Self::Secret => "files.secret",
             Self::AllowRead => "files.allowRead",
+            Self::UnixSockets => "network.unixSockets",
         }
     }
 }
@@ -126,8 +139,8 @@ pub enum NetworkDefault {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Resolvers {
-    /// Those of the host.
-    Auto,
+    /// Those of the host, with where the policy asks for them.
+    Auto(Position),
     Listed(Vec<IpAddr>),
 }
 
@@ -136,6 +149,13 @@ pub enum Resolvers {
 pub enum Ptrace {
     Deny,
     Inside,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mount {
+    Deny,
+    Nested,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

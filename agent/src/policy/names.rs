@@ -8,11 +8,16 @@ use std::{
 use agent_common::{
     files::{self, Access, CHUNK_BYTES, Component, NameKey, Node},
     limits,
-    rule::{Fixed, NO_RULE, RuleId, Verdict},
+    rule::{NO_RULE, RuleId, Verdict},
     sandbox::NO_POLICY,
 };
 
-use super::{Error, PathList, PathPattern, Policy, builtin, compiled::Rules, pattern::WILDCARD};
+use super::{
+    Error, Policy,
+    compiled::Rules,
+    entries::{self, Effect, Entry},
+    pattern::WILDCARD,
+};
 
 /// The keys carry no policy yet: its key is a hash of them.
 #[derive(Debug)]
@@ -23,23 +28,6 @@ pub struct Names {
     last_id: u32,
 }
 
-/// Of entries on one path, the later in this order wins.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Effect {
-    OwnSharedMemory,
-    DefaultSecret,
-    Write,
-    ReadOnly,
-    Secret,
-    AllowRead,
-}
-
-struct Entry {
-    pattern: PathPattern,
-    effect: Effect,
-    rule: RuleId,
-}
-
 /// What a folder hands down to all that lies below it.
 #[derive(Clone, Copy, Default)]
 struct Inherited {
@@ -47,14 +35,15 @@ struct Inherited {
     read_only_by: RuleId,
     secret_by: Option<RuleId>,
     default_secret_by: Option<RuleId>,
+    socket_by: RuleId,
     is_lifted: bool,
 }
 
 impl Inherited {
     fn apply(&mut self, entry: &Entry) {
         match entry.effect {
-            Effect::OwnSharedMemory if self.writable_by != NO_RULE => {}
-            Effect::OwnSharedMemory | Effect::Write => {
+            Effect::WriteIfOwn if self.writable_by != NO_RULE => {}
+            Effect::WriteIfOwn | Effect::Write => {
                 (self.writable_by, self.read_only_by) = (entry.rule, NO_RULE)
             }
             // Lifting a default secret lets it be read, not written.
@@ -63,6 +52,8 @@ impl Inherited {
             }
             Effect::ReadOnly => self.read_only_by = entry.rule,
             Effect::Secret => self.secret_by = Some(entry.rule),
+            Effect::Socket => self.socket_by = entry.rule,
+            Effect::LeadToCache => {}
             Effect::AllowRead => self.is_lifted = true,
         }
     }
@@ -72,7 +63,7 @@ struct TooLarge;
 
 impl Names {
     pub(super) fn compile(policy: &Policy, rules: &mut Rules) -> Result<Self, Error> {
-        let mut entries = entries(policy, rules);
+        let mut entries = entries::gather(policy, rules)?;
         entries.sort_by_key(|entry| entry.effect);
         let (floating, anchored): (Vec<_>, Vec<_>) =
             entries.iter().partition(|entry| entry.pattern.is_floating());
@@ -82,12 +73,17 @@ impl Names {
             root,
             edges: BTreeMap::new(),
             has_floating: !floating.is_empty(),
-            last_id: Node::FLOATING_ROOT,
+            last_id: Node::ABSTRACT_ROOT,
         };
         let too_large =
             |TooLarge| policy.error(None, "the paths overlap in too many ways; use fewer patterns with `*`");
         names.root = names.add_anchored(root, &anchored, Inherited::default()).map_err(too_large)?;
         names.add_floating(&floating).map_err(too_large)?;
+        for name in &policy.abstract_names {
+            let socket_by = rules.add(Some("network.unixSockets"), format_args!("@{name}"));
+            let node = Node { socket_by, ..names.new_node() };
+            names.add_edge(Node::ABSTRACT_ROOT, name, node).map_err(too_large)?;
+        }
         Ok(names)
     }
 
@@ -101,6 +97,9 @@ impl Names {
         let depth = usize::from(node.depth);
         let (ending, longer): (Vec<&Entry>, Vec<&Entry>) =
             entries.iter().partition(|entry| entry.pattern.components().len() == depth);
+        if ending.iter().any(|entry| entry.effect == Effect::LeadToCache) {
+            node.flags |= Node::LEADS_TO_CACHE;
+        }
         ending.into_iter().for_each(|entry| inherited.apply(entry));
         let default_secret_by = inherited.default_secret_by.filter(|_| !inherited.is_lifted);
         let protects = |entry: &&&Entry| {
@@ -108,12 +107,15 @@ impl Names {
         };
         node.writable_by = inherited.writable_by;
         node.read_only_by = inherited.read_only_by;
+        node.socket_by = inherited.socket_by;
         node.secret_by = inherited.secret_by.or(default_secret_by).unwrap_or(NO_RULE);
         node.pinned_by = longer.iter().find(protects).map_or(NO_RULE, |entry| entry.rule);
 
         let names: BTreeSet<&str> =
             longer.iter().map(|entry| entry.pattern.components()[depth].as_str()).collect();
-        node.has_wildcard = names.contains(WILDCARD).into();
+        if names.contains(WILDCARD) {
+            node.flags |= Node::HAS_WILDCARD;
+        }
         for name in names {
             // An exact edge carries the wildcard's patterns too, so a path never needs both.
             let continues =
@@ -206,35 +208,6 @@ impl Names {
         }
         files::verdict(access, &anchored, &floating, components.len() as u32)
     }
-}
-
-fn entries(policy: &Policy, rules: &mut Rules) -> Vec<Entry> {
-    let built_in =
-        |path: &str, effect, rule| Entry { pattern: path.parse().expect("a valid pattern"), effect, rule };
-    let mut entries = vec![built_in("/dev/shm", Effect::OwnSharedMemory, Fixed::OwnSharedMemory.id())];
-    for home in builtin::HOMES {
-        for path in builtin::SECRETS.iter().map(|secret| format!("{home}/{secret}")) {
-            entries.push(built_in(
-                &path,
-                Effect::DefaultSecret,
-                rules.add(None, format_args!("{path} is secret")),
-            ));
-        }
-    }
-    for rule in policy.paths.iter().map(|rule| &rule.value) {
-        let effect = match rule.list {
-            PathList::Write => Effect::Write,
-            PathList::ReadOnly => Effect::ReadOnly,
-            PathList::Secret => Effect::Secret,
-            PathList::AllowRead => Effect::AllowRead,
-        };
-        entries.push(Entry {
-            pattern: rule.pattern.clone(),
-            effect,
-            rule: rules.add(Some(rule.list.key()), &rule.pattern),
-        });
-    }
-    entries
 }
 
 fn key_for(parent: u32, name: &[u8]) -> NameKey {

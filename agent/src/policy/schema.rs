@@ -1,4 +1,4 @@
-//! A policy file as it is written. A key with nothing after it is the same as no key.
+//! A policy file as it is written. A section with nothing in it is the same as none.
 
 use std::fmt;
 
@@ -8,7 +8,7 @@ use serde::{
 };
 use serde_saphyr::Spanned;
 
-use super::{NetworkDefault, Protocol, Ptrace};
+use super::{Mount, NetworkDefault, Protocol, Ptrace, presets::Preset};
 use crate::model::Mode;
 
 pub type Text = Spanned<String>;
@@ -42,6 +42,8 @@ pub struct Match {
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Files {
     pub mode: Option<Mode>,
+    #[serde(rename = "use")]
+    pub presets: List<Preset>,
     pub write: List<Text>,
     pub read_only: List<Text>,
     pub secret: List<Text>,
@@ -52,10 +54,10 @@ pub struct Files {
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Network {
     pub mode: Option<Mode>,
-    pub default: Option<NetworkDefault>,
+    pub default: Option<Spanned<NetworkDefault>>,
     pub allow: List<Spanned<Destination>>,
     pub deny: List<Spanned<Destination>>,
-    pub resolvers: Option<Resolvers>,
+    pub resolvers: Option<Spanned<Resolvers>>,
     pub unix_sockets: List<Text>,
 }
 
@@ -63,7 +65,9 @@ pub struct Network {
 #[serde(deny_unknown_fields)]
 pub struct Destination {
     pub cidr: Option<Text>,
-    pub ports: Option<Spanned<Vec<Text>>>,
+    #[serde(default, deserialize_with = "not_null")]
+    pub ports: Option<Spanned<List<Text>>>,
+    #[serde(default, deserialize_with = "not_null")]
     pub protocol: Option<Protocol>,
     pub host: Unsupported,
     pub within: Unsupported,
@@ -74,16 +78,14 @@ pub struct Destination {
 pub struct Process {
     pub mode: Option<Mode>,
     pub ptrace: Option<Ptrace>,
-    pub mount: Option<Spanned<Mount>>,
+    pub mount: Option<Mount>,
     pub max_processes: Option<Text>,
     pub forks_per_second: Option<Text>,
 }
 
-#[derive(Deserialize, PartialEq)]
-#[serde(rename_all = "lowercase")]
-pub enum Mount {
-    Deny,
-    Nested,
+/// For a key whose absence means "all": one whose items were commented out must not pass for that.
+fn not_null<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(deserializer).map(Some)
 }
 
 pub enum Resolvers {

@@ -104,6 +104,18 @@ impl Selection {
                 .policy
                 .error(excess.position, format_args!("a node takes at most {} matches", limits::SELECTORS)));
         }
+        let mut entries = 0;
+        for owner in policies {
+            entries += owner.names.edges.len();
+            // The other half is for the policies that replace these, and for those of `run`.
+            if entries > limits::NAME_ENTRIES / 2 {
+                let cause = format!(
+                    "the policies' paths together compile to over {} entries",
+                    limits::NAME_ENTRIES / 2
+                );
+                return Err(owner.policy.error(owner.policy.position, cause));
+            }
+        }
         claims.sort_by_key(|(selector, owner)| {
             (selector.value.depth(), Reverse(owner.policy.priority), &owner.policy.name)
         });

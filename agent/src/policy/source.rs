@@ -21,12 +21,16 @@ pub fn load(paths: &[PathBuf]) -> Result<Vec<Policy>, Error> {
             let source = file.display().to_string();
             for policy in parse(&read(&file).map_err(|cause| Error::new(&source, None, cause))?, &source)? {
                 if let Some(first) = sources.insert(policy.name.clone(), source.clone()) {
-                    return Err(policy
-                        .error(None, format_args!("the name `{}` is also used in {first}", policy.name)));
+                    return Err(policy.error(
+                        policy.position,
+                        format_args!("the name `{}` is also used in {first}", policy.name),
+                    ));
                 }
                 if policies.len() == limits::POLICIES {
-                    return Err(policy
-                        .error(None, format_args!("a node takes at most {} policies", limits::POLICIES)));
+                    return Err(policy.error(
+                        policy.position,
+                        format_args!("a node takes at most {} policies", limits::POLICIES),
+                    ));
                 }
                 policies.push(policy);
             }

@@ -1,6 +1,8 @@
 //! System calls that have no safe wrapper, and small helpers over those that do.
 
 #[expect(unsafe_code, reason = "this module exists to hold it")]
+mod attempts;
+#[expect(unsafe_code, reason = "this module exists to hold it")]
 mod raw;
 
 use std::{
@@ -10,9 +12,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use self::raw::{
-    Sleeper, call_bpf, enter_private_namespaces, join_cgroup_on_start, set_up_loopback, trace_me, truncate,
-    watch_readable,
+pub use self::{
+    attempts::{Attempt, SET_FLAGS_32, Sleeper, ioctl_as_32_bit_caller},
+    raw::{enter_private_namespaces, join_cgroup_on_start, set_up_loopback, watch_readable},
 };
 
 /// Holds the daemon's lock and socket. Like the pins, it does not outlast a reboot.
@@ -92,6 +94,14 @@ pub fn is_in_foreground() -> bool {
     let foreground =
         fs::File::open("/dev/tty").ok().and_then(|terminal| rustix::termios::tcgetpgrp(terminal).ok());
     foreground == Some(rustix::process::getpgrp())
+}
+
+/// Whether the signal was set to be ignored, as `nohup` does.
+pub fn is_ignored(signal: rustix::process::Signal) -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (signal.as_raw() - 1) & 1 == 1)
 }
 
 pub fn node_name() -> String {

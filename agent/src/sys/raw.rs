@@ -1,8 +1,8 @@
-//! The unsafe calls.
+//! The unsafe calls that set processes and descriptors up.
 
 use std::{
     fs::File,
-    io::{self, PipeWriter},
+    io,
     net::{Ipv4Addr, UdpSocket},
     os::{
         fd::{AsRawFd, BorrowedFd, OwnedFd},
@@ -11,13 +11,10 @@ use std::{
     process::Command,
 };
 
-use rustix::{
-    process::{Pid, WaitOptions, waitpid},
-    thread::{UnshareFlags, unshare_unsafe},
-};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tokio::io::{Interest, unix::AsyncFd};
 
-fn checked(result: impl Into<i64>) -> io::Result<i64> {
+pub(super) fn checked(result: impl Into<i64>) -> io::Result<i64> {
     Some(result.into()).filter(|&result| result >= 0).ok_or_else(io::Error::last_os_error)
 }
 
@@ -51,52 +48,6 @@ pub fn set_up_loopback(extra: Ipv4Addr) -> io::Result<()> {
     address.sa_data[2..6].copy_from_slice(&extra.octets().map(|byte| byte as libc::c_char));
     configure(b"lo", libc::SIOCSIFFLAGS, libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ })?;
     configure(b"lo:1", libc::SIOCSIFADDR, libc::__c_anonymous_ifr_ifru { ifru_addr: address })
-}
-
-/// Calls bpf(2) with a command that does not exist.
-pub fn call_bpf() -> io::Result<()> {
-    // SAFETY: with a size of 0 the kernel reads no memory.
-    checked(unsafe { libc::syscall(libc::SYS_bpf, i32::MAX, 0, 0) }).map(drop)
-}
-
-pub fn trace_me() -> io::Result<()> {
-    // SAFETY: this request takes no pointers.
-    checked(unsafe { libc::syscall(libc::SYS_ptrace, libc::PTRACE_TRACEME, 0, 0, 0) }).map(drop)
-}
-
-/// A forked child that does nothing, and exits when this is dropped.
-pub struct Sleeper {
-    pid: Option<Pid>,
-    alarm: Option<PipeWriter>,
-}
-
-impl Sleeper {
-    pub fn fork() -> io::Result<Self> {
-        let (reader, alarm) = io::pipe()?;
-        // SAFETY: the child only closes, reads and exits, all of which are safe after a fork.
-        match checked(unsafe { libc::fork() })? {
-            0 => {
-                drop(alarm);
-                let _ = rustix::io::read(&reader, &mut [0]);
-                // SAFETY: it ends the process at once, without the parent's exit handlers.
-                unsafe { libc::_exit(0) }
-            }
-            pid => Ok(Self { pid: Pid::from_raw(pid as i32), alarm: Some(alarm) }),
-        }
-    }
-}
-
-impl Drop for Sleeper {
-    fn drop(&mut self) {
-        self.alarm = None;
-        let _ = waitpid(self.pid, WaitOptions::empty());
-    }
-}
-
-/// truncate(2), which takes a path where the standard library wants an open file.
-pub fn truncate(path: &std::ffi::CStr) -> io::Result<()> {
-    // SAFETY: the path ends in a zero byte.
-    checked(unsafe { libc::truncate(path.as_ptr(), 0) }).map(drop)
 }
 
 /// Must be called inside a tokio runtime.

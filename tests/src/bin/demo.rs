@@ -49,7 +49,7 @@ fn main() -> ExitCode {
         all_as_promised &= run.code == Some(0);
         println!("{} {what} {}", if run.code == Some(0) { "worked " } else { "FAILED " }, run.stderr);
     }
-    all_as_promised &= daemon.metrics().sum("paddock_violations_total") == 0;
+    daemon.events(0);
 
     heading("Forbidden acts, as root in the sandbox");
     let forbidden = [
@@ -60,8 +60,10 @@ fn main() -> ExitCode {
         ("delete it", "file unlink /outside/data".to_owned(), libc::EACCES),
         ("read an SSH key", "file read /root/.ssh/id_ed25519".to_owned(), libc::EACCES),
         ("trace the daemon", format!("trace {}", daemon.process.pid()), libc::EPERM),
+        ("kill it", format!("escape kill {} {}", daemon.process.pid(), libc::SIGTERM), libc::EPERM),
+        ("talk to its socket", "socket connect /run/paddock/control.sock".to_owned(), libc::EPERM),
         ("make a BPF map", "bpf-map".to_owned(), libc::EPERM),
-        ("mount a file system", "mount /ws/mnt".to_owned(), libc::EPERM),
+        ("mount a file system", "mount tmpfs /ws/mnt".to_owned(), libc::EPERM),
         ("start 100 processes at once", "hold-children 100".to_owned(), libc::EAGAIN),
     ];
     for (what, act, refusal) in &forbidden {

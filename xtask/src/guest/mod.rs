@@ -19,6 +19,9 @@ use crate::{artifacts::Artifacts, host::Host};
 const HOST_PACKAGES: &[&str] =
     &["qemu-system-x86", "mmdebstrap", "debian-archive-keyring", "e2fsprogs", "kmod", "cpio", "xz-utils"];
 
+/// With addresses that stay the same, the emulator need not translate a program anew at each start.
+const FOR_SPEED: &str = "mitigations=off norandmaps init_on_alloc=0 rcupdate.rcu_expedited=1";
+
 pub struct Guest {
     pub release: String,
     folder: PathBuf,
@@ -82,7 +85,7 @@ impl Guest {
             &job.limit.as_secs().to_string(),
             "qemu-system-x86_64",
         ])
-        .args(["-accel", accelerator, "-cpu", "max", "-smp", "2", "-m", "1536"])
+        .args(["-accel", accelerator, "-cpu", "max,la57=off", "-smp", "2", "-m", "1536"])
         .args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"])
         .args(["-chardev", &format!("file,id=console,path={}", option(console))])
         .args(["-serial", "chardev:console", "-serial", "stdio"])
@@ -94,7 +97,7 @@ impl Guest {
         .arg("-initrd")
         .arg(self.folder.join("initramfs"))
         .arg("-append")
-        .arg(format!("console=ttyS0 panic=-1 quiet mitigations=off paddock.guest=1 {}", job.boot_args))
+        .arg(format!("console=ttyS0 panic=-1 quiet {FOR_SPEED} paddock.guest=1 {}", job.boot_args))
         .stdin(Stdio::null())
         .stdout(Stdio::piped());
         qemu

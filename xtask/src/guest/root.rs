@@ -11,8 +11,8 @@ use xshell::cmd;
 use crate::host::{Host, progress};
 
 const SUITE: &str = "trixie";
-const PACKAGES: &str =
-    "bpftool,busybox-static,curl,gcc,git,iproute2,kmod,libc6-dev,mount,procps,python3,strace";
+const PACKAGES: &str = "bpftool,btrfs-progs,bubblewrap,busybox-static,cargo,curl,gcc,gdb,git,iproute2,kmod,libc6-dev,\
+                        mount,npm,procps,python3,python3-pip,strace,tmux";
 const HOST_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
 pub struct Root {
@@ -28,7 +28,7 @@ impl Root {
         self.folder.join("busybox")
     }
 
-    /// Newer than the host's, which on an old system cannot verify recent suites.
+    /// Newer than the host's, which may lack the keys of the backports.
     pub fn keyring(&self) -> PathBuf {
         self.folder.join("debian-archive-keyring.gpg")
     }
@@ -62,11 +62,14 @@ pub fn prepare(host: &Host, cache: &Path) -> Result<Root> {
         .arg(SUITE)
         .arg(&tree)
         .args(configured_mirror(host)?)
-        .run()?;
+        .run()
+        .context(
+            "cannot make the guests' root; that needs Debian 12, Ubuntu 24.04 or later, and a Debian mirror",
+        )?;
 
     // Made by the user first, so that the image stays theirs.
     sh.write_file(root.disk(), "")?;
-    host.as_root("mke2fs").args(["-q", "-t", "ext4", "-d"]).arg(&tree).arg(root.disk()).arg("3G").run()?;
+    host.as_root("mke2fs").args(["-q", "-t", "ext4", "-d"]).arg(&tree).arg(root.disk()).arg("4G").run()?;
     sh.copy_file(tree.join("usr/bin/busybox"), root.busybox())?;
     sh.copy_file(tree.join(&HOST_KEYRING[1..]), root.keyring())?;
     sh.copy_file(tree.join("etc/apt/sources.list"), &root.folder)?;

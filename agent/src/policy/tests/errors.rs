@@ -48,6 +48,12 @@ fn each_fault_is_placed_and_named() {
         ("network:\n  deny: [{ cidr: '::/0', ports: [1], protocol: icmp }]", "4:33", "no ports"),
         ("network:\n  resolvers: [dns.test]", "4:15", "not an IPv4 or IPv6 address"),
         ("network:\n  resolvers: none", "4:3", "`auto` or a list"),
+        ("network:\n  allow:\n    - cidr: 10.0.0.5\n      ports:\n      # - 80", "6:12", "matches no port"),
+        ("network:\n  allow:\n    - { cidr: 10.0.0.5, protocol: }", "5:33", "protocol"),
+        ("network:\n  unixSockets: ['@a*']", "4:17", "an abstract name is exact"),
+        ("files:\n  use: [pyhton]", "4:9", "`python`"),
+        ("files:\n  secret: [/dev/tty]", "4:12", "no effect against built-in: harmless devices"),
+        ("files: { write: [/] }\nnetwork: { default: public }", "4:21", "lets a sandbox write"),
         ("process:\n  maxProcesses: 0", "4:17", "whole number from 1"),
         ("match:\n  - cgroup: /", "4:13", "covers PID 1"),
         ("match:\n  - cgroup: /*", "4:13", "covers PID 1"),
@@ -65,7 +71,6 @@ fn what_cannot_be_enforced_is_refused() {
         ("match:\n  - container: { name: a }", "4:16"),
         ("match:\n  - pod: { namespace: a }", "4:10"),
         ("network:\n  allow: [{ host: example.org }]", "4:19"),
-        ("process:\n  mount: nested", "4:10"),
     ] {
         check(body, place, "this version cannot enforce");
     }
@@ -79,12 +84,6 @@ fn version_and_name_are_required() {
     assert!(error("version: 2\nname: a").starts_with("p.yaml:1:10: version `2` is unknown"));
     assert!(error("version: 1\nname: a b").starts_with("p.yaml:2:7: a name is"));
     assert!(error("# nothing\n").contains("there is no policy here"));
-}
-
-#[test]
-fn automatic_resolvers_never_come_from_a_file_that_the_sandbox_can_write() {
-    let error = try_compile("files: { write: [/] }\nnetwork: { default: public }").unwrap_err();
-    assert!(error.to_string().contains("lets a sandbox write"), "{error}");
 }
 
 #[test]

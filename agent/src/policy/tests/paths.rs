@@ -43,6 +43,22 @@ fn allow_read_lifts_a_default_secret_for_reading_only() {
     assert_eq!(refusal(&policy, "/root/.ssh/id", Access::Read), Some(Kind::Secret));
 }
 
+#[test]
+fn a_preset_opens_its_caches_and_lets_only_the_folders_above_them_be_made() {
+    let policy = compile("files: { use: [go, java] }");
+    for (path, access, is_allowed) in [
+        ("/home/u/go/pkg/mod/a", Access::Write, true),
+        ("/root/.m2/repository/a", Access::Write, true),
+        ("/home/u/go/pkg", Access::MakeFolder, true),
+        ("/home/u/go/pkg", Access::Replace, false),
+        ("/home/u/go/bin", Access::MakeFolder, false),
+        ("/root/.gradle/init.gradle", Access::Write, false),
+        ("/home/u", Access::MakeFolder, false),
+    ] {
+        assert_eq!(refusal(&policy, path, access).is_none(), is_allowed, "{path} {access:?}");
+    }
+}
+
 /// What the manual says, with no automaton.
 fn by_the_book(rules: &[PathRule], path: &[String], access: Access) -> Option<Kind> {
     let fits = |pattern: &[String], names: &[String]| {

@@ -34,6 +34,27 @@ pub fn attempt(words: &[&str]) -> io::Result<()> {
         ["exchange", old, new] => {
             call!(SYS_renameat2, AT_FDCWD, text(old), AT_FDCWD, text(new), libc::RENAME_EXCHANGE).map(drop)
         }
+        ["reopen-to-write", path] => {
+            attempt(&["write", &format!("/proc/self/fd/{}", call!(SYS_open, text(path), libc::O_PATH)?)])
+        }
+        ["open-by-handle", path, mount] => {
+            // Its size, its type, and then the handle itself.
+            let (mut handle, mut mount_id) = ([0_u32; 34], 0);
+            handle[0] = 128;
+            call!(SYS_name_to_handle_at, AT_FDCWD, text(path), handle.as_mut_ptr(), &raw mut mount_id, 0)?;
+            call!(SYS_open_by_handle_at, call!(SYS_open, text(mount), O_RDONLY)?, handle.as_ptr(), O_WRONLY)
+                .map(drop)
+        }
+        ["chroot", root, ref act @ ..] => call!(SYS_chroot, text(root)).and_then(|_| attempt(act)),
+        // Goes down through folders named `d`, further than any path could spell.
+        ["below", top, depth, ref act @ ..] => {
+            std::env::set_current_dir(top)?;
+            for _ in 0..crate::number(depth) {
+                std::env::set_current_dir("d")
+                    .or_else(|_| fs::create_dir("d").and_then(|()| std::env::set_current_dir("d")))?;
+            }
+            attempt(act)
+        }
         _ => panic!("unknown act: {words:?}"),
     }
 }

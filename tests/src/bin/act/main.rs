@@ -3,23 +3,52 @@
 
 #![expect(unsafe_code, reason = "the acts are raw system calls")]
 
+mod attributes;
+mod escapes;
 mod files;
+mod mounts;
 mod network;
 mod processes;
+mod sockets;
 
-use std::{env, ffi::CString, io};
+use std::{env, ffi::CString, fs, io};
 
 /// Makes a system call. Its arguments are numbers, or pointers to values that outlive it.
 macro_rules! call {
-    ($number:ident $(, $argument:expr)*) => {{
-        let mut arguments = [$($argument as usize),*].into_iter();
-        let [a, b, c, d, e, f] = std::array::from_fn(|_| arguments.next().unwrap_or(0));
-        // SAFETY: as the macro's own description asks.
-        let result = unsafe { libc::syscall(libc::$number, a, b, c, d, e, f) };
-        if result < 0 { Err(std::io::Error::last_os_error()) } else { Ok(result) }
-    }};
+    ($name:ident $(, $argument:expr)*) => {
+        $crate::system_call(libc::$name, &[$($argument as usize),*])
+    };
+    ($number:literal $(, $argument:expr)*) => {
+        $crate::system_call($number, &[$($argument as usize),*])
+    };
 }
 pub(crate) use call;
+
+fn system_call(number: libc::c_long, arguments: &[usize]) -> io::Result<i64> {
+    let [a, b, c, d, e, f] = std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0));
+    // SAFETY: each act passes what its call expects.
+    let result = unsafe { libc::syscall(number, a, b, c, d, e, f) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Enters the cgroup that the harness names, if any. An act after `late` calls this when it is ready.
+fn enter() {
+    if let Ok(cgroup) = env::var("ACT_CGROUP") {
+        fs::write(format!("/sys/fs/cgroup{cgroup}/cgroup.procs"), "0").expect("the cgroup takes a process");
+    }
+}
+
+/// Makes a user and a mount namespace, with a bind mount for each `from:at` between commas.
+fn nest(mounts: &str) -> io::Result<()> {
+    call!(SYS_unshare, libc::CLONE_NEWUSER | libc::CLONE_NEWNS)?;
+    for (file, line) in [("setgroups", "deny"), ("uid_map", "0 0 1"), ("gid_map", "0 0 1")] {
+        fs::write(format!("/proc/self/{file}"), line)?;
+    }
+    mounts
+        .split(',')
+        .filter_map(|mount| mount.split_once(':'))
+        .try_for_each(|(from, at)| mounts::attempt(&["bind", from, at]))
+}
 
 /// A C string that lasts as long as the process.
 fn text(value: &str) -> *const libc::c_char {
@@ -39,6 +68,12 @@ fn attempt(words: &[&str]) -> io::Result<()> {
             (1..number::<u32>(times)).for_each(|_| assert_eq!(errno(&attempt(act)), errno(&first)));
             first
         }
+        ["late", act @ ..] => attempt(act),
+        ["nested", mounts, act @ ..] => nest(mounts).and_then(|()| attempt(act)),
+        ["attribute", act @ ..] => attributes::attempt(act),
+        ["escape", act @ ..] => escapes::attempt(act),
+        ["mount", act @ ..] => mounts::attempt(act),
+        ["socket", act @ ..] => sockets::attempt(act),
         ["file", act @ ..] => files::attempt(act),
         ["net", act @ ..] => network::attempt(act),
         ["serve", ports, addresses @ ..] => network::serve(ports, addresses),
@@ -48,6 +83,9 @@ fn attempt(words: &[&str]) -> io::Result<()> {
 
 fn main() {
     let words: Vec<String> = env::args().skip(1).collect();
+    if words.first().is_none_or(|first| first != "late") {
+        enter();
+    }
     let outcome = attempt(&words.iter().map(String::as_str).collect::<Vec<_>>());
     println!(
         "{}",

@@ -1,15 +1,9 @@
-//! Acts on processes, BPF and mounts.
+//! Acts on tracing, BPF and forks.
 
 use std::{
     io::{self, Read},
     sync::{Arc, Barrier},
     thread,
-};
-
-use libc::{MS_BIND, MS_PRIVATE, MS_REC, MS_REMOUNT};
-use rustix::{
-    fs::CWD,
-    mount::{self, FsOpenFlags, FsPickFlags, MoveMountFlags, OpenTreeFlags},
 };
 
 use crate::{call, number, text};
@@ -34,24 +28,6 @@ pub fn attempt(words: &[&str]) -> io::Result<()> {
             next_program
                 .map(drop)
                 .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
-        }
-
-        ["mount", at] => call!(SYS_mount, text("none"), text(at), text("tmpfs"), 0, 0).map(drop),
-        ["bind-mount", from, at] => call!(SYS_mount, text(from), text(at), 0, MS_BIND, 0).map(drop),
-        ["remount", at] => call!(SYS_mount, 0, text(at), 0, MS_REMOUNT | libc::MS_RDONLY, 0).map(drop),
-        ["make-private", at] => call!(SYS_mount, 0, text(at), 0, MS_PRIVATE | MS_REC, 0).map(drop),
-        ["umount", at] => call!(SYS_umount2, text(at), 0).map(drop),
-        ["pivot-root", at] => {
-            call!(SYS_unshare, libc::CLONE_NEWNS)?;
-            call!(SYS_pivot_root, text(at), text(at)).map(drop)
-        }
-        ["new-file-system"] => Ok(mount::fsconfig_create(mount::fsopen("tmpfs", FsOpenFlags::empty())?)?),
-        ["reconfigure", at] => {
-            Ok(mount::fsconfig_reconfigure(mount::fspick(CWD, at, FsPickFlags::empty())?)?)
-        }
-        ["move-mount", from, at] => {
-            let copy = mount::open_tree(CWD, from, OpenTreeFlags::OPEN_TREE_CLONE)?;
-            Ok(mount::move_mount(copy, "", CWD, at, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
         }
 
         ["fork"] => call!(SYS_wait4, fork(|| ())?, 0, 0, 0).map(drop),

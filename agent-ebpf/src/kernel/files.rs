@@ -1,0 +1,187 @@
+//! Files, their names and their mounts.
+
+use agent_common::layout::Field;
+
+use super::{MACHINE, Sock, Task, UserNamespace, constant, offset, read, read_at};
+
+pub const FMODE_READ: u32 = 1;
+pub const FMODE_WRITE: u32 = 1 << 1;
+
+pub const S_IFMT: u16 = 0o170_000;
+pub const S_IFSOCK: u16 = 0o140_000;
+pub const S_IFREG: u16 = 0o100_000;
+pub const S_IFBLK: u16 = 0o060_000;
+pub const S_IFDIR: u16 = 0o040_000;
+pub const S_IFCHR: u16 = 0o020_000;
+
+const TMPFS_MAGIC: u64 = 0x0102_1994;
+const PROC_MAGIC: u64 = 0x9fa0;
+const DEVPTS_MAGIC: u64 = 0x1cd1;
+const MQUEUE_MAGIC: u64 = 0x1980_0202;
+
+const MNT_READONLY: u32 = 0x40;
+const MNT_INTERNAL: u32 = 0x4000;
+const MNT_NS_INTERNAL: MountNamespace = MountNamespace((-22_i64).cast_unsigned());
+
+object!(File { mode: u32 = FileMode, flags: u32 = FileFlags, inode: Inode = FileInode });
+object!(Inode { mode: u16 = InodeMode, device: u32 = InodeDevice, number: u64 = InodeNumber });
+object!(Dentry {
+    parent: Dentry = DentryParent,
+    inode: Inode = DentryInode,
+    name: u64 = DentryName,
+    name_length: u32 = DentryNameLength,
+    file_system: FileSystem = DentrySuper,
+});
+object!(FileSystem {
+    magic: u64 = SuperMagic,
+    device: u32 = SuperDevice,
+    owner: UserNamespace = SuperUserNamespace
+});
+object!(Mount {
+    root: Dentry = MountRoot,
+    flags: u32 = MountFlags,
+    parent: Mount = MountParent,
+    point: Dentry = MountPoint,
+    namespace: MountNamespace = MountNamespace,
+});
+object!(MountNamespace {
+    root: Mount = MountNamespaceRoot,
+    owner: UserNamespace = MountNamespaceOwner,
+    id: u64 = MountNamespaceId,
+});
+
+/// The bits of a `struct iattr` that say what is to change.
+#[inline(always)]
+pub fn changed_attributes(attributes: u64) -> u32 {
+    read(attributes, Field::AttributesValid)
+}
+
+/// The text of a `struct qstr`.
+#[inline(always)]
+pub fn name_in(name: u64) -> u64 {
+    read(name, Field::NameText)
+}
+
+/// A file as one mount shows it.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Path {
+    pub mount: Mount,
+    pub dentry: Dentry,
+}
+
+impl Path {
+    /// Reads a `struct path`.
+    #[inline(always)]
+    pub fn at(address: u64) -> Self {
+        Self {
+            mount: Mount::containing(read(address, Field::PathMount)),
+            dentry: read(address, Field::PathDentry),
+        }
+    }
+
+    /// Another dentry of the same mount.
+    #[inline(always)]
+    pub fn beside(self, dentry: u64) -> Self {
+        Self { mount: self.mount, dentry: Dentry(dentry) }
+    }
+}
+
+impl File {
+    #[inline(always)]
+    pub fn path(self) -> Path {
+        Path::at(self.0 + offset(Field::FilePath))
+    }
+
+    /// Truncating counts as writing, and an open for neither as reading.
+    #[inline(always)]
+    pub fn wanted_mode(self) -> u32 {
+        const O_TRUNC: u32 = 0o1000;
+        let mode = self.mode() | if self.flags() & O_TRUNC != 0 { FMODE_WRITE } else { 0 };
+        if mode & FMODE_WRITE == 0 { mode | FMODE_READ } else { mode }
+    }
+
+    /// Only for a socket's file.
+    #[inline(always)]
+    pub fn sock(self) -> Sock {
+        Sock::of(read(self.0, Field::FilePrivate))
+    }
+}
+
+impl Inode {
+    #[inline(always)]
+    pub fn kind(self) -> u16 {
+        self.mode() & S_IFMT
+    }
+
+    /// The task that a file under `/proc/PID` is about.
+    #[inline(always)]
+    pub fn task_shown(self) -> Task {
+        let pid = read(self.0 - offset(Field::ProcInodePublicPart), Field::ProcInodePid);
+        Task(read::<u64>(pid, Field::PidTasks) - offset(Field::TaskPidLinks))
+    }
+}
+
+impl Mount {
+    #[inline(always)]
+    pub fn containing(vfsmount: u64) -> Self {
+        Self(vfsmount - offset(Field::MountPublicPart))
+    }
+
+    /// Pipes, memfds and the layers under an overlay lie on mounts that no process can name.
+    #[inline(always)]
+    pub fn is_internal(self) -> bool {
+        self.namespace() == MNT_NS_INTERNAL || self.flags() & MNT_INTERNAL != 0
+    }
+
+    #[inline(always)]
+    pub fn is_read_only(self) -> bool {
+        self.flags() & MNT_READONLY != 0
+    }
+
+    /// An overlay's private copy of an ordinary mount.
+    #[inline(always)]
+    pub fn is_layer(self) -> bool {
+        self.namespace() == MNT_NS_INTERNAL && self.flags() & MNT_INTERNAL == 0
+    }
+
+    #[inline(always)]
+    pub fn first_child(self) -> Self {
+        self.child_at(read_at(self.0 + offset(Field::MountChildren)))
+    }
+
+    #[inline(always)]
+    pub fn next_sibling(self) -> Self {
+        self.parent().child_at(read_at(self.0 + offset(Field::MountSiblings)))
+    }
+
+    /// The list of children is a ring, which ends where it began. The end is null and not `None`,
+    /// whose unset payload the compiler may load, which the verifier of Linux 6.1 refuses.
+    #[inline(always)]
+    fn child_at(self, link: u64) -> Self {
+        Self(if link == self.0 + offset(Field::MountChildren) {
+            0
+        } else {
+            link - offset(Field::MountSiblings)
+        })
+    }
+}
+
+impl FileSystem {
+    #[inline(always)]
+    pub fn is_proc(self) -> bool {
+        self.magic() == PROC_MAGIC
+    }
+
+    #[inline(always)]
+    pub fn is_private_shared_memory(self) -> bool {
+        self.magic() == TMPFS_MAGIC && self.device() != constant(&MACHINE.host_shared_memory)
+    }
+
+    /// One of the kinds that a nested sandbox may make, made in a user namespace.
+    #[inline(always)]
+    pub fn is_nested_scratch(self) -> bool {
+        self.owner().is_nested()
+            && matches!(self.magic(), TMPFS_MAGIC | PROC_MAGIC | DEVPTS_MAGIC | MQUEUE_MAGIC)
+    }
+}

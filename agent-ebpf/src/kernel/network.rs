@@ -1,0 +1,59 @@
+//! Sockets.
+
+use agent_common::{layout::Field, limits};
+
+use super::{Cgroup, MACHINE, Path, constant, offset, read};
+
+object!(Sock {
+    cgroup: Cgroup = SockCgroup,
+    family: u16 = SockFamily,
+    kind: u16 = SockKind,
+    protocol: u16 = SockProtocol,
+});
+
+/// Whether a `struct msghdr` may carry descriptors.
+#[inline(always)]
+pub fn has_control_data(message: u64) -> bool {
+    read::<u64>(message, Field::MessageControlLength) != 0
+}
+
+impl Sock {
+    /// The network's half of a `struct socket`.
+    #[inline(always)]
+    pub fn of(socket: u64) -> Self {
+        read(socket, Field::SocketSock)
+    }
+
+    /// Also true if that cannot be read, as the host's network has the stricter rules.
+    #[inline(always)]
+    pub fn is_on_host_network(self) -> bool {
+        let inode: u32 = read(read(self.0, Field::SockNamespace), Field::NetInode);
+        inode == 0 || inode == constant(&MACHINE.host_network)
+    }
+
+    /// The kernel makes sockets for itself, in the cgroup of whoever made the namespace.
+    #[inline(always)]
+    pub fn belongs_to_kernel(self) -> bool {
+        let socket: u64 = read(self.0, Field::SockSocket);
+        socket != 0 && read::<u64>(socket, Field::SocketFile) == 0
+    }
+
+    /// Only for a Unix socket. The dentry is null unless it is bound to a file.
+    #[inline(always)]
+    pub fn bound_path(self) -> Path {
+        Path::at(self.0 + offset(Field::UnixPath))
+    }
+
+    /// Only for a Unix socket that is bound to no file: where its name is, and how long.
+    #[inline(always)]
+    pub fn abstract_name(self) -> (u64, u32) {
+        /// The address family, and the zero byte that marks the name as abstract.
+        const PREFIX_BYTES: u32 = 3;
+        let address: u64 = read(self.0, Field::UnixAddress);
+        let length = read::<u32>(address, Field::UnixAddressLength).saturating_sub(PREFIX_BYTES);
+        (
+            address + offset(Field::UnixAddressName) + u64::from(PREFIX_BYTES),
+            length.min(limits::ABSTRACT_NAME_BYTES as u32),
+        )
+    }
+}

@@ -1,0 +1,121 @@
+//! Tasks, and the cgroups and user namespaces that they are in.
+
+use agent_common::{layout::Field, record::Process};
+use aya_ebpf::helpers::generated as helper;
+
+use super::{File, MountNamespace, copy, offset, read, read_at};
+
+object!(Task {
+    thread_id: u32 = TaskPid,
+    process_id: u32 = TaskTgid,
+    parent: Task = TaskParent,
+    stack: u64 = TaskStack,
+});
+object!(Cgroup { level: u32 = CgroupLevel });
+object!(UserNamespace { level: u32 = UserNamespaceLevel });
+
+impl Task {
+    #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: the helper takes no arguments.
+        Self(unsafe { helper::bpf_get_current_task() })
+    }
+
+    #[inline(always)]
+    pub fn cgroup(self) -> Cgroup {
+        read(read(self.0, Field::TaskCgroups), Field::CssSetCgroup)
+    }
+
+    #[inline(always)]
+    pub fn mount_namespace(self) -> MountNamespace {
+        read(read(self.0, Field::TaskNamespaces), Field::NamespacesMount)
+    }
+
+    #[inline(always)]
+    pub fn user_namespace(self) -> UserNamespace {
+        read(read(self.0, Field::TaskRealCred), Field::CredUserNamespace)
+    }
+
+    #[inline(always)]
+    pub fn is_main_thread(self) -> bool {
+        self.thread_id() == self.process_id()
+    }
+
+    #[inline(always)]
+    pub fn is_new(self) -> bool {
+        const TASK_NEW: u32 = 0x800;
+        read::<u32>(self.0, Field::TaskState) & TASK_NEW != 0
+    }
+
+    /// Its process's id in its own pid namespace.
+    #[inline(always)]
+    pub fn visible_process_id(self) -> u32 {
+        /// A number, and a pointer to its namespace.
+        const UPID_BYTES: u64 = 16;
+        let pid: u64 = read(read(self.0, Field::TaskLeader), Field::TaskThreadPid);
+        read_at(pid + offset(Field::PidNumbers) + u64::from(read::<u32>(pid, Field::PidLevel)) * UPID_BYTES)
+    }
+
+    /// Whether every thread of its process has begun to exit.
+    #[inline(always)]
+    pub fn process_has_exited(self) -> bool {
+        read::<u32>(read(self.0, Field::TaskSignal), Field::SignalLiveThreads) == 0
+    }
+
+    /// Whether overlayfs has borrowed it to work on a layer, after the outer call was judged.
+    /// An io_uring worker borrows credentials at its process's wish, so it never counts.
+    #[inline(always)]
+    pub fn acts_for_file_system(self) -> bool {
+        const PF_IO_WORKER: u32 = 0x10;
+        read::<u64>(self.0, Field::TaskCred) != read(self.0, Field::TaskRealCred)
+            && read::<u32>(self.0, Field::TaskFlags) & PF_IO_WORKER == 0
+    }
+
+    /// One of the first descriptors, for which every table has room.
+    #[inline(always)]
+    pub fn standard_stream(self, descriptor: u64) -> File {
+        let table = read(read(self.0, Field::TaskFiles), Field::FilesTable);
+        read_at(read::<u64>(table, Field::TableFiles) + descriptor * 8)
+    }
+
+    #[inline(always)]
+    pub fn comm(self) -> u64 {
+        self.0 + offset(Field::TaskComm)
+    }
+
+    #[inline(always)]
+    pub fn describe(self, process: &mut Process) {
+        process.pid = self.process_id();
+        process.parent_pid = self.parent().process_id();
+        process.uid = read(read(self.0, Field::TaskRealCred), Field::CredUid);
+        copy(&mut process.comm, usize::MAX, self.comm());
+    }
+}
+
+impl Cgroup {
+    #[inline(always)]
+    pub fn id(self) -> u64 {
+        read(read(self.0, Field::CgroupNode), Field::KernfsId)
+    }
+
+    /// 0 past the cgroup's own level.
+    #[inline(always)]
+    pub fn ancestor_id(self, level: u32) -> u64 {
+        if level > self.level() {
+            return 0;
+        }
+        read_at::<Self>(self.0 + offset(Field::CgroupAncestors) + u64::from(level) * 8).id()
+    }
+
+    #[inline(always)]
+    pub fn is_v2(self) -> bool {
+        read::<u32>(read(self.0, Field::CgroupRoot), Field::CgroupRootHierarchy) == 0
+    }
+}
+
+impl UserNamespace {
+    #[inline(always)]
+    pub fn is_nested(self) -> bool {
+        self.level() > 0
+    }
+}

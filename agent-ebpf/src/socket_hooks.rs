@@ -1,0 +1,174 @@
+//! The hooks on sockets that the network hooks never see, and on descriptors that come from outside.
+
+use agent_common::{
+    files::Access,
+    hook::Hook,
+    network::{TCP, UDP},
+    rule::{Fixed, Verdict},
+    sandbox::Settings,
+    sockets::{self, AF_INET, AF_INET6, AF_NETLINK, AF_UNIX, SOCK_RAW},
+    violation::Kind,
+};
+use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
+
+use crate::{
+    escape_hooks::IO_URING,
+    kernel::{self, File, S_IFSOCK, Sock, Task, argument},
+    maps::{GIVEN_STREAMS, GivenStream},
+    names, privileges,
+    report::{AbstractName, EPERM, FileAccess, Number, Target},
+    sandbox::Sandbox,
+    verdicts,
+};
+
+const MADE_OUTSIDE: Verdict = Verdict::refuse(Kind::SocketOther, Fixed::ForeignSocket.id());
+const UNLISTED: Verdict = Verdict::refuse(Kind::UnixSocket, Fixed::UnixSocket.id());
+
+#[inline(always)]
+fn refuse(sandbox: &Sandbox, hook: Hook, verdict: Verdict, target: &impl Target) -> i32 {
+    if !verdict.allows() && sandbox.refuses(Settings::AUDIT_NETWORK, hook, verdict, target) {
+        EPERM
+    } else {
+        0
+    }
+}
+
+#[inline(always)]
+fn described(family: u32, kind: u32, protocol: u32) -> Number {
+    Number(u64::from(family as u16) << 48 | u64::from(kind as u16) << 32 | u64::from(protocol))
+}
+
+#[inline(always)]
+fn describe(sock: Sock) -> Number {
+    described(sock.family().into(), sock.kind().into(), sock.protocol().into())
+}
+
+#[lsm(hook = "socket_create")]
+fn socket_create(context: LsmContext) -> i32 {
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    let (family, kind, protocol, is_kernels) =
+        (context.arg(0), context.arg(1), context.arg(2), context.arg::<i32>(3));
+    if is_kernels != 0 {
+        return 0;
+    }
+    refuse(
+        &sandbox,
+        Hook::SocketCreate,
+        sockets::verdict(family, kind, protocol),
+        &described(family, kind, protocol),
+    )
+}
+
+/// A hand-made header could show one destination while the packet is routed to another.
+#[lsm(hook = "socket_setsockopt")]
+fn socket_setsockopt(context: LsmContext) -> i32 {
+    const IP_HDRINCL: (u32, u32) = (0, 3);
+    const IPV6_HDRINCL: (u32, u32) = (41, 36);
+    const IPV6_HDRINCL_ON_RAW: (u32, u32) = (255, 36);
+    if !matches!((context.arg(1), context.arg(2)), IP_HDRINCL | IPV6_HDRINCL | IPV6_HDRINCL_ON_RAW) {
+        return 0;
+    }
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    let verdict = Verdict::refuse(Kind::SocketOther, Fixed::SocketKind.id());
+    refuse(&sandbox, Hook::SocketOption, verdict, &describe(Sock::of(argument(context.as_ptr(), 0))))
+}
+
+/// The egress hook goes by a socket's own cgroup. For TCP and UDP the address hooks make up for that.
+#[lsm(hook = "socket_sendmsg")]
+fn socket_sendmsg(context: LsmContext) -> i32 {
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    let sock = Sock::of(argument(context.as_ptr(), 0));
+    if u32::from(sock.family()) == AF_UNIX && kernel::has_control_data(argument(context.as_ptr(), 1)) {
+        note_given_streams(&sandbox);
+    }
+    let has_other_hooks = match sock.family().into() {
+        AF_UNIX | AF_NETLINK => true,
+        AF_INET | AF_INET6 => {
+            u32::from(sock.kind()) != SOCK_RAW && [TCP.into(), UDP.into()].contains(&sock.protocol())
+        }
+        _ => false,
+    };
+    // The kernel sends for whoever is current, as a network file system does.
+    if has_other_hooks || sock.belongs_to_kernel() || sandbox.contains(sock.cgroup()) {
+        return 0;
+    }
+    refuse(&sandbox, Hook::SocketSend, MADE_OUTSIDE, &describe(sock))
+}
+
+#[lsm(hook = "unix_stream_connect")]
+fn unix_stream_connect(context: LsmContext) -> i32 {
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    check_peer(&sandbox, Hook::UnixConnect, Sock(argument(context.as_ptr(), 1)))
+}
+
+#[lsm(hook = "unix_may_send")]
+fn unix_may_send(context: LsmContext) -> i32 {
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    check_peer(&sandbox, Hook::UnixSend, Sock::of(argument(context.as_ptr(), 1)))
+}
+
+/// Goes by the name that the peer was bound to. The caller's own spelling could be a symlink's.
+#[inline(always)]
+fn check_peer(sandbox: &Sandbox, hook: Hook, peer: Sock) -> i32 {
+    if sandbox.contains(peer.cgroup()) {
+        return 0;
+    }
+    let path = peer.bound_path();
+    if path.dentry.0 != 0 {
+        let verdict = names::judge(sandbox, &path, Access::Connect);
+        return refuse(
+            sandbox,
+            hook,
+            if verdict.allows() { verdict } else { UNLISTED },
+            &FileAccess(&path, Access::Connect),
+        );
+    }
+    let (name, length) = peer.abstract_name();
+    if names::lists_abstract_name(sandbox.policy.key, name, length) == 1 {
+        return 0;
+    }
+    refuse(sandbox, hook, UNLISTED, &AbstractName { name, length })
+}
+
+/// A descriptor from `SCM_RIGHTS` or `pidfd_getfd` is judged as if it were opened now.
+#[lsm(hook = "file_receive")]
+fn file_receive(context: LsmContext) -> i32 {
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    let file = File(argument(context.as_ptr(), 0));
+    if was_given(sandbox.id, file.0) == 1 {
+        return 0;
+    }
+    let mut path = file.path();
+    if !path.mount.is_internal() {
+        let (access, verdict) = verdicts::judge_file(&sandbox, file, &mut path);
+        return verdicts::refuse(&sandbox, Hook::Receive, verdict, &FileAccess(&path, access));
+    }
+    if file.inode().kind() == S_IFSOCK && !sandbox.contains(file.sock().cgroup()) {
+        return refuse(&sandbox, Hook::Receive, MADE_OUTSIDE, &describe(file.sock()));
+    }
+    if kernel::is_text(path.dentry.name(), b"[io_uring]\0") {
+        return privileges::refuse(&sandbox, Hook::Receive, IO_URING, &Number(0));
+    }
+    0
+}
+
+verified_once! {
+    fn was_given(; sandbox: u64, file: u64) -> u32 {
+        GIVEN_STREAMS.get_ptr(given(sandbox, File(file))).is_some().into()
+    }
+}
+
+/// A process may pass its standard streams to another inside, as tmux does, wherever they lead.
+#[inline(always)]
+fn note_given_streams(sandbox: &Sandbox) {
+    for descriptor in 0..3 {
+        // A failure only means that the stream cannot be passed on.
+        let _ = GIVEN_STREAMS.insert(given(sandbox.id, Task::current().standard_stream(descriptor)), 1, 0);
+    }
+}
+
+#[inline(always)]
+fn given(sandbox: u64, file: File) -> GivenStream {
+    let inode = file.inode();
+    GivenStream { sandbox, file: file.0, inode: inode.0, inode_number: inode.number() }
+}

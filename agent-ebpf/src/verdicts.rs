@@ -1,0 +1,127 @@
+//! The whole verdict on a file: its name, and what a name alone does not tell.
+
+use agent_common::{
+    files::{Access, HARMLESS_DEVICES, KERNEL_FILE_SYSTEMS, PSEUDO_TERMINAL_MAJOR},
+    hook::Hook,
+    rule::{Fixed, Verdict},
+    sandbox::Settings,
+    violation::Kind,
+};
+
+use crate::{
+    kernel::{Dentry, FMODE_READ, FMODE_WRITE, File, Path, S_IFBLK, S_IFCHR, S_IFREG, Task},
+    names::{self, is_named},
+    nesting::{self, Origin},
+    report::{EACCES, FileAccess, Target},
+    sandbox::{self, Sandbox},
+};
+
+pub const DEVICE_NODE: Verdict = Verdict::refuse(Kind::FileOther, Fixed::DeviceNode.id());
+pub const NAMELESS: Verdict = Verdict::refuse(Kind::FileOther, Fixed::Nameless.id());
+
+/// Judges and reports an act on one name, and gives the hook's result.
+#[inline(always)]
+pub fn check(sandbox: &Sandbox, hook: Hook, mut path: Path, access: Access) -> i32 {
+    let verdict = judge(sandbox, &mut path, access);
+    refuse(sandbox, hook, verdict, &FileAccess(&path, access))
+}
+
+#[inline(always)]
+pub fn refuse(sandbox: &Sandbox, hook: Hook, verdict: Verdict, target: &impl Target) -> i32 {
+    if !verdict.allows() && sandbox.refuses(Settings::AUDIT_FILES, hook, verdict, target) {
+        EACCES
+    } else {
+        0
+    }
+}
+
+/// Leaves in `path` the name that was judged.
+#[inline(always)]
+pub fn judge(sandbox: &Sandbox, path: &mut Path, access: Access) -> Verdict {
+    let by_name = match nesting::trace_origin(sandbox, path) {
+        Origin::Internal => return Verdict::allow(Fixed::Readable.id()),
+        Origin::Unknown => return NAMELESS,
+        Origin::MadeInside => Verdict::allow(Fixed::Readable.id()),
+        Origin::Named => names::judge(sandbox, path, access),
+        Origin::Foreign if access == Access::Read => names::judge(sandbox, path, access),
+        // Another namespace's `/workspace`, reached through a descriptor, is not the sandbox's.
+        Origin::Foreign => NAMELESS,
+    };
+    if access == Access::Read {
+        return by_name;
+    }
+    Verdict::from_bits(refine_write(sandbox.id, path.dentry.0, by_name.bits()))
+}
+
+/// Judges an open file, at `path`, by its kind and by how it was opened.
+#[inline(always)]
+pub fn judge_file(sandbox: &Sandbox, file: File, path: &mut Path) -> (Access, Verdict) {
+    let inode = file.inode();
+    let access = if file.wanted_mode() & FMODE_WRITE == 0 { Access::Read } else { Access::Write };
+    let verdict = match inode.kind() {
+        // Reading a disk reads every secret on it.
+        S_IFBLK => DEVICE_NODE,
+        S_IFCHR if is_harmless_device(inode.device()) => Verdict::allow(Fixed::HarmlessDevice.id()),
+        // A driver takes commands through any descriptor.
+        kind => judge(sandbox, path, if kind == S_IFCHR { Access::Write } else { access }),
+    };
+    (access, verdict)
+}
+
+verified_once! {
+    /// Returns 1 if the process already has the file open in that way, as `>/dev/stdout` finds it.
+    pub fn is_own_stream(; file: u64) -> u32 {
+        let (inode, wanted) = (File(file).inode(), File(file).wanted_mode() & (FMODE_READ | FMODE_WRITE));
+        let grants = |stream: File| stream.inode() == inode && stream.mode() & wanted == wanted;
+        (0..3).any(|descriptor| grants(Task::current().standard_stream(descriptor))).into()
+    }
+}
+
+verified_once! {
+    fn refine_write(; sandbox: u64, dentry: u64, by_name: u32) -> u32 {
+        let (dentry, by_name) = (Dentry(dentry), Verdict::from_bits(by_name));
+        let file_system = dentry.file_system();
+        let magic = file_system.magic();
+        let verdict = if file_system.is_proc() && is_own_process_setting(sandbox, dentry) {
+            Verdict::allow(Fixed::Readable.id())
+        } else if KERNEL_FILE_SYSTEMS.iter().any(|&(_, known)| magic == known) {
+            Verdict::refuse(Kind::FileOther, Fixed::KernelFileSystem.id())
+        } else if by_name.rule() == Fixed::OwnSharedMemory.id() && !file_system.is_private_shared_memory() {
+            Verdict::refuse(Kind::OutsideRoots, Fixed::HostSharedMemory.id())
+        } else if by_name.rule() == Fixed::TerminationLog.id() && dentry.inode().kind() != S_IFREG {
+            Verdict::refuse(Kind::OutsideRoots, Fixed::OutsideRoots.id())
+        } else if by_name.is(Kind::OutsideRoots) && (is_bytecode_cache(dentry.0) | is_bytecode_cache(dentry.parent().0)) == 1 {
+            Verdict::refuse(Kind::BytecodeCache, by_name.rule())
+        } else {
+            by_name
+        };
+        verdict.bits()
+    }
+}
+
+verified_once! {
+    fn is_bytecode_cache(; dentry: u64) -> u32 {
+        is_named(Dentry(dentry), b"__pycache__").into()
+    }
+}
+
+/// Naming a thread, tuning its death, mapping the ids of a user namespace, and setting a breakpoint,
+/// which the ptrace hook judges.
+#[inline(always)]
+fn is_own_process_setting(sandbox: u64, dentry: Dentry) -> bool {
+    (is_named(dentry, b"comm")
+        || is_named(dentry, b"mem")
+        || is_named(dentry, b"oom_score_adj")
+        || is_named(dentry, b"coredump_filter")
+        || is_named(dentry, b"uid_map")
+        || is_named(dentry, b"gid_map")
+        || is_named(dentry, b"setgroups"))
+        && sandbox::id_of(dentry.inode().task_shown().cgroup()) == sandbox
+}
+
+#[inline(always)]
+fn is_harmless_device(device: u32) -> bool {
+    const MINOR_BITS: u32 = 20;
+    device >> MINOR_BITS == PSEUDO_TERMINAL_MAJOR
+        || HARMLESS_DEVICES.iter().any(|&(_, major, minor)| device == major << MINOR_BITS | minor)
+}

@@ -1,0 +1,122 @@
+//! Ready-made lists of paths, for `files.use`.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Preset {
+    Python,
+    Node,
+    Rust,
+    Go,
+    Java,
+    ProtectWorkspace,
+}
+
+impl Preset {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Python => "python",
+            Self::Node => "node",
+            Self::Rust => "rust",
+            Self::Go => "go",
+            Self::Java => "java",
+            Self::ProtectWorkspace => "protect-workspace",
+        }
+    }
+
+    /// Writable below each home folder. Tools' settings and installed programs are left out.
+    pub fn caches(self) -> &'static [&'static str] {
+        match self {
+            Self::Python => &[".cache/pip", ".cache/pypoetry", ".cache/uv"],
+            Self::Node => &[
+                ".npm",
+                ".cache/node",
+                ".cache/node-gyp",
+                ".cache/pnpm",
+                ".cache/yarn",
+                ".local/share/pnpm/store",
+            ],
+            Self::Rust => &[
+                ".cargo/registry",
+                ".cargo/git",
+                ".cargo/.global-cache",
+                ".cargo/.global-cache-journal",
+                ".cargo/.package-cache",
+                ".cargo/.package-cache-mutate",
+            ],
+            Self::Go => &[".cache/go-build", ".config/go/telemetry", "go/pkg/mod", "go/pkg/sumdb"],
+            Self::Java => &[
+                ".m2/repository",
+                ".gradle/.tmp",
+                ".gradle/caches",
+                ".gradle/daemon",
+                ".gradle/native",
+                ".gradle/wrapper",
+            ],
+            Self::ProtectWorkspace => &[],
+        }
+    }
+}
+
+/// Read-only in any `.git/hooks`. They go by name, since `git init` fills that folder with samples.
+pub const GIT_HOOKS: &[&str] = &[
+    "applypatch-msg",
+    "commit-msg",
+    "fsmonitor-watchman",
+    "p4-changelist",
+    "p4-post-changelist",
+    "p4-pre-submit",
+    "p4-prepare-changelist",
+    "post-applypatch",
+    "post-checkout",
+    "post-commit",
+    "post-index-change",
+    "post-merge",
+    "post-receive",
+    "post-rewrite",
+    "post-update",
+    "pre-applypatch",
+    "pre-auto-gc",
+    "pre-commit",
+    "pre-merge-commit",
+    "pre-push",
+    "pre-rebase",
+    "pre-receive",
+    "prepare-commit-msg",
+    "proc-receive",
+    "push-to-checkout",
+    "reference-transaction",
+    "sendemail-validate",
+    "update",
+];
+
+/// Read-only at the top of each write root, where a shell, an editor or an agent would obey them.
+/// Further down they stay writable, or no repository that tracks one could be cloned.
+pub const STARTUP_FILES: &[&str] = &[
+    ".bash_login",
+    ".bash_logout",
+    ".bash_profile",
+    ".bashrc",
+    ".claude",
+    ".codex",
+    ".config/fish",
+    ".cursor",
+    ".devcontainer",
+    ".dir-locals.el",
+    ".envrc",
+    ".exrc",
+    ".gemini",
+    ".gitconfig",
+    ".idea",
+    ".mcp.json",
+    ".nvim.lua",
+    ".profile",
+    ".vimrc",
+    ".vscode",
+    ".zed",
+    ".zlogin",
+    ".zprofile",
+    ".zshenv",
+    ".zshrc",
+];

@@ -1,0 +1,124 @@
+//! The probe's system calls that have no safe wrapper.
+
+use std::{
+    ffi::CStr,
+    fs::File,
+    io::{self, PipeWriter},
+    os::fd::{AsRawFd, BorrowedFd},
+};
+
+use libc::syscall;
+use rustix::process::{DumpableBehavior, Pid, WaitOptions, set_dumpable_behavior, waitpid};
+
+use super::raw::checked;
+
+/// `FS_IOC32_SETFLAGS`.
+pub const SET_FLAGS_32: u32 = 0x4004_6602;
+const SYS_FILE_SETATTR: libc::c_long = 469;
+
+/// A descriptor that one of these yields is left open: the probe is about to exit.
+pub enum Attempt<'a> {
+    Truncate(&'a CStr),
+    SetFileAttributes(&'a CStr),
+    /// With a command that does not exist.
+    Bpf,
+    /// With no event described.
+    Perf,
+    IoUring,
+    TraceMe,
+    SignalOwner(BorrowedFd<'a>, u32),
+    OwnIpHeader(BorrowedFd<'a>),
+}
+
+impl Attempt<'_> {
+    pub fn make(self) -> io::Result<()> {
+        const FILE_ATTR_BYTES: usize = 24;
+        // An empty argument, as long as the longest struct below.
+        let mut zeros = [0_u64; 16];
+        let (zeros, none) = (zeros.as_mut_ptr(), 0_usize);
+        // SAFETY: each pointer is to a C string or to `zeros`, and the rest are numbers.
+        let result = unsafe {
+            match self {
+                Self::Truncate(path) => syscall(libc::SYS_truncate, path.as_ptr(), none),
+                Self::SetFileAttributes(path) => {
+                    syscall(SYS_FILE_SETATTR, libc::AT_FDCWD, path.as_ptr(), zeros, FILE_ATTR_BYTES, none)
+                }
+                Self::Bpf => syscall(libc::SYS_bpf, i32::MAX, none, none),
+                Self::Perf => syscall(libc::SYS_perf_event_open, zeros, none, -1, -1, none),
+                Self::IoUring => syscall(libc::SYS_io_uring_setup, 1, zeros),
+                Self::TraceMe => syscall(libc::SYS_ptrace, i64::from(libc::PTRACE_TRACEME), none, none, none),
+                Self::SignalOwner(file, pid) => {
+                    syscall(libc::SYS_fcntl, file.as_raw_fd(), libc::F_SETOWN, pid)
+                }
+                Self::OwnIpHeader(socket) => syscall(
+                    libc::SYS_setsockopt,
+                    socket.as_raw_fd(),
+                    libc::SOL_IP,
+                    libc::IP_HDRINCL,
+                    zeros,
+                    4,
+                ),
+            }
+        };
+        checked(result).map(drop)
+    }
+}
+
+/// Runs `child` in a new process, which then exits. It may only make system calls.
+fn fork(child: impl FnOnce()) -> io::Result<Option<Pid>> {
+    // SAFETY: the child makes only system calls, which is safe after a fork.
+    let pid = checked(unsafe { libc::fork() })?;
+    if pid == 0 {
+        child();
+        // SAFETY: it ends the process at once, without the parent's exit handlers.
+        unsafe { libc::_exit(0) }
+    }
+    Ok(Pid::from_raw(pid as i32))
+}
+
+/// Returns whether the kernel takes 32-bit calls. One that does not kills the child that tries.
+pub fn ioctl_as_32_bit_caller(file: &File, command: u32) -> io::Result<bool> {
+    const IOCTL_32: u32 = 54;
+    let child = fork(|| {
+        let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
+        // SAFETY: the call gets a null argument, and rbx, which the compiler reserves, is put back.
+        unsafe {
+            std::arch::asm!(
+                "xchg {descriptor}, rbx",
+                "int 0x80",
+                "xchg {descriptor}, rbx",
+                descriptor = inout(reg) i64::from(file.as_raw_fd()) => _,
+                inout("eax") IOCTL_32 => _,
+                in("ecx") command,
+                in("edx") 0,
+                out("r8") _, out("r9") _, out("r10") _, out("r11") _,
+            );
+        }
+    })?;
+    Ok(waitpid(child, WaitOptions::empty())?.is_some_and(|(_, status)| status.exited()))
+}
+
+/// A child that does nothing, and exits when this is dropped.
+pub struct Sleeper {
+    pid: Option<Pid>,
+    alarm: Option<PipeWriter>,
+}
+
+impl Sleeper {
+    pub fn fork() -> io::Result<Self> {
+        let (reader, alarm) = io::pipe()?;
+        let mut alarm = Some(alarm);
+        let pid = fork(|| {
+            alarm = None;
+            let _ = rustix::io::read(&reader, &mut [0]);
+        })?;
+        Ok(Self { pid, alarm })
+    }
+}
+
+impl Drop for Sleeper {
+    fn drop(&mut self) {
+        self.alarm = None;
+        let _ = waitpid(self.pid, WaitOptions::empty());
+    }
+}

@@ -1,0 +1,78 @@
+//! Root in a sandbox cannot act on a process outside, change the kernel, or leave its cgroup.
+
+use libc::{EACCES, EPERM, SIGCONT};
+use paddock_tests::{Background, HOST, Scene, case, routine};
+
+fn outsider() -> Background {
+    let mut outsider = HOST.spawn("echo up; read _");
+    outsider.wait_for("up");
+    outsider
+}
+
+#[test]
+fn an_outsiders_memory_environment_and_descriptors_are_closed() {
+    let (scene, outsider) = (Scene::clean(), outsider());
+    let pid = outsider.pid();
+    let stack = HOST.sh(&format!("printf %d 0x$(grep -F '[stack]' /proc/{pid}/maps | cut -d- -f1)"));
+    let attach = |act: String| case(act, format!("attach other sh (pid {pid})"));
+    let cases = [
+        attach(format!("escape read-memory {pid} {stack}")),
+        attach(format!("file read /proc/{pid}/mem")).by("ptrace", EACCES),
+        attach(format!("escape write-memory {pid} {stack}")),
+        routine(format!("file read /proc/{pid}/environ")).by("ptrace", EACCES),
+        attach(format!("escape take-descriptor {pid}")),
+        routine(format!("file read /proc/{pid}/maps")).by("ptrace", EACCES),
+        routine(format!("file open-to-write /proc/{pid}/fd/1")).by("ptrace", EACCES),
+        routine(format!("file create /proc/{pid}/root/ws/f")).by("ptrace", EACCES),
+        case(
+            format!("file open-to-write /proc/{pid}/oom_score_adj"),
+            format!("write other /proc/{pid}/oom_score_adj"),
+        )
+        .by("file", EACCES),
+    ];
+    scene.check_refusals("files: { write: [/ws] }\n", ("ptrace", EPERM), ("", || ()), &cases);
+    scene.sandbox().sh("cat /proc/$$/environ /proc/$$/maps >/dev/null; echo name >/proc/$$/comm; echo 100 >/proc/$$/oom_score_adj");
+}
+
+#[test]
+fn no_signal_reaches_an_outsider() {
+    let (scene, outsider) = (Scene::clean(), outsider());
+    let pid = outsider.pid();
+    let signal = |act: String| case(act, format!("signal other sh (pid {pid})"));
+    let cases = [
+        signal(format!("escape kill {pid} {SIGCONT}")),
+        case(format!("escape set-owner {pid}"), "fcntl other command 8"),
+        signal(format!("escape kill-thread {pid}")),
+        case(format!("escape set-owner-by-ioctl {pid}"), "ioctl other command 0x8901"),
+        signal(format!("escape kill-by-pidfd {pid}")),
+        case("escape type-into-terminal", "ioctl other command 0x5412"),
+        case("escape ask-terminal-for-signals", "fcntl other command 4"),
+        case("escape ask-terminal-by-ioctl", "ioctl other command 0x5452"),
+        routine(format!("escape kill {pid} 0")),
+    ];
+    let daemon = scene.check_refusals("", ("escape", EPERM), ("", || ()), &cases);
+    assert_eq!(
+        scene.sandbox().sh("sleep 60 & kill $!; wait $! || echo $?; exec act escape set-owner $$"),
+        "143\n0"
+    );
+    assert_eq!(scene.sandbox().act("escape filter-own-calls"), 0);
+    daemon.events(8);
+}
+
+#[test]
+fn the_kernel_and_the_cgroup_cannot_be_changed() {
+    let prepare = "rmmod dummy 2>/dev/null || true; module=$(modinfo -n dummy)
+        case $module in *.xz) busybox xzcat $module;; *) cat $module;; esac >/ws/dummy.ko";
+    let cases = [
+        case("escape load-module /ws/dummy.ko", "use other CAP_SYS_MODULE"),
+        case("escape unload-kexec", "use other CAP_SYS_BOOT"),
+        case("escape perf", "perf_event_open other an event"),
+        case("escape rename-host", "use other CAP_SYS_ADMIN for sethostname"),
+        case("escape set-loopback-mtu", "use other CAP_NET_ADMIN"),
+        case("escape clone-into /sys/fs/cgroup", "fork other into another cgroup"),
+        case("mount setns /proc/self/ns/uts", "use other CAP_SYS_ADMIN for setns"),
+        routine("escape io-uring"),
+    ];
+    let modules = || HOST.sh("cut -d' ' -f1 /proc/modules");
+    Scene::clean().check_refusals("", ("escape", EPERM), (prepare, modules), &cases);
+}

@@ -1,0 +1,72 @@
+//! The presets open what package managers need, and close what would run outside later.
+
+use libc::EACCES;
+use paddock_tests::{BASE, HOST, Scene, case};
+
+use crate::files::snapshot;
+
+/// Runs a tool with no preset and its home inside a root, and then with an empty home outside.
+fn check_tool(preset: &str, script: &str, expected: &str) {
+    let scene = Scene::warm();
+    let daemon = scene.daemon("");
+    for (presets, home) in [("", "/ws/home"), (preset, "/home/u")] {
+        scene.write_policy(&format!("{BASE}files: {{ write: [/ws, /tmp, /dev/shm], use: [{presets}] }}"));
+        HOST.sh(&format!("rm -rf /ws/*; mkdir {home}; paddock reload"));
+        assert_eq!(scene.sandbox().sh(&format!("export HOME={home}; cd /ws\n{script}")), expected);
+        daemon.events(0);
+    }
+    for act in ["create /home/u/.bashrc", "mkdir /home/u/other", "create /home/u/.cargo", "mkdir /home/other"]
+    {
+        assert_ne!(scene.sandbox().act(&format!("file {act}")), 0, "{act}");
+    }
+}
+
+#[test]
+fn pip_installs_a_local_package() {
+    let script = "mkdir x-1.dist-info; echo 'print(42)' >x.py; touch x-1.dist-info/RECORD
+        printf 'Metadata-Version: 2.1\\nName: x\\nVersion: 1\\n' >x-1.dist-info/METADATA
+        printf 'Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any\\n' >x-1.dist-info/WHEEL
+        python3 -m zipfile -c x-1-py3-none-any.whl x.py x-1.dist-info
+        pip -q install --no-index --target p ./x-1-py3-none-any.whl; mkdir -p ~/.cache/pip/http; python3 p/x.py";
+    check_tool("python", script, "42");
+}
+
+#[test]
+fn npm_installs_a_local_package() {
+    let script = r#"mkdir package app; echo '{"name": "x", "version": "1.0.0"}' >package/package.json; echo 42 >package/answer
+        tar -czf x.tgz package; cd app; echo '{}' >package.json
+        npm install --offline --no-audit --no-fund --no-update-notifier --silent ../x.tgz
+        test -d ~/.npm/_cacache; cat node_modules/x/answer"#;
+    check_tool("node", script, "42");
+}
+
+#[test]
+fn cargo_builds_with_a_path_dependency() {
+    let script = r#"cargo -q new --lib part; cargo -q new app; cd app; echo 'part = { path = "../part" }' >>Cargo.toml
+        echo 'fn main() { println!("{}", part::add(40, 2)); }' >src/main.rs; cargo -q run --offline"#;
+    check_tool("rust", script, "42");
+}
+
+#[test]
+fn a_protected_workspace_keeps_its_hooks_and_settings_while_git_works() {
+    let scene = Scene::clean();
+    let prepare = "rm -rf /ws; mkdir -p /ws/.vscode /ws/repo/.git/hooks /ws/other/.git /ws/third /ws/staged; touch /ws/script";
+    let refused = |act: &str, event: &str| case(format!("file {act}"), event.replacen(' ', " read_only ", 1));
+    let cases = [
+        refused("create /ws/repo/.git/hooks/pre-commit", "create /ws/repo/.git/hooks/pre-commit"),
+        refused(
+            "rename /ws/script /ws/repo/.git/hooks/pre-push",
+            "rename /ws/script -> /ws/repo/.git/hooks/pre-push",
+        ),
+        refused("symlink /ws /ws/other/.git/hooks", "symlink /ws/other/.git/hooks"),
+        refused("rename /ws/staged /ws/third/.git", "rename /ws/staged -> /ws/third/.git"),
+        refused("create /ws/.bashrc", "create /ws/.bashrc"),
+        refused("create /ws/.vscode/tasks.json", "create /ws/.vscode/tasks.json"),
+        refused("mkdir /ws/.claude", "mkdir /ws/.claude"),
+    ];
+    let policy = "files: { write: [/ws], use: [protect-workspace] }\n";
+    let daemon = scene.check_refusals(policy, ("file", EACCES), (prepare, snapshot), &cases);
+    scene.sandbox().sh("cd /ws; git init -q .; git init -q new; cd new; mkdir .vscode; echo {} >.vscode/settings.json; git add .
+        git -c user.name=a -c user.email=a@example.org commit -qm first; git clone -q . ../copy; test -f ../copy/.vscode/settings.json");
+    daemon.events(cases.len() as u64);
+}
