@@ -1,7 +1,7 @@
 //! The hooks on files' contents and names. They are the `path_*` ones, which overlayfs does not call
 //! again for its layers.
 
-use agent_common::{files::Access, hook::Hook, sandbox::Settings};
+use agent_common::{files::Access, hook::Hook, rule::Verdict, sandbox::Settings, violation::Kind};
 use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
 
 use crate::{
@@ -140,6 +140,8 @@ fn check_both(sandbox: &Sandbox, hook: Hook, mut paths: [Path; 2]) -> i32 {
     let new_is_refused = verdict.allows();
     if new_is_refused {
         verdict = judge(sandbox, &mut paths[1], access);
+    } else if hook == Hook::Link && verdict.is(Kind::OutsideRoots) {
+        verdict = Verdict::refuse(Kind::ExpectedWrite, verdict.rule());
     }
     refuse(sandbox, hook, verdict, &TwoNames { paths: &paths, new_is_refused })
 }

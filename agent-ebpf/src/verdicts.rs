@@ -91,7 +91,7 @@ verified_once! {
         } else if by_name.rule() == Fixed::TerminationLog.id() && dentry.inode().kind() != S_IFREG {
             Verdict::refuse(Kind::OutsideRoots, Fixed::OutsideRoots.id())
         } else if by_name.is(Kind::OutsideRoots) && (is_bytecode_cache(dentry.0) | is_bytecode_cache(dentry.parent().0)) == 1 {
-            Verdict::refuse(Kind::BytecodeCache, by_name.rule())
+            Verdict::refuse(Kind::ExpectedWrite, by_name.rule())
         } else {
             by_name
         };

@@ -54,10 +54,13 @@ with multiprocessing.Pool(2) as pool:
 }
 
 #[test]
-fn a_refused_bytecode_cache_is_only_noise() {
+fn a_refused_bytecode_cache_and_a_clones_first_link_are_only_noise() {
     let scene = Scene::warm();
-    HOST.sh("echo 'print(1)' >/outside/module.py");
+    HOST.sh("cd /outside; echo 'print(1)' >module.py; git init -q; git add module.py
+        git -c user.name=a -c user.email=a@example.org commit -qm first");
     let daemon = scene.daemon(POLICY);
     assert_eq!(scene.sandbox().sh("cd /outside; python3 -c 'import module'"), "1");
-    assert_eq!(daemon.events(1)[0]["severity"], "noise");
+    assert_eq!(scene.sandbox().sh("git clone -q /outside /ws/copy; cat /ws/copy/module.py"), "print(1)");
+    let events = daemon.events(2);
+    assert_eq!([&events[0]["severity"], &events[1]["severity"]], ["noise", "noise"]);
 }

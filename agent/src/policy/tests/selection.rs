@@ -51,6 +51,17 @@ fn an_outer_match_wins_whatever_the_priority() {
 }
 
 #[test]
+fn policies_that_would_fill_the_nodes_map_together_are_refused() {
+    let paths: Vec<_> =
+        (0..500).map(|n| format!("/{n}{}", format!("/{}", "a".repeat(255)).repeat(12))).collect();
+    let large = Arc::new(super::compile(&format!("files: {{ write: [{}] }}", paths.join(","))));
+    assert!(Selection::new(&vec![Arc::clone(&large); 2]).is_ok());
+    assert!(
+        Selection::new(&vec![large; 3]).unwrap_err().to_string().contains("together compile to over 131072")
+    );
+}
+
+#[test]
 fn a_match_on_a_process_that_must_stay_free_is_refused() {
     let selection = select(&[("a", 0, "/init.scope"), ("b", 0, "/x/*")]);
     let error = selection.spare("/init.scope", "PID 1").unwrap_err().to_string();
