@@ -1,6 +1,6 @@
 //! Builds the BPF object. The same source gives the same bytes in any folder.
 
-use std::{env, os::unix::fs::symlink, path::PathBuf};
+use std::{env, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Cmd, cmd};
@@ -60,6 +60,7 @@ pub fn cargo<'a>(host: &'a Host, subcommand: &str) -> Result<Cmd<'a>> {
         "env {toolchain...} cargo {subcommand} --locked -p agent-ebpf --profile bpf --target {TARGET}"
     )
     .arg("-Zbuild-std=core")
+    .env("RUSTC_WRAPPER", host.workspace.join("xtask/stable-rustc.sh"))
     .env("RUSTC_BOOTSTRAP", "1")
     .env("__CARGO_TESTS_ONLY_SRC_ROOT", core)
     .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
@@ -81,29 +82,23 @@ fn toolchain(host: &Host) -> Result<Vec<&'static str>> {
     Ok(vec!["rustup", "run", RUST])
 }
 
-/// Core's source, at a fixed place in the workspace: cargo hashes its path into symbol names.
 fn core_source(host: &Host, toolchain: &[&str]) -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
-    let link = tools(host).join(format!("library-{RUST}"));
-    if link.exists() {
-        return Ok(link);
-    }
-    progress("fetching the source of Rust's core library");
     let sysroot = PathBuf::from(cmd!(host.sh, "env {toolchain...} rustc --print sysroot").read()?);
-    let mut source = sysroot.join(LIBRARY);
-    if !source.exists()
-        && cmd!(host.sh, "env {toolchain...} rustup component add rust-src").ignore_stderr().run().is_err()
-    {
-        let prefix = tools(host).join("rust-src");
-        cmd!(host.sh, "micromamba create -qy -p {prefix} -c conda-forge --no-deps rust-src={RUST}")
+    let prefix = tools(host).join(format!("rust-src-{RUST}"));
+    let installed =
+        || [&sysroot, &prefix].into_iter().map(|root| root.join(LIBRARY)).find(|source| source.exists());
+    if installed().is_none() {
+        progress("fetching the source of Rust's core library");
+        cmd!(host.sh, "env {toolchain...} rustup component add rust-src")
             .run()
+            .or_else(|_| {
+                cmd!(host.sh, "micromamba create -qy -p {prefix} -c conda-forge --no-deps rust-src={RUST}")
+                    .run()
+            })
             .context("neither rustup nor micromamba could install rust-src")?;
-        source = prefix.join(LIBRARY);
     }
-    host.sh.create_dir(tools(host))?;
-    host.sh.remove_path(&link)?;
-    symlink(source, &link)?;
-    Ok(link)
+    installed().context("rust-src is installed, but has no library folder")
 }
 
 fn install_linker(host: &Host) -> Result<()> {

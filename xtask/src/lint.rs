@@ -8,8 +8,13 @@ use crate::{
     host::{Host, progress},
 };
 
-const SHELL_SCRIPTS: &[&str] =
-    &[".ci/run", "xtask/guest/initramfs.sh", "xtask/guest/init.sh", "xtask/guest/scenarios.sh"];
+const SHELL_SCRIPTS: &[&str] = &[
+    ".ci/run",
+    "xtask/stable-rustc.sh",
+    "xtask/guest/initramfs.sh",
+    "xtask/guest/init.sh",
+    "xtask/guest/scenarios.sh",
+];
 
 pub fn run(host: &Host) -> Result<()> {
     let sh = &host.sh;
