@@ -52,6 +52,10 @@ pub fn cargo<'a>(host: &'a Host, subcommand: &str) -> Result<Cmd<'a>> {
         format!("--remap-path-prefix={}=.", host.workspace.display()),
         format!("--remap-path-prefix={}=library", core.display()),
     ];
+    // Cargo names a file inside the workspace by its relative path.
+    if let Ok(relative) = core.strip_prefix(&host.workspace) {
+        flags.push(format!("--remap-path-prefix={}=library", relative.display()));
+    }
     for registry in host.sh.read_dir(registries).unwrap_or_default() {
         flags.push(format!("--remap-path-prefix={}=crates", registry.display()));
     }
