@@ -107,11 +107,12 @@ table! {
 
         /// It also keeps a child from being born into another cgroup, and so out of every control.
         Fork => HookFacts { control: None, ..lsm("task_alloc", Control::Fork, "fork") },
-        ProcessBorn => watcher("process_born", Attach::Tracepoint("sched_process_fork"), Some(Control::Fork)),
+        ProcessBorn => watcher("process_born", Attach::Tracepoint("sched_wakeup_new"), Some(Control::Fork)),
         ProcessMoved => watcher("process_moved", Attach::Tracepoint("cgroup_attach_task"), Some(Control::Fork)),
         ProcessExited => watcher("process_exited", Attach::Tracepoint("sched_process_exit"), Some(Control::Fork)),
+        ProcessFreed => lsm("task_free", Control::Fork, ""),
         /// Only one of the two fork counters is attached.
         ForkKprobe => watcher("fork_kprobe", Attach::Kprobe("wake_up_new_task"), Some(Control::Fork)),
-        ForkTracepoint => watcher("fork_tracepoint", Attach::Tracepoint("sched_process_fork"), Some(Control::Fork)),
+        ForkTracepoint => watcher("fork_tracepoint", Attach::Tracepoint("sched_wakeup_new"), Some(Control::Fork)),
     }
 }

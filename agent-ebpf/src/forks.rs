@@ -18,7 +18,7 @@ use aya_log_ebpf::warn;
 
 use crate::{
     kernel::{self, Task, argument},
-    maps::{PROCESSES, SANDBOXES, Shared},
+    maps::{Charge, PROCESSES, SANDBOXES, Shared},
     privileges,
     report::{EAGAIN, Number},
     sandbox::{Sandbox, take_turn},
@@ -64,9 +64,9 @@ fn fork_kprobe(context: ProbeContext) -> u32 {
     0
 }
 
-#[btf_tracepoint(function = "sched_process_fork")]
+#[btf_tracepoint(function = "sched_wakeup_new")]
 fn fork_tracepoint(context: BtfTracePointContext) -> i32 {
-    count_fork(Hook::ForkTracepoint, || Task(argument(context.as_ptr(), 1)));
+    count_fork(Hook::ForkTracepoint, || Task(argument(context.as_ptr(), 0)));
     0
 }
 
@@ -84,10 +84,11 @@ fn count_fork(hook: Hook, child: impl FnOnce() -> Task) {
     }
 }
 
-/// Limits rest on tracepoints, because the kernel may skip a kprobe on a busy CPU.
-#[btf_tracepoint(function = "sched_process_fork")]
+/// The kernel skips a tracing program that it has preempted on the same CPU, as newer ones may at
+/// `sched_process_fork`. This tracepoint and the cgroups' fire with interrupts off.
+#[btf_tracepoint(function = "sched_wakeup_new")]
 fn process_born(context: BtfTracePointContext) -> i32 {
-    let child = Task(argument(context.as_ptr(), 1));
+    let child = Task(argument(context.as_ptr(), 0));
     if child.is_main_thread() {
         charge(child, Some(Hook::ProcessBorn));
     }
@@ -104,10 +105,22 @@ fn process_moved(context: BtfTracePointContext) -> i32 {
 fn process_exited(_context: BtfTracePointContext) -> i32 {
     let task = Task::current();
     if task.process_has_exited()
-        && discharge(task.process_id())
+        && discharge_exited(task)
         && let Some(sandbox) = Sandbox::current()
     {
         sandbox.proves(Hook::ProcessExited);
+    }
+    0
+}
+
+/// Makes up for an exit that was skipped. It comes too late to be the only one, but is never skipped.
+#[lsm(hook = "task_free")]
+fn task_free(context: LsmContext) -> i32 {
+    let task = Task(argument(context.as_ptr(), 0));
+    if task.process_has_exited() {
+        discharge_exited(task);
+    } else if let Some(sandbox) = Sandbox::current() {
+        sandbox.proves(Hook::ProcessFreed);
     }
     0
 }
@@ -131,7 +144,10 @@ fn charge(task: Task, arrival: Option<Hook>) {
     let process = task.process_id();
     let sandbox = Sandbox::of(task.cgroup());
     if let Some(charged) = Shared::in_map(&PROCESSES, &process) {
-        if sandbox.as_ref().is_some_and(|sandbox| sandbox.id == charged.get()) {
+        if sandbox
+            .as_ref()
+            .is_some_and(|sandbox| charged.get() == Charge { sandbox: sandbox.id, process: task.process() })
+        {
             return;
         }
         discharge(process);
@@ -145,7 +161,11 @@ fn charge(task: Task, arrival: Option<Hook>) {
     // Counted first, so that an exit on another CPU cannot take the count below zero.
     processes.add(1);
     const EEXIST: i32 = -17;
-    match PROCESSES.insert(process, sandbox.id, BPF_NOEXIST.into()) {
+    match PROCESSES.insert(
+        process,
+        Charge { sandbox: sandbox.id, process: task.process() },
+        BPF_NOEXIST.into(),
+    ) {
         // No hook saw it come, so it was there before the policy.
         Ok(()) if arrival.is_none() && !task.process_has_exited() => {
             state.part(|state| &mut state.ran_unconfined).set(1);
@@ -162,9 +182,19 @@ fn charge(task: Task, arrival: Option<Hook>) {
     }
 }
 
+/// Its id may already be another process's.
+#[inline(always)]
+fn discharge_exited(task: Task) -> bool {
+    let id = task.process_id();
+    Shared::in_map(&PROCESSES, &id).is_some_and(|charged| charged.get().process == task.process())
+        && discharge(id)
+}
+
 #[inline(never)]
 fn discharge(process: u32) -> bool {
-    let Some(sandbox) = Shared::in_map(&PROCESSES, &process).map(Shared::get) else { return false };
+    let Some(Charge { sandbox, .. }) = Shared::in_map(&PROCESSES, &process).map(Shared::get) else {
+        return false;
+    };
     // Of threads that exit together, only one removes the entry.
     if PROCESSES.remove(process).is_err() {
         return false;

@@ -41,7 +41,7 @@ pub static TOTALS: OnDemand<u64, Tally, { limits::POLICY_ENTRIES }> = HashMap::n
 pub static SANDBOXES: HashMap<u64, SandboxState, { limits::SANDBOXES }> = HashMap::new();
 /// The sandbox that each live process is charged to.
 #[btf_map]
-pub static PROCESSES: OnDemand<u32, u64, { limits::PROCESSES }> = HashMap::new();
+pub static PROCESSES: OnDemand<u32, Charge, { limits::PROCESSES }> = HashMap::new();
 #[btf_map]
 pub static FLOWS: LruHashMap<FlowKey, Flow, { limits::FLOWS }> = LruHashMap::new();
 /// The mount that each sandboxed thread last claimed for writing.
@@ -58,6 +58,14 @@ pub static PROOFS: Array<u64, { Hook::COUNT }> = Array::new();
 pub static LOSSES: Array<u64, { Loss::COUNT }> = Array::new();
 #[btf_map]
 pub static EVENTS: RingBuf<Violation, { limits::EVENT_RING_BYTES }> = RingBuf::new();
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
+pub struct Charge {
+    pub sandbox: u64,
+    /// Tells it from a later process with the same id.
+    pub process: u64,
+}
 
 /// An open file. Addresses are used again, but hardly these two together with the same number.
 #[repr(C)]

@@ -9,6 +9,7 @@ object!(Task {
     thread_id: u32 = TaskPid,
     process_id: u32 = TaskTgid,
     parent: Task = TaskParent,
+    process: u64 = TaskSignal,
     stack: u64 = TaskStack,
 });
 object!(Cgroup { level: u32 = CgroupLevel });
@@ -59,7 +60,7 @@ impl Task {
     /// Whether every thread of its process has begun to exit.
     #[inline(always)]
     pub fn process_has_exited(self) -> bool {
-        read::<u32>(read(self.0, Field::TaskSignal), Field::SignalLiveThreads) == 0
+        read::<u32>(self.process(), Field::SignalLiveThreads) == 0
     }
 
     /// Whether overlayfs has borrowed it to work on a layer, after the outer call was judged.

@@ -166,6 +166,7 @@ fn attempt_processes(file: &File) -> io::Result<()> {
     attempt(Attempt::SignalOwner(file.as_fd(), parent_id()).make());
     attempt(fs::read_link(format!("/proc/{}/cwd", parent_id())));
     attempt(rustix::process::getppid().map_or(Ok(()), rustix::process::test_kill_process));
+    attempt(Attempt::FailingFork.make());
     let _within_the_limit = Sleeper::fork()?;
     attempt(Sleeper::fork());
     Ok(())

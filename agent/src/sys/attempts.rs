@@ -26,6 +26,8 @@ pub enum Attempt<'a> {
     Perf,
     IoUring,
     TraceMe,
+    /// With flags that are found to clash only after the child has been half made.
+    FailingFork,
     SignalOwner(BorrowedFd<'a>, u32),
     OwnIpHeader(BorrowedFd<'a>),
 }
@@ -43,6 +45,14 @@ impl Attempt<'_> {
                 Self::SetFileAttributes(path) => {
                     syscall(SYS_FILE_SETATTR, libc::AT_FDCWD, path.as_ptr(), zeros, FILE_ATTR_BYTES, none)
                 }
+                Self::FailingFork => syscall(
+                    libc::SYS_clone,
+                    i64::from(libc::CLONE_NEWIPC | libc::CLONE_SYSVSEM),
+                    none,
+                    none,
+                    none,
+                    none,
+                ),
                 Self::Bpf => syscall(libc::SYS_bpf, i32::MAX, none, none),
                 Self::Perf => syscall(libc::SYS_perf_event_open, zeros, none, -1, -1, none),
                 Self::IoUring => syscall(libc::SYS_io_uring_setup, 1, zeros),
