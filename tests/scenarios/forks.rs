@@ -3,6 +3,13 @@
 use libc::EAGAIN;
 use paddock_tests::{BASE, Daemon, HOST, Scene, wait_for};
 
+/// An exit that the kernel did not report is made up for a moment later.
+fn wait_until_empty(daemon: &Daemon) {
+    wait_for("every process to be discharged", || {
+        (daemon.metrics().sum("paddock_sandbox_processes") == 0).then_some(())
+    });
+}
+
 fn check_counting(scene: &Scene, daemon: &Daemon, counter: &str) {
     assert_eq!(daemon.status()["fork_counter"], counter);
     assert_eq!(scene.sandbox().act("repeat 25 fork"), 0);
@@ -14,7 +21,7 @@ fn check_counting(scene: &Scene, daemon: &Daemon, counter: &str) {
     assert_eq!(metrics.sum("paddock_forks_total policy=base"), 32);
     assert_eq!(metrics.sum("paddock_sandbox_forks_total name=a"), 25);
     assert_eq!(metrics.sum("paddock_sandbox_forks_total name=b"), 7);
-    assert_eq!(metrics.sum("paddock_sandbox_processes"), 0);
+    wait_until_empty(daemon);
 }
 
 #[test]
@@ -56,7 +63,9 @@ fn max_processes_counts_live_processes_and_no_threads() {
     let daemon = scene.daemon("process: { maxProcesses: 16 }\n");
     assert_eq!(sandbox.act("threads 200"), 0);
     assert_eq!(sandbox.act("repeat 200 fork"), 0);
+    wait_until_empty(&daemon);
     assert_eq!(sandbox.sh("exec act hold-children 40"), format!("15\n{EAGAIN}"));
+    wait_until_empty(&daemon);
     assert_eq!(sandbox.sh("exec act hold-children 15"), "15\n0");
     assert_eq!(HOST.sh("exec act hold-children 40"), "40\n0");
 
@@ -119,5 +128,5 @@ fn processes_that_were_there_first_count_too() {
     let daemon = scene.daemon("process: { maxProcesses: 10 }\n");
     assert_eq!(scene.sandbox().sh("exec act hold-children 5"), format!("2\n{EAGAIN}"));
     earlier.finish();
-    wait_for("them to end", || (daemon.metrics().sum("paddock_sandbox_processes") == 0).then_some(()));
+    wait_until_empty(&daemon);
 }
