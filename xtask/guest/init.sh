@@ -19,6 +19,7 @@ hostname guest
 : >/etc/resolv.conf
 cp /share/bin/* /usr/local/bin/
 
+: >/share/started
 sh /share/job.sh </dev/null >/dev/ttyS1 2>&1
 echo $? >/share/status
 # Setting the line waits until the port has sent everything.

@@ -14,13 +14,18 @@ use std::{
 use anyhow::{Context, Result, bail};
 
 pub use self::kernel::Kernel;
-use crate::{artifacts::Artifacts, host::Host};
+use crate::{
+    artifacts::Artifacts,
+    host::{Host, progress},
+};
 
 const HOST_PACKAGES: &[&str] =
     &["qemu-system-x86", "mmdebstrap", "debian-archive-keyring", "e2fsprogs", "kmod", "cpio", "xz-utils"];
 
 /// With addresses that stay the same, the emulator need not translate a program anew at each start.
 const FOR_SPEED: &str = "mitigations=off norandmaps init_on_alloc=0 rcupdate.rcu_expedited=1";
+
+const BOOTS: usize = 3;
 
 pub struct Guest {
     pub release: String,
@@ -57,11 +62,19 @@ impl Guest {
         fs::write(share.join("job.sh"), job.script)?;
         let console = self.folder.join(format!("{}.log", job.name));
 
-        let mut qemu = self.qemu(job, &share, &console).spawn().context("cannot start QEMU")?;
-        for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
-            on_line(String::from_utf8_lossy(&line?).trim_end());
+        // The emulator now and then crashes a kernel that patches its own code while it boots.
+        // Nothing of the job has run by then, so another boot hides no failure.
+        for _ in 0..BOOTS {
+            let mut qemu = self.qemu(job, &share, &console).spawn().context("cannot start QEMU")?;
+            for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
+                on_line(String::from_utf8_lossy(&line?).trim_end());
+            }
+            // `timeout` fails if the guest hung, and another boot would wait as long again.
+            if !qemu.wait()?.success() || share.join("started").exists() {
+                break;
+            }
+            progress(format_args!("Linux {} crashed before its job started", self.release));
         }
-        qemu.wait()?;
         let status = fs::read_to_string(share.join("status"));
         fs::remove_dir_all(&share)?;
         match status.as_deref().map(str::trim) {
