@@ -1,0 +1,70 @@
+//! Picks out the variables that hold credentials or name a proxy. No value leaves this file.
+
+use super::report::shown;
+
+const PROXIES: [&str; 3] = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"];
+/// These mark a credential anywhere in a name.
+const WORDS: [&str; 8] =
+    ["SECRET", "PASSWORD", "PASSWD", "PASSPHRASE", "APIKEY", "AUTHTOKEN", "PGPASSWORD", "SSHPASS"];
+/// These do so before `KEY` or `TOKEN`. Other keys, such as `GPG_KEY`, are often public.
+const QUALIFIERS: [&str; 8] =
+    ["API", "ACCESS", "AUTH", "BEARER", "ENCRYPTION", "MASTER", "PRIVATE", "SIGNING"];
+
+/// Names, ready to be shown.
+#[derive(Debug, Default)]
+pub struct Suspects {
+    pub credentials: Vec<String>,
+    pub proxies: Vec<String>,
+}
+
+impl Suspects {
+    /// From the text of `environ`.
+    pub fn in_block(block: &[u8]) -> Self {
+        let mut suspects = Self::default();
+        for entry in block.split(|&byte| byte == 0) {
+            if let Some((name, value)) = String::from_utf8_lossy(entry).split_once('=')
+                && !value.is_empty()
+            {
+                suspects.consider(name, has_url_password(value));
+            }
+        }
+        suspects
+    }
+
+    pub fn among(names: &[String]) -> Self {
+        let mut suspects = Self::default();
+        names.iter().for_each(|name| suspects.consider(name, false));
+        suspects
+    }
+
+    fn consider(&mut self, name: &str, holds_password: bool) {
+        if holds_password || is_credential(name) {
+            // A program that rewrites its title can leave part of a value where a name should be.
+            let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte));
+            self.credentials.push(if is_plain { shown(name.as_bytes()) } else { "an odd name".to_owned() });
+        }
+        if PROXIES.iter().any(|proxy| proxy.eq_ignore_ascii_case(name)) {
+            self.proxies.push(name.to_owned());
+        }
+    }
+}
+
+fn is_credential(name: &str) -> bool {
+    let name = name.to_ascii_uppercase();
+    // Numbers are dropped, so that `TOKEN_2` ends as `TOKEN` does.
+    let words: Vec<_> = name.split(|c: char| !c.is_ascii_alphabetic()).filter(|w| !w.is_empty()).collect();
+    let is_qualified = |pair: &[&str]| QUALIFIERS.contains(&pair[0]) && matches!(pair[1], "KEY" | "TOKEN");
+    match words[..] {
+        [.., "FILE" | "PATH" | "DIR"] => false,
+        [.., "TOKEN"] | [.., _, "PASS" | "PAT" | "PWD"] => true,
+        _ => words.iter().any(|word| WORDS.contains(word)) || words.windows(2).any(is_qualified),
+    }
+}
+
+fn has_url_password(value: &str) -> bool {
+    value.split("://").skip(1).any(|rest| {
+        let authority = rest.split(['/', '?', '#', ' ']).next().unwrap_or(rest);
+        let login = authority.rsplit_once('@').and_then(|(login, _)| login.split_once(':'));
+        login.is_some_and(|(_, password)| !password.is_empty())
+    })
+}

@@ -1,0 +1,122 @@
+//! Turns facts into findings. Nothing here reads a file.
+
+use std::{io, path::Path, time::Duration};
+
+use super::{
+    capabilities,
+    checks::{self, Check},
+    environment::Suspects,
+    host::{Host, Landmark},
+    limits::Limits,
+    mounts::{MountTable, Place},
+    process::{Details, Process},
+    report::{Report, shown_path},
+};
+
+const SECRET_FOLDERS: [&str; 2] = ["/run/secrets", "/var/run/secrets"];
+/// Podman may mount this folder of its own unasked. What `--secret` adds is a mount below it.
+const PODMAN_DEFAULT: &str = "userdata/run/secrets";
+
+pub fn process(process: &Process, details: &Details, host: &Host, report: &mut Report) {
+    let mut is_in_host_users = false;
+    if let (Some(own), Some(host)) = (known("namespaces", &details.namespaces, report), &host.namespaces) {
+        own.shared_with(host).for_each(|kind| report.add(&checks::HOST_NAMESPACES, kind));
+        is_in_host_users = own.user == host.user;
+    }
+    if let Some(status) = known("user, capabilities and seccomp", &details.status, report) {
+        if is_in_host_users && status.permitted & capabilities::PRIVILEGED == capabilities::PRIVILEGED {
+            report.add(&checks::PRIVILEGED, process);
+        }
+        if status.is_root {
+            report.add(&checks::ROOT_USER, process);
+        }
+        if !status.has_seccomp {
+            report.add(&checks::SECCOMP_OFF, process);
+        }
+        capabilities::names(status.permitted).for_each(|name| report.add(&checks::CAPABILITIES, name));
+    }
+    if let Some(suspects) = known("environment", &details.environment, report) {
+        environment(suspects, report);
+    }
+    if let Some(table) = details.mounts.as_ref().and_then(|table| known("mounts", table, report)) {
+        mounts(table, host, |landmark| landmark.place.clone(), report);
+        match table.serving(Path::new("/")) {
+            Some(root) if root.is_writable => report.add(&checks::WRITABLE_ROOT, "/ is mounted read-write"),
+            Some(_) => {}
+            None => report.unchecked("its root file system: a chroot keeps it out of the mount table"),
+        }
+    }
+}
+
+pub fn environment(suspects: &Suspects, report: &mut Report) {
+    suspects.credentials.iter().for_each(|name| report.add(&checks::CREDENTIALS_IN_ENVIRONMENT, name));
+    suspects.proxies.iter().for_each(|name| report.add(&checks::PROXY, name));
+}
+
+/// `place_of` names the host's files in the same terms as `table` does.
+pub fn mounts(
+    table: &MountTable,
+    host: &Host,
+    place_of: fn(&Landmark) -> Option<Place>,
+    report: &mut Report,
+) {
+    for (check, landmarks) in [
+        (&checks::RUNTIME_SOCKET, &host.sockets),
+        (&checks::CREDENTIALS_MOUNTED, &host.secrets),
+        (&checks::HOME_MOUNTED, &host.homes),
+    ] {
+        for landmark in landmarks {
+            if let Some(name) = place_of(landmark).and_then(|place| table.name_of(&place)) {
+                sighting(check, &landmark.name, &name, report);
+            }
+        }
+    }
+    for secret in &host.secrets {
+        let Some(place) = place_of(secret) else { continue };
+        for (part, mount) in table.parts_of(&place) {
+            sighting(&checks::CREDENTIALS_MOUNTED, &secret.name.join(part), &mount.point, report);
+        }
+    }
+    for mount in table.visible() {
+        if SECRET_FOLDERS.iter().any(|folder| mount.point.starts_with(folder))
+            && !mount.source.path.ends_with(PODMAN_DEFAULT)
+        {
+            report.add(&checks::CREDENTIALS_MOUNTED, shown_path(&mount.point));
+        }
+    }
+}
+
+pub fn limits(cgroup: &Path, limits: &Limits, report: &mut Report) {
+    for (check, what, is_limited) in [
+        (&checks::NO_MEMORY_LIMIT, "the memory limit", &limits.memory),
+        (&checks::NO_CPU_LIMIT, "the CPU limit", &limits.cpu),
+    ] {
+        if known(what, is_limited, report) == Some(&false) {
+            report.add(check, shown_path(cgroup));
+        }
+    }
+}
+
+pub fn age(oldest: &Process, since_boot: Duration, max_age: Duration, report: &mut Report) {
+    let age = since_boot.saturating_sub(oldest.started);
+    if age > max_age {
+        let age = match age.as_secs() {
+            seconds @ ..120 => format!("{seconds} s"),
+            seconds @ ..7200 => format!("{} min", seconds / 60),
+            seconds => format!("{} h", seconds / 3600),
+        };
+        report.add(&checks::LONG_LIVED, format_args!("{oldest} started {age} ago"));
+    }
+}
+
+fn sighting(check: &Check, on_host: &Path, inside: &Path, report: &mut Report) {
+    if on_host == inside {
+        report.add(check, shown_path(on_host));
+    } else {
+        report.add(check, format_args!("{} as {}", shown_path(on_host), shown_path(inside)));
+    }
+}
+
+fn known<'a, T>(what: &str, fact: &'a io::Result<T>, report: &mut Report) -> Option<&'a T> {
+    fact.as_ref().inspect_err(|error| report.unchecked(format_args!("{what}: {error}"))).ok()
+}

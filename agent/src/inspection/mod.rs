@@ -1,0 +1,123 @@
+//! Audits how a running sandbox was built. `host`, `process` and `limits` gather facts; `judge` and
+//! `declared` turn them into findings.
+
+mod capabilities;
+mod checks;
+mod declared;
+mod environment;
+mod host;
+mod judge;
+mod limits;
+mod mounts;
+mod process;
+mod read;
+mod report;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+pub use self::checks::CHECKS;
+use self::{host::Host, process::Process, report::Report};
+use crate::{
+    model::{Declared, Inspection, SandboxRef},
+    sys,
+};
+
+/// Bounds the work that one sandbox can cause. The oldest processes show best how it was started.
+const MAX_PROCESSES: usize = 64;
+
+pub struct Subject {
+    pub sandbox: SandboxRef,
+    /// The cgroup v2 mount. The sandbox's name is its path below this.
+    pub cgroup_root: PathBuf,
+    /// The workload's processes, as the host numbers them. Any may have ended.
+    pub pids: Vec<u32>,
+    pub declared: Option<Declared>,
+    /// As with gVisor or Kata, where /proc shows the runtime and not the workload.
+    pub has_own_kernel: bool,
+}
+
+/// Serves one round of inspections: what it knows of the host is read once.
+pub struct Inspector {
+    proc: PathBuf,
+    host: Host,
+    since_boot: Duration,
+    max_age: Duration,
+}
+
+impl Inspector {
+    /// `engine_sockets` are paths on the host, to look for besides the usual ones.
+    pub fn new(engine_sockets: &[PathBuf], max_age: Duration) -> Self {
+        let proc = PathBuf::from("/proc");
+        let host = Host::read(&proc, Path::new("/"), engine_sockets);
+        Self { proc, host, since_boot: sys::time_since_boot(), max_age }
+    }
+
+    pub fn inspect(&self, subject: &Subject) -> Inspection {
+        let mut report = Report::default();
+        self.host.unchecked.iter().for_each(|gap| report.unchecked(gap));
+        if subject.declared.as_ref().is_some_and(|declared| declared.privileged) {
+            report.add(&checks::PRIVILEGED, "it was started with --privileged");
+        }
+        if !subject.has_own_kernel {
+            report.add(&checks::SHARED_KERNEL, "one flaw in it can undo all confinement");
+        }
+
+        let processes = self.examine_processes(subject, &mut report);
+        if let Some(oldest) = processes.first() {
+            judge::age(oldest, self.since_boot, self.max_age, &mut report);
+        }
+        for cgroup in processes.iter().map(|process| &process.cgroup).collect::<BTreeSet<_>>() {
+            judge::limits(cgroup, &limits::read(&subject.cgroup_root, cgroup), &mut report);
+        }
+
+        match (&subject.declared, subject.has_own_kernel, processes.is_empty()) {
+            (_, false, false) => {}
+            (None, false, true) => report.unchecked("nearly everything: no process could be read"),
+            (Some(declared), false, true) => {
+                report.unchecked("all but what the engine was asked for: no process could be read");
+                declared::judge(declared, &self.host, &mut report);
+            }
+            (declared, true, has_no_process) => {
+                if has_no_process {
+                    report.unchecked("limits and age: no process could be read");
+                }
+                match declared {
+                    Some(declared) => declared::judge(declared, &self.host, &mut report),
+                    None => report.unchecked(
+                        "privileges, user, capabilities, namespaces, mounts and environment: \
+                         it has a kernel of its own, and no engine has described it",
+                    ),
+                }
+            }
+        }
+        report.finish(subject.sandbox.clone())
+    }
+
+    /// Returns those that could be read, oldest first.
+    fn examine_processes(&self, subject: &Subject, report: &mut Report) -> Vec<Process> {
+        let mut waiting = process::oldest_first(&self.proc, subject, report).into_iter();
+        let mut examined = Vec::new();
+        let mut known_mounts = HashSet::new();
+        while let Some(process) = waiting.next() {
+            if !subject.has_own_kernel {
+                let Some(details) = process.details(&known_mounts) else { continue };
+                if let (Ok(namespaces), Some(Ok(_))) = (&details.namespaces, &details.mounts) {
+                    known_mounts.insert(namespaces.mount.clone());
+                }
+                judge::process(&process, &details, &self.host, report);
+            }
+            examined.push(process);
+            if examined.len() == MAX_PROCESSES && waiting.len() > 0 {
+                report.unchecked(format_args!("processes other than the {MAX_PROCESSES} oldest"));
+                break;
+            }
+        }
+        examined
+    }
+}

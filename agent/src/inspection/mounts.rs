@@ -1,0 +1,169 @@
+//! What a mount table lets a process see. Only the table is used: a look through `/proc/PID/root`
+//! could hang on a FUSE mount that the sandbox serves.
+
+use std::{
+    collections::{HashMap, HashSet},
+    path::{Path, PathBuf},
+};
+
+use super::read;
+
+/// Names a file in a way that holds in every mount namespace.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Place {
+    /// `major:minor`. `None` stands for the host's whole tree, in which an engine names its sources.
+    pub device: Option<String>,
+    /// From the root of that file system.
+    pub path: PathBuf,
+}
+
+#[derive(Debug)]
+pub struct Mount {
+    pub source: Place,
+    pub point: PathBuf,
+    pub is_writable: bool,
+    /// The source was removed or replaced. A file keeps its old contents, and a folder is empty.
+    is_deleted: bool,
+    /// Where other mounts hide parts of this one.
+    covered: Vec<PathBuf>,
+}
+
+/// Holds no mount whose point is out of reach below another.
+#[derive(Debug)]
+pub struct MountTable(Vec<Mount>);
+
+struct Row {
+    id: u64,
+    parent: u64,
+    mount: Mount,
+}
+
+impl Mount {
+    fn serves(&self, name: &Path) -> bool {
+        name.starts_with(&self.point) && !self.covered.iter().any(|point| name.starts_with(point))
+    }
+
+    fn name_of(&self, place: &Place) -> Option<PathBuf> {
+        let rest = place.path.strip_prefix(&self.source.path).ok()?;
+        let is_held = self.source.device == place.device && (!self.is_deleted || rest == Path::new(""));
+        is_held.then(|| joined(&self.point, rest)).filter(|name| self.serves(name))
+    }
+}
+
+impl MountTable {
+    /// From the text of `mountinfo`.
+    pub fn parse(text: &[u8]) -> Option<Self> {
+        let rows = read::lines(text).map(parse_row).collect::<Option<Vec<_>>>()?;
+        let ids: HashSet<u64> = rows.iter().map(|row| row.id).collect();
+        // The order of the rows does not tell what lies on top, but their parents do.
+        let mut children: HashMap<Option<u64>, Vec<Row>> = HashMap::new();
+        for row in rows {
+            let parent = Some(row.parent).filter(|parent| *parent != row.id && ids.contains(parent));
+            // A lookup starts at the process's root, beneath anything mounted on that later.
+            if parent.is_none() || row.mount.point != Path::new("/") {
+                children.entry(parent).or_default().push(row);
+            }
+        }
+        let mut reachable = |parent| outermost(children.remove(&parent).unwrap_or_default());
+        let mut waiting = reachable(None);
+        let mut mounts = Vec::new();
+        while let Some(Row { id, mut mount, .. }) = waiting.pop() {
+            let on_top = reachable(Some(id));
+            mount.covered = on_top.iter().map(|row| row.mount.point.clone()).collect();
+            waiting.extend(on_top.into_iter().rev());
+            mounts.push(mount);
+        }
+        Some(Self(mounts))
+    }
+
+    /// From each path on the host and where it appears inside.
+    pub fn of_binds(binds: &[(PathBuf, PathBuf)]) -> Self {
+        let mount = |(source, point): &(PathBuf, PathBuf)| Mount {
+            source: Place { device: None, path: source.clone() },
+            point: point.clone(),
+            is_writable: true,
+            is_deleted: false,
+            covered: (binds.iter().map(|(_, other)| other))
+                .filter(|other| *other != point && other.starts_with(point))
+                .cloned()
+                .collect(),
+        };
+        // A mount with no source on the host, such as a tmpfs, only hides.
+        Self(binds.iter().filter(|(source, _)| source.is_absolute()).map(mount).collect())
+    }
+
+    pub fn visible(&self) -> impl Iterator<Item = &Mount> {
+        self.0.iter().filter(|mount| mount.serves(&mount.point))
+    }
+
+    pub fn serving(&self, name: &Path) -> Option<&Mount> {
+        self.0.iter().find(|mount| mount.serves(name))
+    }
+
+    /// `name` must be free of symlinks.
+    pub fn place_of(&self, name: &Path) -> Option<Place> {
+        let Mount { source, point, .. } = self.serving(name)?;
+        let path = joined(&source.path, name.strip_prefix(point).ok()?);
+        Some(Place { device: source.device.clone(), path })
+    }
+
+    /// A name under which `place` is visible.
+    pub fn name_of(&self, place: &Place) -> Option<PathBuf> {
+        self.0.iter().find_map(|mount| mount.name_of(place))
+    }
+
+    /// The visible mounts of something inside `place`, each with its path from there.
+    pub fn parts_of<'a>(&'a self, place: &'a Place) -> impl Iterator<Item = (&'a Path, &'a Mount)> {
+        self.0.iter().filter(|mount| mount.source.device == place.device).filter_map(|mount| {
+            let part = mount.source.path.strip_prefix(&place.path).ok()?;
+            (part != Path::new("") && mount.serves(&mount.point)).then_some((part, mount))
+        })
+    }
+}
+
+/// Of the mounts on one parent, those that no other hides. At the same point the later one wins.
+fn outermost(mut rows: Vec<Row>) -> Vec<Row> {
+    rows.reverse();
+    rows.sort_by(|a, b| a.mount.point.cmp(&b.mount.point));
+    rows.dedup_by(|row, kept| row.mount.point.starts_with(&kept.mount.point));
+    rows
+}
+
+/// Unlike `Path::join`, adds no slash for an empty `rest`.
+fn joined(base: &Path, rest: &Path) -> PathBuf {
+    base.components().chain(rest.components()).collect()
+}
+
+fn parse_row(line: &[u8]) -> Option<Row> {
+    let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
+    let [id, parent, device, root, point, options, .., file_system_options] = fields[..] else { return None };
+    let number = |field| str::from_utf8(field).ok()?.parse().ok();
+    let deleted_root = root.strip_suffix(b"//deleted");
+    let mount = Mount {
+        source: Place {
+            device: Some(str::from_utf8(device).ok()?.to_owned()),
+            path: unescaped(deleted_root.unwrap_or(root)),
+        },
+        point: unescaped(point),
+        is_writable: options.starts_with(b"rw") && file_system_options.starts_with(b"rw"),
+        is_deleted: deleted_root.is_some(),
+        covered: Vec::new(),
+    };
+    Some(Row { id: number(id)?, parent: number(parent)?, mount })
+}
+
+/// The kernel writes a space, a tab, a line break and a backslash in octal.
+fn unescaped(mut field: &[u8]) -> PathBuf {
+    let mut bytes = Vec::with_capacity(field.len());
+    loop {
+        let (byte, rest) = match field {
+            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
+                ((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'), rest)
+            }
+            [byte, rest @ ..] => (*byte, rest),
+            [] => return read::path_from(&bytes),
+        };
+        bytes.push(byte);
+        field = rest;
+    }
+}

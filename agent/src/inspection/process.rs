@@ -1,0 +1,176 @@
+//! What /proc tells of a process, which may end at any moment.
+
+use std::{
+    collections::HashSet,
+    fmt, fs, io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use super::{
+    Subject,
+    environment::Suspects,
+    mounts::MountTable,
+    read,
+    report::{Report, shown},
+};
+use crate::model;
+
+/// The kernel's USER_HZ is 100 on every architecture that Paddock runs on.
+const MILLISECONDS_PER_TICK: u64 = 10;
+/// Set before a process lets go of its memory and namespaces, and so before it is a zombie.
+const PF_EXITING: u64 = 4;
+
+pub struct Process {
+    folder: PathBuf,
+    pid: u32,
+    name: String,
+    /// Counted from the boot.
+    pub started: Duration,
+    pub cgroup: PathBuf,
+}
+
+/// Each part can fail alone, as some take more rights to read than others.
+pub struct Details {
+    pub status: io::Result<Status>,
+    pub namespaces: io::Result<Namespaces>,
+    pub environment: io::Result<Suspects>,
+    /// `None` if another process has shown them.
+    pub mounts: Option<io::Result<MountTable>>,
+}
+
+pub struct Status {
+    /// By its real, effective, saved or file system uid: it can switch to any of them.
+    pub is_root: bool,
+    pub permitted: u64,
+    pub has_seccomp: bool,
+}
+
+/// The targets of the links in `ns`, such as `net:[4026531840]`.
+pub struct Namespaces {
+    pub user: PathBuf,
+    pub mount: PathBuf,
+    pid: PathBuf,
+    net: PathBuf,
+    ipc: PathBuf,
+    uts: PathBuf,
+}
+
+struct Stat {
+    name: String,
+    started: Duration,
+    is_live: bool,
+}
+
+/// The subject's live processes.
+pub fn oldest_first(proc: &Path, subject: &Subject, report: &mut Report) -> Vec<Process> {
+    let mut processes = Vec::new();
+    for &pid in &subject.pids {
+        match Process::find(proc, pid, &subject.sandbox.name) {
+            Ok(process) => processes.extend(process),
+            Err(error) if read::is_gone(&error) => {}
+            Err(error) => report.unchecked(format_args!("a process: {error}")),
+        }
+    }
+    processes.sort_by_key(|process| (process.started, process.pid));
+    processes
+}
+
+impl Process {
+    fn find(proc: &Path, pid: u32, sandbox: &str) -> io::Result<Option<Self>> {
+        let folder = proc.join(pid.to_string());
+        let Stat { name, started, is_live } = read::parsed(&folder.join("stat"), Stat::parse)?;
+        if !is_live {
+            return Ok(None);
+        }
+        let cgroup = read::parsed(&folder.join("cgroup"), |text| {
+            read::lines(text).find_map(|line| line.strip_prefix(b"0::")).map(<[u8]>::to_vec)
+        })?;
+        // Elsewhere, the number has passed to a stranger.
+        let is_inside = Path::new(&model::from_bytes(&cgroup)).starts_with(sandbox);
+        Ok(is_inside.then(|| Self { folder, pid, name, started, cgroup: read::path_from(&cgroup) }))
+    }
+
+    /// `None` if it has ended. Leaves out the mounts of the namespaces in `known_mounts`.
+    pub fn details(&self, known_mounts: &HashSet<PathBuf>) -> Option<Details> {
+        let file = |name| self.folder.join(name);
+        let namespaces = Namespaces::read(&self.folder);
+        let is_known = namespaces.as_ref().is_ok_and(|namespaces| known_mounts.contains(&namespaces.mount));
+        let details = Details {
+            status: read::parsed(&file("status"), Status::parse),
+            namespaces,
+            environment: read::whole(&file("environ")).map(|block| Suspects::in_block(&block)),
+            mounts: (!is_known).then(|| read::parsed(&file("mountinfo"), MountTable::parse)),
+        };
+        // A dying process gives all kinds of errors and empty files, so ask afterwards.
+        let has_ended = match read::parsed(&file("stat"), Stat::parse) {
+            Ok(stat) => !stat.is_live || stat.started != self.started,
+            Err(error) => read::is_gone(&error),
+        };
+        (!has_ended).then_some(details)
+    }
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (pid {})", self.name, self.pid)
+    }
+}
+
+impl Stat {
+    fn parse(text: &[u8]) -> Option<Self> {
+        // The name is not escaped, and may hold parentheses itself.
+        let open = text.iter().position(|&byte| byte == b'(')?;
+        let close = text.iter().rposition(|&byte| byte == b')')?;
+        let fields: Vec<_> = str::from_utf8(&text[close + 1..]).ok()?.split_ascii_whitespace().collect();
+        // Numbered as in proc_pid_stat(5).
+        let field = |number: usize| fields.get(number - 3).copied();
+        let (state, flags, ticks) = (field(3)?, field(9)?.parse::<u64>().ok()?, field(22)?.parse().ok()?);
+        Some(Self {
+            name: shown(text.get(open + 1..close)?),
+            started: Duration::from_millis(MILLISECONDS_PER_TICK.saturating_mul(ticks)),
+            is_live: !matches!(state, "Z" | "X") && flags & PF_EXITING == 0,
+        })
+    }
+}
+
+impl Status {
+    fn parse(text: &[u8]) -> Option<Self> {
+        let field = |key: &str| {
+            let value = read::lines(text).find_map(|line| line.strip_prefix(key.as_bytes()))?;
+            str::from_utf8(value).ok().map(str::trim)
+        };
+        Some(Self {
+            is_root: field("Uid:")?.split_ascii_whitespace().any(|uid| uid == "0"),
+            permitted: u64::from_str_radix(field("CapPrm:")?, 16).ok()?,
+            // A kernel built without seccomp has no such line.
+            has_seccomp: field("Seccomp:").is_some_and(|mode| mode != "0"),
+        })
+    }
+}
+
+impl Namespaces {
+    pub fn read(process: &Path) -> io::Result<Self> {
+        let link = |kind| fs::read_link(process.join("ns").join(kind));
+        Ok(Self {
+            user: link("user")?,
+            mount: link("mnt")?,
+            pid: link("pid")?,
+            net: link("net")?,
+            ipc: link("ipc")?,
+            uts: link("uts")?,
+        })
+    }
+
+    /// Leaves out the user namespace, which most containers share.
+    pub fn shared_with(&self, other: &Self) -> impl Iterator<Item = &'static str> {
+        let kinds = [
+            ("pid", self.pid == other.pid),
+            ("net", self.net == other.net),
+            ("ipc", self.ipc == other.ipc),
+            ("uts", self.uts == other.uts),
+            ("mnt", self.mount == other.mount),
+        ];
+        kinds.into_iter().filter_map(|(kind, is_shared)| is_shared.then_some(kind))
+    }
+}

@@ -1,0 +1,77 @@
+//! Collects what was found into one finding per check, of bounded size.
+
+use std::{collections::HashMap, fmt::Display, path::Path};
+
+use super::checks::{self, Check};
+use crate::model::{self, Finding, Inspection, Printable, SandboxRef};
+
+/// Enough to name every namespace.
+const MAX_SHOWN: usize = 5;
+/// A sandbox can make any number of variables and mounts. Counting stops here.
+const MAX_COUNTED: usize = 100;
+const MAX_UNCHECKED: usize = 16;
+/// In characters. A container's cgroup fits.
+const MAX_TEXT: usize = 160;
+
+#[derive(Default)]
+pub struct Report {
+    found: HashMap<&'static str, Vec<String>>,
+    unchecked: Vec<String>,
+}
+
+impl Report {
+    /// Whatever a sandbox chose in `item` must have passed through `shown`.
+    pub fn add(&mut self, check: &Check, item: impl Display) {
+        remember(self.found.entry(check.name).or_default(), item, MAX_COUNTED);
+    }
+
+    /// Takes what could not be looked at, and why.
+    pub fn unchecked(&mut self, gap: impl Display) {
+        remember(&mut self.unchecked, gap, MAX_UNCHECKED);
+    }
+
+    pub fn finish(self, sandbox: SandboxRef) -> Inspection {
+        let finding = |check: &Check| {
+            Some(Finding {
+                check: check.name.to_owned(),
+                severity: check.gravity,
+                detail: format!("{}: {}", check.lead, list(self.found.get(check.name)?)),
+                remedy: check.remedy.to_owned(),
+            })
+        };
+        let findings = checks::ALL.into_iter().filter_map(finding).collect();
+        Inspection { sandbox, findings, unchecked: self.unchecked }
+    }
+}
+
+fn remember(items: &mut Vec<String>, item: impl Display, limit: usize) {
+    if items.len() < limit {
+        let item = item.to_string();
+        if !items.contains(&item) {
+            items.push(item);
+        }
+    }
+}
+
+fn list(items: &[String]) -> String {
+    let (first, rest) = items.split_at(items.len().min(MAX_SHOWN));
+    let first = first.join(", ");
+    match rest.len() {
+        0 => first,
+        more if items.len() == MAX_COUNTED => format!("{first} and at least {more} more"),
+        more => format!("{first} and {more} more"),
+    }
+}
+
+/// A sandbox's text, made short and safe to print.
+pub fn shown(bytes: &[u8]) -> String {
+    let mut text = Printable(&model::from_bytes(bytes)).to_string();
+    if let Some((end, _)) = text.char_indices().nth(MAX_TEXT) {
+        text.replace_range(end.., "…");
+    }
+    text
+}
+
+pub fn shown_path(path: &Path) -> String {
+    shown(path.as_os_str().as_encoded_bytes())
+}

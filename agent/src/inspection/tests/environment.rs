@@ -1,0 +1,67 @@
+use super::World;
+use crate::{
+    inspection::{environment::Suspects, read},
+    model,
+};
+
+fn is_credential(entry: &str) -> bool {
+    !Suspects::in_block(entry.as_bytes()).credentials.is_empty()
+}
+
+#[test]
+fn credentials_are_told_by_whole_words() {
+    let credentials = "TOKEN GH_TOKEN gh_token_2 SECRET_KEY_BASE DB_PASSWORD PGPASSWORD MYSQL_PWD X_API_KEY \
+                       AWS_SECRET_ACCESS_KEY PRIVATE_KEY AWS_BEARER_TOKEN_BEDROCK app.client-secret";
+    for name in credentials.split(' ') {
+        assert!(is_credential(&format!("{name}=x")), "{name}");
+        assert!(!is_credential(&format!("{name}=")), "{name}");
+    }
+    let others = "TOKENIZERS_PARALLELISM MAX_TOKENS TOKEN_LIMIT GPG_KEY SECRETARY PWD OLDPWD SSH_AUTH_SOCK \
+                  DB_PASSWORD_FILE PRIVATE_KEY_PATH PASSWORD_STORE_DIR _";
+    for name in others.split(' ') {
+        assert!(!is_credential(&format!("{name}=x")), "{name}");
+    }
+}
+
+#[test]
+fn a_url_counts_if_it_has_a_password() {
+    for url in ["postgres://ann:pw@db.test/x", "redis://:pw@db.test", "https://a.test https://a:b@c@b.test"] {
+        assert!(is_credential(&format!("URL={url}")), "{url}");
+    }
+    for url in ["ssh://git@example.org:22", "https://example.org:443/@ann", "ftp://ann:@example.org", "a:b@c"]
+    {
+        assert!(!is_credential(&format!("URL={url}")), "{url}");
+    }
+}
+
+#[test]
+fn proxies_are_found_in_any_case() {
+    let world = World::new();
+    world.write("proc/100/environ", "NO_PROXY=a.test\0HTTP_PROXY=\0");
+    world.expect(&[]);
+    world.write("proc/100/environ", "https_proxy=a.test\0All_Proxy=a.test\0");
+    world.expect(&["proxy: https_proxy, All_Proxy"]);
+}
+
+#[test]
+fn no_value_is_ever_shown() {
+    let world = World::new();
+    let block = b"GH_TOKEN=hunter2=\xff\0HTTP_PROXY=http://ann:hunter2@proxy.test\0hunter2_TOKEN\0\
+                  db://ann:hunter2@db.test/?password=hunter2\0\x1b\xff_TOKEN=hunter2\0";
+    world.write("proc/100/environ", block);
+    world.expect(&["credentials_in_environment: GH_TOKEN, HTTP_PROXY, an odd name", "proxy: HTTP_PROXY"]);
+    assert!(!model::json_line(&world.inspect()).contains("hunter2"));
+
+    world.write("proc/100/environ", block.repeat(read::MAX_BYTES / block.len() + 1));
+    world.expect_unchecked(&["environment: "]);
+    assert!(!model::json_line(&world.inspect()).contains("hunter2"));
+}
+
+#[test]
+fn long_lists_are_cut() {
+    let world = World::new();
+    for (count, end) in [(5, ""), (7, " and 2 more"), (5000, " and at least 95 more")] {
+        world.write("proc/100/environ", (0..count).map(|n| format!("TOKEN{n}=x\0")).collect::<String>());
+        world.expect(&[&format!("credentials_in_environment: TOKEN0, TOKEN1, TOKEN2, TOKEN3, TOKEN4{end}")]);
+    }
+}
