@@ -95,6 +95,8 @@ table! {
         Seccomp => ("seccomp", Role::Restricts),
         Prctl => ("prctl", Role::Restricts),
         LandlockRestrictSelf => ("landlock_restrict_self", Role::Restricts),
+        Execve => ("execve", Role::Other),
+        Execveat => ("execveat", Role::Other),
     }
 }
 

@@ -11,6 +11,9 @@ pub enum Attach {
     Egress,
     Ingress,
     SocketAddress,
+    /// These two are pinned unattached, and put on each of gVisor's network devices.
+    DeviceEgress,
+    DeviceIngress,
 }
 
 pub struct HookFacts {
@@ -51,6 +54,8 @@ table! {
     Hook, facts: HookFacts {
         CgroupMade => watcher("cgroup_made", Attach::Tracepoint("cgroup_mkdir"), None),
         CgroupRemoved => watcher("cgroup_removed", Attach::Tracepoint("cgroup_rmdir"), None),
+        /// It ends a runtime's exemption.
+        Executed => watcher("bprm_committed_creds", Attach::Lsm("bprm_committed_creds"), None),
 
         Egress => network("egress", Attach::Egress, "send"),
         Ingress => network("ingress", Attach::Ingress, ""),
@@ -58,6 +63,8 @@ table! {
         Connect6 => network("connect6", Attach::SocketAddress, "connect"),
         Sendmsg4 => network("sendmsg4", Attach::SocketAddress, "send"),
         Sendmsg6 => network("sendmsg6", Attach::SocketAddress, "send"),
+        DeviceEgress => network("device_egress", Attach::DeviceEgress, "send"),
+        DeviceIngress => network("device_ingress", Attach::DeviceIngress, ""),
 
         Open => lsm("file_open", Control::File, "write"),
         Create => lsm("path_mknod", Control::File, "create"),

@@ -25,6 +25,9 @@ table! {
         TaskLeader => ("task_struct", "group_leader", 8),
         TaskThreadPid => ("task_struct", "thread_pid", 8),
         TaskPidLinks => ("task_struct", "pid_links", EMBEDDED),
+        TaskStarted => ("task_struct", "start_boottime", 8),
+        TaskMemory => ("task_struct", "mm", 8),
+        MemoryProgram => ("mm_struct", "exe_file", 8),
         PidLevel => ("pid", "level", 4),
         PidNumbers => ("pid", "numbers", EMBEDDED),
         PidTasks => ("pid", "tasks", EMBEDDED),
@@ -45,6 +48,7 @@ table! {
         CgroupRoot => ("cgroup", "root", 8),
         CgroupRootHierarchy => ("cgroup_root", "hierarchy_id", 4),
         KernfsId => ("kernfs_node", "id", 8),
+        KernfsName => ("kernfs_node", "name", 8),
 
         FileMode => ("file", "f_mode", 4),
         FileFlags => ("file", "f_flags", 4),
@@ -92,6 +96,8 @@ table! {
         SockSocket => ("sock", "sk_socket", 8),
         SocketFile => ("socket", "file", 8),
         NetInode => ("net", "ns.inum", 4),
+        PacketDevice => ("sk_buff", "dev", 8),
+        DeviceNamespace => ("net_device", "nd_net.net", 8),
 
         FirstArgument => ("pt_regs", "di", 8),
         CallNumber => ("pt_regs", "orig_ax", 8),

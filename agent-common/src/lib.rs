@@ -13,6 +13,7 @@ pub mod network;
 pub mod packet;
 pub mod record;
 pub mod rule;
+pub mod runtime;
 pub mod sandbox;
 pub mod sockets;
 pub mod violation;

@@ -37,6 +37,15 @@ pub const CGROUP_DEPTH: u32 = 16;
 /// Leaves room for the terminator, and for telling a longer path from a match.
 pub const CGROUP_PATH_BYTES: usize = 254;
 pub const SELECTORS: usize = 4096;
+/// Containers that a policy matches, stopped ones included.
+pub const CONTAINERS: usize = SANDBOXES;
+/// The names that engines may give a container's cgroup, for each engine.
+pub const NAMES_PER_CONTAINER: usize = 3;
+/// Processes of container runtimes at one time, host-wide. Past it, a container fails to start.
+pub const MARKS: usize = 4096;
+pub const RUNTIME_COMPONENTS: usize = 4096;
+/// Of one component of a runtime's path. Its field also tells a longer name from a match.
+pub const RUNTIME_NAME_BYTES: usize = 94;
 /// Live processes of all sandboxes together.
 pub const PROCESSES: usize = 1 << 17;
 

@@ -105,6 +105,13 @@ plain! {
     }
 }
 
+impl Endpoint {
+    #[inline(always)]
+    pub const fn is_echo_request(&self) -> bool {
+        matches!((self.protocol as u8, self.port), (ICMP, 8) | (ICMPV6, 128))
+    }
+}
+
 plain! {
     /// The data of a longest-prefix key.
     pub struct PrefixKey {
@@ -191,7 +198,8 @@ plain! {
     pub struct FlowKey {
         pub socket_cookie: u64,
         pub peer: Endpoint,
-        pub zero: u32,
+        /// Only where there is no socket.
+        pub own_port: u32,
     }
 }
 

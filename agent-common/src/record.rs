@@ -69,3 +69,11 @@ plain! {
         pub sandbox: u64,
     }
 }
+
+plain! {
+    /// gVisor has got its network devices, and can send nothing until the agent guards them.
+    pub struct Unguarded {
+        pub sandbox: u64,
+        pub cgroup: u64,
+    }
+}

@@ -8,16 +8,35 @@ pub const NO_POLICY: PolicyKey = 0;
 
 /// Padded with zeros.
 pub type PolicyName = [u8; limits::POLICY_NAME_BYTES + 1];
-/// Below the cgroup v2 root, starting with `/` and padded with zeros.
+/// Below the cgroup v2 root and starting with `/`, or a container's last component alone. Padded with zeros.
 pub type CgroupPath = [u8; limits::CGROUP_PATH_BYTES + 2];
 
 plain! {
-    /// The policies that a cgroup brings. The agent has already settled priority between them.
+    /// The policies that a cgroup brings. The agent has already settled priority between paths.
     pub struct Enrolment {
         /// Makes this cgroup a sandbox.
         pub own: PolicyKey,
         /// Makes each child one, unless the child has a policy of its own.
         pub children: PolicyKey,
+        /// The policies' places in the order of priority; the lowest wins.
+        pub own_rank: u32,
+        pub children_rank: u32,
+    }
+}
+
+impl Enrolment {
+    pub const NONE: Self =
+        Self { own: NO_POLICY, children: NO_POLICY, own_rank: u32::MAX, children_rank: u32::MAX };
+
+    /// Adds the policy of the container whose cgroup this is, unless a path brings a stronger one.
+    /// The agent cannot settle that ahead, as it does not know where the engine will put the cgroup.
+    #[inline(always)]
+    pub const fn with_container(self, container: &Self, parent: &Self) -> Self {
+        if container.own_rank < self.own_rank && container.own_rank <= parent.children_rank {
+            Self { own: container.own, own_rank: container.own_rank, ..self }
+        } else {
+            self
+        }
     }
 }
 
@@ -42,8 +61,7 @@ pub fn find(
         if sandbox == 0 {
             break;
         }
-        let Enrolment { own, children } =
-            enrolment(sandbox).unwrap_or(Enrolment { own: NO_POLICY, children: NO_POLICY });
+        let Enrolment { own, children, .. } = enrolment(sandbox).unwrap_or(Enrolment::NONE);
         let policy = if own == NO_POLICY { inherited } else { own };
         if policy != NO_POLICY {
             return Some(Membership { sandbox, policy });
@@ -112,7 +130,7 @@ plain! {
         /// The address and the id of the mount namespace that it nested from; 0 until it does.
         pub first_namespace: u64,
         pub first_namespace_id: u64,
-        /// 1 if it held processes before a policy reached it.
+        /// The age in nanoseconds of its oldest process when a policy reached it; 0 if it had none.
         pub ran_unconfined: u64,
     }
 }
@@ -136,7 +154,11 @@ mod tests {
     /// Searches a chain of cgroups whose ids are their levels.
     fn search(depth: u32, enrolled: &[(u64, PolicyKey, PolicyKey)]) -> Option<(u64, PolicyKey)> {
         let entry = |id| {
-            enrolled.iter().find(|entry| entry.0 == id).map(|&(_, own, children)| Enrolment { own, children })
+            enrolled.iter().find(|entry| entry.0 == id).map(|&(_, own, children)| Enrolment {
+                own,
+                children,
+                ..Enrolment::NONE
+            })
         };
         find(|level| if level <= depth { level.into() } else { 0 }, entry)
             .map(|found| (found.sandbox, found.policy))
@@ -153,6 +175,18 @@ mod tests {
         assert_eq!(search(1, &[(1, 0, 7)]), None);
         assert_eq!(search(5, &[(1, 0, 7)]), Some((2, 7)));
         assert_eq!(search(5, &[(1, 0, 7), (2, 8, 0)]), Some((2, 8)));
+    }
+
+    #[test]
+    fn a_container_gets_its_policy_only_if_no_path_brings_a_stronger_one() {
+        let ranked = |own, rank| Enrolment { own, own_rank: rank, ..Enrolment::NONE };
+        let parent = |rank| Enrolment { children: 7, children_rank: rank, ..Enrolment::NONE };
+        let own = |by_path: Enrolment, parent| by_path.with_container(&ranked(8, 1), &parent).own;
+        assert_eq!(
+            [Enrolment::NONE, parent(2), parent(0)].map(|above| own(Enrolment::NONE, above)),
+            [8, 8, NO_POLICY]
+        );
+        assert_eq!([ranked(9, 2), ranked(9, 0)].map(|by_path| own(by_path, Enrolment::NONE)), [8, 9]);
     }
 
     #[test]

@@ -3,14 +3,14 @@
 use agent_common::{
     hook::Hook,
     record::{Birth, End},
-    sandbox::CgroupPath,
+    sandbox::{CgroupPath, Enrolment, NO_POLICY},
 };
 use aya_ebpf::{EbpfContext, macros::btf_tracepoint, programs::BtfTracePointContext};
 use aya_log_ebpf::{debug, error};
 
 use crate::{
     kernel::{self, Cgroup, argument},
-    maps::{ENROLLED, SANDBOXES, SELECTORS, Shared},
+    maps::{ENROLLED, GVISORS, SANDBOXES, SELECTORS, Shared},
     report::emit,
     sandbox::Sandbox,
 };
@@ -22,7 +22,7 @@ fn cgroup_made(context: BtfTracePointContext) -> i32 {
         return 0;
     }
     let id = cgroup.id();
-    if !enrol(id, path) {
+    if !enrol(cgroup, path) {
         error!((), "cannot enrol cgroup {}: the map is full", id);
     }
     if Sandbox::of(cgroup).is_some_and(|sandbox| sandbox.id == id && !sandbox.proves(Hook::CgroupMade)) {
@@ -36,12 +36,21 @@ fn cgroup_made(context: BtfTracePointContext) -> i32 {
     0
 }
 
-/// Returns false if a selector names the path and could not take effect.
+/// Returns false if a selector names the cgroup and could not take effect.
 #[inline(never)]
-fn enrol(id: u64, path: u64) -> bool {
+fn enrol(cgroup: Cgroup, path: u64) -> bool {
+    let by_path = selected_by(path);
+    let above = cgroup.ancestor_id(cgroup.level() - 1);
+    let parent = Shared::in_map(&ENROLLED, &above).map_or(Enrolment::NONE, Shared::get);
+    let enrolment = by_path.with_container(&selected_by(cgroup.name()), &parent);
+    enrolment.own | enrolment.children == NO_POLICY || ENROLLED.insert(cgroup.id(), enrolment, 0).is_ok()
+}
+
+#[inline(never)]
+fn selected_by(text: u64) -> Enrolment {
     let mut key: CgroupPath = [0; _];
-    kernel::copy_string(&mut key, path);
-    Shared::in_map(&SELECTORS, &key).is_none_or(|selected| ENROLLED.insert(id, selected.get(), 0).is_ok())
+    kernel::copy_string(&mut key, text);
+    Shared::in_map(&SELECTORS, &key).map_or(Enrolment::NONE, Shared::get)
 }
 
 #[btf_tracepoint(function = "cgroup_rmdir")]
@@ -54,7 +63,8 @@ fn cgroup_removed(context: BtfTracePointContext) -> i32 {
     if Sandbox::of(cgroup).is_some_and(|sandbox| sandbox.id == id && !sandbox.proves(Hook::CgroupRemoved)) {
         emit(|end: &mut End| end.sandbox = id);
     }
-    // Most cgroups have neither entry.
+    // Most cgroups have none of these entries.
+    let _ = GVISORS.remove(id);
     let _ = ENROLLED.remove(id);
     let _ = SANDBOXES.remove(id);
     0

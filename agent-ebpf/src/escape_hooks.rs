@@ -13,6 +13,7 @@ use crate::{
     kernel::{self, File, S_IFCHR, Task, UserNamespace, argument},
     privileges::{refuse, refuse_silently},
     report::Number,
+    runtimes::is_runtime,
     sandbox::Sandbox,
 };
 
@@ -28,7 +29,9 @@ fn capable(context: LsmContext) -> i32 {
     }
     let Some(sandbox) = Sandbox::current() else { return 0 };
     let (call, role) = current_call();
-    if role == Role::OwnHook || Task::current().acts_for_file_system() {
+    let task = Task::current();
+    // A runtime's namespaces must not pass for the sandbox's nesting.
+    if role == Role::OwnHook || task.acts_for_file_system() || is_runtime(task.0, sandbox.id) == 1 {
         return 0;
     }
     if is_for_nesting(capability, role, UserNamespace(argument(context.as_ptr(), 1)))
@@ -57,7 +60,7 @@ fn current_call() -> (u32, Role) {
 }
 
 verified_once! {
-    fn find_call(;) -> u32 {
+    pub fn find_call(;) -> u32 {
         let number = kernel::current_call_number();
         (0..Call::COUNT).find(|&index| kernel::call_number(index) == number).unwrap_or(Call::COUNT) as u32
     }

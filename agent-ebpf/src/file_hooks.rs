@@ -8,6 +8,7 @@ use crate::{
     kernel::{File, Path, S_IFBLK, S_IFCHR, S_IFMT, S_IFREG, Task, argument},
     maps::REFUSED_CREATIONS,
     report::{EACCES, FileAccess, TwoNames},
+    runtimes,
     sandbox::Sandbox,
     verdicts::{DEVICE_NODE, check, is_own_stream, judge, judge_file, refuse},
 };
@@ -60,10 +61,11 @@ fn path_mknod(context: LsmContext) -> i32 {
     }
     let mut judged = path;
     let verdict = judge(&sandbox, &mut judged, Access::Write);
-    if !verdict.allows() {
-        // A failure only means a second count.
-        let _ = REFUSED_CREATIONS.insert(Task::current().thread_id(), judged.dentry.0, 0);
+    if verdict.allows() || runtimes::excuses(sandbox.id, verdict.bits()) == 1 {
+        return 0;
     }
+    // A failure only means a second count.
+    let _ = REFUSED_CREATIONS.insert(Task::current().thread_id(), judged.dentry.0, 0);
     refuse(&sandbox, Hook::Create, verdict, &FileAccess(&judged, Access::Write))
 }
 

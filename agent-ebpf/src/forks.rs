@@ -21,6 +21,7 @@ use crate::{
     maps::{Charge, PROCESSES, SANDBOXES, Shared},
     privileges,
     report::{EAGAIN, Number},
+    runtimes,
     sandbox::{Sandbox, take_turn},
 };
 
@@ -90,6 +91,7 @@ fn count_fork(hook: Hook, child: impl FnOnce() -> Task) {
 fn process_born(context: BtfTracePointContext) -> i32 {
     let child = Task(argument(context.as_ptr(), 0));
     if child.is_main_thread() {
+        runtimes::pass_mark_to(child.0);
         charge(child, Some(Hook::ProcessBorn));
     }
     0
@@ -97,7 +99,9 @@ fn process_born(context: BtfTracePointContext) -> i32 {
 
 #[btf_tracepoint(function = "cgroup_attach_task")]
 fn process_moved(context: BtfTracePointContext) -> i32 {
-    charge(Task(argument(context.as_ptr(), 2)), Some(Hook::ProcessMoved));
+    let task = Task(argument(context.as_ptr(), 2));
+    runtimes::note_move(task);
+    charge(task, Some(Hook::ProcessMoved));
     0
 }
 
@@ -125,7 +129,7 @@ fn task_free(context: LsmContext) -> i32 {
     0
 }
 
-/// The agent runs this over all tasks when policies change, to count those that were there before.
+/// The agent runs this over all tasks when policies change, to count and mark those that were there before.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
 fn census(context: *mut c_void) -> i32 {
@@ -133,6 +137,9 @@ fn census(context: *mut c_void) -> i32 {
     // One that is still being born is about to pass `process_born`.
     if task.0 != 0 && !task.is_new() {
         charge(task, None);
+        if Sandbox::of(task.cgroup()).is_none() {
+            runtimes::mark_if_runtime(task);
+        }
     }
     0
 }
@@ -166,9 +173,14 @@ fn charge(task: Task, arrival: Option<Hook>) {
         Charge { sandbox: sandbox.id, process: task.process() },
         BPF_NOEXIST.into(),
     ) {
-        // No hook saw it come, so it was there before the policy.
-        Ok(()) if arrival.is_none() && !task.process_has_exited() => {
-            state.part(|state| &mut state.ran_unconfined).set(1);
+        // No hook saw it come, so it was there before the policy. A runtime has not started the workload yet.
+        Ok(())
+            if arrival.is_none()
+                && !task.process_has_exited()
+                && runtimes::sets_up(task.0, sandbox.id) == 0 =>
+        {
+            let longest = state.part(|state| &mut state.ran_unconfined);
+            longest.set(longest.get().max(kernel::now().saturating_sub(task.started())).max(1));
         }
         Ok(()) => {}
         Err(EEXIST) => processes.add(-1),
@@ -185,6 +197,7 @@ fn charge(task: Task, arrival: Option<Hook>) {
 /// Its id may already be another process's.
 #[inline(always)]
 fn discharge_exited(task: Task) -> bool {
+    runtimes::forget(task);
     let id = task.process_id();
     Shared::in_map(&PROCESSES, &id).is_some_and(|charged| charged.get().process == task.process())
         && discharge(id)

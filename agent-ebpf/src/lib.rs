@@ -30,8 +30,10 @@ macro_rules! verified_once {
 
 mod attribute_hooks;
 mod cgroups;
+mod device_hooks;
 mod escape_hooks;
 mod file_hooks;
+mod flows;
 mod forks;
 mod kernel;
 mod maps;
@@ -39,8 +41,10 @@ mod mount_hooks;
 mod names;
 mod nesting;
 mod network_hooks;
+mod packets;
 mod privileges;
 mod report;
+mod runtimes;
 mod sandbox;
 mod socket_hooks;
 mod sockets;

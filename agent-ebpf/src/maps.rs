@@ -6,6 +6,7 @@ use agent_common::{
     limits,
     network::{Address, Flow, FlowKey, PortKey, PrefixKey, Route},
     record::Violation,
+    runtime::{GuardedNetwork, Mark, ProgramKey, ProgramStep},
     sandbox::{CgroupPath, Enrolment, PolicyKey, SandboxState, Settings},
     violation::{Loss, Tally},
 };
@@ -28,12 +29,21 @@ pub static PORTS: LpmTrie<PortKey, Route, { limits::PORT_ENTRIES }> = LpmTrie::n
 #[btf_map]
 pub static NODE_ADDRESSES: OnDemand<Address, u8, { limits::NODE_ADDRESSES }> = HashMap::new();
 #[btf_map]
-pub static SELECTORS: OnDemand<CgroupPath, Enrolment, { 2 * limits::SELECTORS }> = HashMap::new();
+pub static SELECTORS: OnDemand<
+    CgroupPath,
+    Enrolment,
+    { 2 * limits::SELECTORS + limits::NAMES_PER_CONTAINER * limits::CONTAINERS },
+> = HashMap::new();
+#[btf_map]
+pub static RUNTIMES: OnDemand<ProgramKey, ProgramStep, { 2 * limits::RUNTIME_COMPONENTS }> = HashMap::new();
+/// By the inode number of the network namespace.
+#[btf_map]
+pub static GUARDED_NETWORKS: OnDemand<u32, GuardedNetwork, { limits::SANDBOXES }> = HashMap::new();
 
 /// `SELECTORS` by cgroup id. The agent adds the cgroups that exist, and a program those made later.
 /// Allocated ahead, as that program runs with interrupts off and must not fail.
 #[btf_map]
-pub static ENROLLED: HashMap<u64, Enrolment, { 4 * limits::SELECTORS }> = HashMap::new();
+pub static ENROLLED: HashMap<u64, Enrolment, { 2 * limits::SELECTORS + limits::CONTAINERS }> = HashMap::new();
 
 #[btf_map]
 pub static TOTALS: OnDemand<u64, Tally, { limits::POLICY_ENTRIES }> = HashMap::new();
@@ -42,6 +52,12 @@ pub static SANDBOXES: HashMap<u64, SandboxState, { limits::SANDBOXES }> = HashMa
 /// The sandbox that each live process is charged to.
 #[btf_map]
 pub static PROCESSES: OnDemand<u32, Charge, { limits::PROCESSES }> = HashMap::new();
+/// The runtimes' processes. Allocated ahead, as forks are seen with interrupts off.
+#[btf_map]
+pub static MARKS: HashMap<u32, Mark, { limits::MARKS }> = HashMap::new();
+/// The cgroups that gVisor has entered, with the mark that it had. The agent adds those that it entered earlier.
+#[btf_map]
+pub static GVISORS: OnDemand<u64, Mark, { limits::SANDBOXES }> = HashMap::new();
 #[btf_map]
 pub static FLOWS: LruHashMap<FlowKey, Flow, { limits::FLOWS }> = LruHashMap::new();
 /// The mount that each sandboxed thread last claimed for writing.
@@ -105,6 +121,25 @@ impl<T> Shared<T> {
     pub fn part<P>(self, select: impl FnOnce(&mut T) -> &mut P) -> Shared<P> {
         // SAFETY: a map's value outlives the program's run, and the borrow only computes an address.
         Shared(select(unsafe { &mut *self.0 }))
+    }
+
+    /// For a value that is too large to copy, and that only its own process changes.
+    #[inline(always)]
+    pub fn view(&self) -> &T {
+        // SAFETY: the pointer came from a lookup, and every bit pattern of a value is valid.
+        unsafe { &*self.0 }
+    }
+
+    #[inline(always)]
+    pub fn change(self, change: impl FnOnce(&mut T)) {
+        // SAFETY: as for `view`.
+        change(unsafe { &mut *self.0 });
+    }
+
+    /// For a global function.
+    #[inline(always)]
+    pub fn pointer(self) -> *mut T {
+        self.0
     }
 
     #[inline(always)]

@@ -20,25 +20,25 @@ use crate::{
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
-enum Progress {
+pub enum Progress {
     Climbing,
     AtTop,
     /// The dentry is not below its mount's root, or could not be read.
     Adrift,
 }
 
-struct Climb {
+pub struct Climb {
     mount: Mount,
     mount_root: Dentry,
     dentry: Dentry,
-    progress: Progress,
+    pub progress: Progress,
     /// The components left behind.
     depth: u32,
 }
 
 impl Climb {
     #[inline(always)]
-    fn from(mount: u64, dentry: u64) -> Self {
+    pub fn from(mount: u64, dentry: u64) -> Self {
         Self {
             mount: Mount(mount),
             mount_root: Mount(mount).root(),
@@ -50,7 +50,7 @@ impl Climb {
 
     /// Takes one step, and gives the component that it left behind. Crossing a mount leaves none.
     #[inline(always)]
-    fn step(&mut self) -> Option<Dentry> {
+    pub fn step(&mut self) -> Option<Dentry> {
         let here = self.dentry;
         if here == self.mount_root {
             let parent = self.mount.parent();

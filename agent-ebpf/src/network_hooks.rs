@@ -2,79 +2,30 @@
 
 use agent_common::{
     hook::Hook,
-    network::{self, Address, Endpoint, Flow, ICMP, ICMPV6, PortKey, PrefixKey, Route, Routes, TCP, UDP},
-    packet::{self, Packet},
-    rule::{Fixed, Verdict},
+    network::{Address, Endpoint, Flow, TCP, UDP},
+    rule::Verdict,
     sandbox::Settings,
     sockets::{SOCK_DGRAM, SOCK_RAW, SOCK_STREAM},
-    violation::Kind,
 };
 use aya_ebpf::{
-    bindings::{__sk_buff, BPF_TCP_SYN_SENT},
-    btf_maps::lpm_trie::Key,
+    bindings::BPF_TCP_SYN_SENT,
     helpers::generated as helper,
     macros::{cgroup_skb, cgroup_sock_addr},
     programs::{SkBuffContext, SockAddrContext},
 };
 
 use crate::{
+    flows::History,
     kernel::{self, Task},
-    maps::{NODE_ADDRESSES, PORTS, PREFIXES},
+    packets::{DISGUISED, NOWHERE, Skb, UNREAD, judge},
     report::Destination,
     sandbox::Sandbox,
-    sockets::{History, Receiver, Socket},
+    sockets::{Receiver, Socket},
 };
 
 const PASS: i32 = 1;
 const REFUSE: i32 = 0;
 const LOOPBACK_INTERFACE: u32 = 1;
-const DISGUISED: Verdict = Verdict::refuse(Kind::NetworkOther, Fixed::Disguised.id());
-const NOWHERE: Endpoint = Endpoint { address: Address { words: [0; 4] }, port: 0, protocol: 0 };
-
-struct Maps;
-
-impl Routes for Maps {
-    #[inline(always)]
-    fn by_prefix(&self, key: PrefixKey) -> Option<Route> {
-        PREFIXES.get(&Key::new(PrefixKey::ALL_BITS, key)).copied()
-    }
-
-    #[inline(always)]
-    fn by_port(&self, key: PortKey) -> Option<Route> {
-        PORTS.get(&Key::new(PortKey::ALL_BITS, key)).copied()
-    }
-
-    #[inline(always)]
-    fn is_node_address(&self, address: &Address) -> bool {
-        NODE_ADDRESSES.get_ptr(address).is_some()
-    }
-}
-
-verified_once! {
-    fn judge_endpoint(to: &mut Endpoint; policy: u64) -> u32 {
-        network::verdict(&Maps, policy, to).bits()
-    }
-}
-
-#[inline(always)]
-fn judge(sandbox: &Sandbox, to: &Endpoint) -> Verdict {
-    Verdict::from_bits(judge_endpoint(core::ptr::from_ref(to).cast_mut(), sandbox.policy.key))
-}
-
-#[derive(Clone, Copy)]
-struct Skb(*mut __sk_buff);
-
-impl packet::Bytes for Skb {
-    #[inline(always)]
-    fn words<const N: usize>(&self, offset: u32) -> Option<[u32; N]> {
-        let mut words = [0; N];
-        // SAFETY: the size is that of `words`, and the helper checks the packet's bounds.
-        let failure = unsafe {
-            helper::bpf_skb_load_bytes(self.0.cast(), offset, words.as_mut_ptr().cast(), 4 * N as u32)
-        };
-        (failure == 0).then_some(words)
-    }
-}
 
 impl Skb {
     #[inline(always)]
@@ -92,21 +43,15 @@ impl Skb {
         // SAFETY: this is the program's context.
         unsafe { (*self.0).ifindex == LOOPBACK_INTERFACE }
     }
-
-    #[inline(never)]
-    fn parse(self, packet: &mut Packet) -> bool {
-        *packet = packet::parse(&self).unwrap_or(Packet { from: NOWHERE, to: NOWHERE, disguised: true });
-        !packet.disguised
-    }
 }
 
 #[cgroup_skb(egress)]
 fn egress(context: SkBuffContext) -> i32 {
-    let skb = Skb(context.skb.skb);
+    let skb: Skb = Skb(context.skb.skb);
     let Some(sandbox) = Sandbox::of_packet(skb.0) else { return PASS };
     // The sandbox was found through this socket.
     let Some(socket) = skb.socket() else { return REFUSE };
-    let mut packet = Packet { from: NOWHERE, to: NOWHERE, disguised: true };
+    let mut packet = UNREAD;
     let verdict = if skb.parse(&mut packet) {
         // Only the opening of a connection is judged, so inbound ones get their replies.
         if socket.is_tcp() && socket.state != BPF_TCP_SYN_SENT as u16 {
@@ -144,7 +89,7 @@ fn egress(context: SkBuffContext) -> i32 {
 /// Notes who sends datagrams to a sandbox, so that it may answer them.
 #[cgroup_skb(ingress)]
 fn ingress(context: SkBuffContext) -> i32 {
-    let skb = Skb(context.skb.skb);
+    let skb: Skb = Skb(context.skb.skb);
     let Some(socket) =
         skb.socket().filter(|socket| socket.kind == SOCK_DGRAM && socket.protocol == UDP.into())
     else {
@@ -152,7 +97,7 @@ fn ingress(context: SkBuffContext) -> i32 {
     };
     let Some(sandbox) = Sandbox::of_packet(skb.0) else { return PASS };
     sandbox.proves(Hook::Ingress);
-    let mut packet = Packet { from: NOWHERE, to: NOWHERE, disguised: true };
+    let mut packet = UNREAD;
     if !skb.parse(&mut packet) || judge(&sandbox, &packet.from).allows() {
         return PASS;
     }
@@ -172,26 +117,24 @@ fn ingress(context: SkBuffContext) -> i32 {
 /// Whether a packet for this machine reaches only what the sandbox may call its own.
 #[inline(always)]
 fn stays_inside(sandbox: &Sandbox, socket: &Socket, from: &Endpoint, to: &Endpoint) -> bool {
-    const ECHO_REQUEST: u16 = 8;
-    const ECHO_REQUEST_V6: u16 = 128;
     if !to.address.is_loopback() {
         return false;
     }
     if !socket.sock.is_on_host_network() {
         return true;
     }
-    match (to.protocol as u8, to.port) {
-        (ICMP, ECHO_REQUEST) | (ICMPV6, ECHO_REQUEST_V6) => true,
+    match to.protocol as u8 {
+        _ if to.is_echo_request() => true,
         _ if socket.kind == SOCK_RAW => false,
         // A closed port answers as it would without Paddock, so waiting for one's own server works.
         // The connect hook cannot see a listener that is tied to the device, as systemd-resolved's
         // is on 127.0.0.53, so only the two usual addresses get that benefit.
-        (TCP, _) => match socket.receiver(sandbox, from, to) {
+        TCP => match socket.receiver(sandbox, from, to) {
             Receiver::Nobody => to.address.same(&Address::V4_LOOPBACK) || !to.address.is_v4(),
             receiver => receiver == Receiver::Inside,
         },
         // Posing as an outsider would earn the right to answer it.
-        (UDP, _) => {
+        UDP => {
             socket.receiver(sandbox, from, to) != Receiver::Outside
                 && socket.receiver(sandbox, to, from) != Receiver::Outside
         }
@@ -201,7 +144,7 @@ fn stays_inside(sandbox: &Sandbox, socket: &Socket, from: &Endpoint, to: &Endpoi
 
 #[inline(always)]
 fn refuse(sandbox: &Sandbox, socket: &Socket, hook: Hook, verdict: Verdict, target: &Destination<'_>) -> i32 {
-    let refused = sandbox.refuses(Settings::AUDIT_NETWORK, hook, verdict, target);
+    let refused = sandbox.reports(Settings::AUDIT_NETWORK, hook, verdict, target);
     // Only these come back: a segment as a retransmission, and what was let through as an answer.
     if !refused || (hook == Hook::Egress && socket.is_tcp()) {
         socket.remember(target.to, Flow::OUTBOUND);

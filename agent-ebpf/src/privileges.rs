@@ -11,6 +11,7 @@ use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
 use crate::{
     kernel::{Task, argument},
     report::{EPERM, Number, Target},
+    runtimes::is_runtime,
     sandbox::Sandbox,
 };
 
@@ -20,7 +21,11 @@ const PTRACE_MODE_NOAUDIT: u32 = 4;
 /// For a question whose answer fails no call, and so is no violation.
 #[inline(always)]
 pub fn refuse_silently(sandbox: &Sandbox) -> i32 {
-    if sandbox.policy.has(Settings::AUDIT_PROCESS) { 0 } else { EPERM }
+    if sandbox.policy.has(Settings::AUDIT_PROCESS) || is_runtime(Task::current().0, sandbox.id) == 1 {
+        0
+    } else {
+        EPERM
+    }
 }
 
 #[inline(always)]
@@ -35,7 +40,7 @@ fn ptrace_access_check(context: LsmContext) -> i32 {
     if mode & PTRACE_MODE_ATTACH != 0 {
         return check_tracing(&sandbox, Hook::PtraceAccess, other);
     }
-    if sandbox.contains(other.cgroup()) {
+    if is_workload(&sandbox, other) {
         return 0;
     }
     // No call fails: the kernel only blanks some fields of /proc/PID/stat.
@@ -56,9 +61,15 @@ fn ptrace_traceme(context: LsmContext) -> i32 {
     check_tracing(&sandbox, Hook::PtraceMe, Task(argument(context.as_ptr(), 0)))
 }
 
+/// Whoever took a runtime over would have its exemption.
+#[inline(always)]
+fn is_workload(sandbox: &Sandbox, task: Task) -> bool {
+    sandbox.contains(task.cgroup()) && is_runtime(task.0, sandbox.id) == 0
+}
+
 #[inline(always)]
 fn check_tracing(sandbox: &Sandbox, hook: Hook, other: Task) -> i32 {
-    let rule = match sandbox.contains(other.cgroup()) {
+    let rule = match is_workload(sandbox, other) {
         true if sandbox.policy.has(Settings::PTRACE_INSIDE) => return 0,
         true => Fixed::PtraceDenied,
         false => Fixed::PtraceOutside,

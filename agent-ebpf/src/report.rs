@@ -15,7 +15,7 @@ use aya_ebpf::{bindings::BPF_RB_AVAIL_DATA, helpers::generated as helper};
 use crate::{
     kernel::{self, Path, Task},
     maps::{EVENTS, LOSSES, Shared},
-    names,
+    names, runtimes,
     sandbox::{Sandbox, take_turn},
 };
 
@@ -98,9 +98,15 @@ impl Target for Destination<'_> {
 }
 
 impl Sandbox<'_> {
-    /// Reports a refusal. Returns whether to carry it out: not if the policy has `audit_flag`.
+    /// As `reports`, for an act of the current task that a container runtime may do.
     #[inline(always)]
     pub fn refuses(&self, audit_flag: u64, hook: Hook, verdict: Verdict, target: &impl Target) -> bool {
+        runtimes::excuses(self.id, verdict.bits()) == 0 && self.reports(audit_flag, hook, verdict, target)
+    }
+
+    /// Reports a refusal. Returns whether to carry it out: not if the policy has `audit_flag`.
+    #[inline(always)]
+    pub fn reports(&self, audit_flag: u64, hook: Hook, verdict: Verdict, target: &impl Target) -> bool {
         let action = if self.policy.has(audit_flag) { Action::Audited } else { Action::Denied };
         if !self.proves(hook)
             && count_violation(self.policy_pointer(), self.id, verdict.bits(), action as u32) == 1

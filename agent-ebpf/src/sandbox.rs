@@ -12,7 +12,7 @@ use aya_ebpf::{
 
 use crate::{
     kernel::Cgroup,
-    maps::{ENROLLED, POLICIES, PROOFS, SANDBOXES, Shared, TOTALS},
+    maps::{ENROLLED, GUARDED_NETWORKS, POLICIES, PROOFS, SANDBOXES, Shared, TOTALS},
 };
 
 pub const SECOND: u64 = 1_000_000_000;
@@ -49,6 +49,13 @@ verified_once! {
     }
 }
 
+verified_once! {
+    fn search_network(found: &mut Membership; network: u32) -> u32 {
+        let Some(network) = Shared::in_map(&GUARDED_NETWORKS, &network) else { return 0 };
+        search(|level| network.view().ancestors.get(level as usize - 1).copied().unwrap_or(0), found)
+    }
+}
+
 #[inline(never)]
 fn search_packet(found: &mut Membership, packet: *mut __sk_buff) -> u32 {
     // SAFETY: `packet` is the program's context, and the helper accepts any level.
@@ -76,6 +83,11 @@ impl Sandbox<'_> {
     #[inline(always)]
     pub fn of_packet(packet: *mut __sk_buff) -> Option<Self> {
         Self::found_by(|found| search_packet(found, packet))
+    }
+
+    #[inline(always)]
+    pub fn of_network(namespace: u32) -> Option<Self> {
+        Self::found_by(|found| search_network(found, namespace))
     }
 
     #[inline(always)]

@@ -6,17 +6,19 @@ use agent_common::{
     network::{TCP, UDP},
     rule::{Fixed, Verdict},
     sandbox::Settings,
-    sockets::{self, AF_INET, AF_INET6, AF_NETLINK, AF_UNIX, SOCK_RAW},
+    sockets::{self, AF_INET, AF_INET6, AF_NETLINK, AF_PACKET, AF_UNIX, SOCK_RAW},
     violation::Kind,
 };
 use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
 
 use crate::{
+    device_hooks,
     escape_hooks::IO_URING,
     kernel::{self, File, S_IFSOCK, Sock, Task, argument},
     maps::{GIVEN_STREAMS, GivenStream},
     names, privileges,
     report::{AbstractName, EPERM, FileAccess, Number, Target},
+    runtimes::is_gvisor,
     sandbox::Sandbox,
     verdicts,
 };
@@ -86,6 +88,9 @@ fn socket_sendmsg(context: LsmContext) -> i32 {
         AF_INET | AF_INET6 => {
             u32::from(sock.kind()) != SOCK_RAW && [TCP.into(), UDP.into()].contains(&sock.protocol())
         }
+        AF_PACKET if is_gvisor(Task::current().0, sandbox.id) == 1 => {
+            return device_hooks::hold_until_guarded(&sandbox, sock);
+        }
         _ => false,
     };
     // The kernel sends for whoever is current, as a network file system does.
@@ -144,12 +149,27 @@ fn file_receive(context: LsmContext) -> i32 {
         return verdicts::refuse(&sandbox, Hook::Receive, verdict, &FileAccess(&path, access));
     }
     if file.inode().kind() == S_IFSOCK && !sandbox.contains(file.sock().cgroup()) {
+        if is_for_gvisor(sandbox.id, file.sock().0) == 1 {
+            return 0;
+        }
         return refuse(&sandbox, Hook::Receive, MADE_OUTSIDE, &describe(file.sock()));
     }
     if kernel::is_text(path.dentry.name(), b"[io_uring]\0") {
         return privileges::refuse(&sandbox, Hook::Receive, IO_URING, &Number(0));
     }
     0
+}
+
+verified_once! {
+    /// Returns 1 for the sockets that runsc hands to gVisor: its devices, and channels to itself.
+    fn is_for_gvisor(; sandbox: u64, sock: u64) -> u32 {
+        let family = u32::from(Sock(sock).family());
+        let is_expected = matches!(family, AF_PACKET | AF_UNIX) && is_gvisor(Task::current().0, sandbox) == 1;
+        if is_expected && family == AF_PACKET {
+            device_hooks::ask_for_guard(sandbox, Sock(sock));
+        }
+        is_expected.into()
+    }
 }
 
 verified_once! {

@@ -3,7 +3,6 @@
 use core::ffi::c_void;
 
 use agent_common::{
-    limits,
     network::{Endpoint, Flow, FlowKey, TCP},
     sockets::SOCK_STREAM,
 };
@@ -13,9 +12,9 @@ use aya_ebpf::{
 };
 
 use crate::{
+    flows::{self, History},
     kernel::{self, Sock},
-    maps::FLOWS,
-    sandbox::{SECOND, Sandbox},
+    sandbox::Sandbox,
 };
 
 /// The socket that a hook was called for.
@@ -89,31 +88,16 @@ impl Socket {
     fn flow_key(&self, peer: &Endpoint) -> FlowKey {
         // SAFETY: `context` is the program's own.
         let socket_cookie = unsafe { helper::bpf_get_socket_cookie(self.context) };
-        FlowKey { socket_cookie, peer: *peer, zero: 0 }
+        FlowKey { socket_cookie, peer: *peer, own_port: 0 }
     }
 
     #[inline(never)]
     pub fn history(&self, peer: &Endpoint) -> History {
-        // SAFETY: the value is one word, read at once.
-        match unsafe { FLOWS.get(self.flow_key(peer)) }.copied() {
-            Some(Flow::OUTBOUND) => History::Refused,
-            Some(flow) if kernel::now() < flow.heard_at + limits::REPLY_SECONDS * SECOND => History::Heard,
-            _ => History::Unknown,
-        }
+        flows::history(&self.flow_key(peer))
     }
 
-    /// A failure costs a reply or a second count, and never opens anything.
     #[inline(never)]
     pub fn remember(&self, peer: &Endpoint, flow: Flow) {
-        let _ = FLOWS.insert(self.flow_key(peer), flow, 0);
+        flows::remember(&self.flow_key(peer), flow);
     }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum History {
-    Unknown,
-    /// The peer spoke first, and may be answered.
-    Heard,
-    /// The sandbox spoke first, and that was reported.
-    Refused,
 }

@@ -3,10 +3,10 @@
 //! ```text
 //! cli
 //! daemon    launcher
-//! web       control    supervisor
-//! enforcer  pipeline
-//! policy    kernel     discovery
-//! metrics   model      sys
+//! web       control     supervisor  metrics
+//! enforcer  pipeline    inspection
+//! policy    kernel      discovery
+//! model     sys
 //! ```
 
 pub mod cli;
@@ -14,6 +14,7 @@ mod control;
 mod daemon;
 mod discovery;
 mod enforcer;
+mod inspection;
 mod kernel;
 mod launcher;
 mod metrics;

@@ -3,9 +3,14 @@
 use std::cmp::Reverse;
 
 use bytes::Bytes;
-use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder, core::Collector};
+use prometheus::{
+    CounterVec, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder, core::Collector,
+};
 
-use crate::model::{Series, Status};
+use crate::{
+    inspection::CHECKS,
+    model::{EngineState, Series, Status},
+};
 
 /// Only this many sandboxes get series of their own: those with the most violations.
 const SANDBOXES_WITH_SERIES: usize = 200;
@@ -39,6 +44,7 @@ pub fn render(status: &Status) -> Result<Bytes> {
     let families = Families(Registry::new());
     add_health(&families, status)?;
     add_policies(&families, status)?;
+    add_coverage(&families, status)?;
     add_sandboxes(&families, status)?;
     Ok(TextEncoder::new().encode_to_string(&families.0.gather())?.into())
 }
@@ -100,6 +106,49 @@ fn add_policies(families: &Families, status: &Status) -> Result<()> {
     Ok(())
 }
 
+fn add_coverage(families: &Families, status: &Status) -> Result<()> {
+    let engines =
+        families.gauge("container_engines", "Sockets of Docker and Podman, by their state.", &["state"])?;
+    EngineState::ALL.iter().for_each(|state| engines.with_label_values(&[state.name()]).set(0));
+    status.engines.iter().for_each(|engine| engines.with_label_values(&[engine.state.name()]).inc());
+
+    let not_covered = families.gauge(
+        "sandboxes_not_covered",
+        "Matched sandboxes for which no control holds.",
+        &["policy"],
+    )?;
+    let starts = families.counter(
+        "unguarded_starts_total",
+        "Sandboxes that ran before they were confined.",
+        &["policy"],
+    )?;
+    let seconds = Opts::new("unguarded_seconds_total", "How long sandboxes ran before they were confined.");
+    let seconds = families.register(CounterVec::new(seconds.namespace("paddock"), &["policy"])?)?;
+    for policy in &status.policies {
+        not_covered.with_label_values(&[&policy.name]).set(0);
+        starts.with_label_values(&[&policy.name]).inc_by(policy.gaps.unguarded_starts);
+        seconds.with_label_values(&[&policy.name]).inc_by(policy.gaps.unguarded_seconds);
+    }
+    status.not_covered.iter().for_each(|entry| not_covered.with_label_values(&[&entry.sandbox.policy]).inc());
+
+    let findings = families.gauge(
+        "findings",
+        "Sandboxes in which a check of `inspect` found something.",
+        &["policy", "check", "severity"],
+    )?;
+    for policy in &status.policies {
+        CHECKS.iter().for_each(|(check, severity)| {
+            findings.with_label_values(&[&policy.name, *check, severity.name()]).set(0)
+        });
+    }
+    for entry in &status.sandboxes {
+        for (check, severity) in entry.findings.iter().flatten() {
+            findings.with_label_values(&[&entry.sandbox.policy, check, severity.name()]).inc();
+        }
+    }
+    Ok(())
+}
+
 fn add_sandboxes(families: &Families, status: &Status) -> Result<()> {
     let labels = ["policy", "sandbox", "name"];
     let with_series = [&labels[..], &SERIES_LABELS].concat();
@@ -107,13 +156,22 @@ fn add_sandboxes(families: &Families, status: &Status) -> Result<()> {
         families.counter("sandbox_violations_total", "Violations of one sandbox.", &with_series)?;
     let forks = families.counter("sandbox_forks_total", "Processes made in one sandbox.", &labels)?;
     let processes = families.gauge("sandbox_processes", "Live processes in one sandbox.", &labels)?;
+    let with_check = [&labels[..], &["check", "severity"]].concat();
+    let findings = families.gauge(
+        "sandbox_findings",
+        "1 for each check of `inspect` that found something.",
+        &with_check,
+    )?;
 
     let mut sandboxes: Vec<_> = status.sandboxes.iter().collect();
     sandboxes.sort_by_cached_key(|entry| Reverse(entry.counts.total()));
     for entry in sandboxes.into_iter().take(SANDBOXES_WITH_SERIES) {
-        let short_name = entry.sandbox.name.rsplit('/').next().unwrap_or_default();
+        let short_name = entry.sandbox.title().rsplit('/').next().unwrap_or_default();
         let owner = [entry.sandbox.policy.as_str(), &entry.sandbox.id, short_name];
         add_violations(&violations, &owner, &entry.counts.violations);
+        for (check, severity) in entry.findings.iter().flatten() {
+            findings.with_label_values(&[&owner[..], &[check, severity.name()]].concat()).set(1);
+        }
         forks.with_label_values(&owner).inc_by(entry.counts.forks);
         processes.with_label_values(&owner).set(entry.processes.cast_signed());
     }

@@ -3,11 +3,11 @@
 use agent_common::{sandbox::PolicyKey, violation::Kind};
 
 use crate::{
-    discovery::Cgroup,
+    discovery::{self, Cgroup},
     enforcer::{Enforcer, Error},
-    kernel::Stream,
-    model::Event,
-    pipeline::{Context, Pipeline},
+    kernel::{Record, Stream},
+    model::{ContainerRef, Event},
+    pipeline::{self, Context, Pipeline},
     policy::Compiled,
 };
 
@@ -21,23 +21,48 @@ pub struct Supervisor {
     stream: Stream,
     pipeline: Pipeline,
     has_backlog: bool,
+    /// Whether an engine may yet tell of a container that is unknown.
+    pub expects_containers: bool,
+    /// The containers whose cgroups were born as sandboxes, until someone takes them.
+    pub born_containers: Vec<String>,
 }
 
-impl Context for Enforcer {
+struct InForce<'a>(&'a Enforcer, bool);
+
+impl Context for InForce<'_> {
     fn policy(&self, key: PolicyKey) -> Option<&Compiled> {
-        self.policy(key)
+        self.0.policy(key)
     }
 
     fn sandboxes(&self) -> Vec<Cgroup> {
-        self.sandboxes().into_iter().map(|(cgroup, _)| cgroup).collect()
+        self.0.sandboxes().into_iter().map(|(cgroup, _)| cgroup).collect()
+    }
+
+    fn container(&self, id: &str) -> Option<&ContainerRef> {
+        self.0.container(id).map(|container| &container.now)
+    }
+
+    fn expects_containers(&self) -> bool {
+        self.1
     }
 }
 
 impl Supervisor {
     pub fn new(enforcer: Enforcer) -> Result<Self, Error> {
-        let mut pipeline = Pipeline::new();
-        pipeline.learn_names(&enforcer);
-        Ok(Self { stream: Stream::open(enforcer.set())?, enforcer, pipeline, has_backlog: true })
+        let mut supervisor = Self {
+            stream: Stream::open(enforcer.set())?,
+            enforcer,
+            pipeline: Pipeline::new(),
+            has_backlog: true,
+            expects_containers: false,
+            born_containers: Vec::new(),
+        };
+        supervisor.with_pipeline(|pipeline, in_force| pipeline.learn_names(in_force));
+        Ok(supervisor)
+    }
+
+    fn with_pipeline<T>(&mut self, work: impl FnOnce(&mut Pipeline, &InForce<'_>) -> T) -> T {
+        work(&mut self.pipeline, &InForce(&self.enforcer, self.expects_containers))
     }
 
     /// Waits for records, and gives the events that they make, which may be none. Safe to cancel.
@@ -56,13 +81,25 @@ impl Supervisor {
     }
 
     fn read(&mut self, limit: usize) -> Vec<Event> {
-        let mut events = Vec::new();
+        let (mut events, mut unguarded) = (Vec::new(), Vec::new());
         self.has_backlog = (0..limit).all(|_| {
-            self.stream
-                .next()
-                .map(|record| events.extend(self.pipeline.take(record, &self.enforcer)))
-                .is_some()
+            let Some(record) = self.stream.next() else { return false };
+            match &record {
+                Record::Unguarded(request) => unguarded.push(request.cgroup),
+                Record::Birth(birth) => {
+                    self.born_containers
+                        .extend(discovery::container_id(&pipeline::string(&birth.path)).map(str::to_owned));
+                }
+                _ => {}
+            }
+            events.extend(self.with_pipeline(|pipeline, in_force| pipeline.take(record, in_force)));
+            true
         });
+        if !unguarded.is_empty()
+            && let Err(error) = self.enforcer.guard_gvisors(&unguarded)
+        {
+            tracing::error!("{error}");
+        }
         events
     }
 
@@ -72,17 +109,17 @@ impl Supervisor {
     }
 
     pub fn flush_due(&mut self) -> Vec<Event> {
-        self.pipeline.flush_due()
+        self.with_pipeline(|pipeline, in_force| pipeline.flush_due(in_force))
     }
 
     pub fn flush_all(&mut self) -> Vec<Event> {
-        [self.catch_up(), self.pipeline.flush_all()].concat()
+        [self.catch_up(), self.with_pipeline(|pipeline, in_force| pipeline.flush_all(in_force))].concat()
     }
 
     /// Brings the sandboxes' names up to date, and gives the events that were waiting.
     pub fn relearn_names(&mut self) -> Vec<Event> {
         let events = self.catch_up();
-        self.pipeline.relearn_names(&self.enforcer);
+        self.with_pipeline(|pipeline, in_force| pipeline.relearn_names(in_force));
         events
     }
 
@@ -91,6 +128,13 @@ impl Supervisor {
         let tally = self.enforcer.tally(sandbox)?;
         let itemised = Kind::ALL.iter().filter(|&&kind| !Kind::ROUTINE.contains(&kind));
         let total = itemised.flat_map(|&kind| tally.violations[kind as usize]).sum();
-        Ok(([self.catch_up(), self.pipeline.flush_sandbox(sandbox)].concat(), total))
+        Ok((
+            [
+                self.catch_up(),
+                self.with_pipeline(|pipeline, in_force| pipeline.flush_sandbox(sandbox, in_force)),
+            ]
+            .concat(),
+            total,
+        ))
     }
 }

@@ -51,6 +51,21 @@ impl Daemon {
         serde_json::from_str(&HOST.run("paddock status --json").stdout).expect("the status is JSON")
     }
 
+    /// Waits until it has learnt all of an engine's containers.
+    #[track_caller]
+    pub fn following(self, engine: &str) -> Self {
+        let is_it = |entry: &Value| entry["state"] == "connected" && entry["detail"] == engine;
+        wait_for(engine, || self.status()["engines"].as_array()?.iter().any(is_it).then_some(()));
+        self
+    }
+
+    /// Waits for a container's entry in the status.
+    #[track_caller]
+    pub fn sandbox(&self, container: &str) -> Value {
+        let is_it = |entry: &&Value| entry["container"]["name"] == container;
+        wait_for(container, || self.status()["sandboxes"].as_array()?.iter().find(is_it).cloned())
+    }
+
     /// Every whole line on its standard output so far.
     pub fn printed(&self) -> Vec<Value> {
         let output = self.process.stdout();

@@ -1,13 +1,19 @@
 //! The harness of the scenarios and the demo. It changes the machine, so it runs only in a guest.
 
+mod bundle;
 mod daemon;
+mod engines;
+mod how_to;
 mod peer;
 mod process;
 mod scene;
 mod table;
 
 pub use self::{
+    bundle::{BUNDLE, Bundle},
     daemon::{Daemon, Metrics},
+    engines::{AGENT, AGENTS, Engine, ROOTFS, errnos},
+    how_to::HowTo,
     peer::{LINK_LOCAL, NODE, PRIVATE, PRIVATE_V6, PUBLIC, PUBLIC_V6, Peer},
     process::{Background, Place, Run, wait_for},
     scene::{BASE, HOST, Scene},

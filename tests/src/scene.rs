@@ -28,10 +28,12 @@ impl Scene {
     fn reset(unload: &str) -> Self {
         let boot = fs::read_to_string("/proc/cmdline").unwrap_or_default();
         assert!(boot.contains("paddock.guest=1"), "this changes the machine; run it with `cargo xtask`");
-        // Only scenarios make cgroups in a guest, so whatever is in one was started by an earlier scenario.
         HOST.sh(&format!("{unload}; rm -f {REUSABLE}"));
-        HOST.sh("for group in /sys/fs/cgroup/*/; do
+        // Apart from systemd and Podman, only scenarios make cgroups, and start what is in them.
+        HOST.sh("[ ! -d /sys/fs/cgroup/agents.slice ] || systemctl stop agents.slice
+            for group in /sys/fs/cgroup/*/; do
                 [ -d \"$group\" ] || continue
+                case $group in */init/ | */init.scope/ | *.slice/) continue ;; esac
                 echo 1 >\"$group/cgroup.kill\"
                 while grep -q 'populated 1' \"$group/cgroup.events\"; do sleep 0.1; done
                 find \"$group\" -depth -type d -delete

@@ -1,8 +1,42 @@
 #!/bin/sh
 # The guest's first process: runs the job on the second serial port and powers off.
 export PATH=/usr/local/bin:/usr/sbin:/usr/bin HOME=/root
-mkdir -p /dev/pts /dev/shm
+
+run_job() {
+    ip link set lo up
+    hostname guest
+    # The root inherits the resolver of the machine that made it.
+    : >/etc/resolv.conf
+    cp /share/bin/* /usr/local/bin/
+
+    : >/share/started
+    sh /share/job.sh </dev/null >/dev/ttyS1 2>&1
+    echo $? >/share/status
+    # Setting the line waits until the port has sent everything.
+    stty -F /dev/ttyS1 sane
+    busybox poweroff -nf
+}
+
+if [ "${1-}" = job ]; then
+    run_job
+fi
+
 mount -t proc proc /proc
+if grep -q paddock.systemd=1 /proc/cmdline; then
+    # Nothing but D-Bus and the journal starts by itself.
+    rm -rf /etc/systemd/system/*.wants /usr/lib/systemd/system/sysinit.target.wants /usr/lib/systemd/system-generators
+    systemd-machine-id-setup
+    cat >/etc/systemd/system/job.service <<END
+[Unit]
+Wants=dbus.service systemd-journald.service
+After=dbus.service
+[Service]
+ExecStart=/bin/sh /share/init.sh job
+END
+    exec /usr/lib/systemd/systemd --unit=job.service
+fi
+
+mkdir -p /dev/pts /dev/shm
 mount -t sysfs sys /sys
 mount -t securityfs security /sys/kernel/security
 mount -t cgroup2 cgroup /sys/fs/cgroup
@@ -13,15 +47,4 @@ ln -s /proc/self/fd /dev/fd
 ln -s fd/0 /dev/stdin
 ln -s fd/1 /dev/stdout
 ln -s fd/2 /dev/stderr
-ip link set lo up
-hostname guest
-# The root inherits the resolver of the machine that made it.
-: >/etc/resolv.conf
-cp /share/bin/* /usr/local/bin/
-
-: >/share/started
-sh /share/job.sh </dev/null >/dev/ttyS1 2>&1
-echo $? >/share/status
-# Setting the line waits until the port has sent everything.
-stty -F /dev/ttyS1 sane
-busybox poweroff -nf
+run_job

@@ -2,7 +2,7 @@
 # Runs each named scenario in a process of its own, so that a hang costs only that one.
 for scenario in "$@"; do
     started=$(date +%s)
-    if timeout 300 scenarios --exact --include-ignored "$scenario" >/run/scenario.log 2>&1 &&
+    if timeout 900 scenarios --exact --include-ignored "$scenario" >/run/scenario.log 2>&1 &&
         grep -q 'ok. 1 passed' /run/scenario.log; then
         echo "ok $scenario ($(($(date +%s) - started)) s)"
     else

@@ -1,6 +1,7 @@
 //! The project's tasks. Each installs what it lacks.
 
 mod artifacts;
+mod boots;
 mod demo;
 mod ebpf;
 mod guest;
@@ -32,7 +33,7 @@ enum Task {
     Test {
         /// Run only tests whose name contains one of these
         filters: Vec<String>,
-        /// Boot only this kernel; repeatable
+        /// Run every chosen scenario on this kernel and no other; repeatable
         #[arg(long)]
         kernel: Vec<Kernel>,
     },
@@ -57,10 +58,7 @@ fn run(task: Task) -> Result<()> {
         }
         Task::Ebpf { check } => ebpf::build(&host, check),
         Task::Lint => lint::run(&host),
-        Task::Test { filters, kernel } => {
-            let kernels = if kernel.is_empty() { Kernel::ALL.to_vec() } else { kernel };
-            test::run(&host, &filters, &kernels)
-        }
+        Task::Test { filters, kernel } => test::run(&host, &filters, &kernel),
         Task::Demo { kernel } => demo::run_script(&host, kernel, "demo"),
         Task::Guest { script, kernel } => demo::run_script(&host, kernel, &host.sh.read_file(script)?),
     }

@@ -7,13 +7,11 @@ use xshell::cmd;
 
 use crate::{
     artifacts::{self, Artifacts},
+    boots::{KINDS, Kind},
     guest::{Guest, Job, Kernel},
     host::{Host, progress},
 };
 
-/// Scenarios of this module get a boot of their own, on which BPF LSM is not active.
-const WITHOUT_LSM: &str = "without_lsm::";
-const WITHOUT_LSM_ARGS: &str = "lsm=landlock,lockdown,yama";
 const BOOT_LIMIT: Duration = Duration::from_secs(3600);
 
 /// The summary line has said it all.
@@ -48,21 +46,22 @@ impl Tally {
 
 struct Boot<'a> {
     guest: &'a Guest,
-    name: &'static str,
-    args: &'static str,
-    scenarios: &'a [String],
+    kind: &'a Kind,
+    scenarios: Vec<String>,
 }
 
-pub fn run(host: &Host, filters: &[String], kernels: &[Kernel]) -> Result<()> {
+/// With no `chosen` kernel, each scenario runs on its usual ones.
+pub fn run(host: &Host, filters: &[String], chosen: &[Kernel]) -> Result<()> {
     let mut tally = Tally::default();
     run_unit_tests(host, filters, &mut tally)?;
 
     let binaries = artifacts::for_guest(host)?;
     let scenarios = list(host, binaries.get("scenarios").context("the scenarios were not built")?, filters)?;
     if !scenarios.is_empty() {
+        let kernels = if chosen.is_empty() { &Kernel::ALL } else { chosen };
         let guests =
             kernels.iter().map(|&kernel| Guest::prepare(host, kernel)).collect::<Result<Vec<_>>>()?;
-        run_scenarios(&guests, &binaries, scenarios, &mut tally);
+        run_scenarios(plan(&guests, &scenarios, !chosen.is_empty()), &binaries, &mut tally);
     }
 
     ensure!(tally.passed + tally.failed.len() > 0, "no test's name contains {filters:?}");
@@ -96,24 +95,33 @@ fn run_unit_tests(host: &Host, filters: &[String], tally: &mut Tally) -> Result<
     Ok(())
 }
 
-fn run_scenarios(guests: &[Guest], binaries: &Artifacts, scenarios: Vec<String>, tally: &mut Tally) {
-    let (without_lsm, usual): (Vec<_>, Vec<_>) =
-        scenarios.into_iter().partition(|name| name.starts_with(WITHOUT_LSM));
-    let kinds = [("scenarios", "", &usual), ("without-lsm", WITHOUT_LSM_ARGS, &without_lsm)];
-    let boots = kinds.into_iter().filter(|(.., scenarios)| !scenarios.is_empty()).flat_map(
-        |(name, args, scenarios)| guests.iter().map(move |guest| Boot { guest, name, args, scenarios }),
-    );
+fn plan<'a>(guests: &'a [Guest], scenarios: &[String], on_every_guest: bool) -> Vec<Boot<'a>> {
+    let mut boots = Vec::new();
+    for kind in &KINDS {
+        let scenarios: Vec<_> = scenarios.iter().filter(|name| kind.runs(name)).cloned().collect();
+        let fits = |guest: &&Guest| on_every_guest || kind.kernel.is_none_or(|kernel| kernel == guest.kernel);
+        if !scenarios.is_empty() {
+            boots.extend(guests.iter().filter(fits).map(|guest| Boot {
+                guest,
+                kind,
+                scenarios: scenarios.clone(),
+            }));
+        }
+    }
+    boots
+}
 
-    let queue = Mutex::new(boots);
+fn run_scenarios(boots: Vec<Boot<'_>>, binaries: &Artifacts, tally: &mut Tally) {
+    // A guest mostly keeps one core busy, and waits now and then.
+    let workers = thread::available_parallelism().map_or(1, |cores| cores.get() + 1).min(boots.len());
+    let queue = Mutex::new(boots.into_iter());
     let next = || queue.lock().ok()?.next();
-    // A guest mostly keeps one core busy, and the three long boots end soonest side by side.
-    let workers = thread::available_parallelism().map_or(1, |cores| cores.get() + 1).min(guests.len());
     thread::scope(|scope| {
         let work =
             || std::iter::from_fn(next).map(|boot| (run_boot(&boot, binaries), boot)).collect::<Vec<_>>();
         for worker in (0..workers).map(|_| scope.spawn(work)).collect::<Vec<_>>() {
             for (passed, boot) in worker.join().expect("a guest's thread panicked") {
-                tally.add(&boot.guest.release, boot.scenarios, &passed);
+                tally.add(&boot.guest.release, &boot.scenarios, &passed);
             }
         }
     });
@@ -121,9 +129,14 @@ fn run_scenarios(guests: &[Guest], binaries: &Artifacts, scenarios: Vec<String>,
 
 fn run_boot(boot: &Boot<'_>, binaries: &Artifacts) -> BTreeSet<String> {
     let release = &boot.guest.release;
-    progress(format_args!("booting Linux {release} for {} scenarios {}", boot.scenarios.len(), boot.args));
+    progress(format_args!(
+        "booting Linux {release} for {} scenarios {}",
+        boot.scenarios.len(),
+        boot.kind.args
+    ));
     let script = format!("set -- {}\n{}", boot.scenarios.join(" "), include_str!("../guest/scenarios.sh"));
-    let job = Job { name: boot.name, script: &script, binaries, boot_args: boot.args, limit: BOOT_LIMIT };
+    let job =
+        Job { name: boot.kind.name, script: &script, binaries, boot_args: boot.kind.args, limit: BOOT_LIMIT };
     let mut passed = BTreeSet::new();
     let outcome = boot.guest.run(&job, |line| {
         println!("[{release}] {line}");

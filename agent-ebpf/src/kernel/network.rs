@@ -17,6 +17,12 @@ pub fn has_control_data(message: u64) -> bool {
     read::<u64>(message, Field::MessageControlLength) != 0
 }
 
+/// The inode number of the namespace of the device that a `struct sk_buff` is passing.
+#[inline(always)]
+pub fn network_of_packet(packet: u64) -> u32 {
+    read(read(read(packet, Field::PacketDevice), Field::DeviceNamespace), Field::NetInode)
+}
+
 impl Sock {
     /// The network's half of a `struct socket`.
     #[inline(always)]
@@ -24,10 +30,16 @@ impl Sock {
         read(socket, Field::SocketSock)
     }
 
+    /// The inode number of its namespace.
+    #[inline(always)]
+    pub fn network(self) -> u32 {
+        read(read(self.0, Field::SockNamespace), Field::NetInode)
+    }
+
     /// Also true if that cannot be read, as the host's network has the stricter rules.
     #[inline(always)]
     pub fn is_on_host_network(self) -> bool {
-        let inode: u32 = read(read(self.0, Field::SockNamespace), Field::NetInode);
+        let inode = self.network();
         inode == 0 || inode == constant(&MACHINE.host_network)
     }
 

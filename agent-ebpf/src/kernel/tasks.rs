@@ -11,6 +11,8 @@ object!(Task {
     parent: Task = TaskParent,
     process: u64 = TaskSignal,
     stack: u64 = TaskStack,
+    namespaces: u64 = TaskNamespaces,
+    started: u64 = TaskStarted,
 });
 object!(Cgroup { level: u32 = CgroupLevel });
 object!(UserNamespace { level: u32 = UserNamespaceLevel });
@@ -29,7 +31,13 @@ impl Task {
 
     #[inline(always)]
     pub fn mount_namespace(self) -> MountNamespace {
-        read(read(self.0, Field::TaskNamespaces), Field::NamespacesMount)
+        read(self.namespaces(), Field::NamespacesMount)
+    }
+
+    /// The file that it executed; null for a kernel thread.
+    #[inline(always)]
+    pub fn program(self) -> File {
+        read(read(self.0, Field::TaskMemory), Field::MemoryProgram)
     }
 
     #[inline(always)]
@@ -97,6 +105,11 @@ impl Cgroup {
     #[inline(always)]
     pub fn id(self) -> u64 {
         read(read(self.0, Field::CgroupNode), Field::KernfsId)
+    }
+
+    #[inline(always)]
+    pub fn name(self) -> u64 {
+        read(read(self.0, Field::CgroupNode), Field::KernfsName)
     }
 
     /// 0 past the cgroup's own level.

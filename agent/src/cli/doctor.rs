@@ -1,11 +1,15 @@
 //! `paddock doctor`: loads a set of programs of its own, proves it, and removes it.
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    path::Path,
+};
 
 use anyhow::Result;
 
 use super::FAILED;
 use crate::{
+    discovery,
     enforcer::{Enforcer, Error, Owner},
     kernel::Requirement,
 };
@@ -50,6 +54,31 @@ pub fn run() -> Result<u8> {
         writeln!(out, "Paddock cannot enforce here: {}", proof.complaint())?;
         return Ok(FAILED);
     }
+    describe_runtimes(&mut out)?;
     writeln!(out, "Paddock can enforce here. A {} counts forks.", proof.fork_counter())?;
     Ok(0)
+}
+
+fn describe_runtimes(out: &mut impl Write) -> io::Result<()> {
+    for path in
+        discovery::runtimes(&[]).keys().filter(|&path| path.canonicalize().is_ok_and(|real| real == *path))
+    {
+        writeln!(out, "runtime {}", path.display())?;
+    }
+    if discovery::is_installed("podman") {
+        writeln!(
+            out,
+            "note    Podman needs --cgroups=no-conmon under a parent that a policy matches, or its monitor is confined too"
+        )?;
+        if !discovery::USUAL_SOCKETS
+            .iter()
+            .any(|socket| socket.contains("podman") && Path::new(socket).exists())
+        {
+            writeln!(
+                out,
+                "note    Podman's names and labels need its socket. Remedy: systemctl enable --now podman.socket"
+            )?;
+        }
+    }
+    Ok(())
 }

@@ -19,7 +19,7 @@ pub struct Options {
     /// Go on printing events as they happen
     #[arg(long, short)]
     follow: bool,
-    /// Only this sandbox: its id, its name, or the end of its name
+    /// Only this sandbox: its id, its name, the end of its name, or its container's name or id
     #[arg(long, value_name = "S")]
     sandbox: Option<String>,
     /// Only from then on: a time such as 2026-01-31T12:00:00Z, or an age such as 10m
@@ -50,7 +50,7 @@ pub async fn run(options: Options) -> Result<()> {
             Reply::Event(event) if !options.wants(&event) => {}
             Reply::Event(event) if options.json => writeln!(io::stdout(), "{}", json_line(&event))?,
             Reply::Event(event) => {
-                writeln!(io::stdout(), "{:.3} {} {event}", event.time, Printable(&event.sandbox.name))?
+                writeln!(io::stdout(), "{:.3} {} {event}", event.time, Printable(event.sandbox.title()))?
             }
             Reply::Missed(count) => {
                 writeln!(io::stderr(), "paddock: {count} events came too fast to be shown")?

@@ -2,6 +2,8 @@
 
 mod doctor;
 mod events;
+mod gate;
+mod inspect;
 mod offline;
 mod run;
 mod status;
@@ -63,13 +65,19 @@ enum Command {
     Explain(offline::ExplainOptions),
     /// Show the daemon's recent violations
     Events(events::Options),
+    /// Audit how sandboxes were built. Exits 1 on a finding, 2 if it could not look
+    Inspect(inspect::Options),
+    /// An OCI hook: let the container on standard input start only once the daemon has registered it
+    Hook,
+    /// An OCI runtime: run the real one, and create a container only once the daemon has registered it
+    Wrap(gate::WrapOptions),
     /// Have the daemon read its policies again
     Reload,
     /// Stop the daemon, if it runs, and remove everything of Paddock's from the kernel
     Unload,
     /// The process that a proof starts
     #[command(hide = true)]
-    Probe { cgroup: PathBuf },
+    Probe { cgroup: String, set: String },
 }
 
 pub fn main() -> ExitCode {
@@ -80,7 +88,7 @@ pub fn main() -> ExitCode {
 
     let failure_code = match command {
         Command::Run(_) => Some(RUN_FAILED),
-        Command::Explain(_) => Some(BAD_INPUT),
+        Command::Explain(_) | Command::Inspect(_) => Some(BAD_INPUT),
         _ => None,
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -121,13 +129,16 @@ async fn execute(command: Command) -> Result<u8> {
                     .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) => {}
             outcome => outcome?,
         },
+        Command::Inspect(options) => return inspect::run(options).await,
+        Command::Hook => gate::hook().await?,
+        Command::Wrap(options) => gate::wrap(options).await?,
         Command::Reload => {
             daemon_client().await?.ask(&Request::Reload).await?;
             writeln!(io::stdout(), "reloaded")?;
         }
         Command::Unload => unload::run().await?,
-        Command::Probe { cgroup } => {
-            for hook in enforcer::attempt_everything(&cgroup)? {
+        Command::Probe { cgroup, set } => {
+            for hook in enforcer::attempt_everything(&cgroup, &set)? {
                 writeln!(io::stdout(), "{}", hook.facts().program)?;
             }
         }

@@ -1,13 +1,16 @@
 //! `paddock status`.
 
-use std::io::{self, Write};
+use std::{
+    collections::BTreeSet,
+    io::{self, Write},
+};
 
 use anyhow::Result;
 
 use super::{FAILED, daemon_client};
 use crate::{
     control::{ClientError, Reply, Request},
-    model::{PolicyStatus, Printable, SandboxStatus, Status, json_line},
+    model::{EngineState, PolicyStatus, Printable, SandboxStatus, Status, json_line},
 };
 
 pub async fn run(json: bool) -> Result<u8> {
@@ -42,8 +45,38 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
     status.policies.iter().try_for_each(|policy| print_policy(out, policy))?;
     writeln!(out, "\nSandboxes{}", if status.sandboxes.is_empty() { "\n  none" } else { "" })?;
     status.sandboxes.iter().try_for_each(|sandbox| print_sandbox(out, sandbox))?;
+    let needs_engines = status.policies.iter().any(|policy| !policy.container_matches.is_empty());
+    let engines =
+        status.engines.iter().filter(|engine| needs_engines || engine.state != EngineState::Missing);
+    print_section(out, "Container engines", engines.map(ToString::to_string))?;
+    let not_covered = status.not_covered.iter();
+    print_section(
+        out,
+        "NOT COVERED",
+        not_covered.map(|entry| {
+            format!("{} (policy {}): {}", entry.sandbox.title(), entry.sandbox.policy, entry.cause)
+        }),
+    )?;
+    let gaps = status.gaps.iter();
+    print_section(
+        out,
+        "Ran unguarded",
+        gaps.map(|gap| {
+            format!("{} (policy {}) for {:.3} s", gap.sandbox.title(), gap.sandbox.policy, gap.seconds)
+        }),
+    )?;
     for (stage, count) in status.events_lost.iter().filter(|(_, count)| **count > 0) {
         writeln!(out, "\nEvents lost at the stage `{stage}`: {count}")?;
+    }
+    Ok(())
+}
+
+fn print_section(out: &mut impl Write, title: &str, lines: impl Iterator<Item = String>) -> io::Result<()> {
+    for (index, line) in lines.enumerate() {
+        if index == 0 {
+            writeln!(out, "\n{title}")?;
+        }
+        writeln!(out, "  {}", Printable(&line))?;
     }
     Ok(())
 }
@@ -57,31 +90,43 @@ fn print_policy(out: &mut impl Write, policy: &PolicyStatus) -> io::Result<()> {
         Printable(source),
         counts.total()
     )?;
-    for entry in &policy.matches {
-        match entry.sandboxes {
-            0 => writeln!(out, "    {} matches nothing now", entry.cgroup)?,
-            count => writeln!(out, "    {} matches {count}", entry.cgroup)?,
+    let by_path = policy.matches.iter().map(|entry| (&entry.cgroup, entry.sandboxes));
+    for (selector, count) in
+        by_path.chain(policy.container_matches.iter().map(|entry| (&entry.container, entry.sandboxes)))
+    {
+        match count {
+            0 => writeln!(out, "    {selector} matches nothing now")?,
+            count => writeln!(out, "    {selector} matches {count}")?,
         }
     }
-    policy
-        .shadowed
-        .iter()
-        .try_for_each(|shadow| writeln!(out, "    SHADOWED at {} by {}", shadow.cgroup, shadow.by))
+    policy.shadowed.iter().try_for_each(|shadow| {
+        writeln!(out, "    SHADOWED at {} by {}", Printable(&shadow.cgroup), shadow.by)
+    })
 }
 
 fn print_sandbox(out: &mut impl Write, entry: &SandboxStatus) -> io::Result<()> {
     let SandboxStatus { sandbox, processes, counts, .. } = entry;
     writeln!(out, "  {} (id {}, policy {})", Printable(&sandbox.name), sandbox.id, sandbox.policy)?;
-    for state in ["enforcing", "auditing", "unproven"] {
-        let controls: Vec<_> =
-            entry.controls.iter().filter(|held| held.1 == state).map(|held| held.0.as_str()).collect();
-        if !controls.is_empty() {
-            writeln!(out, "    {state}: {}", controls.join(", "))?;
+    if let Some(container) = sandbox.container.as_ref().filter(|container| !container.engine.is_empty()) {
+        let (name, image) = (Printable(&container.name), Printable(&container.image));
+        writeln!(out, "    {} container {name} ({:.12}), image {image}", container.engine, container.id)?;
+        if !container.labels.is_empty() {
+            writeln!(out, "    labels: {}", json_line(&container.labels))?;
         }
     }
+    for state in entry.controls.values().collect::<BTreeSet<_>>() {
+        let controls: Vec<_> =
+            entry.controls.iter().filter(|held| held.1 == state).map(|held| held.0.as_str()).collect();
+        writeln!(out, "    {}: {}", state.words(), controls.join(", "))?;
+    }
+    entry.caveat.iter().try_for_each(|caveat| writeln!(out, "    {}", Printable(caveat)))?;
     writeln!(out, "    processes: {processes}, forks: {}, violations: {}", counts.forks, counts.total())?;
     if !entry.gated {
-        writeln!(out, "    NOT GATED: it ran before it was confined, and keeps what it had open")?;
+        writeln!(
+            out,
+            "    NOT GATED: it ran for {:.3} s before it was confined, and keeps what it had open",
+            entry.unguarded_seconds
+        )?;
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 mod client;
 mod server;
 
-use std::{io, path::PathBuf, sync::Arc};
+use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{
@@ -16,10 +16,10 @@ use tokio::{
 
 pub use self::{
     client::{Client, ClientError},
-    server::{Command, Server, Subscription},
+    server::{Answer, Command, Server, Subscription},
 };
 use crate::{
-    model::{Event, Status},
+    model::{Event, Inspection, Status},
     policy::Policy,
     sys,
 };
@@ -36,6 +36,12 @@ pub enum Request {
     /// Makes a sandbox, whose events then follow until `Finish`.
     Run(Box<Policy>),
     Finish,
+    /// Is answered once the container with this id may start.
+    Gate(String),
+    Inspect {
+        sandbox: Option<String>,
+        max_age: Option<Duration>,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -45,6 +51,7 @@ pub enum Reply {
     Failed(String),
     Status(Box<Status>),
     Event(Arc<Event>),
+    Inspected(Vec<Inspection>),
     /// The client was too slow for this many events.
     Missed(u64),
     Started {

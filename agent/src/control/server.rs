@@ -17,19 +17,19 @@ use tokio::{
             self,
             error::{RecvError, TryRecvError},
         },
-        mpsc, oneshot, watch,
+        mpsc, oneshot,
     },
 };
 
 use super::{Connection, Reply, Request, socket_path};
 use crate::{
     discovery::{self, Cgroup},
-    model::{Event, Status},
-    policy::{OWN_CGROUP, Policy, Selection},
+    model::{Event, Inspection, Status},
+    policy::Policy,
     sys::{self, FileError, OnFile},
 };
 
-type Answer<T> = oneshot::Sender<Result<T, String>>;
+pub type Answer<T> = oneshot::Sender<Result<T, String>>;
 
 pub enum Command {
     Status(Answer<Status>),
@@ -41,6 +41,10 @@ pub enum Command {
     FinishRun(Cgroup, Answer<u64>),
     /// Its launcher is gone. It stays confined for as long as it runs.
     AbandonRun(Cgroup),
+    /// Takes a cgroup's path.
+    IsSandboxed(String, Answer<bool>),
+    Gate(String, Answer<()>),
+    Inspect((Option<String>, Option<Duration>), Answer<Vec<Inspection>>),
 }
 
 pub struct Subscription {
@@ -51,7 +55,6 @@ pub struct Subscription {
 #[derive(Clone)]
 pub struct Server {
     pub commands: mpsc::Sender<Command>,
-    pub selection: watch::Receiver<Selection>,
     /// Events that a subscriber was too slow for.
     pub missed: Arc<AtomicU64>,
 }
@@ -87,22 +90,22 @@ impl Server {
     }
 
     /// Root inside a sandbox can reach the socket, and must not be able to free itself.
-    fn is_trusted(&self, stream: &UnixStream) -> bool {
+    async fn check_caller(&self, stream: &UnixStream) -> Result<(), Failure> {
         let pid = stream.peer_cred().ok().filter(|peer| peer.uid() == 0).and_then(|peer| peer.pid());
-        pid.and_then(|pid| discovery::cgroup_of(pid).ok()).is_some_and(|cgroup| {
-            let is_matched =
-                self.selection.borrow().governing.keys().any(|selector| selector.covers(&cgroup));
-            !is_matched && !cgroup.starts_with(&format!("{OWN_CGROUP}/"))
-        })
+        match pid.and_then(|pid| discovery::cgroup_of(pid).ok()) {
+            Some(cgroup) if !self.ask(|answer| Command::IsSandboxed(cgroup.clone(), answer)).await? => Ok(()),
+            _ => Err(Failure::Refused(
+                "the daemon takes commands only from root outside every sandbox".to_owned(),
+            )),
+        }
     }
 
     async fn converse(self, stream: UnixStream) {
-        let is_trusted = self.is_trusted(&stream);
+        let caller = self.check_caller(&stream).await;
         let mut connection = Connection::new(stream);
-        let outcome = if is_trusted {
-            self.answer(&mut connection).await
-        } else {
-            Err(Failure::Refused("the daemon takes commands only from root outside every sandbox".to_owned()))
+        let outcome = match caller {
+            Ok(()) => self.answer(&mut connection).await,
+            Err(failure) => Err(failure),
         };
         let last_word = match outcome {
             Ok(reply) => reply,
@@ -122,6 +125,12 @@ impl Server {
         match connection.receive().await? {
             Request::Status => return Ok(Reply::Status(Box::new(self.ask(Command::Status).await?))),
             Request::Reload => self.ask(Command::Reload).await?,
+            Request::Gate(container) => self.ask(|answer| Command::Gate(container, answer)).await?,
+            Request::Inspect { sandbox, max_age } => {
+                return Ok(Reply::Inspected(
+                    self.ask(|answer| Command::Inspect((sandbox, max_age), answer)).await?,
+                ));
+            }
             Request::Stop => {
                 connection.send(&Reply::Done).await?;
                 let _ = self.commands.send(Command::Stop).await;

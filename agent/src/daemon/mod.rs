@@ -1,7 +1,11 @@
 //! The host agent: one loop that owns the enforcer, with the servers as tasks around it.
 
+mod containers;
+mod gates;
+mod inspections;
 mod lock;
 mod outlets;
+mod records;
 mod runs;
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
@@ -16,14 +20,17 @@ use tokio::{
 use tracing::{error, info, warn};
 
 pub use self::lock::Lock;
-use self::{outlets::Outlets, runs::Runs};
+use self::{
+    containers::Containers, gates::Gates, inspections::Inspections, outlets::Outlets, records::Records,
+    runs::Runs,
+};
 use crate::{
     control::{Command, Server},
-    discovery::Cgroup,
+    discovery::{self, Cgroup, News},
     enforcer::{self, Enforcer, Owner},
     kernel::Requirement,
-    model::Status,
-    policy::{self, Compiled, Policy, Selection},
+    model::{Printable, Status, parse_age},
+    policy::{self, Compiled, Policy},
     supervisor::Supervisor,
     web,
 };
@@ -47,6 +54,15 @@ pub struct Options {
     /// How often to prove the controls again
     #[arg(long, default_value_t = 60, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=86_400))]
     prove_every: u64,
+    /// A program that may set a sandbox up, besides runc, crun, runsc, bwrap and systemd in their usual places; repeatable
+    #[arg(long, value_name = "PATH", value_parser = discovery::runtime_path)]
+    runtime: Vec<PathBuf>,
+    /// Where Docker or Podman listens, in place of the usual sockets; repeatable
+    #[arg(long, value_name = "PATH", default_values = discovery::USUAL_SOCKETS)]
+    engine_socket: Vec<PathBuf>,
+    /// How long a sandbox may live before `inspect` finds fault with it
+    #[arg(long, default_value = "24h", value_name = "AGE", value_parser = parse_age)]
+    max_age: Duration,
 }
 
 struct Daemon {
@@ -54,7 +70,9 @@ struct Daemon {
     supervisor: Supervisor,
     runs: Runs,
     outlets: Outlets,
-    selection: watch::Sender<Selection>,
+    containers: Containers,
+    gates: Gates,
+    inspections: Inspections,
     complaint: watch::Sender<Option<String>>,
 }
 
@@ -70,12 +88,19 @@ pub async fn run(options: Options) -> Result<()> {
         .await
         .with_context(|| format!("cannot listen on {}", options.listen))?;
     let (runs, surviving_runs) = Runs::recover(&options.state_dir, &cgroups)?;
+    let records = Records::open(&options.state_dir)?;
+    let known_containers = records.read_all()?;
     let mut hangup = signal(SignalKind::hangup())?;
 
     let mut enforcer = Enforcer::start(Owner::Daemon)?;
+    enforcer.set_runtimes(&options.runtime)?;
+    enforcer.recall(known_containers);
     enforcer.take_over(policies, surviving_runs)?;
+    let (containers, mut next_news) = Containers::follow(&options.engine_socket, records, &enforcer);
     let mut daemon = Daemon {
-        selection: watch::Sender::new(enforcer.selection().clone()),
+        containers,
+        gates: Gates::default(),
+        inspections: Inspections::new(options.engine_socket.clone(), options.max_age),
         complaint: watch::Sender::new(None),
         supervisor: Supervisor::new(enforcer)?,
         outlets: Outlets::new(),
@@ -86,8 +111,7 @@ pub async fn run(options: Options) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (commands, mut next_command) = mpsc::channel(QUEUED_COMMANDS);
     let (status, mut next_scrape) = mpsc::channel(QUEUED_COMMANDS);
-    let server =
-        Server { commands, selection: daemon.selection.subscribe(), missed: daemon.outlets.missed() };
+    let server = Server { commands, missed: daemon.outlets.missed() };
     tokio::spawn(server.serve(Server::bind()?));
     let address = http.local_addr()?;
     tokio::spawn(web::serve(http, web::Source { status, complaint: daemon.complaint.subscribe() }));
@@ -97,7 +121,10 @@ pub async fn run(options: Options) -> Result<()> {
     let (mut flush, mut tidy) = (every(FLUSH_EVERY), every(TIDY_EVERY));
     let mut prove = every(Duration::from_secs(daemon.options.prove_every));
     loop {
+        daemon.supervisor.expects_containers = daemon.containers.expects_news();
+        daemon.gates.settle(&daemon.supervisor.enforcer, &daemon.containers.engines);
         tokio::select! {
+            Some((source, news)) = next_news.recv() => daemon.hear(source, news),
             events = daemon.supervisor.next_events() => daemon.outlets.publish(events),
             _ = flush.tick() => daemon.outlets.publish(daemon.supervisor.flush_due()),
             _ = tidy.tick() => daemon.tidy(),
@@ -147,21 +174,42 @@ impl Daemon {
             Command::StartRun(policy, to) => answer(to, self.start_run(*policy)),
             Command::FinishRun(cgroup, to) => answer(to, self.finish_run(&cgroup)),
             Command::AbandonRun(cgroup) => self.runs.abandon(cgroup),
+            Command::IsSandboxed(cgroup, to) => {
+                answer(to, Ok(self.supervisor.enforcer.is_sandboxed(&cgroup)))
+            }
+            Command::Gate(container, to) => self.gates.add(container, to),
+            Command::Inspect(question, to) => {
+                self.inspections.answer(&self.supervisor.enforcer, question, to)
+            }
             Command::Stop => {}
         }
     }
 
-    fn status(&self) -> Result<Status> {
+    fn hear(&mut self, source: usize, news: News) {
+        // The kernel's records tell whether a container that has ended was a sandbox.
+        self.outlets.publish(self.supervisor.catch_up());
+        self.containers.note_births(std::mem::take(&mut self.supervisor.born_containers));
+        self.containers.take(source, news, &mut self.supervisor.enforcer);
+    }
+
+    fn status(&mut self) -> Result<Status> {
         let mut status = self.supervisor.enforcer.status()?;
+        self.inspections.add_to(&mut status, &self.supervisor.enforcer)?;
+        status.engines.clone_from(&self.containers.engines);
         status.events_lost.extend(self.outlets.losses());
         Ok(status)
     }
 
     fn announce_policies(&self) -> Result<()> {
-        for policy in self.status()?.policies {
+        for policy in self.supervisor.enforcer.status()?.policies {
             info!("policy {} is loaded in {} mode", policy.name, policy.modes.summary());
             for shadow in &policy.shadowed {
-                warn!("policy {} does not govern {}: policy {} does", policy.name, shadow.cgroup, shadow.by);
+                warn!(
+                    "policy {} does not govern {}: policy {} does",
+                    policy.name,
+                    Printable(&shadow.cgroup),
+                    shadow.by
+                );
             }
             for idle in policy.matches.iter().filter(|entry| entry.sandboxes == 0) {
                 info!("policy {} has no sandbox at {} yet", policy.name, idle.cgroup);
@@ -180,8 +228,8 @@ impl Daemon {
         self.outlets.publish(self.supervisor.catch_up());
         let policies = read_policies(&self.options).map_err(enforcer::Error::from);
         let outcome = policies.and_then(|policies| self.supervisor.enforcer.apply(policies));
-        self.selection.send_replace(self.supervisor.enforcer.selection().clone());
         outcome.inspect_err(|error| error!("not reloaded: {error}"))?;
+        self.supervisor.enforcer.set_runtimes(&self.options.runtime)?;
         self.outlets.publish(self.supervisor.relearn_names());
         self.announce_policies()
     }
@@ -190,7 +238,7 @@ impl Daemon {
         if let Some(complaint) = &*self.complaint.borrow() {
             anyhow::bail!("the daemon is not enforcing: {complaint}");
         }
-        let compiled = Compiled::new(Policy { selectors: Vec::new(), ..policy })?;
+        let compiled = Compiled::new(Policy { selectors: Vec::new(), containers: Vec::new(), ..policy })?;
         let name = self.runs.record(&compiled.policy)?;
         let cgroup =
             self.supervisor.enforcer.start_run(&name, compiled).inspect_err(|_| self.runs.forget(&name))?;
@@ -207,6 +255,8 @@ impl Daemon {
     }
 
     fn tidy(&mut self) {
+        self.containers.note_births(std::mem::take(&mut self.supervisor.born_containers));
+        self.containers.tidy(&mut self.supervisor.enforcer);
         if let Err(error) = self.supervisor.enforcer.refresh_node_addresses() {
             warn!("{error}");
         }
@@ -226,6 +276,12 @@ impl Daemon {
             (None, None) => {}
         }
         self.outlets.publish(self.supervisor.relearn_names());
+        let enforcer = &mut self.supervisor.enforcer;
+        if let Err(error) =
+            enforcer.set_runtimes(&self.options.runtime).and_then(|()| enforcer.guard_gvisors(&[]))
+        {
+            warn!("{error}");
+        }
         enforcer::remove_abandoned(self.supervisor.enforcer.cgroups());
     }
 }

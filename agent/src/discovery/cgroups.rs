@@ -9,6 +9,9 @@ use std::{
     time::Duration,
 };
 
+use agent_common::limits;
+
+use super::container_id;
 use crate::{
     model,
     sys::{self, FileError, OnFile},
@@ -35,6 +38,16 @@ pub fn cgroup_of(pid: impl Display) -> Result<String, FileError> {
     let listing = model::from_bytes(&fs::read(&file).on_file("read", &file)?);
     let path = listing.lines().find_map(|line| line.strip_prefix("0::"));
     path.map(str::to_owned).ok_or(io::ErrorKind::NotFound).on_file("find a v2 cgroup in", file)
+}
+
+/// A cgroup's path and those above it, from the top and without the root.
+pub fn lineage(path: &str) -> impl Iterator<Item = &str> {
+    path.match_indices('/').skip(1).map(|(end, _)| &path[..end]).chain([path])
+}
+
+/// Empty for a child of the root.
+pub fn parent(path: &str) -> &str {
+    path.rsplit_once('/').map_or("", |(parent, _)| parent)
 }
 
 impl Cgroups {
@@ -67,11 +80,49 @@ impl Cgroups {
     }
 
     pub fn children(&self, path: &str) -> Vec<Cgroup> {
+        // A folder has two links and one for each child. Most have none, and dozens of files to list.
+        if fs::metadata(self.folder(path)).is_ok_and(|folder| folder.nlink() == 2) {
+            return Vec::new();
+        }
         let child = |entry: fs::DirEntry| Cgroup {
             id: entry.ino(),
             path: format!("{path}/{}", model::from_bytes(entry.file_name().as_encoded_bytes())),
         };
         sys::folders_in(&self.folder(path)).into_iter().map(child).collect()
+    }
+
+    /// A cgroup and all below it.
+    pub fn tree(&self, top: &Cgroup) -> Vec<Cgroup> {
+        let (mut found, mut next) = (vec![top.clone()], 0);
+        while let Some(cgroup) = found.get(next) {
+            found.extend(self.children(&cgroup.path));
+            next += 1;
+        }
+        found
+    }
+
+    /// The cgroups of the wanted containers, wherever they are, as deep as the kernel looks for a sandbox.
+    pub fn of_containers(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<Cgroup> {
+        let (mut found, mut level) = (Vec::new(), self.children(""));
+        for _ in 0..limits::CGROUP_DEPTH {
+            let (wanted, others): (Vec<_>, Vec<_>) =
+                level.into_iter().partition(|cgroup| container_id(&cgroup.path).is_some_and(&is_wanted));
+            found.extend(wanted);
+            level = others.iter().flat_map(|cgroup| self.children(&cgroup.path)).collect();
+        }
+        found
+    }
+
+    /// Those in the cgroup itself.
+    pub fn processes(&self, path: &str) -> Vec<u32> {
+        let listing = fs::read_to_string(self.folder(path).join("cgroup.procs")).unwrap_or_default();
+        listing.lines().flat_map(str::parse).collect()
+    }
+
+    /// Whether no process has ever run in it.
+    pub fn is_unused(&self, path: &str) -> bool {
+        fs::read_to_string(self.folder(path).join("cpu.stat"))
+            .is_ok_and(|usage| usage.starts_with("usage_usec 0\n"))
     }
 
     /// Makes a cgroup that does not exist yet, and those above it.

@@ -1,28 +1,37 @@
 //! Keeps the kernel in step with the policies. It is the only writer of the policy maps.
 
+mod containers;
+mod coverage;
+mod gaps;
+mod gvisor;
 mod probe;
 mod proof;
 mod rules;
+mod runtimes;
 mod sets;
 mod status;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use agent_common::{
     limits,
-    sandbox::{Enrolment, NO_POLICY, PolicyKey},
+    sandbox::{Enrolment, PolicyKey},
     violation::Tally,
 };
 
+use self::{containers::Registry, gaps::Gaps, gvisor::Guards, rules::Rules, sets::Proven};
 pub use self::{
     probe::attempt_everything,
     proof::Proof,
     sets::{remove_abandoned, unload},
 };
-use self::{rules::Rules, sets::Proven};
 use crate::{
-    discovery::{self, Cgroup, Cgroups},
+    discovery::{self, Cgroup, Cgroups, Container},
     kernel::{self, Missing, ProgramSet},
+    model::SandboxRef,
     policy::{self, Compiled, OWN_CGROUP, Selection},
     sys::{self, FileError},
 };
@@ -43,6 +52,8 @@ pub enum Error {
     Unproven(Proof),
     #[error("a node takes at most {} policies, those of `run` included", limits::POLICIES)]
     TooManyPolicies,
+    #[error("a node takes at most {} matched containers, stopped ones included", limits::CONTAINERS)]
+    TooManyContainers,
 }
 
 /// Whose programs they are.
@@ -65,14 +76,35 @@ pub struct Enforcer {
     runs: BTreeMap<String, Arc<Compiled>>,
     /// The latest policy of each name that `run` has used, so that its totals outlast it.
     past_runs: BTreeMap<String, Arc<Compiled>>,
+    /// All that an engine has told of, by id.
+    containers: BTreeMap<String, Container>,
+    registry: Registry,
+    spared: Vec<String>,
+    guards: Guards,
+    gaps: Gaps,
 }
 
 impl Enforcer {
     /// Returns only once every control is proven. What was in force before still is.
     pub fn start(owner: Owner) -> Result<Self, Error> {
         let Proven { set, rules, cgroups, proof } = sets::establish(owner)?;
-        let (policies, selection, runs, past_runs) = Default::default();
-        Ok(Self { set, rules, cgroups, proof, policies, selection, runs, past_runs })
+        let (policies, selection, runs, past_runs, containers, registry, guards, gaps) = Default::default();
+        let spared = containers::spared()?;
+        Ok(Self {
+            set,
+            rules,
+            cgroups,
+            proof,
+            policies,
+            selection,
+            runs,
+            past_runs,
+            containers,
+            registry,
+            spared,
+            guards,
+            gaps,
+        })
     }
 
     /// Checks policies against each other and against this host, without touching the kernel.
@@ -107,9 +139,14 @@ impl Enforcer {
             self.rules.remove_unenrolled()?;
             return Err(error.into());
         }
-        self.rules.enrol_only(&enrolments, &self.cgroups)?;
-        (self.policies, self.selection) = (policies, selection);
-        self.set.take_census()?;
+        let registry = self.registry_for(&selection);
+        let names = registry
+            .iter()
+            .flat_map(|(id, &own)| self.containers[id].cgroup_names().map(move |name| (name, own)));
+        let selectors = enrolments.clone().into_iter().chain(names).collect();
+        self.rules.enrol_only(&selectors, || containers::existing(&self.cgroups, &enrolments, &registry))?;
+        (self.policies, self.selection, self.registry) = (policies, selection, registry);
+        self.adopt()?;
         self.rules.remove_unenrolled()?;
         let ledgers: Vec<_> =
             self.in_force().chain(self.past_runs.values()).map(|policy| policy.settings.ledger).collect();
@@ -215,7 +252,42 @@ impl Enforcer {
             found
                 .extend(self.cgroups.get(path).ok().flatten().map(|cgroup| (cgroup.id, (cgroup, &**policy))));
         }
+        let containers = self.container_sandboxes();
+        let outer: BTreeSet<_> = containers.iter().map(|(cgroup, _)| cgroup.path.as_str()).collect();
+        found.retain(|_, (cgroup, _)| !discovery::lineage(&cgroup.path).any(|path| outer.contains(path)));
+        found.extend(containers.iter().map(|sandbox| (sandbox.0.id, sandbox.clone())));
         found.into_values().collect()
+    }
+
+    /// Whether a cgroup is a sandbox or lies in one.
+    pub fn is_sandboxed(&self, cgroup: &str) -> bool {
+        self.selection.covering(cgroup).next().is_some()
+            || cgroup.starts_with(&format!("{OWN_CGROUP}/"))
+            || discovery::lineage(cgroup)
+                .filter_map(discovery::container_id)
+                .any(|id| self.registry.contains_key(id))
+    }
+
+    /// A sandbox's processes, without those of a runtime that is setting it up.
+    pub fn workload(&self, sandbox: &str) -> Result<Vec<u32>, Error> {
+        let Some(sandbox) = self.cgroups.get(sandbox)? else { return Ok(Vec::new()) };
+        let mut pids = Vec::new();
+        for pid in self.cgroups.tree(&sandbox).iter().flat_map(|cgroup| self.cgroups.processes(&cgroup.path))
+        {
+            if !self.rules.maps.marks.get(pid)?.is_some_and(|mark| mark.counts_in(sandbox.id)) {
+                pids.push(pid);
+            }
+        }
+        Ok(pids)
+    }
+
+    fn reference(&self, sandbox: &Cgroup, policy: &Compiled) -> SandboxRef {
+        SandboxRef {
+            id: sandbox.id.to_string(),
+            name: sandbox.path.clone(),
+            policy: policy.policy.name.clone(),
+            container: discovery::container_id(&sandbox.path).map(|id| self.container_ref(id)),
+        }
     }
 
     fn in_force(&self) -> impl Iterator<Item = &Arc<Compiled>> {
@@ -224,5 +296,5 @@ impl Enforcer {
 }
 
 fn sole(policy: &Compiled) -> Enrolment {
-    Enrolment { own: policy.key(), children: NO_POLICY }
+    Enrolment { own: policy.key(), ..Enrolment::NONE }
 }

@@ -15,11 +15,12 @@ use std::{
             process::parent_id,
         },
     },
-    path::Path,
+    process::{Command, Stdio},
     time::{Duration, SystemTime},
 };
 
 use agent_common::hook::Hook;
+use anyhow::Context;
 use rustix::{
     fs::{CWD, IFlags, XattrFlags},
     io::Errno,
@@ -30,7 +31,12 @@ use rustix::{
     },
 };
 
-use crate::sys::{self, Attempt, Sleeper};
+use super::gvisor::guarded_network;
+use crate::{
+    discovery::{Cgroups, Network},
+    kernel::{DEVICE_HOOKS, Maps, Pins},
+    sys::{self, Attempt, Sleeper},
+};
 
 /// The probe and one child.
 pub(super) const MAX_PROCESSES: u32 = 2;
@@ -41,7 +47,8 @@ const REFUSED: (Ipv4Addr, u16) = (Ipv4Addr::new(192, 0, 2, 1), 9);
 fn attempt<T, E>(_outcome: Result<T, E>) {}
 
 /// Gives the hooks that nothing can reach on this kernel. Fails only if it could not prepare.
-pub fn attempt_everything(cgroup: &Path) -> io::Result<Vec<Hook>> {
+pub fn attempt_everything(cgroup: &str, set: &str) -> anyhow::Result<Vec<Hook>> {
+    let cgroups = Cgroups::find().context("cgroup v2 is not mounted")?;
     sys::enter_private_namespaces()?;
     sys::set_up_loopback(REFUSED.0)?;
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
@@ -54,9 +61,12 @@ pub fn attempt_everything(cgroup: &Path) -> io::Result<Vec<Hook>> {
     let file = File::options().write(true).open("file")?;
     let foreign = socket(AddressFamily::INET, SocketType::RAW, Some(ipproto::ICMP))?;
     let _listeners = (UnixListener::bind("stream")?, UnixDatagram::bind("datagram")?);
-    let out_of_reach = out_of_reach(&file)?;
+    let mut out_of_reach = out_of_reach(&file)?;
+    if !attempt_devices(&cgroups, cgroup, set)? {
+        out_of_reach.extend(DEVICE_HOOKS);
+    }
 
-    fs::write(cgroup.join("cgroup.procs"), "0")?;
+    fs::write(cgroups.folder(cgroup).join("cgroup.procs"), "0")?;
     attempt_files();
     attempt_attributes(&file);
     if !out_of_reach.contains(&Hook::Ioctl32) {
@@ -86,6 +96,29 @@ fn out_of_reach(file: &File) -> io::Result<Vec<Hook>> {
         (Hook::Ioctl32, !sys::ioctl_as_32_bit_caller(file, 0)?),
     ];
     Ok(hooks.into_iter().filter(|(_, is_out)| *is_out).map(|(hook, _)| hook).collect())
+}
+
+/// Has its loopback device pass for one of gVisor's. Returns false if the kernel takes no tc filter;
+/// then gVisor is never guarded either, and so can send nothing.
+fn attempt_devices(cgroups: &Cgroups, cgroup: &str, set: &str) -> anyhow::Result<bool> {
+    let set = Pins::sets().into_iter().find(|found| found.name() == set).context("the programs are gone")?;
+    let cgroup = cgroups.get(cgroup)?.context("the probe's cgroup is gone")?;
+    let (mut networks, own) = (Maps::open(&set)?.guarded_networks, Network::of("self")?.inode);
+    let socket = UdpSocket::bind((REFUSED.0, 0))?;
+    let itself = socket.local_addr()?;
+    socket.set_read_timeout(Some(Duration::from_secs(5)))?;
+    networks.insert(own, guarded_network(cgroups, &cgroup)?)?;
+    let has_filters = DEVICE_HOOKS.iter().all(|&hook| {
+        let is_attached = set.attach_to_device(hook, "lo").is_ok();
+        // The second goes elsewhere, or it would pass as an answer to the first.
+        attempt(match hook {
+            Hook::DeviceIngress => socket.send_to(&[], itself).and_then(|_| socket.recv(&mut [])),
+            _ => socket.send_to(&[], REFUSED),
+        });
+        is_attached
+    });
+    networks.remove(own)?;
+    Ok(has_filters)
 }
 
 fn mount_tmpfs(at: &str) -> io::Result<()> {
@@ -166,6 +199,7 @@ fn attempt_processes(file: &File) -> io::Result<()> {
     attempt(Attempt::SignalOwner(file.as_fd(), parent_id()).make());
     attempt(fs::read_link(format!("/proc/{}/cwd", parent_id())));
     attempt(rustix::process::getppid().map_or(Ok(()), rustix::process::test_kill_process));
+    attempt(Command::new("/proc/self/exe").arg("--version").stdout(Stdio::null()).status());
     attempt(Attempt::FailingFork.make());
     let _within_the_limit = Sleeper::fork()?;
     attempt(Sleeper::fork());

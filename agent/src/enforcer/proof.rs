@@ -115,7 +115,7 @@ pub fn run(set: &ProgramSet, rules: &mut Rules, cgroups: &Cgroups) -> Result<Pro
     // Only the path is enrolled, so the proof also shows that the kernel enrols a new cgroup.
     rules.enrol(&path, sole(&policy), None)?;
     cgroups.make(&path)?;
-    let outcome = spawn_probe(cgroups, &path);
+    let outcome = spawn_probe(set, &path);
     cgroups.empty(&path)?;
     cgroups.remove(&path)?;
     rules.forget(&path)?;
@@ -127,13 +127,13 @@ pub fn run(set: &ProgramSet, rules: &mut Rules, cgroups: &Cgroups) -> Result<Pro
 }
 
 /// Gives the hooks that nothing can reach on this kernel, which the probe prints.
-fn spawn_probe(cgroups: &Cgroups, path: &str) -> Result<Vec<Hook>, Error> {
+fn spawn_probe(set: &ProgramSet, path: &str) -> Result<Vec<Hook>, Error> {
     const MYSELF: &str = "/proc/self/exe";
     sys::make_private_folder(sys::RUNTIME_DIR)?;
     let mut command = Command::new(MYSELF);
     command
         .arg("probe")
-        .arg(cgroups.folder(path))
+        .args([path, &set.name()])
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());

@@ -13,7 +13,6 @@ use agent_common::{
 };
 
 use crate::{
-    discovery::Cgroups,
     kernel::{Error, Maps},
     policy::Compiled,
     sys,
@@ -86,24 +85,24 @@ impl Rules {
         self.maps.selectors.remove(padded(path))
     }
 
+    pub fn enrol_existing(&mut self, id: u64, enrolment: Enrolment) -> Result<(), Error> {
+        self.maps.enrolled.insert(id, enrolment)
+    }
+
+    /// `existing` finds the cgroups that the wanted selectors name.
     pub fn enrol_only(
         &mut self,
         wanted: &BTreeMap<String, Enrolment>,
-        cgroups: &Cgroups,
+        existing: impl Fn() -> Result<BTreeMap<u64, Enrolment>, super::Error>,
     ) -> Result<(), super::Error> {
         // Paths come first: from then on the kernel enrols whatever the search below might miss.
         for (path, &enrolment) in wanted {
             self.maps.selectors.insert(padded(path), enrolment)?;
         }
         let search = |maps: &mut Maps| -> Result<BTreeSet<u64>, super::Error> {
-            let mut ids = BTreeSet::new();
-            for (path, &enrolment) in wanted {
-                if let Some(cgroup) = cgroups.get(path)? {
-                    maps.enrolled.insert(cgroup.id, enrolment)?;
-                    ids.insert(cgroup.id);
-                }
-            }
-            Ok(ids)
+            let found = existing()?;
+            found.iter().try_for_each(|(&id, &enrolment)| maps.enrolled.insert(id, enrolment))?;
+            Ok(found.into_keys().collect())
         };
         search(&mut self.maps)?;
 

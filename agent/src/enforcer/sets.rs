@@ -4,7 +4,7 @@ use std::path::Path;
 
 use agent_common::hook::Hook;
 
-use super::{Error, Owner, Proof, proof, rules::Rules};
+use super::{Error, Owner, Proof, gvisor, proof, rules::Rules};
 use crate::{
     discovery::Cgroups,
     kernel::{self, Loader, Maps, Pins, ProgramSet, Requirement},
@@ -93,10 +93,17 @@ fn load(set: &ProgramSet, cgroups: Cgroups) -> Result<Proven, Error> {
     Ok(Proven { set: set.clone(), rules, cgroups, proof: proof.complete()? })
 }
 
+pub fn predecessors(current: &ProgramSet) -> Vec<ProgramSet> {
+    Pins::sets().into_iter().filter(|set| set.name().starts_with(DAEMON) && set != current).collect()
+}
+
 /// Call only once `current` enforces every policy.
 pub fn remove_predecessors(current: &ProgramSet) -> Result<(), Error> {
-    let is_predecessor = |set: &&ProgramSet| set.name().starts_with(DAEMON) && *set != current;
-    Ok(Pins::sets().iter().filter(is_predecessor).try_for_each(ProgramSet::remove)?)
+    for set in predecessors(current) {
+        gvisor::unguard(&(&set.guarded_networks() - &current.guarded_networks()));
+        set.remove()?;
+    }
+    Ok(())
 }
 
 /// Removes the sets of killed processes, once the commands that they confine have ended too.
@@ -115,6 +122,7 @@ pub fn remove_abandoned(cgroups: &Cgroups) {
 
 /// Ends all enforcement. Returns how many programs were unloaded.
 pub fn unload() -> Result<usize, Error> {
+    gvisor::unguard(&Pins::sets().iter().flat_map(ProgramSet::guarded_networks).collect());
     let programs = Pins::remove_all()?;
     if let Some(cgroups) = Cgroups::find() {
         for run in cgroups.children(OWN_CGROUP) {

@@ -1,20 +1,20 @@
 //! Gathers a status from the policies, the cgroup file system and the kernel's counters.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{collections::BTreeSet, time::Duration};
 
 use agent_common::{
     sandbox::SandboxState,
-    violation::{Action, Control, Kind, Loss, Tally},
+    violation::{Action, Kind, Loss, Tally},
 };
 
-use super::{Enforcer, Error};
+use super::{Enforcer, Error, coverage::Coverage};
 use crate::{
-    discovery::Cgroup,
+    discovery::{self, Cgroup},
     model::{
-        ControlStatus, Counts, MatchStatus, Mode, PolicyStatus, SandboxRef, SandboxStatus, ShadowStatus,
-        Status,
+        ContainerMatchStatus, Counts, Holds, MatchStatus, Mode, NotCovered, PolicyStatus, SandboxStatus,
+        ShadowStatus, Status,
     },
-    policy::Compiled,
+    policy::{Compiled, Shadow},
     sys,
 };
 
@@ -25,6 +25,22 @@ impl Enforcer {
         let policies =
             self.in_force().chain(self.past_runs.values()).filter(|policy| names.insert(&policy.policy.name));
         let losses = Loss::ALL.iter().map(|loss| loss.name().to_owned()).zip(self.rules.maps.losses.read()?);
+        let (gvisors, shadows) = (self.rules.maps.gvisors.keys()?, self.container_shadows(&sandboxes));
+        let (mut entries, mut not_covered) = (Vec::new(), self.strays(&sandboxes));
+        for (cgroup, policy) in &sandboxes {
+            let entry = self.sandbox_status(
+                cgroup,
+                policy,
+                self.coverage(cgroup, policy.policy.modes, &controls, &gvisors),
+            )?;
+            if entry.controls.values().all(|&holds| holds == Holds::NotCovered) {
+                not_covered.push(NotCovered {
+                    sandbox: entry.sandbox.clone(),
+                    cause: entry.caveat.clone().unwrap_or_default(),
+                });
+            }
+            entries.push(entry);
+        }
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             node: sys::node_name(),
@@ -32,20 +48,44 @@ impl Enforcer {
             proven_at: self.proof.time,
             fork_counter: self.proof.fork_counter().to_owned(),
             policies: policies
-                .map(|policy| self.policy_status(policy, &sandboxes))
+                .map(|policy| self.policy_status(policy, &sandboxes, &shadows))
                 .collect::<Result<_, _>>()?,
-            sandboxes: (sandboxes.into_iter())
-                .map(|(cgroup, policy)| self.sandbox_status(cgroup, policy, &controls))
-                .collect::<Result<_, _>>()?,
+            sandboxes: entries,
             controls,
             events_lost: losses.collect(),
+            engines: Vec::new(),
+            not_covered,
+            gaps: self.gaps.recent.iter().cloned().collect(),
         })
+    }
+
+    /// Where a container's match meets another, only a running container shows which policy loses.
+    fn container_shadows(&self, sandboxes: &[(Cgroup, &Compiled)]) -> Vec<Shadow> {
+        let mut shadows = Vec::new();
+        let is_matched = |id: &str| self.registry.contains_key(id);
+        for cgroup in
+            if self.registry.is_empty() { Vec::new() } else { self.cgroups.of_containers(is_matched) }
+        {
+            let governing = discovery::lineage(&cgroup.path)
+                .find_map(|path| sandboxes.iter().find(|found| found.0.path == path));
+            let container = discovery::container_id(&cgroup.path).and_then(|id| self.container(id));
+            let (Some((_, winner)), Some(container)) = (governing, container) else { continue };
+            let guises = container.guises();
+            let by_path = self.selection.covering(&cgroup.path).map(|(_, owner)| owner);
+            let losers: BTreeSet<_> =
+                self.selection.claims_on(&guises).chain(by_path).map(|owner| &owner.policy.name).collect();
+            shadows.extend(losers.into_iter().filter(|&name| *name != winner.policy.name).map(|name| {
+                Shadow { policy: name.clone(), cgroup: cgroup.path.clone(), by: winner.policy.name.clone() }
+            }));
+        }
+        shadows
     }
 
     fn policy_status(
         &self,
         compiled: &Compiled,
         sandboxes: &[(Cgroup, &Compiled)],
+        container_shadows: &[Shadow],
     ) -> Result<PolicyStatus, Error> {
         let policy = &compiled.policy;
         let governed: Vec<_> = sandboxes.iter().filter(|(_, owner)| owner.key() == compiled.key()).collect();
@@ -53,7 +93,22 @@ impl Enforcer {
             cgroup: selector.value.to_string(),
             sandboxes: governed.iter().filter(|(cgroup, _)| selector.value.covers(&cgroup.path)).count(),
         });
-        let shadows = self.selection.shadows.iter().filter(|shadow| shadow.policy == policy.name);
+        let containers =
+            governed.iter().filter_map(|(cgroup, _)| self.container(discovery::container_id(&cgroup.path)?));
+        let guises: Vec<_> = containers.map(|container| container.guises()).collect();
+        let container_matches = policy.containers.iter().map(|wanted| ContainerMatchStatus {
+            container: wanted.value.to_string(),
+            sandboxes: guises
+                .iter()
+                .filter(|guises| guises.iter().any(|guise| wanted.value.matches(guise)))
+                .count(),
+        });
+        let shadows = self
+            .selection
+            .shadows
+            .iter()
+            .chain(container_shadows)
+            .filter(|shadow| shadow.policy == policy.name);
         let tally = self.rules.maps.totals.get(compiled.settings.ledger)?.unwrap_or(Tally::ZERO);
         let is_possible = |kind: Kind, action| {
             (policy.modes.of(kind.labels().0) == Mode::Audit) == (action == Action::Audited)
@@ -63,6 +118,8 @@ impl Enforcer {
             source: policy.source.clone(),
             modes: policy.modes,
             matches: matches.collect(),
+            container_matches: container_matches.collect(),
+            gaps: self.gaps.by_policy.get(&policy.name).copied().unwrap_or_default(),
             shadowed: shadows
                 .map(|shadow| ShadowStatus { cgroup: shadow.cgroup.clone(), by: shadow.by.clone() })
                 .collect(),
@@ -72,30 +129,20 @@ impl Enforcer {
 
     fn sandbox_status(
         &self,
-        cgroup: Cgroup,
+        cgroup: &Cgroup,
         compiled: &Compiled,
-        proven: &[ControlStatus],
+        coverage: Coverage,
     ) -> Result<SandboxStatus, Error> {
         let state = self.rules.maps.sandboxes.get(cgroup.id)?.unwrap_or(SandboxState::NEW);
-        let modes = compiled.policy.modes;
-        let mut controls = BTreeMap::new();
-        for (&control, status) in Control::ALL.iter().zip(proven) {
-            let holds = match modes.of(control) {
-                _ if !status.up => "unproven",
-                Mode::Enforce => "enforcing",
-                Mode::Audit => "auditing",
-            };
-            controls.insert(status.control.clone(), holds.to_owned());
-        }
         Ok(SandboxStatus {
-            sandbox: SandboxRef {
-                id: cgroup.id.to_string(),
-                name: cgroup.path,
-                policy: compiled.policy.name.clone(),
-            },
-            modes,
+            sandbox: self.reference(cgroup, compiled),
+            modes: compiled.policy.modes,
             gated: state.ran_unconfined == 0,
-            controls,
+            unguarded_seconds: Duration::from_nanos(state.ran_unconfined).as_secs_f64(),
+            controls: coverage.controls,
+            kernel: coverage.kernel.map(str::to_owned),
+            caveat: coverage.caveat,
+            findings: None,
             processes: state.processes,
             counts: Counts::new(&state.tally, |_, _| false),
         })

@@ -15,7 +15,7 @@ use aya::{
     Btf, Ebpf, EbpfLoader,
     programs::{
         BtfTracePoint, CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, CgroupSockAddr, FEntry, Iter,
-        KProbe, Lsm, Program, ProgramError, links::FdLink,
+        KProbe, Lsm, Program, ProgramError, SchedClassifier, links::FdLink,
     },
 };
 use sha2::{Digest, Sha256};
@@ -63,7 +63,7 @@ impl<'a> Loader<'a> {
             let census: &mut Iter = program.try_into()?;
             census.load("task", btf)?;
             let link = census.attach()?;
-            Ok(census.take_link(link)?.try_into()?)
+            Ok(Some(census.take_link(link)?.try_into()?))
         })?;
         Ok(loader)
     }
@@ -84,7 +84,10 @@ impl<'a> Loader<'a> {
                     program.take_link(link)?
                 }};
             }
-            Ok(match facts.attach {
+            Ok(Some(match facts.attach {
+                Attach::DeviceEgress | Attach::DeviceIngress => {
+                    return Ok(<&mut SchedClassifier>::try_from(program)?.load().map(|()| None)?);
+                }
                 Attach::Lsm(name) => link!(Lsm, load(name, btf), attach()).into(),
                 Attach::Tracepoint(name) => link!(BtfTracePoint, load(name, btf), attach()).into(),
                 Attach::Fentry(name) => link!(FEntry, load(name, btf), attach()).into(),
@@ -100,15 +103,16 @@ impl<'a> Loader<'a> {
                 Attach::SocketAddress => {
                     link!(CgroupSockAddr, load(), attach(cgroup_root, mode)).try_into()?
                 }
-            })
+            }))
         })
     }
 
     /// The pin is the link's only holder, so removing it is all that detaching takes.
+    /// A program that has no link yet is pinned itself.
     fn pin_link(
         &mut self,
         name: &'static str,
-        link: impl FnOnce(&mut Program, &Btf, &File) -> Result<FdLink, LinkFailure>,
+        link: impl FnOnce(&mut Program, &Btf, &File) -> Result<Option<FdLink>, LinkFailure>,
     ) -> Result<(), Error> {
         let refused = |cause, log| Error::Refused { program: name, cause, log };
         let program = self
@@ -128,7 +132,11 @@ impl<'a> Loader<'a> {
         if let Some(steps) = program.info().ok().and_then(|info| info.verified_instruction_count()) {
             tracing::debug!("attached {name}, which the verifier passed in {steps} steps");
         }
-        link.pin(self.set.pin(name)).map(drop).during(format_args!("pin the program {name}"))
+        match link {
+            Some(link) => link.pin(self.set.pin(name)).map(drop),
+            None => program.pin(self.set.pin(name)),
+        }
+        .during(format_args!("pin the program {name}"))
     }
 }
 
@@ -157,6 +165,8 @@ fn call_number(call: Call) -> libc::c_long {
     const SYS_OPEN_TREE_ATTR: libc::c_long = 467;
     match call {
         Call::OpenTreeAttr => SYS_OPEN_TREE_ATTR,
+        Call::Execve => libc::SYS_execve,
+        Call::Execveat => libc::SYS_execveat,
         Call::Mount => libc::SYS_mount,
         Call::Umount => libc::SYS_umount2,
         Call::PivotRoot => libc::SYS_pivot_root,

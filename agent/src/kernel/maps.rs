@@ -1,8 +1,11 @@
 //! The pinned maps of one set of programs, with their types.
 
+use std::collections::BTreeSet;
+
 use agent_common::{
     files::{NameKey, Node},
     network::{Address, PortKey, PrefixKey, Route},
+    runtime::{GuardedNetwork, Mark, ProgramKey, ProgramStep},
     sandbox::{CgroupPath, Enrolment, PolicyKey, SandboxState, Settings},
     violation::Tally,
 };
@@ -35,10 +38,30 @@ declare_maps! {
     node_addresses: Hash<Address, u8> = "NODE_ADDRESSES",
     selectors: Hash<CgroupPath, Enrolment> = "SELECTORS",
     enrolled: Hash<u64, Enrolment> = "ENROLLED",
+    runtimes: Hash<ProgramKey, ProgramStep> = "RUNTIMES",
+    marks: Hash<u32, Mark> = "MARKS",
+    gvisors: Hash<u64, Mark> = "GVISORS",
+    guarded_networks: Hash<u32, GuardedNetwork> = "GUARDED_NETWORKS",
     totals: Hash<u64, Tally> = "TOTALS",
     sandboxes: Hash<u64, SandboxState> = "SANDBOXES",
     proofs: Counters = "PROOFS",
     losses: Counters = "LOSSES",
+}
+
+/// Another build's set may lack these maps, and then has nothing in them.
+impl ProgramSet {
+    fn entries<K: Bytes, V: Bytes>(&self, name: &'static str) -> Vec<(K, V)> {
+        let Ok(map) = open(self, name).map(|map| Hash::<K, V> { map, name }) else { return Vec::new() };
+        map.keys().into_iter().flatten().filter_map(|key| Some((key, map.get(key).ok()??))).collect()
+    }
+
+    pub fn gvisors(&self) -> Vec<(u64, Mark)> {
+        self.entries("GVISORS")
+    }
+
+    pub fn guarded_networks(&self) -> BTreeSet<u32> {
+        self.entries::<u32, GuardedNetwork>("GUARDED_NETWORKS").into_iter().map(|entry| entry.0).collect()
+    }
 }
 
 pub(super) fn open<M: TryFrom<Map, Error = MapError>>(set: &ProgramSet, name: &str) -> Result<M, Error> {

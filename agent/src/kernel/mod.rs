@@ -1,6 +1,7 @@
 //! Everything that touches BPF: loading, pinning, maps and the ring buffer. Only this imports aya.
 
 mod btf;
+mod devices;
 mod loader;
 mod maps;
 mod pins;
@@ -10,6 +11,7 @@ mod stream;
 use std::error::Error as StdError;
 
 pub use self::{
+    devices::{DEVICE_HOOKS, detach_from_device},
     loader::{Loader, object_id},
     maps::Maps,
     pins::{Pins, ProgramSet},

@@ -9,13 +9,14 @@ use std::{
 
 use agent_common::hook::Hook;
 use aya::programs::{
+    ProgramInfo,
     iter::IterLink,
     links::{FdLink, PinnedLink},
     loaded_programs,
 };
 use rustix::mount::{MountFlags, mount};
 
-use super::{During, Error};
+use super::{DEVICE_HOOKS, During, Error};
 use crate::sys::{self, OnFile};
 
 const BPF_FS: &str = "/sys/fs/bpf";
@@ -103,6 +104,11 @@ impl ProgramSet {
     }
 
     pub(super) fn program_id(&self, name: &str) -> Result<u32, Error> {
+        if DEVICE_HOOKS.iter().any(|hook| hook.facts().program == name) {
+            return Ok(ProgramInfo::from_pin(self.pin(name))
+                .during(format_args!("look at the program {name}"))?
+                .id());
+        }
         Ok(self.link(name)?.info().during(format_args!("look at the program {name}"))?.program_id())
     }
 

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use agent_common::{
     hook::Hook,
-    record::{Birth, End, Violation},
+    record::{Birth, End, Unguarded, Violation},
 };
 use aya::maps::{MapData, RingBuf};
 use aya_log::EbpfLogger;
@@ -18,6 +18,7 @@ pub enum Record {
     Violation(Box<Violation>),
     Birth(Box<Birth>),
     End(End),
+    Unguarded(Unguarded),
 }
 
 pub struct Stream {
@@ -54,7 +55,8 @@ impl Stream {
             let record = Violation::read_from_bytes(&item)
                 .map(|violation| Record::Violation(Box::new(violation)))
                 .or_else(|_| Birth::read_from_bytes(&item).map(|birth| Record::Birth(Box::new(birth))))
-                .or_else(|_| End::read_from_bytes(&item).map(Record::End));
+                .or_else(|_| End::read_from_bytes(&item).map(Record::End))
+                .or_else(|_| Unguarded::read_from_bytes(&item).map(Record::Unguarded));
             match record {
                 Ok(record) => return Some(record),
                 Err(_) => tracing::error!("the programs sent a record of unknown size {}", item.len()),

@@ -6,7 +6,7 @@ use agent_common::violation::Action;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::Printable;
+use super::{ContainerRef, Printable};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
@@ -35,6 +35,8 @@ pub struct SandboxRef {
     /// Its cgroup's path.
     pub name: String,
     pub policy: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container: Option<ContainerRef>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -50,11 +52,30 @@ impl Event {
 }
 
 impl SandboxRef {
-    /// By id, by name, or by the end of its name.
+    /// For a container that has no sandbox, or had none.
+    pub fn without_cgroup(policy: &str, container: ContainerRef) -> Self {
+        Self { id: String::new(), name: String::new(), policy: policy.to_owned(), container: Some(container) }
+    }
+
+    pub fn container_name(&self) -> Option<&str> {
+        self.container.as_ref().map(|container| container.name.as_str()).filter(|name| !name.is_empty())
+    }
+
+    /// What a person would call it.
+    pub fn title(&self) -> &str {
+        self.container_name().unwrap_or(&self.name)
+    }
+
+    /// By id, by name, by the end of its name, or by its container's name or id, as engines shorten it.
     pub fn is_called(&self, wanted: &str) -> bool {
+        const SHORT_ID_DIGITS: usize = 12;
+        let has_id =
+            |container: &ContainerRef| wanted.len() >= SHORT_ID_DIGITS && container.id.starts_with(wanted);
         self.id == wanted
             || self.name == wanted
             || self.name.strip_suffix(wanted).is_some_and(|rest| rest.ends_with('/'))
+            || self.container_name() == Some(wanted)
+            || self.container.as_ref().is_some_and(has_id)
     }
 }
 

@@ -1,14 +1,21 @@
 //! What Paddock tells the world: events and status, and how to show a sandbox's text safely.
 
+mod container;
 mod event;
+mod inspection;
 mod status;
 mod text;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    container::{ContainerRef, Declared},
     event::{Event, ProcessRef, SandboxRef},
-    status::{ControlStatus, Counts, MatchStatus, PolicyStatus, SandboxStatus, Series, ShadowStatus, Status},
+    inspection::{Finding, Gravity, Inspection, parse_age},
+    status::{
+        ContainerMatchStatus, ControlStatus, Counts, EngineState, EngineStatus, Gap, GapTotals, Holds,
+        MatchStatus, NotCovered, PolicyStatus, SandboxStatus, Series, ShadowStatus, Status,
+    },
     text::{Printable, from_bytes, json_line},
 };
 

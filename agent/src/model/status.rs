@@ -1,12 +1,12 @@
 //! A snapshot of what is enforced. `status` prints it, and the metrics are made from it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt};
 
 use agent_common::violation::{Action, Kind, Tally};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Modes, SandboxRef};
+use super::{Gravity, Modes, SandboxRef};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -22,6 +22,101 @@ pub struct Status {
     pub sandboxes: Vec<SandboxStatus>,
     /// Violations that were counted but not itemised, by the stage that dropped them.
     pub events_lost: BTreeMap<String, u64>,
+    #[serde(default)]
+    pub engines: Vec<EngineStatus>,
+    /// What a policy matches and no control holds for.
+    #[serde(default)]
+    pub not_covered: Vec<NotCovered>,
+    /// The latest sandboxes that ran before they were confined, or ended before they could be.
+    #[serde(default)]
+    pub gaps: Vec<Gap>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct EngineStatus {
+    pub socket: String,
+    pub state: EngineState,
+    /// The engine's name, or what is wrong.
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EngineState {
+    Connecting,
+    Connected,
+    Missing,
+    Failing,
+}
+
+impl EngineState {
+    pub const ALL: [Self; 4] = [Self::Connecting, Self::Connected, Self::Missing, Self::Failing];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Connecting => "connecting",
+            Self::Connected => "connected",
+            Self::Missing => "missing",
+            Self::Failing => "failing",
+        }
+    }
+}
+
+impl fmt::Display for EngineStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} is {}", self.socket, self.state.name())?;
+        match self.state {
+            EngineState::Connected | EngineState::Failing => write!(f, ": {}", self.detail),
+            EngineState::Connecting | EngineState::Missing => Ok(()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NotCovered {
+    #[serde(flatten)]
+    pub sandbox: SandboxRef,
+    pub cause: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Gap {
+    #[serde(flatten)]
+    pub sandbox: SandboxRef,
+    pub seconds: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GapTotals {
+    pub unguarded_starts: u64,
+    pub unguarded_seconds: f64,
+}
+
+/// What a control does for one sandbox.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Holds {
+    Enforcing,
+    Auditing,
+    Unproven,
+    /// gVisor's devices have no filter yet, so it can send nothing at all.
+    Blocking,
+    LeftToGvisor,
+    NotCovered,
+}
+
+impl Holds {
+    pub fn words(self) -> &'static str {
+        match self {
+            Self::Enforcing => "enforcing",
+            Self::Auditing => "auditing",
+            Self::Unproven => "unproven",
+            Self::Blocking => "blocking everything",
+            Self::LeftToGvisor => "left to gVisor",
+            Self::NotCovered => "NOT COVERED",
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -37,7 +132,11 @@ pub struct PolicyStatus {
     pub source: String,
     pub modes: Modes,
     pub matches: Vec<MatchStatus>,
+    #[serde(default)]
+    pub container_matches: Vec<ContainerMatchStatus>,
     pub shadowed: Vec<ShadowStatus>,
+    #[serde(flatten)]
+    pub gaps: GapTotals,
     #[serde(flatten)]
     pub counts: Counts,
 }
@@ -45,6 +144,12 @@ pub struct PolicyStatus {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MatchStatus {
     pub cgroup: String,
+    pub sandboxes: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ContainerMatchStatus {
+    pub container: String,
     pub sandboxes: usize,
 }
 
@@ -61,8 +166,15 @@ pub struct SandboxStatus {
     pub modes: Modes,
     /// No process ran in it before it was confined.
     pub gated: bool,
-    /// `enforcing`, `auditing` or `unproven`, by control.
-    pub controls: BTreeMap<String, String>,
+    /// The age of its oldest process when it was confined; 0 if it is gated.
+    #[serde(default)]
+    pub unguarded_seconds: f64,
+    pub controls: BTreeMap<String, Holds>,
+    /// `gVisor` or `virtual machine`, if the host's kernel does not run its workload.
+    pub kernel: Option<String>,
+    pub caveat: Option<String>,
+    /// The checks of `inspect` that found something; null until it has been inspected.
+    pub findings: Option<BTreeMap<String, Gravity>>,
     pub processes: u64,
     #[serde(flatten)]
     pub counts: Counts,

@@ -9,7 +9,7 @@ use agent_common::{
     capabilities::{Call, Capability},
     files::Access,
     hook::Hook,
-    network::Endpoint,
+    network::{Endpoint, TCP},
     record::{Text, Violation},
     rule::Fixed,
     violation::{Action, Control},
@@ -64,6 +64,11 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
         Control::Fork => Refused::Fork(record.number),
         _ => Refused::Other,
     };
+    let operation = match hook {
+        Hook::Open if access == Access::Read => "read",
+        Hook::DeviceEgress if record.endpoint.protocol == u16::from(TCP) => "connect",
+        _ => hook.facts().operation,
+    };
     let process = &record.process;
     let age = sys::time_since_boot().saturating_sub(Duration::from_nanos(record.time));
     Some(Event {
@@ -75,10 +80,10 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
             id: record.sandbox.to_string(),
             name: sandbox.to_owned(),
             policy: string(&record.policy_name),
+            container: None,
         },
         control: control.name().to_owned(),
-        operation: if hook == Hook::Open && access == Access::Read { "read" } else { hook.facts().operation }
-            .to_owned(),
+        operation: operation.to_owned(),
         action: action.name().to_owned(),
         reason: reason.name().to_owned(),
         severity: severity.name().to_owned(),

@@ -64,12 +64,12 @@ impl Folder {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use serde_json::json;
 
     use super::*;
 
-    fn event(sandbox: &str, target: &str) -> Event {
+    pub fn event(sandbox: &str, target: &str) -> Event {
         let event = json!({
             "version": 1, "seq": 0, "time": "2026-01-01T00:00:00Z", "node": "node.test",
             "sandbox": { "id": sandbox, "name": "/a", "policy": "p" },

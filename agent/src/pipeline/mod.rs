@@ -2,18 +2,29 @@
 
 mod describe;
 mod fold;
+mod waiting;
 
 use std::{collections::HashMap, time::Instant};
 
 use agent_common::sandbox::PolicyKey;
 
-use self::fold::Folder;
-use crate::{discovery::Cgroup, kernel::Record, model::Event, policy::Compiled, sys};
+pub use self::describe::string;
+use self::{fold::Folder, waiting::WaitingRoom};
+use crate::{
+    discovery::Cgroup,
+    kernel::Record,
+    model::{ContainerRef, Event},
+    policy::Compiled,
+    sys,
+};
 
 /// What is in force.
 pub trait Context {
     fn policy(&self, key: PolicyKey) -> Option<&Compiled>;
     fn sandboxes(&self) -> Vec<Cgroup>;
+    fn container(&self, id: &str) -> Option<&ContainerRef>;
+    /// Whether an engine may yet tell of one that is unknown.
+    fn expects_containers(&self) -> bool;
 }
 
 pub struct Pipeline {
@@ -21,12 +32,19 @@ pub struct Pipeline {
     /// Kept until a sandbox's end has come through, which may be after its cgroup is gone.
     names: HashMap<u64, String>,
     folder: Folder,
+    waiting: WaitingRoom,
     last_seq: u64,
 }
 
 impl Pipeline {
     pub fn new() -> Self {
-        Self { node: sys::node_name(), names: HashMap::new(), folder: Folder::default(), last_seq: 0 }
+        Self {
+            node: sys::node_name(),
+            names: HashMap::new(),
+            folder: Folder::default(),
+            waiting: WaitingRoom::default(),
+            last_seq: 0,
+        }
     }
 
     pub fn name(&mut self, sandbox: Cgroup) {
@@ -46,13 +64,14 @@ impl Pipeline {
     pub fn take(&mut self, record: Record, context: &impl Context) -> Vec<Event> {
         let events = match record {
             Record::Birth(birth) => {
-                self.names.insert(birth.sandbox, describe::string(&birth.path));
+                self.names.insert(birth.sandbox, string(&birth.path));
                 Vec::new()
             }
             Record::End(end) => {
                 self.names.remove(&end.sandbox);
-                return self.flush_sandbox(end.sandbox);
+                return self.flush_sandbox(end.sandbox, context);
             }
+            Record::Unguarded(_) => Vec::new(),
             Record::Violation(violation) => {
                 if !self.names.contains_key(&violation.sandbox) {
                     self.learn_names(context);
@@ -65,26 +84,30 @@ impl Pipeline {
                 event.and_then(|event| self.folder.add(event, Instant::now())).into_iter().collect()
             }
         };
-        self.numbered(events)
+        self.send(Vec::new(), events, context)
     }
 
-    /// The repeats that have waited long enough.
-    pub fn flush_due(&mut self) -> Vec<Event> {
-        let events = self.folder.take_due(Instant::now());
-        self.numbered(events)
+    /// The repeats and the nameless events that have waited long enough.
+    pub fn flush_due(&mut self, context: &impl Context) -> Vec<Event> {
+        let now = Instant::now();
+        let (released, repeats) = (self.waiting.release(context, Some(now)), self.folder.take_due(now));
+        self.send(released, repeats, context)
     }
 
-    pub fn flush_sandbox(&mut self, sandbox: u64) -> Vec<Event> {
+    pub fn flush_sandbox(&mut self, sandbox: u64, context: &impl Context) -> Vec<Event> {
         let events = self.folder.take_of(Some(&sandbox.to_string()));
-        self.numbered(events)
+        self.send(Vec::new(), events, context)
     }
 
-    pub fn flush_all(&mut self) -> Vec<Event> {
-        let events = self.folder.take_of(None);
-        self.numbered(events)
+    pub fn flush_all(&mut self, context: &impl Context) -> Vec<Event> {
+        let mut events = self.waiting.pass(self.folder.take_of(None), context, Instant::now());
+        events.extend(self.waiting.release(context, None));
+        self.send(events, Vec::new(), context)
     }
 
-    fn numbered(&mut self, mut events: Vec<Event>) -> Vec<Event> {
+    /// Numbers `events`, and those of the `fresh` ones that need not wait.
+    fn send(&mut self, mut events: Vec<Event>, fresh: Vec<Event>, context: &impl Context) -> Vec<Event> {
+        events.extend(self.waiting.pass(fresh, context, Instant::now()));
         for event in &mut events {
             self.last_seq += 1;
             event.seq = self.last_seq;

@@ -1,13 +1,13 @@
 //! Turns a document into a policy, or says where it is wrong.
 
-use std::{fmt::Display, str::FromStr};
+use std::{collections::BTreeMap, fmt::Display, str::FromStr};
 
 use agent_common::limits;
 use serde_saphyr::Spanned;
 
 use super::{
-    AddressRule, Error, Located, NetworkDefault, PathList, PathPattern, PathRule, Policy, Position, Protocol,
-    Resolvers, prefix,
+    AddressRule, ContainerMatch, Error, Located, NetworkDefault, PathList, PathPattern, PathRule, Policy,
+    Position, Protocol, Resolvers, prefix,
     schema::{self, Document, List, Text},
 };
 use crate::model::{Mode, Modes};
@@ -64,12 +64,54 @@ fn build(document: Document, source: &str) -> Result<Policy, Fault> {
 
 fn add_matches(policy: &mut Policy, matches: List<Spanned<schema::Match>>) -> Result<(), Fault> {
     for entry in matches.unwrap_or_default() {
-        unsupported(entry.value.container.as_ref(), "`container` matches", "match by `cgroup`")?;
         unsupported(entry.value.pod.as_ref(), "`pod` matches", "match by `cgroup`")?;
-        let Some(cgroup) = &entry.value.cgroup else { return fault(&entry, "a match needs `cgroup`") };
-        policy.selectors.push(Located { value: parsed(cgroup)?, position: Some(position(cgroup)) });
+        match (&entry.value.cgroup, &entry.value.container) {
+            (Some(cgroup), None) => {
+                policy.selectors.push(Located { value: parsed(cgroup)?, position: Some(position(cgroup)) });
+            }
+            (None, Some(container)) => {
+                policy.containers.push(Located {
+                    value: container_match(container)?,
+                    position: Some(position(container)),
+                });
+            }
+            (None, None) => return fault(&entry, "a match needs `cgroup` or `container`"),
+            (Some(_), Some(_)) => {
+                return fault(&entry, "a match has `cgroup` or `container`, not both; list two for either");
+            }
+        }
     }
     Ok(())
+}
+
+fn container_match(entry: &Spanned<Option<schema::Container>>) -> Result<ContainerMatch, Fault> {
+    let nothing = schema::Container::default();
+    let schema::Container { name, image, labels } = entry.value.as_ref().unwrap_or(&nothing);
+    // Docker prints a slash before a name.
+    let pattern = |text: &Option<Text>| match text {
+        Some(text) if text.value.trim_start_matches('/').is_empty() => fault(text, "the pattern is empty"),
+        text => Ok(text.as_ref().map(|text| text.value.trim_start_matches('/').to_owned())),
+    };
+    let mut wanted = ContainerMatch { name: pattern(name)?, image: pattern(image)?, labels: BTreeMap::new() };
+    if let Some(labels) = labels {
+        for (key, value) in labels.value.iter().flatten() {
+            // An engine's events use these keys for the container's own name and image.
+            if ["name", "image"].contains(&key.as_str()) {
+                return fault(
+                    value,
+                    format_args!("a label called `{key}` cannot be seen ahead of a start; use another"),
+                );
+            }
+            wanted.labels.insert(key.clone(), value.value.clone());
+        }
+        if wanted.labels.is_empty() {
+            return fault(labels, "`labels` lists no label");
+        }
+    }
+    if wanted == ContainerMatch::default() {
+        return fault(entry, "`container` needs `name`, `image` or `labels`; `name: \"*\"` matches all");
+    }
+    Ok(wanted)
 }
 
 fn add_files(policy: &mut Policy, files: schema::Files) -> Result<(), Fault> {

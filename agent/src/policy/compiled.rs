@@ -1,6 +1,9 @@
 //! A policy as the kernel takes it.
 
-use std::{fs, net::IpAddr};
+use std::{
+    fs,
+    net::{IpAddr, Ipv4Addr},
+};
 
 use agent_common::{
     files::Access,
@@ -14,6 +17,8 @@ use super::{Error, Mount, PathList, Policy, Ptrace, Resolvers, names::Names, rou
 use crate::model::Mode;
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
+/// Where the host asks systemd-resolved, containers are given the resolvers that it asks in turn.
+const BEHIND_STUB: (Ipv4Addr, &str) = (Ipv4Addr::new(127, 0, 0, 53), "/run/systemd/resolve/resolv.conf");
 
 #[derive(Debug)]
 pub struct Compiled {
@@ -154,20 +159,26 @@ fn shortened(hash: Sha256) -> u64 {
 }
 
 fn host_resolvers(names: &Names) -> Result<Vec<IpAddr>, String> {
-    let real_path = fs::canonicalize(RESOLV_CONF).unwrap_or_else(|_| RESOLV_CONF.into());
-    if [RESOLV_CONF.as_ref(), real_path.as_path()]
-        .iter()
-        .any(|path| names.verdict(path, Access::Write).allows())
-    {
+    let mut resolvers = resolvers_in(RESOLV_CONF, names)?;
+    if resolvers.contains(&BEHIND_STUB.0.into()) {
+        // A policy that lets a sandbox write that file gets the stub alone.
+        resolvers.extend(resolvers_in(BEHIND_STUB.1, names).unwrap_or_default());
+    }
+    Ok(resolvers)
+}
+
+fn resolvers_in(file: &str, names: &Names) -> Result<Vec<IpAddr>, String> {
+    let real_path = fs::canonicalize(file).unwrap_or_else(|_| file.into());
+    if [file.as_ref(), real_path.as_path()].iter().any(|path| names.verdict(path, Access::Write).allows()) {
         return Err(format!(
-            "automatic resolvers come from {RESOLV_CONF}, which this policy lets a sandbox write; \
+            "automatic resolvers come from {file}, which this policy lets a sandbox write; \
              list them in network.resolvers, or add the file to files.readOnly"
         ));
     }
     match fs::read(real_path) {
         Ok(text) => Ok(nameservers(&String::from_utf8_lossy(&text))),
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Vec::new()),
-        Err(error) => Err(format!("cannot read the resolvers in {RESOLV_CONF}: {error}")),
+        Err(error) => Err(format!("cannot read the resolvers in {file}: {error}")),
     }
 }
 

@@ -4,6 +4,7 @@ mod advice;
 mod builtin;
 mod check;
 mod compiled;
+mod containers;
 mod entries;
 mod explain;
 mod names;
@@ -23,11 +24,13 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     advice::Refused,
+    builtin::{HOMES, SECRETS},
     compiled::Compiled,
+    containers::ContainerMatch,
     explain::Question,
     pattern::PathPattern,
     prefix::{AddressRule, PortRange, Protocol},
-    selector::{OWN_CGROUP, Selection, Selector},
+    selector::{OWN_CGROUP, Selection, Selector, Shadow},
     source::{load, load_one},
 };
 use crate::model::{Mode, Modes, Printable};
@@ -42,6 +45,8 @@ pub struct Policy {
     pub priority: i64,
     pub modes: Modes,
     pub selectors: Vec<Located<Selector>>,
+    #[serde(default)]
+    pub containers: Vec<Located<ContainerMatch>>,
     pub paths: Vec<Located<PathRule>>,
     pub presets: Vec<presets::Preset>,
     /// Of Unix sockets, without the `@`.
@@ -66,6 +71,7 @@ impl Policy {
             priority: 0,
             modes: Modes { files: Mode::Enforce, network: Mode::Enforce, process: Mode::Enforce },
             selectors: Vec::new(),
+            containers: Vec::new(),
             paths: Vec::new(),
             presets: Vec::new(),
             abstract_names: Vec::new(),
@@ -93,7 +99,7 @@ impl Policy {
                 self.error(rule.position, format_args!("{cause}; list the real path too"))
             })
         };
-        let idle = (needs_match && self.selectors.is_empty())
+        let idle = (needs_match && self.selectors.is_empty() && self.containers.is_empty())
             .then(|| self.error(None, "with no `match`, it confines nothing"));
         self.paths.iter().filter_map(through_symlink).chain(idle).collect()
     }

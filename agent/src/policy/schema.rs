@@ -1,6 +1,6 @@
 //! A policy file as it is written. A section with nothing in it is the same as none.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use serde::{
     Deserialize, Deserializer,
@@ -34,8 +34,20 @@ pub struct Document {
 #[serde(deny_unknown_fields)]
 pub struct Match {
     pub cgroup: Option<Text>,
-    pub container: Unsupported,
+    #[serde(default, deserialize_with = "not_null")]
+    pub container: Option<Spanned<Option<Container>>>,
     pub pod: Unsupported,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Container {
+    #[serde(default, deserialize_with = "not_null")]
+    pub name: Option<Text>,
+    #[serde(default, deserialize_with = "not_null")]
+    pub image: Option<Text>,
+    #[serde(default, deserialize_with = "not_null")]
+    pub labels: Option<Spanned<Option<BTreeMap<String, Text>>>>,
 }
 
 #[derive(Default, Deserialize)]

@@ -2,13 +2,11 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, fmt, str::FromStr, sync::Arc};
 
-use agent_common::{
-    limits,
-    sandbox::{Enrolment, NO_POLICY},
-};
+use agent_common::{limits, sandbox::Enrolment};
 use serde::{Deserialize, Serialize};
 
 use super::{Compiled, Error};
+use crate::model::ContainerRef;
 
 /// Holds the sandboxes of `run` and of the proofs. No policy may match it, so none can shadow them.
 pub const OWN_CGROUP: &str = "/paddock";
@@ -91,6 +89,8 @@ pub struct Shadow {
 pub struct Selection {
     pub governing: BTreeMap<Selector, Arc<Compiled>>,
     pub shadows: Vec<Shadow>,
+    /// Every policy, the strongest first.
+    ranked: Vec<Arc<Compiled>>,
 }
 
 impl Selection {
@@ -120,7 +120,8 @@ impl Selection {
             (selector.value.depth(), Reverse(owner.policy.priority), &owner.policy.name)
         });
 
-        let mut selection = Self::default();
+        let mut selection = Self { ranked: policies.to_vec(), ..Self::default() };
+        selection.ranked.sort_by_key(|owner| (Reverse(owner.policy.priority), owner.policy.name.clone()));
         for (selector, owner) in claims {
             let selector = &selector.value;
             let mut is_covered = false;
@@ -144,10 +145,33 @@ impl Selection {
         Ok(selection)
     }
 
+    pub fn rank(&self, policy: &Compiled) -> u32 {
+        self.ranked.iter().take_while(|stronger| stronger.key() != policy.key()).count() as u32
+    }
+
+    pub fn matches_containers(&self) -> bool {
+        self.ranked.iter().any(|owner| !owner.policy.containers.is_empty())
+    }
+
+    /// The policies that match a container under any name that it has had, the strongest first.
+    pub fn claims_on<'a>(&'a self, guises: &[ContainerRef]) -> impl Iterator<Item = &'a Arc<Compiled>> {
+        self.ranked.iter().filter(|owner| {
+            owner
+                .policy
+                .containers
+                .iter()
+                .any(|wanted| guises.iter().any(|guise| wanted.value.matches(guise)))
+        })
+    }
+
+    /// The policies whose paths reach a cgroup.
+    pub fn covering(&self, cgroup: &str) -> impl Iterator<Item = (&Selector, &Arc<Compiled>)> {
+        self.governing.iter().filter(|(selector, _)| selector.covers(cgroup))
+    }
+
     /// Refuses a match on the cgroup of a process that must stay free.
     pub fn spare(&self, cgroup: &str, who: &str) -> Result<(), Error> {
-        let Some((selector, owner)) = self.governing.iter().find(|(selector, _)| selector.covers(cgroup))
-        else {
+        let Some((selector, owner)) = self.covering(cgroup).next() else {
             return Ok(());
         };
         let position =
@@ -161,10 +185,12 @@ impl Selection {
     pub fn enrolments(&self) -> BTreeMap<String, Enrolment> {
         let mut enrolments = BTreeMap::new();
         for (selector, owner) in &self.governing {
-            let entry = enrolments
-                .entry(selector.path.clone())
-                .or_insert(Enrolment { own: NO_POLICY, children: NO_POLICY });
-            *(if selector.each_child { &mut entry.children } else { &mut entry.own }) = owner.key();
+            let entry = enrolments.entry(selector.path.clone()).or_insert(Enrolment::NONE);
+            if selector.each_child {
+                (entry.children, entry.children_rank) = (owner.key(), self.rank(owner));
+            } else {
+                (entry.own, entry.own_rank) = (owner.key(), self.rank(owner));
+            }
         }
         enrolments
     }

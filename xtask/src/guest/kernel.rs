@@ -1,19 +1,19 @@
 //! Debian's kernels, unpacked, each with an initramfs that can mount the guests' root.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use xshell::cmd;
 
-use super::root::Root;
+use super::{apt::Apt, root::Root};
 use crate::host::{Host, progress};
 
 const INITRAMFS_SCRIPT: &str = include_str!("../../guest/initramfs.sh");
 /// Which of these are built in, or exist at all, differs by kernel.
 const BOOT_MODULES: &[&str] = &["virtio_pci", "virtio_blk", "crc32c_generic", "ext4", "9pnet_virtio", "9p"];
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Kernel {
     #[value(name = "6.1")]
     Oldest,
@@ -42,7 +42,9 @@ pub fn prepare(host: &Host, kernel: Kernel, root: &Root, folder: &Path) -> Resul
         progress(format_args!("fetching the kernel of Debian {} (once)", kernel.suite()));
         sh.remove_path(folder)?;
         let downloads = sh.create_dir(folder.join("downloads"))?;
-        let release = unpack(host, &download(host, kernel, root, &downloads)?, folder)?;
+        let apt = Apt::new(host, root, kernel.suite(), &downloads)?;
+        apt.extract(&packages(&apt, kernel)?, &folder.join("tree"))?;
+        let release = arrange(host, folder)?;
         sh.remove_path(downloads)?;
         sh.write_file(&stamp, release)?;
     }
@@ -55,54 +57,19 @@ pub fn prepare(host: &Host, kernel: Kernel, root: &Root, folder: &Path) -> Resul
     Ok(release)
 }
 
-/// Uses a private apt configuration, and leaves the host's alone.
-fn download(host: &Host, kernel: Kernel, root: &Root, folder: &Path) -> Result<Vec<PathBuf>> {
-    let sh = &host.sh;
-    let _inside = sh.push_dir(folder);
-    let (keyring, mirror, suite) = (root.keyring(), root.mirror(host)?, kernel.suite());
-    sh.write_file("sources.list", format!("deb [arch=amd64] {mirror} {suite} main\n"))?;
-    sh.write_file("status", "")?;
-    sh.create_dir("lists/partial")?;
-    let here = folder.display();
-    let options = &[
-        format!("-oDir::Etc::SourceList={here}/sources.list"),
-        format!("-oDir::Etc::SourceParts={here}/lists/partial"),
-        format!("-oDir::Etc::TrustedParts={}", keyring.parent().context("no folder")?.display()),
-        format!("-oDir::State::Lists={here}/lists"),
-        format!("-oDir::State::status={here}/status"),
-        format!("-oDir::Cache={here}"),
-        format!("-oAPT::Sandbox::User={}", cmd!(sh, "id -un").read()?),
-        "-oAcquire::Languages=none".to_owned(),
-    ];
-    cmd!(sh, "apt-get {options...} -q update").quiet().run()?;
-
-    let dependencies = |package: &str| -> Result<Vec<String>> {
-        let listing = cmd!(sh, "apt-cache {options...} depends {package}").env("LC_ALL", "C").read()?;
-        Ok(listing
-            .lines()
-            .filter_map(|line| line.trim().strip_prefix("Depends: "))
-            .map(str::to_owned)
-            .collect())
-    };
-    let image = dependencies("linux-image-amd64")?.into_iter().find(|name| name.starts_with("linux-image-"));
-    let image = image.with_context(|| format!("Debian {suite} lists no kernel"))?;
+fn packages(apt: &Apt<'_>, kernel: Kernel) -> Result<Vec<String>> {
+    let image =
+        apt.dependencies("linux-image-amd64")?.into_iter().find(|name| name.starts_with("linux-image-"));
+    let image = image.with_context(|| format!("Debian {} lists no kernel", kernel.suite()))?;
     // Recent kernels come in several packages that carry the release in their names.
-    let parts =
-        dependencies(&image)?.into_iter().filter(|name| name.ends_with(&image["linux-image-".len()..]));
-    cmd!(sh, "apt-get {options...} -q download {image}").args(parts).quiet().run()?;
-    Ok(sh
-        .read_dir(folder)?
-        .into_iter()
-        .filter(|file| file.extension().is_some_and(|end| end == "deb"))
-        .collect())
+    let mut parts = apt.dependencies(&image)?;
+    parts.retain(|name| name.ends_with(&image["linux-image-".len()..]));
+    Ok([parts, vec![image]].concat())
 }
 
-fn unpack(host: &Host, packages: &[PathBuf], folder: &Path) -> Result<String> {
+fn arrange(host: &Host, folder: &Path) -> Result<String> {
     let sh = &host.sh;
     let tree = folder.join("tree");
-    for package in packages {
-        cmd!(sh, "dpkg-deb --extract {package} {tree}").quiet().run()?;
-    }
     let base = if tree.join("usr/lib/modules").exists() { tree.join("usr") } else { tree.clone() };
     let modules = sh.read_dir(base.join("lib/modules"))?.pop().context("the kernel has no modules")?;
     let release = modules.file_name().context("no release")?.to_string_lossy().into_owned();

@@ -1,7 +1,9 @@
 //! The guest machine: a Debian root and a stock kernel under QEMU, with no network card.
 
+mod apt;
 mod kernel;
 mod root;
+mod runc;
 
 use std::{
     fs,
@@ -28,9 +30,11 @@ const FOR_SPEED: &str = "mitigations=off norandmaps init_on_alloc=0 rcupdate.rcu
 const BOOTS: usize = 3;
 
 pub struct Guest {
+    pub kernel: Kernel,
     pub release: String,
     folder: PathBuf,
     disk: PathBuf,
+    runc: PathBuf,
 }
 
 pub struct Job<'a> {
@@ -48,7 +52,7 @@ impl Guest {
         let root = root::prepare(host, &cache)?;
         let folder = cache.join(kernel.suite());
         let release = kernel::prepare(host, kernel, &root, &folder)?;
-        Ok(Self { release, folder, disk: root.disk() })
+        Ok(Self { kernel, release, folder, disk: root.disk(), runc: runc::prepare(host, &root, &cache)? })
     }
 
     /// Boots, runs the job and hands over each line that it prints. Succeeds only if the script does.
@@ -58,6 +62,7 @@ impl Guest {
         for (name, path) in job.binaries {
             fs::copy(path, share.join("bin").join(name))?;
         }
+        fs::copy(&self.runc, share.join("bin").join(runc::NAME))?;
         fs::write(share.join("init.sh"), include_str!("../../guest/init.sh"))?;
         fs::write(share.join("job.sh"), job.script)?;
         let console = self.folder.join(format!("{}.log", job.name));

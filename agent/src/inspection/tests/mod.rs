@@ -34,7 +34,12 @@ impl World {
     fn new() -> Self {
         let folder = TempDir::new().unwrap();
         let subject = Subject {
-            sandbox: SandboxRef { id: "7".into(), name: "/agents/a".into(), policy: "test".into() },
+            sandbox: SandboxRef {
+                id: "7".into(),
+                name: "/agents/a".into(),
+                policy: "test".into(),
+                container: None,
+            },
             cgroup_root: folder.path().join("cgroup"),
             pids: Vec::new(),
             declared: None,

@@ -68,7 +68,7 @@ fn each_fault_is_placed_and_named() {
 #[test]
 fn what_cannot_be_enforced_is_refused() {
     for (body, place) in [
-        ("match:\n  - container: { name: a }", "4:16"),
+        ("match:\n  - pod: { namespace: a }", "4:10"),
         ("match:\n  - pod: { namespace: a }", "4:10"),
         ("network:\n  allow: [{ host: example.org }]", "4:19"),
     ] {

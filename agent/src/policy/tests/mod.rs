@@ -1,4 +1,5 @@
 mod addresses;
+mod containers;
 mod errors;
 mod paths;
 mod selection;

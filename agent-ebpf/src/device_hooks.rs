@@ -1,0 +1,206 @@
+//! The hooks on gVisor's network devices. It has a network stack of its own and writes whole frames,
+//! which no cgroup hook sees. The agent attaches these, and until then no frame is sent.
+
+use agent_common::{
+    hook::Hook,
+    network::{Endpoint, Flow, FlowKey, ICMP, ICMPV6, TCP},
+    packet::{Bytes, Packet},
+    record::Unguarded,
+    sandbox::Settings,
+};
+use aya_ebpf::{
+    bindings::{__sk_buff, BPF_F_INGRESS, TC_ACT_STOLEN, TC_ACT_UNSPEC},
+    helpers::generated as helper,
+    macros::classifier,
+    programs::TcContext,
+};
+
+use crate::{
+    flows::{self, History},
+    kernel::{self, Sock, Task},
+    maps::{GUARDED_NETWORKS, Shared},
+    packets::{DISGUISED, Skb, UNREAD, judge},
+    report::{Destination, emit},
+    sandbox::Sandbox,
+};
+
+/// Another tool's filter may follow.
+const PASS: i32 = TC_ACT_UNSPEC;
+/// The sender sees no error, which would cost it the rest of its batch.
+const DROP: i32 = TC_ACT_STOLEN as i32;
+
+const ETHERNET_BYTES: u32 = 14;
+const ARP: u32 = 0x0806;
+const IPV4: u32 = 0x0800;
+const IPV6: u32 = 0x86dd;
+
+const SYN: u32 = 0x02;
+const RST: u32 = 0x04;
+const ACK: u32 = 0x10;
+
+/// What gVisor gets when it sends too early, and takes for a lost frame.
+const ENOBUFS: i32 = -105;
+
+/// gVisor is handed its packet sockets just before its workload starts.
+#[inline(always)]
+pub fn ask_for_guard(sandbox: u64, sock: Sock) {
+    // An earlier guard may have come before some of the devices.
+    let _ = GUARDED_NETWORKS.remove(sock.network());
+    // If this is lost, the agent finds the cgroup on its next round.
+    emit(|request: &mut Unguarded| *request = Unguarded { sandbox, cgroup: Task::current().cgroup().id() });
+}
+
+/// The result of a send by gVisor on a packet socket.
+#[inline(always)]
+pub fn hold_until_guarded(sandbox: &Sandbox, sock: Sock) -> i32 {
+    // A namespace's number is used again, and a cgroup's is not.
+    let is_guarded = Shared::in_map(&GUARDED_NETWORKS, &sock.network())
+        .is_some_and(|network| network.view().cgroup == Task::current().cgroup().id());
+    if is_guarded || sandbox.policy.has(Settings::AUDIT_NETWORK) { 0 } else { ENOBUFS }
+}
+
+#[derive(Clone, Copy)]
+struct Frame(*mut __sk_buff);
+
+impl Frame {
+    #[inline(always)]
+    fn payload(self) -> Skb<ETHERNET_BYTES> {
+        Skb(self.0)
+    }
+
+    #[inline(always)]
+    fn network(self) -> u32 {
+        kernel::network_of_packet(kernel::address_of(self.0))
+    }
+
+    #[inline(always)]
+    fn kind(self) -> u32 {
+        Skb::<0>(self.0).words(12).map_or(0, |[word]| u32::from_be(word) >> 16)
+    }
+
+    /// Only for a packet that is not disguised.
+    #[inline(always)]
+    fn transport_offset(self) -> u32 {
+        if self.kind() == IPV4 { 20 } else { 40 }
+    }
+
+    #[inline(never)]
+    fn tcp_flags(self) -> u32 {
+        self.payload().words(self.transport_offset() + 12).map_or(SYN, |[word]| u32::from_be(word) >> 16)
+    }
+
+    #[inline(always)]
+    fn parse(self, packet: &mut Packet) -> bool {
+        matches!(self.kind(), IPV4 | IPV6) && self.payload().parse(packet)
+    }
+
+    /// There is no socket, so the namespace and the own port stand for one.
+    #[inline(always)]
+    fn flow(self, own: &Endpoint, peer: &Endpoint) -> FlowKey {
+        let (own_port, port) = if is_icmp(peer) { (0, 0) } else { (own.port, peer.port) };
+        FlowKey {
+            socket_cookie: 1 << 63 | u64::from(self.network()),
+            peer: Endpoint { port, ..*peer },
+            own_port: own_port.into(),
+        }
+    }
+
+    #[inline(always)]
+    fn store<T>(self, offset: u32, value: &T) -> bool {
+        let bytes = core::ptr::from_ref(value).cast();
+        // SAFETY: the size is that of `value`, and the helper checks the frame's bounds.
+        unsafe { helper::bpf_skb_store_bytes(self.0, offset, bytes, size_of::<T>() as u32, 0) == 0 }
+    }
+
+    /// Turns a SYN into the reset that a closed port sends. Merely dropped, it would hang `connect`.
+    #[inline(never)]
+    fn reset(self, packet: &Packet) -> i32 {
+        const CHECKSUM: u32 = 16;
+        let transport = ETHERNET_BYTES + self.transport_offset();
+        let Some([ports, sequence, acknowledged, flags]) = Skb::<0>(self.0).words(transport) else {
+            return DROP;
+        };
+        let Some([first, second, third]) = Skb::<0>(self.0).words(0) else { return DROP };
+        let reply = [
+            ports.rotate_left(16),
+            0,
+            u32::from_be(sequence).wrapping_add(1).to_be(),
+            (u32::from_be(flags) & 0xf000_0000 | (RST | ACK) << 16).to_be(),
+        ];
+        let [first, second, third] = [first, second, third].map(u32::from_be);
+        let devices = [second << 16 | third >> 16, third << 16 | first >> 16, first << 16 | second >> 16];
+        let (from, to) = (&packet.from.address.words, &packet.to.address.words);
+        let has_turned = if self.kind() == IPV4 {
+            self.store(ETHERNET_BYTES + 12, &[to[3], from[3]])
+        } else {
+            self.store(ETHERNET_BYTES + 8, to) && self.store(ETHERNET_BYTES + 24, from)
+        };
+        if !(has_turned && self.store(0, &devices.map(u32::to_be)) && self.store(transport, &reply)) {
+            return DROP;
+        }
+        // SAFETY: this is the program's context, and the helpers check the frame's bounds.
+        unsafe {
+            // Swapping two fields leaves every checksum as it was.
+            for (old, new) in [(sequence, reply[1]), (acknowledged, reply[2]), (flags, reply[3])] {
+                helper::bpf_l4_csum_replace(self.0, transport + CHECKSUM, old.into(), new.into(), 4);
+            }
+            helper::bpf_redirect((*self.0).ifindex, BPF_F_INGRESS.into()) as i32
+        }
+    }
+}
+
+#[inline(always)]
+fn is_icmp(end: &Endpoint) -> bool {
+    matches!(end.protocol as u8, ICMP | ICMPV6)
+}
+
+#[classifier]
+fn device_egress(context: TcContext) -> i32 {
+    const NEIGHBOUR_DISCOVERY: core::ops::RangeInclusive<u16> = 133..=136;
+    let frame = Frame(context.skb.skb);
+    let Some(sandbox) = Sandbox::of_network(frame.network()) else { return PASS };
+    if frame.kind() == ARP {
+        return PASS;
+    }
+    let mut packet = UNREAD;
+    let verdict = if frame.parse(&mut packet) { judge(&sandbox, &packet.to) } else { DISGUISED };
+    let to = &packet.to;
+    if verdict.allows() || (to.protocol == ICMPV6.into() && NEIGHBOUR_DISCOVERY.contains(&to.port)) {
+        return PASS;
+    }
+    let (is_audited, is_tcp) = (sandbox.policy.has(Settings::AUDIT_NETWORK), to.protocol == TCP.into());
+    let connects = !packet.disguised && is_tcp && frame.tcp_flags() & (SYN | ACK) == SYN;
+    let flow = frame.flow(&packet.from, to);
+    match flows::history(&flow) {
+        _ if packet.disguised => {}
+        History::Heard if !connects && !to.is_echo_request() => return PASS,
+        History::Refused if is_tcp && is_audited => return PASS,
+        // An error that gVisor's own stack sends back is no act of the workload's.
+        _ if is_icmp(to) && !to.is_echo_request() => return if is_audited { PASS } else { DROP },
+        _ => {}
+    }
+    let target = Destination { to, sent_by_current: false };
+    if !sandbox.reports(Settings::AUDIT_NETWORK, Hook::DeviceEgress, verdict, &target) {
+        flows::remember(&flow, Flow::OUTBOUND);
+        return PASS;
+    }
+    if connects { frame.reset(&packet) } else { DROP }
+}
+
+/// Notes who sends to gVisor, so that it may answer them.
+#[classifier]
+fn device_ingress(context: TcContext) -> i32 {
+    let frame = Frame(context.skb.skb);
+    let Some(sandbox) = Sandbox::of_network(frame.network()) else { return PASS };
+    sandbox.proves(Hook::DeviceIngress);
+    let mut packet = UNREAD;
+    if !frame.parse(&mut packet) || judge(&sandbox, &packet.from).allows() {
+        return PASS;
+    }
+    let flow = frame.flow(&packet.to, &packet.from);
+    let is_reset = packet.to.protocol == TCP.into() && frame.tcp_flags() & RST != 0;
+    if !is_reset && flows::history(&flow) != History::Refused {
+        flows::remember(&flow, Flow { heard_at: kernel::now() });
+    }
+    PASS
+}

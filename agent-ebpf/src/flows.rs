@@ -1,0 +1,35 @@
+//! Who spoke first between a sandbox and a peer that its policy refuses.
+
+use agent_common::{
+    limits,
+    network::{Flow, FlowKey, TCP},
+};
+
+use crate::{kernel, maps::FLOWS, sandbox::SECOND};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum History {
+    Unknown,
+    /// The peer spoke first, and may be answered.
+    Heard,
+    /// The sandbox spoke first, and that was reported.
+    Refused,
+}
+
+#[inline(always)]
+pub fn history(key: &FlowKey) -> History {
+    let is_recent = |flow: Flow| kernel::now() < flow.heard_at + limits::REPLY_SECONDS * SECOND;
+    // SAFETY: the value is one word, read at once.
+    match unsafe { FLOWS.get(key) }.copied() {
+        Some(Flow::OUTBOUND) => History::Refused,
+        // A connection may be idle for any time.
+        Some(flow) if key.peer.protocol == TCP.into() || is_recent(flow) => History::Heard,
+        _ => History::Unknown,
+    }
+}
+
+/// A failure costs a reply or a second count, and never opens anything.
+#[inline(always)]
+pub fn remember(key: &FlowKey, flow: Flow) {
+    let _ = FLOWS.insert(key, flow, 0);
+}

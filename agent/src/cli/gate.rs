@@ -1,0 +1,101 @@
+//! `paddock hook` and `paddock wrap`, which hold a container's start until the daemon has registered it.
+
+use std::{
+    ffi::OsString,
+    fs::File,
+    io::{self, Write},
+    os::unix::process::CommandExt,
+    path::PathBuf,
+    process::Command,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use tokio::time::timeout;
+
+use super::daemon_client;
+use crate::{
+    control::Request,
+    model::{Printable, json_line},
+};
+
+/// Longer than the daemon waits for an engine, so that its own answer comes first.
+const ANSWER_LIMIT: Duration = Duration::from_secs(60);
+const STARTING: [&str; 3] = ["create", "run", "restore"];
+/// A runtime's global flags that take their value as the next word.
+const FLAGS_WITH_VALUES: [&str; 6] =
+    ["--root", "--log", "--log-format", "--log-level", "--criu", "--cgroup-manager"];
+
+#[derive(clap::Args)]
+pub struct WrapOptions {
+    /// The real runtime, such as /usr/bin/runc
+    runtime: PathBuf,
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    arguments: Vec<OsString>,
+}
+
+async fn wait_for_registration(container: &str) -> Result<()> {
+    let ask = async { anyhow::Ok(daemon_client().await?.ask(&Request::Gate(container.to_owned())).await?) };
+    let outcome = timeout(ANSWER_LIMIT, ask).await.ok().context("the daemon does not answer").flatten();
+    outcome.map(drop).with_context(|| format!("the container {} may not start", Printable(container)))
+}
+
+pub async fn hook() -> Result<()> {
+    #[derive(Deserialize)]
+    struct State {
+        id: String,
+    }
+    // Only one value is read, as a runtime may keep the pipe open.
+    let state = State::deserialize(&mut serde_json::Deserializer::from_reader(io::stdin()));
+    wait_for_registration(&state.context("expected a container's OCI state on standard input")?.id).await
+}
+
+/// Returns only if the runtime does not run.
+pub async fn wrap(WrapOptions { runtime, arguments }: WrapOptions) -> Result<()> {
+    let words: Vec<_> = arguments.iter().map(|word| word.to_string_lossy().into_owned()).collect();
+    if let Some(container) = starting_container(&words) {
+        wait_for_registration(container).await.inspect_err(|error| tell_containerd(&words, error))?;
+    }
+    Err(Command::new(&runtime).args(arguments).exec()).with_context(|| format!("cannot run {runtime:?}"))
+}
+
+/// A flag that is not known here may take a value, so any word may be the command.
+fn starting_container(words: &[String]) -> Option<&str> {
+    const OTHERS: [&str; 6] = ["exec", "start", "kill", "delete", "state", "features"];
+    let is_value = |index: usize| index > 0 && FLAGS_WITH_VALUES.contains(&words[index - 1].as_str());
+    let mut candidates =
+        words.iter().enumerate().filter(|(index, _)| !is_value(*index)).map(|(_, word)| word.as_str());
+    let command = candidates.find(|word| STARTING.contains(word) || OTHERS.contains(word))?;
+    words.last().filter(|_| STARTING.contains(&command)).map(String::as_str)
+}
+
+/// It shows the user the last error in the runtime's log, and nothing else.
+fn tell_containerd(words: &[String], error: &anyhow::Error) {
+    let log = words.windows(2).find(|pair| pair[0] == "--log").map(|pair| &pair[1]);
+    if let Some(Ok(mut log)) = log.map(|log| File::options().create(true).append(true).open(log)) {
+        let entry = serde_json::json!({ "level": "error", "msg": format!("paddock: {error:#}") });
+        // Standard error gets it too.
+        let _ = writeln!(log, "{}", json_line(&entry));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_the_commands_that_make_a_container_wait() {
+        for (line, expected) in [
+            (
+                "--root /run/r --log l.json --log-format json --systemd-cgroup create --bundle b c1",
+                Some("c1"),
+            ),
+            ("--root exec --platform kvm run c1", Some("c1")),
+            ("--root run exec c1 create", None),
+            ("start c1", None),
+            ("--version", None),
+        ] {
+            let words: Vec<_> = line.split(' ').map(str::to_owned).collect();
+            assert_eq!(super::starting_container(&words), expected, "{line}");
+        }
+    }
+}

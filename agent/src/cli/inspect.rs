@@ -1,0 +1,72 @@
+//! `paddock inspect`.
+
+use std::{
+    io::{self, Write},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use tokio::time::timeout;
+
+use super::{BAD_INPUT, FAILED, daemon_client};
+use crate::{
+    control::{ClientError, Reply, Request},
+    model::{Gravity, Inspection, Printable, json_line, parse_age},
+};
+
+const ANSWER_LIMIT: Duration = Duration::from_secs(120);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Its id or name, or its container's [default: every sandbox with a process]
+    sandbox: Option<String>,
+    #[arg(long)]
+    json: bool,
+    /// Exit 1 on a finding of this severity or a graver one
+    #[arg(long, default_value = "warning", value_name = "SEVERITY")]
+    fail_on: Gravity,
+    /// Leave a check out; repeatable
+    #[arg(long, value_name = "CHECK", value_parser = clap::builder::PossibleValuesParser::new(crate::inspection::CHECKS.iter().map(|check| check.0)))]
+    skip: Vec<String>,
+    /// How long a sandbox may live, such as 90m [default: the daemon's]
+    #[arg(long, value_name = "AGE", value_parser = parse_age)]
+    max_age: Option<Duration>,
+}
+
+pub async fn run(options: Options) -> Result<u8> {
+    let request = Request::Inspect { sandbox: options.sandbox, max_age: options.max_age };
+    let reply = timeout(ANSWER_LIMIT, daemon_client().await?.ask(&request)).await;
+    let Reply::Inspected(mut inspections) =
+        reply.ok().context("a process of the sandbox does not let itself be read")??
+    else {
+        return Err(ClientError::Unexpected.into());
+    };
+    for inspection in &mut inspections {
+        inspection.findings.retain(|finding| !options.skip.contains(&finding.check));
+    }
+    let out = &mut io::stdout().lock();
+    match &inspections[..] {
+        _ if options.json => writeln!(out, "{}", json_line(&inspections))?,
+        [] => writeln!(out, "no sandbox is running")?,
+        all => all.iter().try_for_each(|inspection| print(out, inspection))?,
+    }
+    let mut findings = inspections.iter().flat_map(|inspection| &inspection.findings);
+    Ok(if findings.any(|finding| finding.severity >= options.fail_on) {
+        FAILED
+    } else if inspections.iter().any(|inspection| !inspection.unchecked.is_empty()) {
+        // A pipeline must not pass on what nobody has looked at.
+        BAD_INPUT
+    } else {
+        0
+    })
+}
+
+fn print(out: &mut impl Write, inspection: &Inspection) -> io::Result<()> {
+    let sandbox = &inspection.sandbox;
+    writeln!(out, "{} (id {}, policy {})", Printable(sandbox.title()), sandbox.id, sandbox.policy)?;
+    for finding in &inspection.findings {
+        writeln!(out, "  {:<8} {}: {}", finding.severity.name(), finding.check, Printable(&finding.detail))?;
+        writeln!(out, "           Remedy: {}", Printable(&finding.remedy))?;
+    }
+    inspection.unchecked.iter().try_for_each(|what| writeln!(out, "  NOT CHECKED: {}", Printable(what)))
+}

@@ -1,0 +1,103 @@
+//! What is known of a container, and the names that its cgroup can have.
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{ContainerRef, Declared};
+
+pub const DOCKER: &str = "docker";
+pub const PODMAN: &str = "podman";
+
+const ID_DIGITS: usize = 64;
+/// What comes before and after the id, with the cgroupfs driver, with systemd's, and with `--cgroups=split`.
+const CGROUP_NAMES: [(&str, &str, &str); 5] = [
+    (DOCKER, "", ""),
+    (DOCKER, "docker-", ".scope"),
+    (PODMAN, "libpod-", ""),
+    (PODMAN, "libpod-", ".scope"),
+    (PODMAN, "libpod-payload-", ""),
+];
+const FORMER_NAMES: usize = 8;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Container {
+    pub now: ContainerRef,
+    /// A policy goes on matching these, so that a rename releases nothing.
+    pub formerly: Vec<ContainerRef>,
+    pub declared: Option<Declared>,
+    /// Its first process, while it runs.
+    #[serde(skip)]
+    pub pid: Option<u32>,
+}
+
+impl Container {
+    pub fn new(now: ContainerRef) -> Self {
+        Self { now, formerly: Vec::new(), declared: None, pid: None }
+    }
+
+    pub fn update(&mut self, newer: Self) {
+        let earlier = std::mem::replace(&mut self.now, newer.now);
+        if (&earlier.name, &earlier.image) != (&self.now.name, &self.now.image)
+            && !self.formerly.contains(&earlier)
+        {
+            self.formerly.truncate(FORMER_NAMES - 1);
+            self.formerly.push(earlier);
+        }
+        self.declared = newer.declared.or(self.declared.take());
+        self.pid = newer.pid;
+    }
+
+    pub fn guises(&self) -> Vec<ContainerRef> {
+        self.formerly.iter().chain([&self.now]).cloned().collect()
+    }
+
+    pub fn cgroup_names(&self) -> impl Iterator<Item = String> {
+        let names = CGROUP_NAMES.iter().filter(|(engine, ..)| *engine == self.now.engine);
+        names.map(|(_, before, after)| format!("{before}{}{after}", self.now.id))
+    }
+
+    /// Its workload runs in a virtual machine, whose calls and packets the host's hooks never see.
+    pub fn is_virtual_machine(&self) -> bool {
+        let runtime = self.declared.as_ref().map_or("", |declared| &declared.runtime);
+        ["kata", "krun", "firecracker"].iter().any(|name| runtime.contains(name))
+    }
+}
+
+pub fn is_container_id(text: &str) -> bool {
+    text.len() == ID_DIGITS && text.bytes().all(|digit| digit.is_ascii_hexdigit())
+}
+
+/// The container whose own cgroup this is.
+pub fn container_id(cgroup: &str) -> Option<&str> {
+    let name = cgroup.rsplit('/').next()?;
+    let mut ids =
+        CGROUP_NAMES.iter().filter_map(|(_, before, after)| name.strip_prefix(before)?.strip_suffix(after));
+    ids.find(|id| is_container_id(id))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn named(engine: &str, name: &str) -> Container {
+        let (id, engine, name) = ("ab".repeat(32), engine.to_owned(), name.to_owned());
+        Container::new(ContainerRef { id, engine, name, ..ContainerRef::default() })
+    }
+
+    #[test]
+    fn each_name_of_a_containers_cgroup_leads_back_to_it_and_conmons_does_not() {
+        for container in [named(DOCKER, "a"), named(PODMAN, "a")] {
+            let (id, names) = (&container.now.id, Vec::from_iter(container.cgroup_names()));
+            assert!((2..=agent_common::limits::NAMES_PER_CONTAINER).contains(&names.len()));
+            assert!(names.iter().all(|name| container_id(&format!("/parent/{name}")) == Some(id)));
+            assert_eq!(container_id(&format!("/machine.slice/libpod-conmon-{id}.scope")), None);
+            assert_eq!(container_id(&format!("/docker/{id}/child")), None);
+        }
+    }
+
+    #[test]
+    fn the_first_name_outlasts_any_number_of_renames() {
+        let mut container = named(DOCKER, "first");
+        (0..20).for_each(|round| container.update(named(DOCKER, &round.to_string())));
+        assert_eq!((container.guises()[0].name.as_str(), container.now.name.as_str()), ("first", "19"));
+    }
+}

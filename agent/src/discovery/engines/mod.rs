@@ -1,0 +1,186 @@
+//! Follows Docker or Podman through its socket. Each socket has a task of its own, so one that is
+//! missing or silent holds nothing else up.
+
+mod api;
+mod http;
+
+use std::{convert::Infallible, path::PathBuf, time::Duration};
+
+use hyper::StatusCode;
+use jiff::Timestamp;
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep},
+};
+
+use self::http::{Error, Lines, within};
+use super::{Container, DOCKER, PODMAN, is_container_id};
+use crate::model::EngineState;
+
+pub const USUAL_SOCKETS: [&str; 2] = ["/run/docker.sock", "/run/podman/podman.sock"];
+
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+const PING_EVERY: Duration = Duration::from_secs(10);
+const PING_LIMIT: Duration = Duration::from_secs(10);
+/// An engine answers for a container only once it has finished starting or stopping it.
+const ANSWER_LIMIT: Duration = Duration::from_secs(60);
+const QUEUED_LOOKS: usize = 4096;
+/// `{"type":["container"]}`
+const ONLY_CONTAINERS: &str = "%7B%22type%22%3A%5B%22container%22%5D%7D";
+
+pub enum News {
+    State {
+        state: EngineState,
+        detail: String,
+    },
+    /// Every container that the engine had at `since`.
+    Listed {
+        ids: Vec<String>,
+        since: Instant,
+    },
+    Described(Container),
+    /// An event tells a little less, but comes ahead of the start, and however short the life.
+    Happened {
+        container: Container,
+        change: Change,
+        time: Timestamp,
+    },
+    /// The engine still answers, so its events up to a little before now have come.
+    Heard(Timestamp),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Change {
+    Created,
+    Started,
+    Renamed,
+    Died,
+    Removed,
+}
+
+pub struct Engine {
+    pub socket: PathBuf,
+    /// Tells its news from that of other sockets.
+    pub index: usize,
+    pub news: mpsc::Sender<(usize, News)>,
+}
+
+impl Engine {
+    /// Starts with the events from `since` on, as far as the engine has kept them.
+    pub async fn follow(self, mut since: Timestamp) {
+        while !self.news.is_closed() {
+            let Err(error) = self.converse(&mut since).await;
+            let state =
+                if matches!(error, Error::Missing) { EngineState::Missing } else { EngineState::Failing };
+            self.tell(News::State { state, detail: error.to_string() }).await;
+            sleep(RETRY_AFTER).await;
+        }
+    }
+
+    async fn tell(&self, news: News) {
+        // It fails only when the daemon is stopping.
+        let _ = self.news.send((self.index, news)).await;
+    }
+
+    async fn converse(&self, since: &mut Timestamp) -> Result<Infallible, Error> {
+        let engine = self.ping().await?;
+        let route = format!("/events?since={}&filters={ONLY_CONTAINERS}", since.as_second());
+        let events = Lines::new(within(ANSWER_LIMIT, http::get(&self.socket, &route)).await?);
+        let (looks, next_look) = mpsc::channel(QUEUED_LOOKS);
+        tokio::select! {
+            ended = self.read_events(engine, events, looks) => ended,
+            ended = self.describe_all(engine, next_look) => ended,
+            ended = self.keep_pinging(since) => ended,
+        }
+    }
+
+    /// Gives the engine's name.
+    async fn ping(&self) -> Result<&'static str, Error> {
+        let answer = within(PING_LIMIT, http::get(&self.socket, "/_ping")).await?;
+        Ok(if answer.headers().contains_key("libpod-api-version") { PODMAN } else { DOCKER })
+    }
+
+    async fn keep_pinging(&self, since: &mut Timestamp) -> Result<Infallible, Error> {
+        loop {
+            let earlier = Timestamp::now();
+            sleep(PING_EVERY).await;
+            self.ping().await?;
+            *since = earlier;
+            self.tell(News::Heard(earlier)).await;
+        }
+    }
+
+    async fn read_events(
+        &self,
+        engine: &str,
+        mut events: Lines,
+        looks: mpsc::Sender<String>,
+    ) -> Result<Infallible, Error> {
+        loop {
+            let event: api::Event = events.next().await?;
+            let change = match event.action.as_str() {
+                "create" => Change::Created,
+                "start" => Change::Started,
+                "rename" => Change::Renamed,
+                "die" | "died" => Change::Died,
+                "destroy" | "remove" => Change::Removed,
+                _ => continue,
+            };
+            let time =
+                Timestamp::from_nanosecond(event.nanoseconds.into()).unwrap_or_else(|_| Timestamp::now());
+            let container = event.container(engine);
+            let id = container.now.id.clone();
+            if is_container_id(&id) {
+                self.tell(News::Happened { container, change, time }).await;
+                // Matching needs only the event, so a full queue costs only details.
+                if change == Change::Started {
+                    let _ = looks.try_send(id);
+                }
+            }
+        }
+    }
+
+    async fn describe_all(
+        &self,
+        engine: &str,
+        mut looks: mpsc::Receiver<String>,
+    ) -> Result<Infallible, Error> {
+        let since = Instant::now();
+        let mut listing: Vec<api::Summary> =
+            within(ANSWER_LIMIT, http::get_json(&self.socket, "/containers/json?all=1")).await?;
+        listing.retain(|summary| is_container_id(&summary.id));
+        let ids = listing.iter().map(|summary| summary.id.clone()).collect();
+        let to_look_at = listing.iter().filter(|summary| !summary.says_enough());
+        let to_look_at: Vec<_> = to_look_at.map(|summary| summary.id.clone()).collect();
+        for summary in listing {
+            self.tell(News::Described(summary.container(engine))).await;
+        }
+        for id in to_look_at {
+            self.describe(engine, &id).await;
+        }
+        self.tell(News::Listed { ids, since }).await;
+        self.tell(News::State { state: EngineState::Connected, detail: engine.to_owned() }).await;
+        while let Some(id) = looks.recv().await {
+            self.describe(engine, &id).await;
+        }
+        std::future::pending().await
+    }
+
+    async fn describe(&self, engine: &str, id: &str) {
+        let details = async {
+            let details: api::Details =
+                http::get_json(&self.socket, &format!("/containers/{id}/json")).await?;
+            let mut runtime = None;
+            if engine == PODMAN {
+                let route = format!("/v4.0.0/libpod/containers/{id}/json");
+                runtime = Some(http::get_json::<api::PodmanDetails>(&self.socket, &route).await?.runtime);
+            }
+            Ok(details.container(engine, runtime))
+        };
+        match within(ANSWER_LIMIT, details).await {
+            Ok(container) if container.now.id == id => self.tell(News::Described(container)).await,
+            Ok(_) | Err(Error::Status(StatusCode::NOT_FOUND)) => {}
+            Err(error) => tracing::warn!("{engine} did not describe the container {id}: {error}"),
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Tells the kernel which programs are container runtimes.
+
+use std::{
+    collections::BTreeMap,
+    os::unix::ffi::OsStrExt,
+    path::{Component, PathBuf},
+};
+
+use agent_common::runtime::{Family, ProgramKey, ProgramStep};
+use sha2::{Digest, Sha256};
+
+use super::{Enforcer, Error};
+use crate::discovery;
+
+impl Enforcer {
+    /// Call it again when a symlink may have moved.
+    pub fn set_runtimes(&mut self, extra: &[PathBuf]) -> Result<(), Error> {
+        let (runtimes, present) = (discovery::runtimes(extra), self.rules.maps.runtimes.keys()?);
+        if present.is_empty() {
+            self.find_earlier_gvisors(&runtimes)?;
+        }
+        let steps = steps(&runtimes);
+        for (&key, &step) in &steps {
+            self.rules.maps.runtimes.insert(key, step)?;
+        }
+        self.rules.maps.runtimes.retain(|key| steps.contains_key(key))?;
+        // It marks systemd, which has been running all along.
+        if steps.keys().any(|key| !present.contains(key)) {
+            self.set.take_census()?;
+        }
+        Ok(())
+    }
+}
+
+fn steps(runtimes: &BTreeMap<PathBuf, Family>) -> BTreeMap<ProgramKey, ProgramStep> {
+    let mut steps = BTreeMap::new();
+    for (path, &family) in runtimes {
+        let mut names = path.components().rev().filter(|name| *name != Component::RootDir).peekable();
+        let mut below = 0;
+        while let Some(name) = names.next() {
+            let mut key = ProgramKey { below, name: [0; _] };
+            key.name.iter_mut().zip(name.as_os_str().as_bytes()).for_each(|(slot, &byte)| *slot = byte);
+            // An id that follows from the key stays the same whatever else is listed.
+            let digest = Sha256::digest(zerocopy::IntoBytes::as_bytes(&key));
+            let id = u32::from_le_bytes([digest[0] | 1, digest[1], digest[2], digest[3]]);
+            let step = steps.entry(key).or_insert(ProgramStep { id, family: Family::NONE });
+            if names.peek().is_none() {
+                step.family = family as u32;
+            }
+            below = id.into();
+        }
+    }
+    steps
+}

@@ -1,0 +1,123 @@
+//! Holds an event back for a moment if its container's engine has not told of it yet.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use super::Context;
+use crate::{
+    discovery,
+    model::{ContainerRef, Event},
+};
+
+/// From a container's first event. Later ones go out at once, with its id alone if need be.
+const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_HELD: usize = 4096;
+
+#[derive(Default)]
+pub struct WaitingRoom {
+    /// By the container's id.
+    held: BTreeMap<String, (Instant, Vec<Event>)>,
+    count: usize,
+}
+
+fn completed(mut event: Event, context: &impl Context) -> Event {
+    event.sandbox.container = discovery::container_id(&event.sandbox.name)
+        .map(|id| context.container(id).cloned().unwrap_or_else(|| ContainerRef::unknown(id)));
+    event
+}
+
+impl WaitingRoom {
+    /// Gives the events that go out now, with what is known of their containers.
+    pub fn pass(&mut self, events: Vec<Event>, context: &impl Context, now: Instant) -> Vec<Event> {
+        let mut ready = Vec::new();
+        for event in events {
+            if let Some(id) = discovery::container_id(&event.sandbox.name) {
+                if context.container(id).is_none() && context.expects_containers() && self.count < MAX_HELD {
+                    let (since, held) = self.held.entry(id.to_owned()).or_insert((now, Vec::new()));
+                    if now < *since + PATIENCE {
+                        held.push(event);
+                        self.count += 1;
+                        continue;
+                    }
+                }
+                if let Some((_, earlier)) = self.held.get_mut(id) {
+                    self.count -= earlier.len();
+                    ready.append(earlier);
+                }
+            }
+            ready.push(event);
+        }
+        ready.into_iter().map(|event| completed(event, context)).collect()
+    }
+
+    /// Gives the events whose container is known by now, or that have waited long enough. With no `now`, all.
+    pub fn release(&mut self, context: &impl Context, now: Option<Instant>) -> Vec<Event> {
+        const FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
+        let mut ready = Vec::new();
+        self.held.retain(|id, (since, held)| {
+            let is_known = context.container(id).is_some();
+            if is_known || !context.expects_containers() || now.is_none_or(|now| now >= *since + PATIENCE) {
+                ready.append(held);
+            }
+            !is_known && now.is_some_and(|now| now < *since + FORGOTTEN_AFTER)
+        });
+        self.count -= ready.len();
+        ready.sort_by_key(|event| event.time);
+        ready.into_iter().map(|event| completed(event, context)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use agent_common::sandbox::PolicyKey;
+
+    use super::*;
+    use crate::{discovery::Cgroup, policy::Compiled};
+
+    impl Context for Option<ContainerRef> {
+        fn policy(&self, _: PolicyKey) -> Option<&Compiled> {
+            None
+        }
+
+        fn sandboxes(&self) -> Vec<Cgroup> {
+            Vec::new()
+        }
+
+        fn container(&self, _: &str) -> Option<&ContainerRef> {
+            self.as_ref()
+        }
+
+        fn expects_containers(&self) -> bool {
+            true
+        }
+    }
+
+    fn event(seq: u64) -> Vec<Event> {
+        let mut event = Event { seq, ..super::super::fold::tests::event("1", "/x") };
+        event.sandbox.name = format!("/docker/{}", "ab".repeat(32));
+        vec![event]
+    }
+
+    fn names(events: Vec<Event>) -> Vec<(u64, String)> {
+        events.into_iter().map(|event| (event.seq, event.sandbox.container.unwrap().name)).collect()
+    }
+
+    #[test]
+    fn events_wait_for_their_containers_name_and_keep_their_order() {
+        let (mut room, now) = (WaitingRoom::default(), Instant::now());
+        let known = Some(ContainerRef { name: "job".to_owned(), ..ContainerRef::default() });
+        assert_eq!(room.pass(event(1), &None, now), []);
+        assert_eq!(room.release(&None, Some(now)), []);
+        assert_eq!(names(room.pass(event(2), &known, now)), [(1, "job".to_owned()), (2, "job".to_owned())]);
+    }
+
+    #[test]
+    fn a_container_that_no_engine_tells_of_is_waited_for_only_once() {
+        let (mut room, now) = (WaitingRoom::default(), Instant::now());
+        assert_eq!(room.pass(event(1), &None, now), []);
+        assert_eq!(names(room.release(&None, Some(now + PATIENCE))), [(1, String::new())]);
+        assert_eq!(names(room.pass(event(2), &None, now + PATIENCE)), [(2, String::new())]);
+    }
+}

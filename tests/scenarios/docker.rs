@@ -1,0 +1,198 @@
+//! Docker and containerd, with the cgroupfs driver.
+
+use libc::{EACCES, EPERM};
+use paddock_tests::{
+    AGENT, AGENTS, Daemon, Engine, HOST, HowTo, PRIVATE, PUBLIC, Peer, Scene, errnos, wait_for,
+};
+use serde_json::{Value, json};
+
+const FORBIDDEN: &str = "file create /outside/f";
+
+#[test]
+fn a_containers_whole_life_raises_no_event_and_its_commands_are_confined() {
+    let (scene, _peer, docker) = (Scene::warm(), Peer::start(), Engine::docker());
+    let daemon = scene.daemon_with(AGENTS, "").following("docker");
+    docker.sh("network create agents");
+    let flags =
+        "--network agents --init --health-cmd 'touch /ws/well' --health-interval 5s --health-timeout 60s";
+    let id = docker.start("job", &format!("{AGENT} {flags}"));
+    wait_for("good health", || {
+        (docker.sh("inspect -f '{{.State.Health.Status}}' job") == "healthy").then_some(())
+    });
+    assert_eq!(HOST.sh("script -qec 'docker exec -it job tty' /dev/null"), "/dev/pts/0");
+    HOST.sh("echo copied >/ws/in && docker cp -q /ws/in job:/etc/in && docker cp -q job:/etc/in /ws/out && cmp /ws/in /ws/out");
+    assert!(docker.sh("exec job nslookup -type=a job.").contains("127.0.0.11"));
+    daemon.events(0);
+
+    let (public, private) = (format!("net connect {PUBLIC}:80"), format!("net connect {PRIVATE}:80"));
+    assert_eq!(
+        docker.acts("job", ["file create /ws/f", &public, FORBIDDEN, &private]),
+        [0, 0, EACCES, EPERM]
+    );
+    let container = json!({ "id": id, "engine": "docker", "name": "job", "image": "busybox", "labels": { "role": "agent" } });
+    assert!(daemon.events(2).iter().all(|event| event["sandbox"]["container"] == container));
+    let sandbox = daemon.sandbox("job");
+    assert_eq!([&sandbox["container"], &sandbox["gated"]], [&container, &json!(true)]);
+    HOST.run("paddock status; paddock events --sandbox job")
+        .expect(0, &["docker container job", "job denied create"]);
+
+    docker.sh("stop -t 60 job");
+    daemon.events(2);
+    assert_eq!(daemon.metrics().sum("paddock_unguarded_starts_total"), 0);
+}
+
+#[test]
+fn running_containers_are_adopted_and_stay_confined_whatever_becomes_of_the_socket() {
+    let (scene, docker) = (Scene::warm(), Engine::docker());
+    docker.sh("tag busybox registry.test/runner:3");
+    docker.start("job-1", "--network none");
+    docker.sh("run -d --name by-image --network none registry.test/runner:3 sleep 600");
+    docker.start("free", "--network none");
+    let policy =
+        "{ version: 1, name: agents, match: [container: { name: job-* }, container: { image: runner }] }";
+    let daemon = scene.daemon_with(policy, "").following("docker");
+    assert_eq!(
+        ["job-1", "by-image", "free"].map(|name| docker.acts(name, [FORBIDDEN])[0]),
+        [EACCES, EACCES, 0]
+    );
+    let adopted = daemon.sandbox("job-1");
+    assert!(adopted["gated"] == false && adopted["unguarded_seconds"].as_f64() > Some(0.0), "{adopted}");
+    assert_eq!(daemon.metrics().sum("paddock_unguarded_starts_total"), 2);
+    docker.sh("rename job-1 innocent");
+    daemon.sandbox("innocent");
+    daemon.kill();
+
+    // A new daemon, another policy, and a socket that accepts and never answers.
+    let inside = scene.cgroup(adopted["name"].as_str().expect("a path"));
+    let mut restarted = None;
+    docker.restart_dockerd(|| {
+        let mut silent = HOST.spawn("rm -f /run/docker.sock; exec act socket listen /run/docker.sock");
+        silent.wait_for("listening");
+        let daemon = scene.daemon_with(&policy.replace("match:", "files: { write: [/ws] }, match:"), "");
+        wait_for("the verdict on the socket", || {
+            (daemon.status()["engines"][0]["state"] == "failing").then_some(())
+        });
+        assert_eq!([inside.act(FORBIDDEN), inside.act("file create /ws/f")], [EACCES, 0]);
+        assert_eq!(daemon.events(1)[0]["sandbox"]["container"]["name"], "innocent");
+        assert_eq!(daemon.metrics().sum("paddock_container_engines state=failing"), 1);
+        assert_eq!(daemon.get("/readyz").0, 200);
+        HOST.sh("rm /run/docker.sock /run/docker.sock.dgram");
+        restarted = Some(daemon);
+    });
+    let daemon = restarted.expect("a daemon").following("docker");
+    assert_eq!(
+        errnos(&docker.sh(&format!("run --rm --name job-2 --network none busybox act {FORBIDDEN}"))),
+        [EACCES]
+    );
+    assert_eq!(daemon.events(2)[1]["sandbox"]["container"]["name"], "job-2");
+}
+
+#[test]
+fn with_the_daemon_dead_a_start_is_confined_or_refused_or_reported() {
+    let (scene, docker) = (Scene::warm(), Engine::docker());
+    let policy = HowTo::policy();
+    let daemon = scene.daemon_with(&policy, "").following("docker");
+    docker.sh(&format!("create --name known {AGENT} --network none busybox act {FORBIDDEN}"));
+    wait_for("its record", || (!HOST.sh("find /var/lib/paddock -name '*.json'").is_empty()).then_some(()));
+    daemon.status();
+    daemon.kill();
+
+    let run =
+        |flags: &str| HOST.run(&format!("docker run --rm --network none {flags} busybox act {FORBIDDEN}"));
+    assert_eq!(errnos(&docker.sh("start --attach known")), [EACCES]);
+    assert_eq!(errnos(&run("--name by-parent --cgroup-parent /sandboxes").stdout), [EACCES]);
+    run(&format!("{AGENT} --runtime paddock")).expect(125, &["may not start", "the daemon is not running"]);
+    assert_eq!(errnos(&run(&format!("--name slipped {AGENT}")).stdout), [0]);
+
+    let daemon = scene.daemon_with(&policy, "");
+    let names =
+        |list: &[Value], at: &str| Vec::from_iter(list.iter().map(|entry| entry.pointer(at).cloned()));
+    assert_eq!(
+        names(&daemon.events(2), "/sandbox/container/name"),
+        [Some(json!("known")), Some(json!("by-parent"))]
+    );
+    let gaps = wait_for("the report", || {
+        daemon.status()["gaps"].as_array().filter(|gaps| !gaps.is_empty()).cloned()
+    });
+    assert_eq!(names(&gaps, "/container/name"), [Some(json!("slipped"))]);
+    assert!(gaps[0]["seconds"].as_f64() > Some(0.0));
+    HOST.run("paddock status").expect(0, &["Ran unguarded\n  slipped (policy agents) for "]);
+}
+
+#[test]
+fn the_how_tos_for_docker_and_containerd_work() {
+    let (scene, _docker) = (Scene::warm(), Engine::docker());
+    let daemon = scene.daemon_with(&HowTo::policy(), "").following("docker");
+    daemon.events(HowTo::on("Docker").follow() + HowTo::on("containerd").follow());
+}
+
+fn findings(daemon: &Daemon, container: &str) -> Vec<String> {
+    daemon.sandbox(container);
+    let report: Value =
+        serde_json::from_str(&HOST.run(&format!("paddock inspect {container} --json")).stdout).expect("JSON");
+    assert_eq!(report[0]["unchecked"], json!([]));
+    let findings = report[0]["findings"].as_array().expect("a list").iter();
+    let mut checks: Vec<_> =
+        findings.map(|finding| finding["check"].as_str().expect("a name").to_owned()).collect();
+    checks.sort();
+    checks
+}
+
+#[test]
+fn a_privileged_container_is_confined_and_inspect_tells_it_from_a_sound_one() {
+    let (scene, docker) = (Scene::warm(), Engine::docker());
+    let daemon = scene.daemon_with(AGENTS, "--max-age 0s").following("docker");
+    HOST.sh("mkdir /root/.ssh");
+    let mounts = "-v /run/docker.sock:/run/docker.sock -v /root:/mnt";
+    let environment = "-e EXAMPLE_API_KEY=hunter2 -e HTTPS_PROXY=http://proxy.test:3128";
+    docker.start("careless", &format!("{AGENT} --privileged --network host {mounts} {environment}"));
+    let limits = "--memory 64m --cpus 1 --network none";
+    docker.start("sound", &format!("{AGENT} --user 1000 --cap-drop all --read-only {limits}"));
+
+    let acts = [
+        FORBIDDEN,
+        "file read /dev/vda",
+        "mount tmpfs /ws",
+        "bpf-map",
+        "socket connect /run/docker.sock",
+        "socket make 17 3 0",
+    ];
+    assert_eq!(docker.acts("careless", acts), [EACCES, EACCES, EPERM, EPERM, EPERM, EPERM]);
+    let all = "capabilities credentials_in_environment credentials_mounted home_mounted host_namespaces long_lived \
+               no_cpu_limit no_memory_limit privileged proxy root_user runtime_socket seccomp_off shared_kernel writable_root";
+    assert_eq!(findings(&daemon, "careless").join(" "), all);
+    assert_eq!(findings(&daemon, "sound"), ["long_lived", "shared_kernel"]);
+
+    let text = HOST.run("paddock inspect");
+    text.expect(1, &["critical privileged", "EXAMPLE_API_KEY", "Remedy: "]);
+    assert!(
+        !HOST
+            .sh("paddock status --json; paddock inspect --json || true; cat /var/lib/paddock/containers/*")
+            .contains("hunter2")
+            && !text.stdout.contains("hunter2")
+    );
+    HOST.run("paddock inspect sound --max-age 1h").expect(0, &["note     shared_kernel"]);
+    HOST.run("paddock inspect sound --skip long_lived --fail-on note").expect(1, &[]);
+    HOST.run("paddock inspect nobody").expect(2, &["no sandbox is called"]);
+    wait_for("the metric", || {
+        (daemon.metrics().sum("paddock_findings check=shared_kernel") == 2).then_some(())
+    });
+    assert_eq!(
+        daemon.metrics().sum("paddock_sandbox_findings name=careless check=privileged severity=critical"),
+        1
+    );
+}
+
+/// Kata needs nested virtualisation, so runc stands in for it under its name.
+#[test]
+fn a_runtime_with_a_virtual_machine_is_shown_as_not_covered() {
+    let (scene, docker) = (Scene::warm(), Engine::docker());
+    let daemon = scene.daemon_with(&HowTo::policy(), "").following("docker");
+    docker.start("machine", &format!("{AGENT} --runtime kata --network none"));
+    scene.cgroup("/sandboxes/pod/kata_1");
+    wait_for("the metric", || (daemon.metrics().sum("paddock_sandboxes_not_covered") == 2).then_some(()));
+    let controls = &daemon.sandbox("machine")["controls"];
+    assert_eq!([&controls["network"], &controls["file"]], ["not_covered"; 2]);
+    HOST.run("paddock status")
+        .expect(0, &["NOT COVERED\n", "machine (policy agents): it runs in a virtual machine"]);
+}

@@ -1,0 +1,95 @@
+//! Podman, with the cgroupfs driver.
+
+use libc::{EACCES, EPERM};
+use paddock_tests::{AGENT, AGENTS, Engine, HOST, HowTo, PRIVATE, Peer, Scene, errnos, wait_for};
+
+const FORBIDDEN: &str = "file create /outside/f";
+
+/// The hook from the how-to, until this is dropped.
+struct Hook;
+
+impl Hook {
+    const FILE: &str = "/usr/share/containers/oci/hooks.d/paddock.json";
+
+    fn install() -> Self {
+        HOST.sh(&format!("mkdir -p $(dirname {})", Self::FILE));
+        std::fs::write(Self::FILE, HowTo::on("Podman").block("json")).expect("a file");
+        Self
+    }
+}
+
+impl Drop for Hook {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(Self::FILE);
+    }
+}
+
+#[test]
+fn the_how_to_works_and_without_its_flag_nothing_starts_and_doctor_names_it() {
+    let (scene, podman, _hook) = (Scene::warm(), Engine::podman(), Hook::install());
+    let daemon = scene.daemon_with(&HowTo::policy(), "").following("podman");
+    daemon.events(HowTo::on("Podman").follow());
+
+    let flags = "--rm --network none -v /outside:/outside --cgroup-parent /sandboxes";
+    let run = HOST.run(&format!("timeout 100 {} run {flags} busybox touch /outside/f", podman.command));
+    assert!(run.code != Some(0) && HOST.sh("ls /outside").is_empty(), "{run:?}");
+    HOST.run("paddock status").expect(0, &["Podman's monitor. Remedy: pass --cgroups=no-conmon"]);
+    HOST.run("paddock doctor").expect(0, &["--cgroups=no-conmon", "runtime /usr/bin/crun"]);
+}
+
+#[test]
+fn a_container_is_adopted_by_name_and_its_life_raises_no_event() {
+    let (scene, podman) = (Scene::warm(), Engine::podman());
+    let id = podman.start("job", "--network none --health-cmd true --label team=red");
+    let policy = "{ version: 1, name: agents, match: [container: { name: job, image: 'busybox:latest' }] }";
+    let daemon = scene.daemon_with(policy, "").following("podman");
+    assert_eq!(podman.acts("job", [FORBIDDEN]), [EACCES]);
+    let container = daemon.events(1)[0]["sandbox"]["container"].clone();
+    assert_eq!(
+        [&container["id"], &container["engine"], &container["labels"]["team"]],
+        [&id, "podman", "red"]
+    );
+
+    podman.sh("restart job");
+    assert_eq!(HOST.sh("script -qec 'podman exec -it job tty' /dev/null"), "/dev/pts/0");
+    HOST.sh("podman healthcheck run job && echo copied >/ws/in && podman cp /ws/in job:/etc/in");
+    assert_eq!(daemon.sandbox("job")["gated"], true);
+    podman.sh("stop job");
+    daemon.events(1);
+}
+
+#[test]
+fn a_matched_container_without_a_cgroup_is_shown_as_not_covered() {
+    let (scene, podman) = (Scene::warm(), Engine::podman());
+    let daemon = scene.daemon_with(AGENTS, "").following("podman");
+    podman.start("stray", &format!("{AGENT} --network none --cgroups=disabled"));
+    wait_for("the metric", || (daemon.metrics().sum("paddock_sandboxes_not_covered") == 1).then_some(()));
+    HOST.run("paddock status").expect(0, &["stray (policy agents): it runs in the cgroup"]);
+}
+
+#[test]
+fn fifty_containers_matched_by_label_are_confined_from_their_first_act() {
+    let (scene, peer, podman, _hook) = (Scene::warm(), Peer::start(), Engine::podman(), Hook::install());
+    let daemon = scene.daemon_with(AGENTS, "").following("podman");
+    let first = format!("echo >/outside/f; act net connect {PRIVATE}:80");
+    let run =
+        |flags: &str| format!("run --rm --network host -v /outside:/outside {flags} busybox sh -c '{first}'");
+    assert_eq!(podman.sh(&format!("{}; rm /outside/f", run(""))), "0");
+
+    let before = peer.arrivals();
+    for round in 0..50 {
+        assert_eq!(errnos(&podman.sh(&run(&format!("{AGENT} --name job-{round}")))), [EPERM]);
+    }
+    assert_eq!((HOST.sh("ls /outside"), peer.arrivals()), (String::new(), before));
+    for (index, event) in daemon.events(100).iter().enumerate() {
+        assert_eq!(event["sandbox"]["container"]["name"], format!("job-{}", index / 2));
+    }
+    assert_eq!(daemon.metrics().sum("paddock_unguarded_starts_total"), 0);
+
+    daemon.kill();
+    let refused = HOST.run(&format!("podman {}", run(AGENT)));
+    assert!(
+        refused.code != Some(0) && refused.stdout.is_empty() && refused.stderr.contains("hook"),
+        "{refused:?}"
+    );
+}

@@ -1,0 +1,181 @@
+//! A runtime may set a sandbox up from inside it, and its workload cannot pass for it.
+
+use libc::{EACCES, EPERM};
+use paddock_tests::{BASE, BUNDLE, Bundle, Daemon, HOST, HowTo, PRIVATE, Peer, Scene, errnos};
+
+const RUNTIMES: [&str; 3] = ["runc", "runc-new", "crun"];
+const NEW_RUNC: &str = "--runtime /usr/local/bin/runc-new";
+
+fn daemon(scene: &Scene, more: &str) -> Daemon {
+    scene.daemon_with(&format!("{BASE}files: {{ write: [/ws] }}\n{more}"), NEW_RUNC)
+}
+
+/// The container `job`, which is removed when this is dropped.
+struct Job(&'static str);
+
+impl Job {
+    #[track_caller]
+    fn begin(runtime: &'static str, verb: &str, bundle: &Bundle) -> Self {
+        bundle.write();
+        let job = Self(runtime);
+        HOST.sh(&format!(
+            "{runtime} {verb} --bundle {BUNDLE} job >/run/job.log 2>&1 || {{ cat /run/job.log; exit 1; }}"
+        ));
+        job
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        HOST.run(&format!("{} delete --force job", self.0));
+    }
+}
+
+#[test]
+fn start_exec_and_stop_raise_no_event_and_the_command_is_confined() {
+    let scene = Scene::warm();
+    let version = HOST.sh("runc-new --version | sed -n 's/^runc version //p'");
+    HOST.sh(&format!("dpkg --compare-versions {version} ge 1.4"));
+    let daemon = daemon(&scene, "");
+    for (done, runtime) in (0..).zip(RUNTIMES) {
+        let _job = Job::begin(runtime, "run --detach", &Bundle::running(&["sleep", "600"]));
+        assert_eq!(
+            HOST.sh(&format!("script -qec '{runtime} exec -t job tty' /dev/null")),
+            "/dev/pts/0",
+            "{runtime}"
+        );
+        daemon.events(2 * done);
+
+        let acts = "act file create /ws/f; act file create /outside/f; act mount tmpfs /ws";
+        assert_eq!(
+            errnos(&HOST.sh(&format!("{runtime} exec job sh -c '{acts}'"))),
+            [0, EACCES, EPERM],
+            "{runtime}"
+        );
+        assert_eq!(daemon.status()["sandboxes"][0]["gated"], true);
+    }
+    assert!(daemon.events(6).iter().all(|event| event["process"]["comm"] == "act"));
+}
+
+#[test]
+fn a_workload_that_is_the_runtime_itself_is_confined() {
+    let scene = Scene::warm();
+    let daemon = daemon(&scene, "");
+    let mut refusals = 0;
+    for (runtime, path) in
+        RUNTIMES.into_iter().zip(["/usr/sbin/runc", "/usr/local/bin/runc-new", "/usr/bin/crun"])
+    {
+        HOST.sh(&format!("{runtime} spec --bundle /outside && rm /outside/config.json"));
+        let bundle = |command: &[&str]| Bundle::running(command).on_host_root(&[]);
+        for program in ["/proc/self/exe", path] {
+            bundle(&[program, "spec", "--bundle", "/outside"]).write();
+            let started = HOST.run(&format!("{runtime} run --bundle {BUNDLE} job"));
+            assert!(started.stderr.contains("ermission denied"), "{runtime} run {program}: {started:?}");
+        }
+        let _job = Job::begin(runtime, "run --detach", &bundle(&["sleep", "600"]));
+        for program in ["/proc/self/exe", path, &format!("env {path}")] {
+            let entered = HOST.run(&format!("{runtime} exec job {program} spec --bundle /outside"));
+            assert!(entered.stderr.contains("ermission denied"), "{runtime} exec {program}: {entered:?}");
+        }
+        assert_eq!(HOST.sh("ls /outside"), "", "{runtime}");
+        refusals += 5;
+    }
+    assert!(daemon.metrics().sum("paddock_violations_total control=file") >= refusals);
+}
+
+#[test]
+fn a_runtimes_name_earns_nothing_inside_nor_in_a_sandbox_that_ran_before_its_policy() {
+    let scene = Scene::warm();
+    let idle = scene.daemon_with("{ version: 1, name: idle }", "--runtime /ws/runc");
+    HOST.sh("cp /usr/bin/busybox /ws/runc; mkfifo /ws/go");
+    // Busybox goes by its first argument, and its shell runs `echo` itself.
+    let script = "exec bash -c 'exec -a sh /ws/runc -c \"echo ready; read _; echo >/outside/f\"'";
+    let mut earlier = scene.sandbox().spawn(script);
+    earlier.wait_for("ready");
+    scene.write_policy(BASE);
+    HOST.sh("paddock reload");
+    let mut later = scene.cgroup("/sandboxes/b").spawn(script);
+    for process in [&mut earlier, &mut later] {
+        process.finish().expect(1, &["Permission denied"]);
+    }
+
+    // Executed outside and then moved in, the same program is a runtime.
+    let mut runtime = HOST.spawn(script);
+    runtime.wait_for("ready");
+    HOST.sh(&format!("echo {} >/sys/fs/cgroup/sandboxes/b/cgroup.procs", runtime.pid()));
+    runtime.finish().expect(0, &[]);
+    idle.events(2);
+}
+
+#[test]
+fn a_waiting_runtime_cannot_be_traced_and_starts_no_secret() {
+    let scene = Scene::warm();
+    HOST.sh("cp /usr/bin/busybox /ws/true");
+    let policy = format!("{BASE}files: {{ secret: [/ws/true] }}\nprocess: {{ ptrace: inside }}");
+    let daemon = scene.daemon_with(&policy, "");
+    let _job = Job::begin("runc", "create", &Bundle::running(&["sleep", "600"]));
+    let (sandbox, pid) =
+        (scene.cgroup("/sandboxes/job"), HOST.sh("cat /sys/fs/cgroup/sandboxes/job/cgroup.procs"));
+    assert_eq!(sandbox.act(&format!("trace {pid}")), EPERM);
+    assert_eq!(sandbox.act(&format!("file read /proc/{pid}/environ")), EACCES);
+
+    HOST.sh("runc start job");
+    paddock_tests::wait_for("the workload", || {
+        (HOST.sh(&format!("cat /proc/{pid}/comm")) == "sleep").then_some(())
+    });
+    assert_eq!(sandbox.act(&format!("trace {pid}")), 0);
+    assert_ne!(HOST.run("runc exec job /ws/true").code, Some(0));
+    assert_eq!(daemon.events(2)[1]["reason"], "secret");
+}
+
+#[test]
+fn under_an_unlisted_runtime_a_container_does_not_start() {
+    let scene = Scene::warm();
+    let _daemon = scene.daemon("");
+    Bundle::running(&["touch", "/outside/f"]).write();
+    assert_ne!(HOST.run(&format!("runc-new run --bundle {BUNDLE} job")).code, Some(0));
+    assert_eq!(HOST.sh("ls /outside"), "");
+}
+
+#[test]
+fn fifty_containers_are_confined_from_their_first_act_with_the_daemon_dead() {
+    let scene = Scene::warm();
+    let peer = Peer::start();
+    let script = format!("echo >/outside/f; act net connect {PRIVATE}:80");
+    Bundle::running(&["sh", "-c", &script]).write();
+    assert_eq!(HOST.sh(&format!("crun run --bundle {BUNDLE} job; rm /outside/f")), "0");
+
+    daemon(&scene, "").kill();
+    let before = peer.arrivals();
+    for round in 0..50 {
+        let runtime = if round < 6 { RUNTIMES[round % 3] } else { "crun" };
+        assert_eq!(errnos(&HOST.sh(&format!("{runtime} run --bundle {BUNDLE} job"))), [EPERM], "{runtime}");
+    }
+    assert_eq!((HOST.sh("ls /outside"), peer.arrivals()), (String::new(), before));
+    daemon(&scene, "").events(100);
+}
+
+#[test]
+fn the_how_tos_for_runc_crun_and_bubblewrap_work() {
+    let scene = Scene::warm();
+    let daemon = scene.daemon_with(&HowTo::policy(), "");
+    Bundle::running(&["touch", "/etc/motd"]).write();
+    let refusals = HowTo::on("runc and crun").follow() + HowTo::on("bubblewrap").follow();
+    daemon.events(refusals);
+}
+
+#[test]
+fn bubblewrap_that_is_moved_in_may_finish_its_mounts_and_its_command_is_confined() {
+    let scene = Scene::warm();
+    let (daemon, _) = (daemon(&scene, ""), scene.sandbox());
+    let acts = "act file create /ws/f; act file create /outside/f";
+    // It waits for the rest of its arguments before it does anything.
+    let mut bwrap =
+        HOST.spawn(&format!("exec bwrap --args 0 --unshare-pid --bind / / --proc /proc sh -c '{acts}'"));
+    let pid = bwrap.pid();
+    paddock_tests::wait_for("bwrap", || (HOST.sh(&format!("cat /proc/{pid}/comm")) == "bwrap").then_some(()));
+    HOST.sh(&format!("echo {pid} >/sys/fs/cgroup/sandboxes/a/cgroup.procs"));
+    let run = bwrap.finish();
+    assert_eq!(errnos(&(run.stdout + &run.stderr)), [0, EACCES]);
+    daemon.events(1);
+}

@@ -1,0 +1,75 @@
+//! Units and slices, and the engines' systemd driver, in a guest whose first process is systemd.
+
+use libc::{EACCES, EPERM};
+use paddock_tests::{AGENT, AGENTS, Engine, HOST, HowTo, Scene, errnos};
+
+const FORBIDDEN: &str = "file create /outside/f";
+const SLICE: &str =
+    "version: 1\nname: agents\nfiles: { write: [/ws, /tmp] }\nmatch: [cgroup: /agents.slice/*]";
+
+fn run_unit(flags: &str, script: &str) -> String {
+    HOST.sh(&format!("systemd-run --quiet --pipe --collect --slice agents {flags} sh -c '{script}'"))
+}
+
+#[test]
+fn a_unit_sets_up_its_mounts_with_no_event_and_its_commands_are_confined() {
+    let scene = Scene::warm();
+    let daemon = scene.daemon_with(SLICE, "");
+    let hardening = "-p PrivateTmp=yes -p PrivateDevices=yes -p PrivateNetwork=yes -p ProtectHome=yes -p ExecStartPre=true";
+    assert_eq!(run_unit(hardening, "echo >/tmp/private; ls /tmp"), "private");
+    run_unit("-p DynamicUser=yes", "true");
+    HOST.sh("test ! -e /tmp/private");
+    daemon.events(0);
+
+    let acts = format!("act {FORBIDDEN}; act mount tmpfs /ws; act socket connect /run/systemd/private");
+    assert_eq!(errnos(&run_unit("--unit job -p PrivateTmp=yes", &acts)), [EACCES, EPERM, EPERM]);
+    assert!(daemon.events(3).iter().all(|event| event["sandbox"]["name"] == "/agents.slice/job.service"));
+    assert_eq!(
+        errnos(&HOST.sh(&format!("systemd-run --quiet --scope --slice agents act {FORBIDDEN}"))),
+        [EACCES]
+    );
+
+    daemon.kill();
+    assert_eq!(errnos(&run_unit("-p PrivateTmp=yes", &format!("act {FORBIDDEN}"))), [EACCES]);
+    assert_eq!(errnos(&run_unit("--slice other -p PrivateTmp=yes", &format!("act {FORBIDDEN}"))), [0]);
+}
+
+#[test]
+fn a_whole_slice_is_one_sandbox_and_a_unit_that_runs_a_runtime_is_confined() {
+    let scene = Scene::warm();
+    let daemon = scene.daemon_with(&SLICE.replace("/*", ""), "");
+    let unit = "systemd-run --quiet --pipe --collect --slice agents -p PrivateTmp=yes";
+    HOST.run(&format!("{unit} /usr/bin/crun spec --bundle /outside")).expect(1, &["ermission denied"]);
+    assert_eq!(daemon.events(1)[0]["sandbox"]["name"], "/agents.slice");
+}
+
+#[test]
+fn the_how_to_works() {
+    let scene = Scene::warm();
+    scene.daemon_with(&HowTo::policy(), "").events(HowTo::on("systemd").follow());
+}
+
+fn check_driver(engine: &Engine, by_parent: &str, scope: &str) {
+    let policy = AGENTS.replace("match: [", "match: [cgroup: /agents.slice/*, ");
+    let daemon = Scene::warm().daemon_with(&policy, "").following(engine.command);
+    let id = engine.start("job", &format!("{AGENT} --network none"));
+    assert_eq!(engine.acts("job", ["file create /ws/f", FORBIDDEN]), [0, EACCES]);
+    let flags = format!("--rm --name child --network none --cgroup-parent agents.slice {by_parent}");
+    assert_eq!(errnos(&engine.sh(&format!("run {flags} busybox act {FORBIDDEN}"))), [EACCES]);
+    assert_eq!(daemon.sandbox("job")["gated"], true);
+    engine.sh("stop job");
+
+    let events = daemon.events(2);
+    assert_eq!(events[0]["sandbox"]["name"], format!("{scope}-{id}.scope"));
+    assert_eq!([0, 1].map(|index| &events[index]["sandbox"]["container"]["name"]), ["job", "child"]);
+}
+
+#[test]
+fn docker_works_with_the_systemd_driver() {
+    check_driver(&Engine::docker(), "", "/system.slice/docker");
+}
+
+#[test]
+fn podman_works_with_the_systemd_driver() {
+    check_driver(&Engine::podman(), "--cgroups=no-conmon", "/machine.slice/libpod");
+}
