@@ -19,7 +19,7 @@ fn a_containers_whole_life_raises_no_event_and_its_commands_are_confined() {
     wait_for("good health", || {
         (docker.sh("inspect -f '{{.State.Health.Status}}' job") == "healthy").then_some(())
     });
-    assert_eq!(HOST.sh("script -qec 'docker exec -it job tty' /dev/null"), "/dev/pts/0");
+    HOST.run("script -qec 'docker exec -it job tty' /dev/null").expect(0, &["/dev/pts/0"]);
     HOST.sh("echo copied >/ws/in && docker cp -q /ws/in job:/etc/in && docker cp -q job:/etc/in /ws/out && cmp /ws/in /ws/out");
     assert!(docker.sh("exec job nslookup -type=a job.").contains("127.0.0.11"));
     daemon.events(0);
@@ -73,7 +73,7 @@ fn running_containers_are_adopted_and_stay_confined_whatever_becomes_of_the_sock
             (daemon.status()["engines"][0]["state"] == "failing").then_some(())
         });
         assert_eq!([inside.act(FORBIDDEN), inside.act("file create /ws/f")], [EACCES, 0]);
-        assert_eq!(daemon.events(1)[0]["sandbox"]["container"]["name"], "innocent");
+        assert_eq!(daemon.wait_for_events(1)[0]["sandbox"]["container"]["name"], "innocent");
         assert_eq!(daemon.metrics().sum("paddock_container_engines state=failing"), 1);
         assert_eq!(daemon.get("/readyz").0, 200);
         HOST.sh("rm /run/docker.sock /run/docker.sock.dgram");
@@ -84,7 +84,7 @@ fn running_containers_are_adopted_and_stay_confined_whatever_becomes_of_the_sock
         errnos(&docker.sh(&format!("run --rm --name job-2 --network none busybox act {FORBIDDEN}"))),
         [EACCES]
     );
-    assert_eq!(daemon.events(2)[1]["sandbox"]["container"]["name"], "job-2");
+    assert_eq!(daemon.wait_for_events(2)[1]["sandbox"]["container"]["name"], "job-2");
 }
 
 #[test]

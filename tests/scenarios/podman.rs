@@ -51,7 +51,7 @@ fn a_container_is_adopted_by_name_and_its_life_raises_no_event() {
     );
 
     podman.sh("restart job");
-    assert_eq!(HOST.sh("script -qec 'podman exec -it job tty' /dev/null"), "/dev/pts/0");
+    HOST.run("script -qec 'podman exec -it job tty' /dev/null").expect(0, &["/dev/pts/0"]);
     HOST.sh("podman healthcheck run job && echo copied >/ws/in && podman cp /ws/in job:/etc/in");
     assert_eq!(daemon.sandbox("job")["gated"], true);
     podman.sh("stop job");

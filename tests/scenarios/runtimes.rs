@@ -39,11 +39,7 @@ fn start_exec_and_stop_raise_no_event_and_the_command_is_confined() {
     let daemon = daemon(&scene, "");
     for (done, runtime) in (0..).zip(RUNTIMES) {
         let _job = Job::begin(runtime, "run --detach", &Bundle::running(&["sleep", "600"]));
-        assert_eq!(
-            HOST.sh(&format!("script -qec '{runtime} exec -t job tty' /dev/null")),
-            "/dev/pts/0",
-            "{runtime}"
-        );
+        HOST.run(&format!("script -qec '{runtime} exec -t job tty' /dev/null")).expect(0, &["/dev/pts/0"]);
         daemon.events(2 * done);
 
         let acts = "act file create /ws/f; act file create /outside/f; act mount tmpfs /ws";

@@ -22,8 +22,8 @@ fn a_unit_sets_up_its_mounts_with_no_event_and_its_commands_are_confined() {
     daemon.events(0);
 
     let acts = format!("act {FORBIDDEN}; act mount tmpfs /ws; act socket connect /run/systemd/private");
-    assert_eq!(errnos(&run_unit("--unit job -p PrivateTmp=yes", &acts)), [EACCES, EPERM, EPERM]);
-    assert!(daemon.events(3).iter().all(|event| event["sandbox"]["name"] == "/agents.slice/job.service"));
+    assert_eq!(errnos(&run_unit("--unit task -p PrivateTmp=yes", &acts)), [EACCES, EPERM, EPERM]);
+    assert!(daemon.events(3).iter().all(|event| event["sandbox"]["name"] == "/agents.slice/task.service"));
     assert_eq!(
         errnos(&HOST.sh(&format!("systemd-run --quiet --scope --slice agents act {FORBIDDEN}"))),
         [EACCES]
@@ -39,7 +39,7 @@ fn a_whole_slice_is_one_sandbox_and_a_unit_that_runs_a_runtime_is_confined() {
     let scene = Scene::warm();
     let daemon = scene.daemon_with(&SLICE.replace("/*", ""), "");
     let unit = "systemd-run --quiet --pipe --collect --slice agents -p PrivateTmp=yes";
-    HOST.run(&format!("{unit} /usr/bin/crun spec --bundle /outside")).expect(1, &["ermission denied"]);
+    HOST.run(&format!("{unit} /usr/sbin/runc spec --bundle /outside")).expect(1, &["ermission denied"]);
     assert_eq!(daemon.events(1)[0]["sandbox"]["name"], "/agents.slice");
 }
 

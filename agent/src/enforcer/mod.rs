@@ -136,7 +136,7 @@ impl Enforcer {
             policies.iter().chain(self.runs.values()).try_for_each(|policy| self.rules.install(policy));
         if let Err(error) = installed {
             // A full map would fail the next proof too.
-            self.rules.remove_unenrolled()?;
+            self.rules.remove_unenrolled(&self.policies)?;
             return Err(error.into());
         }
         let registry = self.registry_for(&selection);
@@ -147,7 +147,7 @@ impl Enforcer {
         self.rules.enrol_only(&selectors, || containers::existing(&self.cgroups, &enrolments, &registry))?;
         (self.policies, self.selection, self.registry) = (policies, selection, registry);
         self.adopt()?;
-        self.rules.remove_unenrolled()?;
+        self.rules.remove_unenrolled(&self.policies)?;
         let ledgers: Vec<_> =
             self.in_force().chain(self.past_runs.values()).map(|policy| policy.settings.ledger).collect();
         Ok(self.rules.maps.totals.retain(|ledger| ledgers.contains(ledger))?)

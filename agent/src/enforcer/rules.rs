@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
+    sync::Arc,
 };
 
 use agent_common::{
@@ -61,10 +62,14 @@ impl Rules {
     }
 
     /// Removes every policy that no cgroup or path refers to, whether this process knows it or not.
-    pub fn remove_unenrolled(&mut self) -> Result<(), Error> {
+    /// Those `in_force` stay, as a container may come that they match.
+    pub fn remove_unenrolled(&mut self, in_force: &[Arc<Compiled>]) -> Result<(), Error> {
         let enrolments = [self.maps.selectors.values()?, self.maps.enrolled.values()?].concat();
-        let keys: BTreeSet<_> =
-            enrolments.iter().flat_map(|enrolment| [enrolment.own, enrolment.children]).collect();
+        let keys: BTreeSet<_> = enrolments
+            .iter()
+            .flat_map(|enrolment| [enrolment.own, enrolment.children])
+            .chain(in_force.iter().map(|policy| policy.key()))
+            .collect();
         let is_kept = |key: [u8; 8]| keys.contains(&PolicyKey::from_ne_bytes(key));
         // A program that read an old key just now must still find its rules.
         sys::wait_for_running_programs();
