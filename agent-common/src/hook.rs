@@ -54,8 +54,9 @@ table! {
     Hook, facts: HookFacts {
         CgroupMade => watcher("cgroup_made", Attach::Tracepoint("cgroup_mkdir"), None),
         CgroupRemoved => watcher("cgroup_removed", Attach::Tracepoint("cgroup_rmdir"), None),
-        /// It ends a runtime's exemption.
+        /// These two end a runtime's exemption.
         Executed => watcher("bprm_committed_creds", Attach::Lsm("bprm_committed_creds"), None),
+        Renamed => watcher("task_prctl", Attach::Lsm("task_prctl"), None),
 
         Egress => network("egress", Attach::Egress, "send"),
         Ingress => network("ingress", Attach::Ingress, ""),

@@ -96,6 +96,7 @@ table! {
         SockSocket => ("sock", "sk_socket", 8),
         SocketFile => ("socket", "file", 8),
         NetInode => ("net", "ns.inum", 4),
+        PacketSock => ("sk_buff", "sk", 8),
         PacketDevice => ("sk_buff", "dev", 8),
         DeviceNamespace => ("net_device", "nd_net.net", 8),
 

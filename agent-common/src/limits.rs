@@ -42,7 +42,7 @@ pub const CONTAINERS: usize = SANDBOXES;
 /// The names that engines may give a container's cgroup, for each engine.
 pub const NAMES_PER_CONTAINER: usize = 3;
 /// Processes of container runtimes at one time, host-wide. Past it, a container fails to start.
-pub const MARKS: usize = 4096;
+pub const MARKS: usize = 8192;
 pub const RUNTIME_COMPONENTS: usize = 4096;
 /// Of one component of a runtime's path. Its field also tells a longer name from a match.
 pub const RUNTIME_NAME_BYTES: usize = 94;

@@ -73,6 +73,12 @@ impl Address {
         }
     }
 
+    /// `fe80::/64` or `ff02::/16`, which no router forwards.
+    #[inline(always)]
+    pub const fn stays_on_link(&self) -> bool {
+        matches!(u32::from_be(self.words[0]) >> 16, 0xfe80 | 0xff02)
+    }
+
     #[inline(always)]
     pub const fn is_teredo(&self) -> bool {
         self.words[0] == 0x2001_0000_u32.to_be()

@@ -13,7 +13,9 @@ plain! {
     pub struct Text {
         pub length: u32,
         /// The names do not reach `/`.
-        pub partial: u32,
+        pub partial: u16,
+        /// The last name is gVisor's folder for the container's `/`.
+        pub served: u16,
         pub bytes: [u8; Text::CAPACITY],
     }
 }
@@ -56,7 +58,7 @@ plain! {
 }
 
 plain! {
-    /// A sandbox's cgroup was made. It precedes the sandbox's violations, however short its life.
+    /// A sandbox's cgroup was made, or one inside it from outside. It precedes the sandbox's violations, however short its life.
     pub struct Birth {
         pub sandbox: u64,
         pub path: [u8; 1024],

@@ -8,14 +8,18 @@ use crate::{limits, plain, table};
 table! {
     /// Runtimes differ in which of their execs are their own.
     Family, name: &'static str {
-        /// It executes nothing but the workload once it has left its cgroup: crun and bubblewrap.
+        /// It executes nothing but the workload once it has left its cgroup, as bubblewrap does.
         Plain => "plain",
+        /// The same, but it runs WebAssembly and the like with no exec, after it has renamed itself.
+        Crun => "crun",
         /// Its first child executes `runc init`, from 1.4 on in the container's cgroup.
         Runc => "runc",
         /// Its first child executes the executor, from 256 on in the unit's cgroup.
         Systemd => "systemd",
         SystemdExecutor => "systemd-executor",
-        /// It never executes the workload, and stays in the cgroup as its kernel.
+        /// It never executes the workload, but gVisor in its place.
+        Runsc => "runsc",
+        /// The kernel, the gofer and their helpers, which stay for good.
         Gvisor => "gVisor",
     }
 }
@@ -46,7 +50,7 @@ plain! {
     pub struct Mark {
         /// Tells its process from a later one with the same id.
         pub process: u64,
-        /// The inode number of the runtime's program.
+        /// The address of the open file that it runs. An exec that went unseen leaves the mark void.
         pub program: u64,
         /// The address of the set of namespaces in which it was marked.
         pub namespaces: u64,
@@ -92,6 +96,12 @@ impl Mark {
         self.family == family as u32
     }
 
+    /// gVisor forks again for each process of its workload, which could fill the map.
+    #[inline(always)]
+    pub const fn passes_to_forks(&self) -> bool {
+        self.forks == 0 || !(self.is(Family::Runsc) || self.is(Family::Gvisor))
+    }
+
     /// The family that it has after an exec, or `Family::NONE`.
     #[inline(always)]
     pub fn family_after(&self, exec: &Exec) -> u32 {
@@ -102,8 +112,23 @@ impl Mark {
         if self.is(Family::Systemd) && is_untouched && exec.family == Family::SystemdExecutor as u32 {
             return exec.family;
         }
-        let may_repeat = self.is(Family::Runc) || (self.is(Family::Plain) && self.cgroup == exec.cgroup);
+        let is_at_home = self.cgroup == exec.cgroup;
+        if self.is(Family::Gvisor) || (self.is(Family::Runsc) && !is_at_home) {
+            return Family::Gvisor as u32;
+        }
+        let may_repeat =
+            self.is(Family::Runc) || ((self.is(Family::Plain) || self.is(Family::Crun)) && is_at_home);
         if may_repeat && is_untouched && is_itself { self.family } else { Family::NONE }
+    }
+}
+
+plain! {
+    /// A cgroup that gVisor has entered.
+    pub struct Gvisor {
+        /// 1 while the agent has the census mark its processes, which are older than the programs.
+        pub awaits_census: u64,
+        /// 1 once a file has shown that its gofer is laid out as the programs expect.
+        pub has_served: u64,
     }
 }
 
@@ -118,7 +143,7 @@ plain! {
 
 #[cfg(test)]
 mod tests {
-    use super::{Family::*, *};
+    use super::{Exec, Family, Family::*, Mark};
 
     const MOVED: Exec = Exec { family: Family::NONE, is_sealed_copy: false, namespaces: 1, cgroup: 9 };
     const SEALED: Exec = Exec { is_sealed_copy: true, ..MOVED };
@@ -138,18 +163,20 @@ mod tests {
         assert_eq!(after(Runc, 0, SEALED), Some(Runc));
         assert_eq!(after(Plain, 0, Exec { cgroup: 2, ..SEALED }), Some(Plain));
         assert_eq!(after(Systemd, 1, of(SystemdExecutor)), Some(SystemdExecutor));
+        assert_eq!([after(Runsc, 1, MOVED), after(Gvisor, 0, MOVED)], [Some(Gvisor); 2]);
+        assert_eq!(after(Runsc, 1, Exec { cgroup: 2, ..MOVED }), None);
     }
 
     #[test]
     fn it_ends_at_whatever_could_be_the_workload() {
-        for &family in Family::ALL {
+        for family in [Plain, Crun, Runc, Systemd, SystemdExecutor] {
             assert_eq!(after(family, 0, MOVED), None, "{family:?}, another program");
             for exec in [SEALED, of(family), of(SystemdExecutor)] {
                 assert_eq!(after(family, 2, exec), None, "{family:?}, after two forks");
                 assert_eq!(after(family, 0, Exec { namespaces: 3, ..exec }), None, "{family:?}, elsewhere");
             }
         }
-        for family in [Plain, Systemd, SystemdExecutor, Gvisor] {
+        for family in [Plain, Crun, Systemd, SystemdExecutor] {
             assert_eq!((after(family, 0, SEALED), after(family, 0, of(family))), (None, None), "{family:?}");
         }
     }

@@ -9,7 +9,7 @@ use aya_ebpf::{EbpfContext, macros::btf_tracepoint, programs::BtfTracePointConte
 use aya_log_ebpf::{debug, error};
 
 use crate::{
-    kernel::{self, Cgroup, argument},
+    kernel::{self, Cgroup, Task, argument},
     maps::{ENROLLED, GVISORS, SANDBOXES, SELECTORS, Shared},
     report::emit,
     sandbox::Sandbox,
@@ -25,8 +25,12 @@ fn cgroup_made(context: BtfTracePointContext) -> i32 {
     if !enrol(cgroup, path) {
         error!((), "cannot enrol cgroup {}: the map is full", id);
     }
-    if Sandbox::of(cgroup).is_some_and(|sandbox| sandbox.id == id && !sandbox.proves(Hook::CgroupMade)) {
-        debug!((), "cgroup {} is a sandbox from its start", id);
+    // An engine may put a container inside a larger sandbox. What an audited sandbox makes could flood the ring.
+    let is_news = |sandbox: Sandbox| {
+        (sandbox.id == id || !sandbox.contains(Task::current().cgroup())) && !sandbox.proves(Hook::CgroupMade)
+    };
+    if Sandbox::of(cgroup).is_some_and(is_news) {
+        debug!((), "cgroup {} is confined from its start", id);
         // If this is lost, the agent finds the name in the cgroup file system.
         emit(|birth: &mut Birth| {
             birth.sandbox = id;

@@ -154,18 +154,24 @@ fn is_icmp(end: &Endpoint) -> bool {
     matches!(end.protocol as u8, ICMP | ICMPV6)
 }
 
+/// Solicitations and a neighbour's advertisement. One to another address passes only as an answer.
+#[inline(always)]
+fn finds_neighbours(to: &Endpoint) -> bool {
+    to.protocol == ICMPV6.into() && matches!(to.port, 133 | 135 | 136) && to.address.stays_on_link()
+}
+
 #[classifier]
 fn device_egress(context: TcContext) -> i32 {
-    const NEIGHBOUR_DISCOVERY: core::ops::RangeInclusive<u16> = 133..=136;
     let frame = Frame(context.skb.skb);
     let Some(sandbox) = Sandbox::of_network(frame.network()) else { return PASS };
-    if frame.kind() == ARP {
+    // The host's kernel sends multicast reports of its own on the device.
+    if frame.kind() == ARP || kernel::sender_of_packet(kernel::address_of(frame.0)).belongs_to_kernel() {
         return PASS;
     }
     let mut packet = UNREAD;
     let verdict = if frame.parse(&mut packet) { judge(&sandbox, &packet.to) } else { DISGUISED };
     let to = &packet.to;
-    if verdict.allows() || (to.protocol == ICMPV6.into() && NEIGHBOUR_DISCOVERY.contains(&to.port)) {
+    if verdict.allows() || finds_neighbours(to) {
         return PASS;
     }
     let (is_audited, is_tcp) = (sandbox.policy.has(Settings::AUDIT_NETWORK), to.protocol == TCP.into());

@@ -31,7 +31,7 @@ fn capable(context: LsmContext) -> i32 {
     let (call, role) = current_call();
     let task = Task::current();
     // A runtime's namespaces must not pass for the sandbox's nesting.
-    if role == Role::OwnHook || task.acts_for_file_system() || is_runtime(task.0, sandbox.id) == 1 {
+    if role == Role::OwnHook || task.acts_for_file_system() || is_runtime(task, sandbox.id) {
         return 0;
     }
     if is_for_nesting(capability, role, UserNamespace(argument(context.as_ptr(), 1)))

@@ -5,7 +5,8 @@ use agent_common::{files::Access, hook::Hook, rule::Verdict, sandbox::Settings, 
 use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
 
 use crate::{
-    kernel::{File, Path, S_IFBLK, S_IFCHR, S_IFMT, S_IFREG, Task, argument},
+    gvisor::is_gvisor,
+    kernel::{FMODE_WRITE, File, Path, S_IFBLK, S_IFCHR, S_IFMT, S_IFREG, Task, argument},
     maps::REFUSED_CREATIONS,
     report::{EACCES, FileAccess, TwoNames},
     runtimes,
@@ -31,10 +32,21 @@ fn file_open(context: LsmContext) -> i32 {
     if verdict.allows() || is_own_stream(file.0) == 1 {
         return 0;
     }
-    if file.flags() & O_CREAT != 0 && was_refused_as_creation(path.dentry.0) == 1 {
+    if (file.flags() & O_CREAT != 0 && was_refused_as_creation(path.dentry.0) == 1)
+        || is_look_up(file.0, sandbox.id) == 1
+    {
         return if sandbox.policy.has(Settings::AUDIT_FILES) { 0 } else { EACCES };
     }
     refuse(&sandbox, Hook::Open, verdict, &FileAccess(&path, access))
+}
+
+verified_once! {
+    /// Returns 1 for the open that gVisor tries on each name that it looks up, and can do without.
+    fn is_look_up(; file: u64, sandbox: u64) -> u32 {
+        const O_NONBLOCK: u32 = 0o4000;
+        let only_looks = File(file).wanted_mode() & FMODE_WRITE == 0 && File(file).flags() & O_NONBLOCK != 0;
+        (only_looks && is_gvisor(Task::current(), sandbox)).into()
+    }
 }
 
 verified_once! {

@@ -17,6 +17,7 @@ use aya_ebpf::{
 use aya_log_ebpf::warn;
 
 use crate::{
+    gvisor,
     kernel::{self, Task, argument},
     maps::{Charge, PROCESSES, SANDBOXES, Shared},
     privileges,
@@ -41,7 +42,8 @@ fn task_alloc(context: LsmContext) -> i32 {
             &Number(0),
         );
     }
-    if flags & CLONE_THREAD != 0 {
+    // gVisor's processes are not its workload's, and it cannot do without one.
+    if flags & CLONE_THREAD != 0 || gvisor::is_in_its_cgroup(Task::current()) {
         return 0;
     }
     let (max_processes, rate) = (sandbox.policy.max_processes.into(), sandbox.policy.forks_per_second.into());
@@ -136,10 +138,8 @@ fn census(context: *mut c_void) -> i32 {
     let task = Task(argument(context, 1));
     // One that is still being born is about to pass `process_born`.
     if task.0 != 0 && !task.is_new() {
+        runtimes::mark_if_runtime(task);
         charge(task, None);
-        if Sandbox::of(task.cgroup()).is_none() {
-            runtimes::mark_if_runtime(task);
-        }
     }
     0
 }
@@ -160,6 +160,10 @@ fn charge(task: Task, arrival: Option<Hook>) {
         discharge(process);
     }
     let Some(sandbox) = sandbox else { return };
+    // Nothing limits those that gVisor makes for its workload, so they could fill the map.
+    if gvisor::is_in_its_cgroup(task) && !runtimes::is_runtime(task, sandbox.id) {
+        return;
+    }
     let Some(state) = sandbox.state() else { return };
     let processes = state.part(|state| &mut state.processes);
     if let Some(hook) = arrival {
@@ -174,11 +178,7 @@ fn charge(task: Task, arrival: Option<Hook>) {
         BPF_NOEXIST.into(),
     ) {
         // No hook saw it come, so it was there before the policy. A runtime has not started the workload yet.
-        Ok(())
-            if arrival.is_none()
-                && !task.process_has_exited()
-                && runtimes::sets_up(task.0, sandbox.id) == 0 =>
-        {
+        Ok(()) if arrival.is_none() && !task.process_has_exited() && !runtimes::sets_up(task, sandbox.id) => {
             let longest = state.part(|state| &mut state.ran_unconfined);
             longest.set(longest.get().max(kernel::now().saturating_sub(task.started())).max(1));
         }

@@ -6,7 +6,7 @@ use agent_common::{
     limits,
     network::{Address, Flow, FlowKey, PortKey, PrefixKey, Route},
     record::Violation,
-    runtime::{GuardedNetwork, Mark, ProgramKey, ProgramStep},
+    runtime::{GuardedNetwork, Gvisor, Mark, ProgramKey, ProgramStep},
     sandbox::{CgroupPath, Enrolment, PolicyKey, SandboxState, Settings},
     violation::{Loss, Tally},
 };
@@ -55,9 +55,9 @@ pub static PROCESSES: OnDemand<u32, Charge, { limits::PROCESSES }> = HashMap::ne
 /// The runtimes' processes. Allocated ahead, as forks are seen with interrupts off.
 #[btf_map]
 pub static MARKS: HashMap<u32, Mark, { limits::MARKS }> = HashMap::new();
-/// The cgroups that gVisor has entered, with the mark that it had. The agent adds those that it entered earlier.
+/// By cgroup. The agent adds those that gVisor entered before the programs came.
 #[btf_map]
-pub static GVISORS: OnDemand<u64, Mark, { limits::SANDBOXES }> = HashMap::new();
+pub static GVISORS: OnDemand<u64, Gvisor, { limits::SANDBOXES }> = HashMap::new();
 #[btf_map]
 pub static FLOWS: LruHashMap<FlowKey, Flow, { limits::FLOWS }> = LruHashMap::new();
 /// The mount that each sandboxed thread last claimed for writing.

@@ -13,6 +13,7 @@ use agent_common::{
 };
 
 use crate::{
+    gvisor,
     kernel::{self, Dentry, Mount, Path},
     maps::{NAMES, Shared},
     sandbox::Sandbox,
@@ -177,9 +178,21 @@ pub fn judge(sandbox: &Sandbox, path: &Path, access: Access) -> Verdict {
     Verdict::from_bits(judge_name(sandbox.policy_pointer(), path.mount.0, path.dentry.0, access as u32))
 }
 
+/// Beside an `Access`: the path's first component is no part of the name.
+const SERVED: u32 = 1 << 8;
+
+#[inline(always)]
+pub fn judge_served(sandbox: &Sandbox, path: &Path, access: Access) -> Verdict {
+    Verdict::from_bits(judge_name(
+        sandbox.policy_pointer(),
+        path.mount.0,
+        path.dentry.0,
+        access as u32 | SERVED,
+    ))
+}
+
 verified_once! {
     fn judge_name(policy: &mut Settings; mount: u64, dentry: u64, access: u32) -> u32 {
-        let access = Access::from_index(access);
         let refuse = |rule: Fixed| Verdict::refuse(Kind::FileOther, rule.id()).bits();
         let floating = if policy.has(Settings::FLOATING_NAMES) { Node::FLOATING_ROOT } else { Node::SETTLED };
         let walk = &mut Walk {
@@ -199,7 +212,8 @@ verified_once! {
             Progress::Adrift => return refuse(Fixed::Nameless),
             Progress::AtTop => {}
         }
-        let depth = walk.climb.depth;
+        walk.climb.depth = walk.climb.depth.saturating_sub(access / SERVED);
+        let (access, depth) = (Access::from_index(access % SERVED), walk.climb.depth);
         kernel::repeat(PATH_COMPONENTS as u32, walk, |walk| walk_down(walk) == 1);
         if walk.reader.policy == NO_POLICY {
             return refuse(Fixed::Internal);
@@ -234,6 +248,7 @@ verified_once! {
         let state = &mut (Climb::from(mount, dentry), text);
         kernel::repeat(limits::WALK_STEPS, state, |(climb, text)| spell_next(climb, *text) == 1);
         state.1.partial = (state.0.progress != Progress::AtTop).into();
+        state.1.served = gvisor::is_served(mount, dentry).into();
         0
     }
 }

@@ -7,6 +7,7 @@ use agent_common::{
 };
 
 use crate::{
+    gvisor,
     kernel::{self, Dentry, Mount, MountNamespace, Path, Task},
     maps::{SANDBOXES, Shared},
     sandbox::Sandbox,
@@ -17,13 +18,29 @@ use crate::{
 pub enum Origin {
     /// The path gives its name in the sandbox's own namespace.
     Named,
-    /// It has no name anywhere, as a pipe has none.
+    /// It has no name anywhere, as a pipe has none, or it is gVisor's own.
     Internal,
     /// Its mount is in someone else's namespace.
     Foreign,
     /// It is on a file system that the sandbox made, which began empty.
     MadeInside,
+    /// gVisor serves it to its workload, which sees its path without the first component.
+    Served,
     Unknown,
+}
+
+impl Origin {
+    #[inline(always)]
+    pub fn from_bits(bits: u32) -> Self {
+        match bits {
+            0 => Self::Named,
+            1 => Self::Internal,
+            2 => Self::Foreign,
+            3 => Self::MadeInside,
+            4 => Self::Served,
+            _ => Self::Unknown,
+        }
+    }
 }
 
 impl Sandbox<'_> {
@@ -67,19 +84,16 @@ fn first_namespace(state: Shared<SandboxState>) -> Option<MountNamespace> {
 /// Moves `path` to the mount that gives its name, if that is another.
 #[inline(always)]
 pub fn trace_origin(sandbox: &Sandbox, path: &mut Path) -> Origin {
-    match find_origin(path, sandbox.id) {
-        0 => Origin::Named,
-        1 => Origin::Internal,
-        2 => Origin::Foreign,
-        3 => Origin::MadeInside,
-        _ => Origin::Unknown,
-    }
+    Origin::from_bits(find_origin(path, sandbox.id))
 }
 
 verified_once! {
     fn find_origin(path: &mut Path; sandbox: u64) -> u32 {
         if path.mount.is_internal() {
             return Origin::Internal as u32;
+        }
+        if let Some(origin) = gvisor::origin(path, sandbox) {
+            return origin as u32;
         }
         let namespace = path.mount.namespace();
         let as_it_stands = match namespace {

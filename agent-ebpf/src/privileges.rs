@@ -21,7 +21,7 @@ const PTRACE_MODE_NOAUDIT: u32 = 4;
 /// For a question whose answer fails no call, and so is no violation.
 #[inline(always)]
 pub fn refuse_silently(sandbox: &Sandbox) -> i32 {
-    if sandbox.policy.has(Settings::AUDIT_PROCESS) || is_runtime(Task::current().0, sandbox.id) == 1 {
+    if sandbox.policy.has(Settings::AUDIT_PROCESS) || is_runtime(Task::current(), sandbox.id) {
         0
     } else {
         EPERM
@@ -64,7 +64,7 @@ fn ptrace_traceme(context: LsmContext) -> i32 {
 /// Whoever took a runtime over would have its exemption.
 #[inline(always)]
 fn is_workload(sandbox: &Sandbox, task: Task) -> bool {
-    sandbox.contains(task.cgroup()) && is_runtime(task.0, sandbox.id) == 0
+    sandbox.contains(task.cgroup()) && !is_runtime(task, sandbox.id)
 }
 
 #[inline(always)]

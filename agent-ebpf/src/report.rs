@@ -173,7 +173,7 @@ fn send(sandbox: &Sandbox, hook: Hook, verdict: Verdict, action: Action, target:
         (record.hook, record.action, record.access) = (hook as u8, action as u8, Access::Write as u8);
         (record.refused_text, record.number) = (0, 0);
         for text in &mut record.texts {
-            (text.length, text.partial) = (0, 0);
+            (text.length, text.partial, text.served) = (0, 0, 0);
         }
         Task::current().describe(&mut record.process);
         target.describe(record);

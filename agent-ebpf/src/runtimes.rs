@@ -4,18 +4,19 @@ use agent_common::{
     capabilities::Call,
     hook::Hook,
     limits,
-    rule::Verdict,
-    runtime::{Exec, Family, Mark, ProgramKey},
+    rule::{Fixed, Verdict},
+    runtime::{Exec, Family, Mark},
     violation::Kind,
 };
-use aya_ebpf::{bindings::BPF_NOEXIST, macros::lsm, programs::LsmContext};
+use aya_ebpf::{macros::lsm, programs::LsmContext};
 use aya_log_ebpf::warn;
 
 use crate::{
     escape_hooks::find_call,
+    gvisor,
     kernel::{self, Task},
-    maps::{GVISORS, MARKS, RUNTIMES, Shared},
-    names::{Climb, Progress},
+    maps::{MARKS, Shared},
+    programs::family_of,
     sandbox::{self, Sandbox},
 };
 
@@ -24,7 +25,7 @@ use crate::{
 fn bprm_committed_creds(_context: LsmContext) -> i32 {
     let task = Task::current();
     let family = family_of(task.0);
-    if let Some(mark) = mark_of(task) {
+    if let Some(mark) = entry_of(task) {
         let family = mark.view().family_after(&Exec {
             family,
             is_sealed_copy: task.program().path().mount.namespace() != task.mount_namespace(),
@@ -32,7 +33,10 @@ fn bprm_committed_creds(_context: LsmContext) -> i32 {
             cgroup: task.cgroup().id(),
         });
         // Written in place, because removing an entry can fail.
-        mark.change(|mark| (mark.family, mark.forks) = (family, 0));
+        mark.change(|mark| (mark.family, mark.forks, mark.program) = (family, 0, task.program().0));
+        if family == Family::Gvisor as u32 {
+            gvisor::note_start(task);
+        }
         if family != Family::NONE {
             return 0;
         }
@@ -45,15 +49,39 @@ fn bprm_committed_creds(_context: LsmContext) -> i32 {
     0
 }
 
+#[lsm(hook = "task_prctl")]
+fn task_prctl(context: LsmContext) -> i32 {
+    const PR_SET_NAME: u32 = 15;
+    if context.arg::<u32>(0) != PR_SET_NAME {
+        return 0;
+    }
+    if let Some(mark) = entry_of(Task::current()).filter(|mark| mark.view().is(Family::Crun)) {
+        mark.change(|mark| mark.family = Family::NONE);
+    } else if let Some(sandbox) = Sandbox::current() {
+        sandbox.proves(Hook::Renamed);
+    }
+    0
+}
+
 #[inline(always)]
-fn mark_of(task: Task) -> Option<Shared<Mark>> {
+fn entry_of(task: Task) -> Option<Shared<Mark>> {
     Shared::in_map(&MARKS, &task.process_id()).filter(|mark| mark.view().process == task.process())
 }
 
-/// For a task outside every sandbox that may have started before the programs, as systemd did.
+#[inline(always)]
+fn mark_of(task: Task) -> Option<Shared<Mark>> {
+    entry_of(task).filter(|mark| mark.view().program == task.program().0)
+}
+
+/// For a task that may have started before the programs, as systemd did.
 #[inline(always)]
 pub fn mark_if_runtime(task: Task) {
-    if task.is_main_thread() && task.program().0 != 0 && mark_of(task).is_none() {
+    if !task.is_main_thread() || task.program().0 == 0 || mark_of(task).is_some() {
+        return;
+    }
+    if gvisor::awaits_mark(task) {
+        begin_mark(task.0, Family::Gvisor as u32);
+    } else if sandbox::id_of(task.cgroup()) == 0 {
         begin_mark(task.0, family_of(task.0));
     }
 }
@@ -61,20 +89,24 @@ pub fn mark_if_runtime(task: Task) {
 verified_once! {
     fn begin_mark(; task: u64, family: u32) -> u32 {
         let (task, cgroup) = (Task(task), Task(task).cgroup());
-        // gVisor forks for each process of its workload, which could fill the map.
-        if family == Family::NONE || GVISORS.get_ptr(cgroup.id()).is_some() {
+        let is_gvisor = family == Family::Gvisor as u32;
+        // Any container may have a file at a runtime's path.
+        if family == Family::NONE || !(is_gvisor || task.is_in_host_pid_namespace()) {
             return 0;
         }
         let mut mark = Mark {
             process: task.process(),
-            program: task.program().inode().number(),
+            program: task.program().0,
             namespaces: task.namespaces(),
             cgroup: cgroup.id(),
             family,
             ..Mark::NONE
         };
-        for level in 0..limits::CGROUP_DEPTH {
-            mark.origin[level as usize] = ancestor_of(cgroup.0, level + 1);
+        // The agent vouches for that one, wherever it came from.
+        if !is_gvisor {
+            for level in 0..limits::CGROUP_DEPTH {
+                mark.origin[level as usize] = ancestor_of(cgroup.0, level + 1);
+            }
         }
         store(task, &mark);
         0
@@ -94,49 +126,21 @@ fn store(task: Task, mark: &Mark) {
     }
 }
 
-struct Search {
-    climb: Climb,
-    below: u32,
-    family: u32,
-}
-
-verified_once! {
-    /// Goes by the program's path, which holds through an upgrade of the runtime with the agent dead.
-    fn family_of(; task: u64) -> u32 {
-        let path = Task(task).program().path();
-        let search = &mut Search { climb: Climb::from(path.mount.0, path.dentry.0), below: 0, family: Family::NONE };
-        kernel::repeat(limits::WALK_STEPS, search, |search| read_component(search) == 1);
-        if search.climb.progress == Progress::AtTop { search.family } else { Family::NONE }
-    }
-}
-
-verified_once! {
-    /// Returns 1 if there is further to go. For nearly every program the first name ends it.
-    fn read_component(search: &mut Search;) -> u32 {
-        if let Some(component) = search.climb.step() {
-            let mut key = ProgramKey { below: search.below.into(), name: [0; _] };
-            kernel::copy_string(&mut key.name, component.name());
-            let Some(step) = Shared::in_map(&RUNTIMES, &key).map(Shared::get) else { return 0 };
-            (search.below, search.family) = (step.id, step.family);
-        }
-        (search.climb.progress == Progress::Climbing).into()
-    }
-}
-
 verified_once! {
     /// Every new process passes here, so none is left with the mark of an earlier one.
     pub fn pass_mark_to(; child: u64) -> u32 {
-        let child = Task(child);
-        let Some(parents) = mark_of(Task::current()) else {
-            if let Some(stale) = Shared::in_map(&MARKS, &child.process_id()) {
-                stale.change(|mark| mark.family = Family::NONE);
-            }
-            return 0;
-        };
+        let (parent, child) = (Task::current(), Task(child));
+        if let Some(stale) = Shared::in_map(&MARKS, &child.process_id()) {
+            stale.change(|mark| mark.family = Family::NONE);
+        }
+        let Some(parents) = mark_of(parent) else { return 0 };
+        if child.cgroup() != parent.cgroup() {
+            gvisor::note_arrival(child, Some(parents.view()));
+        }
         let mut mark = parents.get();
         (mark.process, mark.forks) = (child.process(), mark.forks.saturating_add(1));
         let sandbox = sandbox::id_of(child.cgroup());
-        if !note_gvisor(child, &mark) && (sandbox == 0 || mark_counts(&raw mut mark, sandbox) == 1) {
+        if parents.view().passes_to_forks() && mark.family != Family::NONE && (sandbox == 0 || mark_counts(&raw mut mark, sandbox) == 1) {
             store(child, &mark);
         }
         0
@@ -145,26 +149,15 @@ verified_once! {
 
 #[inline(always)]
 pub fn note_move(task: Task) {
-    if let Some(mark) = mark_of(task) {
-        note_gvisor(task, mark.view());
+    match mark_of(task) {
+        Some(mark) => gvisor::note_arrival(task, Some(mark.view())),
+        None => gvisor::note_arrival(task, None),
     }
-}
-
-/// gVisor stays for good, so its exemption goes by the cgroup that it enters, and by its program.
-#[inline(always)]
-fn note_gvisor(task: Task, mark: &Mark) -> bool {
-    let cgroup = task.cgroup().id();
-    let has_entered = mark.is(Family::Gvisor) && cgroup != mark.cgroup;
-    if has_entered {
-        // A failure leaves it confined, and unable to start.
-        let _ = GVISORS.insert(cgroup, mark, BPF_NOEXIST.into());
-    }
-    has_entered
 }
 
 #[inline(always)]
 pub fn forget(task: Task) {
-    if mark_of(task).is_some() {
+    if entry_of(task).is_some() {
         let _ = MARKS.remove(task.process_id());
     }
 }
@@ -176,41 +169,53 @@ verified_once! {
 }
 
 verified_once! {
-    /// Returns 1 if the task is a runtime that is still setting the sandbox up.
-    pub fn sets_up(; task: u64, sandbox: u64) -> u32 {
-        mark_of(Task(task)).is_some_and(|mark| mark_counts(mark.pointer(), sandbox) == 1).into()
+    /// The family of the task's mark, if it has one that counts in the sandbox.
+    pub fn family_in(; task: u64, sandbox: u64) -> u32 {
+        match mark_of(Task(task)) {
+            Some(mark) if mark_counts(mark.pointer(), sandbox) == 1 => mark.view().family,
+            _ => Family::NONE,
+        }
     }
 }
 
-verified_once! {
-    /// Returns 1 if the task is gVisor itself. Its workload makes no call to this kernel.
-    pub fn is_gvisor(; task: u64, sandbox: u64) -> u32 {
-        let Some(mark) = Shared::in_map(&GVISORS, &Task(task).cgroup().id()) else { return 0 };
-        let runs_it = mark.view().program == Task(task).program().inode().number();
-        (runs_it && mark_counts(mark.pointer(), sandbox) == 1).into()
-    }
+/// No workload may trace such a task, or look into it.
+#[inline(always)]
+pub fn is_runtime(task: Task, sandbox: u64) -> bool {
+    family_in(task.0, sandbox) != Family::NONE
 }
 
-verified_once! {
-    /// Returns 1 if the task is any kind of runtime, which no workload may trace or look into.
-    pub fn is_runtime(; task: u64, sandbox: u64) -> u32 {
-        sets_up(task, sandbox) | is_gvisor(task, sandbox)
-    }
+/// Whether it is a runtime that has not started the workload yet.
+#[inline(always)]
+pub fn sets_up(task: Task, sandbox: u64) -> bool {
+    let family = family_in(task.0, sandbox);
+    family != Family::NONE && family != Family::Gvisor as u32
 }
 
 verified_once! {
     /// Returns 1 if the current task may do what the verdict refuses. Never ask it of a packet.
     pub fn excuses(; sandbox: u64, verdict: u32) -> u32 {
-        let (task, verdict) = (Task::current().0, Verdict::from_bits(verdict));
-        // gVisor makes and connects sockets only on its workload's behalf.
-        if is_gvisor(task, sandbox) == 1 {
-            return (!verdict.is(Kind::SocketOther) && !verdict.is(Kind::UnixSocket)).into();
-        }
-        if sets_up(task, sandbox) == 0 {
-            return 0;
+        let (family, verdict) = (family_in(Task::current().0, sandbox), Verdict::from_bits(verdict));
+        if family == Family::Gvisor as u32 {
+            return (!is_on_workloads_behalf(verdict)).into();
         }
         // The runtime's last act opens the workload's program, which must not be a secret.
         let starts_workload = || [Call::Execve as u32, Call::Execveat as u32].contains(&find_call());
-        (!(verdict.is(Kind::Secret) && starts_workload())).into()
+        (family != Family::NONE && !(verdict.is(Kind::Secret) && starts_workload())).into()
     }
+}
+
+/// gVisor reaches sockets only for its workload, and its own files have been let through by now.
+#[inline(always)]
+fn is_on_workloads_behalf(verdict: Verdict) -> bool {
+    const KINDS: [Kind; 6] = [
+        Kind::Secret,
+        Kind::ReadOnly,
+        Kind::OutsideRoots,
+        Kind::ExpectedWrite,
+        Kind::SocketOther,
+        Kind::UnixSocket,
+    ];
+    let is_about_device =
+        verdict.rule() == Fixed::DeviceNode.id() || verdict.rule() == Fixed::UnknownIoctl.id();
+    KINDS.iter().any(|&kind| verdict.is(kind)) || (verdict.is(Kind::FileOther) && !is_about_device)
 }

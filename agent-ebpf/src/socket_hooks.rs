@@ -14,11 +14,11 @@ use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
 use crate::{
     device_hooks,
     escape_hooks::IO_URING,
+    gvisor::is_gvisor,
     kernel::{self, File, S_IFSOCK, Sock, Task, argument},
     maps::{GIVEN_STREAMS, GivenStream},
     names, privileges,
     report::{AbstractName, EPERM, FileAccess, Number, Target},
-    runtimes::is_gvisor,
     sandbox::Sandbox,
     verdicts,
 };
@@ -88,7 +88,7 @@ fn socket_sendmsg(context: LsmContext) -> i32 {
         AF_INET | AF_INET6 => {
             u32::from(sock.kind()) != SOCK_RAW && [TCP.into(), UDP.into()].contains(&sock.protocol())
         }
-        AF_PACKET if is_gvisor(Task::current().0, sandbox.id) == 1 => {
+        AF_PACKET if is_gvisor(Task::current(), sandbox.id) => {
             return device_hooks::hold_until_guarded(&sandbox, sock);
         }
         _ => false,
@@ -148,10 +148,10 @@ fn file_receive(context: LsmContext) -> i32 {
         let (access, verdict) = verdicts::judge_file(&sandbox, file, &mut path);
         return verdicts::refuse(&sandbox, Hook::Receive, verdict, &FileAccess(&path, access));
     }
-    if file.inode().kind() == S_IFSOCK && !sandbox.contains(file.sock().cgroup()) {
-        if is_for_gvisor(sandbox.id, file.sock().0) == 1 {
-            return 0;
-        }
+    if file.inode().kind() == S_IFSOCK
+        && is_for_gvisor(sandbox.id, file.sock().0) == 0
+        && !sandbox.contains(file.sock().cgroup())
+    {
         return refuse(&sandbox, Hook::Receive, MADE_OUTSIDE, &describe(file.sock()));
     }
     if kernel::is_text(path.dentry.name(), b"[io_uring]\0") {
@@ -164,7 +164,7 @@ verified_once! {
     /// Returns 1 for the sockets that runsc hands to gVisor: its devices, and channels to itself.
     fn is_for_gvisor(; sandbox: u64, sock: u64) -> u32 {
         let family = u32::from(Sock(sock).family());
-        let is_expected = matches!(family, AF_PACKET | AF_UNIX) && is_gvisor(Task::current().0, sandbox) == 1;
+        let is_expected = matches!(family, AF_PACKET | AF_UNIX) && is_gvisor(Task::current(), sandbox);
         if is_expected && family == AF_PACKET {
             device_hooks::ask_for_guard(sandbox, Sock(sock));
         }

@@ -43,6 +43,7 @@ pub fn judge(sandbox: &Sandbox, path: &mut Path, access: Access) -> Verdict {
         Origin::Unknown => return NAMELESS,
         Origin::MadeInside => Verdict::allow(Fixed::Readable.id()),
         Origin::Named => names::judge(sandbox, path, access),
+        Origin::Served => names::judge_served(sandbox, path, access),
         Origin::Foreign if access == Access::Read => names::judge(sandbox, path, access),
         // Another namespace's `/workspace`, reached through a descriptor, is not the sandbox's.
         Origin::Foreign => NAMELESS,

@@ -156,6 +156,9 @@ fn add_sandboxes(families: &Families, status: &Status) -> Result<()> {
         families.counter("sandbox_violations_total", "Violations of one sandbox.", &with_series)?;
     let forks = families.counter("sandbox_forks_total", "Processes made in one sandbox.", &labels)?;
     let processes = families.gauge("sandbox_processes", "Live processes in one sandbox.", &labels)?;
+    let with_container = [&labels[..], &["container", "image"]].concat();
+    let info =
+        families.gauge("sandbox_container_info", "The container that a sandbox is.", &with_container)?;
     let with_check = [&labels[..], &["check", "severity"]].concat();
     let findings = families.gauge(
         "sandbox_findings",
@@ -166,11 +169,14 @@ fn add_sandboxes(families: &Families, status: &Status) -> Result<()> {
     let mut sandboxes: Vec<_> = status.sandboxes.iter().collect();
     sandboxes.sort_by_cached_key(|entry| Reverse(entry.counts.total()));
     for entry in sandboxes.into_iter().take(SANDBOXES_WITH_SERIES) {
-        let short_name = entry.sandbox.title().rsplit('/').next().unwrap_or_default();
+        let short_name = entry.sandbox.name.rsplit('/').next().unwrap_or_default();
         let owner = [entry.sandbox.policy.as_str(), &entry.sandbox.id, short_name];
         add_violations(&violations, &owner, &entry.counts.violations);
         for (check, severity) in entry.findings.iter().flatten() {
             findings.with_label_values(&[&owner[..], &[check, severity.name()]].concat()).set(1);
+        }
+        if let Some(container) = &entry.sandbox.container {
+            info.with_label_values(&[&owner[..], &[&container.name, &container.image]].concat()).set(1);
         }
         forks.with_label_values(&owner).inc_by(entry.counts.forks);
         processes.with_label_values(&owner).set(entry.processes.cast_signed());

@@ -6,8 +6,8 @@ use crate::{
     discovery::{self, Cgroup},
     enforcer::{Enforcer, Error},
     kernel::{Record, Stream},
-    model::{ContainerRef, Event},
-    pipeline::{self, Context, Pipeline},
+    model::{ContainerRef, Event, until_zero},
+    pipeline::{Context, Pipeline},
     policy::Compiled,
 };
 
@@ -81,23 +81,21 @@ impl Supervisor {
     }
 
     fn read(&mut self, limit: usize) -> Vec<Event> {
-        let (mut events, mut unguarded) = (Vec::new(), Vec::new());
+        let (mut events, mut gvisor_waits) = (Vec::new(), false);
         self.has_backlog = (0..limit).all(|_| {
             let Some(record) = self.stream.next() else { return false };
             match &record {
-                Record::Unguarded(request) => unguarded.push(request.cgroup),
+                Record::Unguarded => gvisor_waits = true,
                 Record::Birth(birth) => {
                     self.born_containers
-                        .extend(discovery::container_id(&pipeline::string(&birth.path)).map(str::to_owned));
+                        .extend(discovery::container_id(&until_zero(&birth.path)).map(str::to_owned));
                 }
                 _ => {}
             }
             events.extend(self.with_pipeline(|pipeline, in_force| pipeline.take(record, in_force)));
             true
         });
-        if !unguarded.is_empty()
-            && let Err(error) = self.enforcer.guard_gvisors(&unguarded)
-        {
+        if gvisor_waits && let Err(error) = self.enforcer.guard_gvisors() {
             tracing::error!("{error}");
         }
         events

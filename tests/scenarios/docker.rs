@@ -36,6 +36,8 @@ fn a_containers_whole_life_raises_no_event_and_its_commands_are_confined() {
     HOST.run("paddock status; paddock events --sandbox job")
         .expect(0, &["docker container job", "job denied create"]);
 
+    assert_eq!(daemon.metrics().sum("paddock_sandbox_container_info container=job image=busybox"), 1);
+
     docker.sh("stop -t 60 job");
     daemon.events(2);
     assert_eq!(daemon.metrics().sum("paddock_unguarded_starts_total"), 0);
@@ -76,8 +78,13 @@ fn running_containers_are_adopted_and_stay_confined_whatever_becomes_of_the_sock
         assert_eq!(daemon.wait_for_events(1)[0]["sandbox"]["container"]["name"], "innocent");
         assert_eq!(daemon.metrics().sum("paddock_container_engines state=failing"), 1);
         assert_eq!(daemon.get("/readyz").0, 200);
+
+        // Nor does the loss of the records release it.
+        daemon.kill();
+        HOST.sh("rm -r /var/lib/paddock");
+        restarted = Some(scene.daemon_with(policy, ""));
+        assert_eq!(inside.act(FORBIDDEN), EACCES);
         HOST.sh("rm /run/docker.sock /run/docker.sock.dgram");
-        restarted = Some(daemon);
     });
     let daemon = restarted.expect("a daemon").following("docker");
     assert_eq!(
@@ -177,10 +184,7 @@ fn a_privileged_container_is_confined_and_inspect_tells_it_from_a_sound_one() {
     wait_for("the metric", || {
         (daemon.metrics().sum("paddock_findings check=shared_kernel") == 2).then_some(())
     });
-    assert_eq!(
-        daemon.metrics().sum("paddock_sandbox_findings name=careless check=privileged severity=critical"),
-        1
-    );
+    assert_eq!(daemon.metrics().sum("paddock_sandbox_findings check=privileged severity=critical"), 1);
 }
 
 /// Kata needs nested virtualisation, so runc stands in for it under its name.

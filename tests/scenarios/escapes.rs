@@ -11,7 +11,7 @@ fn outsider() -> Background {
 
 #[test]
 fn an_outsiders_memory_environment_and_descriptors_are_closed() {
-    let (scene, outsider) = (Scene::clean(), outsider());
+    let (scene, outsider) = (Scene::warm(), outsider());
     let pid = outsider.pid();
     let stack = HOST.sh(&format!("printf %d 0x$(grep -F '[stack]' /proc/{pid}/maps | cut -d- -f1)"));
     let attach = |act: String| case(act, format!("attach other sh (pid {pid})"));
@@ -36,7 +36,7 @@ fn an_outsiders_memory_environment_and_descriptors_are_closed() {
 
 #[test]
 fn no_signal_reaches_an_outsider() {
-    let (scene, outsider) = (Scene::clean(), outsider());
+    let (scene, outsider) = (Scene::warm(), outsider());
     let pid = outsider.pid();
     let signal = |act: String| case(act, format!("signal other sh (pid {pid})"));
     let cases = [
@@ -74,5 +74,5 @@ fn the_kernel_and_the_cgroup_cannot_be_changed() {
         routine("escape io-uring"),
     ];
     let modules = || HOST.sh("cut -d' ' -f1 /proc/modules");
-    Scene::clean().check_refusals("", ("escape", EPERM), (prepare, modules), &cases);
+    Scene::warm().check_refusals("", ("escape", EPERM), (prepare, modules), &cases);
 }

@@ -34,7 +34,7 @@ fn attribute_changes(top: &str) -> Vec<Case> {
 
 /// `mount` makes `$top/fs` afresh, and runs `fill` in whatever folder is to hold the files.
 fn check(mount: &str, more: &[Case]) {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let prepare = format!(
         "fill() {{ {FILL}; }}
         for top in /ws /outside; do

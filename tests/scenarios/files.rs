@@ -42,7 +42,7 @@ pub fn changes(top: &str) -> Vec<Case> {
 }
 
 fn check(policy: &str, prepare: &str, cases: &[Case]) -> paddock_tests::Daemon {
-    Scene::clean().check_refusals(policy, ("file", EACCES), (prepare, snapshot), cases)
+    Scene::warm().check_refusals(policy, ("file", EACCES), (prepare, snapshot), cases)
 }
 
 #[test]
@@ -94,7 +94,7 @@ fn secrets_and_read_only_paths_hold_inside_a_root() {
         case("file rename /ws/x/y/.git /ws/git", "rename read_only /ws/x/y/.git -> /ws/git"),
         case("file rename /home/u/.config /ws/c", "rename read_only /home/u/.config -> /ws/c"),
     ];
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let daemon = scene.check_refusals(policy, ("file", EACCES), (prepare, snapshot), &cases);
     HOST.sh(prepare);
     scene.sandbox().sh("cat /home/u/.ssh/known_hosts /ws/app/deploy/f; touch /ws/app/g /ws/x/y/.git/HEAD /ws/.envy; mv /ws/x /ws/w");
@@ -181,7 +181,7 @@ fn a_device_must_be_listed_and_the_termination_log_must_exist() {
         case("file read /dev/kmsg", "read outside_roots /dev/kmsg"),
         case("file create /dev/termination-log", "create outside_roots /dev/termination-log"),
     ];
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let world = ("rm -f /dev/termination-log", || ());
     scene.check_refusals("files: { write: [/dev/ttyS0] }\n", ("file", EACCES), world, &cases);
     assert_eq!(scene.sandbox().act("file create /dev/termination-log"), 0);

@@ -56,7 +56,7 @@ fn a_tracepoint_counts_where_kprobes_attach_but_never_fire() {
 
 #[test]
 fn max_processes_counts_live_processes_and_no_threads() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let sandbox = scene.sandbox();
     assert_eq!(sandbox.sh("exec act hold-children 40"), "40\n0");
 
@@ -78,7 +78,7 @@ fn max_processes_counts_live_processes_and_no_threads() {
 
 #[test]
 fn forks_per_second_refuses_a_burst_and_then_recovers() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let sandbox = scene.sandbox();
     assert_eq!(sandbox.sh("exec act fork-until-refused 300"), "300\n0");
 
@@ -95,7 +95,7 @@ fn forks_per_second_refuses_a_burst_and_then_recovers() {
 
 #[test]
 fn a_fork_bomb_stops_at_the_limit_while_its_neighbour_works() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let live = || HOST.sh("wc -l </sys/fs/cgroup/sandboxes/a/cgroup.procs").parse::<usize>().unwrap();
     let detonate = || {
         let bomb = scene.sandbox().spawn("exec act bomb 7");

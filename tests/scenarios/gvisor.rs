@@ -1,6 +1,6 @@
-//! gVisor sends past the cgroup hooks, so its devices get the address rules.
+//! gVisor sends past the cgroup hooks, so its devices get the address rules. Its volumes get the file rules.
 
-use libc::ECONNREFUSED;
+use libc::{EACCES, ECONNREFUSED};
 use paddock_tests::{AGENT, AGENTS, Engine, HOST, HowTo, PRIVATE, PUBLIC, Peer, Scene, errnos, wait_for};
 use serde_json::Value;
 
@@ -37,10 +37,8 @@ fn the_address_rules_hold_from_its_first_packet_and_the_rest_is_left_to_it() {
     assert_eq!(daemon.events(2)[1]["sandbox"]["container"]["name"], "job");
 
     let sandbox = daemon.sandbox("job");
-    assert_eq!(
-        [&sandbox["controls"]["network"], &sandbox["controls"]["file"]],
-        ["enforcing", "left_to_gvisor"]
-    );
+    let controls = ["network", "file", "fork"].map(|control| &sandbox["controls"][control]);
+    assert_eq!(controls, ["enforcing", "enforcing_on_volumes", "left_to_gvisor"]);
     assert_eq!(sandbox["gated"], true);
     let report = HOST.run("paddock inspect job");
     report.expect(1, &["root_user"]);
@@ -79,4 +77,55 @@ fn one_that_ran_before_is_adopted_one_born_with_the_daemon_dead_waits_and_unload
     HOST.sh("paddock unload");
     assert_eq!(HOST.sh("bpftool prog | grep -c device_ || true"), "0");
     assert_eq!(errnos(&docker.sh(&format!("exec later act {private}"))), [0]);
+}
+
+#[test]
+fn the_file_rules_hold_on_its_volumes_under_the_names_that_the_workload_sees() {
+    let (scene, docker) = (Scene::warm(), Engine::docker());
+    // Its gofer has the container's `/` at `/root`, which must not make everything writable.
+    let files = "write: [/ws, /root], readOnly: [/ws/keep], secret: ['**/.env']";
+    let daemon = scene.daemon_with(&AGENTS.replace("write: [/ws]", files), "").following("docker");
+    HOST.sh("mkdir /ws/keep; for file in /ws/.env /ws/keep/f /outside/f; do echo kept >$file; done");
+    let observe = || HOST.sh("ls -lR --full-time /outside /ws/keep /ws/.env; cat /outside/f");
+    let before = observe();
+    let acts = [
+        "file create /outside/new",
+        "file append /outside/f",
+        "file truncate /outside/f",
+        "file unlink /outside/f",
+        "file mkdir /outside/d",
+        "file symlink f /outside/s",
+        "file write /ws/keep/f",
+        "file rename /ws/keep /ws/moved",
+        "file read /ws/.env",
+    ];
+    for runtime in ["runsc", "runsc-gofer"] {
+        let earlier = daemon.metrics().sum("paddock_violations_total");
+        docker.start(
+            runtime,
+            &format!("{AGENT} --runtime {runtime} --network none -v /ws:/ws -v /outside:/outside"),
+        );
+        let work = "cd /ws; busybox mkdir d; echo a >d/f; echo b >>d/f; busybox mv d/f d/g; busybox chmod 600 d/g; touch d/g; \
+                    cat d/g /outside/f; busybox rm -r d; busybox ls -laR /ws /outside >/etc/listing";
+        assert_eq!(docker.sh(&format!("exec {runtime} sh -ec '{work}'")), "a\nb\nkept");
+        assert_eq!(
+            daemon.metrics().sum("paddock_violations_total"),
+            earlier,
+            "{}",
+            HOST.sh("paddock events")
+        );
+
+        assert_eq!(docker.acts(runtime, acts), [EACCES; 9], "{runtime}");
+        // This gVisor does not pass these two refusals on.
+        HOST.run(&format!("docker exec {runtime} sh -c 'busybox chmod 777 /outside/f; touch /outside/f'"));
+        assert_eq!(observe(), before, "{runtime}");
+        let reported = [
+            "denied create /outside/new",
+            "denied rename /ws/keep -> /ws/moved",
+            "denied read /ws/.env",
+            "denied chmod /outside/f",
+            "denied utimes /outside/f",
+        ];
+        HOST.run(&format!("paddock events --sandbox {runtime}")).expect(0, &reported);
+    }
 }

@@ -31,7 +31,7 @@ fn bubblewrap_is_refused_with_a_hint_and_works_once_nesting_is_allowed() {
 
 #[test]
 fn no_mount_gives_a_file_a_better_name() {
-    let (scene, _peer) = (Scene::clean(), Peer::start());
+    let (scene, _peer) = (Scene::warm(), Peer::start());
     let prepare = "umount /ws/m || true; modprobe overlay
         rm -rf /ws/* /outside/*; mkdir -p /ws/m /ws/deploy /ws/upper /ws/work /root/.ssh; touch /outside/a /root/.ssh/id";
     let nested = |mounts: &str, act: &str| format!("nested {mounts} {act}");
@@ -65,7 +65,7 @@ fn no_mount_gives_a_file_a_better_name() {
 
 #[test]
 fn the_hosts_own_binds_lend_a_nest_no_name() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     HOST.sh(
         "cd /outside; mkdir volume shown covered /ws/volume /ws/shown /ws/covered /ws/m; touch conf /ws/conf
         mount --bind volume /ws/volume; mount --bind -o ro shown /ws/shown

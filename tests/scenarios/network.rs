@@ -18,7 +18,7 @@ pub fn contacts(address: &str, reason: &str) -> Vec<Case> {
 
 /// Also shows that the `allowed` acts work in the sandbox, and raise nothing.
 fn check(policy: &str, prepare: &str, cases: &[Case], allowed: &[String]) {
-    let (scene, peer) = (Scene::clean(), Peer::start());
+    let (scene, peer) = (Scene::warm(), Peer::start());
     let daemon = scene.check_refusals(policy, ("network", EPERM), (prepare, || peer.arrivals()), cases);
     for act in allowed {
         assert_eq!(scene.sandbox().act(&format!("net {act}")), 0, "{act}");
@@ -133,7 +133,7 @@ fn inbound_connections_get_their_replies() {
 
 #[test]
 fn a_sandbox_reaches_its_own_loopback_servers_and_not_the_hosts() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let mut hosts = HOST.spawn("exec act serve 80,8080 127.0.0.1 [::1]");
     hosts.wait_for("serving");
     let mut cases: Vec<_> = ["127.0.0.1", "[::1]"].iter().flat_map(|to| contacts(to, "private")).collect();

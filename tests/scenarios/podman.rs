@@ -59,12 +59,17 @@ fn a_container_is_adopted_by_name_and_its_life_raises_no_event() {
 }
 
 #[test]
-fn a_matched_container_without_a_cgroup_is_shown_as_not_covered() {
+fn a_matched_container_without_a_cgroup_is_shown_as_not_covered_or_refused_by_the_hook() {
     let (scene, podman) = (Scene::warm(), Engine::podman());
     let daemon = scene.daemon_with(AGENTS, "").following("podman");
     podman.start("stray", &format!("{AGENT} --network none --cgroups=disabled"));
     wait_for("the metric", || (daemon.metrics().sum("paddock_sandboxes_not_covered") == 1).then_some(()));
     HOST.run("paddock status").expect(0, &["stray (policy agents): it runs in the cgroup"]);
+
+    let _hook = Hook::install();
+    let refused =
+        HOST.run(&format!("podman run --rm {AGENT} --network none --cgroups=disabled busybox echo started"));
+    assert!(refused.stdout.is_empty() && refused.stderr.contains("hook"), "{refused:?}");
 }
 
 #[test]

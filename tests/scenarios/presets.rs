@@ -49,7 +49,7 @@ fn cargo_builds_with_a_path_dependency() {
 
 #[test]
 fn a_protected_workspace_keeps_its_hooks_and_settings_while_git_works() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let prepare = "rm -rf /ws; mkdir -p /ws/.vscode /ws/repo/.git/hooks /ws/other/.git /ws/third /ws/staged; touch /ws/script";
     let refused = |act: &str, event: &str| case(format!("file {act}"), event.replacen(' ', " read_only ", 1));
     let cases = [

@@ -5,7 +5,7 @@ use paddock_tests::{HOST, Scene, case};
 
 #[test]
 fn ptrace_is_refused() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let outsider = HOST.spawn("exec sleep 600");
     let cases = [
         case(format!("trace {}", outsider.pid()), format!("attach other sleep (pid {})", outsider.pid())),
@@ -17,7 +17,7 @@ fn ptrace_is_refused() {
 
 #[test]
 fn ptrace_inside_allows_only_the_same_sandbox() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let mut neighbour = scene.cgroup("/sandboxes/b").spawn("echo in; read _");
     neighbour.wait_for("in");
     let cases = [case(format!("trace {}", neighbour.pid()), "attach other sh (pid *")];
@@ -56,7 +56,7 @@ fn debuggers_and_leak_checkers_need_ptrace_inside() {
 #[test]
 fn bpf_is_refused() {
     let cases = [case("bpf-map", "bpf other command 0"), case("bpf-list", "bpf other command 11")];
-    Scene::clean().check_refusals("", ("bpf", EPERM), ("", || ()), &cases);
+    Scene::warm().check_refusals("", ("bpf", EPERM), ("", || ()), &cases);
 }
 
 #[test]
@@ -79,5 +79,5 @@ fn mounting_is_refused() {
         case("mount unshare", "use other CAP_SYS_ADMIN for unshare"),
     ];
     let mounts = || HOST.sh("cat /proc/self/mountinfo");
-    Scene::clean().check_refusals("files: { write: [/ws] }\n", ("mount", EPERM), (prepare, mounts), &cases);
+    Scene::warm().check_refusals("files: { write: [/ws] }\n", ("mount", EPERM), (prepare, mounts), &cases);
 }

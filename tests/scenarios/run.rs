@@ -60,7 +60,7 @@ fn without_a_daemon_it_confines_and_its_advice_works() {
 
 #[test]
 fn with_a_daemon_it_confines_and_its_advice_works() {
-    let daemon = Scene::clean().daemon("");
+    let daemon = Scene::warm().daemon("");
     check_confinement_and_advice();
     assert_eq!(daemon.metrics().sum("paddock_violations_total policy=run"), 5);
     assert!(

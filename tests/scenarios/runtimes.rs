@@ -5,6 +5,8 @@ use paddock_tests::{BASE, BUNDLE, Bundle, Daemon, HOST, HowTo, PRIVATE, Peer, Sc
 
 const RUNTIMES: [&str; 3] = ["runc", "runc-new", "crun"];
 const NEW_RUNC: &str = "--runtime /usr/local/bin/runc-new";
+/// For a container with no mount namespace, a runtime mounts in its own, which must not be the guest's.
+const APART: &str = "unshare --mount";
 
 fn daemon(scene: &Scene, more: &str) -> Daemon {
     scene.daemon_with(&format!("{BASE}files: {{ write: [/ws] }}\n{more}"), NEW_RUNC)
@@ -19,7 +21,7 @@ impl Job {
         bundle.write();
         let job = Self(runtime);
         HOST.sh(&format!(
-            "{runtime} {verb} --bundle {BUNDLE} job >/run/job.log 2>&1 || {{ cat /run/job.log; exit 1; }}"
+            "{APART} {runtime} {verb} --bundle {BUNDLE} job >/run/job.log 2>&1 || {{ cat /run/job.log; exit 1; }}"
         ));
         job
     }
@@ -39,7 +41,7 @@ fn start_exec_and_stop_raise_no_event_and_the_command_is_confined() {
     let daemon = daemon(&scene, "");
     for (done, runtime) in (0..).zip(RUNTIMES) {
         let _job = Job::begin(runtime, "run --detach", &Bundle::running(&["sleep", "600"]));
-        HOST.run(&format!("script -qec '{runtime} exec -t job tty' /dev/null")).expect(0, &["/dev/pts/0"]);
+        HOST.run(&format!("script -qec '{runtime} exec -t job tty' /dev/null")).expect(0, &["/dev/pts/"]);
         daemon.events(2 * done);
 
         let acts = "act file create /ws/f; act file create /outside/f; act mount tmpfs /ws";
@@ -62,13 +64,13 @@ fn a_workload_that_is_the_runtime_itself_is_confined() {
         RUNTIMES.into_iter().zip(["/usr/sbin/runc", "/usr/local/bin/runc-new", "/usr/bin/crun"])
     {
         HOST.sh(&format!("{runtime} spec --bundle /outside && rm /outside/config.json"));
-        let bundle = |command: &[&str]| Bundle::running(command).on_host_root(&[]);
         for program in ["/proc/self/exe", path] {
-            bundle(&[program, "spec", "--bundle", "/outside"]).write();
-            let started = HOST.run(&format!("{runtime} run --bundle {BUNDLE} job"));
+            Bundle::running(&[program, "spec", "--bundle", "/outside"]).on_host_root(&[]).write();
+            let started = HOST.run(&format!("{APART} {runtime} run --bundle {BUNDLE} job"));
             assert!(started.stderr.contains("ermission denied"), "{runtime} run {program}: {started:?}");
         }
-        let _job = Job::begin(runtime, "run --detach", &bundle(&["sleep", "600"]));
+        let _job =
+            Job::begin(runtime, "run --detach", &Bundle::running(&["sleep", "600"]).on_host_root(&["uts"]));
         for program in ["/proc/self/exe", path, &format!("env {path}")] {
             let entered = HOST.run(&format!("{runtime} exec job {program} spec --bundle /outside"));
             assert!(entered.stderr.contains("ermission denied"), "{runtime} exec {program}: {entered:?}");
@@ -124,6 +126,27 @@ fn a_waiting_runtime_cannot_be_traced_and_starts_no_secret() {
     assert_eq!(daemon.events(2)[1]["reason"], "secret");
 }
 
+/// `act` stands in for a crun that is built to run WebAssembly.
+#[test]
+fn cruns_exemption_ends_where_it_runs_a_workload_without_an_exec() {
+    let scene = Scene::warm();
+    HOST.sh("cp /usr/local/bin/act /ws/crun");
+    let (daemon, _) = (scene.daemon_with(BASE, "--runtime /ws/crun"), scene.sandbox());
+    let act =
+        |first: &str| HOST.sh(&format!("ACT_CGROUP=/sandboxes/a /ws/crun {first} file create /outside/f"));
+    assert_eq!(errnos(&format!("{} {}", act(""), act("renamed"))), [0, EACCES]);
+    daemon.events(1);
+}
+
+#[test]
+fn the_hook_lets_rootless_containers_pass_and_no_others_without_a_daemon() {
+    let _scene = Scene::warm();
+    let hook = |wrapper: &str| HOST.run(&format!(r#"echo '{{"id":"job"}}' | {wrapper} paddock hook"#));
+    hook("").expect(1, &["the container job may not start", "the daemon is not running"]);
+    hook("unshare --map-root-user").expect(0, &[]);
+    HOST.run("echo job | paddock hook").expect(1, &["expected a container's OCI state"]);
+}
+
 #[test]
 fn under_an_unlisted_runtime_a_container_does_not_start() {
     let scene = Scene::warm();
@@ -167,7 +190,7 @@ fn bubblewrap_that_is_moved_in_may_finish_its_mounts_and_its_command_is_confined
     let acts = "act file create /ws/f; act file create /outside/f";
     // It waits for the rest of its arguments before it does anything.
     let mut bwrap =
-        HOST.spawn(&format!("exec bwrap --args 0 --unshare-pid --bind / / --proc /proc sh -c '{acts}'"));
+        HOST.spawn(&format!("exec bwrap --args 0 --unshare-pid --dev-bind / / --proc /proc sh -c '{acts}'"));
     let pid = bwrap.pid();
     paddock_tests::wait_for("bwrap", || (HOST.sh(&format!("cat /proc/{pid}/comm")) == "bwrap").then_some(()));
     HOST.sh(&format!("echo {pid} >/sys/fs/cgroup/sandboxes/a/cgroup.procs"));

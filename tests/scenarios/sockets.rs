@@ -5,7 +5,7 @@ use paddock_tests::{HOST, PRIVATE, PUBLIC, PUBLIC_V6, Peer, Scene, case, routine
 
 #[test]
 fn a_unix_listener_outside_is_refused_unless_it_is_listed() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     let long = "n".repeat(90);
     let names = format!("/outside/docker.sock /ws/agent @bus /outside/listed/db @{long}a @{long}b");
     let mut listeners = HOST.spawn(&format!(
@@ -39,7 +39,7 @@ fn a_unix_listener_outside_is_refused_unless_it_is_listed() {
 
 #[test]
 fn rare_sockets_source_routes_and_sockets_from_outside_are_refused() {
-    let (scene, peer) = (Scene::clean(), Peer::start());
+    let (scene, peer) = (Scene::warm(), Peer::start());
     let make = |family, kind, protocol, name: &str| {
         case(
             format!("socket make {family} {kind} {protocol}"),

@@ -54,10 +54,11 @@ fn check_driver(engine: &Engine, by_parent: &str, scope: &str) {
     let daemon = Scene::warm().daemon_with(&policy, "").following(engine.command);
     let id = engine.start("job", &format!("{AGENT} --network none"));
     assert_eq!(engine.acts("job", ["file create /ws/f", FORBIDDEN]), [0, EACCES]);
-    let flags = format!("--rm --name child --network none --cgroup-parent agents.slice {by_parent}");
+    let flags = format!("--rm --name child {AGENT} --network none --cgroup-parent agents.slice {by_parent}");
     assert_eq!(errnos(&engine.sh(&format!("run {flags} busybox act {FORBIDDEN}"))), [EACCES]);
     assert_eq!(daemon.sandbox("job")["gated"], true);
     engine.sh("stop job");
+    assert_eq!(daemon.metrics().sum("paddock_unguarded_starts_total"), 0);
 
     let events = daemon.events(2);
     assert_eq!(events[0]["sandbox"]["name"], format!("{scope}-{id}.scope"));

@@ -39,12 +39,14 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// It has the wrapper from the how-to, gVisor, and runc under a name of Kata's.
+    /// It has the wrapper from the how-to, gVisor with and without its direct access to files, and runc under a name of Kata's.
     pub fn docker() -> Self {
         let engine = Self { command: "docker", socket: "/run/docker.sock" };
         if !answers(engine.socket) {
             let mut settings: Value = serde_json::from_str(&HowTo::on("Docker").block("json")).expect("JSON");
             settings["runtimes"]["runsc"] = json!({ "path": "/usr/bin/runsc" });
+            settings["runtimes"]["runsc-gofer"] =
+                json!({ "path": "/usr/bin/runsc", "runtimeArgs": ["--directfs=false"] });
             settings["runtimes"]["kata"] = json!({ "path": "/usr/sbin/runc" });
             settings["live-restore"] = true.into();
             fs::create_dir_all("/etc/docker").expect("a folder");

@@ -1,4 +1,4 @@
-//! One body for every control's table: each act works without Paddock, is refused inside a
+//! One body for every control's table: each act works under no policy, is refused inside a
 //! sandbox, and still works outside it.
 
 use serde_json::Value;
@@ -54,7 +54,7 @@ impl Scene {
         let sandbox = self.sandbox();
         HOST.sh(prepare);
         for case in cases {
-            assert_eq!(sandbox.act(&case.act), 0, "without Paddock: {}", case.act);
+            assert_eq!(sandbox.act(&case.act), 0, "under no policy: {}", case.act);
         }
 
         HOST.sh(prepare);

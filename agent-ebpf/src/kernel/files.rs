@@ -174,8 +174,13 @@ impl FileSystem {
     }
 
     #[inline(always)]
+    pub fn is_tmpfs(self) -> bool {
+        self.magic() == TMPFS_MAGIC
+    }
+
+    #[inline(always)]
     pub fn is_private_shared_memory(self) -> bool {
-        self.magic() == TMPFS_MAGIC && self.device() != constant(&MACHINE.host_shared_memory)
+        self.is_tmpfs() && self.device() != constant(&MACHINE.host_shared_memory)
     }
 
     /// One of the kinds that a nested sandbox may make, made in a user namespace.

@@ -108,6 +108,12 @@ pub fn setattr_dentry_argument() -> u64 {
     constant(&MACHINE.setattr_dentry_argument).into()
 }
 
+#[inline(always)]
+pub fn current_cgroup_id() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { helper::bpf_get_current_cgroup_id() }
+}
+
 /// Nanoseconds since boot.
 #[inline(always)]
 pub fn now() -> u64 {

@@ -23,6 +23,12 @@ pub fn network_of_packet(packet: u64) -> u32 {
     read(read(read(packet, Field::PacketDevice), Field::DeviceNamespace), Field::NetInode)
 }
 
+/// Null if it has none.
+#[inline(always)]
+pub fn sender_of_packet(packet: u64) -> Sock {
+    read(packet, Field::PacketSock)
+}
+
 impl Sock {
     /// The network's half of a `struct socket`.
     #[inline(always)]

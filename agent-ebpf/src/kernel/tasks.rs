@@ -65,6 +65,11 @@ impl Task {
         read_at(pid + offset(Field::PidNumbers) + u64::from(read::<u32>(pid, Field::PidLevel)) * UPID_BYTES)
     }
 
+    #[inline(always)]
+    pub fn is_in_host_pid_namespace(self) -> bool {
+        read::<u32>(read(self.0, Field::TaskThreadPid), Field::PidLevel) == 0
+    }
+
     /// Whether every thread of its process has begun to exit.
     #[inline(always)]
     pub fn process_has_exited(self) -> bool {

@@ -2,7 +2,7 @@
 
 use std::{
     ffi::OsString,
-    fs::File,
+    fs::{self, File},
     io::{self, Write},
     os::unix::process::CommandExt,
     path::PathBuf,
@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::daemon_client;
 use crate::{
-    control::Request,
+    control::{Request, Start},
     model::{Printable, json_line},
 };
 
@@ -35,27 +35,39 @@ pub struct WrapOptions {
     arguments: Vec<OsString>,
 }
 
-async fn wait_for_registration(container: &str) -> Result<()> {
-    let ask = async { anyhow::Ok(daemon_client().await?.ask(&Request::Gate(container.to_owned())).await?) };
-    let outcome = timeout(ANSWER_LIMIT, ask).await.ok().context("the daemon does not answer").flatten();
-    outcome.map(drop).with_context(|| format!("the container {} may not start", Printable(container)))
+async fn wait_for_registration(start: Start) -> Result<()> {
+    let refusal = format!("the container {} may not start", Printable(&start.container));
+    let ask = async { anyhow::Ok(daemon_client().await?.ask(&Request::Gate(start)).await?) };
+    timeout(ANSWER_LIMIT, ask)
+        .await
+        .ok()
+        .context("the daemon does not answer")
+        .flatten()
+        .map(drop)
+        .context(refusal)
+}
+
+/// A rootless engine's hook is root too, in a user namespace.
+fn is_hosts_root() -> bool {
+    let is_first = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
+    rustix::process::geteuid().is_root() && fs::read_to_string("/proc/self/uid_map").map_or(true, is_first)
 }
 
 pub async fn hook() -> Result<()> {
-    #[derive(Deserialize)]
-    struct State {
-        id: String,
-    }
     // Only one value is read, as a runtime may keep the pipe open.
-    let state = State::deserialize(&mut serde_json::Deserializer::from_reader(io::stdin()));
-    wait_for_registration(&state.context("expected a container's OCI state on standard input")?.id).await
+    let start = Start::deserialize(&mut serde_json::Deserializer::from_reader(io::stdin()));
+    let start = start.context("expected a container's OCI state on standard input")?;
+    // Podman runs the hook for every user, and only root can reach the daemon.
+    if is_hosts_root() { wait_for_registration(start).await } else { Ok(()) }
 }
 
 /// Returns only if the runtime does not run.
 pub async fn wrap(WrapOptions { runtime, arguments }: WrapOptions) -> Result<()> {
     let words: Vec<_> = arguments.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     if let Some(container) = starting_container(&words) {
-        wait_for_registration(container).await.inspect_err(|error| tell_containerd(&words, error))?;
+        wait_for_registration(Start { container: container.to_owned(), pid: None })
+            .await
+            .inspect_err(|error| tell_containerd(&words, error))?;
     }
     Err(Command::new(&runtime).args(arguments).exec()).with_context(|| format!("cannot run {runtime:?}"))
 }

@@ -36,12 +36,21 @@ pub enum Request {
     /// Makes a sandbox, whose events then follow until `Finish`.
     Run(Box<Policy>),
     Finish,
-    /// Is answered once the container with this id may start.
-    Gate(String),
+    /// Is answered once the container may start.
+    Gate(Start),
     Inspect {
         sandbox: Option<String>,
         max_age: Option<Duration>,
     },
+}
+
+/// The part of a container's OCI state that matters.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Start {
+    #[serde(rename = "id")]
+    pub container: String,
+    /// Its first process, if that is waiting already.
+    pub pid: Option<u32>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

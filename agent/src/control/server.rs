@@ -21,7 +21,7 @@ use tokio::{
     },
 };
 
-use super::{Connection, Reply, Request, socket_path};
+use super::{Connection, Reply, Request, Start, socket_path};
 use crate::{
     discovery::{self, Cgroup},
     model::{Event, Inspection, Status},
@@ -43,7 +43,7 @@ pub enum Command {
     AbandonRun(Cgroup),
     /// Takes a cgroup's path.
     IsSandboxed(String, Answer<bool>),
-    Gate(String, Answer<()>),
+    Gate(Start, Answer<()>),
     Inspect((Option<String>, Option<Duration>), Answer<Vec<Inspection>>),
 }
 
@@ -125,7 +125,7 @@ impl Server {
         match connection.receive().await? {
             Request::Status => return Ok(Reply::Status(Box::new(self.ask(Command::Status).await?))),
             Request::Reload => self.ask(Command::Reload).await?,
-            Request::Gate(container) => self.ask(|answer| Command::Gate(container, answer)).await?,
+            Request::Gate(start) => self.ask(|answer| Command::Gate(start, answer)).await?,
             Request::Inspect { sandbox, max_age } => {
                 return Ok(Reply::Inspected(
                     self.ask(|answer| Command::Inspect((sandbox, max_age), answer)).await?,

@@ -1,52 +1,37 @@
 //! Acts on the engines' news: registers containers, notices those that ran unguarded, and forgets
 //! those that are gone.
 
-use std::{collections::HashMap, path::PathBuf, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    path::PathBuf,
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use tokio::{sync::mpsc, time::Instant};
 use tracing::{error, info, warn};
 
-use super::records::Records;
+use super::{life::Life, records::Records};
 use crate::{
     discovery::{Change, Container, Engine, News},
     enforcer::Enforcer,
-    model::{EngineState, EngineStatus, Printable, SandboxRef},
+    model::{EngineState, EngineStatus, SandboxRef},
     sys,
 };
 
 /// Long enough for a removed container's last events, and for news of it that comes twice.
 const KEPT_AFTER_REMOVAL: Duration = Duration::from_secs(60);
+/// An engine's socket may be away for a while, and tell of them afterwards.
+const UNKNOWN_BIRTHS_KEPT: Duration = Duration::from_secs(3600);
 const QUEUED_NEWS: usize = 256;
-
-struct Life {
-    /// Of the socket that told of it; `None` for the last daemon's.
-    source: Option<usize>,
-    told_at: Instant,
-    removed_at: Option<Instant>,
-    started: Option<Timestamp>,
-    /// It was registered only just now, so this run may have come first.
-    may_have_slipped: bool,
-}
-
-impl Life {
-    fn new() -> Self {
-        Self {
-            source: None,
-            told_at: Instant::now(),
-            removed_at: None,
-            started: None,
-            may_have_slipped: false,
-        }
-    }
-}
 
 pub struct Containers {
     pub engines: Vec<EngineStatus>,
     records: Records,
+    heard: BTreeMap<String, Timestamp>,
     lives: HashMap<String, Life>,
-    /// Those whose cgroup was born a sandbox before any engine had told of them.
-    born: HashMap<String, Instant>,
+    /// Those whose cgroup was born confined before any engine had told of them.
+    unknown: HashMap<String, Life>,
 }
 
 impl Containers {
@@ -56,17 +41,24 @@ impl Containers {
         enforcer: &Enforcer,
     ) -> (Self, mpsc::Receiver<(usize, News)>) {
         let (news, next_news) = mpsc::channel(QUEUED_NEWS);
-        let now = Timestamp::now();
-        let since = records.heard().map_or(now, |heard| heard.clamp(now - sys::time_since_boot(), now));
-        records.set_heard(since);
-        let mut engines = Vec::new();
-        for (index, socket) in sockets.iter().enumerate() {
-            tokio::spawn(Engine { socket: socket.clone(), index, news: news.clone() }.follow(since));
-            let socket = socket.display().to_string();
+        let (now, earlier) = (Timestamp::now(), records.heard());
+        let (mut engines, mut heard) = (Vec::new(), BTreeMap::new());
+        for (index, path) in sockets.iter().enumerate() {
+            let socket = path.display().to_string();
+            let since =
+                earlier.get(&socket).map_or(now, |&heard| heard.clamp(now - sys::time_since_boot(), now));
+            tokio::spawn(Engine { socket: path.clone(), index, news: news.clone() }.follow(since));
+            heard.insert(socket.clone(), since);
             engines.push(EngineStatus { socket, state: EngineState::Connecting, detail: String::new() });
         }
-        let lives = enforcer.containers().map(|container| (container.now.id.clone(), Life::new())).collect();
-        (Self { engines, records, lives, born: HashMap::new() }, next_news)
+        records.set_heard(&heard);
+        let life = |container: &Container| {
+            // No socket will ever say that this one is gone.
+            let is_unfollowed = container.kept_under.is_none() && !heard.contains_key(&container.socket);
+            (container.now.id.clone(), Life { removed_at: is_unfollowed.then(Instant::now), ..Life::new() })
+        };
+        let lives = enforcer.containers().map(life).collect();
+        (Self { engines, records, heard, lives, unknown: HashMap::new() }, next_news)
     }
 
     /// Whether an engine may yet tell of a container that is unknown.
@@ -76,12 +68,12 @@ impl Containers {
             .any(|engine| matches!(engine.state, EngineState::Connecting | EngineState::Connected))
     }
 
-    /// The kernel has made sandboxes of these containers' new cgroups.
+    /// The kernel has confined these containers' new cgroups.
     pub fn note_births(&mut self, ids: Vec<String>) {
         for id in ids {
             match self.lives.get_mut(&id) {
-                Some(life) => life.may_have_slipped = false,
-                None => drop(self.born.insert(id, Instant::now())),
+                Some(life) => life.note_birth(),
+                None => self.unknown.entry(id).or_insert_with(Life::new).note_birth(),
             }
         }
     }
@@ -89,31 +81,27 @@ impl Containers {
     pub fn take(&mut self, source: usize, news: News, enforcer: &mut Enforcer) {
         match news {
             News::State { state, detail } => self.set_state(source, state, detail),
-            News::Heard(time) => self.records.set_heard(time),
-            News::Described(container) => self.learn(source, container, enforcer),
-            News::Listed { ids, since } => {
-                // Another engine's listing takes the mark off again, and a running container stays anyway.
-                for (id, life) in &mut self.lives {
-                    if life.source.is_none_or(|own| own == source)
-                        && life.told_at <= since
-                        && !ids.contains(id)
-                    {
-                        life.removed_at.get_or_insert_with(Instant::now);
-                    }
-                }
+            News::Heard(time) => {
+                self.heard.insert(self.engines[source].socket.clone(), time);
+                self.records.set_heard(&self.heard);
+            }
+            News::Described(container) => self.learn(source, vec![container], enforcer),
+            News::Listed { mut containers, since } => {
+                self.note_missing(source, &containers, since, enforcer);
+                // An event that has come meanwhile is newer.
+                containers
+                    .retain(|listed| self.lives.get(&listed.now.id).is_none_or(|life| life.told_at <= since));
+                self.learn(source, containers, enforcer);
             }
             News::Happened { container, change, time } => {
                 let id = container.now.id.clone();
                 // What the engine has described in full is worth more than an event's attributes.
-                let newer = match enforcer.container(&id) {
-                    Some(known) if change == Change::Renamed => {
-                        let mut renamed = known.clone();
-                        renamed.now.name = container.now.name;
-                        renamed
-                    }
-                    known => known.cloned().unwrap_or(container),
-                };
-                self.learn(source, newer, enforcer);
+                let known = enforcer.container(&id).filter(|known| known.kept_under.is_none());
+                let mut newer = known.unwrap_or(&container).clone();
+                if change == Change::Renamed {
+                    newer.now.name = container.now.name;
+                }
+                self.learn(source, vec![newer], enforcer);
                 self.follow_life(&id, change, time, enforcer);
             }
         }
@@ -133,26 +121,43 @@ impl Containers {
         (engine.state, engine.detail) = (state, detail);
     }
 
-    fn learn(&mut self, source: usize, container: Container, enforcer: &mut Enforcer) {
-        let id = container.now.id.clone();
-        let before = enforcer.container(&id).cloned();
-        let was_matched = enforcer.policy_of_container(&id).is_some();
-        // The record comes first, so that nothing is registered that the next daemon would not know.
-        let mut after = before.clone().unwrap_or_else(|| container.clone());
-        after.update(container.clone());
-        if before.is_none_or(|before| Container { pid: after.pid, ..before } != after) {
-            self.records.write(&after);
+    /// Only its own socket can say that a container is gone. One that is running stays anyway.
+    fn note_missing(&mut self, source: usize, listed: &[Container], since: Instant, enforcer: &Enforcer) {
+        let listed: HashSet<_> = listed.iter().map(|container| &container.now.id).collect();
+        let is_own =
+            |known: &&Container| known.socket == self.engines[source].socket || known.kept_under.is_some();
+        for known in enforcer.containers().filter(is_own).filter(|known| !listed.contains(&known.now.id)) {
+            if let Some(life) = self.lives.get_mut(&known.now.id).filter(|life| life.told_at <= since) {
+                life.removed_at.get_or_insert_with(Instant::now);
+            }
         }
-        if let Err(error) = enforcer.learn(container) {
-            error!("the container {} is NOT confined: {error}", Printable(&after.now.name));
+    }
+
+    fn learn(&mut self, source: usize, mut containers: Vec<Container>, enforcer: &mut Enforcer) {
+        for container in &mut containers {
+            let (id, before) = (container.now.id.clone(), enforcer.container(&container.now.id));
+            let life = self
+                .lives
+                .entry(id.clone())
+                .or_insert_with(|| self.unknown.remove(&id).unwrap_or_else(Life::new));
+            life.told_at = Instant::now();
+            container.socket = match before.filter(|before| self.heard.contains_key(&before.socket)) {
+                Some(before) => before.socket.clone(),
+                None => {
+                    life.removed_at = None;
+                    self.engines[source].socket.clone()
+                }
+            };
+            let mut after = before.unwrap_or(container).clone();
+            after.update(container.clone());
+            if before.is_none_or(|before| *before != Container { pid: before.pid, ..after.clone() }) {
+                self.records.write(&after);
+            }
         }
-        let life = self.lives.entry(id.clone()).or_insert_with(Life::new);
-        if life.source.is_none() {
-            life.removed_at = None;
-        }
-        (life.source, life.told_at) = (Some(source), Instant::now());
-        if !was_matched && enforcer.policy_of_container(&id).is_some() {
-            life.may_have_slipped = self.born.remove(&id).is_none() && !enforcer.has_caught(&id);
+        let registered =
+            enforcer.learn(containers).inspect_err(|error| error!("containers are NOT confined: {error}"));
+        for (id, is_caught) in registered.unwrap_or_default() {
+            self.lives.entry(id).and_modify(|life| life.note_registration(Timestamp::now(), is_caught));
         }
     }
 
@@ -160,23 +165,24 @@ impl Containers {
         let Some(life) = self.lives.get_mut(id) else { return };
         match change {
             Change::Created | Change::Renamed => {}
-            Change::Started => life.started = Some(time),
+            Change::Started => life.note_start(time),
             Change::Removed => life.removed_at = Some(Instant::now()),
             Change::Died => {
                 enforcer.note_stopped(id);
-                if std::mem::take(&mut life.may_have_slipped)
+                if let Some(unguarded) = life.note_end(time)
                     && let Some(policy) = enforcer.policy_of_container(id)
                 {
-                    let sandbox = SandboxRef::without_cgroup(&policy.policy.name, enforcer.container_ref(id));
-                    enforcer
-                        .note_gap(sandbox, time.duration_since(life.started.unwrap_or(time)).unsigned_abs());
+                    enforcer.note_gap(
+                        SandboxRef::without_cgroup(&policy.policy.name, enforcer.container_ref(id)),
+                        unguarded,
+                    );
                 }
             }
         }
     }
 
     pub fn tidy(&mut self, enforcer: &mut Enforcer) {
-        self.born.retain(|_, at| at.elapsed() < KEPT_AFTER_REMOVAL);
+        self.unknown.retain(|_, life| life.told_at.elapsed() < UNKNOWN_BIRTHS_KEPT);
         let mut due = Vec::new();
         for (id, life) in &mut self.lives {
             if let Some(at) = life.removed_at.as_mut().filter(|at| at.elapsed() > KEPT_AFTER_REMOVAL) {
@@ -184,18 +190,6 @@ impl Containers {
                 due.push(id.clone());
             }
         }
-        // One of the last daemon's may belong to an engine that has not answered yet.
-        let all_have_answered = self
-            .engines
-            .iter()
-            .all(|engine| matches!(engine.state, EngineState::Connected | EngineState::Missing));
-        due.retain(|id| {
-            let engine = enforcer.container(id).map(|container| &container.now.engine);
-            let is_followed = |status: &EngineStatus| {
-                status.state == EngineState::Connected && Some(&status.detail) == engine
-            };
-            self.lives[id].source.is_some() || (all_have_answered && self.engines.iter().any(is_followed))
-        });
         if due.is_empty() {
             return;
         }

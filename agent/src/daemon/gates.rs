@@ -2,13 +2,18 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{control::Answer, enforcer::Enforcer, model::EngineStatus};
+use crate::{
+    control::{Answer, Start},
+    discovery::{self, Container},
+    enforcer::Enforcer,
+    model::{EngineState, EngineStatus},
+};
 
 /// An engine sends its event before it calls the runtime, so this passes only if something is wrong.
 const WAIT_LIMIT: Duration = Duration::from_secs(30);
 
 struct Waiting {
-    container: String,
+    start: Start,
     since: Instant,
     answer: Answer<()>,
 }
@@ -17,12 +22,12 @@ struct Waiting {
 pub struct Gates(Vec<Waiting>);
 
 impl Gates {
-    pub fn add(&mut self, container: String, answer: Answer<()>) {
-        self.0.push(Waiting { container, since: Instant::now(), answer });
+    pub fn add(&mut self, start: Start, answer: Answer<()>) {
+        self.0.push(Waiting { start, since: Instant::now(), answer });
     }
 
     /// Answers those that can be answered. In doubt a container does not start.
-    pub fn settle(&mut self, enforcer: &Enforcer, engines: &[EngineStatus]) {
+    pub fn settle(&mut self, enforcer: &mut Enforcer, engines: &[EngineStatus]) {
         for waiting in std::mem::take(&mut self.0) {
             match verdict(&waiting, enforcer, engines) {
                 // A runtime that has left needs no answer.
@@ -33,24 +38,44 @@ impl Gates {
     }
 }
 
-fn verdict(waiting: &Waiting, enforcer: &Enforcer, engines: &[EngineStatus]) -> Option<Result<(), String>> {
+fn verdict(
+    waiting: &Waiting,
+    enforcer: &mut Enforcer,
+    engines: &[EngineStatus],
+) -> Option<Result<(), String>> {
     if !enforcer.proof().is_complete() {
         return Some(Err(format!("the daemon is not enforcing: {}", enforcer.proof().complaint())));
     }
     if !enforcer.selection().matches_containers() {
         return Some(Ok(()));
     }
-    if let Some(container) = enforcer.container(&waiting.container) {
-        let is_matched = enforcer.selection().claims_on(&container.guises()).next().is_some();
-        let is_left_out = is_matched && enforcer.policy_of_container(&waiting.container).is_none();
-        return Some(if is_left_out {
-            Err("it could not be registered; the daemon's log says why".to_owned())
-        } else {
-            Ok(())
-        });
+    if let Some(container) =
+        enforcer.container(&waiting.start.container).filter(|known| known.kept_under.is_none())
+    {
+        if enforcer.selection().claims_on(&container.guises()).next().is_some() {
+            return Some(check_matched(container.clone(), waiting.start.pid, enforcer));
+        }
+        // Its labels and image never change, but it may have been renamed while its engine was away.
+        let is_current = |engine: &EngineStatus| {
+            engine.socket == container.socket && engine.state == EngineState::Connected
+        };
+        if !enforcer.selection().matches_names() || engines.iter().any(is_current) {
+            return Some(Ok(()));
+        }
     }
     (waiting.since.elapsed() > WAIT_LIMIT).then(|| {
         let engines: Vec<_> = engines.iter().map(ToString::to_string).collect();
-        Err(format!("no engine has told the daemon its labels ({})", engines.join("; ")))
+        Err(format!("no engine has told the daemon of it ({})", engines.join("; ")))
     })
+}
+
+fn check_matched(container: Container, pid: Option<u32>, enforcer: &mut Enforcer) -> Result<(), String> {
+    // A stopped container may have made room for others.
+    enforcer.learn(vec![container]).map_err(|error| error.to_string())?;
+    match pid.map(discovery::cgroup_of).transpose().map_err(|error| error.to_string())? {
+        Some(cgroup) if !enforcer.is_sandboxed(&cgroup) => {
+            Err(format!("a policy matches it, but its cgroup {cgroup:?} is not its own"))
+        }
+        _ => Ok(()),
+    }
 }

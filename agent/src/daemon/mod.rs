@@ -3,6 +3,7 @@
 mod containers;
 mod gates;
 mod inspections;
+mod life;
 mod lock;
 mod outlets;
 mod records;
@@ -122,7 +123,7 @@ pub async fn run(options: Options) -> Result<()> {
     let mut prove = every(Duration::from_secs(daemon.options.prove_every));
     loop {
         daemon.supervisor.expects_containers = daemon.containers.expects_news();
-        daemon.gates.settle(&daemon.supervisor.enforcer, &daemon.containers.engines);
+        daemon.gates.settle(&mut daemon.supervisor.enforcer, &daemon.containers.engines);
         tokio::select! {
             Some((source, news)) = next_news.recv() => daemon.hear(source, news),
             events = daemon.supervisor.next_events() => daemon.outlets.publish(events),
@@ -177,7 +178,7 @@ impl Daemon {
             Command::IsSandboxed(cgroup, to) => {
                 answer(to, Ok(self.supervisor.enforcer.is_sandboxed(&cgroup)))
             }
-            Command::Gate(container, to) => self.gates.add(container, to),
+            Command::Gate(start, to) => self.gates.add(start, to),
             Command::Inspect(question, to) => {
                 self.inspections.answer(&self.supervisor.enforcer, question, to)
             }
@@ -278,7 +279,7 @@ impl Daemon {
         self.outlets.publish(self.supervisor.relearn_names());
         let enforcer = &mut self.supervisor.enforcer;
         if let Err(error) =
-            enforcer.set_runtimes(&self.options.runtime).and_then(|()| enforcer.guard_gvisors(&[]))
+            enforcer.set_runtimes(&self.options.runtime).and_then(|()| enforcer.guard_gvisors())
         {
             warn!("{error}");
         }

@@ -1,17 +1,19 @@
-//! Keeps on disk what the engines said of each container, so that a restarted daemon goes on
-//! confining them while an engine does not answer.
+//! Keeps on disk what the engines said of each container, so that a restarted daemon can match
+//! and name them while an engine does not answer.
 
 use std::{
+    collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     discovery::{Container, is_container_id},
+    model::json_line,
     sys::{self, FileError, OnFile},
 };
 
@@ -35,31 +37,26 @@ impl Records {
         Ok(Self { folder })
     }
 
-    /// Fails on a record that cannot be read: going on would release its container.
-    pub fn read_all(&self) -> Result<Vec<Container>> {
+    /// The kernel still has the container of one that cannot be read, which stays confined without it.
+    pub fn read_all(&self) -> Result<Vec<Container>, FileError> {
         let mut containers = Vec::new();
         for entry in fs::read_dir(&self.folder).on_file("list", &self.folder)? {
             let file = entry.on_file("list", &self.folder)?.path();
             let id = file.file_name().and_then(|name| name.to_str()?.strip_suffix(".json"));
             if id.is_some_and(is_container_id) {
-                match read(&file) {
-                    Ok(container) => containers.push(container),
-                    // It was written without a sync, and no container outlives a boot.
-                    Err(_) if is_from_earlier_boot(&file) => {}
-                    Err(error) => {
-                        return Err(error).with_context(|| {
-                            format!("cannot read the record {file:?}. Remedy: remove it while the container's engine is up")
-                        });
-                    }
-                }
+                containers.extend(
+                    read(&file).inspect_err(|error| tracing::warn!("cannot read {file:?}: {error:#}")),
+                );
             }
         }
         Ok(containers)
     }
 
     pub fn write(&self, container: &Container) {
-        let stored = serde_json::to_vec(&Stored { format: FORMAT, container: container.clone() });
-        self.replace(&format!("{}.json", container.now.id), &stored.unwrap_or_default());
+        self.replace(
+            &format!("{}.json", container.now.id),
+            &Stored { format: FORMAT, container: container.clone() },
+        );
     }
 
     pub fn remove(&self, id: &str) {
@@ -69,17 +66,21 @@ impl Records {
         }
     }
 
-    /// Up to when the engines' events were handled.
-    pub fn heard(&self) -> Option<Timestamp> {
-        fs::read_to_string(self.folder.join(HEARD)).ok()?.parse().ok()
+    /// Up to when the events of each socket were handled.
+    pub fn heard(&self) -> BTreeMap<String, Timestamp> {
+        fs::read(self.folder.join(HEARD))
+            .ok()
+            .and_then(|json| serde_json::from_slice(&json).ok())
+            .unwrap_or_default()
     }
 
-    pub fn set_heard(&self, time: Timestamp) {
-        self.replace(HEARD, time.to_string().as_bytes());
+    pub fn set_heard(&self, times: &BTreeMap<String, Timestamp>) {
+        self.replace(HEARD, times);
     }
 
     /// A failure must not keep a container from being confined now.
-    fn replace(&self, name: &str, content: &[u8]) {
+    fn replace(&self, name: &str, value: &impl Serialize) {
+        let content = json_line(value);
         let (draft, file) = (self.folder.join("draft"), self.folder.join(name));
         if let Err(error) =
             fs::write(&draft, content).and_then(|()| fs::rename(draft, &file)).on_file("write", file)
@@ -95,19 +96,12 @@ fn read(file: &Path) -> Result<Container> {
     Ok(stored.container)
 }
 
-fn is_from_earlier_boot(file: &Path) -> bool {
-    let age = fs::metadata(file).and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
-    age.is_some_and(|age| age > sys::time_since_boot())
-}
-
 #[cfg(test)]
 mod tests {
-    use std::time::SystemTime;
-
     use super::*;
 
     #[test]
-    fn a_record_of_format_1_opens_and_a_damaged_one_counts_only_if_its_container_may_be_running() {
+    fn a_record_of_format_1_opens_and_a_damaged_one_is_passed_over() {
         let state = tempfile::tempdir().unwrap();
         let (records, id) = (Records::open(state.path()).unwrap(), "ab".repeat(32));
         let file = records.folder.join(format!("{id}.json"));
@@ -123,8 +117,6 @@ mod tests {
         assert_eq!(records.read_all().unwrap(), read);
 
         fs::write(&file, "").unwrap();
-        assert!(format!("{:#}", records.read_all().unwrap_err()).contains(&id));
-        fs::File::open(&file).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
         assert_eq!(records.read_all().unwrap(), []);
     }
 }

@@ -24,6 +24,12 @@ pub struct Container {
     /// A policy goes on matching these, so that a rename releases nothing.
     pub formerly: Vec<ContainerRef>,
     pub declared: Option<Declared>,
+    /// The engine's socket that told of it.
+    #[serde(default)]
+    pub socket: String,
+    /// The policy that it had, if nothing else is known of it.
+    #[serde(skip)]
+    pub kept_under: Option<String>,
     /// Its first process, while it runs.
     #[serde(skip)]
     pub pid: Option<u32>,
@@ -31,10 +37,21 @@ pub struct Container {
 
 impl Container {
     pub fn new(now: ContainerRef) -> Self {
-        Self { now, formerly: Vec::new(), declared: None, pid: None }
+        Self { now, formerly: Vec::new(), declared: None, socket: String::new(), kept_under: None, pid: None }
+    }
+
+    /// For one that the kernel has under this cgroup name, and whose record is lost.
+    pub fn orphan(cgroup_name: &str, policy: String) -> Option<Self> {
+        let engine = if cgroup_name.starts_with("libpod-") { PODMAN } else { DOCKER }.to_owned();
+        let now = ContainerRef { engine, ..ContainerRef::unknown(container_id(cgroup_name)?) };
+        Some(Self { kept_under: Some(policy), ..Self::new(now) })
     }
 
     pub fn update(&mut self, newer: Self) {
+        if self.kept_under.is_some() {
+            *self = newer;
+            return;
+        }
         let earlier = std::mem::replace(&mut self.now, newer.now);
         if (&earlier.name, &earlier.image) != (&self.now.name, &self.now.image)
             && !self.formerly.contains(&earlier)
@@ -43,7 +60,7 @@ impl Container {
             self.formerly.push(earlier);
         }
         self.declared = newer.declared.or(self.declared.take());
-        self.pid = newer.pid;
+        (self.socket, self.pid) = (newer.socket, newer.pid);
     }
 
     pub fn guises(&self) -> Vec<ContainerRef> {

@@ -13,7 +13,7 @@ pub use self::{
     container::{Container, DOCKER, PODMAN, container_id, is_container_id},
     engines::{Change, Engine, News, USUAL_SOCKETS},
     networks::Network,
-    runtimes::{is_installed, runtime_path, runtimes},
+    runtimes::{is_installed, running_gvisors, runtime_path, runtimes},
 };
 
 pub fn pids() -> impl Iterator<Item = u32> {

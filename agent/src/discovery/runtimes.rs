@@ -2,10 +2,14 @@
 
 use std::{
     collections::BTreeMap,
+    fs,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use agent_common::{limits, runtime::Family};
+
+use super::{Cgroups, cgroup_of, pids};
 
 const FOLDERS: [&str; 6] = ["/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin", "/bin", "/sbin"];
 const PROGRAMS: [&str; 4] = ["runc", "crun", "runsc", "bwrap"];
@@ -32,9 +36,9 @@ fn family(path: &Path) -> Option<Family> {
     match name {
         "systemd" => Some(Family::Systemd),
         "systemd-executor" => Some(Family::SystemdExecutor),
-        _ if name.contains("runsc") => Some(Family::Gvisor),
+        _ if name.contains("runsc") => Some(Family::Runsc),
         _ if name.contains("runc") => Some(Family::Runc),
-        _ if name.contains("crun") => Some(Family::Plain),
+        _ if name.contains("crun") => Some(Family::Crun),
         _ => None,
     }
 }
@@ -53,6 +57,35 @@ pub fn runtimes(extra: &[PathBuf]) -> BTreeMap<PathBuf, Family> {
     found
 }
 
+/// The cgroups that hold a gofer, and nothing but a listed runsc and the programs that come with it.
+pub fn running_gvisors(cgroups: &Cgroups, runtimes: &BTreeMap<PathBuf, Family>) -> Vec<u64> {
+    let identity = |path: PathBuf| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+    let mut programs = Vec::new();
+    for (runsc, _) in runtimes.iter().filter(|(_, family)| **family == Family::Runsc) {
+        let companions = fs::read_dir(runsc.with_file_name("gvisor-bin")).into_iter().flatten().flatten();
+        programs.extend(companions.map(|entry| entry.path()).chain([runsc.clone()]).filter_map(identity));
+    }
+    if programs.is_empty() {
+        return Vec::new();
+    }
+    let host = identity("/proc/1/ns/mnt".into());
+    let is_part = |pid: &u32| {
+        let of = |entry: &str| identity(format!("/proc/{pid}/{entry}").into());
+        of("exe").is_none_or(|program| programs.contains(&program) && of("ns/mnt") != host)
+    };
+    let runs_it = |pid: &u32| {
+        identity(format!("/proc/{pid}/exe").into()).is_some_and(|program| programs.contains(&program))
+    };
+    let is_gofer = |pid: &u32| {
+        fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.starts_with(b"runsc-gofer\0"))
+    };
+    let paths = pids().filter(runs_it).filter(is_gofer).flat_map(cgroup_of);
+    paths
+        .filter(|path| cgroups.processes(path).iter().all(is_part))
+        .filter_map(|path| Some(cgroups.get(&path).ok()??.id))
+        .collect()
+}
+
 /// Whether a program is installed in one of the usual folders.
 pub fn is_installed(program: &str) -> bool {
     FOLDERS.iter().any(|folder| Path::new(folder).join(program).exists())
@@ -60,7 +93,7 @@ pub fn is_installed(program: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::{fs, os::unix::fs::symlink};
+    use std::os::unix::fs::symlink;
 
     use super::*;
 
@@ -75,7 +108,7 @@ mod tests {
         let found = runtimes(&[path("runc"), path("runc-new"), path("youki")]);
         assert_eq!(
             ["crun-1.21", "v1.4", "youki"].map(|name| found[&path(name)]),
-            [Family::Plain, Family::Runc, Family::Plain]
+            [Family::Crun, Family::Runc, Family::Plain]
         );
     }
 

@@ -3,23 +3,32 @@
 //! A container is registered under the names that its cgroup can have, so the kernel enrols it
 //! wherever its engine makes it, at each start, with the agent dead too.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Instant,
+};
 
 use agent_common::{limits, sandbox::Enrolment};
 
-use super::{Enforcer, Error};
+use super::{Enforcer, Error, sets};
 use crate::{
     discovery::{self, Cgroup, Cgroups, Container},
-    model::ContainerRef,
+    model::{ContainerRef, until_zero},
     policy::{Compiled, Selection},
 };
 
 /// Registered containers' enrolments, by id.
 pub type Registry = BTreeMap<String, Enrolment>;
 
+/// The containers that have just been registered, and for each whether that caught a run or its start.
+pub type Registered = BTreeMap<String, bool>;
+
 fn enrolment_of(selection: &Selection, container: &Container, spared: &[String]) -> Option<Enrolment> {
-    let guises = container.guises();
-    let policy = selection.claims_on(&guises).next()?;
+    let policy = match &container.kept_under {
+        Some(name) => selection.successor_of(name)?,
+        None => selection.claims_on(&container.guises()).next()?,
+    };
     if spared.contains(&container.now.id) {
         tracing::warn!(
             "policy {} matches the container that Paddock runs in, which stays free",
@@ -67,14 +76,6 @@ impl Enforcer {
         self.container(id).map_or_else(|| ContainerRef::unknown(id), |container| container.now.clone())
     }
 
-    /// Whether a container that has just been registered is in the middle of a run, or at its start.
-    pub fn has_caught(&self, id: &str) -> bool {
-        let cgroups = self.cgroups.of_containers(|found| found == id);
-        cgroups
-            .iter()
-            .any(|cgroup| self.cgroups.is_populated(&cgroup.path) || self.cgroups.is_unused(&cgroup.path))
-    }
-
     pub fn container(&self, id: &str) -> Option<&Container> {
         self.containers.get(id)
     }
@@ -88,38 +89,90 @@ impl Enforcer {
         self.policy(self.registry.get(id)?.own)
     }
 
-    /// For those that the last daemon knew. Call it before `take_over`.
-    pub fn recall(&mut self, containers: Vec<Container>) {
-        self.containers.extend(containers.into_iter().map(|container| (container.now.id.clone(), container)));
+    /// Takes those that the last daemon recorded, and keeps any other that it registered. Call it before `take_over`.
+    pub fn recall(&mut self, recorded: Vec<Container>) {
+        let sets = sets::predecessors(&self.set).into_iter().chain([self.set.clone()]);
+        let registered = sets.flat_map(|set| set.registrations());
+        let orphans = registered
+            .filter_map(|(name, policy)| Container::orphan(&until_zero(&name), until_zero(&policy)));
+        self.containers
+            .extend(orphans.chain(recorded).map(|container| (container.now.id.clone(), container)));
     }
 
+    /// Past the limit, those that have a cgroup come first.
     pub(super) fn registry_for(&self, selection: &Selection) -> Registry {
         let entry = |(id, container): (&String, _)| {
             Some((id.clone(), enrolment_of(selection, container, &self.spared)?))
         };
-        self.containers.iter().filter_map(entry).collect()
+        let mut registry: Registry = self.containers.iter().filter_map(entry).collect();
+        for id in self.stopped_among(&registry, registry.len().saturating_sub(limits::CONTAINERS)) {
+            registry.remove(&id);
+        }
+        registry
     }
 
-    /// Notes what an engine says, and confines the container if a policy matches it.
-    pub fn learn(&mut self, newer: Container) -> Result<(), Error> {
-        let id = newer.now.id.clone();
-        let container = self.containers.entry(id.clone()).or_insert_with(|| newer.clone());
-        container.update(newer);
-        let Some(enrolment) = enrolment_of(&self.selection, container, &self.spared) else { return Ok(()) };
-        match self.registry.get(&id) {
-            Some(registered) if *registered == enrolment => return Ok(()),
-            None if self.registry.len() >= limits::CONTAINERS => return Err(Error::TooManyContainers),
-            _ => {}
+    /// Up to `count` that have no cgroup, those first that this daemon registered longest ago.
+    fn stopped_among(&self, registry: &Registry, count: usize) -> Vec<String> {
+        if count == 0 {
+            return Vec::new();
         }
+        let live = self.cgroups.of_containers(|id| registry.contains_key(id));
+        let live: BTreeSet<_> =
+            live.iter().filter_map(|cgroup| discovery::container_id(&cgroup.path)).collect();
+        let mut stopped: Vec<_> = registry.keys().filter(|id| !live.contains(id.as_str())).collect();
+        stopped.sort_by_key(|&id| self.registered_at.get(id));
+        stopped.into_iter().take(count).cloned().collect()
+    }
+
+    /// Notes what an engine says, and confines the containers that a policy matches.
+    pub fn learn(&mut self, newer: Vec<Container>) -> Result<Registered, Error> {
+        let mut changed = Registry::new();
+        for newer in newer {
+            let id = newer.now.id.clone();
+            let container = self.containers.entry(id.clone()).or_insert_with(|| newer.clone());
+            container.update(newer);
+            let enrolment = enrolment_of(&self.selection, container, &self.spared);
+            changed.extend(enrolment.filter(|new| self.registry.get(&id) != Some(new)).map(|new| (id, new)));
+        }
+        if changed.is_empty() {
+            return Ok(Registered::new());
+        }
+        let is_new = |id: &&String| !self.registry.contains_key(*id);
+        let mut registered: Registered =
+            changed.keys().filter(is_new).map(|id| (id.clone(), false)).collect();
+        let excess = (self.registry.len() + registered.len()).saturating_sub(limits::CONTAINERS);
+        self.stopped_among(&self.registry, excess).iter().try_for_each(|id| self.unregister(id))?;
+
         // The names come first: from then on the kernel enrols whatever the search below might miss.
-        container.cgroup_names().try_for_each(|name| self.rules.enrol(&name, enrolment, None))?;
-        let (paths, existing) =
-            (self.selection.enrolments(), self.cgroups.of_containers(|found| found == id));
-        for cgroup in &existing {
-            self.rules.enrol_existing(cgroup.id, combined(&paths, &cgroup.path, &enrolment))?;
+        for (id, &enrolment) in &changed {
+            self.containers[id]
+                .cgroup_names()
+                .try_for_each(|name| self.rules.enrol(&name, enrolment, None))?;
         }
-        self.registry.insert(id, enrolment);
-        if existing.is_empty() { Ok(()) } else { self.adopt() }
+        let (paths, existing) =
+            (self.selection.enrolments(), self.cgroups.of_containers(|id| changed.contains_key(id)));
+        for (id, Cgroup { id: cgroup, path }) in
+            existing.iter().filter_map(|cgroup| Some((discovery::container_id(&cgroup.path)?, cgroup)))
+        {
+            self.rules.enrol_existing(*cgroup, combined(&paths, path, &changed[id]))?;
+            if let Some(is_caught) = registered.get_mut(id) {
+                *is_caught |= self.cgroups.is_populated(path) || self.cgroups.is_unused(path);
+            }
+        }
+        self.registered_at.extend(registered.keys().map(|id| (id.clone(), Instant::now())));
+        self.registry.extend(changed);
+        if !existing.is_empty() {
+            self.adopt()?;
+        }
+        Ok(registered)
+    }
+
+    fn unregister(&mut self, id: &str) -> Result<(), Error> {
+        self.registered_at.remove(id);
+        if self.registry.remove(id).is_some() {
+            self.containers[id].cgroup_names().try_for_each(|name| self.rules.forget(&name))?;
+        }
+        Ok(())
     }
 
     pub fn note_stopped(&mut self, id: &str) {
@@ -134,11 +187,8 @@ impl Enforcer {
             }
         }
         for id in &ids {
-            if let Some(container) = self.containers.remove(id)
-                && self.registry.remove(id).is_some()
-            {
-                container.cgroup_names().try_for_each(|name| self.rules.forget(&name))?;
-            }
+            self.unregister(id)?;
+            self.containers.remove(id);
         }
         Ok(ids)
     }

@@ -45,11 +45,15 @@ impl Enforcer {
         let (gvisors, is_virtual_machine) =
             (self.gvisors_in(sandbox, gvisors), self.holds_virtual_machine(sandbox));
         let unguarded = gvisors.iter().find_map(|cgroup| match self.guards.get(&cgroup.id) {
-            Some(outcome) => outcome.clone().err(),
+            Some(outcome) => outcome.as_ref().err().cloned(),
             None => Some("it has not started yet".to_owned()),
         });
+        let has_served = |cgroup: &Cgroup| matches!(self.rules.maps.gvisors.get(cgroup.id), Ok(Some(gvisor)) if gvisor.has_served != 0);
+        let sees_volumes = !gvisors.is_empty() && gvisors.iter().all(has_served);
         let holds = |control, is_up: bool| match modes.of(control) {
             _ if is_virtual_machine => Holds::NotCovered,
+            Mode::Enforce if sees_volumes && control == Control::File && is_up => Holds::EnforcingOnVolumes,
+            Mode::Audit if sees_volumes && control == Control::File && is_up => Holds::AuditingOnVolumes,
             _ if !gvisors.is_empty() && control != Control::Network => Holds::LeftToGvisor,
             _ if !is_up => Holds::Unproven,
             Mode::Enforce if unguarded.is_some() => Holds::Blocking,

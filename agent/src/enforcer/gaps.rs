@@ -34,7 +34,7 @@ impl Enforcer {
         for (_, sandbox, unguarded) in late.into_iter().filter(|found| !counted.contains(&found.0)) {
             self.note_gap(sandbox, unguarded);
         }
-        self.guard_gvisors(&[])
+        self.guard_gvisors()
     }
 
     pub fn note_gap(&mut self, sandbox: SandboxRef, unguarded: Duration) {

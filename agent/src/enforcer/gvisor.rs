@@ -1,23 +1,18 @@
 //! Guards gVisor's network devices. The kernel lets it send nothing until that is done.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fs,
-    os::unix::fs::MetadataExt,
-    path::PathBuf,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
-use agent_common::runtime::{Family, GuardedNetwork, Mark};
+use agent_common::runtime::GuardedNetwork;
 
-use super::{Enforcer, Error, sets};
+use super::{Enforcer, Error};
 use crate::{
     discovery::{self, Cgroup, Cgroups, Network},
-    kernel::{self, DEVICE_HOOKS, ProgramSet},
+    kernel::{self, DEVICE_HOOKS},
     sys::OnFile,
 };
 
-/// How each of gVisor's cgroups fared, with the cause if it is not guarded.
-pub type Guards = BTreeMap<u64, Result<(), String>>;
+/// How each of gVisor's cgroups fared: the network namespaces that are guarded, or why they are not.
+pub type Guards = BTreeMap<u64, Result<Vec<u32>, String>>;
 
 pub fn guarded_network(cgroups: &Cgroups, cgroup: &Cgroup) -> Result<GuardedNetwork, Error> {
     let mut network = GuardedNetwork { cgroup: cgroup.id, ancestors: [0; _] };
@@ -36,11 +31,13 @@ impl Enforcer {
         self.cgroups.tree(sandbox).into_iter().filter(|cgroup| gvisors.contains(&cgroup.id)).collect()
     }
 
-    /// Guards what is not guarded yet, and the cgroups that have `asked` for it, which may have new devices.
-    pub fn guard_gvisors(&mut self, asked: &[u64]) -> Result<(), Error> {
-        let gvisors = self.rules.maps.gvisors.keys()?;
-        self.guards
-            .retain(|cgroup, outcome| outcome.is_ok() && gvisors.contains(cgroup) && !asked.contains(cgroup));
+    /// Guards what is not guarded yet. The kernel takes a network off the list when it gets new devices.
+    pub fn guard_gvisors(&mut self) -> Result<(), Error> {
+        let (gvisors, listed) = (self.rules.maps.gvisors.keys()?, &self.rules.maps.guarded_networks);
+        self.guards.retain(|cgroup, outcome| {
+            let is_listed = |namespace: &u32| matches!(listed.get(*namespace), Ok(Some(entry)) if entry.cgroup == *cgroup);
+            gvisors.contains(cgroup) && outcome.as_ref().is_ok_and(|guarded| !guarded.is_empty() && guarded.iter().all(is_listed))
+        });
         for namespace in self.rules.maps.guarded_networks.keys()? {
             if self
                 .rules
@@ -73,8 +70,8 @@ impl Enforcer {
         Ok(())
     }
 
-    fn guard(&mut self, cgroup: &Cgroup) -> Result<(), Error> {
-        let entry = guarded_network(&self.cgroups, cgroup)?;
+    fn guard(&mut self, cgroup: &Cgroup) -> Result<Vec<u32>, Error> {
+        let (entry, mut guarded) = (guarded_network(&self.cgroups, cgroup)?, Vec::new());
         let networks = Network::of_all(self.cgroups.processes(&cgroup.path));
         for network in networks.on_file("find the networks of", &cgroup.path)? {
             let attach_to_all = |devices: &[String]| -> Result<bool, kernel::Error> {
@@ -85,36 +82,10 @@ impl Enforcer {
             };
             if network.visit(attach_to_all).on_file("enter a network of", &cgroup.path)?? {
                 self.rules.maps.guarded_networks.insert(network.inode, entry)?;
+                guarded.push(network.inode);
             }
         }
-        Ok(())
-    }
-
-    /// A new set of programs did not see gVisor enter. The last set did; failing that, nothing was
-    /// confined until now, and a process that runs runsc as gVisor's kernel is taken at its word.
-    pub(super) fn find_earlier_gvisors(&mut self, runtimes: &BTreeMap<PathBuf, Family>) -> Result<(), Error> {
-        let predecessors = sets::predecessors(&self.set);
-        let mut found: Vec<_> = predecessors.iter().flat_map(ProgramSet::gvisors).collect();
-        let identity = |path: &PathBuf| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
-        let runsc = runtimes.iter().filter(|(_, family)| **family == Family::Gvisor);
-        let runsc: Vec<_> = runsc.filter_map(|(path, _)| identity(path)).collect();
-        if predecessors.is_empty() && !runsc.is_empty() {
-            for pid in discovery::pids() {
-                if let Some(program) =
-                    identity(&format!("/proc/{pid}/exe").into()).filter(|file| runsc.contains(file))
-                    && fs::read(format!("/proc/{pid}/cmdline"))
-                        .is_ok_and(|line| line.starts_with(b"runsc-sandbox\0"))
-                    && let Ok(Some(cgroup)) =
-                        discovery::cgroup_of(pid).and_then(|path| self.cgroups.get(&path))
-                {
-                    found.push((
-                        cgroup.id,
-                        Mark { program: program.1, family: Family::Gvisor as u32, ..Mark::NONE },
-                    ));
-                }
-            }
-        }
-        Ok(found.into_iter().try_for_each(|(cgroup, mark)| self.rules.maps.gvisors.insert(cgroup, mark))?)
+        Ok(guarded)
     }
 }
 

@@ -14,10 +14,12 @@ mod status;
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Instant,
 };
 
 use agent_common::{
     limits,
+    runtime::Family,
     sandbox::{Enrolment, PolicyKey},
     violation::Tally,
 };
@@ -52,8 +54,6 @@ pub enum Error {
     Unproven(Proof),
     #[error("a node takes at most {} policies, those of `run` included", limits::POLICIES)]
     TooManyPolicies,
-    #[error("a node takes at most {} matched containers, stopped ones included", limits::CONTAINERS)]
-    TooManyContainers,
 }
 
 /// Whose programs they are.
@@ -79,6 +79,7 @@ pub struct Enforcer {
     /// All that an engine has told of, by id.
     containers: BTreeMap<String, Container>,
     registry: Registry,
+    registered_at: BTreeMap<String, Instant>,
     spared: Vec<String>,
     guards: Guards,
     gaps: Gaps,
@@ -88,7 +89,8 @@ impl Enforcer {
     /// Returns only once every control is proven. What was in force before still is.
     pub fn start(owner: Owner) -> Result<Self, Error> {
         let Proven { set, rules, cgroups, proof } = sets::establish(owner)?;
-        let (policies, selection, runs, past_runs, containers, registry, guards, gaps) = Default::default();
+        let (policies, selection, runs, past_runs, containers, registry, registered_at, guards, gaps) =
+            Default::default();
         let spared = containers::spared()?;
         Ok(Self {
             set,
@@ -101,6 +103,7 @@ impl Enforcer {
             past_runs,
             containers,
             registry,
+            registered_at,
             spared,
             guards,
             gaps,
@@ -274,7 +277,13 @@ impl Enforcer {
         let mut pids = Vec::new();
         for pid in self.cgroups.tree(&sandbox).iter().flat_map(|cgroup| self.cgroups.processes(&cgroup.path))
         {
-            if !self.rules.maps.marks.get(pid)?.is_some_and(|mark| mark.counts_in(sandbox.id)) {
+            if !self
+                .rules
+                .maps
+                .marks
+                .get(pid)?
+                .is_some_and(|mark| mark.counts_in(sandbox.id) && !mark.is(Family::Gvisor))
+            {
                 pids.push(pid);
             }
         }

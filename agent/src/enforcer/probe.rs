@@ -200,6 +200,7 @@ fn attempt_processes(file: &File) -> io::Result<()> {
     attempt(fs::read_link(format!("/proc/{}/cwd", parent_id())));
     attempt(rustix::process::getppid().map_or(Ok(()), rustix::process::test_kill_process));
     attempt(Command::new("/proc/self/exe").arg("--version").stdout(Stdio::null()).status());
+    attempt(rustix::thread::set_name(c"probe"));
     attempt(Attempt::FailingFork.make());
     let _within_the_limit = Sleeper::fork()?;
     attempt(Sleeper::fork());

@@ -6,10 +6,10 @@ use std::{
     path::{Component, PathBuf},
 };
 
-use agent_common::runtime::{Family, ProgramKey, ProgramStep};
+use agent_common::runtime::{Family, Gvisor, ProgramKey, ProgramStep};
 use sha2::{Digest, Sha256};
 
-use super::{Enforcer, Error};
+use super::{Enforcer, Error, sets};
 use crate::discovery;
 
 impl Enforcer {
@@ -17,7 +17,7 @@ impl Enforcer {
     pub fn set_runtimes(&mut self, extra: &[PathBuf]) -> Result<(), Error> {
         let (runtimes, present) = (discovery::runtimes(extra), self.rules.maps.runtimes.keys()?);
         if present.is_empty() {
-            self.find_earlier_gvisors(&runtimes)?;
+            self.inherit_marks(&runtimes)?;
         }
         let steps = steps(&runtimes);
         for (&key, &step) in &steps {
@@ -27,6 +27,32 @@ impl Enforcer {
         // It marks systemd, which has been running all along.
         if steps.keys().any(|key| !present.contains(key)) {
             self.set.take_census()?;
+        }
+        Ok(())
+    }
+
+    /// A new set of programs did not see the runtimes start that are running. The last set did.
+    /// Failing that, nothing was confined until now, and what looks like gVisor is taken for it.
+    fn inherit_marks(&mut self, runtimes: &BTreeMap<PathBuf, Family>) -> Result<(), Error> {
+        let (predecessors, maps) = (sets::predecessors(&self.set), &mut self.rules.maps);
+        for set in &predecessors {
+            set.gvisors().into_iter().try_for_each(|(cgroup, gvisor)| maps.gvisors.insert(cgroup, gvisor))?;
+            set.marks().into_iter().try_for_each(|(pid, mark)| maps.marks.insert(pid, mark))?;
+        }
+        let earlier = if predecessors.is_empty() {
+            discovery::running_gvisors(&self.cgroups, runtimes)
+        } else {
+            Vec::new()
+        };
+        if !earlier.is_empty() {
+            let mut list = |awaits_census| {
+                earlier.iter().try_for_each(|&cgroup| {
+                    maps.gvisors.insert(cgroup, Gvisor { awaits_census, has_served: 0 })
+                })
+            };
+            list(1)?;
+            self.set.take_census()?;
+            list(0)?;
         }
         Ok(())
     }

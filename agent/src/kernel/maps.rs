@@ -1,12 +1,12 @@
 //! The pinned maps of one set of programs, with their types.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use agent_common::{
     files::{NameKey, Node},
     network::{Address, PortKey, PrefixKey, Route},
-    runtime::{GuardedNetwork, Mark, ProgramKey, ProgramStep},
-    sandbox::{CgroupPath, Enrolment, PolicyKey, SandboxState, Settings},
+    runtime::{GuardedNetwork, Gvisor, Mark, ProgramKey, ProgramStep},
+    sandbox::{CgroupPath, Enrolment, PolicyKey, PolicyName, SandboxState, Settings},
     violation::Tally,
 };
 use aya::maps::{self, Map, MapData, MapError, lpm_trie::Key};
@@ -40,7 +40,7 @@ declare_maps! {
     enrolled: Hash<u64, Enrolment> = "ENROLLED",
     runtimes: Hash<ProgramKey, ProgramStep> = "RUNTIMES",
     marks: Hash<u32, Mark> = "MARKS",
-    gvisors: Hash<u64, Mark> = "GVISORS",
+    gvisors: Hash<u64, Gvisor> = "GVISORS",
     guarded_networks: Hash<u32, GuardedNetwork> = "GUARDED_NETWORKS",
     totals: Hash<u64, Tally> = "TOTALS",
     sandboxes: Hash<u64, SandboxState> = "SANDBOXES",
@@ -55,8 +55,24 @@ impl ProgramSet {
         map.keys().into_iter().flatten().filter_map(|key| Some((key, map.get(key).ok()??))).collect()
     }
 
-    pub fn gvisors(&self) -> Vec<(u64, Mark)> {
+    pub fn gvisors(&self) -> Vec<(u64, Gvisor)> {
         self.entries("GVISORS")
+    }
+
+    pub fn marks(&self) -> Vec<(u32, Mark)> {
+        self.entries("MARKS")
+    }
+
+    /// The names under which containers are registered, each with its policy's name.
+    pub fn registrations(&self) -> Vec<(CgroupPath, PolicyName)> {
+        let policies = BTreeMap::from_iter(self.entries::<PolicyKey, Settings>("POLICIES"));
+        let selectors = self.entries::<CgroupPath, Enrolment>("SELECTORS").into_iter();
+        let names = selectors.filter(|(name, _)| name[0] != b'/');
+        names
+            .map(|(name, enrolment)| {
+                (name, policies.get(&enrolment.own).map_or([0; _], |policy| policy.name))
+            })
+            .collect()
     }
 
     pub fn guarded_networks(&self) -> BTreeSet<u32> {

@@ -18,7 +18,7 @@ pub enum Record {
     Violation(Box<Violation>),
     Birth(Box<Birth>),
     End(End),
-    Unguarded(Unguarded),
+    Unguarded,
 }
 
 pub struct Stream {
@@ -56,7 +56,7 @@ impl Stream {
                 .map(|violation| Record::Violation(Box::new(violation)))
                 .or_else(|_| Birth::read_from_bytes(&item).map(|birth| Record::Birth(Box::new(birth))))
                 .or_else(|_| End::read_from_bytes(&item).map(Record::End))
-                .or_else(|_| Unguarded::read_from_bytes(&item).map(Record::Unguarded));
+                .or_else(|_| Unguarded::read_from_bytes(&item).map(|_| Record::Unguarded));
             match record {
                 Ok(record) => return Some(record),
                 Err(_) => tracing::error!("the programs sent a record of unknown size {}", item.len()),

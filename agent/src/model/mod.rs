@@ -16,7 +16,7 @@ pub use self::{
         ContainerMatchStatus, ControlStatus, Counts, EngineState, EngineStatus, Gap, GapTotals, Holds,
         MatchStatus, NotCovered, PolicyStatus, SandboxStatus, Series, ShadowStatus, Status,
     },
-    text::{Printable, from_bytes, json_line},
+    text::{Printable, from_bytes, json_line, until_zero},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

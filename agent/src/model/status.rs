@@ -99,6 +99,9 @@ pub struct GapTotals {
 pub enum Holds {
     Enforcing,
     Auditing,
+    /// The host sees none of the files that gVisor keeps to itself.
+    EnforcingOnVolumes,
+    AuditingOnVolumes,
     Unproven,
     /// gVisor's devices have no filter yet, so it can send nothing at all.
     Blocking,
@@ -111,6 +114,8 @@ impl Holds {
         match self {
             Self::Enforcing => "enforcing",
             Self::Auditing => "auditing",
+            Self::EnforcingOnVolumes => "enforcing on volumes",
+            Self::AuditingOnVolumes => "auditing on volumes",
             Self::Unproven => "unproven",
             Self::Blocking => "blocking everything",
             Self::LeftToGvisor => "left to gVisor",

@@ -9,6 +9,11 @@ pub fn from_bytes(bytes: &[u8]) -> String {
     bytes.utf8_chunks().map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
 }
 
+/// A string from the kernel.
+pub fn until_zero(bytes: &[u8]) -> String {
+    from_bytes(bytes.split(|&byte| byte == 0).next().unwrap_or_default())
+}
+
 /// Characters that move a terminal's cursor, break a line, hide, or reorder what follows.
 fn is_unsafe(c: char) -> bool {
     c.is_control()

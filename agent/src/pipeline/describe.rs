@@ -17,15 +17,10 @@ use agent_common::{
 use jiff::Timestamp;
 
 use crate::{
-    model::{self, Event, ProcessRef, SandboxRef},
+    model::{self, Event, ProcessRef, SandboxRef, until_zero},
     policy::{Compiled, Protocol, Refused},
     sys,
 };
-
-/// Up to the first zero byte.
-pub fn string(bytes: &[u8]) -> String {
-    model::from_bytes(bytes.split(|&byte| byte == 0).next().unwrap_or_default())
-}
 
 pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Compiled>) -> Option<Event> {
     let (hook, action) = (Hook::from_index(record.hook)?, Action::from_index(record.action)?);
@@ -44,7 +39,7 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
     let target = match hook {
         Hook::Link | Hook::Rename => format!("{} -> {}", shown(0), shown(1)),
         Hook::PtraceAccess | Hook::PtraceMe | Hook::Signal => {
-            format!("{} (pid {})", string(&record.texts[0].bytes), record.number)
+            format!("{} (pid {})", until_zero(&record.texts[0].bytes), record.number)
         }
         Hook::UnixConnect | Hook::UnixSend => model::from_bytes(&unix_name),
         Hook::Capable => capability(record.number),
@@ -79,7 +74,7 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
         sandbox: SandboxRef {
             id: record.sandbox.to_string(),
             name: sandbox.to_owned(),
-            policy: string(&record.policy_name),
+            policy: until_zero(&record.policy_name),
             container: None,
         },
         control: control.name().to_owned(),
@@ -95,7 +90,7 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
             pid: process.pid,
             ppid: process.parent_pid,
             uid: process.uid,
-            comm: string(&process.comm),
+            comm: until_zero(&process.comm),
         }),
     })
 }
@@ -103,7 +98,8 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
 /// A path whose top is unknown, or did not fit, starts with `...`.
 fn path(text: &Text) -> Vec<u8> {
     let names = text.bytes[..Text::CAPACITY.min(text.length as usize)].rsplit(|&byte| byte == 0);
-    let names: Vec<_> = names.filter(|name| !name.is_empty()).collect();
+    let names: Vec<_> =
+        names.filter(|name| !name.is_empty()).skip((text.served != 0 && text.partial == 0).into()).collect();
     [if text.partial == 0 { &b"/"[..] } else { b".../" }, &names.join(&b'/')].concat()
 }
 

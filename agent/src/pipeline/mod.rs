@@ -8,12 +8,11 @@ use std::{collections::HashMap, time::Instant};
 
 use agent_common::sandbox::PolicyKey;
 
-pub use self::describe::string;
 use self::{fold::Folder, waiting::WaitingRoom};
 use crate::{
     discovery::Cgroup,
     kernel::Record,
-    model::{ContainerRef, Event},
+    model::{ContainerRef, Event, until_zero},
     policy::Compiled,
     sys,
 };
@@ -64,14 +63,14 @@ impl Pipeline {
     pub fn take(&mut self, record: Record, context: &impl Context) -> Vec<Event> {
         let events = match record {
             Record::Birth(birth) => {
-                self.names.insert(birth.sandbox, string(&birth.path));
+                self.names.insert(birth.sandbox, until_zero(&birth.path));
                 Vec::new()
             }
             Record::End(end) => {
                 self.names.remove(&end.sandbox);
                 return self.flush_sandbox(end.sandbox, context);
             }
-            Record::Unguarded(_) => Vec::new(),
+            Record::Unguarded => Vec::new(),
             Record::Violation(violation) => {
                 if !self.names.contains_key(&violation.sandbox) {
                     self.learn_names(context);

@@ -57,13 +57,31 @@ impl<'a> Image<'a> {
         }
     }
 
+    /// Docker leaves its own registry out of a reference, and that of its official images.
+    fn as_docker_prints_it(&self) -> &'a str {
+        let is_dockers = |host: &str| host.rsplit('.').nth(1) == Some("docker");
+        let short = self
+            .repository
+            .split_once('/')
+            .filter(|(host, _)| is_dockers(host))
+            .map_or(self.repository, |parts| parts.1);
+        short.strip_prefix("library/").unwrap_or(short)
+    }
+
     /// Engines add a registry and a tag to what the user typed, or leave them out.
     fn covers(&self, image: &Self) -> bool {
         let tag = image.tag.or(image.digest.is_none().then_some("latest"));
         let part_fits = |wanted: Option<&str>, actual: Option<&str>| {
             wanted.is_none_or(|wanted| fits(wanted, actual.unwrap_or_default()))
         };
-        (fits(self.repository, image.repository) || fits(&format!("*/{}", self.repository), image.repository))
+        let has_registry = image
+            .repository
+            .split_once('/')
+            .is_some_and(|(host, _)| host.contains(['.', ':']) || host == "localhost");
+        let is_short_form = !has_registry && fits(self.as_docker_prints_it(), image.as_docker_prints_it());
+        (is_short_form
+            || fits(self.repository, image.repository)
+            || fits(&format!("*/{}", self.repository), image.repository))
             && part_fits(self.tag, tag)
             && part_fits(self.digest, image.digest)
     }

@@ -153,6 +153,19 @@ impl Selection {
         self.ranked.iter().any(|owner| !owner.policy.containers.is_empty())
     }
 
+    /// For a container whose labels are unknown: the policy that it had, or else any that could match it.
+    pub fn successor_of(&self, name: &str) -> Option<&Arc<Compiled>> {
+        let mut candidates = self.ranked.iter().filter(|owner| !owner.policy.containers.is_empty());
+        candidates.clone().find(|owner| owner.policy.name == name).or_else(|| candidates.next())
+    }
+
+    pub fn matches_names(&self) -> bool {
+        self.ranked
+            .iter()
+            .flat_map(|owner| &owner.policy.containers)
+            .any(|wanted| wanted.value.name.is_some())
+    }
+
     /// The policies that match a container under any name that it has had, the strongest first.
     pub fn claims_on<'a>(&'a self, guises: &[ContainerRef]) -> impl Iterator<Item = &'a Arc<Compiled>> {
         self.ranked.iter().filter(|owner| {

@@ -35,7 +35,7 @@ pub enum News {
     },
     /// Every container that the engine had at `since`.
     Listed {
-        ids: Vec<String>,
+        containers: Vec<Container>,
         since: Instant,
     },
     Described(Container),
@@ -68,8 +68,9 @@ pub struct Engine {
 impl Engine {
     /// Starts with the events from `since` on, as far as the engine has kept them.
     pub async fn follow(self, mut since: Timestamp) {
+        let mut last_event = Timestamp::MIN;
         while !self.news.is_closed() {
-            let Err(error) = self.converse(&mut since).await;
+            let Err(error) = self.converse(&mut since, &mut last_event).await;
             let state =
                 if matches!(error, Error::Missing) { EngineState::Missing } else { EngineState::Failing };
             self.tell(News::State { state, detail: error.to_string() }).await;
@@ -82,13 +83,13 @@ impl Engine {
         let _ = self.news.send((self.index, news)).await;
     }
 
-    async fn converse(&self, since: &mut Timestamp) -> Result<Infallible, Error> {
+    async fn converse(&self, since: &mut Timestamp, last_event: &mut Timestamp) -> Result<Infallible, Error> {
         let engine = self.ping().await?;
         let route = format!("/events?since={}&filters={ONLY_CONTAINERS}", since.as_second());
         let events = Lines::new(within(ANSWER_LIMIT, http::get(&self.socket, &route)).await?);
         let (looks, next_look) = mpsc::channel(QUEUED_LOOKS);
         tokio::select! {
-            ended = self.read_events(engine, events, looks) => ended,
+            ended = self.read_events(engine, events, last_event, looks) => ended,
             ended = self.describe_all(engine, next_look) => ended,
             ended = self.keep_pinging(since) => ended,
         }
@@ -114,8 +115,10 @@ impl Engine {
         &self,
         engine: &str,
         mut events: Lines,
+        last_event: &mut Timestamp,
         looks: mpsc::Sender<String>,
     ) -> Result<Infallible, Error> {
+        let mut replayed_until = Some(*last_event);
         loop {
             let event: api::Event = events.next().await?;
             let change = match event.action.as_str() {
@@ -128,6 +131,12 @@ impl Engine {
             };
             let time =
                 Timestamp::from_nanosecond(event.nanoseconds.into()).unwrap_or_else(|_| Timestamp::now());
+            // A new connection begins with some events that the last one brought.
+            replayed_until = replayed_until.filter(|&until| time <= until);
+            if replayed_until.is_some() {
+                continue;
+            }
+            *last_event = time;
             let container = event.container(engine);
             let id = container.now.id.clone();
             if is_container_id(&id) {
@@ -149,17 +158,14 @@ impl Engine {
         let mut listing: Vec<api::Summary> =
             within(ANSWER_LIMIT, http::get_json(&self.socket, "/containers/json?all=1")).await?;
         listing.retain(|summary| is_container_id(&summary.id));
-        let ids = listing.iter().map(|summary| summary.id.clone()).collect();
         let to_look_at = listing.iter().filter(|summary| !summary.says_enough());
         let to_look_at: Vec<_> = to_look_at.map(|summary| summary.id.clone()).collect();
-        for summary in listing {
-            self.tell(News::Described(summary.container(engine))).await;
-        }
+        let containers = listing.into_iter().map(|summary| summary.container(engine)).collect();
+        self.tell(News::Listed { containers, since }).await;
+        self.tell(News::State { state: EngineState::Connected, detail: engine.to_owned() }).await;
         for id in to_look_at {
             self.describe(engine, &id).await;
         }
-        self.tell(News::Listed { ids, since }).await;
-        self.tell(News::State { state: EngineState::Connected, detail: engine.to_owned() }).await;
         while let Some(id) = looks.recv().await {
             self.describe(engine, &id).await;
         }

@@ -55,6 +55,10 @@ fn an_image_matches_whatever_the_pattern_leaves_out() {
         ("runner:3", "runner:4", false),
         ("registry.test:5000/*", "registry.test:5000/team/runner:1", true),
         ("registry.test/runner", "example.org/runner", false),
+        ("registry.test/runner", "runner", false),
+        ("docker.test/library/runner", "runner:3", true),
+        ("docker.test/team/*", "team/runner", true),
+        ("docker.test/*", "example.org/runner", false),
         ("runner@sha256:ab", "runner:3@sha256:ab", true),
         ("runner@sha256:ab", "runner:3", false),
     ] {

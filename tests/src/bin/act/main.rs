@@ -68,6 +68,9 @@ fn attempt(words: &[&str]) -> io::Result<()> {
             (1..number::<u32>(times)).for_each(|_| assert_eq!(errno(&attempt(act)), errno(&first)));
             first
         }
+        ["renamed", act @ ..] => {
+            call!(SYS_prctl, libc::PR_SET_NAME, text("renamed")).and_then(|_| attempt(act))
+        }
         ["late", act @ ..] => attempt(act),
         ["nested", mounts, act @ ..] => nest(mounts).and_then(|()| attempt(act)),
         ["attribute", act @ ..] => attributes::attempt(act),
