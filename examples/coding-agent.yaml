@@ -3,6 +3,7 @@ version: 1
 name: coding-agent
 match:
   - cgroup: /sandboxes/*
+  - container: { labels: { role: agent } }
 files:
   write: [/workspace, /tmp, /home/*/.cache]
   readOnly: [/workspace/deploy]

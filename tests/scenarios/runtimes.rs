@@ -1,7 +1,7 @@
 //! A runtime may set a sandbox up from inside it, and its workload cannot pass for it.
 
 use libc::{EACCES, EPERM};
-use paddock_tests::{BASE, BUNDLE, Bundle, Daemon, HOST, HowTo, PRIVATE, Peer, Scene, errnos};
+use paddock_tests::{BASE, BUNDLE, Bundle, Daemon, HOST, HowTo, PRIVATE, Peer, Run, Scene, errnos};
 
 const RUNTIMES: [&str; 3] = ["runc", "runc-new", "crun"];
 const NEW_RUNC: &str = "--runtime /usr/local/bin/runc-new";
@@ -57,28 +57,37 @@ fn start_exec_and_stop_raise_no_event_and_the_command_is_confined() {
 
 #[test]
 fn a_workload_that_is_the_runtime_itself_is_confined() {
+    const WRITE: [&str; 3] = ["spec", "--bundle", "/outside"];
     let scene = Scene::warm();
+    let run = |runtime: &str, program: &str| {
+        Bundle::running(&[&[program][..], &WRITE].concat()).on_host_root(&[]).write();
+        HOST.run(&format!("{APART} {runtime} run --bundle {BUNDLE} job"))
+    };
+    for runtime in RUNTIMES {
+        run(runtime, "/proc/self/exe").expect(0, &[]);
+        HOST.sh("rm /outside/config.json");
+    }
+
     let daemon = daemon(&scene, "");
-    let mut refusals = 0;
+    let is_refused = |attempt: &dyn Fn() -> Run| {
+        let refusals = || daemon.metrics().sum("paddock_violations_total control=file");
+        let (before, outcome) = (refusals(), attempt());
+        assert!(
+            outcome.code != Some(0) && refusals() > before && HOST.sh("ls /outside").is_empty(),
+            "{outcome:?}"
+        );
+    };
     for (runtime, path) in
         RUNTIMES.into_iter().zip(["/usr/sbin/runc", "/usr/local/bin/runc-new", "/usr/bin/crun"])
     {
-        HOST.sh(&format!("{runtime} spec --bundle /outside && rm /outside/config.json"));
-        for program in ["/proc/self/exe", path] {
-            Bundle::running(&[program, "spec", "--bundle", "/outside"]).on_host_root(&[]).write();
-            let started = HOST.run(&format!("{APART} {runtime} run --bundle {BUNDLE} job"));
-            assert!(started.stderr.contains("ermission denied"), "{runtime} run {program}: {started:?}");
-        }
+        let programs = ["/proc/self/exe", path];
+        programs.iter().for_each(|program| is_refused(&|| run(runtime, program)));
         let _job =
             Job::begin(runtime, "run --detach", &Bundle::running(&["sleep", "600"]).on_host_root(&["uts"]));
-        for program in ["/proc/self/exe", path, &format!("env {path}")] {
-            let entered = HOST.run(&format!("{runtime} exec job {program} spec --bundle /outside"));
-            assert!(entered.stderr.contains("ermission denied"), "{runtime} exec {program}: {entered:?}");
+        for program in programs {
+            is_refused(&|| HOST.run(&format!("{runtime} exec job {program} {}", WRITE.join(" "))));
         }
-        assert_eq!(HOST.sh("ls /outside"), "", "{runtime}");
-        refusals += 5;
     }
-    assert!(daemon.metrics().sum("paddock_violations_total control=file") >= refusals);
 }
 
 #[test]

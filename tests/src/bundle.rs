@@ -34,7 +34,7 @@ impl Bundle {
     /// With the host's `/` as its root, and only these namespaces of its own.
     pub fn on_host_root(mut self, namespaces: &[&str]) -> Self {
         self.0["root"]["path"] = "/".into();
-        self.0["mounts"] = json!([]);
+        self.0["mounts"] = json!([self.0["mounts"][1]]);
         self.0["linux"]["namespaces"] = namespaces.iter().map(|kind| json!({ "type": kind })).collect();
         self
     }

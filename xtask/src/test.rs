@@ -53,14 +53,20 @@ struct Boot<'a> {
 /// With no `chosen` kernel, each scenario runs on its usual ones.
 pub fn run(host: &Host, filters: &[String], chosen: &[Kernel]) -> Result<()> {
     let mut tally = Tally::default();
-    run_unit_tests(host, filters, &mut tally)?;
-
-    let binaries = artifacts::for_guest(host)?;
+    let kernels = if chosen.is_empty() { &Kernel::ALL } else { chosen };
+    let prepare =
+        |host: &Host| kernels.iter().map(|&kernel| Guest::prepare(host, kernel)).collect::<Result<Vec<_>>>();
+    let binaries = thread::scope(|scope| {
+        // Making the guests leaves a core idle. With a filter, it is not yet known whether any is needed.
+        let guests = filters.is_empty().then(|| scope.spawn(|| prepare(&Host::new()?)));
+        run_unit_tests(host, filters, &mut tally)?;
+        let binaries = artifacts::for_guest(host)?;
+        guests.map(|guests| guests.join().expect("making the guests panicked")).transpose()?;
+        anyhow::Ok(binaries)
+    })?;
     let scenarios = list(host, binaries.get("scenarios").context("the scenarios were not built")?, filters)?;
     if !scenarios.is_empty() {
-        let kernels = if chosen.is_empty() { &Kernel::ALL } else { chosen };
-        let guests =
-            kernels.iter().map(|&kernel| Guest::prepare(host, kernel)).collect::<Result<Vec<_>>>()?;
+        let guests = prepare(host)?;
         run_scenarios(plan(&guests, &scenarios, !chosen.is_empty()), &binaries, &mut tally);
     }
 
