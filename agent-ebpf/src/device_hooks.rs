@@ -27,7 +27,7 @@ use crate::{
 /// Another tool's filter may follow.
 const PASS: i32 = TC_ACT_UNSPEC;
 /// The sender sees no error, which would cost it the rest of its batch.
-const DROP: i32 = TC_ACT_STOLEN as i32;
+const DROP: i32 = TC_ACT_STOLEN;
 
 const ETHERNET_BYTES: u32 = 14;
 const ARP: u32 = 0x0806;

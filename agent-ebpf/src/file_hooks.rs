@@ -63,7 +63,10 @@ verified_once! {
 fn path_mknod(context: LsmContext) -> i32 {
     let Some(sandbox) = Sandbox::current() else { return 0 };
     let path = entry(&context, 0, 1);
-    if matches!(argument(context.as_ptr(), 2) as u16 & S_IFMT, S_IFBLK | S_IFCHR) {
+    // gVisor may make whiteouts, but only under a name that its workload may write.
+    if matches!(argument(context.as_ptr(), 2) as u16 & S_IFMT, S_IFBLK | S_IFCHR)
+        && runtimes::excuses(sandbox.id, DEVICE_NODE.bits()) == 0
+    {
         return refuse(&sandbox, Hook::Create, DEVICE_NODE, &FileAccess(&path, Access::Write));
     }
     // An open with `O_CREAT` asks before it looks the name up, and heeds a refusal only if nothing is

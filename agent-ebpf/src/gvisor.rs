@@ -58,6 +58,11 @@ pub fn origin(path: &Path, sandbox: u64) -> Option<Origin> {
     if !is_gvisor(Task::current(), sandbox) {
         return None;
     }
+    // It executes itself again after it has detached the mount that it came from.
+    let program = Task::current().program().path();
+    if program.mount == path.mount && program.dentry == path.dentry {
+        return Some(Origin::Internal);
+    }
     let origin = Origin::from_bits(place_of(path.mount.0, path.dentry.0));
     if origin == Origin::Served {
         gvisor.part(|gvisor| &mut gvisor.has_served).set(1);

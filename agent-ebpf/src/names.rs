@@ -212,13 +212,18 @@ verified_once! {
             Progress::Adrift => return refuse(Fixed::Nameless),
             Progress::AtTop => {}
         }
-        walk.climb.depth = walk.climb.depth.saturating_sub(access / SERVED);
-        let (access, depth) = (Access::from_index(access % SERVED), walk.climb.depth);
-        kernel::repeat(PATH_COMPONENTS as u32, walk, |walk| walk_down(walk) == 1);
+        let skipped = access / SERVED % 2;
+        walk.climb.depth = walk.climb.depth.saturating_sub(skipped);
+        let depth = walk.climb.depth;
+        kernel::repeat(PATH_COMPONENTS as u32 - skipped, walk, |walk| walk_down(walk) == 1);
+        // The skipped component has taken the place of the last one that a rule can have.
+        if skipped == 1 && walk.anchored.id != Node::SETTLED && walk.climb.depth > 0 {
+            return refuse(Fixed::Nameless);
+        }
         if walk.reader.policy == NO_POLICY {
             return refuse(Fixed::Internal);
         }
-        files::verdict(access, &walk.anchored, &walk.floating, depth).bits()
+        files::verdict(Access::from_index(access % SERVED), &walk.anchored, &walk.floating, depth).bits()
     }
 }
 

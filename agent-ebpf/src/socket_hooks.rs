@@ -145,6 +145,10 @@ fn file_receive(context: LsmContext) -> i32 {
     }
     let mut path = file.path();
     if !path.mount.is_internal() {
+        // It gets files from runsc, and from its gofer, whose open has been judged.
+        if is_gvisor(Task::current(), sandbox.id) {
+            return 0;
+        }
         let (access, verdict) = verdicts::judge_file(&sandbox, file, &mut path);
         return verdicts::refuse(&sandbox, Hook::Receive, verdict, &FileAccess(&path, access));
     }

@@ -95,7 +95,8 @@ fn one_that_ran_before_is_adopted_one_born_with_the_daemon_dead_waits_and_unload
 fn the_file_rules_hold_on_its_volumes_under_the_names_that_the_workload_sees() {
     let (scene, docker) = (Scene::warm(), Engine::docker());
     // Its gofer has the container's `/` at `/root`, which must not make everything writable.
-    let files = "write: [/ws, /root], readOnly: [/ws/keep], secret: ['**/.env']";
+    let deepest = format!("/ws{}", "/n".repeat(15));
+    let files = &format!("write: [/ws, /root], readOnly: [/ws/keep, {deepest}], secret: ['**/.env']");
     let daemon = scene.daemon_with(&AGENTS.replace("write: [/ws]", files), "").following("docker");
     HOST.sh("mkdir /ws/keep; for file in /ws/.env /ws/keep/f /outside/f; do echo kept >$file; done");
     let observe = || HOST.sh("ls -lR --full-time /outside /ws/keep /ws/.env; cat /outside/f");
@@ -130,6 +131,9 @@ fn the_file_rules_hold_on_its_volumes_under_the_names_that_the_workload_sees() {
         // This gVisor does not pass a refused change of attributes on.
         HOST.run(&format!("docker exec {runtime} sh -c 'busybox chmod 777 /outside/f; touch /outside/f; act file truncate /outside/f'"));
         assert_eq!(observe(), before, "{runtime}");
+        HOST.sh(&format!("mkdir -p {deepest}"));
+        HOST.run(&format!("docker exec {runtime} touch {deepest}/f")).expect(1, &["Permission denied"]);
+        HOST.sh("rm -r /ws/n");
         let reported = [
             "denied create /outside/new",
             "denied rename /ws/keep -> /ws/moved",

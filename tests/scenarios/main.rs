@@ -7,6 +7,7 @@ mod audit;
 mod commands;
 mod differential;
 mod docker;
+mod engine_limits;
 mod escapes;
 mod file_systems;
 mod files;

@@ -17,7 +17,7 @@ pub const KINDS: [Kind; 5] = [
     Kind { name: "docker", modules: &["docker", "gvisor"], args: "", kernel: Some(Kernel::Oldest) },
     Kind { name: "scenarios", modules: &[], args: "", kernel: None },
     Kind { name: "systemd", modules: &["systemd"], args: "paddock.systemd=1", kernel: Some(Kernel::Stable) },
-    Kind { name: "podman", modules: &["podman"], args: "", kernel: Some(Kernel::Newest) },
+    Kind { name: "podman", modules: &["engine_limits", "podman"], args: "", kernel: Some(Kernel::Newest) },
     Kind { name: "without-lsm", modules: &["without_lsm"], args: "lsm=landlock,lockdown,yama", kernel: None },
 ];
 

@@ -126,9 +126,10 @@ impl Containers {
         let listed: HashSet<_> = listed.iter().map(|container| &container.now.id).collect();
         let is_own =
             |known: &&Container| known.socket == self.engines[source].socket || known.kept_under.is_some();
-        for known in enforcer.containers().filter(is_own).filter(|known| !listed.contains(&known.now.id)) {
+        for known in enforcer.containers().filter(is_own) {
             if let Some(life) = self.lives.get_mut(&known.now.id).filter(|life| life.told_at <= since) {
-                life.removed_at.get_or_insert_with(Instant::now);
+                life.removed_at =
+                    (!listed.contains(&known.now.id)).then(|| life.removed_at.unwrap_or_else(Instant::now));
             }
         }
     }

@@ -9,7 +9,7 @@ use std::{
 
 use agent_common::{limits, runtime::Family};
 
-use super::{Cgroups, cgroup_of, pids};
+use super::{Cgroup, Cgroups, cgroup_of, pids};
 
 const FOLDERS: [&str; 6] = ["/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin", "/bin", "/sbin"];
 const PROGRAMS: [&str; 4] = ["runc", "crun", "runsc", "bwrap"];
@@ -58,7 +58,7 @@ pub fn runtimes(extra: &[PathBuf]) -> BTreeMap<PathBuf, Family> {
 }
 
 /// The cgroups that hold a gofer, and nothing but a listed runsc and the programs that come with it.
-pub fn running_gvisors(cgroups: &Cgroups, runtimes: &BTreeMap<PathBuf, Family>) -> Vec<u64> {
+pub fn running_gvisors(cgroups: &Cgroups, runtimes: &BTreeMap<PathBuf, Family>) -> Vec<Cgroup> {
     let identity = |path: PathBuf| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
     let mut programs = Vec::new();
     for (runsc, _) in runtimes.iter().filter(|(_, family)| **family == Family::Runsc) {
@@ -82,7 +82,7 @@ pub fn running_gvisors(cgroups: &Cgroups, runtimes: &BTreeMap<PathBuf, Family>) 
     let paths = pids().filter(runs_it).filter(is_gofer).flat_map(cgroup_of);
     paths
         .filter(|path| cgroups.processes(path).iter().all(is_part))
-        .filter_map(|path| Some(cgroups.get(&path).ok()??.id))
+        .filter_map(|path| cgroups.get(&path).ok()?)
         .collect()
 }
 

@@ -137,11 +137,10 @@ impl Enforcer {
         if changed.is_empty() {
             return Ok(Registered::new());
         }
+        self.make_room(&mut changed)?;
         let is_new = |id: &&String| !self.registry.contains_key(*id);
         let mut registered: Registered =
             changed.keys().filter(is_new).map(|id| (id.clone(), false)).collect();
-        let excess = (self.registry.len() + registered.len()).saturating_sub(limits::CONTAINERS);
-        self.stopped_among(&self.registry, excess).iter().try_for_each(|id| self.unregister(id))?;
 
         // The names come first: from then on the kernel enrols whatever the search below might miss.
         for (id, &enrolment) in &changed {
@@ -165,6 +164,21 @@ impl Enforcer {
             self.adopt()?;
         }
         Ok(registered)
+    }
+
+    /// Those registered before go first. A listing may also be over the limit by itself.
+    fn make_room(&mut self, coming: &mut Registry) -> Result<(), Error> {
+        let excess = |registry: &Registry, coming: &Registry| {
+            (registry.len() + coming.keys().filter(|&id| !registry.contains_key(id)).count())
+                .saturating_sub(limits::CONTAINERS)
+        };
+        self.stopped_among(&self.registry, excess(&self.registry, coming))
+            .iter()
+            .try_for_each(|id| self.unregister(id))?;
+        for id in self.stopped_among(coming, excess(&self.registry, coming)) {
+            coming.remove(&id);
+        }
+        Ok(())
     }
 
     fn unregister(&mut self, id: &str) -> Result<(), Error> {

@@ -10,7 +10,7 @@ use agent_common::runtime::{Family, Gvisor, ProgramKey, ProgramStep};
 use sha2::{Digest, Sha256};
 
 use super::{Enforcer, Error, sets};
-use crate::discovery;
+use crate::{discovery, kernel::ProgramSet};
 
 impl Enforcer {
     /// Call it again when a symlink may have moved.
@@ -32,18 +32,25 @@ impl Enforcer {
     }
 
     /// A new set of programs did not see the runtimes start that are running. The last set did.
-    /// Failing that, nothing was confined until now, and what looks like gVisor is taken for it.
+    /// Failing that, what was not confined until now and looks like gVisor is taken for it.
     fn inherit_marks(&mut self, runtimes: &BTreeMap<PathBuf, Family>) -> Result<(), Error> {
         let (predecessors, maps) = (sets::predecessors(&self.set), &mut self.rules.maps);
         for set in &predecessors {
             set.gvisors().into_iter().try_for_each(|(cgroup, gvisor)| maps.gvisors.insert(cgroup, gvisor))?;
             set.marks().into_iter().try_for_each(|(pid, mark)| maps.marks.insert(pid, mark))?;
         }
-        let earlier = if predecessors.is_empty() {
-            discovery::running_gvisors(&self.cgroups, runtimes)
-        } else {
-            Vec::new()
-        };
+        let mut earlier = Vec::new();
+        if !predecessors.iter().any(ProgramSet::follows_runtimes) {
+            // No real gVisor could run in a sandbox of such a set.
+            let confined: Vec<_> = predecessors.iter().flat_map(ProgramSet::sandbox_ids).collect();
+            let is_confined = |path: &str| matches!(self.cgroups.get(path), Ok(Some(cgroup)) if confined.contains(&cgroup.id));
+            let found = discovery::running_gvisors(&self.cgroups, runtimes).into_iter();
+            earlier.extend(
+                found
+                    .filter(|cgroup| !discovery::lineage(&cgroup.path).any(is_confined))
+                    .map(|cgroup| cgroup.id),
+            );
+        }
         if !earlier.is_empty() {
             let mut list = |awaits_census| {
                 earlier.iter().try_for_each(|&cgroup| {

@@ -59,6 +59,14 @@ impl ProgramSet {
         self.entries("GVISORS")
     }
 
+    pub fn follows_runtimes(&self) -> bool {
+        self.pin("MARKS").exists()
+    }
+
+    pub fn sandbox_ids(&self) -> Vec<u64> {
+        self.entries::<u64, SandboxState>("SANDBOXES").into_iter().map(|entry| entry.0).collect()
+    }
+
     pub fn marks(&self) -> Vec<(u32, Mark)> {
         self.entries("MARKS")
     }
