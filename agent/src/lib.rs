@@ -4,7 +4,7 @@
 //! cli
 //! daemon    launcher
 //! web       control     supervisor  metrics
-//! enforcer  pipeline    inspection
+//! enforcer  pipeline    inspection  export
 //! policy    kernel      discovery
 //! model     sys
 //! ```
@@ -14,6 +14,7 @@ mod control;
 mod daemon;
 mod discovery;
 mod enforcer;
+mod export;
 mod inspection;
 mod kernel;
 mod launcher;

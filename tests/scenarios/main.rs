@@ -9,6 +9,7 @@ mod differential;
 mod docker;
 mod engine_limits;
 mod escapes;
+mod export;
 mod file_systems;
 mod files;
 mod forks;

@@ -2,6 +2,7 @@
 
 mod doctor;
 mod events;
+mod export;
 mod gate;
 mod inspect;
 mod offline;
@@ -67,6 +68,8 @@ enum Command {
     Events(events::Options),
     /// Audit how sandboxes were built. Exits 1 on a finding, 2 if it could not look
     Inspect(inspect::Options),
+    /// Copy only the expected files out of a sandbox or a folder. Exits 1 on a refusal, 2 if it could not try
+    Export(export::Options),
     /// An OCI hook: let the container on standard input start only once the daemon has registered it
     Hook,
     /// An OCI runtime: run the real one, and create a container only once the daemon has registered it
@@ -88,7 +91,7 @@ pub fn main() -> ExitCode {
 
     let failure_code = match command {
         Command::Run(_) => Some(RUN_FAILED),
-        Command::Explain(_) | Command::Inspect(_) => Some(BAD_INPUT),
+        Command::Explain(_) | Command::Inspect(_) | Command::Export(_) => Some(BAD_INPUT),
         _ => None,
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -130,6 +133,7 @@ async fn execute(command: Command) -> Result<u8> {
             outcome => outcome?,
         },
         Command::Inspect(options) => return inspect::run(options).await,
+        Command::Export(options) => return export::run(options).await,
         Command::Hook => gate::hook().await?,
         Command::Wrap(options) => gate::wrap(options).await?,
         Command::Reload => {

@@ -1,0 +1,162 @@
+//! `paddock export`.
+
+use std::{
+    io::{self, Write},
+    path::{Path, PathBuf},
+    sync::Arc,
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use rustix::process::Signal;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::{mpsc, oneshot},
+    time::timeout,
+};
+
+use super::{FAILED, daemon_client};
+use crate::{
+    control::{ClientError, Reply, Request},
+    export::{self, Glob, Limits, Manifest, Source, Staging, View},
+    model::{Printable, SandboxStatus, json_line},
+    sys,
+};
+
+const ANSWER_LIMIT: Duration = Duration::from_secs(60);
+/// Not the working folder of a process: the workload chooses that.
+const USUAL_FOLDER: &str = "/workspace";
+const KILLED_BY_SIGNAL: u8 = 128;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A sandbox's id or name, or its container's, or a folder. With ./ before it or / after it, always a folder
+    #[arg(value_name = "SANDBOX|DIR")]
+    source: PathBuf,
+    /// The folder to make. It must be new or empty
+    #[arg(long, value_name = "DEST")]
+    to: PathBuf,
+    /// The files to copy, such as 'dist/*.whl' or '**/*.xml'; repeatable, and each must match
+    #[arg(long, required = true, value_name = "GLOB")]
+    expect: Vec<Glob>,
+    /// Where the globs start: a path as the sandbox sees it, or one below DIR [default: /workspace, or DIR]
+    #[arg(long, value_name = "PATH", value_parser = export::parse_from)]
+    from: Option<PathBuf>,
+    /// Print the manifest
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    limits: Limits,
+    #[command(flatten)]
+    view: View,
+}
+
+pub async fn run(options: Options) -> Result<u8> {
+    let sandbox = find_sandbox(&options.source).await?;
+    if sandbox.is_none() && options.view.is_chosen() {
+        bail!("--pid and --trust-mounts are for a sandbox, and {:?} is a folder", options.source);
+    }
+    let (options, mut signals) = (Arc::new(options), catch_signals()?);
+    let staging = Arc::new(Staging::new(options.to.clone()));
+    // A read can hang, so it gets a thread that a signal need not wait for.
+    let (done, mut finished) = oneshot::channel();
+    thread::Builder::new().spawn({
+        let (options, staging) = (Arc::clone(&options), Arc::clone(&staging));
+        move || drop(done.send(copy(sandbox.as_ref(), &options, &staging)))
+    })?;
+    let outcome = tokio::select! {
+        outcome = &mut finished => outcome,
+        Some(received) = signals.recv() => {
+            if staging.discard() {
+                let _ = writeln!(io::stderr(), "paddock: interrupted; nothing was exported");
+                return Ok(KILLED_BY_SIGNAL + received.as_raw() as u8);
+            }
+            finished.await
+        }
+    };
+    staging.discard();
+    // The exit code tells whether the export is in place, even if nobody reads the words.
+    match outcome.context("the copy ended without a result")? {
+        Ok(manifest) => {
+            let _ = print(&mut io::stdout(), &manifest, &options);
+            Ok(0)
+        }
+        Err(error) if error.is_refusal() => {
+            let _ = writeln!(io::stderr(), "paddock: {error}\npaddock: nothing was exported");
+            Ok(FAILED)
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn copy(
+    sandbox: Option<&SandboxStatus>,
+    options: &Options,
+    staging: &Staging,
+) -> Result<Manifest, export::Error> {
+    let source = match (sandbox, options.from.as_deref()) {
+        (Some(entry), from) => {
+            Source::in_sandbox(entry, from.unwrap_or(USUAL_FOLDER.as_ref()), &options.view)
+        }
+        (None, Some(from)) => Source::on_host(&options.source.join(from)),
+        (None, None) => Source::on_host(&options.source),
+    };
+    export::run(&source?, &options.expect, &options.limits, staging)
+}
+
+/// `None` if the name is a folder's.
+async fn find_sandbox(name: &Path) -> Result<Option<SandboxStatus>> {
+    let could_be_sandbox =
+        |text: &&str| !name.starts_with(".") && !name.starts_with("..") && !text.ends_with('/');
+    let Some(wanted) = name.to_str().filter(could_be_sandbox) else { return Ok(None) };
+    let is_folder = name.is_dir();
+    let mut found = match timeout(ANSWER_LIMIT, sandboxes()).await.context("the daemon does not answer")? {
+        Ok(all) => all,
+        Err(_) if is_folder => return Ok(None),
+        Err(error) => bail!("{wanted:?} is not a folder, and cannot be looked up as a sandbox: {error}"),
+    };
+    found.retain(|entry| entry.sandbox.is_called(wanted));
+    let titles = found.iter().map(|entry| format!("{} (id {})", entry.sandbox.title(), entry.sandbox.id));
+    let titles = titles.collect::<Vec<_>>().join(", ");
+    match (found.len(), is_folder) {
+        (0, true) | (1, false) => Ok(found.pop()),
+        (0, false) => {
+            bail!("no folder or sandbox is called {wanted:?}; `paddock status` lists the sandboxes")
+        }
+        (_, false) => bail!("{wanted:?} could be any of {}. Remedy: give its id", Printable(&titles)),
+        (_, true) => bail!(
+            "{wanted:?} is both a folder and the sandbox {}. Remedy: end it with / for the folder, or give the id",
+            Printable(&titles)
+        ),
+    }
+}
+
+async fn sandboxes() -> Result<Vec<SandboxStatus>> {
+    match daemon_client().await?.ask(&Request::Status).await? {
+        Reply::Status(status) => Ok(status.sandboxes),
+        _ => Err(ClientError::Unexpected.into()),
+    }
+}
+
+fn catch_signals() -> io::Result<mpsc::Receiver<Signal>> {
+    let (caught, signals) = mpsc::channel(1);
+    for kind in [Signal::TERM, Signal::HUP, Signal::INT, Signal::QUIT] {
+        if !sys::is_ignored(kind) {
+            let (mut arrivals, caught) = (signal(SignalKind::from_raw(kind.as_raw()))?, caught.clone());
+            tokio::spawn(async move { arrivals.recv().await.is_some() && caught.send(kind).await.is_ok() });
+        }
+    }
+    // The handler outlives its stream. With it, `ulimit -f` fails a write instead of killing the process.
+    drop(signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?);
+    Ok(signals)
+}
+
+fn print(out: &mut impl Write, manifest: &Manifest, options: &Options) -> io::Result<()> {
+    if options.json {
+        return writeln!(out, "{}", json_line(manifest));
+    }
+    let (count, size, left) = (manifest.files.len(), manifest.total_size, manifest.left_behind);
+    let files = if count == 1 { "file" } else { "files" };
+    writeln!(out, "exported {count} {files} ({size} bytes) to {:?}; left {left} behind", options.to)
+}

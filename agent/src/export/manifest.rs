@@ -1,0 +1,45 @@
+//! The record of an export, written beside its files.
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::{Glob, Source, error::text_of, walk::Haul};
+use crate::model::SandboxRef;
+
+pub const NAME: &str = "paddock-manifest.json";
+const VERSION: u32 = 1;
+
+#[derive(Serialize)]
+pub struct Manifest {
+    version: u32,
+    time: Timestamp,
+    source: String,
+    sandbox: Option<SandboxRef>,
+    expect: Vec<String>,
+    pub files: Vec<Exported>,
+    pub total_size: u64,
+    pub left_behind: usize,
+}
+
+#[derive(Serialize)]
+pub struct Exported {
+    pub path: String,
+    pub size: u64,
+    pub sha256: String,
+}
+
+impl Manifest {
+    pub(super) fn new(source: &Source, globs: &[Glob], mut haul: Haul) -> Self {
+        haul.files.sort_by(|a, b| a.path.cmp(&b.path));
+        Self {
+            version: VERSION,
+            time: Timestamp::now(),
+            source: text_of(&source.path),
+            sandbox: source.sandbox.clone(),
+            expect: globs.iter().map(|glob| glob.text.clone()).collect(),
+            files: haul.files,
+            total_size: haul.total_size,
+            left_behind: haul.left_behind,
+        }
+    }
+}
