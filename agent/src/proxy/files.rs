@@ -1,0 +1,57 @@
+//! Reads files that only root may read, and writes files that are never seen half written.
+
+use std::{
+    fs::{File, Permissions},
+    io::{self, Read, Write},
+    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
+    path::Path,
+};
+
+use tempfile::NamedTempFile;
+
+use super::{Error, error::Flaw};
+use crate::sys::OnFile;
+
+/// Follows symlinks, which is how Kubernetes mounts secrets, and judges the file that it opened.
+pub fn read_private(path: &Path, limit: usize) -> Result<Vec<u8>, Error> {
+    // Opening a pipe must not wait.
+    let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+    let file = File::options().read(true).custom_flags(flags).open(path).on_file("open", path)?;
+    let metadata = file.metadata().on_file("examine", path)?;
+    if !metadata.is_file() {
+        return Err(Flaw::NotRegular.of(path));
+    }
+    if ![0, rustix::process::geteuid().as_raw()].contains(&metadata.uid()) {
+        return Err(Flaw::Owner(metadata.uid()).of(path));
+    }
+    if metadata.mode() & 0o077 != 0 {
+        return Err(Flaw::Mode(metadata.mode() & 0o7777).of(path));
+    }
+    let mut content = Vec::new();
+    file.take(limit as u64 + 1).read_to_end(&mut content).on_file("read", path)?;
+    if content.len() > limit { Err(Flaw::Long(limit).of(path)) } else { Ok(content) }
+}
+
+/// Leaves alone a file that is already there.
+pub fn create_private(folder: &Path, name: &str, content: &[u8]) -> Result<(), Error> {
+    let path = folder.join(name);
+    match draft(folder, content, 0o600).on_file("write", &path)?.persist_noclobber(&path) {
+        Err(refused) if refused.error.kind() == io::ErrorKind::AlreadyExists => {}
+        outcome => _ = outcome.on_file("write", &path)?,
+    }
+    Ok(File::open(folder).and_then(|folder| folder.sync_all()).on_file("sync", folder)?)
+}
+
+pub fn replace_public(folder: &Path, name: &str, content: &[u8]) -> Result<(), Error> {
+    let path = folder.join(name);
+    draft(folder, content, 0o644).on_file("write", &path)?.persist(&path).on_file("write", &path)?;
+    Ok(())
+}
+
+fn draft(folder: &Path, content: &[u8], mode: u32) -> io::Result<NamedTempFile> {
+    let mut draft = NamedTempFile::new_in(folder)?;
+    draft.write_all(content)?;
+    draft.as_file().set_permissions(Permissions::from_mode(mode))?;
+    draft.as_file().sync_all()?;
+    Ok(draft)
+}

@@ -1,0 +1,73 @@
+//! The headers that stop at the proxy.
+
+use hyper::{
+    HeaderMap,
+    header::{self, HeaderName},
+};
+
+const HOP_BY_HOP: [&str; 5] = ["connection", "keep-alive", "te", "transfer-encoding", "upgrade"];
+
+/// With these a server acts on another method, path or host than the one that was judged.
+pub const OVERRIDES: [&str; 10] = [
+    "x-http-method-override",
+    "x-http-method",
+    "x-method-override",
+    "x-original-method",
+    "x-original-url",
+    "x-original-uri",
+    "x-rewrite-url",
+    "x-forwarded-host",
+    "x-host",
+    "forwarded",
+];
+
+/// With these an echoed secret could come back in pieces, or in a form that is not looked for.
+pub const DISGUISES: [&str; 6] =
+    ["range", "if-range", "request-range", "x-ms-range", "accept-charset", "accept-encoding"];
+
+/// Those that the proxy sets or drops in each request.
+pub const MANAGED: [&str; 4] = ["host", "content-length", "expect", "trailer"];
+
+pub fn is_hop_by_hop(name: &HeaderName) -> bool {
+    HOP_BY_HOP.contains(&name.as_str()) || name.as_str().starts_with("proxy-")
+}
+
+/// The items of a header that holds a list, in lower case.
+pub fn items(headers: &HeaderMap, name: HeaderName) -> Vec<String> {
+    let values = headers.get_all(name).into_iter();
+    let items = values.flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
+    items.map(|item| String::from_utf8_lossy(item.trim_ascii()).to_ascii_lowercase()).collect()
+}
+
+pub fn remove_if(headers: &mut HeaderMap, is_unwanted: impl Fn(&HeaderName) -> bool) {
+    let unwanted: Vec<_> = headers.keys().filter(|name| is_unwanted(name)).cloned().collect();
+    for name in unwanted {
+        headers.remove(name);
+    }
+}
+
+/// CGI and its heirs read `_` in a name as `-`.
+pub fn remove(headers: &mut HeaderMap, names: &[&str]) {
+    remove_if(headers, |name| names.contains(&name.as_str().replace('_', "-").as_str()));
+}
+
+pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    let named = items(headers, header::CONNECTION);
+    remove_if(headers, |name| is_hop_by_hop(name) || named.iter().any(|item| item == name.as_str()));
+}
+
+/// hyper undoes `chunked` only, and would pass any other coding on as if it were the content.
+pub fn has_unknown_framing(headers: &HeaderMap) -> bool {
+    let codings = items(headers, header::TRANSFER_ENCODING);
+    !codings.is_empty() && codings != ["chunked"]
+}
+
+/// No other upgrade is carried: after one to HTTP/2, requests would go unjudged.
+pub fn is_websocket(headers: &HeaderMap) -> bool {
+    items(headers, header::UPGRADE) == ["websocket"]
+}
+
+pub fn mark_websocket(headers: &mut HeaderMap) {
+    headers.insert(header::CONNECTION, header::HeaderValue::from_static("Upgrade"));
+    headers.insert(header::UPGRADE, header::HeaderValue::from_static("websocket"));
+}

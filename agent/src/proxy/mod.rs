@@ -1,0 +1,53 @@
+//! The egress proxy: HTTP and CONNECT, judged by host, method and path, with secrets added on the way.
+//!
+//! It knows neither policies nor the kernel. A [`Keeper`] says whose connection it is and which [`Rules`] hold.
+//! A connection passes from `server` to `session`, and each of its requests to `tunnel` or `forward`.
+
+mod admission;
+mod authority;
+mod body;
+mod dial;
+mod error;
+mod files;
+mod forms;
+mod forward;
+mod headers;
+mod hello;
+mod host;
+mod keys;
+mod limits;
+mod path;
+mod problem;
+mod report;
+mod roots;
+mod rules;
+mod scrub;
+mod secret;
+mod server;
+mod session;
+mod stream;
+mod target;
+#[cfg(test)]
+mod tests;
+mod token;
+mod tunnel;
+mod upstream;
+mod wire;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use self::{
+    error::Error,
+    host::Host,
+    keys::Keys,
+    path::normalise as normalise_path,
+    report::{Outcome, Report},
+    rules::{Caller, Credential, Keeper, Passage, Refusal, Rules, Ruling},
+    secret::read_secret,
+    server::Proxy,
+};
+
+/// A panic in one connection must not take the others with it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

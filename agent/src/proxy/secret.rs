@@ -1,0 +1,116 @@
+//! Secrets: read for each request, and remembered past their rotation, since a server may still echo them.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::Instant,
+};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use hyper::{
+    HeaderMap,
+    header::{HeaderName, HeaderValue},
+};
+
+use super::{
+    Credential, Error,
+    error::Flaw,
+    files,
+    forms::Forms,
+    headers,
+    limits::{REMEMBERED_CREDENTIALS, REMEMBERED_SECRETS, SECRET_FILE_BYTES, SHORTEST_SECRET},
+    lock,
+};
+
+const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+
+pub struct Secret {
+    header: HeaderName,
+    value: HeaderValue,
+    /// What must not come back.
+    texts: Vec<String>,
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Secret").field("header", &self.header).finish_non_exhaustive()
+    }
+}
+
+impl Secret {
+    /// Replaces all that the client sent in that header.
+    pub(super) fn inject(&self, headers: &mut HeaderMap) {
+        headers::remove(headers, &[&self.header.as_str().replace('_', "-")]);
+        headers.insert(&self.header, self.value.clone());
+    }
+}
+
+pub fn read_secret(credential: &Credential) -> Result<Secret, Error> {
+    let Credential { file, header, prefix, username, .. } = credential;
+    let header = HeaderName::try_from(header)
+        .ok()
+        .filter(|name| !headers::is_hop_by_hop(name) && !headers::MANAGED.contains(&name.as_str()))
+        .ok_or_else(|| Error::Header(header.clone()))?;
+    let content = files::read_private(file, SECRET_FILE_BYTES)?;
+    let content = content.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&content).trim_ascii();
+    if !content.iter().all(|byte| (b' '..=b'~').contains(byte)) {
+        return Err(Flaw::NotForHeader.of(file));
+    }
+    if content.len() < SHORTEST_SECRET {
+        return Err(Flaw::Short(SHORTEST_SECRET).of(file));
+    }
+    let secret = String::from_utf8_lossy(content);
+    let mut texts = vec![secret.to_string()];
+    // A file may hold `Bearer` and the token, and a server echo the token alone.
+    let last_word = secret.rsplit_once(' ').map(|(_, word)| word);
+    texts.extend(last_word.filter(|word| word.len() >= SHORTEST_SECRET).map(str::to_owned));
+    let value = match username {
+        Some(username) => {
+            let pair = STANDARD.encode(format!("{username}:{secret}"));
+            texts.push(pair.clone());
+            format!("Basic {pair}")
+        }
+        None => format!("{prefix}{secret}"),
+    };
+    let mut value = HeaderValue::try_from(value).map_err(|_| Flaw::NotForHeader.of(file))?;
+    value.set_sensitive(true);
+    Ok(Secret { header, value, texts })
+}
+
+struct History {
+    /// The texts of each secret, the newest first.
+    secrets: Vec<Vec<String>>,
+    forms: Arc<Forms>,
+    used: Instant,
+}
+
+/// The recent secrets of each file, for each user name that they were paired with.
+#[derive(Default)]
+pub struct Vault(Mutex<HashMap<(PathBuf, Option<String>), History>>);
+
+impl Vault {
+    /// The current secret, and the forms of it and of those before it. This blocks.
+    pub fn fetch(&self, credential: &Credential) -> Result<(Secret, Arc<Forms>), Error> {
+        let secret = read_secret(credential)?;
+        let key = (credential.file.clone(), credential.username.clone());
+        let mut histories = lock(&self.0);
+        let (secrets, forms) = match histories.remove(&key) {
+            Some(known) if known.secrets.contains(&secret.texts) => (known.secrets, known.forms),
+            known => {
+                let mut secrets = known.map(|known| known.secrets).unwrap_or_default();
+                secrets.insert(0, secret.texts.clone());
+                secrets.truncate(REMEMBERED_SECRETS);
+                let forms = Forms::of(secrets.iter().flatten().map(String::as_str));
+                (secrets, Arc::new(forms))
+            }
+        };
+        if histories.len() >= REMEMBERED_CREDENTIALS {
+            let oldest = histories.values().map(|history| history.used).min();
+            histories.retain(|_, history| Some(history.used) != oldest);
+        }
+        histories.insert(key, History { secrets, forms: Arc::clone(&forms), used: Instant::now() });
+        Ok((secret, forms))
+    }
+}

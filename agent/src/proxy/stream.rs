@@ -1,0 +1,122 @@
+//! A byte stream, plain or TLS, that can be looked ahead in and that notes when it last moved.
+
+use std::{
+    io,
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::{Buf, Bytes};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf},
+    time::{Instant, sleep_until, timeout},
+};
+
+use super::{limits::RELAY_BUFFER_BYTES, lock};
+
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Duplex for T {}
+
+/// When a byte last passed on any stream of one connection.
+#[derive(Clone)]
+pub struct Activity(Arc<Mutex<Instant>>);
+
+impl Activity {
+    pub fn new() -> Self {
+        Self(Arc::new(Mutex::new(Instant::now())))
+    }
+
+    pub fn touch(&self) {
+        *lock(&self.0) = Instant::now();
+    }
+
+    /// Returns once nothing has passed for that long.
+    pub async fn silence(&self, length: Duration) {
+        let end = || *lock(&self.0) + length;
+        while Instant::now() < end() {
+            sleep_until(end()).await;
+        }
+    }
+}
+
+pub struct Stream {
+    inner: Box<dyn Duplex>,
+    unread: Bytes,
+    activity: Activity,
+}
+
+impl Stream {
+    pub fn new(inner: impl Duplex, activity: &Activity) -> Self {
+        Self { inner: Box::new(inner), unread: Bytes::new(), activity: activity.clone() }
+    }
+
+    /// Makes these the next bytes to be read.
+    pub fn put_back(&mut self, bytes: &[u8]) {
+        self.unread = [bytes, &self.unread].concat().into();
+    }
+
+    /// Waits for a byte or the end, and consumes nothing.
+    pub async fn wait_for_input(&mut self) {
+        if let Ok(byte) = self.read_u8().await {
+            self.put_back(&[byte]);
+        }
+    }
+
+    /// Copies both ways until both have ended. The end of one is passed on at once.
+    pub async fn relay(mut self, mut other: impl Duplex) {
+        let size = RELAY_BUFFER_BYTES;
+        // An error here is one side leaving, which the other learns by the close.
+        _ = tokio::io::copy_bidirectional_with_sizes(&mut self, &mut other, size, size).await;
+    }
+
+    /// Closing with input unread would reset the connection, and the client might lose the last answer.
+    pub async fn part(mut self, last_words: &[u8], limit: Duration) {
+        let parting = async {
+            self.write_all(last_words).await?;
+            self.shutdown().await?;
+            tokio::io::copy(&mut self, &mut tokio::io::sink()).await
+        };
+        _ = timeout(limit, parting).await;
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if !self.unread.is_empty() {
+            let length = self.unread.len().min(into.remaining());
+            into.put_slice(&self.unread[..length]);
+            self.unread.advance(length);
+            return Poll::Ready(Ok(()));
+        }
+        let outcome = ready!(Pin::new(&mut self.inner).poll_read(cx, into));
+        self.activity.touch();
+        Poll::Ready(match outcome {
+            // Many peers skip TLS's goodbye. HTTP's own framing still shows a body that was cut short.
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
+            outcome => outcome,
+        })
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let outcome = ready!(Pin::new(&mut self.inner).poll_write(cx, bytes));
+        self.activity.touch();
+        Poll::Ready(outcome)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_shutdown(cx)
+    }
+}

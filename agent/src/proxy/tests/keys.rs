@@ -1,0 +1,154 @@
+//! The key file, tokens and secret files.
+
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::{PermissionsExt, symlink},
+    path::Path,
+};
+
+use hyper::HeaderMap;
+use rustls::pki_types::{CertificateDer, pem::PemObject};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::rig::{HOUR, SECRET, bearer, sandbox, write_private};
+use crate::{
+    model::{ContainerRef, SandboxRef},
+    proxy::{
+        Credential, Keys, read_secret,
+        token::{Fault, Pins},
+    },
+};
+
+fn mode(path: &Path) -> u32 {
+    fs::metadata(path).unwrap().permissions().mode() & 0o777
+}
+
+#[test]
+fn keys_are_private_and_outlast_a_restart() {
+    let parent = TempDir::new().unwrap();
+    let folder = parent.path().join("proxy");
+    let (first, second) = (Keys::open(&folder).unwrap(), Keys::open(&folder).unwrap());
+    assert_eq!((mode(&folder), mode(&folder.join("keys.json"))), (0o700, 0o600));
+    assert_eq!(first.authority.certificate, second.authority.certificate);
+    assert_eq!(
+        Pins::default().check(&second.signer, &first.token("/sandboxes/1", HOUR), &sandbox(1)),
+        Ok(())
+    );
+}
+
+#[test]
+fn a_damaged_key_file_is_an_error_and_stays_as_it_is() {
+    let [(folder, good), (_, other)] = [(); 2].map(|()| {
+        let folder = TempDir::new().unwrap();
+        Keys::open(folder.path()).unwrap();
+        let json: Value =
+            serde_json::from_slice(&fs::read(folder.path().join("keys.json")).unwrap()).unwrap();
+        (folder, json)
+    });
+    let with = |key: &str, value: Value| {
+        let mut json = good.clone();
+        json[key] = value;
+        json.to_string()
+    };
+    for (content, cause) in [
+        (String::new(), "damaged"),
+        (with("ca_key", other["ca_key"].clone()), "damaged"),
+        (with("token_key", "".into()), "damaged"),
+        (with("version", 2.into()), "format version 2"),
+    ] {
+        let file = folder.path().join("keys.json");
+        write_private(&file, &content);
+        let error = Keys::open(folder.path()).err().unwrap().to_string();
+        assert!(error.contains(cause) && error.contains("keys.json"), "{error}");
+        assert_eq!(fs::read_to_string(file).unwrap(), content);
+    }
+}
+
+#[test]
+fn what_is_published_is_readable_by_all_and_holds_no_key() {
+    let (keys, parent) = (Keys::ephemeral().unwrap(), TempDir::new().unwrap());
+    let folder = parent.path().join("trust");
+    keys.publish(&folder).unwrap();
+    keys.publish(&folder).unwrap();
+    assert_eq!((mode(&folder), fs::read_dir(&folder).unwrap().count()), (0o755, 2));
+    for file in ["ca.pem", "bundle.pem"].map(|name| folder.join(name)) {
+        assert_eq!(mode(&file), 0o644);
+        assert_eq!(
+            CertificateDer::pem_file_iter(&file).unwrap().last().unwrap().unwrap(),
+            keys.authority.certificate
+        );
+        assert!(!fs::read_to_string(file).unwrap().contains("PRIVATE KEY"));
+    }
+}
+
+#[test]
+fn a_token_stays_with_the_first_sandbox_or_container_that_used_it() {
+    let (keys, pins) = (Keys::ephemeral().unwrap(), Pins::default());
+    let check = |token: &str, sandbox: SandboxRef| pins.check(&keys.signer, token, &sandbox);
+    let token = keys.token("/sandboxes/1", HOUR);
+    assert!(token.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)));
+    assert_eq!(check(&token, sandbox(2)), Err(Fault::Foreign));
+    assert_eq!(check(&token, sandbox(1)), Ok(()));
+    assert_eq!(check(&token, SandboxRef { id: "9".to_owned(), ..sandbox(1) }), Err(Fault::Pinned));
+
+    let named_web = |id, container| {
+        let container = ContainerRef { name: "web".to_owned(), ..ContainerRef::unknown(container) };
+        SandboxRef { container: Some(container), ..sandbox(id) }
+    };
+    let token = keys.token("web", HOUR);
+    assert_eq!(check(&token, named_web(3, "first")), Ok(()));
+    assert_eq!(check(&token, named_web(4, "first")), Ok(()));
+    assert_eq!(check(&token, named_web(5, "second")), Err(Fault::Pinned));
+    assert_eq!(check(&keys.token("web", HOUR), named_web(5, "second")), Ok(()));
+}
+
+#[test]
+fn a_token_with_any_digit_changed_is_refused() {
+    let keys = Keys::ephemeral().unwrap();
+    let token = keys.token("/sandboxes/1", HOUR);
+    for (at, digit) in token.char_indices() {
+        let mut changed = token.clone();
+        changed.replace_range(at..=at, if digit == 'A' { "B" } else { "A" });
+        assert_eq!(Pins::default().check(&keys.signer, &changed, &sandbox(1)), Err(Fault::Foreign));
+    }
+}
+
+#[test]
+fn a_secret_is_read_through_a_link_and_without_an_editors_additions() {
+    let folder = TempDir::new().unwrap();
+    let [file, link] = ["secret", "link"].map(|name| folder.path().join(name));
+    write_private(&file, format!("\u{feff}{SECRET}\r\n"));
+    symlink(file, &link).unwrap();
+    let (secret, mut headers) = (read_secret(&bearer(&link)).unwrap(), HeaderMap::new());
+    secret.inject(&mut headers);
+    assert_eq!(headers["authorization"], format!("Bearer {SECRET}"));
+    assert!(!format!("{secret:?} {headers:?}").contains(SECRET));
+}
+
+#[test]
+fn an_unfit_secret_file_is_named_and_never_quoted() {
+    let folder = TempDir::new().unwrap();
+    let file = folder.path().join("secret");
+    let error_of = |credential| read_secret(&credential).unwrap_err().to_string();
+    for (content, mode, cause) in [
+        (SECRET.to_owned(), 0o640, "mode is 0640"),
+        ("sk-Test".to_owned(), 0o600, "shorter than 8"),
+        (SECRET.repeat(1000), 0o600, "longer than 8192"),
+        (format!("{SECRET}\r\nX-More: 1"), 0o600, "one line"),
+    ] {
+        write_private(&file, content);
+        fs::set_permissions(&file, Permissions::from_mode(mode)).unwrap();
+        let error = error_of(bearer(&file));
+        assert!(
+            error.contains(cause) && error.contains(file.to_str().unwrap()) && !error.contains("sk-Test"),
+            "{error}"
+        );
+    }
+    let pipe = folder.path().join("pipe");
+    rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RUSR).unwrap();
+    assert!(error_of(bearer(&pipe)).contains("not a regular file"));
+    for header in ["Host", "Connection", "two words"] {
+        assert!(error_of(Credential { header: header.to_owned(), ..bearer(&file) }).contains("cannot carry"));
+    }
+}

@@ -1,0 +1,90 @@
+//! Tunnels in which TLS is not ended.
+
+use super::{
+    peer::{hello, soon},
+    rig::{Rig, allowed},
+};
+use crate::proxy::{Passage, hello::DENIAL};
+
+#[tokio::test]
+async fn the_client_sees_the_upstreams_own_certificate() {
+    for passage in [Passage::Open, Passage::Checked] {
+        let rig = Rig::new(passage).await;
+        let client = rig.tunnel("api.test", "").await;
+        let (client, mut server) =
+            tokio::join!(client.start_tls("api.test", &rig.public_ca), rig.tls_server("api.test"));
+        let report = rig.report();
+        assert_eq!((report.operation, report.target), ("tunnel", rig.fill("api.test:PORT")));
+        assert_eq!((report.outcome, report.status), (allowed("host"), Some(200)));
+        server.send("hi").await;
+        assert_eq!(client.unwrap().bytes(2).await, b"hi");
+    }
+}
+
+#[tokio::test]
+async fn a_hello_for_another_host_reaches_nobody_even_in_audit_mode() {
+    for (passage, host, named) in [
+        (Passage::Open, "api.test", "other.test"),
+        (Passage::Checked, "api.test", "other.test"),
+        (Passage::Checked, "api.test", "127.0.0.1"),
+        (Passage::Checked, "127.0.0.1", "other.test"),
+        (Passage::Inspected, "api.test", "other.test"),
+    ] {
+        let rig = Rig::new(passage).await;
+        rig.world().is_audited = true;
+        let mut client = rig.tunnel(host, "").await;
+        client.send(hello(named)).await;
+        assert_eq!(client.rest().await, DENIAL);
+        rig.assert_denied("the TLS hello");
+        drop(client);
+        if passage != Passage::Inspected {
+            assert_eq!(rig.server().await.rest().await, b"");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_checked_tunnel_carries_nothing_but_tls() {
+    let rig = Rig::new(Passage::Checked).await;
+    let mut client = rig.tunnel("api.test", "").await;
+    let mut server = rig.server().await;
+    server.send("SSH-2.0-server\r\n").await;
+    client.send("SSH-2.0-client\r\n").await;
+    client.message().await.assert(403, "must carry TLS");
+    rig.assert_denied("must carry TLS");
+    drop(client);
+    assert_eq!(server.rest().await, b"");
+}
+
+#[tokio::test]
+async fn a_hello_that_comes_with_the_connect_is_checked_and_passed_on() {
+    let rig = Rig::new(Passage::Checked).await;
+    let (mut client, hello) = (rig.client("").await, hello("API.test"));
+    client.send([rig.request("CONNECT api.test:PORT", "").as_bytes(), &hello].concat()).await;
+    assert_eq!(rig.server().await.bytes(hello.len()).await, hello);
+}
+
+#[tokio::test]
+async fn in_an_open_tunnel_the_server_may_speak_first_and_last() {
+    let rig = Rig::new(Passage::Open).await;
+    let mut client = rig.tunnel("api.test", "").await;
+    let mut server = rig.server().await;
+    server.send("220").await;
+    assert_eq!(client.bytes(3).await, b"220");
+    assert_eq!(rig.report().outcome, allowed("host"));
+    client.send("QUIT").await;
+    client.close_sending().await;
+    assert_eq!(server.rest().await, b"QUIT");
+    server.send("221").await;
+    drop(server);
+    assert_eq!(client.rest().await, b"221");
+}
+
+#[tokio::test]
+async fn a_tunnel_that_is_never_used_is_still_reported() {
+    for passage in [Passage::Open, Passage::Checked, Passage::Inspected] {
+        let rig = Rig::new(passage).await;
+        drop(rig.tunnel("api.test", "").await);
+        assert_eq!(soon(rig.next_report()).await.outcome, allowed("host"));
+    }
+}

@@ -1,0 +1,174 @@
+//! Runs hyper's server on a client's stream, and hands its requests over one by one.
+//!
+//! hyper answers a head that it cannot parse by itself, at once and with no text. That answer is dropped
+//! here, so that the request can be reported first and the client told the cause.
+
+use std::{
+    future::poll_fn,
+    io,
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, ready},
+};
+
+use http_body_util::BodyExt;
+use hyper::{Request, Response, body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    sync::{mpsc, oneshot},
+};
+
+use super::{
+    body::Outgoing,
+    limits::{BUFFER_BYTES, HEADER_LINES, Limits},
+    lock,
+    problem::Problem,
+    stream::Stream,
+};
+
+pub struct Exchange {
+    pub request: Request<Incoming>,
+    pub reply: Reply,
+}
+
+pub struct Reply {
+    sender: oneshot::Sender<Response<Outgoing>>,
+    turn: Turn,
+}
+
+impl Reply {
+    pub async fn abandoned(&mut self) {
+        self.sender.closed().await;
+    }
+
+    pub fn send(self, response: Response<Outgoing>) {
+        let Self { sender, turn } = self;
+        // The body owns the turn, and hyper drops a body when it has taken the last of it.
+        let keep_turn = move |error| {
+            let _turn = &turn;
+            error
+        };
+        _ = sender.send(response.map(|body| body.map_err(keep_turn).boxed_unsync()));
+    }
+}
+
+pub enum Ending {
+    /// The last response is out, and the stream is at the first byte after the last request.
+    Clean(Stream),
+    /// The client opened the connection and never spoke.
+    Mute(Stream),
+    /// The client sent something that is no request, and is owed an answer.
+    Unreadable(Stream, Problem),
+    Broken,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Fresh,
+    /// With the number of turns: hyper may read a pipelined request before it drops the last body.
+    Answering(usize),
+    Flushing,
+    Between,
+}
+
+/// Lasts as long as the answer to one request is being made.
+struct Turn(Arc<Mutex<Phase>>);
+
+impl Turn {
+    fn begin(shared: &Arc<Mutex<Phase>>) -> Self {
+        let mut phase = lock(shared);
+        *phase = Phase::Answering(if let Phase::Answering(turns) = *phase { turns + 1 } else { 1 });
+        Self(Arc::clone(shared))
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let mut phase = lock(&self.0);
+        *phase = match *phase {
+            Phase::Answering(turns @ 2..) => Phase::Answering(turns - 1),
+            _ => Phase::Flushing,
+        };
+    }
+}
+
+/// With `may_half_close`, a client that has closed its sending side still gets its answer.
+pub async fn serve(
+    client: Stream,
+    limits: Limits,
+    may_half_close: bool,
+    exchanges: mpsc::Sender<Exchange>,
+) -> Ending {
+    let phase = Arc::new(Mutex::new(Phase::Fresh));
+    let gate = Gate { client, phase: Arc::clone(&phase) };
+    let service = service_fn(move |request| {
+        let (sender, response) = oneshot::channel();
+        // There is room, as hyper waits for each response. Otherwise the dropped sender ends the connection.
+        _ = exchanges.try_send(Exchange { request, reply: Reply { sender, turn: Turn::begin(&phase) } });
+        response
+    });
+    let mut connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(limits.head_time)
+        .max_header_size(limits.head_bytes)
+        .max_headers(HEADER_LINES)
+        .max_buf_size(BUFFER_BYTES)
+        .half_close(may_half_close)
+        .preserve_header_case(true)
+        .auto_date_header(false)
+        .serve_connection(TokioIo::new(gate), service);
+    let outcome = poll_fn(|cx| connection.poll_without_shutdown(cx)).await;
+    let http1::Parts { io, read_buf, .. } = connection.into_parts();
+    let Gate { mut client, phase } = io.into_inner();
+    client.put_back(&read_buf);
+    let phase = *lock(&phase);
+    let Err(error) = outcome else { return Ending::Clean(client) };
+    match phase {
+        Phase::Answering(_) | Phase::Flushing => Ending::Broken,
+        _ if error.is_parse_too_large() => Ending::Unreadable(client, Problem::TooLarge),
+        _ if error.is_parse() => Ending::Unreadable(client, Problem::malformed(error)),
+        Phase::Fresh if read_buf.is_empty() => Ending::Mute(client),
+        _ if read_buf.trim_ascii().is_empty() => Ending::Clean(client),
+        _ if error.is_timeout() => Ending::Unreadable(client, Problem::Slow("the request's head")),
+        _ => Ending::Unreadable(client, Problem::malformed("its head was cut short")),
+    }
+}
+
+/// Lets through only what hyper writes in answer to a request that it handed over.
+struct Gate {
+    client: Stream,
+    phase: Arc<Mutex<Phase>>,
+}
+
+impl AsyncRead for Gate {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.client).poll_read(cx, into)
+    }
+}
+
+impl AsyncWrite for Gate {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        if matches!(*lock(&self.phase), Phase::Fresh | Phase::Between) {
+            return Poll::Ready(Ok(bytes.len()));
+        }
+        Pin::new(&mut self.client).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(Pin::new(&mut self.client).poll_flush(cx))?;
+        let mut phase = lock(&self.phase);
+        if *phase == Phase::Flushing {
+            *phase = Phase::Between;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.client).poll_shutdown(cx)
+    }
+}
