@@ -98,6 +98,10 @@ table! {
         NetInode => ("net", "ns.inum", 4),
         PacketSock => ("sk_buff", "sk", 8),
         PacketDevice => ("sk_buff", "dev", 8),
+        PacketBuffer => ("sk_buff", "head", 8),
+        PacketBufferEnd => ("sk_buff", "end", 4),
+        PacketPagedBytes => ("sk_buff", "data_len", 4),
+        PacketPageFlags => ("skb_shared_info", "flags", 1),
         DeviceNamespace => ("net_device", "nd_net.net", 8),
 
         FirstArgument => ("pt_regs", "di", 8),

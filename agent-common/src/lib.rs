@@ -4,8 +4,10 @@
 #![no_std]
 
 pub mod capabilities;
+pub mod dns;
 pub mod files;
 pub mod hook;
+pub mod hosts;
 pub mod ioctls;
 pub mod layout;
 pub mod limits;
@@ -17,6 +19,8 @@ pub mod runtime;
 pub mod sandbox;
 pub mod sockets;
 pub mod violation;
+
+pub use zerocopy::FromBytes;
 
 /// Declares a `u8` enum with `ALL`, `from_index` and a table that gives each variant its facts.
 macro_rules! table {

@@ -32,6 +32,28 @@ pub const FLOWS: usize = 8192;
 /// How long a UDP socket may answer a peer after it last heard from it.
 pub const REPLY_SECONDS: u64 = 120;
 
+pub const HOSTS: usize = 1024;
+/// Leaves room for the terminator. A program's stack cannot hold the 253 that DNS allows.
+pub const HOST_NAME_BYTES: usize = 127;
+/// As many as Kubernetes gives a pod.
+pub const SEARCH_SUFFIXES: usize = 32;
+pub const CREDENTIALS: usize = 64;
+/// Addresses that names led sandboxes to, and queries that await an answer, host-wide. The least recent is forgotten first.
+pub const LEASES: usize = 16_384;
+pub const QUERIES: usize = 8192;
+pub const QUERY_SECONDS: u32 = 60;
+/// In seconds. Programs keep an address for longer than a short TTL says.
+pub const SHORTEST_LEASE: u32 = 300;
+pub const LONGEST_LEASE: u32 = 86_400;
+/// Rules whose names led one sandbox to the same address. The oldest makes room.
+pub const NAMES_PER_ADDRESS: u64 = 8;
+pub const RECORDS_PER_ANSWER: u16 = 256;
+pub const MESSAGES_PER_SEGMENT: u32 = 16;
+/// How long a TCP connection to a name server may be stuck, as it is behind a refused query.
+pub const STUCK_QUERY_MILLISECONDS: u32 = 2000;
+/// Connections to the proxy that it has not accepted yet.
+pub const CALLS: usize = 4096;
+
 /// How far below the root a sandbox's own cgroup may lie. Its children may go on to any depth.
 pub const CGROUP_DEPTH: u32 = 16;
 /// Leaves room for the terminator, and for telling a longer path from a match.
@@ -51,7 +73,8 @@ pub const PROCESSES: usize = 1 << 17;
 
 /// Entries of all policies together. The maps allocate them on demand.
 pub const NAME_ENTRIES: usize = 1 << 18;
-pub const PREFIX_ENTRIES: usize = POLICIES * (PREFIXES + 256);
+pub const PREFIX_ENTRIES: usize = 1 << 22;
+pub const HOST_ENTRIES: usize = 1 << 20;
 pub const PORT_ENTRIES: usize = 1 << 21;
 /// Room for the old and the new policies while they change places, and for those of `run`.
 pub const POLICY_ENTRIES: usize = 4 * POLICIES;

@@ -1,5 +1,7 @@
 //! Reads the two ends of an IP packet.
 
+use zerocopy::FromBytes;
+
 use crate::network::{Address, Endpoint, ICMP, ICMPV6, TCP, UDP};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -10,9 +12,26 @@ pub struct Packet {
     pub disguised: bool,
 }
 
+impl Packet {
+    /// Where the transport's header starts, unless it is disguised.
+    #[inline(always)]
+    pub fn transport(bytes: &impl Bytes) -> u32 {
+        match bytes.words(0) {
+            Some([first]) if u32::from_be(first) >> 28 == 4 => V4_HEADER_BYTES,
+            _ => V6_HEADER_BYTES,
+        }
+    }
+}
+
 /// Copies bytes out of a packet, starting at its IP header.
 pub trait Bytes {
     fn words<const N: usize>(&self, offset: u32) -> Option<[u32; N]>;
+}
+
+impl Bytes for &[u8] {
+    fn words<const N: usize>(&self, offset: u32) -> Option<[u32; N]> {
+        Some(<[u32; N]>::read_from_prefix(self.get(offset as usize..)?).ok()?.0)
+    }
 }
 
 const V4_HEADER_BYTES: u32 = 20;
@@ -54,15 +73,7 @@ pub fn parse(bytes: &impl Bytes) -> Option<Packet> {
 mod tests {
     use core::net::IpAddr;
 
-    use zerocopy::FromBytes;
-
     use super::*;
-
-    impl Bytes for &[u8] {
-        fn words<const N: usize>(&self, offset: u32) -> Option<[u32; N]> {
-            Some(<[u32; N]>::read_from_prefix(self.get(offset as usize..)?).ok()?.0)
-        }
-    }
 
     const UDP_V4: [u8; 24] =
         [0x45, 0, 0, 28, 0, 0, 0x40, 0, 64, 17, 0, 0, 192, 0, 2, 1, 10, 1, 2, 3, 0x30, 0x39, 0, 53];

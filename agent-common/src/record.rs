@@ -36,6 +36,10 @@ plain! {
     }
 }
 
+/// The number of a refused query, whose text is its question as it was sent. For any other
+/// refusal by the network, the text is the `HostName` that led to the address.
+pub const LOOKUP: u64 = 1;
+
 plain! {
     pub struct Violation {
         /// Nanoseconds since boot.

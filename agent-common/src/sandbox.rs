@@ -95,6 +95,10 @@ impl Settings {
     /// The agent's own proof: refusals count towards their hook, and are not violations.
     pub const PROBE: u64 = 1 << 5;
     pub const MOUNT_NESTED: u64 = 1 << 6;
+    /// Some rule names a host.
+    pub const HOSTS: u64 = 1 << 7;
+    pub const LISTED_LOOKUPS: u64 = 1 << 8;
+    pub const PROXY: u64 = 1 << 9;
 
     pub const NOTHING_ALLOWED: Self = Self {
         key: NO_POLICY,

@@ -88,6 +88,31 @@ impl Tally {
     pub const ZERO: Self = Self { violations: [[0; Action::COUNT]; Kind::COUNT], forks: 0 };
 }
 
+plain! {
+    /// What the proxy made of the requests of one sandbox, or of all those of one policy.
+    pub struct ProxyTally {
+        pub violations: [[u64; Action::COUNT]; Kind::COUNT],
+        pub allowed: u64,
+    }
+}
+
+impl ProxyTally {
+    pub const ZERO: Self = Self { violations: Tally::ZERO.violations, allowed: 0 };
+
+    pub fn count(&mut self, violation: Option<(Kind, Action)>) {
+        match violation {
+            Some((kind, action)) => self.violations[kind as usize][action as usize] += 1,
+            None => self.allowed += 1,
+        }
+    }
+
+    pub fn added_to(&self, mut tally: Tally) -> Tally {
+        let counts = tally.violations.as_flattened_mut().iter_mut();
+        counts.zip(self.violations.as_flattened()).for_each(|(count, more)| *count += more);
+        tally
+    }
+}
+
 table! {
     /// Why the kernel counted a violation but sent no record of it.
     Loss, name: &'static str {

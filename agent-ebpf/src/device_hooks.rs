@@ -3,9 +3,10 @@
 
 use agent_common::{
     hook::Hook,
-    network::{Endpoint, Flow, FlowKey, ICMP, ICMPV6, TCP},
+    network::{Endpoint, Flow, FlowKey, ICMP, ICMPV6, TCP, UDP},
     packet::{Bytes, Packet},
     record::Unguarded,
+    rule::Verdict,
     sandbox::Settings,
 };
 use aya_ebpf::{
@@ -18,8 +19,10 @@ use aya_ebpf::{
 use crate::{
     flows::{self, History},
     kernel::{self, Sock, Task},
+    lookups::{self, Exchange, Query},
     maps::{GUARDED_NETWORKS, Shared},
-    packets::{DISGUISED, Skb, UNREAD, judge},
+    packets::{DISGUISED, Skb, TcpHeader, UNREAD, judge, judge_sender},
+    proxy,
     report::{Destination, emit},
     sandbox::Sandbox,
 };
@@ -33,10 +36,6 @@ const ETHERNET_BYTES: u32 = 14;
 const ARP: u32 = 0x0806;
 const IPV4: u32 = 0x0800;
 const IPV6: u32 = 0x86dd;
-
-const SYN: u32 = 0x02;
-const RST: u32 = 0x04;
-const ACK: u32 = 0x10;
 
 /// What gVisor gets when it sends too early, and takes for a lost frame.
 const ENOBUFS: i32 = -105;
@@ -84,9 +83,16 @@ impl Frame {
         if self.kind() == IPV4 { 20 } else { 40 }
     }
 
-    #[inline(never)]
-    fn tcp_flags(self) -> u32 {
-        self.payload().words(self.transport_offset() + 12).map_or(SYN, |[word]| u32::from_be(word) >> 16)
+    #[inline(always)]
+    fn tcp_header(self) -> TcpHeader {
+        self.payload().tcp_header(self.transport_offset())
+    }
+
+    /// There is no socket, so the namespace and the own port stand for one.
+    #[inline(always)]
+    fn exchange(self, own: &Endpoint) -> Exchange {
+        let asker = 1 << 63 | u64::from(own.port) << 32 | u64::from(self.network());
+        Exchange::new(asker, self.0, ETHERNET_BYTES + self.transport_offset(), own.protocol)
     }
 
     #[inline(always)]
@@ -94,7 +100,6 @@ impl Frame {
         matches!(self.kind(), IPV4 | IPV6) && self.payload().parse(packet)
     }
 
-    /// There is no socket, so the namespace and the own port stand for one.
     #[inline(always)]
     fn flow(self, own: &Endpoint, peer: &Endpoint) -> FlowKey {
         let (own_port, port) = if is_icmp(peer) { (0, 0) } else { (own.port, peer.port) };
@@ -125,7 +130,7 @@ impl Frame {
             ports.rotate_left(16),
             0,
             u32::from_be(sequence).wrapping_add(1).to_be(),
-            (u32::from_be(flags) & 0xf000_0000 | (RST | ACK) << 16).to_be(),
+            (u32::from_be(flags) & 0xf000_0000 | (TcpHeader::RST | TcpHeader::ACK) << 16).to_be(),
         ];
         let [first, second, third] = [first, second, third].map(u32::from_be);
         let devices = [second << 16 | third >> 16, third << 16 | first >> 16, first << 16 | second >> 16];
@@ -169,13 +174,24 @@ fn device_egress(context: TcContext) -> i32 {
         return PASS;
     }
     let mut packet = UNREAD;
-    let verdict = if frame.parse(&mut packet) { judge(&sandbox, &packet.to) } else { DISGUISED };
+    let mut verdict = if frame.parse(&mut packet) { judge(&sandbox, &packet.to) } else { DISGUISED };
+    let (is_audited, is_tcp) =
+        (sandbox.policy.has(Settings::AUDIT_NETWORK), packet.to.protocol == TCP.into());
+    let connects = !packet.disguised && is_tcp && frame.tcp_header().opens();
+    if connects && verdict == proxy::OPEN {
+        proxy::announce(&raw mut packet.from, frame.tcp_header().sequence, sandbox.id);
+    }
     let to = &packet.to;
+    if verdict.allows() && lookups::is_name_server(to) {
+        if !is_tcp {
+            return check_query(&sandbox, frame, &packet);
+        }
+        // gVisor takes a dropped segment for sent, so the next need not start at a message.
+        verdict = lookups::filtered(&sandbox, lookups::UNREADABLE);
+    }
     if verdict.allows() || finds_neighbours(to) {
         return PASS;
     }
-    let (is_audited, is_tcp) = (sandbox.policy.has(Settings::AUDIT_NETWORK), to.protocol == TCP.into());
-    let connects = !packet.disguised && is_tcp && frame.tcp_flags() & (SYN | ACK) == SYN;
     let flow = frame.flow(&packet.from, to);
     match flows::history(&flow) {
         _ if packet.disguised => {}
@@ -193,18 +209,44 @@ fn device_egress(context: TcContext) -> i32 {
     if connects { frame.reset(&packet) } else { DROP }
 }
 
-/// Notes who sends to gVisor, so that it may answer them.
+#[inline(always)]
+fn check_query(sandbox: &Sandbox, frame: Frame, packet: &Packet) -> i32 {
+    let mut exchange = frame.exchange(&packet.from);
+    let verdict = match frame.payload().is_batch() {
+        true => lookups::UNREADABLE,
+        false => Verdict::from_bits(lookups::judge_query(&raw mut exchange, frame.0, sandbox.policy.key)),
+    };
+    let verdict = lookups::filtered(sandbox, verdict);
+    let query = Query {
+        skb: frame.0,
+        exchange: &exchange,
+        server: Destination { to: &packet.to, sent_by_current: false },
+    };
+    if !verdict.allows() && sandbox.reports(Settings::AUDIT_NETWORK, Hook::DeviceEgress, verdict, &query) {
+        DROP
+    } else {
+        PASS
+    }
+}
+
+/// Learns from a resolver's answers, and notes who sends to gVisor, so that it may answer them.
 #[classifier]
 fn device_ingress(context: TcContext) -> i32 {
     let frame = Frame(context.skb.skb);
     let Some(sandbox) = Sandbox::of_network(frame.network()) else { return PASS };
     sandbox.proves(Hook::DeviceIngress);
     let mut packet = UNREAD;
-    if !frame.parse(&mut packet) || judge(&sandbox, &packet.from).allows() {
+    if !frame.parse(&mut packet) {
+        return PASS;
+    }
+    if packet.from.protocol == UDP.into() && lookups::is_resolver(&sandbox, &packet.from) {
+        lookups::learn_answer(&mut frame.exchange(&packet.to), frame.0, sandbox.id, sandbox.policy.key);
+    }
+    if judge_sender(&sandbox, &packet.from).allows() {
         return PASS;
     }
     let flow = frame.flow(&packet.to, &packet.from);
-    let is_reset = packet.to.protocol == TCP.into() && frame.tcp_flags() & RST != 0;
+    let is_reset = packet.to.protocol == TCP.into() && frame.tcp_header().flags & TcpHeader::RST != 0;
     if !is_reset && flows::history(&flow) != History::Refused {
         flows::remember(&flow, Flow { heard_at: kernel::now() });
     }

@@ -3,17 +3,23 @@
 use agent_common::{
     files::{NameKey, Node},
     hook::Hook,
+    hosts::{CallKey, HostKey},
     limits,
-    network::{Address, Flow, FlowKey, PortKey, PrefixKey, Route},
+    network::{Address, Endpoint, Flow, FlowKey, PortKey, PrefixKey, Route},
     record::Violation,
     runtime::{GuardedNetwork, Gvisor, Mark, ProgramKey, ProgramStep},
     sandbox::{CgroupPath, Enrolment, PolicyKey, SandboxState, Settings},
-    violation::{Loss, Tally},
+    violation::{Loss, ProxyTally, Tally},
 };
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
     btf_maps::{Array, HashMap, LpmTrie, LruHashMap, RingBuf},
     macros::btf_map,
+};
+
+use crate::{
+    leases::{Lease, LeaseKey},
+    lookups::QueryKey,
 };
 
 type OnDemand<K, V, const MAX: usize> = HashMap<K, V, MAX, { BPF_F_NO_PREALLOC as usize }>;
@@ -26,6 +32,14 @@ pub static NAMES: OnDemand<NameKey, Node, { limits::NAME_ENTRIES }> = HashMap::n
 pub static PREFIXES: LpmTrie<PrefixKey, Route, { limits::PREFIX_ENTRIES }> = LpmTrie::new();
 #[btf_map]
 pub static PORTS: LpmTrie<PortKey, Route, { limits::PORT_ENTRIES }> = LpmTrie::new();
+#[btf_map]
+pub static HOSTS: LpmTrie<HostKey, Route, { limits::HOST_ENTRIES }> = LpmTrie::new();
+/// Where the proxy listens.
+#[btf_map]
+pub static PROXIES: OnDemand<Endpoint, u8, { limits::NODE_ADDRESSES }> = HashMap::new();
+/// What the proxy did, by ledger. No program reads it: it is a map so that it lasts as long as `TOTALS`.
+#[btf_map]
+pub static PROXY_TOTALS: OnDemand<u64, ProxyTally, { limits::POLICY_ENTRIES }> = HashMap::new();
 #[btf_map]
 pub static NODE_ADDRESSES: OnDemand<Address, u8, { limits::NODE_ADDRESSES }> = HashMap::new();
 #[btf_map]
@@ -60,6 +74,14 @@ pub static MARKS: HashMap<u32, Mark, { limits::MARKS }> = HashMap::new();
 pub static GVISORS: OnDemand<u64, Gvisor, { limits::SANDBOXES }> = HashMap::new();
 #[btf_map]
 pub static FLOWS: LruHashMap<FlowKey, Flow, { limits::FLOWS }> = LruHashMap::new();
+#[btf_map]
+pub static LEASES: LruHashMap<LeaseKey, Lease, { limits::LEASES }> = LruHashMap::new();
+/// When each was sent, in seconds since boot.
+#[btf_map]
+pub static QUERIES: LruHashMap<QueryKey, u32, { limits::QUERIES }> = LruHashMap::new();
+/// The sandbox behind each connection to the proxy.
+#[btf_map]
+pub static CALLS: LruHashMap<CallKey, u64, { limits::CALLS }> = LruHashMap::new();
 /// The mount that each sandboxed thread last claimed for writing.
 #[btf_map]
 pub static CLAIMED_MOUNTS: LruHashMap<u32, u64, { limits::RECENT }> = LruHashMap::new();

@@ -1,14 +1,17 @@
 //! The hooks on the network. `egress` is the authority; the others make a refusal instant.
 
 use agent_common::{
+    dns,
     hook::Hook,
+    limits,
     network::{Address, Endpoint, Flow, TCP, UDP},
+    packet::Packet,
     rule::Verdict,
     sandbox::Settings,
     sockets::{SOCK_DGRAM, SOCK_RAW, SOCK_STREAM},
 };
 use aya_ebpf::{
-    bindings::BPF_TCP_SYN_SENT,
+    bindings::{__sk_buff, BPF_TCP_SYN_SENT, bpf_sock},
     helpers::generated as helper,
     macros::{cgroup_skb, cgroup_sock_addr},
     programs::{SkBuffContext, SockAddrContext},
@@ -17,8 +20,10 @@ use aya_ebpf::{
 use crate::{
     flows::History,
     kernel::{self, Task},
-    packets::{DISGUISED, NOWHERE, Skb, UNREAD, judge},
-    report::Destination,
+    lookups::{self, Exchange, Query},
+    packets::{DISGUISED, NOWHERE, Skb, TcpHeader, UNREAD, judge, judge_sender},
+    proxy,
+    report::{Destination, Target},
     sandbox::Sandbox,
     sockets::{Receiver, Socket},
 };
@@ -28,14 +33,19 @@ const REFUSE: i32 = 0;
 const LOOPBACK_INTERFACE: u32 = 1;
 
 impl Skb {
+    /// Null if it has none.
     #[inline(always)]
-    fn socket(self) -> Option<Socket> {
+    fn sock(self) -> *mut bpf_sock {
         // SAFETY: this is the program's context, and the helper gets a socket that is not null.
-        let sock = unsafe {
+        unsafe {
             let sock = (*self.0).__bindgen_anon_2.sk;
             if sock.is_null() { sock } else { helper::bpf_sk_fullsock(sock) }
-        };
-        Socket::new(self.0.cast(), sock)
+        }
+    }
+
+    #[inline(always)]
+    fn socket(self) -> Option<Socket> {
+        Socket::new(self.0.cast(), self.sock())
     }
 
     #[inline(always)]
@@ -52,57 +62,137 @@ fn egress(context: SkBuffContext) -> i32 {
     // The sandbox was found through this socket.
     let Some(socket) = skb.socket() else { return REFUSE };
     let mut packet = UNREAD;
-    let verdict = if skb.parse(&mut packet) {
-        // Only the opening of a connection is judged, so inbound ones get their replies.
-        if socket.is_tcp() && socket.state != BPF_TCP_SYN_SENT as u16 {
+    let is_plain = skb.parse(&mut packet);
+    // Only the opening of a connection is judged, so inbound ones get their replies.
+    if !is_plain || !socket.is_tcp() || socket.state == BPF_TCP_SYN_SENT as u16 {
+        // Neighbour discovery, multicast reports, resets and ICMP errors come from the kernel's raw sockets.
+        if socket.kind == SOCK_RAW && socket.sock.belongs_to_kernel() {
             return PASS;
         }
-        judge(&sandbox, &packet.to)
-    } else {
-        DISGUISED
-    };
-    // Neighbour discovery, multicast reports, resets and ICMP errors come from the kernel's raw sockets.
-    if verdict.allows() || (socket.kind == SOCK_RAW && socket.sock.belongs_to_kernel()) {
-        return PASS;
-    }
-    if !packet.disguised && skb.is_on_loopback() && stays_inside(&sandbox, &socket, &packet.from, &packet.to)
-    {
-        return PASS;
-    }
-    match socket.history(&packet.to) {
-        History::Heard if !packet.disguised => PASS,
-        // The connect hook or an earlier segment has reported this connection.
-        History::Refused if socket.is_tcp() => {
-            if sandbox.policy.has(Settings::AUDIT_NETWORK) {
-                PASS
-            } else {
-                REFUSE
-            }
+        let verdict = if is_plain { judge(&sandbox, &packet.to) } else { DISGUISED };
+        if verdict == proxy::OPEN {
+            proxy::announce(
+                &raw mut packet.from,
+                skb.tcp_header(Packet::transport(&skb)).sequence,
+                sandbox.id,
+            );
         }
-        _ => {
-            let sent_by_current = sandbox.contains(Task::current().cgroup());
-            refuse(&sandbox, &socket, Hook::Egress, verdict, &Destination { to: &packet.to, sent_by_current })
+        if !verdict.allows() && !(is_plain && is_own_or_answer(&sandbox, &socket, skb, &packet)) {
+            return refuse_packet(&sandbox, &socket, verdict, &packet.to, &destination(&sandbox, &packet.to));
+        }
+    }
+    if lookups::poses_as_resolver(&sandbox, &packet.from) {
+        return refuse_packet(
+            &sandbox,
+            &socket,
+            lookups::FORGED,
+            &packet.to,
+            &destination(&sandbox, &packet.to),
+        );
+    }
+    if !lookups::is_name_server(&packet.to) {
+        return PASS;
+    }
+    let mut exchange = Exchange::new(socket.cookie(), skb.0, Packet::transport(&skb), packet.to.protocol);
+    let verdict = Verdict::from_bits(judge_queries(
+        &raw mut exchange,
+        skb.0,
+        sandbox.policy.key,
+        socket.is_tcp().into(),
+    ));
+    match lookups::filtered(&sandbox, verdict) {
+        verdict if verdict.allows() => PASS,
+        lookups::UNFINISHED => enforced(&sandbox),
+        verdict => {
+            let query = Query { skb: skb.0, exchange: &exchange, server: destination(&sandbox, &packet.to) };
+            refuse_packet(&sandbox, &socket, verdict, &packet.to, &query)
         }
     }
 }
 
-/// Notes who sends datagrams to a sandbox, so that it may answer them.
+verified_once! {
+    /// What is judged must be what the server reads: no batch, no urgent byte, nothing that can still change.
+    fn judge_queries(exchange: &mut Exchange; context: *mut __sk_buff, policy: u64, is_tcp: u32) -> u32 {
+        let (skb, packet): (Skb, _) = (Skb(context), kernel::address_of(context));
+        if is_tcp == 0 {
+            let is_fixed = !skb.is_batch() && !kernel::has_pages(packet);
+            return if is_fixed { lookups::judge_query(exchange, context, policy) } else { lookups::UNREADABLE.bits() };
+        }
+        let header = skb.tcp_header(Packet::transport(&skb));
+        let sock = skb.sock();
+        // SAFETY: the helper gets a socket that is not null, and the verifier tracks its result.
+        let tcp = if sock.is_null() { None } else { unsafe { helper::bpf_tcp_sock(sock).as_ref() } };
+        let was_sent = tcp.is_some_and(|tcp| header.sequence.wrapping_sub(tcp.snd_nxt).cast_signed() < 0);
+        if exchange.is_empty() || (was_sent && !header.opens()) {
+            lookups::PASSES.bits()
+        } else if header.flags & TcpHeader::URGENT != 0 || kernel::shares_pages(packet) {
+            lookups::UNREADABLE.bits()
+        } else {
+            lookups::judge_segment(exchange, context, policy).bits()
+        }
+    }
+}
+
+#[inline(always)]
+fn is_own_or_answer(sandbox: &Sandbox, socket: &Socket, skb: Skb, packet: &Packet) -> bool {
+    (skb.is_on_loopback() && stays_inside(sandbox, socket, &packet.from, &packet.to))
+        || socket.history(&packet.to) == History::Heard
+}
+
+#[inline(always)]
+fn destination<'a>(sandbox: &Sandbox, to: &'a Endpoint) -> Destination<'a> {
+    Destination { to, sent_by_current: sandbox.contains(Task::current().cgroup()) }
+}
+
+#[inline(always)]
+fn enforced(sandbox: &Sandbox) -> i32 {
+    if sandbox.policy.has(Settings::AUDIT_NETWORK) { PASS } else { REFUSE }
+}
+
+#[inline(always)]
+fn refuse_packet(
+    sandbox: &Sandbox,
+    socket: &Socket,
+    verdict: Verdict,
+    to: &Endpoint,
+    target: &impl Target,
+) -> i32 {
+    // The connect hook or an earlier segment has reported this connection.
+    if socket.is_tcp() && socket.history(to) == History::Refused {
+        return enforced(sandbox);
+    }
+    refuse(sandbox, socket, Hook::Egress, verdict, to, target)
+}
+
+/// Learns from a resolver's answers, and notes who sends datagrams to a sandbox, so that it may answer them.
 #[cgroup_skb(ingress)]
 fn ingress(context: SkBuffContext) -> i32 {
     let skb: Skb = Skb(context.skb.skb);
-    let Some(socket) =
-        skb.socket().filter(|socket| socket.kind == SOCK_DGRAM && socket.protocol == UDP.into())
-    else {
+    let Some(socket) = skb.socket() else { return PASS };
+    let is_udp = socket.kind == SOCK_DGRAM && socket.protocol == UDP.into();
+    if !is_udp && !(socket.is_tcp() && socket.peer_port == dns::PORT) {
         return PASS;
-    };
+    }
     let Some(sandbox) = Sandbox::of_packet(skb.0) else { return PASS };
     sandbox.proves(Hook::Ingress);
     let mut packet = UNREAD;
-    if !skb.parse(&mut packet) || judge(&sandbox, &packet.from).allows() {
+    if !skb.parse(&mut packet) {
         return PASS;
     }
     // A sandbox can send itself a datagram from any source that it likes.
     let is_local = packet.from.address.is_loopback() || packet.from.address.same(&packet.to.address);
+    if (is_local || !skb.is_on_loopback()) && lookups::is_resolver(&sandbox, &packet.from) {
+        let mut exchange =
+            Exchange::new(socket.cookie(), skb.0, Packet::transport(&skb), packet.from.protocol);
+        if is_udp {
+            lookups::learn_answer(&raw mut exchange, skb.0, sandbox.id, sandbox.policy.key);
+        } else {
+            lookups::learn_segment(&raw mut exchange, skb.0, sandbox.id, sandbox.policy.key);
+        }
+    }
+    if !is_udp || judge_sender(&sandbox, &packet.from).allows() {
+        return PASS;
+    }
     if skb.is_on_loopback()
         && !(is_local && socket.receiver(&sandbox, &packet.to, &packet.from) == Receiver::Outside)
     {
@@ -143,11 +233,18 @@ fn stays_inside(sandbox: &Sandbox, socket: &Socket, from: &Endpoint, to: &Endpoi
 }
 
 #[inline(always)]
-fn refuse(sandbox: &Sandbox, socket: &Socket, hook: Hook, verdict: Verdict, target: &Destination<'_>) -> i32 {
+fn refuse(
+    sandbox: &Sandbox,
+    socket: &Socket,
+    hook: Hook,
+    verdict: Verdict,
+    to: &Endpoint,
+    target: &impl Target,
+) -> i32 {
     let refused = sandbox.reports(Settings::AUDIT_NETWORK, hook, verdict, target);
     // Only these come back: a segment as a retransmission, and what was let through as an answer.
     if !refused || (hook == Hook::Egress && socket.is_tcp()) {
-        socket.remember(target.to, Flow::OUTBOUND);
+        socket.remember(to, Flow::OUTBOUND);
     }
     if refused { REFUSE } else { PASS }
 }
@@ -194,6 +291,15 @@ fn check_address(context: &SockAddrContext, hook: Hook, address: Address) -> i32
     let protocol = if socket.kind == SOCK_STREAM { TCP.into() } else { socket.protocol };
     let to = Endpoint { address: address.routed(), port: u16::from_be(port as u16), protocol };
     let verdict = judge(&sandbox, &to);
+    let connects = matches!(hook, Hook::Connect4 | Hook::Connect6);
+    if connects
+        && socket.is_tcp()
+        && sandbox.policy.has(Settings::LISTED_LOOKUPS)
+        && enforced(&sandbox) == REFUSE
+        && lookups::is_name_server(&to)
+    {
+        give_up_when_stuck(context);
+    }
     if verdict.allows() || stays_inside(&sandbox, &socket, &NOWHERE, &to) {
         return PASS;
     }
@@ -201,12 +307,28 @@ fn check_address(context: &SockAddrContext, hook: Hook, address: Address) -> i32
         // Connecting a datagram socket sends nothing, and resolvers do it to choose a source address.
         // An audited datagram goes on to `egress`, which counts it. That hook never sees a socket
         // that was made outside the sandbox.
-        let egress_decides =
-            matches!(hook, Hook::Connect4 | Hook::Connect6) || sandbox.policy.has(Settings::AUDIT_NETWORK);
+        let egress_decides = connects || sandbox.policy.has(Settings::AUDIT_NETWORK);
         if (egress_decides && sandbox.contains(socket.sock.cgroup())) || socket.history(&to) == History::Heard
         {
             return PASS;
         }
     }
-    refuse(&sandbox, &socket, hook, verdict, &Destination { to: &to, sent_by_current: true })
+    refuse(&sandbox, &socket, hook, verdict, &to, &Destination { to: &to, sent_by_current: true })
+}
+
+/// A refused segment brings its sender no error, and TCP would go on trying for minutes.
+#[inline(always)]
+fn give_up_when_stuck(context: &SockAddrContext) {
+    const TCP_USER_TIMEOUT: i32 = 18;
+    let mut limit = limits::STUCK_QUERY_MILLISECONDS;
+    // SAFETY: this is the program's context, and the size is that of the value.
+    unsafe {
+        helper::bpf_setsockopt(
+            context.sock_addr.cast(),
+            TCP.into(),
+            TCP_USER_TIMEOUT,
+            (&raw mut limit).cast(),
+            4,
+        )
+    };
 }

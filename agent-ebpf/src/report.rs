@@ -14,6 +14,7 @@ use aya_ebpf::{bindings::BPF_RB_AVAIL_DATA, helpers::generated as helper};
 
 use crate::{
     kernel::{self, Path, Task},
+    leases,
     maps::{EVENTS, LOSSES, Shared},
     names, runtimes,
     sandbox::{Sandbox, take_turn},
@@ -87,13 +88,21 @@ impl Target for TwoNames<'_> {
     }
 }
 
-impl Target for Destination<'_> {
+impl Destination<'_> {
     #[inline(always)]
-    fn describe(&self, record: &mut Violation) {
+    pub fn describe_end(&self, record: &mut Violation) {
         record.endpoint = *self.to;
         if !self.sent_by_current {
             record.process.pid = 0;
         }
+    }
+}
+
+impl Target for Destination<'_> {
+    #[inline(always)]
+    fn describe(&self, record: &mut Violation) {
+        self.describe_end(record);
+        leases::spell_host(&raw mut record.texts[0], &raw mut record.endpoint.address, record.sandbox);
     }
 }
 

@@ -24,6 +24,7 @@ pub struct Socket {
     pub kind: u32,
     pub protocol: u16,
     pub state: u16,
+    pub peer_port: u16,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,7 +40,8 @@ impl Socket {
         // SAFETY: the verifier tracks `sock`, and allows these reads once it is known not to be null.
         let full = unsafe { sock.as_ref() }?;
         let (kind, protocol, state) = (full.type_, full.protocol as u16, full.state as u16);
-        Some(Self { context, sock: Sock(kernel::address_of(sock)), kind, protocol, state })
+        let peer_port = u16::from_be(full.dst_port);
+        Some(Self { context, sock: Sock(kernel::address_of(sock)), kind, protocol, state, peer_port })
     }
 
     #[inline(always)]
@@ -85,10 +87,14 @@ impl Socket {
     }
 
     #[inline(always)]
-    fn flow_key(&self, peer: &Endpoint) -> FlowKey {
+    pub fn cookie(&self) -> u64 {
         // SAFETY: `context` is the program's own.
-        let socket_cookie = unsafe { helper::bpf_get_socket_cookie(self.context) };
-        FlowKey { socket_cookie, peer: *peer, own_port: 0 }
+        unsafe { helper::bpf_get_socket_cookie(self.context) }
+    }
+
+    #[inline(always)]
+    fn flow_key(&self, peer: &Endpoint) -> FlowKey {
+        FlowKey { socket_cookie: self.cookie(), peer: *peer, own_port: 0 }
     }
 
     #[inline(never)]

@@ -2,10 +2,10 @@
 //!
 //! ```text
 //! cli
-//! daemon    launcher
+//! daemon    launcher    export
 //! web       control     supervisor  metrics
-//! enforcer  pipeline    inspection  export
-//! policy    kernel      discovery
+//! enforcer  pipeline    inspection  gateway
+//! policy    kernel      discovery   proxy
 //! model     sys
 //! ```
 
@@ -15,6 +15,7 @@ mod daemon;
 mod discovery;
 mod enforcer;
 mod export;
+mod gateway;
 mod inspection;
 mod kernel;
 mod launcher;
@@ -22,6 +23,7 @@ mod metrics;
 mod model;
 mod pipeline;
 mod policy;
+mod proxy;
 mod supervisor;
 mod sys;
 mod web;

@@ -91,8 +91,16 @@ fn add_policies(families: &Families, status: &Status) -> Result<()> {
         "1 if another policy governs cgroups that it matches.",
         &["policy"],
     )?;
+    let requests = families.counter(
+        "proxy_requests_total",
+        "Requests and tunnels that came to the proxy.",
+        &["policy", "action"],
+    )?;
     for policy in &status.policies {
         let name = policy.name.as_str();
+        for (action, &count) in &policy.proxy_requests {
+            requests.with_label_values(&[name, action]).inc_by(count);
+        }
         add_violations(&violations, &[name], &policy.counts.violations);
         forks.with_label_values(&[name]).inc_by(policy.counts.forks);
         sandboxes.with_label_values(&[name, policy.modes.summary()]).set(0);

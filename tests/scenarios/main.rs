@@ -16,6 +16,7 @@ mod forks;
 mod gvisor;
 mod lifecycle;
 mod matching;
+mod names;
 mod nesting;
 mod network;
 mod ordinary_work;

@@ -103,14 +103,14 @@ fn listed_resolvers_are_open_on_port_53_only() {
     cases.push(case(format!("net send {PRIVATE}:53"), format!("send private {PRIVATE}:53/udp")));
     let allowed = [format!("send {LINK_LOCAL}:53"), format!("connect {LINK_LOCAL}:53")];
     let prepare = format!("echo nameserver {PRIVATE} >/etc/resolv.conf");
-    check(&format!("network: {{ resolvers: [{LINK_LOCAL}] }}\n"), &prepare, &cases, &allowed);
+    check(&format!("network: {{ resolvers: [{LINK_LOCAL}], lookups: any }}\n"), &prepare, &cases, &allowed);
 }
 
 #[test]
 fn automatic_resolvers_are_the_hosts() {
     let prepare = format!("echo nameserver {PRIVATE} >/etc/resolv.conf");
     let allowed = [format!("send {PRIVATE}:53"), format!("connect {PRIVATE}:53")];
-    check("network: { resolvers: auto }\n", &prepare, &contacts(PRIVATE, "private"), &allowed);
+    check("network: { resolvers: auto, lookups: any }\n", &prepare, &contacts(PRIVATE, "private"), &allowed);
 }
 
 #[test]

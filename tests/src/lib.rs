@@ -4,6 +4,7 @@ mod bundle;
 mod daemon;
 mod engines;
 mod how_to;
+mod internet;
 mod peer;
 mod process;
 mod scene;
@@ -14,6 +15,7 @@ pub use self::{
     daemon::{Daemon, Metrics},
     engines::{AGENT, AGENTS, Engine, ROOTFS, errnos},
     how_to::HowTo,
+    internet::{GO_ON, Internet, OTHER_NAME_SERVER, REPOSITORIES, RESOLVER, SITES_CA, site},
     peer::{LINK_LOCAL, NODE, PRIVATE, PRIVATE_V6, PUBLIC, PUBLIC_V6, Peer},
     process::{Background, Place, Run, wait_for},
     scene::{BASE, HOST, Scene},

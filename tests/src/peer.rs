@@ -14,31 +14,36 @@ pub struct Peer {
     _servers: Background,
 }
 
+/// Makes the namespace, with no server in it.
+pub fn link() {
+    let public_v6 = PUBLIC_V6.trim_matches(['[', ']']);
+    HOST.run("ip link delete out; ip netns delete peer");
+    HOST.sh(&format!(
+        "ip netns add peer
+        ip link add out type veth peer name in netns peer
+        ip -batch - <<END
+            address add {NODE}/24 dev out
+            address add fd09::1/64 dev out nodad
+            link set out up
+END
+        ip -netns peer -batch - <<END
+            address add {PRIVATE}/24 dev in
+            address add fd09::2/64 dev in nodad
+            address add {public_v6}/128 dev in nodad
+            address add {PUBLIC}/32 dev in
+            address add {LINK_LOCAL}/32 dev in
+            link set lo up
+            link set in up
+END
+        ip route add default via {PRIVATE}
+        ip -6 route add default via fd09::2"
+    ));
+}
+
 impl Peer {
     /// It serves TCP and UDP on ports 53, 80 and 8080. The guest has no other way out.
     pub fn start() -> Self {
-        let public_v6 = PUBLIC_V6.trim_matches(['[', ']']);
-        HOST.run("ip link delete out; ip netns delete peer");
-        HOST.sh(&format!(
-            "ip netns add peer
-            ip link add out type veth peer name in netns peer
-            ip -batch - <<END
-                address add {NODE}/24 dev out
-                address add fd09::1/64 dev out nodad
-                link set out up
-END
-            ip -netns peer -batch - <<END
-                address add {PRIVATE}/24 dev in
-                address add fd09::2/64 dev in nodad
-                address add {public_v6}/128 dev in nodad
-                address add {PUBLIC}/32 dev in
-                address add {LINK_LOCAL}/32 dev in
-                link set lo up
-                link set in up
-END
-            ip route add default via {PRIVATE}
-            ip -6 route add default via fd09::2"
-        ));
+        link();
         let addresses = format!("{PRIVATE} {PUBLIC} {LINK_LOCAL} {PRIVATE_V6} {PUBLIC_V6}");
         let mut servers = HOST.spawn(&format!("exec ip netns exec peer act serve 53,80,8080 {addresses}"));
         servers.wait_for("serving");

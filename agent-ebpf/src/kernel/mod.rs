@@ -78,6 +78,13 @@ pub fn address_of<T>(pointer: *const T) -> u64 {
     read_at(&raw const pointer as u64)
 }
 
+/// Keeps the compiler from reasoning about a value in ways that the verifier cannot follow.
+#[inline(always)]
+pub fn opaque(value: u32) -> u32 {
+    // SAFETY: a reference is valid to read.
+    unsafe { core::ptr::read_volatile(&raw const value) }
+}
+
 /// A hook's argument, as a plain number.
 #[inline(always)]
 pub fn argument(context: *mut c_void, index: u64) -> u64 {

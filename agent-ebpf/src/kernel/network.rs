@@ -29,6 +29,21 @@ pub fn sender_of_packet(packet: u64) -> Sock {
     read(packet, Field::PacketSock)
 }
 
+/// Whether part of a `struct sk_buff` lies in pages of their own, which might be the sender's.
+#[inline(always)]
+pub fn has_pages(packet: u64) -> bool {
+    read::<u32>(packet, Field::PacketPagedBytes) != 0
+}
+
+/// Whether a TCP segment's pages came by `splice` or `MSG_ZEROCOPY`, so that the sender can still change them.
+#[inline(always)]
+pub fn shares_pages(packet: u64) -> bool {
+    const ZEROCOPY_OR_SHARED: u8 = 0b11;
+    let end =
+        read::<u64>(packet, Field::PacketBuffer) + u64::from(read::<u32>(packet, Field::PacketBufferEnd));
+    read::<u8>(end, Field::PacketPageFlags) & ZEROCOPY_OR_SHARED != 0
+}
+
 impl Sock {
     /// The network's half of a `struct socket`.
     #[inline(always)]

@@ -2,6 +2,7 @@
 
 mod doctor;
 mod events;
+mod explain;
 mod export;
 mod gate;
 mod inspect;
@@ -22,7 +23,7 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
 use crate::{
-    control::{Client, Request},
+    control::{Client, ClientError, Newcomer, Reply, Request},
     daemon, enforcer,
     kernel::Pins,
     policy,
@@ -63,7 +64,7 @@ enum Command {
         files: Vec<PathBuf>,
     },
     /// Give a verdict and its rule, without root or a kernel. Exits 0 if allowed, 1 if denied
-    Explain(offline::ExplainOptions),
+    Explain(explain::Options),
     /// Show the daemon's recent violations
     Events(events::Options),
     /// Audit how sandboxes were built. Exits 1 on a finding, 2 if it could not look
@@ -74,6 +75,8 @@ enum Command {
     Hook,
     /// An OCI runtime: run the real one, and create a container only once the daemon has registered it
     Wrap(gate::WrapOptions),
+    /// Print the variables that lead a sandbox to the proxy, for `docker run --env-file`
+    Env(Newcomer),
     /// Have the daemon read its policies again
     Reload,
     /// Stop the daemon, if it runs, and remove everything of Paddock's from the kernel
@@ -123,7 +126,7 @@ async fn execute(command: Command) -> Result<u8> {
         Command::Doctor => return doctor::run(),
         Command::Status { json } => return status::run(json).await,
         Command::Check { files } => return offline::check(&files),
-        Command::Explain(options) => return offline::explain(options),
+        Command::Explain(options) => return explain::run(options),
         Command::Events(options) => match events::run(options).await {
             // The reader has seen enough, as `head` does.
             Err(error)
@@ -136,6 +139,14 @@ async fn execute(command: Command) -> Result<u8> {
         Command::Export(options) => return export::run(options).await,
         Command::Hook => gate::hook().await?,
         Command::Wrap(options) => gate::wrap(options).await?,
+        Command::Env(newcomer) => {
+            let Reply::Variables(variables) =
+                daemon_client().await?.ask(&Request::Variables(newcomer)).await?
+            else {
+                return Err(ClientError::Unexpected.into());
+            };
+            variables.iter().try_for_each(|(name, value)| writeln!(io::stdout(), "{name}={value}"))?;
+        }
         Command::Reload => {
             daemon_client().await?.ask(&Request::Reload).await?;
             writeln!(io::stdout(), "reloaded")?;

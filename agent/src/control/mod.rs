@@ -3,7 +3,7 @@
 mod client;
 mod server;
 
-use std::{io, path::PathBuf, sync::Arc, time::Duration};
+use std::{io, net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{
@@ -19,7 +19,8 @@ pub use self::{
     server::{Answer, Command, Server, Subscription},
 };
 use crate::{
-    model::{Event, Inspection, Status},
+    gateway::Variables,
+    model::{Event, Inspection, Status, parse_age},
     policy::Policy,
     sys,
 };
@@ -42,6 +43,23 @@ pub enum Request {
         sandbox: Option<String>,
         max_age: Option<Duration>,
     },
+    Variables(Newcomer),
+}
+
+/// A sandbox that someone else starts, and that is to use the proxy.
+#[derive(Debug, Serialize, Deserialize, clap::Args)]
+pub struct Newcomer {
+    /// The container's name, or the cgroup's path. It need not exist yet
+    pub sandbox: String,
+    /// The policy that it will get, if several need the proxy
+    #[arg(long, value_name = "NAME")]
+    pub policy: Option<String>,
+    /// The address at which it reaches this machine [default: the first of --proxy-listen that is not loopback]
+    #[arg(long, value_name = "ADDR")]
+    pub via: Option<IpAddr>,
+    /// How long its token is good [default: the daemon's --token-life]
+    #[arg(long, value_name = "AGE", value_parser = parse_age)]
+    pub life: Option<Duration>,
 }
 
 /// The part of a container's OCI state that matters.
@@ -65,7 +83,10 @@ pub enum Reply {
     Missed(u64),
     Started {
         cgroup: String,
+        #[serde(default)]
+        variables: Variables,
     },
+    Variables(Variables),
     Finished {
         violations: u64,
     },

@@ -21,9 +21,10 @@ use tokio::{
     },
 };
 
-use super::{Connection, Reply, Request, Start, socket_path};
+use super::{Connection, Newcomer, Reply, Request, Start, socket_path};
 use crate::{
     discovery::{self, Cgroup},
+    gateway::Variables,
     model::{Event, Inspection, Status},
     policy::Policy,
     sys::{self, FileError, OnFile},
@@ -36,7 +37,8 @@ pub enum Command {
     Subscribe(Answer<Subscription>),
     Reload(Answer<()>),
     Stop,
-    StartRun(Box<Policy>, Answer<Cgroup>),
+    StartRun(Box<Policy>, Answer<(Cgroup, Variables)>),
+    Variables(Newcomer, Answer<Variables>),
     /// Answers with the number of its violations.
     FinishRun(Cgroup, Answer<u64>),
     /// Its launcher is gone. It stays confined for as long as it runs.
@@ -131,6 +133,9 @@ impl Server {
                     self.ask(|answer| Command::Inspect((sandbox, max_age), answer)).await?,
                 ));
             }
+            Request::Variables(newcomer) => {
+                return Ok(Reply::Variables(self.ask(|answer| Command::Variables(newcomer, answer)).await?));
+            }
             Request::Stop => {
                 connection.send(&Reply::Done).await?;
                 let _ = self.commands.send(Command::Stop).await;
@@ -146,8 +151,8 @@ impl Server {
             }
             Request::Run(policy) => {
                 let live = self.ask(Command::Subscribe).await?.live;
-                let cgroup = self.ask(|answer| Command::StartRun(policy, answer)).await?;
-                let outcome = self.accompany(connection, &cgroup, live).await;
+                let (cgroup, variables) = self.ask(|answer| Command::StartRun(policy, answer)).await?;
+                let outcome = self.accompany(connection, &cgroup, variables, live).await;
                 if outcome.is_err() {
                     let _ = self.commands.send(Command::AbandonRun(cgroup)).await;
                 }
@@ -162,10 +167,11 @@ impl Server {
         &self,
         connection: &mut Connection,
         cgroup: &Cgroup,
+        variables: Variables,
         mut live: broadcast::Receiver<Arc<Event>>,
     ) -> Result<Reply, Failure> {
         let id = cgroup.id.to_string();
-        connection.send(&Reply::Started { cgroup: cgroup.path.clone() }).await?;
+        connection.send(&Reply::Started { cgroup: cgroup.path.clone(), variables }).await?;
         self.forward(connection, &mut live, |event| event.sandbox.id == id).await?;
         let violations = self.ask(|answer| Command::FinishRun(cgroup.clone(), answer)).await?;
         for _ in 0..live.len() {

@@ -6,6 +6,7 @@ mod inspections;
 mod life;
 mod lock;
 mod outlets;
+mod proxying;
 mod records;
 mod runs;
 
@@ -29,6 +30,7 @@ use crate::{
     control::{Command, Server},
     discovery::{self, Cgroup, News},
     enforcer::{self, Enforcer, Owner},
+    gateway::{self, Variables},
     kernel::Requirement,
     model::{Printable, Status, parse_age},
     policy::{self, Compiled, Policy},
@@ -64,6 +66,8 @@ pub struct Options {
     /// How long a sandbox may live before `inspect` finds fault with it
     #[arg(long, default_value = "24h", value_name = "AGE", value_parser = parse_age)]
     max_age: Duration,
+    #[command(flatten)]
+    proxy: proxying::Options,
 }
 
 struct Daemon {
@@ -91,11 +95,16 @@ pub async fn run(options: Options) -> Result<()> {
     let (runs, surviving_runs) = Runs::recover(&options.state_dir, &cgroups)?;
     let records = Records::open(&options.state_dir)?;
     let known_containers = records.read_all()?;
+    let mut compiled = policies.iter().map(Arc::as_ref).chain(surviving_runs.iter().map(|(_, run)| run));
+    let gateway =
+        compiled.any(|compiled| compiled.policy.needs_proxy()).then(|| options.start_proxy()).transpose()?;
     let mut hangup = signal(SignalKind::hangup())?;
 
     let mut enforcer = Enforcer::start(Owner::Daemon)?;
     enforcer.set_runtimes(&options.runtime)?;
     enforcer.recall(known_containers);
+    // Sandboxes that use the proxy already must not lose their way to it for a moment.
+    enforcer.open_proxy(gateway.as_ref().map_or(&[], |gateway| &gateway.addresses))?;
     enforcer.take_over(policies, surviving_runs)?;
     let (containers, mut next_news) = Containers::follow(&options.engine_socket, records, &enforcer);
     let mut daemon = Daemon {
@@ -108,6 +117,7 @@ pub async fn run(options: Options) -> Result<()> {
         runs,
         options,
     };
+    daemon.supervisor.gateway = gateway;
 
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (commands, mut next_command) = mpsc::channel(QUEUED_COMMANDS);
@@ -156,7 +166,12 @@ fn every(period: Duration) -> Interval {
 }
 
 fn read_policies(options: &Options) -> Result<Vec<Arc<Compiled>>, policy::Error> {
-    policy::load(&options.policy)?.into_iter().map(|policy| Compiled::new(policy).map(Arc::new)).collect()
+    let policies = policy::load(&options.policy)?;
+    let hidden = options.secrets(policies.iter());
+    policies
+        .into_iter()
+        .map(|policy| Compiled::new(Policy { hidden: hidden.clone(), ..policy }).map(Arc::new))
+        .collect()
 }
 
 impl Daemon {
@@ -173,6 +188,7 @@ impl Daemon {
             }
             Command::Reload(to) => answer(to, self.reload()),
             Command::StartRun(policy, to) => answer(to, self.start_run(*policy)),
+            Command::Variables(newcomer, to) => answer(to, self.variables_of(&newcomer)),
             Command::FinishRun(cgroup, to) => answer(to, self.finish_run(&cgroup)),
             Command::AbandonRun(cgroup) => self.runs.abandon(cgroup),
             Command::IsSandboxed(cgroup, to) => {
@@ -216,10 +232,9 @@ impl Daemon {
                 info!("policy {} has no sandbox at {} yet", policy.name, idle.cgroup);
             }
         }
-        for warning in
-            self.supervisor.enforcer.policies().iter().flat_map(|compiled| compiled.policy.warnings(true))
-        {
-            warn!("{warning}");
+        for policy in self.supervisor.enforcer.policies().iter().map(|compiled| &compiled.policy) {
+            policy.warnings(true).iter().for_each(|warning| warn!("{warning}"));
+            gateway::unreadable_secrets(policy).for_each(|error| warn!("policy {}: {error}", policy.name));
         }
         Ok(())
     }
@@ -227,24 +242,31 @@ impl Daemon {
     fn reload(&mut self) -> Result<()> {
         // Records that are waiting name rules of the policies that are about to go.
         self.outlets.publish(self.supervisor.catch_up());
-        let policies = read_policies(&self.options).map_err(enforcer::Error::from);
-        let outcome = policies.and_then(|policies| self.supervisor.enforcer.apply(policies));
+        let outcome = read_policies(&self.options).map_err(Into::into).and_then(|policies| {
+            self.start_proxy_for(policies.iter().map(|compiled| &compiled.policy))?;
+            anyhow::Ok(self.supervisor.enforcer.apply(policies)?)
+        });
         outcome.inspect_err(|error| error!("not reloaded: {error}"))?;
         self.supervisor.enforcer.set_runtimes(&self.options.runtime)?;
         self.outlets.publish(self.supervisor.relearn_names());
         self.announce_policies()
     }
 
-    fn start_run(&mut self, policy: Policy) -> Result<Cgroup> {
+    fn start_run(&mut self, policy: Policy) -> Result<(Cgroup, Variables)> {
         if let Some(complaint) = &*self.complaint.borrow() {
             anyhow::bail!("the daemon is not enforcing: {complaint}");
         }
-        let compiled = Compiled::new(Policy { selectors: Vec::new(), containers: Vec::new(), ..policy })?;
-        let name = self.runs.record(&compiled.policy)?;
+        let hidden =
+            self.options.secrets(self.supervisor.enforcer.policies().iter().map(|compiled| &compiled.policy));
+        let policy = Policy { selectors: Vec::new(), containers: Vec::new(), hidden, ..policy };
+        let compiled = Compiled::new(policy.clone())?;
+        self.start_proxy_for([&policy].into_iter())?;
+        let name = self.runs.record(&policy)?;
         let cgroup =
             self.supervisor.enforcer.start_run(&name, compiled).inspect_err(|_| self.runs.forget(&name))?;
         self.supervisor.name(&cgroup);
-        Ok(cgroup)
+        let variables = self.variables_of_run(&policy, &cgroup.path);
+        Ok((cgroup, variables))
     }
 
     fn finish_run(&mut self, cgroup: &Cgroup) -> Result<u64> {

@@ -6,6 +6,7 @@ mod gaps;
 mod gvisor;
 mod probe;
 mod proof;
+mod proxy;
 mod rules;
 mod runtimes;
 mod sets;
@@ -13,6 +14,7 @@ mod status;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Instant,
 };
@@ -21,14 +23,14 @@ use agent_common::{
     limits,
     runtime::Family,
     sandbox::{Enrolment, PolicyKey},
-    violation::Tally,
+    violation::{ProxyTally, Tally},
 };
 
 use self::{containers::Registry, gaps::Gaps, gvisor::Guards, rules::Rules, sets::Proven};
 pub use self::{
     probe::attempt_everything,
     proof::Proof,
-    sets::{remove_abandoned, unload},
+    sets::{remove_abandoned, remove_solo, unload},
 };
 use crate::{
     discovery::{self, Cgroup, Cgroups, Container},
@@ -83,6 +85,10 @@ pub struct Enforcer {
     spared: Vec<String>,
     guards: Guards,
     gaps: Gaps,
+    node_addresses: Vec<IpAddr>,
+    proxy_addresses: Vec<SocketAddr>,
+    /// The proxy's refusals, by sandbox.
+    proxied: BTreeMap<u64, ProxyTally>,
 }
 
 impl Enforcer {
@@ -107,6 +113,9 @@ impl Enforcer {
             spared,
             guards,
             gaps,
+            node_addresses: Vec::new(),
+            proxy_addresses: Vec::new(),
+            proxied: BTreeMap::new(),
         })
     }
 
@@ -153,6 +162,7 @@ impl Enforcer {
         self.rules.remove_unenrolled(&self.policies)?;
         let ledgers: Vec<_> =
             self.in_force().chain(self.past_runs.values()).map(|policy| policy.settings.ledger).collect();
+        self.rules.maps.proxy_totals.retain(|ledger| ledgers.contains(ledger))?;
         Ok(self.rules.maps.totals.retain(|ledger| ledgers.contains(ledger))?)
     }
 
@@ -191,15 +201,16 @@ impl Enforcer {
             && !self.in_force().any(|policy| policy.policy.name == name)
         {
             self.rules.maps.totals.remove(oldest.settings.ledger)?;
+            self.rules.maps.proxy_totals.remove(oldest.settings.ledger)?;
         }
         Ok(())
     }
 
     pub fn refresh_node_addresses(&mut self) -> Result<(), Error> {
         use sys::OnFile;
-        Ok(self.rules.set_node_addresses(
-            &discovery::node_addresses().on_file("list the addresses of", "this node")?,
-        )?)
+        self.node_addresses = discovery::node_addresses().on_file("list the addresses of", "this node")?;
+        self.rules.set_node_addresses(&self.node_addresses)?;
+        self.write_proxy_addresses()
     }
 
     /// If the probe cannot run, nothing counts as proven.
@@ -236,7 +247,18 @@ impl Enforcer {
     }
 
     pub fn tally(&self, sandbox: u64) -> Result<Tally, Error> {
-        Ok(self.rules.maps.sandboxes.get(sandbox)?.map_or(Tally::ZERO, |state| state.tally))
+        Ok(self.with_proxied(
+            sandbox,
+            self.rules.maps.sandboxes.get(sandbox)?.map_or(Tally::ZERO, |state| state.tally),
+        ))
+    }
+
+    fn with_proxied(&self, sandbox: u64, tally: Tally) -> Tally {
+        self.proxied.get(&sandbox).map_or(tally, |proxied| proxied.added_to(tally))
+    }
+
+    pub fn labels(&self, cgroup: &str) -> Option<&BTreeMap<String, String>> {
+        self.runs.get(cgroup).map(|run| &run.policy.labels)
     }
 
     /// The sandboxes that exist now, each with the policy that governs it.
@@ -296,6 +318,7 @@ impl Enforcer {
             name: sandbox.path.clone(),
             policy: policy.policy.name.clone(),
             container: discovery::container_id(&sandbox.path).map(|id| self.container_ref(id)),
+            labels: policy.policy.labels.clone(),
         }
     }
 

@@ -8,6 +8,7 @@ use std::{
 
 use agent_common::{
     files::NameKey,
+    hosts::{HostKey, table},
     network::{Address, PortKey, PrefixKey},
     sandbox::{CgroupPath, Enrolment, PolicyKey},
     violation::Tally,
@@ -36,10 +37,13 @@ impl Rules {
             maps.names.insert(NameKey { policy: key, ..edge }, node)?;
         }
         for (&(bits, prefix), &route) in &policy.routes.prefixes {
-            maps.prefixes.insert(bits, PrefixKey { policy: key.to_ne_bytes(), ..prefix }, route)?;
+            maps.prefixes.insert(bits, PrefixKey { policy: under(key, prefix.policy), ..prefix }, route)?;
         }
         for (&(bits, ports), &route) in &policy.routes.ports {
-            maps.ports.insert(bits, PortKey { policy: key.to_ne_bytes(), ..ports }, route)?;
+            maps.ports.insert(bits, PortKey { policy: under(key, ports.policy), ..ports }, route)?;
+        }
+        for (&(bits, host), &route) in &policy.hosts.routes {
+            maps.hosts.insert(bits, HostKey { policy: key.to_ne_bytes(), ..host }, route)?;
         }
         // Written last and removed first, so that it vouches for the rest after a crash.
         maps.policies.insert(key, policy.settings)
@@ -53,10 +57,13 @@ impl Rules {
             maps.names.remove(NameKey { policy: key, ..edge })?;
         }
         for &(bits, prefix) in policy.routes.prefixes.keys() {
-            maps.prefixes.remove(bits, PrefixKey { policy: key.to_ne_bytes(), ..prefix })?;
+            maps.prefixes.remove(bits, PrefixKey { policy: under(key, prefix.policy), ..prefix })?;
         }
         for &(bits, ports) in policy.routes.ports.keys() {
-            maps.ports.remove(bits, PortKey { policy: key.to_ne_bytes(), ..ports })?;
+            maps.ports.remove(bits, PortKey { policy: under(key, ports.policy), ..ports })?;
+        }
+        for &(bits, host) in policy.hosts.routes.keys() {
+            maps.hosts.remove(bits, HostKey { policy: key.to_ne_bytes(), ..host })?;
         }
         Ok(())
     }
@@ -70,11 +77,12 @@ impl Rules {
             .flat_map(|enrolment| [enrolment.own, enrolment.children])
             .chain(in_force.iter().map(|policy| policy.key()))
             .collect();
-        let is_kept = |key: [u8; 8]| keys.contains(&PolicyKey::from_ne_bytes(key));
+        let is_kept = |key: [u8; 8]| keys.contains(&(PolicyKey::from_ne_bytes(key) & !table::MASK));
         // A program that read an old key just now must still find its rules.
         sys::wait_for_running_programs();
         self.maps.policies.retain(|key| keys.contains(key))?;
         self.maps.names.retain(|edge| keys.contains(&edge.policy))?;
+        self.maps.hosts.retain(|host| is_kept(host.policy))?;
         self.maps.prefixes.retain(|prefix| is_kept(prefix.policy))?;
         self.maps.ports.retain(|ports| is_kept(ports.policy))
     }
@@ -124,10 +132,13 @@ impl Rules {
     pub fn set_node_addresses(&mut self, addresses: &[IpAddr]) -> Result<(), Error> {
         let wanted: BTreeSet<_> =
             addresses.iter().map(|&address| Address::from(address).unwrapped()).collect();
-        let present = BTreeSet::from_iter(self.maps.node_addresses.keys()?);
-        present.difference(&wanted).try_for_each(|&address| self.maps.node_addresses.remove(address))?;
-        wanted.difference(&present).try_for_each(|&address| self.maps.node_addresses.insert(address, 1))
+        self.maps.node_addresses.set_keys(&wanted)
     }
+}
+
+/// The key of one of a policy's tables of addresses.
+fn under(policy: PolicyKey, table: [u8; 8]) -> [u8; 8] {
+    (policy | PolicyKey::from_ne_bytes(table)).to_ne_bytes()
 }
 
 fn padded(path: &str) -> CgroupPath {

@@ -9,6 +9,7 @@ use crate::{
     discovery::Cgroups,
     kernel::{self, Loader, Maps, Pins, ProgramSet, Requirement},
     policy::OWN_CGROUP,
+    sys::{self, OnFile},
 };
 
 const DAEMON: &str = "daemon-";
@@ -113,11 +114,17 @@ pub fn remove_abandoned(cgroups: &Cgroups) {
         let owner_is_gone = name.strip_prefix(SOLO).is_some_and(|pid| !Path::new("/proc").join(pid).exists());
         if (owner_is_gone || name == Owner::solo_name())
             && cgroups.remove(&format!("{OWN_CGROUP}/{name}")).is_ok()
-            && let Err(error) = set.remove()
         {
-            tracing::warn!("{error}");
+            remove_solo(&set).unwrap_or_else(|error| tracing::warn!("{error}"));
         }
     }
+}
+
+/// Its owner may have run a proxy.
+pub fn remove_solo(set: &ProgramSet) -> Result<(), Error> {
+    let trust = Path::new(sys::TRUST_DIR).join(set.name());
+    sys::unless_missing(std::fs::remove_dir_all(&trust)).on_file("remove", trust)?;
+    Ok(set.remove()?)
 }
 
 /// Ends all enforcement. Returns how many programs were unloaded.

@@ -4,15 +4,15 @@ use std::{collections::BTreeSet, time::Duration};
 
 use agent_common::{
     sandbox::SandboxState,
-    violation::{Action, Kind, Loss, Tally},
+    violation::{Action, Kind, Loss, ProxyTally, Tally},
 };
 
 use super::{Enforcer, Error, coverage::Coverage};
 use crate::{
     discovery::{self, Cgroup},
     model::{
-        ContainerMatchStatus, Counts, Holds, MatchStatus, Mode, NotCovered, PolicyStatus, SandboxStatus,
-        ShadowStatus, Status,
+        ContainerMatchStatus, Counts, Event, Holds, MatchStatus, Mode, NotCovered, PolicyStatus,
+        SandboxStatus, ShadowStatus, Status,
     },
     policy::{Compiled, Shadow},
     sys,
@@ -110,6 +110,12 @@ impl Enforcer {
             .chain(container_shadows)
             .filter(|shadow| shadow.policy == policy.name);
         let tally = self.rules.maps.totals.get(compiled.settings.ledger)?.unwrap_or(Tally::ZERO);
+        let proxied = self.rules.maps.proxy_totals.get(compiled.settings.ledger)?.unwrap_or(ProxyTally::ZERO);
+        let refused = |&action: &Action| {
+            (action.name(), proxied.violations.iter().map(|kind| kind[action as usize]).sum())
+        };
+        let requests = Action::ALL.iter().map(refused).chain([(Event::ALLOWED, proxied.allowed)]);
+        let uses_proxy = policy.needs_proxy() || proxied != ProxyTally::ZERO;
         let is_possible = |kind: Kind, action| {
             (policy.modes.of(kind.labels().0) == Mode::Audit) == (action == Action::Audited)
         };
@@ -123,7 +129,11 @@ impl Enforcer {
             shadowed: shadows
                 .map(|shadow| ShadowStatus { cgroup: shadow.cgroup.clone(), by: shadow.by.clone() })
                 .collect(),
-            counts: Counts::new(&tally, is_possible),
+            proxy_requests: requests
+                .filter(|_| uses_proxy)
+                .map(|(action, count)| (action.to_owned(), count))
+                .collect(),
+            counts: Counts::new(&proxied.added_to(tally), is_possible),
         })
     }
 
@@ -144,7 +154,7 @@ impl Enforcer {
             caveat: coverage.caveat,
             findings: None,
             processes: state.processes,
-            counts: Counts::new(&state.tally, |_, _| false),
+            counts: Counts::new(&self.with_proxied(cgroup.id, state.tally), |_, _| false),
         })
     }
 }

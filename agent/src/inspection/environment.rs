@@ -1,6 +1,7 @@
 //! Picks out the variables that hold credentials or name a proxy. No value leaves this file.
 
 use super::report::shown;
+use crate::model::{PLACEHOLDER, PROXY_USER};
 
 const PROXIES: [&str; 3] = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"];
 /// These mark a credential anywhere in a name.
@@ -24,6 +25,7 @@ impl Suspects {
         for entry in block.split(|&byte| byte == 0) {
             if let Some((name, value)) = String::from_utf8_lossy(entry).split_once('=')
                 && !value.is_empty()
+                && !is_paddocks(name, value)
             {
                 suspects.consider(name, has_url_password(value));
             }
@@ -43,10 +45,20 @@ impl Suspects {
             let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte));
             self.credentials.push(if is_plain { shown(name.as_bytes()) } else { "an odd name".to_owned() });
         }
-        if PROXIES.iter().any(|proxy| proxy.eq_ignore_ascii_case(name)) {
+        if is_proxy(name) {
             self.proxies.push(name.to_owned());
         }
     }
+}
+
+/// A placeholder, or the way to Paddock's own proxy. Its token is of no use outside the sandbox.
+fn is_paddocks(name: &str, value: &str) -> bool {
+    let user = value.strip_prefix("http://").and_then(|rest| rest.split_once('@')?.0.split(':').next());
+    value == PLACEHOLDER || (is_proxy(name) && user == Some(PROXY_USER))
+}
+
+fn is_proxy(name: &str) -> bool {
+    PROXIES.iter().any(|proxy| proxy.eq_ignore_ascii_case(name))
 }
 
 fn is_credential(name: &str) -> bool {

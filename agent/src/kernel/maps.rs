@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use agent_common::{
     files::{NameKey, Node},
-    network::{Address, PortKey, PrefixKey, Route},
+    hosts::{CallKey, HostKey},
+    network::{Address, Endpoint, PortKey, PrefixKey, Route},
     runtime::{GuardedNetwork, Gvisor, Mark, ProgramKey, ProgramStep},
     sandbox::{CgroupPath, Enrolment, PolicyKey, PolicyName, SandboxState, Settings},
-    violation::Tally,
+    violation::{ProxyTally, Tally},
 };
 use aya::maps::{self, Map, MapData, MapError, lpm_trie::Key};
 use zerocopy::{FromBytes, IntoBytes};
@@ -35,6 +36,10 @@ declare_maps! {
     names: Hash<NameKey, Node> = "NAMES",
     prefixes: Trie<PrefixKey> = "PREFIXES",
     ports: Trie<PortKey> = "PORTS",
+    hosts: Trie<HostKey> = "HOSTS",
+    proxies: Hash<Endpoint, u8> = "PROXIES",
+    proxy_totals: Hash<u64, ProxyTally> = "PROXY_TOTALS",
+    calls: Hash<CallKey, u64> = "CALLS",
     node_addresses: Hash<Address, u8> = "NODE_ADDRESSES",
     selectors: Hash<CgroupPath, Enrolment> = "SELECTORS",
     enrolled: Hash<u64, Enrolment> = "ENROLLED",
@@ -154,6 +159,15 @@ impl<K: Bytes, V: Bytes> Hash<K, V> {
 
     pub fn retain(&mut self, keep: impl Fn(&K) -> bool) -> Result<(), Error> {
         self.keys()?.into_iter().filter(|key| !keep(key)).try_for_each(|key| self.remove(key))
+    }
+}
+
+impl<K: Bytes + Ord> Hash<K, u8> {
+    /// For a map that is a set.
+    pub fn set_keys(&mut self, wanted: &BTreeSet<K>) -> Result<(), Error> {
+        let present = BTreeSet::from_iter(self.keys()?);
+        present.difference(wanted).try_for_each(|&key| self.remove(key))?;
+        wanted.difference(&present).try_for_each(|&key| self.insert(key, 1))
     }
 }
 

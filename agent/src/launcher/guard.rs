@@ -1,6 +1,6 @@
 //! Who confines a run: the daemon if there is one, or else programs that this process loads.
 
-use std::time::Duration;
+use std::{net::Ipv4Addr, path::Path, time::Duration};
 
 use anyhow::Result;
 
@@ -8,13 +8,17 @@ use super::say;
 use crate::{
     control::{Client, ClientError, Reply, Request},
     discovery::{Cgroup, Cgroups},
-    enforcer::{Enforcer, Owner},
+    enforcer::{self, Enforcer, Owner},
+    gateway::{self, Gateway, Variables},
     model::Event,
     policy::{Compiled, Policy},
     supervisor::Supervisor,
+    sys,
 };
 
 const FLUSH_AFTER: Duration = Duration::from_millis(500);
+/// Without a daemon, the key that signs the token ends with the run.
+const WHOLE_RUN: Duration = Duration::from_secs(366 * 86_400);
 
 pub enum Guard {
     /// The client is `None` once the daemon has gone away.
@@ -29,18 +33,27 @@ pub enum Guard {
 }
 
 impl Guard {
-    pub async fn start(policy: Policy) -> Result<Self> {
-        let compiled = Compiled::new(policy)?;
+    /// Also gives the variables that lead the command to the proxy, if it needs one.
+    pub async fn start(policy: Policy) -> Result<(Self, Variables)> {
+        let compiled = Compiled::new(policy.clone())?;
+        gateway::unreadable_secrets(&policy).next().map_or(Ok(()), Err)?;
         if let Some(mut client) = Client::connect().await? {
-            let Reply::Started { cgroup } = client.ask(&Request::Run(Box::new(compiled.policy))).await?
+            let Reply::Started { cgroup, variables } = client.ask(&Request::Run(Box::new(policy))).await?
             else {
                 return Err(ClientError::Unexpected.into());
             };
-            return Ok(Self::Daemon { client: Some(client), cgroup });
+            return Ok((Self::Daemon { client: Some(client), cgroup }, variables));
         }
         let mut enforcer = Enforcer::start(Owner::ThisProcess)?;
         let cgroup = enforcer.start_run(&Owner::solo_name(), compiled)?;
-        Ok(Self::Own { supervisor: Box::new(Supervisor::new(enforcer)?), cgroup })
+        let (mut supervisor, mut variables) = (Box::new(Supervisor::new(enforcer)?), Variables::new());
+        if policy.needs_proxy() {
+            let trust = Path::new(sys::TRUST_DIR).join(Owner::solo_name());
+            let gateway = Gateway::start(&[(Ipv4Addr::LOCALHOST, 0).into()], None, trust)?;
+            variables = gateway.variables(&policy, &cgroup.path, gateway.local_address(), WHOLE_RUN);
+            supervisor.attach(gateway)?;
+        }
+        Ok((Self::Own { supervisor, cgroup }, variables))
     }
 
     pub fn cgroup(&self) -> &str {
@@ -98,7 +111,7 @@ impl Guard {
                 let (events, violations) = supervisor.settle(cgroup.id)?;
                 events.iter().for_each(show);
                 cgroups.remove(&cgroup.path)?;
-                supervisor.enforcer.set().remove()?;
+                enforcer::remove_solo(supervisor.enforcer.set())?;
                 Ok(violations)
             }
         }

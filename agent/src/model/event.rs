@@ -1,6 +1,6 @@
-//! One violation, or a run of the same one.
+//! One violation or proxied request, or a run of the same one.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use agent_common::violation::Action;
 use jiff::Timestamp;
@@ -21,6 +21,12 @@ pub struct Event {
     pub reason: String,
     pub severity: String,
     pub target: String,
+    /// The name that was asked for, or that last led the sandbox to the address.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
+    /// Only for what went to the proxy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub proxy: Option<Proxied>,
     pub rule: String,
     /// The change to the policy that would allow it, if there is one.
     pub remedy: Option<String>,
@@ -37,6 +43,19 @@ pub struct SandboxRef {
     pub policy: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub container: Option<ContainerRef>,
+    /// Those of `run --label`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Proxied {
+    /// What the client was answered.
+    pub status: Option<u16>,
+    /// The files whose secrets were added.
+    pub credentials: Vec<String>,
+    /// Why it came to nothing, though no rule refused it.
+    pub failure: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,12 +68,24 @@ pub struct ProcessRef {
 
 impl Event {
     pub const VERSION: u32 = 1;
+    /// The action of a request that the proxy passed on.
+    pub const ALLOWED: &str = "allowed";
+
+    pub fn is_violation(&self) -> bool {
+        self.action != Self::ALLOWED
+    }
 }
 
 impl SandboxRef {
     /// For a container that has no sandbox, or had none.
     pub fn without_cgroup(policy: &str, container: ContainerRef) -> Self {
-        Self { id: String::new(), name: String::new(), policy: policy.to_owned(), container: Some(container) }
+        Self {
+            id: String::new(),
+            name: String::new(),
+            policy: policy.to_owned(),
+            container: Some(container),
+            labels: BTreeMap::new(),
+        }
     }
 
     pub fn container_name(&self) -> Option<&str> {
@@ -82,18 +113,28 @@ impl SandboxRef {
 /// What, who, which rule, and what would allow it.
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let outcome = if self.action == Action::Denied.name() { "denied" } else { "audited (not stopped)" };
+        let outcome =
+            if self.action == Action::Audited.name() { "audited (not stopped)" } else { &self.action };
         write!(f, "{outcome} {} {}", self.operation, Printable(&self.target))?;
+        if let Some(host) = self.host.as_ref().filter(|&host| !self.target.contains(host)) {
+            write!(f, " ({})", Printable(host))?;
+        }
         if let Some(process) = &self.process {
             write!(f, " by {} (pid {})", Printable(&process.comm), process.pid)?;
         }
         if self.count > 1 {
             write!(f, ", {} times", self.count)?;
         }
-        write!(f, "; rule: {}; ", Printable(&self.rule))?;
+        if let Some(failure) = self.proxy.as_ref().and_then(|proxied| proxied.failure.as_ref()) {
+            write!(f, "; failed: {}", Printable(failure))?;
+        }
+        if !self.rule.is_empty() {
+            write!(f, "; rule: {}", Printable(&self.rule))?;
+        }
         match &self.remedy {
-            Some(remedy) => write!(f, "to allow it, {}", Printable(remedy)),
-            None => f.write_str("no policy line allows it"),
+            Some(remedy) => write!(f, "; to allow it, {}", Printable(remedy)),
+            None if self.is_violation() => f.write_str("; no policy line allows it"),
+            None => Ok(()),
         }
     }
 }

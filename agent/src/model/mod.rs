@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     container::{ContainerRef, Declared},
-    event::{Event, ProcessRef, SandboxRef},
+    event::{Event, ProcessRef, Proxied, SandboxRef},
     inspection::{Finding, Gravity, Inspection, parse_age},
     status::{
         ContainerMatchStatus, ControlStatus, Counts, EngineState, EngineStatus, Gap, GapTotals, Holds,
@@ -18,6 +18,11 @@ pub use self::{
     },
     text::{Printable, from_bytes, json_line, until_zero},
 };
+
+/// What a sandbox holds in place of a secret.
+pub const PLACEHOLDER: &str = "paddock-placeholder";
+/// The user in the proxy's URL, whose password is the sandbox's token.
+pub const PROXY_USER: &str = "paddock";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

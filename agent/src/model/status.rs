@@ -140,6 +140,9 @@ pub struct PolicyStatus {
     #[serde(default)]
     pub container_matches: Vec<ContainerMatchStatus>,
     pub shadowed: Vec<ShadowStatus>,
+    /// By their action, if the policy needs the proxy.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub proxy_requests: BTreeMap<String, u64>,
     #[serde(flatten)]
     pub gaps: GapTotals,
     #[serde(flatten)]

@@ -1,16 +1,18 @@
 //! Puts one violation into words.
 
 use std::{
+    collections::BTreeMap,
     net::{IpAddr, SocketAddr},
     time::Duration,
 };
 
 use agent_common::{
     capabilities::{Call, Capability},
+    dns,
     files::Access,
     hook::Hook,
     network::{Endpoint, TCP},
-    record::{Text, Violation},
+    record::{self, Text, Violation},
     rule::Fixed,
     violation::{Action, Control},
 };
@@ -30,10 +32,12 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
     let shown = |index: usize| model::from_bytes(&paths[index]);
 
     let rule = Fixed::from_id(record.verdict.rule());
+    let is_lookup = control == Control::Network && record.number == record::LOOKUP;
+    let host = (control == Control::Network).then(|| host(&record.texts[0], is_lookup)).flatten();
     let unix_name = if record.access == Access::Connect as u8 {
         paths[0].clone()
     } else {
-        [b"@", &record.texts[0].bytes[..Text::CAPACITY.min(record.texts[0].length as usize)]].concat()
+        [b"@", bytes(&record.texts[0])].concat()
     };
 
     let target = match hook {
@@ -49,18 +53,21 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
         Hook::Fork if rule == Some(Fixed::OwnCgroup) => "into another cgroup".to_owned(),
         Hook::Fork => format!("past the limit of {}", record.number),
         _ if control == Control::Socket => socket(record.number),
+        _ if is_lookup && let Some(name) = &host => name.clone(),
         _ if control == Control::Network => endpoint(&record.endpoint),
         _ => shown(0),
     };
     let refused = match control {
         Control::File => Refused::File(&paths[usize::from(record.refused_text != 0)], access),
-        Control::Network => Refused::Network(record.endpoint),
+        Control::Network if is_lookup => Refused::Host(&target, None),
+        Control::Network => Refused::Network(record.endpoint, host.as_deref()),
         Control::Socket => Refused::Socket(&unix_name),
         Control::Fork => Refused::Fork(record.number),
         _ => Refused::Other,
     };
     let operation = match hook {
         Hook::Open if access == Access::Read => "read",
+        _ if is_lookup => "lookup",
         Hook::DeviceEgress if record.endpoint.protocol == u16::from(TCP) => "connect",
         _ => hook.facts().operation,
     };
@@ -76,15 +83,18 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
             name: sandbox.to_owned(),
             policy: until_zero(&record.policy_name),
             container: None,
+            labels: BTreeMap::new(),
         },
         control: control.name().to_owned(),
         operation: operation.to_owned(),
         action: action.name().to_owned(),
         reason: reason.name().to_owned(),
         severity: severity.name().to_owned(),
-        target,
         rule: Compiled::rule_text(policy, record.verdict.rule()),
         remedy: refused.remedy(policy, record.verdict),
+        target,
+        host,
+        proxy: None,
         count: 1,
         process: (process.pid != 0).then(|| ProcessRef {
             pid: process.pid,
@@ -95,9 +105,26 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
     })
 }
 
+fn bytes(text: &Text) -> &[u8] {
+    &text.bytes[..Text::CAPACITY.min(text.length as usize)]
+}
+
+/// A name that did not fit its lease starts with `...`.
+fn host(text: &Text, is_question: bool) -> Option<String> {
+    let name = if is_question {
+        // A dot inside a label must not look like the border of two.
+        let labels = dns::labels(bytes(text)).map(|label| model::from_bytes(label).replace('.', "\\."));
+        labels.collect::<Vec<_>>().join(".").to_ascii_lowercase()
+    } else {
+        let start = if bytes(text).last().is_some_and(|&byte| byte != 0) { "..." } else { "" };
+        start.chars().chain(until_zero(bytes(text)).chars().rev()).collect()
+    };
+    Some(name).filter(|name| !name.is_empty())
+}
+
 /// A path whose top is unknown, or did not fit, starts with `...`.
 fn path(text: &Text) -> Vec<u8> {
-    let names = text.bytes[..Text::CAPACITY.min(text.length as usize)].rsplit(|&byte| byte == 0);
+    let names = bytes(text).rsplit(|&byte| byte == 0);
     let names: Vec<_> =
         names.filter(|name| !name.is_empty()).skip((text.served != 0 && text.partial == 0).into()).collect();
     [if text.partial == 0 { &b"/"[..] } else { b".../" }, &names.join(&b'/')].concat()

@@ -5,14 +5,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::model::Event;
+use crate::model::{Event, Proxied};
 
 const WINDOW: Duration = Duration::from_secs(1);
 /// Past this many different events in one window, more go out unfolded.
 const MAX_OPEN: usize = 4096;
 
 /// The sandbox's id, and all else that must be equal. The pid need not be: shells fork for each try.
-type Sameness = (String, [String; 5]);
+type Sameness = (String, [String; 5], Option<String>, Option<Proxied>);
 
 struct Open {
     since: Instant,
@@ -34,7 +34,7 @@ impl Folder {
             .map(|process| format!("{} {}", process.uid, process.comm))
             .unwrap_or_default();
         let act = [&event.operation, &event.action, &event.target, &event.rule, &actor].map(String::clone);
-        let sameness = (event.sandbox.id.clone(), act);
+        let sameness = (event.sandbox.id.clone(), act, event.host.clone(), event.proxy.clone());
         if let Some(open) = self.open.get_mut(&sameness) {
             event.count += open.repeats.as_ref().map_or(0, |earlier| earlier.count);
             open.repeats = Some(event);

@@ -2,9 +2,13 @@
 
 mod describe;
 mod fold;
+mod requests;
 mod waiting;
 
-use std::{collections::HashMap, time::Instant};
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Instant,
+};
 
 use agent_common::sandbox::PolicyKey;
 
@@ -14,6 +18,7 @@ use crate::{
     kernel::Record,
     model::{ContainerRef, Event, until_zero},
     policy::Compiled,
+    proxy::Report,
     sys,
 };
 
@@ -22,6 +27,8 @@ pub trait Context {
     fn policy(&self, key: PolicyKey) -> Option<&Compiled>;
     fn sandboxes(&self) -> Vec<Cgroup>;
     fn container(&self, id: &str) -> Option<&ContainerRef>;
+    /// Takes a cgroup's path.
+    fn labels(&self, sandbox: &str) -> Option<&BTreeMap<String, String>>;
     /// Whether an engine may yet tell of one that is unknown.
     fn expects_containers(&self) -> bool;
 }
@@ -80,10 +87,17 @@ impl Pipeline {
                     .entry(violation.sandbox)
                     .or_insert_with(|| format!("cgroup-{}", violation.sandbox));
                 let event = describe::event(&violation, &self.node, name, context.policy(violation.policy));
-                event.and_then(|event| self.folder.add(event, Instant::now())).into_iter().collect()
+                let Some(mut event) = event else { return Vec::new() };
+                event.sandbox.labels = context.labels(name).cloned().unwrap_or_default();
+                self.folder.add(event, Instant::now()).into_iter().collect()
             }
         };
         self.send(Vec::new(), events, context)
+    }
+
+    pub fn take_request(&mut self, report: Report, context: &impl Context) -> Vec<Event> {
+        let event = self.folder.add(requests::event(report, &self.node), Instant::now());
+        self.send(Vec::new(), event.into_iter().collect(), context)
     }
 
     /// The repeats and the nameless events that have waited long enough.

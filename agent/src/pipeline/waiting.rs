@@ -89,6 +89,10 @@ mod tests {
             self.as_ref()
         }
 
+        fn labels(&self, _: &str) -> Option<&BTreeMap<String, String>> {
+            None
+        }
+
         fn expects_containers(&self) -> bool {
             true
         }

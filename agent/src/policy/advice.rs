@@ -9,13 +9,24 @@ use agent_common::{
     violation::Kind,
 };
 
-use super::{AddressRule, Compiled, PathPattern, PortRange, Protocol};
+use super::{
+    AddressRule, Compiled, HostPattern, HostRule, PathPattern, PortRange, Protocol, entries::HIDDEN,
+};
 use crate::model::json_line;
 
 #[derive(Clone, Copy)]
 pub enum Refused<'a> {
     File(&'a [u8], Access),
-    Network(Endpoint),
+    /// With the name that led to the address, if one did.
+    Network(Endpoint, Option<&'a str>),
+    /// A name, and the port if that is known.
+    Host(&'a str, Option<u16>),
+    Request {
+        host: &'a str,
+        port: u16,
+        method: &'a str,
+        path: &'a str,
+    },
     /// A path, or `@` and an abstract name.
     Socket(&'a [u8]),
     /// The limit that was reached.
@@ -36,6 +47,13 @@ impl Refused<'_> {
             (Self::File(path, _), Some(Fixed::OutsideRoots | Fixed::HostSharedMemory)) => {
                 format!("files: {{ write: [{}] }}", nearest_pattern(path)?)
             }
+            (Self::File(..), None)
+                if policy
+                    .and_then(|policy| policy.rule(verdict.rule()))
+                    .is_some_and(|rule| rule.entry == HIDDEN) =>
+            {
+                return None;
+            }
             (Self::File(path, Access::Read), None) => {
                 format!("files: {{ allowRead: [{}] }}", nearest_pattern(path)?)
             }
@@ -51,7 +69,34 @@ impl Refused<'_> {
             (_, Some(Fixed::MountDenied)) => {
                 return Some("add process: { mount: nested }, and mount in a user namespace".to_owned());
             }
-            (Self::Network(to), None | Some(Fixed::DefaultDeny | Fixed::NodeAddress)) => {
+            (_, Some(Fixed::OnlyByProxy)) => {
+                return Some(
+                    "have the program use the proxy in HTTPS_PROXY, which `run` and `paddock env` set"
+                        .to_owned(),
+                );
+            }
+            (Self::Network(to, Some(name)), Some(Fixed::DefaultDeny)) if exact(name).is_some() => {
+                let AddressRule { ports, protocol, .. } = rule_for(to);
+                format!(
+                    "network: {{ allow: [{}] }}",
+                    HostRule { protocol, ..HostRule::new(exact(name)?, ports) }
+                )
+            }
+            (Self::Host(name, port), Some(Fixed::UnlistedName | Fixed::DefaultDeny)) => {
+                let ports = port.map(PortRange::single).into_iter().collect();
+                format!("network: {{ allow: [{}] }}", HostRule::new(exact(name)?, ports))
+            }
+            (Self::Request { host, port, method, path }, Some(Fixed::UnlistedRequest)) => {
+                let is_plain = |text: &str| {
+                    text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-_.~%@".contains(&byte))
+                };
+                let path = PathPattern::literal(path).ok().filter(|_| is_plain(path) && is_plain(method))?;
+                let (methods, paths) = (vec![method.to_owned()], vec![path]);
+                let rule =
+                    HostRule { methods, paths, ..HostRule::new(exact(host)?, vec![PortRange::single(port)]) };
+                format!("network: {{ allow: [{rule}] }}")
+            }
+            (Self::Network(to, _), None | Some(Fixed::DefaultDeny | Fixed::NodeAddress)) => {
                 format!("network: {{ allow: [{}] }}", rule_for(to))
             }
             (Self::Fork(limit), Some(Fixed::MaxProcesses)) => {
@@ -72,6 +117,11 @@ fn nearest_pattern(path: &[u8]) -> Option<String> {
     let ends = (1..=path.len()).rev().filter(|&end| path.get(end).is_none_or(|&byte| byte == b'/'));
     let mut patterns = ends.filter_map(|end| PathPattern::literal(str::from_utf8(&path[..end]).ok()?).ok());
     patterns.next().map(|pattern| json_line(&pattern))
+}
+
+/// A sandbox chose the name, and must not get a wildcard advised.
+fn exact(name: &str) -> Option<HostPattern> {
+    name.parse().ok().filter(|pattern: &HostPattern| !pattern.is_wildcard())
 }
 
 fn rule_for(to: Endpoint) -> AddressRule {

@@ -74,6 +74,9 @@ pub static BLOCKS: LazyLock<Vec<Block>> = LazyLock::new(|| {
     blocks(METADATA, Kind::Metadata).chain(blocks(PRIVATE, Kind::Private)).collect()
 });
 
+/// The place for credentials' files, and where the daemon keeps its keys unless it is told another.
+pub const OWN_SECRETS: [&str; 2] = ["/etc/paddock/secrets", "/var/lib/paddock/proxy"];
+
 pub const HOMES: [&str; 2] = ["/root", "/home/*"];
 
 /// Below each of `HOMES`. Files that tools read at every start, such as `.npmrc`, are left out.

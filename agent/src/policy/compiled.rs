@@ -1,24 +1,19 @@
 //! A policy as the kernel takes it.
 
-use std::{
-    fs,
-    net::{IpAddr, Ipv4Addr},
-};
-
 use agent_common::{
     files::Access,
+    hosts::table,
     rule::{FIRST_POLICY_RULE, Fixed, RuleId},
     sandbox::{NO_POLICY, PolicyKey, PolicyName, Settings},
 };
 use sha2::{Digest, Sha256};
 use zerocopy::IntoBytes;
 
-use super::{Error, Mount, PathList, Policy, Ptrace, Resolvers, names::Names, routes::RouteTables};
-use crate::model::Mode;
-
-const RESOLV_CONF: &str = "/etc/resolv.conf";
-/// Where the host asks systemd-resolved, containers are given the resolvers that it asks in turn.
-const BEHIND_STUB: (Ipv4Addr, &str) = (Ipv4Addr::new(127, 0, 0, 53), "/run/systemd/resolve/resolv.conf");
+use super::{
+    Error, Lookups, Mount, PathList, Policy, Ptrace, hosts::HostTables, names::Names, resolvers::Resolution,
+    routes::RouteTables,
+};
+use crate::model::{Mode, json_line};
 
 #[derive(Debug)]
 pub struct Compiled {
@@ -26,6 +21,7 @@ pub struct Compiled {
     pub settings: Settings,
     pub names: Names,
     pub routes: RouteTables,
+    pub hosts: HostTables,
     rules: Rules,
 }
 
@@ -61,13 +57,9 @@ impl Compiled {
     fn with_flags(policy: Policy, extra_flags: u64) -> Result<Self, Error> {
         let mut rules = Rules::default();
         let names = Names::compile(&policy, &mut rules)?;
-        let resolvers = match &policy.resolvers {
-            Resolvers::Listed(addresses) => addresses.clone(),
-            Resolvers::Auto(position) => {
-                host_resolvers(&names).map_err(|cause| policy.error(Some(*position), cause))?
-            }
-        };
-        let routes = RouteTables::compile(&policy, &resolvers, &mut rules)?;
+        let resolution = Resolution::of(&policy, &names)?;
+        let mut routes = RouteTables::compile(&policy, &resolution.addresses, &mut rules)?;
+        let hosts = HostTables::compile(&policy, &resolution.search, &mut routes, &mut rules)?;
 
         let flags = [
             (Settings::AUDIT_FILES, policy.modes.files == Mode::Audit),
@@ -76,22 +68,27 @@ impl Compiled {
             (Settings::PTRACE_INSIDE, policy.ptrace == Ptrace::Inside),
             (Settings::MOUNT_NESTED, policy.mount == Mount::Nested),
             (Settings::FLOATING_NAMES, names.has_floating),
+            (Settings::HOSTS, !hosts.routes.is_empty()),
+            (Settings::LISTED_LOOKUPS, policy.lookups == Lookups::Listed),
+            (Settings::PROXY, policy.needs_proxy()),
         ];
-        let mut name: PolicyName = [0; _];
-        name.iter_mut().zip(policy.name.bytes()).for_each(|(slot, byte)| *slot = byte);
         let settings = Settings {
             key: NO_POLICY,
-            ledger: shortened(Sha256::new_with_prefix(name)),
-            name,
+            ledger: Self::ledger_of(&policy.name),
+            name: padded(&policy.name),
             root: names.root,
             max_processes: policy.max_processes,
             forks_per_second: policy.forks_per_second,
             flags: flags.iter().filter(|(_, is_set)| *is_set).fold(extra_flags, |all, (flag, _)| all | flag),
         };
-        let mut compiled = Self { policy, settings, names, routes, rules };
+        let mut compiled = Self { policy, settings, names, routes, hosts, rules };
         compiled.settings.key = compiled.fingerprint();
         compiled.refuse_idle_paths()?;
         Ok(compiled)
+    }
+
+    pub fn ledger_of(name: &str) -> u64 {
+        shortened(Sha256::new_with_prefix(padded(name)))
     }
 
     pub fn key(&self) -> PolicyKey {
@@ -124,7 +121,13 @@ impl Compiled {
         for (key, route) in &self.routes.ports {
             hash.update([key.0.as_bytes(), key.1.as_bytes(), route.as_bytes()].concat());
         }
-        shortened(hash).max(NO_POLICY + 1)
+        for (key, route) in &self.hosts.routes {
+            hash.update([key.0.as_bytes(), key.1.as_bytes(), route.as_bytes()].concat());
+        }
+        // The kernel has none of these, but the key is also how the proxy finds them.
+        self.policy.hosts.iter().for_each(|rule| hash.update(json_line(&rule.value)));
+        self.policy.credentials.iter().for_each(|credential| hash.update(json_line(&credential.value)));
+        (shortened(hash) & !table::MASK).max(table::MASK + 1)
     }
 
     /// An entry that another one cancels would look enforced and do nothing.
@@ -152,50 +155,14 @@ impl Compiled {
     }
 }
 
+fn padded(name: &str) -> PolicyName {
+    let mut padded: PolicyName = [0; _];
+    padded.iter_mut().zip(name.bytes()).for_each(|(slot, byte)| *slot = byte);
+    padded
+}
+
 fn shortened(hash: Sha256) -> u64 {
     let digest: [u8; 32] = hash.finalize().into();
     let [first, ..]: [u64; 4] = zerocopy::transmute!(digest);
     first
-}
-
-fn host_resolvers(names: &Names) -> Result<Vec<IpAddr>, String> {
-    let mut resolvers = resolvers_in(RESOLV_CONF, names)?;
-    if resolvers.contains(&BEHIND_STUB.0.into()) {
-        // A policy that lets a sandbox write that file gets the stub alone.
-        resolvers.extend(resolvers_in(BEHIND_STUB.1, names).unwrap_or_default());
-    }
-    Ok(resolvers)
-}
-
-fn resolvers_in(file: &str, names: &Names) -> Result<Vec<IpAddr>, String> {
-    let real_path = fs::canonicalize(file).unwrap_or_else(|_| file.into());
-    if [file.as_ref(), real_path.as_path()].iter().any(|path| names.verdict(path, Access::Write).allows()) {
-        return Err(format!(
-            "automatic resolvers come from {file}, which this policy lets a sandbox write; \
-             list them in network.resolvers, or add the file to files.readOnly"
-        ));
-    }
-    match fs::read(real_path) {
-        Ok(text) => Ok(nameservers(&String::from_utf8_lossy(&text))),
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Vec::new()),
-        Err(error) => Err(format!("cannot read the resolvers in {file}: {error}")),
-    }
-}
-
-fn nameservers(resolv_conf: &str) -> Vec<IpAddr> {
-    let address = |line: &str| {
-        let mut words = line.split_whitespace();
-        let address = words.next().filter(|word| *word == "nameserver").and(words.next())?;
-        address.split(['%', '#', ';']).next()?.parse().ok()
-    };
-    resolv_conf.lines().filter_map(address).take(agent_common::limits::RESOLVERS).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn nameservers_are_read_past_comments_zones_and_other_options() {
-        let text = "# nameserver 10.0.0.1\nsearch example.org\nnameserver\t10.0.0.2 # ours\r\nnameserver fe80::1%eth0\n";
-        assert_eq!(format!("{:?}", super::nameservers(text)), "[10.0.0.2, fe80::1]");
-    }
 }

@@ -10,6 +10,8 @@ use super::{
     presets::{GIT_HOOKS, Preset, STARTUP_FILES},
 };
 
+pub const HIDDEN: &str = "the proxy's secrets stay outside every sandbox";
+
 /// Of entries on one path, the later in this order wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Effect {
@@ -44,9 +46,12 @@ pub fn gather(policy: &Policy, rules: &mut Rules) -> Result<Vec<Entry>, Error> {
 
     add("/dev/shm", Effect::WriteIfOwn, Fixed::OwnSharedMemory.id())?;
     add("/dev/termination-log", Effect::WriteIfOwn, Fixed::TerminationLog.id())?;
-    for path in below(&homes, builtin::SECRETS) {
+    for path in below(&homes, builtin::SECRETS).chain(builtin::OWN_SECRETS.map(str::to_owned)) {
         add(&path, Effect::DefaultSecret, rules.add(None, format_args!("{path} is secret")))?;
     }
+    let hidden = policy.secret_files().chain(policy.hidden.iter().cloned()).map(|file| file.to_string());
+    let rule = rules.add(None, HIDDEN);
+    BTreeSet::from_iter(hidden).iter().try_for_each(|path| add(path, Effect::Secret, rule))?;
     for rule in policy.paths.iter().map(|rule| &rule.value) {
         let effect = match rule.list {
             PathList::Write => Effect::Write,

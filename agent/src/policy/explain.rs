@@ -8,12 +8,13 @@ use std::{
 
 use agent_common::{
     files::{Access, HARMLESS_DEVICES, KERNEL_FILE_SYSTEMS},
+    hosts,
     network::{Address, Endpoint},
     rule::{Fixed, Verdict},
     violation::Kind,
 };
 
-use super::{Compiled, Protocol, Refused};
+use super::{Compiled, Lookups, Protocol, Refused};
 use crate::model::Mode;
 
 pub enum Question {
@@ -23,6 +24,21 @@ pub enum Question {
         address: IpAddr,
         port: u16,
         protocol: Protocol,
+    },
+    /// As `Connect`, after a look-up of the name gave the address.
+    ConnectByName {
+        name: String,
+        address: IpAddr,
+        port: u16,
+        protocol: Protocol,
+    },
+    Lookup(String),
+    /// Through the proxy, wherever the name leads.
+    Request {
+        host: String,
+        port: u16,
+        method: String,
+        path: String,
     },
 }
 
@@ -37,29 +53,64 @@ pub struct Explanation {
 
 impl Compiled {
     pub fn explain(&self, question: &Question, node_addresses: &[IpAddr]) -> Explanation {
-        let (verdict, mode, remedy) = match *question {
+        let endpoint = |address: IpAddr, port, protocol: Protocol| Endpoint {
+            address: Address::from(address).routed(),
+            port,
+            protocol: protocol.numbers()[0].into(),
+        };
+        let (verdict, act) = match *question {
             Question::File(ref path, access) => {
-                let verdict = self.file_verdict(path, access);
-                let remedy =
-                    Refused::File(path.as_os_str().as_encoded_bytes(), access).remedy(Some(self), verdict);
-                (verdict, self.policy.modes.files, remedy)
+                (self.file_verdict(path, access), Refused::File(path.as_os_str().as_encoded_bytes(), access))
             }
             Question::Connect { address, port, protocol } => {
-                let to = Endpoint {
-                    address: Address::from(address).routed(),
-                    port,
-                    protocol: protocol.numbers()[0].into(),
-                };
-                let verdict = self.routes.verdict(&to, node_addresses);
-                (verdict, self.policy.modes.network, Refused::Network(to).remedy(Some(self), verdict))
+                let to = endpoint(address, port, protocol);
+                (self.routes.verdict(&to, node_addresses), Refused::Network(to, None))
+            }
+            Question::ConnectByName { ref name, address, port, protocol } => {
+                match self.lookup_verdict(name) {
+                    verdict if verdict.allows() => {
+                        let to = endpoint(address, port, protocol);
+                        (self.verdict_by_name(name, &to, node_addresses), Refused::Network(to, Some(name)))
+                    }
+                    verdict => (verdict, Refused::Host(name, Some(port))),
+                }
+            }
+            Question::Lookup(ref name) => (self.lookup_verdict(name), Refused::Host(name, None)),
+            Question::Request { ref host, port, ref method, ref path } => {
+                match self.passage_verdict(host, port) {
+                    verdict if verdict.allows() => (
+                        self.request_verdict(host, port, method, path),
+                        Refused::Request { host, port, method, path },
+                    ),
+                    verdict => (verdict, Refused::Host(host, Some(port))),
+                }
             }
         };
+        self.explanation(verdict, act)
+    }
+
+    pub fn explanation(&self, verdict: Verdict, act: Refused<'_>) -> Explanation {
+        let modes = self.policy.modes;
         Explanation {
             refusal: verdict.kind(),
-            mode,
+            mode: if matches!(act, Refused::File(..)) { modes.files } else { modes.network },
             rule: Self::rule_text(Some(self), verdict.rule()),
-            remedy,
+            remedy: act.remedy(Some(self), verdict),
         }
+    }
+
+    fn lookup_verdict(&self, name: &str) -> Verdict {
+        match self.policy.lookups {
+            Lookups::Listed => self.hosts.route(name).verdict,
+            Lookups::Any => Verdict::allow(Fixed::AnyLookup.id()),
+        }
+    }
+
+    fn verdict_by_name(&self, name: &str, to: &Endpoint, node_addresses: &[IpAddr]) -> Verdict {
+        let by_address = self.routes.verdict(to, node_addresses);
+        let judge = |table| self.routes.verdict_in(table, to, node_addresses);
+        let by_name = hosts::verdict(0, self.hosts.route(name).table, judge).filter(|_| !by_address.allows());
+        by_name.unwrap_or(by_address)
     }
 
     /// The kernel knows devices and file systems by number. Here they are known by their usual

@@ -7,10 +7,14 @@ mod compiled;
 mod containers;
 mod entries;
 mod explain;
+mod host;
+mod hosts;
 mod names;
 mod pattern;
 mod prefix;
 mod presets;
+mod requests;
+mod resolvers;
 mod routes;
 mod schema;
 mod selector;
@@ -18,7 +22,7 @@ mod source;
 #[cfg(test)]
 mod tests;
 
-use std::{fmt, net::IpAddr, path::PathBuf};
+use std::{collections::BTreeMap, fmt, net::IpAddr, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -27,9 +31,11 @@ pub use self::{
     builtin::{HOMES, SECRETS},
     compiled::Compiled,
     containers::ContainerMatch,
-    explain::Question,
+    explain::{Explanation, Question},
+    host::{Credential, HostPattern, HostRule},
     pattern::PathPattern,
     prefix::{AddressRule, PortRange, Protocol},
+    requests::Scrutiny,
     selector::{OWN_CGROUP, Selection, Selector, Shadow},
     source::{load, load_one},
 };
@@ -54,7 +60,24 @@ pub struct Policy {
     pub default: NetworkDefault,
     pub allow: Vec<AddressRule>,
     pub deny: Vec<AddressRule>,
+    #[serde(default)]
+    pub hosts: Vec<Located<HostRule>>,
+    #[serde(default)]
+    pub denied_hosts: Vec<HostPattern>,
     pub resolvers: Resolvers,
+    #[serde(default)]
+    pub search: Vec<HostPattern>,
+    /// A stored `run` that lacks it was started with its queries unjudged.
+    #[serde(default = "Lookups::any")]
+    pub lookups: Lookups,
+    #[serde(default)]
+    pub credentials: Vec<Located<Credential>>,
+    /// Secrets of the proxy that this policy does not name itself.
+    #[serde(default)]
+    pub hidden: Vec<PathPattern>,
+    /// Those of `run --label`.
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
     pub ptrace: Ptrace,
     pub mount: Mount,
     pub max_processes: u32,
@@ -78,12 +101,32 @@ impl Policy {
             default: NetworkDefault::Deny,
             allow: Vec::new(),
             deny: Vec::new(),
+            hosts: Vec::new(),
+            denied_hosts: Vec::new(),
             resolvers: Resolvers::Listed(Vec::new()),
+            search: Vec::new(),
+            lookups: Lookups::Listed,
+            credentials: Vec::new(),
+            hidden: Vec::new(),
+            labels: BTreeMap::new(),
             ptrace: Ptrace::Deny,
             mount: Mount::Deny,
             max_processes: 1024,
             forks_per_second: 2000,
         }
+    }
+
+    pub fn needs_proxy(&self) -> bool {
+        !self.credentials.is_empty() || self.hosts.iter().any(|rule| rule.value.needs_proxy)
+    }
+
+    pub fn ends_tls(&self) -> bool {
+        !self.credentials.is_empty() || self.hosts.iter().any(|rule| rule.value.looks_at_requests())
+    }
+
+    /// The files of its credentials, under each name that they have on this machine.
+    pub fn secret_files(&self) -> impl Iterator<Item = PathPattern> {
+        self.credentials.iter().flat_map(|credential| credential.value.file.with_real_name())
     }
 
     /// What is valid but probably not meant. A policy for the daemon `needs_match`.
@@ -101,7 +144,17 @@ impl Policy {
         };
         let idle = (needs_match && self.selectors.is_empty() && self.containers.is_empty())
             .then(|| self.error(None, "with no `match`, it confines nothing"));
-        self.paths.iter().filter_map(through_symlink).chain(idle).collect()
+        let has_resolvers = self.resolvers != Resolvers::Listed(Vec::new());
+        let unasked = (has_resolvers && self.lookups == Lookups::Listed && self.hosts.is_empty())
+            .then(|| self.error(None, "no `host` rule lists a name, so every query is refused; list the names, or set network.lookups to `any`"));
+        let unanswered =
+            self.hosts.iter().find(|rule| !has_resolvers && !rule.value.needs_proxy).map(|rule| {
+                self.error(
+                    rule.position,
+                    "network.resolvers is empty, so only Docker's own resolver can open this name",
+                )
+            });
+        self.paths.iter().filter_map(through_symlink).chain(idle).chain(unasked).chain(unanswered).collect()
     }
 
     fn error(&self, position: Option<Position>, cause: impl fmt::Display) -> Error {
@@ -146,8 +199,22 @@ pub enum NetworkDefault {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Resolvers {
     /// Those of the host, with where the policy asks for them.
-    Auto(Position),
+    Auto(Option<Position>),
     Listed(Vec<IpAddr>),
+}
+
+/// Which names a sandbox may look up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Lookups {
+    Listed,
+    Any,
+}
+
+impl Lookups {
+    fn any() -> Self {
+        Self::Any
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

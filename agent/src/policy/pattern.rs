@@ -44,6 +44,13 @@ impl PathPattern {
         &self.components
     }
 
+    /// Itself, and where it leads on this machine if that differs.
+    pub fn with_real_name(&self) -> impl Iterator<Item = Self> + use<> {
+        let real =
+            std::fs::canonicalize(self.to_string()).ok().and_then(|real| Self::literal(real.to_str()?).ok());
+        [Some(self.clone()), real.filter(|real| real != self)].into_iter().flatten()
+    }
+
     /// The pattern for exactly this path, if one can be written.
     pub fn literal(path: &str) -> Result<Self, PatternError> {
         if path.contains('*') { Err(PatternError::PartialWildcard) } else { path.parse() }

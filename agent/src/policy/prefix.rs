@@ -6,7 +6,7 @@ use agent_common::network::{self, Address};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct AddressRule {
     pub prefix: IpNet,
     /// Empty means all.
@@ -14,13 +14,13 @@ pub struct AddressRule {
     pub protocol: Option<Protocol>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PortRange {
     pub first: u16,
     pub last: u16,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Protocol {
     #[serde(alias = "TCP")]
@@ -100,11 +100,6 @@ impl FromStr for AddressRule {
             None if text.matches(':').count() > 1 => (text, None),
             None => text.split_once(':').map_or((text, None), |(prefix, ports)| (prefix, Some(ports))),
         };
-        if !prefix.contains(':') && prefix.contains(char::is_alphabetic) {
-            return Err(
-                "this version cannot enforce rules by host name; give an address or a prefix".to_owned()
-            );
-        }
         let ports = ports.map(str::parse).transpose()?.into_iter().collect();
         Ok(Self { prefix: parse(prefix)?, ports, protocol: None })
     }
@@ -115,6 +110,11 @@ impl PortRange {
 
     pub fn single(port: u16) -> Self {
         Self { first: port, last: port }
+    }
+
+    /// An empty list has every port.
+    pub fn include(list: &[Self], port: u16) -> bool {
+        list.is_empty() || list.iter().any(|range| (range.first..=range.last).contains(&port))
     }
 }
 

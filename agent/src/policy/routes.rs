@@ -1,62 +1,154 @@
 //! Compiles address rules into the tables of `agent_common::network`, and looks destinations up in them.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     net::{IpAddr, Ipv6Addr},
 };
 
 use agent_common::{
+    dns,
+    hosts::table,
     limits,
     network::{self, Address, Endpoint, PortKey, PrefixKey, Route, Routes},
     rule::{Fixed, Verdict},
-    sandbox::NO_POLICY,
+    sandbox::{NO_POLICY, PolicyKey},
     violation::Kind,
 };
 use ipnet::{IpNet, Ipv6Net};
 
 use super::{AddressRule, Error, NetworkDefault, Policy, PortRange, builtin::BLOCKS, compiled::Rules};
 
-const DNS_PORT: u16 = 53;
 const ALL_IPV4: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0, 0, 0, 0, 0, 0xffff, 0, 0), 96);
 const ALL_IPV6: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::UNSPECIFIED, 0);
+const BY_NAME: Verdict = Verdict::allow(Fixed::ByName.id());
+const UNLISTED: Route = Route {
+    verdict: Verdict::refuse(Kind::Unlisted, Fixed::DefaultDeny.id()),
+    table: Route::FINAL,
+    exact: 0,
+};
 
-/// Keyed by how many bits count, and the data. The keys carry no policy yet: its key is a hash of them.
+/// Rules with their verdicts, strongest first.
+type Listing = Vec<(AddressRule, Verdict)>;
+
+/// What a name makes of the addresses that it leads to.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Reach {
+    pub only_by_proxy: Vec<AddressRule>,
+    pub open: Vec<AddressRule>,
+}
+
+/// Keyed by how many bits count, and the data. In place of a policy's key, which is a hash of them,
+/// the keys have only the number of a `table`.
 #[derive(Debug, Default)]
 pub struct RouteTables {
     pub prefixes: BTreeMap<(u32, PrefixKey), Route>,
     pub ports: BTreeMap<(u32, PortKey), Route>,
-    last_table: u32,
+    last_port_table: u32,
+    built_in: Listing,
+    reaches: HashMap<Reach, u32>,
 }
 
 impl RouteTables {
     pub(super) fn compile(policy: &Policy, resolvers: &[IpAddr], rules: &mut Rules) -> Result<Self, Error> {
-        let verdict = match policy.default {
-            NetworkDefault::Deny => Verdict::refuse(Kind::Unlisted, Fixed::DefaultDeny.id()),
-            NetworkDefault::Public => Verdict::allow(Fixed::DefaultPublic.id()),
-        };
-        let default = Route { verdict, table: Route::FINAL, exact: 0 };
-
+        let mut denied = Listing::new();
+        for rule in &policy.deny {
+            let block = BLOCKS.iter().find(|block| block.prefix.contains(&rule.prefix));
+            let kind = block.map_or(Kind::NetworkOther, |block| block.kind);
+            denied.push((rule.clone(), Verdict::refuse(kind, rules.add(Some("network.deny"), rule))));
+        }
+        let mut allowed: Listing = policy
+            .allow
+            .iter()
+            .map(|rule| (rule.clone(), Verdict::allow(rules.add(Some("network.allow"), rule))))
+            .collect();
         let mut tables = Self::default();
+        for &resolver in resolvers {
+            let address = Address::from(resolver).unwrapped();
+            let verdict = Verdict::allow(rules.add(Some("network.resolvers"), resolver));
+            let ports = vec![PortRange::single(dns::PORT)];
+            allowed
+                .push((AddressRule { prefix: IpAddr::from(address).into(), ports, protocol: None }, verdict));
+            let key = (PrefixKey::ALL_BITS, PrefixKey::new(table::RESOLVERS.into(), address));
+            tables.prefixes.insert(key, Route { verdict, table: Route::FINAL, exact: 1 });
+        }
+        for block in BLOCKS.iter() {
+            let rule = rules.add(None, format_args!("{} ({})", block.prefix, block.purpose));
+            tables
+                .built_in
+                .push((AddressRule::everything_at(block.prefix), Verdict::refuse(block.kind, rule)));
+        }
+
+        let default = match policy.default {
+            NetworkDefault::Deny => UNLISTED,
+            NetworkDefault::Public => {
+                Route { verdict: Verdict::allow(Fixed::DefaultPublic.id()), ..UNLISTED }
+            }
+        };
+        tables.add_table(NO_POLICY, [&denied[..], &allowed, &tables.built_in].concat(), default);
+        if !policy.hosts.is_empty() || !policy.credentials.is_empty() {
+            denied.extend(tables.built_in.iter().filter(|(_, verdict)| verdict.is(Kind::Metadata)).cloned());
+            // Whether a name opens one of the node's addresses is for its own table to say.
+            tables.add_table(table::BARRED.into(), denied, Route { verdict: BY_NAME, exact: 1, ..UNLISTED });
+        }
+        tables.check_size(policy).map(|()| tables)
+    }
+
+    /// Names that reach the same share a table.
+    pub(super) fn table_for(&mut self, reach: Reach, policy: &Policy) -> Result<u32, Error> {
+        let table = self.reaches.get(&reach).copied().unwrap_or_else(|| self.add_reach(reach));
+        self.check_size(policy).map(|()| table)
+    }
+
+    /// For a question that the kernel is never asked.
+    pub(super) fn with_only(&self, reach: Reach) -> (Self, u32) {
+        let mut tables = Self { built_in: self.built_in.clone(), ..Self::default() };
+        let table = tables.add_reach(reach);
+        (tables, table)
+    }
+
+    fn add_reach(&mut self, reach: Reach) -> u32 {
+        let table = table::FIRST_OF_HOSTS + self.reaches.len() as u32;
+        let only_by_proxy = Verdict::refuse(Kind::NetworkOther, Fixed::OnlyByProxy.id());
+        let own = reach.only_by_proxy.iter().map(|rule| (rule.clone(), only_by_proxy));
+        let own = own.chain(reach.open.iter().map(|rule| (rule.clone(), BY_NAME)));
+        self.add_table(table.into(), own.chain(self.built_in.clone()).collect(), UNLISTED);
+        self.reaches.insert(reach, table);
+        table
+    }
+
+    fn is_too_large(&self) -> bool {
+        self.ports.len().max(self.prefixes.len()) > limits::PORT_ENTRIES_PER_POLICY
+    }
+
+    fn check_size(&self, policy: &Policy) -> Result<(), Error> {
+        if self.is_too_large() {
+            return Err(
+                policy.error(None, "the rules name too many different ports; use ranges, or fewer prefixes")
+            );
+        }
+        Ok(())
+    }
+
+    /// Stops short once the tables are too large.
+    fn add_table(&mut self, key: PolicyKey, listing: Listing, default: Route) {
         // In this order a prefix follows all those that contain it.
         let mut enclosing: Vec<(Ipv6Net, Route)> = Vec::new();
-        for (prefix, rules) in by_prefix(policy, resolvers, rules) {
+        for (prefix, rules) in by_prefix(listing) {
             enclosing.retain(|(outer, _)| outer.contains(&prefix));
             // No IPv6 rule says anything about IPv4.
             let outer = enclosing.last().filter(|_| prefix != ALL_IPV4).map_or(default, |(_, route)| *route);
-            let route = tables.add_route(&rules, outer);
+            let route = self.add_route(key, &rules, outer);
             enclosing.push((prefix, route));
-            let key = PrefixKey::new(NO_POLICY, IpAddr::V6(prefix.addr()).into());
-            tables.prefixes.insert((PrefixKey::POLICY_BITS + u32::from(prefix.prefix_len()), key), route);
-            if tables.ports.len() > limits::PORT_ENTRIES_PER_POLICY {
-                return Err(policy
-                    .error(None, "the rules name too many different ports; use ranges, or fewer prefixes"));
+            let data = PrefixKey::new(key, IpAddr::V6(prefix.addr()).into());
+            self.prefixes.insert((PrefixKey::POLICY_BITS + u32::from(prefix.prefix_len()), data), route);
+            if self.is_too_large() {
+                break;
             }
         }
-        Ok(tables)
     }
 
     /// The route of one prefix: the first of its `rules` that matches, or else `outer`.
-    fn add_route(&mut self, rules: &[(AddressRule, Route)], outer: Route) -> Route {
+    fn add_route(&mut self, policy: PolicyKey, rules: &[(AddressRule, Route)], outer: Route) -> Route {
         let mut otherwise = outer;
         let mut claimed: BTreeMap<u8, Claims> = BTreeMap::new();
         for (rule, route) in rules {
@@ -73,14 +165,14 @@ impl RouteTables {
             return otherwise;
         }
 
-        self.last_table += 1;
-        let table = self.last_table;
-        self.ports.insert((PortKey::TABLE_BITS, PortKey::new(NO_POLICY, table, 0, 0)), otherwise);
+        self.last_port_table += 1;
+        let table = self.last_port_table;
+        self.ports.insert((PortKey::TABLE_BITS, PortKey::new(policy, table, 0, 0)), otherwise);
         for (protocol, claims) in claimed {
             for (mut port, (end, route)) in claims.0 {
                 while port < end {
                     let free_bits = port.trailing_zeros().min((end - port).ilog2());
-                    let key = PortKey::new(NO_POLICY, table, protocol.into(), port as u16);
+                    let key = PortKey::new(policy, table, protocol.into(), port as u16);
                     self.ports.insert((PortKey::ALL_BITS - free_bits, key), route);
                     port += 1 << free_bits;
                 }
@@ -90,18 +182,17 @@ impl RouteTables {
     }
 
     pub fn verdict(&self, to: &Endpoint, node_addresses: &[IpAddr]) -> Verdict {
-        network::verdict(&Lookup { tables: self, node_addresses }, NO_POLICY, to)
+        self.verdict_in(NO_POLICY, to, node_addresses)
+    }
+
+    pub(super) fn verdict_in(&self, table: PolicyKey, to: &Endpoint, node_addresses: &[IpAddr]) -> Verdict {
+        network::verdict(&Lookup { tables: self, node_addresses }, table, to)
     }
 }
 
-/// Each prefix's rules, strongest first.
-fn by_prefix(
-    policy: &Policy,
-    resolvers: &[IpAddr],
-    rules: &mut Rules,
-) -> BTreeMap<Ipv6Net, Vec<(AddressRule, Route)>> {
+fn by_prefix(listing: Listing) -> BTreeMap<Ipv6Net, Vec<(AddressRule, Route)>> {
     let mut groups = BTreeMap::from([(ALL_IPV6, Vec::new()), (ALL_IPV4, Vec::new())]);
-    let mut add = |rule: AddressRule, verdict| {
+    for (rule, verdict) in listing {
         let prefix = match rule.prefix {
             IpNet::V4(prefix) => {
                 Ipv6Net::new_assert(prefix.addr().to_ipv6_mapped(), prefix.prefix_len() + 96)
@@ -110,24 +201,6 @@ fn by_prefix(
         };
         let route = Route { verdict, table: Route::FINAL, exact: (prefix.prefix_len() == 128).into() };
         groups.entry(prefix).or_default().push((rule, route));
-    };
-    for rule in &policy.deny {
-        let block = BLOCKS.iter().find(|block| block.prefix.contains(&rule.prefix));
-        let kind = block.map_or(Kind::NetworkOther, |block| block.kind);
-        add(rule.clone(), Verdict::refuse(kind, rules.add(Some("network.deny"), rule)));
-    }
-    for rule in &policy.allow {
-        add(rule.clone(), Verdict::allow(rules.add(Some("network.allow"), rule)));
-    }
-    for &resolver in resolvers {
-        let address = IpAddr::from(Address::from(resolver).unwrapped());
-        let rule =
-            AddressRule { prefix: address.into(), ports: vec![PortRange::single(DNS_PORT)], protocol: None };
-        add(rule, Verdict::allow(rules.add(Some("network.resolvers"), resolver)));
-    }
-    for block in BLOCKS.iter() {
-        let rule = rules.add(None, format_args!("{} ({})", block.prefix, block.purpose));
-        add(AddressRule::everything_at(block.prefix), Verdict::refuse(block.kind, rule));
     }
     groups
 }

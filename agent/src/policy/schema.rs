@@ -8,11 +8,13 @@ use serde::{
 };
 use serde_saphyr::Spanned;
 
-use super::{Mount, NetworkDefault, Protocol, Ptrace, presets::Preset};
+use super::{Lookups, Mount, NetworkDefault, Protocol, Ptrace, presets::Preset};
 use crate::model::Mode;
 
 pub type Text = Spanned<String>;
 pub type List<T> = Option<Vec<T>>;
+/// A list whose absence means "all".
+pub type Narrowing = Option<Spanned<List<Text>>>;
 /// A key of the format that this version cannot enforce, and so refuses.
 pub type Unsupported = Option<Spanned<IgnoredAny>>;
 
@@ -27,6 +29,7 @@ pub struct Document {
     pub matches: List<Spanned<Match>>,
     pub files: Option<Files>,
     pub network: Option<Network>,
+    pub credentials: List<Spanned<Credential>>,
     pub process: Option<Process>,
 }
 
@@ -70,6 +73,8 @@ pub struct Network {
     pub allow: List<Spanned<Destination>>,
     pub deny: List<Spanned<Destination>>,
     pub resolvers: Option<Spanned<Resolvers>>,
+    pub search: List<Text>,
+    pub lookups: Option<Lookups>,
     pub unix_sockets: List<Text>,
 }
 
@@ -78,11 +83,31 @@ pub struct Network {
 pub struct Destination {
     pub cidr: Option<Text>,
     #[serde(default, deserialize_with = "not_null")]
-    pub ports: Option<Spanned<List<Text>>>,
+    pub ports: Narrowing,
     #[serde(default, deserialize_with = "not_null")]
     pub protocol: Option<Protocol>,
-    pub host: Unsupported,
-    pub within: Unsupported,
+    pub host: Option<Text>,
+    #[serde(default, deserialize_with = "not_null")]
+    pub within: Narrowing,
+    #[serde(default, deserialize_with = "not_null")]
+    pub proxy: Option<bool>,
+    #[serde(default, deserialize_with = "not_null")]
+    pub methods: Narrowing,
+    #[serde(default, deserialize_with = "not_null")]
+    pub paths: Narrowing,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Credential {
+    pub host: Text,
+    #[serde(default, deserialize_with = "not_null")]
+    pub ports: Narrowing,
+    pub file: Text,
+    pub header: Option<Text>,
+    pub scheme: Option<Text>,
+    pub username: Option<Text>,
+    pub env: Option<Text>,
 }
 
 #[derive(Default, Deserialize)]

@@ -1,5 +1,7 @@
 //! What became of one request or tunnel. It is filled in as the request goes along.
 
+use agent_common::violation::{Action, Kind};
+
 use super::{Refusal, Ruling, problem::Problem};
 use crate::model::SandboxRef;
 
@@ -28,6 +30,16 @@ pub enum Outcome {
     Allowed { rule: String },
     Denied(Refusal),
     Audited(Refusal),
+}
+
+impl Outcome {
+    pub fn violation(&self) -> Option<(Kind, Action)> {
+        match self {
+            Self::Allowed { .. } => None,
+            Self::Denied(refusal) => Some((refusal.kind, Action::Denied)),
+            Self::Audited(refusal) => Some((refusal.kind, Action::Audited)),
+        }
+    }
 }
 
 impl Report {

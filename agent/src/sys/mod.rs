@@ -4,6 +4,8 @@
 mod attempts;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod raw;
+#[expect(unsafe_code, reason = "this module exists to hold it")]
+mod tcp;
 
 use std::{
     fs, io,
@@ -15,8 +17,11 @@ use std::{
 pub use self::{
     attempts::{Attempt, SET_FLAGS_32, Sleeper, ioctl_as_32_bit_caller},
     raw::{enter_private_namespaces, join_cgroup_on_start, set_up_loopback, watch_readable},
+    tcp::{listen_keeping_syns, saved_syn},
 };
 
+/// Where anyone can read the certificate of the proxy's CA.
+pub const TRUST_DIR: &str = "/run/paddock-trust";
 /// Holds the daemon's lock and socket. Like the pins, it does not outlast a reboot.
 pub const RUNTIME_DIR: &str = "/run/paddock";
 

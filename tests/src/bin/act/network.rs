@@ -22,6 +22,7 @@ pub fn attempt(words: &[&str]) -> io::Result<()> {
             stream.set_read_timeout(Some(PATIENCE))?;
             stream.write_all(b"x").and_then(|()| stream.read_exact(&mut [0]))
         }
+        ["open", to] => TcpStream::connect_timeout(&number(to), PATIENCE).map(drop),
         ["send", to] => {
             let socket = datagram_socket(to)?;
             socket.send_to(b"x", to).and_then(|_| socket.recv(&mut [0])).map(drop)

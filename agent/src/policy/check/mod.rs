@@ -1,14 +1,16 @@
 //! Turns a document into a policy, or says where it is wrong.
 
+mod credentials;
+mod network;
+
 use std::{collections::BTreeMap, fmt::Display, str::FromStr};
 
 use agent_common::limits;
 use serde_saphyr::Spanned;
 
 use super::{
-    AddressRule, ContainerMatch, Error, Located, NetworkDefault, PathList, PathPattern, PathRule, Policy,
-    Position, Protocol, Resolvers, prefix,
-    schema::{self, Document, List, Text},
+    ContainerMatch, Error, Located, PathList, PathPattern, PathRule, Policy, Position,
+    schema::{self, Document, List, Narrowing, Text},
 };
 use crate::model::{Mode, Modes};
 
@@ -26,6 +28,16 @@ fn parsed<T: FromStr<Err: Display>>(text: &Text) -> Result<T, Fault> {
     text.value.parse().or_else(|cause| fault(text, format_args!("`{}`: {cause}", text.value)))
 }
 
+fn items<T>(list: &Narrowing, key: &str, item: impl Fn(&Text) -> Result<T, Fault>) -> Result<Vec<T>, Fault> {
+    match list {
+        None => Ok(Vec::new()),
+        Some(list) if list.value.as_ref().is_none_or(Vec::is_empty) => {
+            fault(list, format_args!("an empty list matches nothing; fill `{key}`, or leave it out"))
+        }
+        Some(list) => list.value.iter().flatten().map(item).collect(),
+    }
+}
+
 fn unsupported<T>(value: Option<&Spanned<T>>, what: &str, instead: &str) -> Result<(), Fault> {
     value.map_or(Ok(()), |value| fault(value, format_args!("this version cannot enforce {what}; {instead}")))
 }
@@ -35,7 +47,7 @@ pub fn policy(document: Document, source: &str) -> Result<Policy, Error> {
 }
 
 fn build(document: Document, source: &str) -> Result<Policy, Fault> {
-    let Document { version, name, priority, mode, matches, files, network, process } = document;
+    let Document { version, name, priority, mode, matches, files, network, credentials, process } = document;
     if version.value != "1" {
         return fault(
             &version,
@@ -57,7 +69,8 @@ fn build(document: Document, source: &str) -> Result<Policy, Fault> {
         Modes { files: mode_of(files.mode), network: mode_of(network.mode), process: mode_of(process.mode) };
     add_matches(&mut policy, matches)?;
     add_files(&mut policy, files)?;
-    add_network(&mut policy, network)?;
+    network::add(&mut policy, network)?;
+    credentials.iter().flatten().try_for_each(|entry| credentials::add(&mut policy, entry))?;
     add_process(&mut policy, process)?;
     Ok(policy)
 }
@@ -154,53 +167,6 @@ fn add_path(policy: &mut Policy, list: PathList, text: &Text) -> Result<(), Faul
     }
     policy.paths.push(Located { value: PathRule { list, pattern }, position: Some(position(text)) });
     Ok(())
-}
-
-fn add_network(policy: &mut Policy, network: schema::Network) -> Result<(), Fault> {
-    network
-        .unix_sockets
-        .iter()
-        .flatten()
-        .try_for_each(|text| add_path(policy, PathList::UnixSockets, text))?;
-    if let Some(default) = network.default.filter(|default| default.value == NetworkDefault::Public) {
-        // Queries carry data out, so only an open network gets resolvers without asking.
-        (policy.default, policy.resolvers) = (default.value, Resolvers::Auto(position(&default)));
-    }
-    let (allow, deny) = (network.allow.unwrap_or_default(), network.deny.unwrap_or_default());
-    if let Some(excess) = allow.iter().chain(&deny).nth(limits::PREFIXES) {
-        return fault(excess, format_args!("a policy takes at most {} prefixes", limits::PREFIXES));
-    }
-    policy.allow = allow.iter().map(address_rule).collect::<Result<_, _>>()?;
-    policy.deny = deny.iter().map(address_rule).collect::<Result<_, _>>()?;
-    let Some(resolvers) = &network.resolvers else { return Ok(()) };
-    match &resolvers.value {
-        schema::Resolvers::Listed(addresses) => {
-            if let Some(excess) = addresses.get(limits::RESOLVERS) {
-                return fault(excess, format_args!("a policy takes at most {} resolvers", limits::RESOLVERS));
-            }
-            let address =
-                |text: &Text| prefix::parse_address(&text.value).or_else(|cause| fault(text, cause));
-            policy.resolvers = Resolvers::Listed(addresses.iter().map(address).collect::<Result<_, _>>()?);
-        }
-        schema::Resolvers::Auto => policy.resolvers = Resolvers::Auto(position(resolvers)),
-    }
-    Ok(())
-}
-
-fn address_rule(entry: &Spanned<schema::Destination>) -> Result<AddressRule, Fault> {
-    let schema::Destination { cidr, ports, protocol, host, within } = &entry.value;
-    unsupported(host.as_ref().or(within.as_ref()), "rules by host name", "list the addresses with `cidr`")?;
-    let Some(cidr) = cidr else { return fault(entry, "a rule needs `cidr`") };
-    let prefix = prefix::parse(&cidr.value).or_else(|cause| fault(cidr, cause))?;
-    let ports = match ports {
-        None => Vec::new(),
-        Some(list) if list.value.as_ref().is_none_or(Vec::is_empty) => {
-            return fault(list, "an empty list matches no port; leave `ports` out to match all");
-        }
-        Some(list) if *protocol == Some(Protocol::Icmp) => return fault(list, "icmp has no ports"),
-        Some(list) => list.value.iter().flatten().map(parsed).collect::<Result<_, _>>()?,
-    };
-    Ok(AddressRule { prefix, ports, protocol: *protocol })
 }
 
 fn add_process(policy: &mut Policy, process: schema::Process) -> Result<(), Fault> {

@@ -1,10 +1,16 @@
 //! An enforcer with its flow of events. The daemon has one, and so has a `run` without a daemon.
 
+mod callers;
+
+use std::collections::BTreeMap;
+
 use agent_common::{sandbox::PolicyKey, violation::Kind};
 
+use self::callers::Callers;
 use crate::{
     discovery::{self, Cgroup},
     enforcer::{Enforcer, Error},
+    gateway::Gateway,
     kernel::{Record, Stream},
     model::{ContainerRef, Event, until_zero},
     pipeline::{Context, Pipeline},
@@ -18,6 +24,9 @@ const WHOLE_RING: usize = 16 * BATCH;
 
 pub struct Supervisor {
     pub enforcer: Enforcer,
+    /// Once a policy has needed the proxy.
+    pub gateway: Option<Gateway>,
+    callers: Callers,
     stream: Stream,
     pipeline: Pipeline,
     has_backlog: bool,
@@ -42,6 +51,10 @@ impl Context for InForce<'_> {
         self.0.container(id).map(|container| &container.now)
     }
 
+    fn labels(&self, sandbox: &str) -> Option<&BTreeMap<String, String>> {
+        self.0.labels(sandbox)
+    }
+
     fn expects_containers(&self) -> bool {
         self.1
     }
@@ -52,6 +65,8 @@ impl Supervisor {
         let mut supervisor = Self {
             stream: Stream::open(enforcer.set())?,
             enforcer,
+            gateway: None,
+            callers: Callers::default(),
             pipeline: Pipeline::new(),
             has_backlog: true,
             expects_containers: false,
@@ -70,7 +85,11 @@ impl Supervisor {
         if self.has_backlog {
             tokio::task::yield_now().await;
         } else {
-            self.stream.changed().await;
+            let asked = async { self.gateway.as_mut()?.asks.recv().await };
+            tokio::select! {
+                () = self.stream.changed() => {}
+                Some(ask) = asked => return self.answer(ask),
+            }
         }
         self.read(BATCH)
     }
@@ -81,7 +100,7 @@ impl Supervisor {
     }
 
     fn read(&mut self, limit: usize) -> Vec<Event> {
-        let (mut events, mut gvisor_waits) = (Vec::new(), false);
+        let (mut events, mut gvisor_waits) = (self.answer_waiting(limit), false);
         self.has_backlog = (0..limit).all(|_| {
             let Some(record) = self.stream.next() else { return false };
             match &record {
@@ -90,7 +109,8 @@ impl Supervisor {
                     self.born_containers
                         .extend(discovery::container_id(&until_zero(&birth.path)).map(str::to_owned));
                 }
-                _ => {}
+                Record::End(end) => self.enforcer.forget_requests(end.sandbox),
+                Record::Violation(_) => {}
             }
             events.extend(self.with_pipeline(|pipeline, in_force| pipeline.take(record, in_force)));
             true
@@ -107,6 +127,7 @@ impl Supervisor {
     }
 
     pub fn flush_due(&mut self) -> Vec<Event> {
+        self.callers.forget();
         self.with_pipeline(|pipeline, in_force| pipeline.flush_due(in_force))
     }
 
@@ -116,6 +137,7 @@ impl Supervisor {
 
     /// Brings the sandboxes' names up to date, and gives the events that were waiting.
     pub fn relearn_names(&mut self) -> Vec<Event> {
+        self.callers.forget();
         let events = self.catch_up();
         self.with_pipeline(|pipeline, in_force| pipeline.relearn_names(in_force));
         events
@@ -123,16 +145,12 @@ impl Supervisor {
 
     /// The last events of an emptied sandbox, and how many violations all its events should add up to.
     pub fn settle(&mut self, sandbox: u64) -> Result<(Vec<Event>, u64), Error> {
+        let mut events = self.answer_waiting(WHOLE_RING);
         let tally = self.enforcer.tally(sandbox)?;
         let itemised = Kind::ALL.iter().filter(|&&kind| !Kind::ROUTINE.contains(&kind));
         let total = itemised.flat_map(|&kind| tally.violations[kind as usize]).sum();
-        Ok((
-            [
-                self.catch_up(),
-                self.with_pipeline(|pipeline, in_force| pipeline.flush_sandbox(sandbox, in_force)),
-            ]
-            .concat(),
-            total,
-        ))
+        events.extend(self.catch_up());
+        events.extend(self.with_pipeline(|pipeline, in_force| pipeline.flush_sandbox(sandbox, in_force)));
+        Ok((events, total))
     }
 }

@@ -1,0 +1,170 @@
+//! Reads the little of DNS that rules by name need: a message's one question, and an answer's addresses.
+//!
+//! Offsets count from the start of the packet, and `MALFORMED` stands for none.
+
+use zerocopy::FromBytes;
+
+use crate::{hosts::HostName, network::Address, plain};
+
+pub const PORT: u16 = 53;
+/// A NAT rule in the container moves its port 53 to a random one, which a workload can also use directly.
+pub const DOCKER_RESOLVER: Address = Address::v4(0x7f00_000b_u32.to_be());
+pub const HEADER_BYTES: u32 = 12;
+pub const NAME_BYTES: u32 = 255;
+pub const MALFORMED: u32 = 0;
+
+const LABELS: u32 = 128;
+const LABEL_BYTES: u8 = 63;
+const COMPRESSED: u8 = 0xc0;
+const TYPE_AND_CLASS_BYTES: u32 = 4;
+const RECORD_HEADER_BYTES: u32 = 10;
+const INTERNET: u16 = 1;
+const A: u16 = 1;
+const AAAA: u16 = 28;
+
+const IS_ANSWER: u16 = 0x8000;
+const OPCODE: u16 = 0x7800;
+const FAILURE: u16 = 0x000f;
+/// EDNS, and a signature.
+const EXTRA_RECORDS: u16 = 2;
+
+pub trait Wire: Copy {
+    fn load<T: FromBytes>(self, offset: u32) -> Option<T>;
+
+    /// The programs make functions of these two, so that each is verified once.
+    #[inline(always)]
+    fn name_end(self, start: u32) -> u32 {
+        name_end(self, start)
+    }
+
+    #[inline(always)]
+    fn read_character(self, name: &mut HostName, at: u32, next_label: u32, end: u32) -> u32 {
+        read_character(self, name, at, next_label, end)
+    }
+}
+
+impl Wire for &[u8] {
+    fn load<T: FromBytes>(self, offset: u32) -> Option<T> {
+        Some(T::read_from_prefix(self.get(offset as usize..)?).ok()?.0)
+    }
+}
+
+#[inline(always)]
+pub fn number(wire: impl Wire, offset: u32) -> Option<u16> {
+    wire.load(offset).map(u16::from_be)
+}
+
+/// A pointer to another name ends this one, and is not followed.
+#[inline(always)]
+pub fn name_end(wire: impl Wire, start: u32) -> u32 {
+    let mut at = start;
+    for _ in 0..LABELS {
+        match wire.load(at) {
+            Some(0) => return at + 1,
+            Some(length @ 1..=LABEL_BYTES) => at += 1 + u32::from(length),
+            Some(COMPRESSED..) => return at + 2,
+            _ => break,
+        }
+    }
+    MALFORMED
+}
+
+/// Returns where the next label starts. It fails for what no host is called: a dot inside a label, for one,
+/// would pass for the border of two.
+#[inline(always)]
+pub fn read_character(wire: impl Wire, name: &mut HostName, at: u32, next_label: u32, end: u32) -> u32 {
+    let (character, next_label) = match wire.load(at) {
+        Some(length @ 1..=LABEL_BYTES) if at == next_label => (b'.', at + 1 + u32::from(length)),
+        Some(byte) if at != next_label && HostName::allows(byte) => (byte.to_ascii_lowercase(), next_label),
+        _ => return MALFORMED,
+    };
+    name.set(end.wrapping_sub(at).wrapping_sub(2), character);
+    next_label
+}
+
+/// Returns where it ends. `name` must be empty.
+#[inline(always)]
+pub fn read_name(wire: impl Wire, name: &mut HostName, start: u32) -> u32 {
+    let end = wire.name_end(start);
+    // Without the zero that ends it.
+    let length = end.wrapping_sub(start).wrapping_sub(1);
+    if !(1..NAME_BYTES).contains(&length) {
+        return MALFORMED;
+    }
+    let mut next_label = start;
+    for step in 0..length {
+        next_label = wire.read_character(name, start + step, next_label, end);
+        if next_label == MALFORMED {
+            return MALFORMED;
+        }
+    }
+    // No dot comes before the first label.
+    name.set(length - 1, 0);
+    end
+}
+
+plain! {
+    pub struct Question {
+        /// Where the records start.
+        pub end: u32,
+        pub id: u16,
+        pub answers: u16,
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Expect {
+    Query,
+    /// One that reports no failure.
+    Answer,
+}
+
+/// `None` unless the message at `start` is an ordinary one, about one host.
+#[inline(always)]
+pub fn question(wire: impl Wire, start: u32, expected: Expect, name: &mut HostName) -> Option<Question> {
+    let header: [u16; 6] = wire.load(start)?;
+    let [id, flags, questions, answers, authorities, extras] = header.map(u16::from_be);
+    let is_expected = match expected {
+        Expect::Query => {
+            flags & (IS_ANSWER | OPCODE) == 0 && answers | authorities == 0 && extras <= EXTRA_RECORDS
+        }
+        Expect::Answer => flags & (IS_ANSWER | OPCODE | FAILURE) == IS_ANSWER,
+    };
+    if !is_expected || questions != 1 {
+        return None;
+    }
+    let end = read_name(wire, name, start + HEADER_BYTES);
+    (end != MALFORMED).then_some(Question { end: end + TYPE_AND_CLASS_BYTES, id, answers })
+}
+
+pub struct Record {
+    pub end: u32,
+    pub seconds_to_live: u32,
+    /// `None` for an alias, and every other type.
+    pub address: Option<Address>,
+}
+
+#[inline(always)]
+pub fn record(wire: impl Wire, start: u32) -> Option<Record> {
+    let header = Some(wire.name_end(start)).filter(|&end| end != MALFORMED)?;
+    let fields: [u16; 5] = wire.load(header)?;
+    let [kind, class, life_high, life_low, length] = fields.map(u16::from_be);
+    let data = header + RECORD_HEADER_BYTES;
+    let address = match (kind, class, length) {
+        (A, INTERNET, 4) => Some(Address::v4(wire.load(data)?)),
+        (AAAA, INTERNET, 16) => Some(wire.load(data)?),
+        _ => None,
+    };
+    let seconds_to_live = u32::from(life_high) << 16 | u32::from(life_low);
+    Some(Record { end: data + u32::from(length), seconds_to_live, address })
+}
+
+/// The labels at the start of `bytes`, whatever they hold, for showing a query that was refused.
+pub fn labels(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    core::iter::from_fn(move || {
+        let (&length, rest) = bytes.split_first().filter(|(length, _)| (1..=LABEL_BYTES).contains(length))?;
+        let label;
+        (label, bytes) = rest.split_at(rest.len().min(length.into()));
+        Some(label)
+    })
+}

@@ -1,0 +1,269 @@
+//! DNS. A query is judged on its way out. An answer grants its leases on its way in, before the program can read it.
+
+use agent_common::{
+    FromBytes,
+    dns::{self, Expect, MALFORMED, Question, Wire},
+    hosts::{HostName, table},
+    limits,
+    network::{Address, Endpoint, TCP, UDP},
+    record::{self, Text, Violation},
+    rule::{Fixed, NO_RULE, Verdict},
+    sandbox::Settings,
+    violation::Kind,
+};
+use aya_ebpf::{bindings::__sk_buff, helpers::generated as helper};
+
+use crate::{
+    kernel,
+    leases::{self, Lease},
+    maps::QUERIES,
+    packets::{self, Skb},
+    report::{Destination, Target},
+    sandbox::Sandbox,
+};
+
+pub const PASSES: Verdict = Verdict::allow(NO_RULE);
+/// Part of a query, which is held back without a report until its rest is written.
+pub const UNFINISHED: Verdict = Verdict::from_bits(u32::MAX);
+const UNLISTED: Verdict = Verdict::refuse(Kind::Unlisted, Fixed::UnlistedName.id());
+pub const UNREADABLE: Verdict = Verdict::refuse(Kind::NetworkOther, Fixed::UnreadableQuery.id());
+pub const FORGED: Verdict = Verdict::refuse(Kind::NetworkOther, Fixed::ForgedAnswer.id());
+
+const UDP_HEADER_BYTES: u32 = 8;
+/// Over TCP, each message follows its length.
+const LENGTH_BYTES: u32 = 2;
+
+#[derive(Clone, Copy)]
+struct Message(*mut __sk_buff);
+
+impl Wire for Message {
+    #[inline(always)]
+    fn load<T: FromBytes>(self, offset: u32) -> Option<T> {
+        Skb::<0>(self.0).load(offset)
+    }
+
+    #[inline(always)]
+    fn name_end(self, start: u32) -> u32 {
+        find_name_end(self.0, start)
+    }
+
+    #[inline(always)]
+    fn read_character(self, name: &mut HostName, at: u32, next_label: u32, end: u32) -> u32 {
+        copy_character(name, self.0, at, next_label, end)
+    }
+}
+
+verified_once! {
+    fn find_name_end(; skb: *mut __sk_buff, start: u32) -> u32 {
+        dns::name_end(Message(skb), start)
+    }
+}
+
+verified_once! {
+    fn copy_character(name: &mut HostName; skb: *mut __sk_buff, at: u32, next_label: u32, end: u32) -> u32 {
+        dns::read_character(Message(skb), name, at, next_label, end)
+    }
+}
+
+/// One message of a packet, and who is at its near end.
+#[repr(C)]
+pub struct Exchange {
+    /// A socket's cookie, or what stands for one.
+    asker: u64,
+    start: u32,
+    end: u32,
+}
+
+impl Exchange {
+    /// Takes the offset of the UDP or TCP header.
+    #[inline(always)]
+    pub fn new(asker: u64, skb: *mut __sk_buff, transport: u32, protocol: u16) -> Self {
+        let header =
+            if protocol == UDP.into() { UDP_HEADER_BYTES } else { Skb::<0>(skb).tcp_header(transport).bytes };
+        Self { asker, start: transport + header, end: Skb::<0>(skb).length() }
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.start >= self.end
+    }
+}
+
+#[repr(C)]
+pub struct QueryKey {
+    asker: u64,
+    id: u32,
+    /// It only pairs an answer with a query: the answer's own name is what is judged.
+    name_digest: u32,
+}
+
+#[inline(always)]
+fn query_key(asker: u64, id: u16, name: &mut HostName) -> QueryKey {
+    QueryKey { asker, id: id.into(), name_digest: digest_name(name) }
+}
+
+verified_once! {
+    fn digest_name(name: &mut HostName;) -> u32 {
+        // SAFETY: a lease keeps its name aligned, and any bytes make valid words.
+        let word = |index| unsafe { core::ptr::from_ref(name).cast::<u64>().add(index).read_volatile() };
+        let mix = |digest: u64, index| (digest.rotate_left(29) ^ word(index)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        ((0..size_of::<HostName>() / 8).fold(0, mix) >> 32) as u32
+    }
+}
+
+#[inline(always)]
+fn carries_dns(end: &Endpoint) -> bool {
+    matches!(end.protocol as u8, TCP | UDP) && end.port == dns::PORT
+}
+
+#[inline(always)]
+pub fn is_name_server(to: &Endpoint) -> bool {
+    carries_dns(to) || (to.address.same(&dns::DOCKER_RESOLVER) && matches!(to.protocol as u8, TCP | UDP))
+}
+
+#[inline(always)]
+pub fn is_resolver(sandbox: &Sandbox, end: &Endpoint) -> bool {
+    carries_dns(end) && trusts(core::ptr::from_ref(&end.address).cast_mut(), sandbox.policy.key) == 1
+}
+
+verified_once! {
+    fn trusts(address: &mut Address; policy: u64) -> u32 {
+        let resolvers = policy | u64::from(table::RESOLVERS);
+        (address.same(&dns::DOCKER_RESOLVER) || packets::has_prefix(resolvers, address.unwrapped())).into()
+    }
+}
+
+/// Docker's resolver is everyone's, and containers can share a network namespace.
+#[inline(always)]
+pub fn poses_as_resolver(sandbox: &Sandbox, from: &Endpoint) -> bool {
+    (sandbox.policy.has(Settings::HOSTS) || from.address.same(&dns::DOCKER_RESOLVER))
+        && is_resolver(sandbox, from)
+}
+
+verified_once! {
+    /// Notes the query, whatever the verdict: its answer may yet come, if that is only audited.
+    pub fn judge_query(exchange: &mut Exchange; skb: *mut __sk_buff, policy: u64) -> u32 {
+        let lease = &mut Lease::new(policy);
+        let question = dns::question(Message(skb), exchange.start, Expect::Query, &mut lease.name);
+        let Some(question) = question.filter(|question| question.end <= exchange.end) else {
+            return UNREADABLE.bits();
+        };
+        let _ = QUERIES.insert(query_key(exchange.asker, question.id, &mut lease.name), leases::seconds(), 0);
+        lease.host().map_or(UNLISTED, |host| host.verdict).bits()
+    }
+}
+
+/// New data must be whole queries. TCP takes a refused segment for unsent, so new data always starts at a message.
+#[inline(always)]
+pub fn judge_segment(exchange: &mut Exchange, skb: *mut __sk_buff, policy: u64) -> Verdict {
+    let segment_end = exchange.end;
+    for _ in 0..limits::MESSAGES_PER_SEGMENT {
+        let Some(length) = dns::number(Message(skb), exchange.start) else { return UNFINISHED };
+        exchange.start += LENGTH_BYTES;
+        exchange.end = exchange.start + u32::from(length);
+        if exchange.end > segment_end {
+            return UNFINISHED;
+        }
+        let verdict = Verdict::from_bits(judge_query(exchange, skb, policy));
+        if !verdict.allows() || exchange.end == segment_end {
+            return verdict;
+        }
+        exchange.start = exchange.end;
+    }
+    UNREADABLE
+}
+
+/// What a policy makes of a verdict on a query.
+#[inline(always)]
+pub fn filtered(sandbox: &Sandbox, verdict: Verdict) -> Verdict {
+    if sandbox.policy.has(Settings::LISTED_LOOKUPS) { verdict } else { PASSES }
+}
+
+verified_once! {
+    pub fn learn_segment(exchange: &mut Exchange; skb: *mut __sk_buff, sandbox: u64, policy: u64) -> u32 {
+        // Some servers send the length in a segment of its own.
+        if learn_answer(exchange, skb, sandbox, policy) == 1 {
+            return 0;
+        }
+        for _ in 0..limits::MESSAGES_PER_SEGMENT {
+            let Some(length) = dns::number(Message(skb), exchange.start) else { break };
+            exchange.start += LENGTH_BYTES;
+            learn_answer(exchange, skb, sandbox, policy);
+            exchange.start += u32::from(length);
+        }
+        0
+    }
+}
+
+verified_once! {
+    /// Credits each address to the name that was asked for, so aliases need no following. Returns 1 if it was asked for.
+    pub fn learn_answer(exchange: &mut Exchange; skb: *mut __sk_buff, sandbox: u64, policy: u64) -> u32 {
+        let mut question = Question { end: MALFORMED, id: 0, answers: 0 };
+        if was_asked(exchange, &raw mut question, skb, policy) != 1 {
+            return 0;
+        }
+        let mut next = question.end;
+        for index in 0..limits::RECORDS_PER_ANSWER {
+            if index == question.answers || next == MALFORMED {
+                break;
+            }
+            next = learn_record(exchange, skb, sandbox, policy, next);
+        }
+        1
+    }
+}
+
+verified_once! {
+    fn was_asked(exchange: &mut Exchange, question: &mut Question; skb: *mut __sk_buff, policy: u64) -> u32 {
+        let lease = &mut Lease::new(policy);
+        let Some(found) = dns::question(Message(skb), exchange.start, Expect::Answer, &mut lease.name) else { return 0 };
+        *question = found;
+        // SAFETY: the value is one word, read at once.
+        let asked_at = unsafe { QUERIES.get(query_key(exchange.asker, found.id, &mut lease.name)) }.copied();
+        asked_at.is_some_and(|asked_at| leases::seconds() <= asked_at + limits::QUERY_SECONDS).into()
+    }
+}
+
+verified_once! {
+    /// Returns where the next one starts. It reads the name again, as the stack has no room for it twice.
+    fn learn_record(exchange: &mut Exchange; skb: *mut __sk_buff, sandbox: u64, policy: u64, start: u32) -> u32 {
+        let (message, name) = (Message(skb), exchange.start + dns::HEADER_BYTES);
+        let Some(record) = dns::record(message, start) else { return MALFORMED };
+        let lease = &mut Lease::new(policy);
+        if let Some(address) = record.address
+            && dns::read_name(message, &mut lease.name, name) != MALFORMED
+        {
+            lease.rule = lease.host().map_or(NO_RULE, |host| host.verdict.rule()).into();
+            leases::grant(lease, sandbox, address, record.seconds_to_live);
+        }
+        record.end
+    }
+}
+
+pub struct Query<'a> {
+    pub skb: *mut __sk_buff,
+    pub exchange: &'a Exchange,
+    pub server: Destination<'a>,
+}
+
+impl Target for Query<'_> {
+    #[inline(always)]
+    fn describe(&self, record: &mut Violation) {
+        self.server.describe_end(record);
+        record.number = record::LOOKUP;
+        copy_question(&raw mut record.texts[0], self.skb, self.exchange.start + dns::HEADER_BYTES);
+    }
+}
+
+verified_once! {
+    fn copy_question(text: &mut Text; skb: *mut __sk_buff, start: u32) -> u32 {
+        let present = Skb::<0>(skb).length().saturating_sub(start).min(dns::NAME_BYTES);
+        // The verifier must see the bounds on the very register that the helper gets.
+        let length = (kernel::opaque(present.wrapping_sub(1)) & 0xff) + 1;
+        // SAFETY: the length is within the text, and the helper checks the packet's bounds.
+        if unsafe { helper::bpf_skb_load_bytes(skb.cast(), start, text.bytes.as_mut_ptr().cast(), length) } == 0 {
+            text.length = length;
+        }
+        0
+    }
+}

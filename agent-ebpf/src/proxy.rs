@@ -1,0 +1,25 @@
+//! The way to Paddock's proxy, and how the proxy learns which sandbox is calling.
+
+use agent_common::{
+    hosts::CallKey,
+    network::Endpoint,
+    rule::{Fixed, Verdict},
+};
+use aya_ebpf::bindings::BPF_NOEXIST;
+
+use crate::maps::{CALLS, PROXIES};
+
+pub const OPEN: Verdict = Verdict::allow(Fixed::Proxy.id());
+
+#[inline(always)]
+pub fn listens_at(to: &Endpoint) -> bool {
+    PROXIES.get_ptr(to).is_some()
+}
+
+verified_once! {
+    /// For a SYN. If this is lost, the proxy refuses the connection.
+    pub fn announce(from: &mut Endpoint; sequence: u32, sandbox: u64) -> u32 {
+        let _ = CALLS.insert(CallKey { from: *from, sequence }, sandbox, BPF_NOEXIST.into());
+        0
+    }
+}

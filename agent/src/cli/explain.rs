@@ -1,0 +1,123 @@
+//! `explain`, which needs neither root nor a kernel, and looks no name up.
+
+use std::{
+    io::{self, Write},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    path::{Path, PathBuf},
+};
+
+use agent_common::files::Access;
+use anyhow::{Context, Result, bail, ensure};
+use hyper::Uri;
+
+use super::{FAILED, offline::real_path};
+use crate::{
+    discovery,
+    model::{Mode, Printable},
+    policy::{self, Compiled, Protocol, Question},
+    proxy::{self, Host},
+};
+
+/// Stands for wherever a name leads. It is public, and no policy is likely to name it.
+const SOME_PUBLIC_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 175, 48, 255);
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(long, value_name = "FILE")]
+    policy: PathBuf,
+    #[command(subcommand)]
+    act: Act,
+}
+
+#[derive(clap::Subcommand)]
+enum Act {
+    /// May a sandbox write, create or remove this path?
+    Write { path: PathBuf },
+    /// May a sandbox read this path?
+    Read { path: PathBuf },
+    /// May a sandbox reach this address or host? An IPv6 one goes in brackets: [fd00::1]:443
+    Connect {
+        #[arg(value_name = "HOST:PORT")]
+        to: String,
+        #[arg(long, default_value = "tcp")]
+        protocol: Protocol,
+        /// Where the host's name leads [default: to a public address]
+        #[arg(long, value_name = "ADDR")]
+        address: Option<IpAddr>,
+    },
+    /// May a sandbox's query for this name leave?
+    Lookup { name: String },
+    /// Would the proxy pass this request on?
+    Request { method: String, url: String },
+}
+
+pub fn run(options: Options) -> Result<u8> {
+    let policy = Compiled::new(policy::load_one(&options.policy)?)?;
+    let about_file = |verb: &str, path: &Path, access| -> Result<_> {
+        // These lead to wherever this process's own streams go.
+        let is_stream = ["/dev/stdout", "/dev/stderr"].iter().any(|stream| path == Path::new(stream));
+        let real = if is_stream { path.to_owned() } else { real_path(path)? };
+        Ok((format!("{verb} {}", real.display()), Question::File(real, access)))
+    };
+    let (act, question) = match options.act {
+        Act::Write { path } => about_file("write", &path, Access::Write)?,
+        Act::Read { path } => about_file("read", &path, Access::Read)?,
+        Act::Connect { to, protocol, address } => connection(&to, protocol, address)?,
+        Act::Lookup { name } => (format!("lookup {name}"), Question::Lookup(host_name(&name)?)),
+        Act::Request { method, url } => (format!("request {method} {url}"), request(&method, &url)?),
+    };
+    let answer = policy
+        .explain(&question, &discovery::node_addresses().context("cannot list this machine's addresses")?);
+
+    let mut out = io::stdout();
+    writeln!(out, "{}: {}", if answer.refusal.is_some() { "denied" } else { "allowed" }, Printable(&act))?;
+    writeln!(out, "  rule: {}", Printable(&answer.rule))?;
+    let Some(kind) = answer.refusal else { return Ok(0) };
+    writeln!(out, "  reason: {}", kind.labels().1.name())?;
+    if let Some(remedy) = &answer.remedy {
+        writeln!(out, "  to allow it, {}", Printable(remedy))?;
+    }
+    if answer.mode == Mode::Audit {
+        writeln!(out, "  the policy is in audit mode, so this would be recorded and not stopped")?;
+    }
+    Ok(FAILED)
+}
+
+fn host_name(text: &str) -> Result<String> {
+    match Host::parse(text) {
+        Some(Host::Name(name)) => Ok(name),
+        _ => bail!("{text:?} is not a host's name"),
+    }
+}
+
+fn connection(to: &str, protocol: Protocol, address: Option<IpAddr>) -> Result<(String, Question)> {
+    if let Ok(to) = to.parse::<SocketAddr>() {
+        ensure!(address.is_none(), "--address goes with a name, and {to} is an address already");
+        let question = Question::Connect { address: to.ip(), port: to.port(), protocol };
+        return Ok((format!("connect {to}/{protocol}"), question));
+    }
+    let parts = to.rsplit_once(':').and_then(|(name, port)| Some((name, port.parse().ok()?)));
+    let (name, port) = parts.with_context(|| format!("{to:?} is neither ADDR:PORT nor HOST:PORT"))?;
+    let (name, at) =
+        (host_name(name)?, address.map_or("a public address".to_owned(), |address| address.to_string()));
+    let address = address.unwrap_or(SOME_PUBLIC_ADDRESS.into());
+    Ok((
+        format!("connect {name}:{port}/{protocol} at {at}"),
+        Question::ConnectByName { name, address, port, protocol },
+    ))
+}
+
+fn request(method: &str, url: &str) -> Result<Question> {
+    let url: Uri = url.parse().with_context(|| format!("{url:?} is not a URL"))?;
+    let usual_port = match url.scheme_str() {
+        Some("https") => 443,
+        Some("http") => 80,
+        _ => bail!("the URL must start with https:// or http://"),
+    };
+    Ok(Question::Request {
+        host: host_name(url.host().unwrap_or_default())?,
+        port: url.port_u16().unwrap_or(usual_port),
+        method: method.to_ascii_uppercase(),
+        path: proxy::normalise_path(url.path())?,
+    })
+}

@@ -1,0 +1,99 @@
+//! A policy, in the proxy's terms.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
+
+use agent_common::{
+    network::{Endpoint, TCP},
+    rule::Verdict,
+};
+
+use crate::{
+    model::Mode,
+    policy::{self, Compiled, Explanation, Policy, Refused, Scrutiny},
+    proxy::{self, Credential, Host, Passage, Refusal, Rules, Ruling},
+};
+
+pub struct PolicyRules {
+    pub policy: Arc<Compiled>,
+    pub node_addresses: Vec<IpAddr>,
+}
+
+impl PolicyRules {
+    fn ruling(&self, verdict: Verdict, act: Refused<'_>) -> Ruling {
+        let Explanation { refusal, rule, remedy, .. } = self.policy.explanation(verdict, act);
+        match refusal {
+            Some(kind) => Err(Refusal { kind, rule, remedy }),
+            None => Ok(rule),
+        }
+    }
+}
+
+fn name(host: &Host) -> Option<&str> {
+    match host {
+        Host::Name(name) => Some(name),
+        Host::Address(_) => None,
+    }
+}
+
+impl Rules for PolicyRules {
+    fn is_audited(&self) -> bool {
+        self.policy.policy.modes.network == Mode::Audit
+    }
+
+    fn passage(&self, host: &Host, port: u16) -> Result<(Passage, String), Refusal> {
+        let name = match host {
+            Host::Name(name) => name,
+            &Host::Address(address) => {
+                return Ok((Passage::Open, self.address(host, (address, port).into())?));
+            }
+        };
+        let rule = self.ruling(self.policy.passage_verdict(name, port), Refused::Host(name, Some(port)))?;
+        let passage = match self.policy.scrutiny(name, port) {
+            Scrutiny::None => Passage::Open,
+            Scrutiny::Name => Passage::Checked,
+            Scrutiny::Requests => Passage::Inspected,
+        };
+        Ok((passage, rule))
+    }
+
+    fn request(&self, host: &Host, port: u16, method: &str, path: &str) -> Ruling {
+        let Some(host) = name(host) else { return self.passage(host, port).map(|(_, rule)| rule) };
+        self.ruling(
+            self.policy.request_verdict(host, port, method, path),
+            Refused::Request { host, port, method, path },
+        )
+    }
+
+    fn address(&self, host: &Host, to: SocketAddr) -> Ruling {
+        let end = Endpoint { address: to.ip().into(), port: to.port(), protocol: TCP.into() };
+        self.ruling(
+            self.policy.upstream_verdict(name(host), to, &self.node_addresses),
+            Refused::Network(end, name(host)),
+        )
+    }
+
+    fn credentials(&self, host: &Host, port: u16) -> Vec<Credential> {
+        name(host)
+            .into_iter()
+            .flat_map(|name| self.policy.credentials_at(name, port))
+            .map(credential)
+            .collect()
+    }
+}
+
+fn credential(bound: &policy::Credential) -> Credential {
+    Credential {
+        name: bound.file.components().last().cloned().unwrap_or_default(),
+        file: bound.file.to_string().into(),
+        header: bound.header.clone(),
+        prefix: bound.scheme.as_ref().map(|scheme| format!("{scheme} ")).unwrap_or_default(),
+        username: bound.username.clone(),
+    }
+}
+
+pub fn unreadable_secrets(policy: &Policy) -> impl Iterator<Item = proxy::Error> {
+    policy.credentials.iter().filter_map(|bound| proxy::read_secret(&credential(&bound.value)).err())
+}

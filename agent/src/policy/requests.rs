@@ -1,0 +1,128 @@
+//! What a policy says to the proxy, which sees a host's name, and sometimes its requests.
+
+use std::net::{IpAddr, SocketAddr};
+
+use agent_common::{
+    dns, hosts,
+    network::{Address, Endpoint, TCP},
+    rule::{Fixed, RuleId, Verdict},
+    violation::Kind,
+};
+
+use super::{
+    Compiled, Credential, HostRule, Lookups, PathPattern, PortRange, pattern::WILDCARD, routes::Reach,
+};
+
+/// How closely the proxy must look.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scrutiny {
+    /// The sandbox needs no proxy to go there.
+    None,
+    Name,
+    Requests,
+}
+
+impl Compiled {
+    /// The rules that decide on a host's port. Those that need the proxy outrank the others.
+    fn rules_at(&self, name: &str, port: u16) -> Vec<(RuleId, &HostRule)> {
+        let all = self.hosts.host(name).into_iter().flat_map(|host| &host.rules);
+        let mut rules: Vec<_> =
+            all.filter(|(_, rule)| rule.has_tcp_port(port)).map(|(id, rule)| (*id, &**rule)).collect();
+        if rules.iter().any(|(_, rule)| rule.needs_proxy) {
+            rules.retain(|(_, rule)| rule.needs_proxy);
+        }
+        rules
+    }
+
+    pub fn credentials_at(&self, name: &str, port: u16) -> impl Iterator<Item = &Credential> {
+        let all = self.hosts.host(name).into_iter().flat_map(|host| &host.credentials);
+        all.filter(move |credential| PortRange::include(&credential.ports, port))
+    }
+
+    pub fn scrutiny(&self, name: &str, port: u16) -> Scrutiny {
+        let rules = self.rules_at(name, port);
+        if self.credentials_at(name, port).next().is_some()
+            || rules.iter().any(|(_, rule)| rule.looks_at_requests())
+        {
+            Scrutiny::Requests
+        } else if rules.iter().any(|(_, rule)| rule.needs_proxy) {
+            Scrutiny::Name
+        } else {
+            Scrutiny::None
+        }
+    }
+
+    /// Whether the proxy may look the name up. It does so for a listed one only, as the query would carry data out.
+    pub fn passage_verdict(&self, name: &str, port: u16) -> Verdict {
+        let verdict = self.hosts.route(name).verdict;
+        match (self.hosts.host(name), self.rules_at(name, port).first()) {
+            (_, Some(&(id, _))) => Verdict::allow(id),
+            // An address rule may yet open the port, but not for a host that the proxy guards.
+            (Some(host), None)
+                if !host.credentials.is_empty() || host.rules.iter().any(|(_, rule)| rule.needs_proxy) =>
+            {
+                Verdict::refuse(Kind::Unlisted, Fixed::DefaultDeny.id())
+            }
+            (Some(_), None) => verdict,
+            (None, _) if verdict.is(Kind::NetworkOther) => verdict,
+            (None, _) if self.policy.lookups == Lookups::Any => Verdict::allow(Fixed::AnyLookup.id()),
+            (None, _) => Verdict::refuse(Kind::Unlisted, Fixed::UnlistedName.id()),
+        }
+    }
+
+    /// `path` has no dot segments and no query.
+    pub fn request_verdict(&self, name: &str, port: u16, method: &str, path: &str) -> Verdict {
+        let rules = self.rules_at(name, port);
+        let matches = |rule: &HostRule| {
+            (rule.methods.is_empty() || rule.methods.iter().any(|listed| listed == method))
+                && (rule.paths.is_empty() || rule.paths.iter().any(|pattern| covers(pattern, path)))
+        };
+        match rules.iter().find(|(_, rule)| matches(rule)) {
+            Some(&(id, _)) => Verdict::allow(id),
+            None if rules.is_empty() => self.passage_verdict(name, port),
+            None => Verdict::refuse(Kind::Unlisted, Fixed::UnlistedRequest.id()),
+        }
+    }
+
+    /// On the proxy's own connection, to an address that `name` led to.
+    pub fn upstream_verdict(&self, name: Option<&str>, to: SocketAddr, node_addresses: &[IpAddr]) -> Verdict {
+        let to = Endpoint { address: Address::from(to.ip()).routed(), port: to.port(), protocol: TCP.into() };
+        if to.port == dns::PORT && self.policy.lookups == Lookups::Listed {
+            return Verdict::refuse(Kind::NetworkOther, Fixed::UnreadableQuery.id());
+        }
+        let by_address = match self.routes.verdict(&to, node_addresses) {
+            // Such a rule gives a container its own loopback, and the proxy's is the host's.
+            verdict if verdict.allows() && to.address.is_loopback() => {
+                Verdict::refuse(Kind::Private, Fixed::ProxyLoopback.id())
+            }
+            verdict => verdict,
+        };
+        let opens = |(_, rule): &(RuleId, &HostRule)| {
+            let (routes, table) =
+                self.routes.with_only(Reach { open: rule.reach().collect(), only_by_proxy: Vec::new() });
+            let judge = |key| {
+                if key == u64::from(table) { &routes } else { &self.routes }.verdict_in(
+                    key,
+                    &to,
+                    node_addresses,
+                )
+            };
+            hosts::verdict(0, table, judge).is_some_and(Verdict::allows)
+        };
+        let rules = name.map(|name| self.rules_at(name, to.port)).unwrap_or_default();
+        rules.into_iter().find(opens).map_or(by_address, |(id, _)| Verdict::allow(id))
+    }
+}
+
+/// A server may take an encoded slash for a border, so `*` matches one only where nothing need follow.
+fn covers(pattern: &PathPattern, path: &str) -> bool {
+    let mut segments = path.split('/').skip(1);
+    let components = pattern.components();
+    components.iter().enumerate().all(|(index, component)| match segments.next() {
+        Some(segment) if component == WILDCARD => {
+            let is_one = !["%2f", "%5c"].iter().any(|slash| segment.to_ascii_lowercase().contains(slash));
+            !segment.is_empty() && (is_one || index + 1 == components.len())
+        }
+        segment => segment == Some(component),
+    })
+}

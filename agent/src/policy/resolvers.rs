@@ -1,0 +1,90 @@
+//! The resolvers and search suffixes of a policy, which may be the host's.
+
+use std::{
+    fs,
+    net::{IpAddr, Ipv4Addr},
+};
+
+use agent_common::{files::Access, limits};
+
+use super::{Error, HostPattern, Policy, Resolvers, names::Names};
+
+const RESOLV_CONF: &str = "/etc/resolv.conf";
+/// Where the host asks systemd-resolved, containers are given the resolvers that it asks in turn.
+const BEHIND_STUB: (Ipv4Addr, &str) = (Ipv4Addr::new(127, 0, 0, 53), "/run/systemd/resolve/resolv.conf");
+
+#[derive(Debug, Default)]
+pub struct Resolution {
+    pub addresses: Vec<IpAddr>,
+    pub search: Vec<HostPattern>,
+}
+
+impl Resolution {
+    pub fn of(policy: &Policy, names: &Names) -> Result<Self, Error> {
+        let mut found = match &policy.resolvers {
+            Resolvers::Listed(addresses) => Self { addresses: addresses.clone(), search: Vec::new() },
+            Resolvers::Auto(position) => {
+                Self::of_host(names).map_err(|cause| policy.error(*position, cause))?
+            }
+        };
+        found.search.extend(policy.search.iter().cloned());
+        Ok(found)
+    }
+
+    fn of_host(names: &Names) -> Result<Self, String> {
+        let mut found = Self::read(RESOLV_CONF, names)?;
+        if found.addresses.contains(&BEHIND_STUB.0.into()) {
+            // A policy that lets a sandbox write that file gets the stub alone.
+            found.addresses.extend(Self::read(BEHIND_STUB.1, names).unwrap_or_default().addresses);
+        }
+        Ok(found)
+    }
+
+    fn read(file: &str, names: &Names) -> Result<Self, String> {
+        let real_path = fs::canonicalize(file).unwrap_or_else(|_| file.into());
+        if [file.as_ref(), real_path.as_path()].iter().any(|path| names.verdict(path, Access::Write).allows())
+        {
+            return Err(format!(
+                "automatic resolvers come from {file}, which this policy lets a sandbox write; \
+                 list them in network.resolvers, or add the file to files.readOnly"
+            ));
+        }
+        match fs::read(real_path) {
+            Ok(text) => Ok(Self::parse(&String::from_utf8_lossy(&text))),
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Self::default()),
+            Err(error) => Err(format!("cannot read the resolvers in {file}: {error}")),
+        }
+    }
+
+    fn parse(resolv_conf: &str) -> Self {
+        let mut found = Self::default();
+        for line in resolv_conf.lines() {
+            let mut words = line.split(['#', ';']).next().unwrap_or_default().split_whitespace();
+            match words.next() {
+                Some("nameserver") => {
+                    found
+                        .addresses
+                        .extend(words.next().and_then(|word| word.split('%').next()?.parse::<IpAddr>().ok()));
+                }
+                // The last such line stands, and systemd-resolved writes `search .` for none.
+                Some("search" | "domain") => found.search = words.flat_map(str::parse).collect(),
+                _ => {}
+            }
+        }
+        found.addresses.truncate(limits::RESOLVERS);
+        found.search.truncate(limits::SEARCH_SUFFIXES);
+        found
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn nameservers_and_the_last_search_list_are_read_past_comments_zones_and_other_options() {
+        let text = "# nameserver 10.0.0.1\ndomain old.test\nsearch Example.org. . corp.test ; ours\n\
+                    nameserver\t10.0.0.2 # ours\r\nnameserver fe80::1%eth0\noptions ndots:5\n";
+        let found = super::Resolution::parse(text);
+        assert_eq!(format!("{:?}", found.addresses), "[10.0.0.2, fe80::1]");
+        assert_eq!(Vec::from_iter(found.search.into_iter().map(String::from)), ["example.org", "corp.test"]);
+    }
+}

@@ -1,0 +1,33 @@
+//! A name server for the scenarios, and clients that no resolver library would be.
+
+mod client;
+mod server;
+
+use std::{env, io};
+
+fn main() -> io::Result<()> {
+    let words: Vec<String> = env::args().skip(1).collect();
+    match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["serve", ref addresses @ ..] => server::serve(addresses),
+        [way, server, ref names @ ..] => {
+            match client::ask(way, server, names) {
+                Ok(addresses) => println!("{addresses}"),
+                Err(error) => println!("{:?}", error.kind()),
+            }
+            Ok(())
+        }
+        _ => panic!("unknown use: {words:?}"),
+    }
+}
+
+/// As it goes over TCP.
+fn framed(message: &[u8]) -> Vec<u8> {
+    [&(message.len() as u16).to_be_bytes(), message].concat()
+}
+
+fn read_framed(stream: &mut impl io::Read) -> io::Result<Vec<u8>> {
+    let mut length = [0; 2];
+    stream.read_exact(&mut length)?;
+    let mut message = vec![0; u16::from_be_bytes(length).into()];
+    stream.read_exact(&mut message).map(|()| message)
+}

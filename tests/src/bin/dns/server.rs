@@ -1,0 +1,123 @@
+//! Answers for any name that ends in `.test`, by its first label, and prints each query.
+
+use std::{
+    io::{self, Read, Write},
+    net::{IpAddr, Ipv4Addr, TcpListener, UdpSocket},
+    sync::atomic::{AtomicU32, Ordering},
+    thread,
+};
+
+use paddock_tests::{PRIVATE, PUBLIC_V6, site};
+use simple_dns::{
+    CLASS, Name, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE,
+    rdata::{CNAME, RData},
+};
+
+use crate::{framed, read_framed};
+
+const PLAIN_UDP_BYTES: usize = 512;
+
+pub fn serve(addresses: &[&str]) -> io::Result<()> {
+    for address in addresses {
+        let (listener, socket) = (TcpListener::bind((*address, 53))?, UdpSocket::bind((*address, 53))?);
+        thread::spawn(move || {
+            for mut stream in listener.incoming().flatten() {
+                thread::spawn(move || {
+                    while let Ok(query) = read_framed(&mut stream) {
+                        let _ = stream.write_all(&framed(&answer(&query, "tcp").pop().unwrap_or_default()));
+                    }
+                });
+            }
+        });
+        thread::spawn(move || {
+            let mut query = [0; 2048];
+            while let Ok((length, sender)) = socket.recv_from(&mut query) {
+                answer(&query[..length], "udp")
+                    .iter()
+                    .for_each(|message| drop(socket.send_to(message, sender)));
+            }
+        });
+    }
+    println!("serving");
+    io::stdin().read_to_end(&mut Vec::new()).map(drop)
+}
+
+fn addresses(name: &str) -> Vec<IpAddr> {
+    static TURN: AtomicU32 = AtomicU32::new(0);
+    let parsed = |text: &str| vec![text.trim_matches(['[', ']']).parse().expect("an address")];
+    match name.split('.').next().unwrap_or_default() {
+        "rotating" => vec![site(100 + (TURN.fetch_add(1, Ordering::Relaxed) % 100) as u8).into()],
+        "many" => (20..80).map(|last| site(last).into()).collect(),
+        "six" => parsed(PUBLIC_V6),
+        "private" => parsed(PRIVATE),
+        "api" => vec![site(2).into()],
+        // `at7.test` leads to the seventh site.
+        label => vec![site(label.strip_prefix("at").and_then(|last| last.parse().ok()).unwrap_or(1)).into()],
+    }
+}
+
+fn record(name: Name<'_>, address: IpAddr) -> ResourceRecord<'_> {
+    let data = match address {
+        IpAddr::V4(address) => RData::A(address.into()),
+        IpAddr::V6(address) => RData::AAAA(address.into()),
+    };
+    ResourceRecord::new(name, CLASS::IN, 1, data)
+}
+
+/// The last message is the answer.
+fn answer(query: &[u8], transport: &str) -> Vec<Vec<u8>> {
+    let Some(query) = Packet::parse(query).ok().filter(|query| !query.questions.is_empty()) else {
+        println!("{transport} malformed");
+        return Vec::new();
+    };
+    let question = query.questions[0].clone();
+    let name = question.qname.to_string().to_ascii_lowercase();
+    println!("{transport} {name}");
+    let limit = query.opt().map_or(PLAIN_UDP_BYTES, |extension| extension.udp_packet_size.into());
+    let mut reply = Packet::new_reply(query.id());
+    reply.set_flags(PacketFlag::RECURSION_AVAILABLE | PacketFlag::RECURSION_DESIRED);
+    *reply.opt_mut() = query.opt().cloned();
+    reply.questions.push(question.clone());
+
+    let mut owner = question.qname.clone();
+    if name.starts_with("rotating") {
+        for alias in ["edge.example.org", "node.edge.example.org"].map(Name::new_unchecked) {
+            reply.answers.push(ResourceRecord::new(owner, CLASS::IN, 1, RData::CNAME(CNAME(alias.clone()))));
+            owner = alias;
+        }
+    }
+    if name.ends_with(".test") {
+        let kind = |address: &IpAddr| QTYPE::TYPE(if address.is_ipv4() { TYPE::A } else { TYPE::AAAA });
+        let fitting = addresses(&name).into_iter().filter(|address| kind(address) == question.qtype);
+        reply.answers.extend(fitting.map(|address| record(owner.clone(), address)));
+    } else {
+        reply.answers.clear();
+        *reply.rcode_mut() = RCODE::NameError;
+    }
+    let bytes = |packet: &Packet<'_>| packet.build_bytes_vec_compressed().expect("a message");
+    if transport == "udp" && bytes(&reply).len() > limit {
+        reply.answers.clear();
+        reply.set_flags(PacketFlag::TRUNCATION);
+    }
+
+    let mut messages = Vec::new();
+    if name.starts_with("forged") {
+        let other_name = Name::new_unchecked("pkg.test");
+        for (id, name, address) in
+            [(!query.id(), &question.qname, site(8)), (query.id(), &other_name, site(9))]
+        {
+            messages.push(bytes(&forgery(&reply, id, name, address)));
+        }
+        reply.additional_records.push(record(owner, site(10).into()));
+    }
+    messages.push(bytes(&reply));
+    messages
+}
+
+fn forgery<'a>(like: &Packet<'a>, id: u16, name: &Name<'a>, address: Ipv4Addr) -> Packet<'a> {
+    let mut forged = like.clone();
+    forged.set_id(id);
+    forged.questions[0].qname = name.clone();
+    forged.answers = vec![record(name.clone(), address.into())];
+    forged
+}

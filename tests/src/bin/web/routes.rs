@@ -1,0 +1,74 @@
+//! One request on each connection.
+
+use std::{
+    io::{self, BufRead, BufReader, Read, Write},
+    path::Path,
+    process::{Command, Stdio},
+};
+
+use paddock_tests::{GO_ON, REPOSITORIES, wait_for};
+
+const OK: &str = "HTTP/1.1 200 OK\r\nConnection: close\r\n";
+
+pub fn answer(stream: &mut (impl Read + Write)) -> io::Result<()> {
+    let mut reader = BufReader::new(stream);
+    let head: Vec<String> =
+        reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let header = |wanted: &str| {
+        let mut pairs = head.iter().filter_map(|line| line.split_once(": "));
+        pairs.find(|(name, _)| name.eq_ignore_ascii_case(wanted)).map_or("", |(_, value)| value)
+    };
+    let [method, target, _] = head.first().map_or(Vec::new(), |line| line.split(' ').collect())[..] else {
+        return Ok(());
+    };
+    let (path, query) = target.split_once('?').unwrap_or((target, ""));
+    let authorization = header("authorization");
+    println!("{} {method} {path} {authorization}", header("host"));
+    if !header("expect").is_empty() {
+        reader.get_mut().write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
+    }
+    let mut body = reader.by_ref().take(header("content-length").parse().unwrap_or(0));
+
+    if path.contains(".git/") {
+        let variables = [
+            ("GIT_PROJECT_ROOT", REPOSITORIES),
+            ("GIT_HTTP_EXPORT_ALL", "1"),
+            ("REMOTE_USER", "agent"),
+            ("REQUEST_METHOD", method),
+            ("PATH_INFO", path),
+            ("QUERY_STRING", query),
+            ("CONTENT_TYPE", header("content-type")),
+            ("HTTP_CONTENT_ENCODING", header("content-encoding")),
+        ];
+        let mut git = Command::new("git")
+            .arg("http-backend")
+            .envs(variables)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        io::copy(&mut body, &mut git.stdin.take().expect("a pipe"))?;
+        return reader.get_mut().write_all(&[OK.as_bytes(), &git.wait_with_output()?.stdout].concat());
+    }
+    let received = io::copy(&mut body, &mut io::sink())?;
+    let out = reader.get_mut();
+    match path.rsplit('/').next().unwrap_or_default() {
+        "echo" => write!(out, "{OK}X-Echo: {authorization}\r\n\r\nyou sent {authorization}"),
+        "elsewhere" => write!(
+            out,
+            "HTTP/1.1 307 Moved\r\nLocation: https://at3.test/echo\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+        ),
+        "count" => write!(out, "{OK}\r\n{received}"),
+        "zeros" => {
+            let bytes = query.parse().unwrap_or(0);
+            write!(out, "{OK}Content-Length: {bytes}\r\n\r\n")?;
+            io::copy(&mut BufReader::with_capacity(1 << 16, io::repeat(0).take(bytes)), out).map(drop)
+        }
+        "events" => {
+            write!(out, "{OK}Content-Type: text/event-stream\r\n\r\ndata: first\n\n")
+                .and_then(|()| out.flush())?;
+            wait_for("leave to go on", || Path::new(GO_ON).exists().then_some(()));
+            write!(out, "data: last\n\n")
+        }
+        _ => write!(out, "{OK}\r\nhello"),
+    }
+}

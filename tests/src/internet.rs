@@ -1,0 +1,59 @@
+//! A peer with a name server and web sites.
+
+use std::{collections::BTreeSet, fs, net::Ipv4Addr};
+
+use crate::{Background, HOST, peer};
+
+pub const RESOLVER: &str = "10.9.0.53";
+/// Gives the same answers, and is nobody's resolver.
+pub const OTHER_NAME_SERVER: &str = "10.9.0.54";
+pub const SITES_CA: &str = "/run/sites-ca.pem";
+pub const REPOSITORIES: &str = "/run/repositories";
+/// `/events` sends its last event once this file exists.
+pub const GO_ON: &str = "/run/go-on";
+
+/// A public address.
+pub fn site(last: u8) -> Ipv4Addr {
+    Ipv4Addr::new(93, 184, 100, last)
+}
+
+pub struct Internet {
+    dns: Background,
+    web: Background,
+}
+
+impl Internet {
+    /// It becomes the host's resolver too.
+    pub fn start() -> Self {
+        peer::link();
+        HOST.sh(&format!(
+            "rm -f {GO_ON}; echo nameserver {RESOLVER} >/etc/resolv.conf
+            ip -netns peer -batch - <<END
+                address add {RESOLVER}/24 dev in
+                address add {OTHER_NAME_SERVER}/24 dev in
+                route add local {}/24 dev lo
+END",
+            site(0)
+        ));
+        let mut dns =
+            HOST.spawn(&format!("exec ip netns exec peer dns serve {RESOLVER} {OTHER_NAME_SERVER}"));
+        let mut web = HOST.spawn("exec ip netns exec peer web");
+        dns.wait_for("serving");
+        web.wait_for("serving");
+        Self { dns, web }
+    }
+
+    /// Each transport and name that has reached a name server.
+    pub fn queries(&self) -> BTreeSet<String> {
+        self.dns.stdout().lines().skip(1).map(str::to_owned).collect()
+    }
+
+    /// The host, method, path and `Authorization` of each request that has reached a site.
+    pub fn requests(&self) -> Vec<String> {
+        self.web.stdout().lines().skip(1).map(|line| line.trim_end().to_owned()).collect()
+    }
+
+    pub fn go_on(&self) {
+        fs::write(GO_ON, "").expect("a file");
+    }
+}
