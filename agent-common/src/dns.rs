@@ -38,8 +38,8 @@ pub trait Wire: Copy {
     }
 
     #[inline(always)]
-    fn read_character(self, name: &mut HostName, at: u32, next_label: u32, end: u32) -> u32 {
-        read_character(self, name, at, next_label, end)
+    fn read_character(self, name: &mut HostName, start: u32, length: u32, place: Place) -> Place {
+        read_character(self, name, start, length, place)
     }
 }
 
@@ -69,17 +69,30 @@ pub fn name_end(wire: impl Wire, start: u32) -> u32 {
     MALFORMED
 }
 
-/// Returns where the next label starts. It fails for what no host is called: a dot inside a label, for one,
-/// would pass for the border of two.
+/// How far into a name the next byte and the next label are. It fits one register.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Place(pub u32);
+
+impl Place {
+    const START: Self = Self(0);
+    const END: Self = Self(u32::MAX - 1);
+    const NOWHERE: Self = Self(u32::MAX);
+}
+
+/// It fails for what no host is called: a dot inside a label, for one, would pass for the border of two.
 #[inline(always)]
-pub fn read_character(wire: impl Wire, name: &mut HostName, at: u32, next_label: u32, end: u32) -> u32 {
-    let (character, next_label) = match wire.load(at) {
-        Some(length @ 1..=LABEL_BYTES) if at == next_label => (b'.', at + 1 + u32::from(length)),
+pub fn read_character(wire: impl Wire, name: &mut HostName, start: u32, length: u32, place: Place) -> Place {
+    let (at, next_label) = (place.0 & 0xffff, place.0 >> 16);
+    let (character, next_label) = match wire.load(start + at) {
+        _ if at == length => return Place::END,
+        Some(bytes @ 1..=LABEL_BYTES) if at == next_label => {
+            (if at == 0 { 0 } else { b'.' }, at + 1 + u32::from(bytes))
+        }
         Some(byte) if at != next_label && HostName::allows(byte) => (byte.to_ascii_lowercase(), next_label),
-        _ => return MALFORMED,
+        _ => return Place::NOWHERE,
     };
-    name.set(end.wrapping_sub(at).wrapping_sub(2), character);
-    next_label
+    name.set(length.wrapping_sub(at + 1), character);
+    Place(next_label << 16 | (at + 1))
 }
 
 /// Returns where it ends. `name` must be empty.
@@ -88,19 +101,14 @@ pub fn read_name(wire: impl Wire, name: &mut HostName, start: u32) -> u32 {
     let end = wire.name_end(start);
     // Without the zero that ends it.
     let length = end.wrapping_sub(start).wrapping_sub(1);
-    if !(1..NAME_BYTES).contains(&length) {
-        return MALFORMED;
-    }
-    let mut next_label = start;
-    for step in 0..length {
-        next_label = wire.read_character(name, start + step, next_label, end);
-        if next_label == MALFORMED {
-            return MALFORMED;
+    let mut place = if (1..NAME_BYTES).contains(&length) { Place::START } else { return MALFORMED };
+    for _ in 0..NAME_BYTES {
+        place = wire.read_character(name, start, length, place);
+        if place.0 >= Place::END.0 {
+            break;
         }
     }
-    // No dot comes before the first label.
-    name.set(length - 1, 0);
-    end
+    if place == Place::END { end } else { MALFORMED }
 }
 
 plain! {

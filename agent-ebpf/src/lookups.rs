@@ -2,7 +2,7 @@
 
 use agent_common::{
     FromBytes,
-    dns::{self, Expect, MALFORMED, Question, Wire},
+    dns::{self, Expect, MALFORMED, Place, Question, Wire},
     hosts::{HostName, table},
     limits,
     network::{Address, Endpoint, TCP, UDP},
@@ -48,8 +48,8 @@ impl Wire for Message {
     }
 
     #[inline(always)]
-    fn read_character(self, name: &mut HostName, at: u32, next_label: u32, end: u32) -> u32 {
-        copy_character(name, self.0, at, next_label, end)
+    fn read_character(self, name: &mut HostName, start: u32, length: u32, place: Place) -> Place {
+        Place(copy_character(name, self.0, start, length, place.0))
     }
 }
 
@@ -60,8 +60,8 @@ verified_once! {
 }
 
 verified_once! {
-    fn copy_character(name: &mut HostName; skb: *mut __sk_buff, at: u32, next_label: u32, end: u32) -> u32 {
-        dns::read_character(Message(skb), name, at, next_label, end)
+    fn copy_character(name: &mut HostName; skb: *mut __sk_buff, start: u32, length: u32, place: u32) -> u32 {
+        dns::read_character(Message(skb), name, start, length, Place(place)).0
     }
 }
 

@@ -3,17 +3,23 @@
 use paddock_tests::{HOST, PRIVATE, Peer, Scene, wait_for};
 use rustix::process::Signal;
 
-fn no_run_is_left() -> Option<()> {
+pub fn no_run_is_left() -> Option<()> {
     HOST.sh("find /sys/fs/cgroup /sys/fs/bpf /var/lib -ignore_readdir_race -name 'run-*' -o -name 'solo-*'")
         .is_empty()
         .then_some(())
 }
 
+/// Leaves Paddock as the only thing in the way of a command that is not root.
+fn open_up_outside() {
+    HOST.sh("chmod 777 /outside");
+}
+
 fn check_confinement_and_advice() {
     let _peer = Peer::start();
+    open_up_outside();
     let script = format!(
         "echo ok >/ws/f; act repeat 3 file create /outside/f; act net connect {PRIVATE}:80; act net connect {PRIVATE}:8080
-        act bpf-map; sleep 600 & exit 7"
+        act bpf-list; sleep 600 & exit 7"
     );
     let run = HOST.run(&format!("cd /ws; paddock run --write . --allow {PRIVATE}:8080 -- sh -c '{script}'"));
     assert_eq!((run.code, run.stdout.as_str()), (Some(7), "13\n1\n0\n1"), "{run:#?}");
@@ -33,7 +39,7 @@ fn check_confinement_and_advice() {
             "paddock: denied connect {PRIVATE}:80/tcp by act; rule: built-in: 10.0.0.0/8 (private); \
              to allow it, add network: {{ allow: [{{ cidr: {PRIVATE}/32, ports: [80], protocol: tcp }}] }}"
         ),
-        "paddock: denied bpf command 0 by act; rule: built-in: no bpf(2); no policy line allows it"
+        "paddock: denied bpf command 11 by act; rule: built-in: no bpf(2); no policy line allows it"
             .to_owned(),
     ];
     expected.retain(|line| !lines.contains(line));
@@ -48,7 +54,10 @@ fn check_confinement_and_advice() {
     let policy = format!("version: 1\nname: advised\n{}\n{}\n", advised[0].1, advised[1].1);
     std::fs::write("/ws/advised.yaml", policy).unwrap();
     let again = format!("act file create /outside/f; act net connect {PRIVATE}:80");
-    assert_eq!(HOST.sh(&format!("paddock run --policy /ws/advised.yaml -- sh -c '{again}' 2>&1")), "0\n0");
+    assert_eq!(
+        HOST.sh(&format!("cd /ws; paddock run --policy advised.yaml -- sh -c '{again}' 2>&1")),
+        "0\n0"
+    );
 }
 
 #[test]
@@ -80,7 +89,7 @@ fn it_passes_on_streams_signals_and_the_exit_code() {
     HOST.run("paddock run --policy /no/such.yaml -- true").expect(125, &["/no/such.yaml: cannot read it"]);
     HOST.run("paddock run -- sh -c 'echo x >&3' 3>/outside/inherited").expect(2, &["Bad file descriptor"]);
 
-    for (signal, code) in [(Signal::TERM, 143), (Signal::INT, 130)] {
+    for (signal, code) in [(Signal::TERM, 143), (Signal::INT, 130), (Signal::USR1, 138)] {
         let mut run = HOST.spawn("exec paddock run -- sh -c 'echo started; exec sleep 600'");
         run.wait_for("started");
         run.signal(signal);
@@ -99,6 +108,7 @@ const WAITING: &str = "exec paddock run --write /ws -- sh -c 'echo started; read
 #[test]
 fn a_command_stays_confined_if_its_launcher_is_killed() {
     let scene = Scene::clean();
+    open_up_outside();
     let mut daemon = None;
     for has_daemon in [false, true] {
         daemon = has_daemon.then(|| scene.daemon(""));
@@ -121,6 +131,7 @@ fn a_command_stays_confined_if_its_launcher_is_killed() {
 #[test]
 fn a_command_keeps_its_policy_across_a_restart_of_the_daemon() {
     let scene = Scene::warm();
+    open_up_outside();
     let daemon = scene.daemon("");
     let mut run = HOST.spawn(WAITING);
     run.wait_for("started");

@@ -18,7 +18,7 @@ pub fn make_rootfs() {
     HOST.sh(&format!(
         "test -e {ROOTFS}.tar && exit
         mkdir -p {ROOTFS} && cd {ROOTFS} && mkdir -p bin dev etc outside proc tmp usr/sbin ws
-        cp /usr/bin/busybox /usr/local/bin/act bin/
+        cp /usr/bin/busybox /usr/local/bin/act /usr/local/bin/dns bin/
         for tool in cat hostname nc nslookup ps sh sleep touch true tty; do ln -s busybox bin/$tool; done
         tar -cf {ROOTFS}.tar ."
     ));

@@ -7,17 +7,23 @@ pub struct Kind {
     /// The scenarios of these modules; none stands for all the rest.
     modules: &'static [&'static str],
     pub args: &'static str,
-    /// Container engines are slow under emulation, so each gets one kernel. `None` stands for all.
+    /// What is slow under emulation, and rests little on the kernel, gets only one. `None` stands for all.
     pub kernel: Option<Kernel>,
 }
 
 /// The longest come first, so that the short ones fill the gaps.
-pub const KINDS: [Kind; 5] = [
+pub const KINDS: [Kind; 6] = [
     // Debian's runsc gets its network only on 6.1.
-    Kind { name: "docker", modules: &["docker", "gvisor"], args: "", kernel: Some(Kernel::Oldest) },
+    Kind {
+        name: "docker",
+        modules: &["docker", "egress_of_containers", "gvisor"],
+        args: "",
+        kernel: Some(Kernel::Oldest),
+    },
     Kind { name: "scenarios", modules: &[], args: "", kernel: None },
     Kind { name: "systemd", modules: &["systemd"], args: "paddock.systemd=1", kernel: Some(Kernel::Stable) },
     Kind { name: "podman", modules: &["engine_limits", "podman"], args: "", kernel: Some(Kernel::Newest) },
+    Kind { name: "proxy", modules: &["export", "proxy"], args: "", kernel: Some(Kernel::Stable) },
     Kind { name: "without-lsm", modules: &["without_lsm"], args: "lsm=landlock,lockdown,yama", kernel: None },
 ];
 

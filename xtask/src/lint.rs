@@ -21,7 +21,8 @@ pub fn run(host: &Host) -> Result<()> {
     progress("rustfmt");
     cmd!(sh, "cargo fmt --all --check").run()?;
     progress("clippy");
-    cmd!(sh, "cargo clippy --locked --workspace --all-targets -- -D warnings").run()?;
+    cmd!(sh, "cargo clippy --locked --workspace --all-targets --features paddock-fuzz/entry -- -D warnings")
+        .run()?;
     cmd!(sh, "cargo clippy --locked -p paddock-tests --test scenarios -- -D warnings").run()?;
     progress("clippy, for the BPF target");
     ebpf::cargo(host, "clippy")?.args(["--", "-D", "warnings"]).run()?;

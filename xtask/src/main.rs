@@ -4,6 +4,7 @@ mod artifacts;
 mod boots;
 mod demo;
 mod ebpf;
+mod fuzz;
 mod guest;
 mod host;
 mod lint;
@@ -37,6 +38,11 @@ enum Task {
         #[arg(long)]
         kernel: Vec<Kernel>,
     },
+    /// Fuzz the parsing of DNS
+    Fuzz {
+        #[arg(long, default_value_t = 60)]
+        seconds: u32,
+    },
     /// Boot a guest and watch Paddock confine a sandbox
     Demo {
         #[arg(long, default_value = "6.12")]
@@ -59,6 +65,7 @@ fn run(task: Task) -> Result<()> {
         Task::Ebpf { check } => ebpf::build(&host, check),
         Task::Lint => lint::run(&host),
         Task::Test { filters, kernel } => test::run(&host, &filters, &kernel),
+        Task::Fuzz { seconds } => fuzz::run(&host, seconds),
         Task::Demo { kernel } => demo::run_script(&host, kernel, "demo"),
         Task::Guest { script, kernel } => demo::run_script(&host, kernel, &host.sh.read_file(script)?),
     }

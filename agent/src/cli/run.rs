@@ -1,27 +1,82 @@
 //! `paddock run`: makes a policy from a file and flags, and hands it to the launcher.
 
-use std::{ffi::OsString, path::PathBuf};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use agent_common::limits;
 use anyhow::{Context, Result, ensure};
+use clap::builder::{OsStringValueParser, TypedValueParser};
 
 use super::offline::real_path;
 use crate::{
-    launcher,
-    policy::{self, AddressRule, Located, PathList, PathPattern, PathRule, Policy},
+    launcher::{self, Cpus, Job, Limits, Memory, UserChoice, Variable},
+    policy::{self, AddressRule, HostRule, Located, PathList, PathPattern, PathRule, Policy, Resolvers},
 };
+
+/// Each event repeats them.
+const LABELS: usize = 32;
+const LABEL_KEY_BYTES: usize = 128;
+const LABEL_VALUE_BYTES: usize = 256;
+
+#[derive(Clone)]
+enum Destination {
+    Address(AddressRule),
+    Host(HostRule),
+}
+
+fn destination(text: &str) -> Result<Destination, String> {
+    let is_ipv6 = text.starts_with('[') || (text.matches(':').count() > 1 && !text.contains("://"));
+    if !is_ipv6 && text.contains(|c: char| c.is_alphabetic() || c == '*') {
+        text.parse().map(Destination::Host)
+    } else {
+        text.parse().map(Destination::Address)
+    }
+}
+
+fn label(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
+    if !(1..=LABEL_KEY_BYTES).contains(&key.len())
+        || !key.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c))
+    {
+        return Err(format!("a key is 1 to {LABEL_KEY_BYTES} letters, digits, `-`, `_`, `.` or `/`"));
+    }
+    if value.len() > LABEL_VALUE_BYTES {
+        return Err(format!("a value has at most {LABEL_VALUE_BYTES} bytes"));
+    }
+    Ok((key.to_owned(), value.to_owned()))
+}
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The policy to apply, whatever its `match` says [default: nothing is allowed]
+    /// The policy to apply, whatever its `match` says [default: only the current folder and /tmp are writable]
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
     /// Also allow writing here; repeatable
     #[arg(long, value_name = "DIR")]
     write: Vec<PathBuf>,
-    /// Also allow this address or prefix, as in 10.0.0.5:5432 or [fd00::/8]:443; repeatable
-    #[arg(long, value_name = "HOST[:PORT]")]
-    allow: Vec<AddressRule>,
+    /// Do not make the current folder writable
+    #[arg(long)]
+    no_write_cwd: bool,
+    /// Also allow this host, address or prefix, as in example.org:443, 10.0.0.5:5432 or [fd00::/8]:443; repeatable
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = destination)]
+    allow: Vec<Destination>,
+    /// Put this on each of its events, to tie them to a task or a tool call; repeatable
+    #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
+    label: Vec<(String, String)>,
+    /// Who runs it, by name or number [default: who ran sudo, or the current folder's owner, or nobody]
+    #[arg(long, value_name = "USER[:GROUP]")]
+    user: Option<UserChoice>,
+    /// Pass this variable on, or set it; repeatable
+    #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(Variable::parse))]
+    env: Vec<Variable>,
+    /// The most memory that it may use, as in 512M or 2G. It gets no swap
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Memory>,
+    /// How many CPUs' time it may use, as in 1.5
+    #[arg(long, value_name = "NUMBER")]
+    cpus: Option<Cpus>,
+    /// End it after this long, as in 30s or 5m, and exit 124
+    #[arg(long, value_name = "TIME", value_parser = launcher::parse_timeout)]
+    timeout: Option<Duration>,
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
@@ -38,7 +93,26 @@ pub async fn run(options: Options) -> Result<u8> {
         let pattern = pattern.with_context(|| format!("--write {real:?}"))?;
         policy.paths.push(Located { value: PathRule { list: PathList::Write, pattern }, position: None });
     }
-    policy.allow.extend(options.allow);
+    for destination in options.allow {
+        match destination {
+            Destination::Address(rule) => policy.allow.push(rule),
+            Destination::Host(rule) => {
+                policy.hosts.push(Located { value: rule, position: None });
+                if policy.resolvers == Resolvers::Listed(Vec::new()) {
+                    policy.resolvers = Resolvers::Auto(None);
+                }
+            }
+        }
+    }
+    for (key, value) in options.label {
+        ensure!(policy.labels.insert(key.clone(), value).is_none(), "--label {key} is given twice");
+    }
+    ensure!(policy.labels.len() <= LABELS, "a run takes at most {LABELS} labels");
+    ensure!(
+        policy.hosts.len() + policy.denied_hosts.len() <= limits::HOSTS,
+        "a policy takes at most {} names",
+        limits::HOSTS
+    );
     ensure!(policy.paths.len() <= limits::PATHS, "a policy takes at most {} paths", limits::PATHS);
     ensure!(
         policy.allow.len() + policy.deny.len() <= limits::PREFIXES,
@@ -48,5 +122,42 @@ pub async fn run(options: Options) -> Result<u8> {
     policy.warnings(false).iter().for_each(|warning| tracing::warn!("{warning}"));
 
     let (program, arguments) = options.command.split_first().context("no command was given")?;
-    launcher::run(policy, program, arguments).await
+    let job = Job {
+        program: program.clone(),
+        arguments: arguments.to_vec(),
+        user: options.user,
+        variables: options.env,
+        writes_current_folder: !options.no_write_cwd,
+        limits: Limits { memory: options.memory, cpus: options.cpus, timeout: options.timeout },
+    };
+    launcher::run(policy, &job).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_destination_is_a_name_an_address_or_a_prefix() {
+        let shown = |text| match destination(text) {
+            Ok(Destination::Address(rule)) => rule.to_string(),
+            Ok(Destination::Host(rule)) => rule.to_string(),
+            Err(cause) => cause,
+        };
+        assert_eq!(shown("Example.org:443"), r#"{ host: "example.org", ports: [443] }"#);
+        assert_eq!(shown("*.example.org"), r#"{ host: "*.example.org" }"#);
+        assert_eq!(shown("fd00::a"), r#"{ cidr: "fd00::a/128" }"#);
+        assert_eq!(shown("10.0.0.0/8:80"), "{ cidr: 10.0.0.0/8, ports: [80] }");
+        assert!(shown("https://example.org:443/").contains("no scheme"));
+    }
+
+    #[test]
+    fn a_label_is_split_at_its_first_equals_sign() {
+        assert_eq!(label("tool.call=a=b"), Ok(("tool.call".to_owned(), "a=b".to_owned())));
+        assert!(
+            ["task", "=a", "a b=c", &format!("a={}", "b".repeat(257))]
+                .iter()
+                .all(|text| label(text).is_err())
+        );
+    }
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::Daemon;
 use crate::{
@@ -39,6 +40,11 @@ impl super::Options {
             Some(&keys_folder(&self.state_dir)),
             sys::TRUST_DIR.into(),
         )?;
+        // Each connection through it takes two descriptors.
+        let most = getrlimit(Resource::Nofile).maximum;
+        if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }) {
+            tracing::warn!("cannot raise the limit on open files: {error}");
+        }
         gateway.addresses.iter().for_each(|address| tracing::info!("the proxy listens on {address}"));
         Ok(gateway)
     }

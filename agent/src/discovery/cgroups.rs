@@ -3,7 +3,7 @@
 use std::{
     fmt::Display,
     fs::{self, File},
-    io,
+    io::{self, Write},
     os::unix::fs::{DirEntryExt, MetadataExt},
     path::{Path, PathBuf},
     time::Duration,
@@ -138,6 +138,30 @@ impl Cgroups {
     pub fn entrance(&self, path: &str) -> Result<File, FileError> {
         let file = self.folder(path).join("cgroup.procs");
         File::options().write(true).open(&file).on_file("open", file)
+    }
+
+    /// Has each cgroup above it hand the controller down.
+    pub fn enable(&self, path: &str, controller: &str) -> Result<(), FileError> {
+        let mut above = [""].into_iter().chain(lineage(path).filter(|&level| level != path));
+        above.try_for_each(|level| self.set(level, "cgroup.subtree_control", format_args!("+{controller}")))
+    }
+
+    pub fn has_controller(&self, controller: &str) -> bool {
+        fs::read_to_string(self.mount.join("cgroup.controllers"))
+            .is_ok_and(|listing| listing.split_whitespace().any(|name| name == controller))
+    }
+
+    pub fn set(&self, path: &str, setting: &str, value: impl Display) -> Result<(), FileError> {
+        let file = self.folder(path).join(setting);
+        // Asked to create a missing one, the kernel would say EACCES.
+        let opened = File::options().write(true).open(&file);
+        opened.and_then(|mut opened| opened.write_all(value.to_string().as_bytes())).on_file("write", file)
+    }
+
+    /// How many of its processes were killed for want of memory; 0 without that controller.
+    pub fn memory_kills(&self, path: &str) -> u64 {
+        let events = fs::read_to_string(self.folder(path).join("memory.events")).unwrap_or_default();
+        events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
     }
 
     /// Kills every process in it, and waits until they are gone.

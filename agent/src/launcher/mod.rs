@@ -1,48 +1,82 @@
 //! `paddock run`: one command in a new sandbox, with each refusal on standard error.
 
+mod calls;
+mod environment;
+mod grants;
 mod guard;
+mod limits;
+mod mounts;
+mod owners;
+mod seccomp;
+mod streams;
+mod user;
+mod watch;
+mod width;
 
 use std::{
+    env,
     ffi::OsString,
     io::{self, Write},
-    os::unix::process::ExitStatusExt,
-    process::{Command, ExitStatus},
+    process::Command,
 };
 
-use anyhow::Result;
-use rustix::process::{Pid, Signal};
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    sync::mpsc,
-};
+use anyhow::{Context, Result};
 
-use self::guard::Guard;
+use self::{
+    environment::Environment, grants::Grants, guard::Guard, seccomp::Reach, user::User, watch::Signals,
+};
+pub use self::{
+    environment::Variable,
+    limits::{Cpus, Limits, Memory, parse_timeout},
+    user::UserChoice,
+};
 use crate::{
     discovery::Cgroups,
     kernel::Requirement,
     model::{Event, Printable},
     policy::Policy,
-    sys,
+    sys::{self, Confinement, StartError},
 };
 
 /// As shells report them.
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
-const KILLED_BY_SIGNAL: i32 = 128;
+
+/// The command, and what was asked of its sandbox besides the policy.
+pub struct Job {
+    pub program: OsString,
+    pub arguments: Vec<OsString>,
+    pub user: Option<UserChoice>,
+    pub variables: Vec<Variable>,
+    pub writes_current_folder: bool,
+    pub limits: Limits,
+}
+
+/// What is settled before the sandbox exists.
+struct Plan {
+    user: User,
+    grants: Grants,
+    reach: Reach,
+}
 
 /// Returns the command's exit code.
-pub async fn run(policy: Policy, program: &OsString, arguments: &[OsString]) -> Result<u8> {
+pub async fn run(mut policy: Policy, job: &Job) -> Result<u8> {
     Requirement::Root.check()?;
     let cgroups = Requirement::cgroups()?;
-    let mut guard = Guard::start(policy).await?;
-    let mut reporter = Reporter::default();
+    let current = env::current_dir().context("cannot find the current folder")?;
+    let user = User::choose(job.user.as_ref(), &current)?;
+    let grants = Grants::add_to(&mut policy, current, job.writes_current_folder, &user)?;
+    let plan = Plan { user, grants, reach: Reach::of(&policy) };
 
-    let mut command = Command::new(program);
-    command.args(arguments);
-    let outcome = supervise(command, &cgroups, &mut guard, &mut reporter).await;
+    let (mut guard, variables) = Guard::start(policy).await?;
+    let mut reporter = Reporter::default();
+    let mut environment = Environment::basic(env::vars_os(), &plan.user.name, &plan.grants.home);
+    variables.into_iter().for_each(|(name, value)| environment.set(name, value));
+    let outcome = supervise(job, &plan, environment, &cgroups, &mut guard, &mut reporter).await;
 
     // Nothing that the command started may outlive its confinement.
     let emptied = cgroups.empty(guard.cgroup()).map_err(anyhow::Error::from);
+    job.limits.report_kills(&cgroups, guard.cgroup());
     let finished = match emptied {
         Ok(()) => guard.finish(&cgroups, |event| reporter.show(event)).await,
         Err(error) => Err(error.context("the sandbox stays confined")),
@@ -54,53 +88,51 @@ pub async fn run(policy: Policy, program: &OsString, arguments: &[OsString]) -> 
     outcome
 }
 
+/// `--env` has the last word over `environment`.
 async fn supervise(
-    mut command: Command,
+    job: &Job,
+    plan: &Plan,
+    mut environment: Environment,
     cgroups: &Cgroups,
     guard: &mut Guard,
     reporter: &mut Reporter,
 ) -> Result<u8> {
-    let (caught, mut next_signal) = mpsc::channel(1);
-    // A handler would end the ignoring, for the command too.
-    for kind in [Signal::TERM, Signal::HUP, Signal::INT, Signal::QUIT]
-        .into_iter()
-        .filter(|&kind| !sys::is_ignored(kind))
-    {
-        let (mut arrivals, caught) = (signal(SignalKind::from_raw(kind.as_raw()))?, caught.clone());
-        tokio::spawn(
-            async move { while arrivals.recv().await.is_some() && caught.send(kind).await.is_ok() {} },
-        );
-    }
-    sys::join_cgroup_on_start(&mut command, cgroups.entrance(guard.cgroup())?);
-    let program = command.get_program().to_string_lossy().into_owned();
-    let mut child = match tokio::process::Command::from(command).spawn() {
-        Ok(child) => child,
-        Err(error) => {
-            say(format_args!("cannot run {}: {error}", Printable(&program)));
-            return Ok(if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE });
-        }
-    };
-    loop {
-        let received = tokio::select! {
-            status = child.wait() => return Ok(exit_code(status?)),
-            events = guard.next_events() => {
-                events.iter().for_each(|event| reporter.show(event));
-                continue;
+    let signals = Signals::catch()?;
+    job.limits.apply(cgroups, guard.cgroup())?;
+    let confinement = plan.confinement(cgroups, guard.cgroup())?;
+
+    environment.apply(&job.variables);
+    let mut command = Command::new(&job.program);
+    command.args(&job.arguments).env_clear().envs(environment.variables());
+    streams::share(&mut command, &plan.user);
+
+    match sys::start_confined(command, confinement) {
+        Ok(child) => watch::until_end(child, signals, job.limits.timeout, cgroups, guard, reporter).await,
+        Err(StartError::Exec(mut error)) => {
+            // A search also ends in EACCES if it only came by a folder that the user cannot enter.
+            if error.kind() == io::ErrorKind::PermissionDenied && environment.path_lacks(&job.program) {
+                error = rustix::io::Errno::NOENT.into();
             }
-            Some(received) = next_signal.recv() => received,
-        };
-        // A terminal sends these two to the command itself.
-        let is_from_terminal = [Signal::INT, Signal::QUIT].contains(&received) && sys::is_in_foreground();
-        if let Some(pid) =
-            child.id().and_then(|pid| Pid::from_raw(pid.cast_signed())).filter(|_| !is_from_terminal)
-        {
-            rustix::process::kill_process(pid, received)?;
+            say(format_args!("cannot run {}: {error}", Printable(&job.program.to_string_lossy())));
+            Ok(if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE })
         }
+        Err(error) => Err(error.into()),
     }
 }
 
-fn exit_code(status: ExitStatus) -> u8 {
-    status.code().unwrap_or_else(|| KILLED_BY_SIGNAL + status.signal().unwrap_or(0)) as u8
+impl Plan {
+    fn confinement(&self, cgroups: &Cgroups, cgroup: &str) -> Result<Confinement> {
+        let view = mounts::build(&self.grants, &self.user).context("cannot set up the sandbox's mounts")?;
+        let bars_set_id = view.maps_owners || self.user.uid.is_root() || self.user.gid.is_root();
+        Ok(Confinement {
+            mount_namespace: view.namespace,
+            folder: view.current,
+            uid: self.user.uid,
+            gid: self.user.gid,
+            filters: self.reach.filters(bars_set_id).context("cannot build the seccomp filter")?,
+            cgroup_procs: cgroups.entrance(cgroup)?,
+        })
+    }
 }
 
 /// One write, so that the command's own output cannot land inside the line.
@@ -116,8 +148,10 @@ struct Reporter {
 
 impl Reporter {
     fn show(&mut self, event: &Event) {
-        self.shown += event.count;
-        say(event);
+        if event.is_violation() {
+            self.shown += event.count;
+            say(event);
+        }
     }
 
     fn conclude(&self, violations: u64) {

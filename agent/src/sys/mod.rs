@@ -3,7 +3,11 @@
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod attempts;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
+mod mounts;
+#[expect(unsafe_code, reason = "this module exists to hold it")]
 mod raw;
+#[expect(unsafe_code, reason = "this module exists to hold it")]
+mod start;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod tcp;
 
@@ -16,7 +20,9 @@ use std::{
 
 pub use self::{
     attempts::{Attempt, SET_FLAGS_32, Sleeper, ioctl_as_32_bit_caller},
-    raw::{enter_private_namespaces, join_cgroup_on_start, set_up_loopback, watch_readable},
+    mounts::{enter_mount_namespace, map_owners, user_namespace},
+    raw::{enter_private_namespaces, set_up_loopback, watch_readable},
+    start::{Confinement, StartError, become_user, start_confined},
     tcp::{listen_keeping_syns, saved_syn},
 };
 

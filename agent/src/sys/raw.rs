@@ -1,14 +1,9 @@
 //! The unsafe calls that set processes and descriptors up.
 
 use std::{
-    fs::File,
     io,
     net::{Ipv4Addr, UdpSocket},
-    os::{
-        fd::{AsRawFd, BorrowedFd, OwnedFd},
-        unix::process::CommandExt,
-    },
-    process::Command,
+    os::fd::{AsRawFd, BorrowedFd, OwnedFd},
 };
 
 use rustix::thread::{UnshareFlags, unshare_unsafe};
@@ -16,18 +11,6 @@ use tokio::io::{Interest, unix::AsyncFd};
 
 pub(super) fn checked(result: impl Into<i64>) -> io::Result<i64> {
     Some(result.into()).filter(|&result| result >= 0).ok_or_else(io::Error::last_os_error)
-}
-
-/// Has the command enter a cgroup before it runs, holding nothing but its standard streams.
-pub fn join_cgroup_on_start(command: &mut Command, cgroup_procs: File) {
-    let join = move || {
-        // SAFETY: it only marks descriptors, which stay open until the exec.
-        checked(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) })?;
-        rustix::io::write(&cgroup_procs, b"0")?;
-        Ok(())
-    };
-    // SAFETY: `join` makes two system calls, and neither allocates nor takes a lock.
-    unsafe { command.pre_exec(join) };
 }
 
 pub fn enter_private_namespaces() -> io::Result<()> {

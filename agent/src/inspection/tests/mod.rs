@@ -35,6 +35,7 @@ impl World {
         let folder = TempDir::new().unwrap();
         let subject = Subject {
             sandbox: SandboxRef {
+                labels: Default::default(),
                 id: "7".into(),
                 name: "/agents/a".into(),
                 policy: "test".into(),

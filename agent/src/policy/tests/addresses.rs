@@ -88,7 +88,6 @@ fn flags_name_an_address_or_a_prefix_with_optional_ports() {
     assert_eq!(shown("10.0.0.0/8").unwrap(), "{ cidr: 10.0.0.0/8 }");
     assert_eq!(shown("fd00::1").unwrap(), "{ cidr: \"fd00::1/128\" }");
     assert_eq!(shown("[fd00::/8]:80-90").unwrap(), "{ cidr: \"fd00::/8\", ports: [80-90] }");
-    assert!(shown("example.org:443").unwrap_err().contains("by host name"));
 }
 
 /// What the manual says, with no tables.

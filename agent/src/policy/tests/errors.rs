@@ -70,7 +70,7 @@ fn what_cannot_be_enforced_is_refused() {
     for (body, place) in [
         ("match:\n  - pod: { namespace: a }", "4:10"),
         ("match:\n  - pod: { namespace: a }", "4:10"),
-        ("network:\n  allow: [{ host: example.org }]", "4:19"),
+        ("network:\n  allow: [{ host: exam ple.org }]", "4:19"),
     ] {
         check(body, place, "this version cannot enforce");
     }

@@ -1,6 +1,7 @@
 mod addresses;
 mod containers;
 mod errors;
+mod hosts;
 mod paths;
 mod selection;
 

@@ -51,6 +51,7 @@ pub fn allowed(rule: &str) -> Outcome {
 
 pub fn sandbox(id: u64) -> SandboxRef {
     SandboxRef {
+        labels: Default::default(),
         id: id.to_string(),
         name: format!("/sandboxes/{id}"),
         policy: "p".to_owned(),

@@ -17,6 +17,20 @@ pub fn attempt(words: &[&str]) -> io::Result<()> {
         ["open-to-write", path] => File::options().write(true).open(path).map(drop),
         ["append", path] => File::options().append(true).open(path)?.write_all(b"more"),
         ["create", path] => fs::write(path, "new"),
+        ["create-setuid", path] => {
+            call!(SYS_openat, AT_FDCWD, text(path), O_WRONLY | libc::O_CREAT, 0o4755).map(drop)
+        }
+        // Makes it with a mode that no seccomp filter can see, and gives it one byte.
+        ["fill-setuid", way, path] => {
+            let how = [(O_WRONLY | libc::O_CREAT) as u64, 0o4700, 0];
+            let file = call!(SYS_openat2, AT_FDCWD, text(path), how.as_ptr(), size_of_val(&how))?;
+            match way {
+                "write" => call!(SYS_write, file, text("x"), 1),
+                "truncate" => call!(SYS_ftruncate, file, 1),
+                _ => call!(SYS_fallocate, file, 0, 0, 1),
+            }
+            .map(drop)
+        }
         ["truncate", path] => call!(SYS_truncate, text(path), 0).map(drop),
         ["truncate-on-open", path] => call!(SYS_open, text(path), O_RDONLY | O_TRUNC).map(drop),
         ["tmpfile", folder] => call!(SYS_open, text(folder), O_WRONLY | O_TMPFILE, 0o600).map(drop),

@@ -71,6 +71,11 @@ fn attempt(words: &[&str]) -> io::Result<()> {
         ["renamed", act @ ..] => {
             call!(SYS_prctl, libc::PR_SET_NAME, text("renamed")).and_then(|_| attempt(act))
         }
+        // Any call whose arguments are all numbers.
+        ["call", call, arguments @ ..] => {
+            let arguments: Vec<_> = arguments.iter().map(|word| number::<isize>(word) as usize).collect();
+            system_call(number(call), &arguments).map(drop)
+        }
         ["late", act @ ..] => attempt(act),
         ["nested", mounts, act @ ..] => nest(mounts).and_then(|()| attempt(act)),
         ["attribute", act @ ..] => attributes::attempt(act),

@@ -28,6 +28,7 @@ fn authority() -> Outcome<CertifiedIssuer<'static, KeyPair>> {
     Ok(CertifiedIssuer::self_signed(params, KeyPair::generate()?)?)
 }
 
+#[expect(deprecated, reason = "the scenarios need no post-quantum key exchange")]
 fn signed_by(authority: &CertifiedIssuer<'_, KeyPair>) -> Outcome<Arc<ServerConfig>> {
     let (mut params, key) = (CertificateParams::new(NAMES.map(str::to_owned))?, KeyPair::generate()?);
     params.use_authority_key_identifier_extension = true;

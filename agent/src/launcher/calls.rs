@@ -1,0 +1,90 @@
+//! The system calls that pass the filter, by name. `seccomp` holds some of them to certain arguments.
+
+use syscalls::Sysno;
+
+/// What Docker's default profile gives a container, by subject.
+const ORDINARY: &[&str] = &[
+    // Descriptors
+    "close close_range copy_file_range dup dup2 dup3 fadvise64 fallocate fcntl fdatasync flock fsync ftruncate ioctl
+     lseek pipe pipe2 pread64 preadv preadv2 pwrite64 pwritev pwritev2 read readahead readv sendfile splice sync
+     sync_file_range syncfs tee vmsplice write writev cachestat",
+    // Names
+    "access faccessat faccessat2 chdir fchdir chroot getcwd creat open openat openat2 name_to_handle_at getdents
+     getdents64 link linkat symlink symlinkat readlink readlinkat mkdir mkdirat mknod mknodat rename renameat
+     renameat2 rmdir truncate unlink unlinkat",
+    // Attributes
+    "stat fstat lstat newfstatat statx statfs fstatfs statmount listmount umask chmod fchmod fchmodat fchmodat2
+     chown fchown fchownat lchown utime utimes utimensat futimesat getxattr fgetxattr lgetxattr getxattrat
+     listxattr flistxattr llistxattr listxattrat setxattr fsetxattr lsetxattr setxattrat removexattr fremovexattr
+     lremovexattr removexattrat",
+    // Waiting
+    "poll ppoll select pselect6 epoll_create epoll_create1 epoll_ctl epoll_wait epoll_pwait epoll_pwait2 eventfd
+     eventfd2 inotify_init inotify_init1 inotify_add_watch inotify_rm_watch fanotify_mark io_setup io_submit
+     io_cancel io_getevents io_pgetevents io_destroy futex futex_wait futex_waitv futex_wake futex_requeue",
+    // Memory
+    "brk mmap mremap munmap mprotect mseal madvise mincore msync mlock mlock2 mlockall munlock munlockall
+     remap_file_pages membarrier memfd_create memfd_secret map_shadow_stack pkey_alloc pkey_free pkey_mprotect",
+    // Processes and threads
+    "clone fork vfork execve execveat exit exit_group wait4 waitid getpid getppid gettid getpgid getpgrp setpgid
+     getsid setsid pidfd_open process_mrelease prctl arch_prctl personality modify_ldt get_thread_area
+     set_thread_area set_tid_address get_robust_list set_robust_list rseq restart_syscall uretprobe",
+    // Rights
+    "getuid geteuid getresuid getgid getegid getresgid getgroups setuid setreuid setresuid setfsuid setgid setregid
+     setresgid setfsgid setgroups capget capset seccomp landlock_create_ruleset landlock_add_rule
+     landlock_restrict_self",
+    // Resources
+    "getrlimit setrlimit prlimit64 getrusage times getpriority setpriority ioprio_get ioprio_set getcpu sched_yield
+     sched_getaffinity sched_setaffinity sched_getattr sched_setattr sched_getparam sched_setparam
+     sched_getscheduler sched_setscheduler sched_get_priority_max sched_get_priority_min sched_rr_get_interval
+     sysinfo uname getrandom",
+    // Signals
+    "kill tkill tgkill pidfd_send_signal pause sigaltstack signalfd signalfd4 rt_sigaction rt_sigpending
+     rt_sigprocmask rt_sigqueueinfo rt_tgsigqueueinfo rt_sigreturn rt_sigsuspend rt_sigtimedwait",
+    // Time
+    "time gettimeofday clock_gettime clock_getres adjtimex clock_adjtime nanosleep clock_nanosleep alarm getitimer
+     setitimer timer_create timer_delete timer_getoverrun timer_gettime timer_settime timerfd_create
+     timerfd_gettime timerfd_settime",
+    // Sockets
+    "socket socketpair bind listen accept accept4 connect shutdown getsockname getpeername getsockopt setsockopt
+     sendto sendmsg sendmmsg recvfrom recvmsg recvmmsg",
+    // Messages, semaphores and shared memory
+    "mq_open mq_unlink mq_notify mq_getsetattr mq_timedsend mq_timedreceive msgget msgctl msgsnd msgrcv semget
+     semctl semop semtimedop shmget shmctl shmat shmdt",
+];
+
+/// Paddock decides on these, and can say who made them and why they failed. A filter cannot.
+const JUDGED: &[&str] = &[
+    "bpf perf_event_open io_uring_setup ptrace process_vm_readv process_vm_writev pidfd_getfd",
+    "mount umount2 pivot_root move_mount mount_setattr open_tree open_tree_attr fsopen fspick fsconfig fsmount",
+    "clone3 unshare setns sethostname setdomainname",
+];
+
+/// Any call after this one is too new to have been weighed.
+pub const NEWEST: Sysno = Sysno::open_tree_attr;
+
+pub fn passing() -> impl Iterator<Item = Sysno> {
+    let names = ORDINARY.iter().chain(JUDGED).flat_map(|names| names.split_whitespace());
+    names.map(|name| name.parse().unwrap_or_else(|()| panic!("{name} is no system call")))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use agent_common::capabilities::Call;
+
+    use super::*;
+
+    #[test]
+    fn each_name_is_a_call_and_is_listed_once() {
+        assert_eq!(passing().collect::<BTreeSet<_>>().len(), passing().count());
+        assert_eq!(passing().max_by_key(Sysno::id), Some(NEWEST));
+    }
+
+    #[test]
+    fn the_calls_that_the_hooks_know_pass_unless_only_the_hosts_root_gets_that_far() {
+        let names = Call::ALL.iter().map(|call| call.facts().0);
+        let stopped: Vec<_> = names.filter(|&name| passing().all(|call| call.name() != name)).collect();
+        assert_eq!(stopped, ["swapon", "swapoff"]);
+    }
+}

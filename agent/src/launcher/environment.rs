@@ -1,0 +1,104 @@
+//! The command's variables. Nothing else of the caller's gets in, as any of it may be a credential.
+
+use std::{
+    collections::BTreeMap,
+    env,
+    ffi::{OsStr, OsString},
+    os::unix::ffi::OsStrExt,
+    path::Path,
+};
+
+use super::say;
+
+/// Passed on if they are set, as are those that start with `LC_`.
+const HARMLESS: [&str; 7] = ["COLORTERM", "LANG", "LANGUAGE", "NO_COLOR", "PATH", "TERM", "TZ"];
+const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// What one `--env` says.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Variable {
+    name: OsString,
+    /// `None` takes the caller's.
+    value: Option<OsString>,
+}
+
+impl Variable {
+    pub fn parse(text: OsString) -> Result<Self, &'static str> {
+        let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+        let name = parts.next().filter(|name| !name.is_empty()).ok_or("expected NAME or NAME=VALUE")?;
+        Ok(Self { name: name.to_owned(), value: parts.next().map(OsStr::to_owned) })
+    }
+}
+
+pub struct Environment(BTreeMap<OsString, OsString>);
+
+impl Environment {
+    pub fn basic(callers: impl Iterator<Item = (OsString, OsString)>, user: &str, home: &Path) -> Self {
+        let is_harmless = |name: &str| HARMLESS.contains(&name) || name.starts_with("LC_");
+        let mut environment = Self(BTreeMap::new());
+        environment.set("PATH", USUAL_PATH);
+        environment.0.extend(callers.filter(|(name, _)| name.to_str().is_some_and(is_harmless)));
+        environment.set("HOME", home);
+        environment.set("USER", user);
+        environment.set("LOGNAME", user);
+        environment
+    }
+
+    pub fn set(&mut self, name: impl Into<OsString>, value: impl Into<OsString>) {
+        self.0.insert(name.into(), value.into());
+    }
+
+    pub fn apply(&mut self, variables: &[Variable]) {
+        for Variable { name, value } in variables {
+            match value.clone().or_else(|| env::var_os(name)) {
+                Some(value) => self.set(name, value),
+                None => say(format_args!(
+                    "--env {name:?} is not set here; sudo passes it only with --preserve-env"
+                )),
+            }
+        }
+    }
+
+    pub fn variables(&self) -> &BTreeMap<OsString, OsString> {
+        &self.0
+    }
+
+    /// Whether the program is one to search for, and no folder of `PATH` has it.
+    pub fn path_lacks(&self, program: &OsStr) -> bool {
+        let mut folders = self.0.get(OsStr::new("PATH")).into_iter().flat_map(env::split_paths);
+        !program.as_bytes().contains(&b'/') && !folders.any(|folder| folder.join(program).exists())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Variable, &'static str> {
+        Variable::parse(text.into())
+    }
+
+    #[test]
+    fn a_variable_is_split_at_its_first_equals_sign() {
+        for (text, value) in [("A", None), ("A=", Some("")), ("A=b=c", Some("b=c"))] {
+            assert_eq!(parse(text), Ok(Variable { name: "A".into(), value: value.map(Into::into) }));
+        }
+        assert!(parse("").is_err() && parse("=b").is_err());
+    }
+
+    #[test]
+    fn only_harmless_variables_pass_and_the_flag_has_the_last_word() {
+        let callers =
+            [("API_TOKEN", "t"), ("HOME", "/root"), ("LC_ALL", "C"), ("LD_PRELOAD", "x"), ("TERM", "vt100")];
+        let callers = callers.into_iter().map(|(name, value)| (name.into(), value.into()));
+        let mut environment = Environment::basic(callers, "alice", Path::new("/tmp/h"));
+        environment.apply(&[parse("TERM=dumb").unwrap()]);
+        let lines: Vec<_> = environment
+            .0
+            .iter()
+            .map(|(name, value)| format!("{}={}", name.display(), value.display()))
+            .collect();
+        let path = format!("PATH={USUAL_PATH}");
+        assert_eq!(lines, ["HOME=/tmp/h", "LC_ALL=C", "LOGNAME=alice", &path, "TERM=dumb", "USER=alice"]);
+    }
+}

@@ -1,0 +1,185 @@
+//! What a run may write besides what its policy lists, and which of the host's folders it must reach.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use agent_common::{files::Access, limits};
+use anyhow::{Context, Result, ensure};
+
+use super::{
+    say,
+    user::User,
+    width::{is_below, too_wide},
+};
+use crate::{
+    policy::{Compiled, Located, PathList, PathPattern, PathRule, Policy, Resolvers},
+    sys::OnFile,
+};
+
+const OWN_HOME: &str = "paddock-home";
+
+/// How far a folder's owner and mode must not be in the user's way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Need {
+    /// Only the sandbox's own `/tmp` must not hide it.
+    Sight,
+    Read,
+    Write,
+}
+
+pub struct Grants {
+    pub current: PathBuf,
+    /// The real names of `/tmp` and `/dev/shm`.
+    pub scratch: Vec<PathBuf>,
+    /// In the sandbox's `/tmp`.
+    pub own_home: PathBuf,
+    pub home: PathBuf,
+    /// Each comes after those above it.
+    pub folders: BTreeMap<PathBuf, Need>,
+}
+
+impl Grants {
+    pub fn add_to(policy: &mut Policy, current: PathBuf, writes_current: bool, user: &User) -> Result<Self> {
+        let tmp = fs::canonicalize("/tmp").on_file("find", "/tmp")?;
+        let own_home = tmp.join(OWN_HOME);
+        let mut grants = Self {
+            current,
+            scratch: [tmp.clone()].into_iter().chain(fs::canonicalize("/dev/shm")).collect(),
+            home: real_home(policy, user).unwrap_or_else(|| own_home.clone()),
+            own_home,
+            folders: BTreeMap::new(),
+        };
+        policy.paths.iter().for_each(|rule| grants.keep_in_reach(rule, user));
+        grants.add_current(policy, writes_current, user)?;
+        if !may_write(policy, &tmp) && !is_withheld(policy, &tmp) {
+            add_rule(policy, PathList::Write, &tmp)?;
+        }
+        ensure!(policy.paths.len() <= limits::PATHS, "a policy takes at most {} paths", limits::PATHS);
+        Ok(grants)
+    }
+
+    fn is_below_scratch(&self, path: &Path) -> bool {
+        self.scratch.iter().any(|scratch| is_below(path, scratch))
+    }
+
+    fn need(&mut self, path: &Path, need: Need) {
+        if !self.scratch.iter().any(|scratch| scratch == path)
+            && (need > Need::Sight || self.is_below_scratch(path))
+        {
+            let known = self.folders.entry(path.to_owned()).or_insert(need);
+            *known = need.max(*known);
+        }
+    }
+
+    fn keep_in_reach(&mut self, Located { value: rule, position }: &Located<PathRule>, user: &User) {
+        let names = rule.pattern.components();
+        let exact: Vec<_> = names.iter().map(String::as_str).take_while(|&name| name != "*").collect();
+        let path = Path::new("/").join(exact.join("/"));
+        let (is_root, is_flag) =
+            (rule.list == PathList::Write && exact.len() == names.len(), position.is_none());
+        // A name that passes through a symlink grants nothing.
+        if !fs::canonicalize(&path).is_ok_and(|real| real == path) {
+            if is_root && self.is_below_scratch(&path) {
+                say(format_args!(
+                    "{path:?} is no folder of the host's, so what is written there ends with the run"
+                ));
+            }
+        } else if is_root && !exact.is_empty() && (is_flag || too_wide(&path, user).is_none()) {
+            self.need(&path, Need::Write);
+        } else if matches!(rule.list, PathList::Write | PathList::UnixSockets) {
+            self.need(&path, Need::Sight);
+        }
+    }
+
+    fn add_current(&mut self, policy: &mut Policy, is_wanted: bool, user: &User) -> Result<()> {
+        let current = self.current.clone();
+        if self.scratch.contains(&current) {
+            say(format_args!(
+                "the sandbox has its own, empty {current:?}; to share files, start in a folder below it"
+            ));
+            return Ok(());
+        }
+        let width = too_wide(&current, user);
+        if may_write(policy, &current) {
+            self.need(&current, if width.is_some() { Need::Sight } else { Need::Write });
+            return Ok(());
+        }
+        let is_withheld = is_withheld(policy, &current);
+        if is_wanted && !is_withheld {
+            let granted = match width {
+                Some(what) => Err(anyhow::anyhow!("it is {what}; --write . allows it all the same")),
+                None => add_rule(policy, PathList::Write, &current),
+            };
+            match granted {
+                Ok(()) => {
+                    self.need(&current, Need::Write);
+                    return Ok(());
+                }
+                Err(cause) => say(format_args!("the current folder is not writable: {cause:#}")),
+            }
+        }
+        // Otherwise it would be writable as a part of `/tmp`.
+        if !is_withheld && is_below(&current, &self.scratch[0]) {
+            add_rule(policy, PathList::ReadOnly, &current)
+                .context("cannot keep the current folder read-only")?;
+        }
+        self.need(&current, if width.is_some() { Need::Sight } else { Need::Read });
+        Ok(())
+    }
+}
+
+fn add_rule(policy: &mut Policy, list: PathList, path: &Path) -> Result<()> {
+    let pattern = path.to_str().context("it is not UTF-8").and_then(|path| Ok(PathPattern::literal(path)?));
+    let pattern = pattern.with_context(|| format!("no policy can name {path:?}"))?;
+    policy.paths.push(Located { value: PathRule { list, pattern }, position: None });
+    Ok(())
+}
+
+/// A policy that is wrong allows nothing here, and gets its error when it is loaded.
+fn may_write(policy: &Policy, path: &Path) -> bool {
+    let files = Policy { resolvers: Resolvers::Listed(Vec::new()), ..policy.clone() };
+    Compiled::new(files).is_ok_and(|compiled| compiled.names.verdict(path, Access::Write).allows())
+}
+
+/// Whether it is read-only or secret. A root of its own would override the one, and clash with the other.
+fn is_withheld(policy: &Policy, path: &Path) -> bool {
+    let mut open = policy.clone();
+    add_rule(&mut open, PathList::Write, Path::new("/")).is_err() || !may_write(&open, path)
+}
+
+/// The user's own home, if the policy lets tools keep something there.
+fn real_home(policy: &Policy, user: &User) -> Option<PathBuf> {
+    let home = user.home.as_ref()?;
+    let cache = policy.presets.iter().find_map(|preset| preset.caches().first());
+    let is_own = fs::metadata(home).ok()?.uid() == user.uid.as_raw();
+    (is_own && may_write(policy, &home.join(cache.unwrap_or(&"")))).then(|| home.clone())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_policy_protects_is_withheld_though_no_root_covers_it() {
+        let mut policy = Policy::named("run", "a test");
+        for (list, path) in
+            [(PathList::ReadOnly, "/a"), (PathList::Write, "/a/out"), (PathList::Secret, "/b")]
+        {
+            add_rule(&mut policy, list, path.as_ref()).unwrap();
+        }
+        for (path, expected) in [
+            ("/a", true),
+            ("/a/x", true),
+            ("/b/x", true),
+            ("/root/.ssh", true),
+            ("/a/out", false),
+            ("/c", false),
+        ] {
+            assert_eq!(is_withheld(&policy, path.as_ref()), expected, "{path}");
+        }
+    }
+}

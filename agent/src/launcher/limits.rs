@@ -1,0 +1,143 @@
+//! `--memory`, `--cpus` and `--timeout`.
+
+use std::{fs, io, str::FromStr, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+
+use super::say;
+use crate::{discovery::Cgroups, model::parse_age};
+
+/// The kernel's default, in microseconds.
+const CPU_PERIOD: u64 = 100_000;
+
+pub struct Limits {
+    pub memory: Option<Memory>,
+    pub cpus: Option<Cpus>,
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Memory {
+    bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Cpus {
+    /// Microseconds in each period.
+    quota: u64,
+}
+
+impl FromStr for Memory {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const WRONG: &str = "expected a size such as 512M or 1.5G";
+        let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+        let power = match unit.to_ascii_lowercase().as_str() {
+            "" | "b" => 0,
+            "k" | "kb" | "kib" => 1,
+            "m" | "mb" | "mib" => 2,
+            "g" | "gb" | "gib" => 3,
+            "t" | "tb" | "tib" => 4,
+            _ => return Err(WRONG),
+        };
+        let bytes = number.parse::<f64>().map_err(|_| WRONG)? * 1024_f64.powi(power);
+        // Less is a forgotten unit, and the kernel would take much more for no limit at all.
+        let is_sensible = (1024_f64.powi(2)..=1024_f64.powi(5)).contains(&bytes);
+        is_sensible.then_some(Self { bytes: bytes as u64 }).ok_or("expected a size from 1M to 1024T")
+    }
+}
+
+impl FromStr for Cpus {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        // The kernel grants no less than a millisecond.
+        let cpus = text.parse::<f64>().ok().filter(|cpus| (0.01..=10_000.0).contains(cpus));
+        let cpus = cpus.ok_or("expected a number from 0.01 to 10000, such as 1.5")?;
+        Ok(Self { quota: (cpus * CPU_PERIOD as f64).round() as u64 })
+    }
+}
+
+/// A bare number is seconds, as for timeout(1).
+pub fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
+    let timeout = parse_age(text).or_else(|_| parse_age(&format!("{}s", text.parse::<f64>().unwrap_or(0.0))));
+    timeout
+        .ok()
+        .filter(|timeout| !timeout.is_zero())
+        .ok_or("expected a time above zero, such as 30s, 5m or 2h")
+}
+
+impl Limits {
+    pub fn apply(&self, cgroups: &Cgroups, cgroup: &str) -> Result<()> {
+        let limit = |controller: &str, value: String| {
+            ensure!(cgroups.has_controller(controller), "cgroup v2 has no {controller} controller here");
+            cgroups.enable(cgroup, controller)?;
+            Ok(cgroups.set(cgroup, &format!("{controller}.max"), value)?)
+        };
+        if let Some(Memory { bytes }) = self.memory {
+            let limited = limit("memory", bytes.to_string()).and_then(|()| forbid_swap(cgroups, cgroup));
+            limited.context("cannot apply --memory")?;
+        }
+        if let Some(Cpus { quota }) = self.cpus {
+            limit("cpu", format!("{quota} {CPU_PERIOD}")).context("cannot apply --cpus")?;
+        }
+        Ok(())
+    }
+
+    /// Such a kill looks like any other SIGKILL.
+    pub fn report_kills(&self, cgroups: &Cgroups, cgroup: &str) {
+        let victims = match cgroups.memory_kills(cgroup) {
+            0 => return,
+            1 => "a process".to_owned(),
+            count => format!("{count} processes"),
+        };
+        let limit = self.memory.map(|Memory { bytes }| format!("; --memory allows {} MiB", bytes >> 20));
+        say(format_args!("out of memory: the kernel killed {victims}{}", limit.unwrap_or_default()));
+    }
+}
+
+fn forbid_swap(cgroups: &Cgroups, cgroup: &str) -> Result<()> {
+    let has_swap = || fs::read_to_string("/proc/swaps").is_ok_and(|table| table.lines().count() > 1);
+    match cgroups.set(cgroup, "memory.swap.max", 0) {
+        // A kernel that does not count swap will do while there is none.
+        Err(error) if error.cause.kind() == io::ErrorKind::NotFound && !has_swap() => Ok(()),
+        outcome => Ok(outcome?),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_in_powers_of_1024() {
+        for (text, bytes) in [("512M", 512 << 20), ("1.5g", 3 << 29), ("2GiB", 2 << 30), ("1048576", 1 << 20)]
+        {
+            assert_eq!(text.parse(), Ok(Memory { bytes }), "{text}");
+        }
+        for wrong in ["", "M", "512", "0", "-1G", "1X", "1e9", "inf", "1 G", "1Mé", "9999999T"] {
+            assert!(wrong.parse::<Memory>().is_err(), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn cpus_become_a_quota() {
+        for (text, quota) in [("1.5", 150_000), ("0.01", 1000), ("0.29", 29_000)] {
+            assert_eq!(text.parse(), Ok(Cpus { quota }), "{text}");
+        }
+        for wrong in ["", "0", "0.001", "-1", "NaN", "inf", "two", "1,5"] {
+            assert!(wrong.parse::<Cpus>().is_err(), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn a_timeout_has_a_unit_or_is_seconds() {
+        for (text, milliseconds) in [("30s", 30_000), ("1m30s", 90_000), ("250ms", 250), ("1.5", 1500)] {
+            assert_eq!(parse_timeout(text), Ok(Duration::from_millis(milliseconds)), "{text}");
+        }
+        for wrong in ["", "0", "0s", "-5", "-5s", "soon", "5m3", "inf"] {
+            assert!(parse_timeout(wrong).is_err(), "{wrong}");
+        }
+    }
+}

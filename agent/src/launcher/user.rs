@@ -1,0 +1,169 @@
+//! Who runs the command.
+
+use std::{
+    env, fs,
+    os::{fd::BorrowedFd, unix::fs::MetadataExt},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    str::FromStr,
+    thread,
+};
+
+use anyhow::{Context, Result};
+use rustix::{
+    fs::{Access, AtFlags, accessat},
+    process::{Gid, Uid},
+    thread::{CapabilitySet, CapabilitySets, set_capabilities},
+};
+
+use crate::sys::{self, OnFile};
+
+const NOBODY: u32 = 65534;
+
+/// What `--user` says.
+#[derive(Clone, Debug, PartialEq)]
+pub struct UserChoice {
+    user: Id,
+    group: Option<Id>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Id {
+    Number(u32),
+    Name(String),
+}
+
+#[derive(Debug)]
+pub struct User {
+    pub uid: Uid,
+    pub gid: Gid,
+    /// Its number, if it has no account.
+    pub name: String,
+    pub home: Option<PathBuf>,
+}
+
+impl FromStr for UserChoice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (user, group) = text.split_once(':').map_or((text, None), |(user, group)| (user, Some(group)));
+        Ok(Self { user: user.parse()?, group: group.map(str::parse).transpose()? })
+    }
+}
+
+impl FromStr for Id {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text.is_empty() || text.starts_with(['-', '+']) || text.contains(':') {
+            Err("expected a user and perhaps a group, as in alice or 1000:1000")
+        } else if text.bytes().all(|byte| byte.is_ascii_digit()) {
+            number(text).map(Self::Number).ok_or("an id is at most 4294967294")
+        } else {
+            Ok(Self::Name(text.to_owned()))
+        }
+    }
+}
+
+/// To the kernel the largest one means "leave it as it is", which here would be root.
+fn number(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|&id| id != u32::MAX)
+}
+
+impl Id {
+    fn text(&self) -> String {
+        match self {
+            Self::Number(id) => id.to_string(),
+            Self::Name(name) => name.clone(),
+        }
+    }
+
+    /// The fields of its line in `passwd` or `group`. A static binary cannot ask a directory service itself.
+    fn entry(&self, database: &str) -> Option<Vec<String>> {
+        let local = fs::read(Path::new("/etc").join(database)).unwrap_or_default();
+        self.entry_in(&local).or_else(|| {
+            let mut getent = Command::new("/usr/bin/getent");
+            self.entry_in(&getent.arg(database).arg(self.text()).stdin(Stdio::null()).output().ok()?.stdout)
+        })
+    }
+
+    fn entry_in(&self, listing: &[u8]) -> Option<Vec<String>> {
+        let (column, wanted) = (if matches!(self, Self::Name(_)) { 0 } else { 2 }, self.text());
+        let listing = String::from_utf8_lossy(listing);
+        let line = listing.lines().find(|line| line.split(':').nth(column) == Some(&wanted))?;
+        Some(line.split(':').map(str::to_owned).collect())
+    }
+
+    fn resolve(&self, entry: Option<&[String]>) -> Option<u32> {
+        match self {
+            Self::Number(id) => Some(*id),
+            Self::Name(_) => number(entry?.get(2)?),
+        }
+    }
+}
+
+impl User {
+    pub fn choose(choice: Option<&UserChoice>, current_folder: &Path) -> Result<Self> {
+        if let Some(choice) = choice {
+            return Self::look_up(choice);
+        }
+        let sudoer = env::var("SUDO_UID").ok().and_then(|uid| number(&uid));
+        let owner = fs::metadata(current_folder).on_file("look at", current_folder)?.uid();
+        let uid = sudoer.into_iter().chain([owner]).find(|&uid| uid != 0).unwrap_or(NOBODY);
+        Self::look_up(&UserChoice { user: Id::Number(uid), group: None })
+    }
+
+    fn look_up(UserChoice { user, group }: &UserChoice) -> Result<Self> {
+        let account = user.entry("passwd");
+        let field = |column: usize| account.as_ref()?.get(column);
+        let uid = user
+            .resolve(account.as_deref())
+            .with_context(|| format!("there is no user {:?}", user.text()))?;
+        let gid = match group {
+            Some(group) => (group.resolve(group.entry("group").as_deref()))
+                .with_context(|| format!("there is no group {:?}", group.text()))?,
+            None => field(3).and_then(|gid| number(gid)).unwrap_or(uid),
+        };
+        Ok(Self {
+            uid: Uid::from_raw(uid),
+            gid: Gid::from_raw(gid),
+            name: field(0).cloned().unwrap_or_else(|| uid.to_string()),
+            home: field(5).and_then(|home| fs::canonicalize(home).ok()),
+        })
+    }
+
+    /// Asks the kernel from a thread that has become the user, so that ACLs count.
+    pub fn may(&self, access: Access, folder: BorrowedFd<'_>) -> bool {
+        let ask = || {
+            let none = CapabilitySet::empty();
+            sys::become_user(self.uid, self.gid).ok()?;
+            set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
+                .ok()?;
+            accessat(folder, ".", access, AtFlags::empty()).ok()
+        };
+        thread::scope(|scope| matches!(scope.spawn(ask).join(), Ok(Some(()))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_user_and_a_group_are_names_or_numbers() {
+        assert_eq!("alice".parse(), Ok(UserChoice { user: Id::Name("alice".into()), group: None }));
+        let both = UserChoice { user: Id::Number(1000), group: Some(Id::Name("staff".into())) };
+        assert_eq!("1000:staff".parse(), Ok(both));
+        for wrong in ["", ":", "alice:", ":1", "1:2:3", "-1", "+0", "4294967295", "1:99999999999"] {
+            assert!(wrong.parse::<UserChoice>().is_err(), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn an_account_is_found_by_its_own_column() {
+        let passwd = b"# note\nbob:x:7:1000::/home/bob:/bin/sh\nalice:x:1000:50::/home/alice:/bin/sh\n";
+        assert_eq!(Id::Number(1000).entry_in(passwd).unwrap()[0], "alice");
+        assert_eq!(Id::Name("bob".into()).entry_in(passwd).unwrap()[2], "7");
+        assert_eq!(Id::Name("x".into()).entry_in(passwd), None);
+    }
+}

@@ -1,0 +1,59 @@
+//! The unsafe calls behind a mount namespace and its idmapped mounts.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::fd::{AsRawFd, BorrowedFd, OwnedFd},
+};
+
+use rustix::{
+    process::{Pid, WaitOptions, waitpid},
+    thread::{UnshareFlags, unshare_unsafe},
+};
+
+use super::raw::checked;
+
+/// Gives the calling thread alone a copy of the mounts, and a current folder and umask of its own.
+pub fn enter_mount_namespace() -> io::Result<()> {
+    // SAFETY: the descriptor table stays shared, so no thread sees a descriptor change.
+    Ok(unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?)
+}
+
+/// Makes one that holds no process, from the text of its two maps.
+pub fn user_namespace(uid_map: &str, gid_map: &str) -> io::Result<OwnedFd> {
+    // Only a process can make one. This one lives until the pipe closes.
+    let (reader, writer) = io::pipe()?;
+    let (flags, none) = (i64::from(libc::CLONE_NEWUSER | libc::SIGCHLD), 0_usize);
+    // SAFETY: with no stack and no shared memory this is a fork, and the child makes only system calls.
+    let pid = checked(unsafe { libc::syscall(libc::SYS_clone, flags, none, none, none, none) })?;
+    if pid == 0 {
+        drop(writer);
+        let _ = rustix::io::read(&reader, &mut [0]);
+        // SAFETY: it ends the process at once, without the parent's exit handlers.
+        unsafe { libc::_exit(0) }
+    }
+    let namespace = fs::write(format!("/proc/{pid}/uid_map"), uid_map)
+        .and_then(|()| fs::write(format!("/proc/{pid}/gid_map"), gid_map))
+        .and_then(|()| File::open(format!("/proc/{pid}/ns/user")));
+    drop(writer);
+    let _ = waitpid(Pid::from_raw(pid as i32), WaitOptions::empty());
+    namespace.map(OwnedFd::from)
+}
+
+/// Has a mount that is not attached yet show its files' owners through a user namespace's maps.
+pub fn map_owners(mount: BorrowedFd<'_>, user_namespace: BorrowedFd<'_>) -> io::Result<()> {
+    // A `struct mount_attr`: what to set, what to clear, the propagation and the namespace.
+    let attributes: [u64; 4] = [libc::MOUNT_ATTR_IDMAP, 0, 0, user_namespace.as_raw_fd() as u64];
+    // SAFETY: the call reads a C string, and as many bytes of `attributes` as it is told.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            mount.as_raw_fd(),
+            c"".as_ptr(),
+            libc::AT_EMPTY_PATH,
+            attributes.as_ptr(),
+            size_of_val(&attributes),
+        )
+    };
+    checked(result).map(drop)
+}
