@@ -145,26 +145,35 @@ pub fn question(wire: impl Wire, start: u32, expected: Expect, name: &mut HostNa
     (end != MALFORMED).then_some(Question { end: end + TYPE_AND_CLASS_BYTES, id, answers })
 }
 
-pub struct Record {
-    pub end: u32,
-    pub seconds_to_live: u32,
-    /// `None` for an alias, and every other type.
-    pub address: Option<Address>,
+plain! {
+    pub struct Record {
+        pub end: u32,
+        pub seconds_to_live: u32,
+        /// 0 for an alias, and every other type.
+        pub has_address: u32,
+        pub address: Address,
+    }
 }
 
-#[inline(always)]
-pub fn record(wire: impl Wire, start: u32) -> Option<Record> {
-    let header = Some(wire.name_end(start)).filter(|&end| end != MALFORMED)?;
-    let fields: [u16; 5] = wire.load(header)?;
-    let [kind, class, life_high, life_low, length] = fields.map(u16::from_be);
-    let data = header + RECORD_HEADER_BYTES;
-    let address = match (kind, class, length) {
-        (A, INTERNET, 4) => Some(Address::v4(wire.load(data)?)),
-        (AAAA, INTERNET, 16) => Some(wire.load(data)?),
-        _ => None,
-    };
-    let seconds_to_live = u32::from(life_high) << 16 | u32::from(life_low);
-    Some(Record { end: data + u32::from(length), seconds_to_live, address })
+impl Record {
+    pub const NONE: Self =
+        Self { end: MALFORMED, seconds_to_live: 0, has_address: 0, address: Address { words: [0; 4] } };
+
+    /// Becomes the record that starts at its end.
+    #[inline(always)]
+    pub fn advance(&mut self, wire: impl Wire) -> Option<()> {
+        let header = Some(wire.name_end(self.end)).filter(|&end| end != MALFORMED)?;
+        let [kind, class, life_high, life_low, length] = wire.load::<[u16; 5]>(header)?.map(u16::from_be);
+        let data = header + RECORD_HEADER_BYTES;
+        (self.end, self.has_address) = (data + u32::from(length), 1);
+        self.seconds_to_live = u32::from(life_high) << 16 | u32::from(life_low);
+        match (kind, class, length) {
+            (A, INTERNET, 4) => self.address = Address::v4(wire.load(data)?),
+            (AAAA, INTERNET, 16) => self.address = wire.load(data)?,
+            _ => self.has_address = 0,
+        }
+        Some(())
+    }
 }
 
 /// The labels at the start of `bytes`, whatever they hold, for showing a query that was refused.

@@ -2,7 +2,7 @@
 
 use agent_common::{
     FromBytes,
-    dns::{self, Expect, MALFORMED, Place, Question, Wire},
+    dns::{self, Expect, MALFORMED, Place, Question, Record, Wire},
     hosts::{HostName, table},
     limits,
     network::{Address, Endpoint, TCP, UDP},
@@ -179,19 +179,17 @@ pub fn filtered(sandbox: &Sandbox, verdict: Verdict) -> Verdict {
     if sandbox.policy.has(Settings::LISTED_LOOKUPS) { verdict } else { PASSES }
 }
 
-verified_once! {
-    pub fn learn_segment(exchange: &mut Exchange; skb: *mut __sk_buff, sandbox: u64, policy: u64) -> u32 {
-        // Some servers send the length in a segment of its own.
-        if learn_answer(exchange, skb, sandbox, policy) == 1 {
-            return 0;
-        }
-        for _ in 0..limits::MESSAGES_PER_SEGMENT {
-            let Some(length) = dns::number(Message(skb), exchange.start) else { break };
-            exchange.start += LENGTH_BYTES;
-            learn_answer(exchange, skb, sandbox, policy);
-            exchange.start += u32::from(length);
-        }
-        0
+#[inline(always)]
+pub fn learn_segment(exchange: &mut Exchange, skb: *mut __sk_buff, sandbox: u64, policy: u64) {
+    // Some servers send the length in a segment of its own.
+    if learn_answer(exchange, skb, sandbox, policy) == 1 {
+        return;
+    }
+    for _ in 0..limits::MESSAGES_PER_SEGMENT {
+        let Some(length) = dns::number(Message(skb), exchange.start) else { break };
+        exchange.start += LENGTH_BYTES;
+        learn_answer(exchange, skb, sandbox, policy);
+        exchange.start += u32::from(length);
     }
 }
 
@@ -202,12 +200,12 @@ verified_once! {
         if was_asked(exchange, &raw mut question, skb, policy) != 1 {
             return 0;
         }
-        let mut next = question.end;
+        let mut record = Record { end: question.end, ..Record::NONE };
         for index in 0..limits::RECORDS_PER_ANSWER {
-            if index == question.answers || next == MALFORMED {
+            if index == question.answers || read_next(&raw mut record, skb) != 1 {
                 break;
             }
-            next = learn_record(exchange, skb, sandbox, policy, next);
+            learn_address(exchange, &raw mut record, skb, sandbox, policy);
         }
         1
     }
@@ -225,18 +223,20 @@ verified_once! {
 }
 
 verified_once! {
-    /// Returns where the next one starts. It reads the name again, as the stack has no room for it twice.
-    fn learn_record(exchange: &mut Exchange; skb: *mut __sk_buff, sandbox: u64, policy: u64, start: u32) -> u32 {
-        let (message, name) = (Message(skb), exchange.start + dns::HEADER_BYTES);
-        let Some(record) = dns::record(message, start) else { return MALFORMED };
+    fn read_next(record: &mut Record; skb: *mut __sk_buff) -> u32 {
+        record.advance(Message(skb)).is_some().into()
+    }
+}
+
+verified_once! {
+    /// It reads the name again, as the stack has no room for it twice.
+    fn learn_address(exchange: &mut Exchange, record: &mut Record; skb: *mut __sk_buff, sandbox: u64, policy: u64) -> u32 {
         let lease = &mut Lease::new(policy);
-        if let Some(address) = record.address
-            && dns::read_name(message, &mut lease.name, name) != MALFORMED
-        {
+        if record.has_address != 0 && dns::read_name(Message(skb), &mut lease.name, exchange.start + dns::HEADER_BYTES) != MALFORMED {
             lease.rule = lease.host().map_or(NO_RULE, |host| host.verdict.rule()).into();
-            leases::grant(lease, sandbox, address, record.seconds_to_live);
+            leases::grant(lease, sandbox, record.address, record.seconds_to_live);
         }
-        record.end
+        0
     }
 }
 

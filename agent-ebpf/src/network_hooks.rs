@@ -187,7 +187,7 @@ fn ingress(context: SkBuffContext) -> i32 {
         if is_udp {
             lookups::learn_answer(&raw mut exchange, skb.0, sandbox.id, sandbox.policy.key);
         } else {
-            lookups::learn_segment(&raw mut exchange, skb.0, sandbox.id, sandbox.policy.key);
+            lookups::learn_segment(&mut exchange, skb.0, sandbox.id, sandbox.policy.key);
         }
     }
     if !is_udp || judge_sender(&sandbox, &packet.from).allows() {

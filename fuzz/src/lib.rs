@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use agent_common::{
-    dns::{self, Expect},
+    dns::{self, Expect, Record},
     hosts::HostName,
     network::Address,
 };
@@ -24,11 +24,12 @@ pub fn ours(message: &[u8]) -> Option<Reading> {
     let question = [Expect::Query, Expect::Answer]
         .into_iter()
         .find_map(|kind| dns::question(message, 0, kind, &mut name))?;
+    let mut record = Record { end: question.end, ..Record::NONE };
     let records =
-        std::iter::successors(dns::record(message, question.end), |last| dns::record(message, last.end));
+        std::iter::from_fn(|| record.advance(message).map(|()| record)).take(question.answers.into());
     Some(Reading {
         name,
-        addresses: records.take(question.answers.into()).filter_map(|record| record.address).collect(),
+        addresses: records.filter(|record| record.has_address != 0).map(|record| record.address).collect(),
     })
 }
 

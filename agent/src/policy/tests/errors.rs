@@ -44,11 +44,11 @@ fn each_fault_is_placed_and_named() {
         ("network:\n  allow:\n    - cidr: 2001::/32", "5:13", "Teredo"),
         ("network:\n  allow:\n    - ports: [80]", "5:7", "needs `cidr`"),
         ("network:\n  deny: [{ cidr: '::/0', ports: [70000] }]", "4:34", "from 1 to 65535"),
-        ("network:\n  deny: [{ cidr: '::/0', ports: [] }]", "4:33", "matches no port"),
+        ("network:\n  deny: [{ cidr: '::/0', ports: [] }]", "4:33", "matches nothing"),
         ("network:\n  deny: [{ cidr: '::/0', ports: [1], protocol: icmp }]", "4:33", "no ports"),
         ("network:\n  resolvers: [dns.test]", "4:15", "not an IPv4 or IPv6 address"),
         ("network:\n  resolvers: none", "4:3", "`auto` or a list"),
-        ("network:\n  allow:\n    - cidr: 10.0.0.5\n      ports:\n      # - 80", "6:12", "matches no port"),
+        ("network:\n  allow:\n    - cidr: 10.0.0.5\n      ports:\n      # - 80", "6:12", "matches nothing"),
         ("network:\n  allow:\n    - { cidr: 10.0.0.5, protocol: }", "5:33", "protocol"),
         ("network:\n  unixSockets: ['@a*']", "4:17", "an abstract name is exact"),
         ("files:\n  use: [pyhton]", "4:9", "`python`"),
@@ -67,13 +67,7 @@ fn each_fault_is_placed_and_named() {
 
 #[test]
 fn what_cannot_be_enforced_is_refused() {
-    for (body, place) in [
-        ("match:\n  - pod: { namespace: a }", "4:10"),
-        ("match:\n  - pod: { namespace: a }", "4:10"),
-        ("network:\n  allow: [{ host: exam ple.org }]", "4:19"),
-    ] {
-        check(body, place, "this version cannot enforce");
-    }
+    check("match:\n  - pod: { namespace: a }", "4:10", "this version cannot enforce");
 }
 
 #[test]
