@@ -41,6 +41,13 @@ pub const CREDENTIALS: usize = 64;
 /// Addresses that names led sandboxes to, and queries that await an answer, host-wide. The least recent is forgotten first.
 pub const LEASES: usize = 16_384;
 pub const QUERIES: usize = 8192;
+/// The same for policies that name no host, where it only lets events name one.
+pub const HINTS: usize = 4096;
+/// What one sandbox may add to these maps and to `CALLS`, so that a neighbour's entries last until they are used.
+pub const NOTES_PER_SECOND: u64 = 2000;
+pub const PORTS_PER_HOST_RULE: usize = 64;
+/// No query that a resolver library sends is longer.
+pub const QUERY_BYTES: u16 = 1024;
 pub const QUERY_SECONDS: u32 = 60;
 /// In seconds. Programs keep an address for longer than a short TTL says.
 pub const SHORTEST_LEASE: u32 = 300;

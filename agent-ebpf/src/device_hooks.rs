@@ -17,6 +17,7 @@ use aya_ebpf::{
 };
 
 use crate::{
+    answers::{self, Delivery},
     flows::{self, History},
     kernel::{self, Sock, Task},
     lookups::{self, Exchange, Query},
@@ -90,9 +91,9 @@ impl Frame {
 
     /// There is no socket, so the namespace and the own port stand for one.
     #[inline(always)]
-    fn exchange(self, own: &Endpoint) -> Exchange {
+    fn exchange(self, sandbox: &Sandbox, own: &Endpoint) -> Exchange {
         let asker = 1 << 63 | u64::from(own.port) << 32 | u64::from(self.network());
-        Exchange::new(asker, self.0, ETHERNET_BYTES + self.transport_offset(), own.protocol)
+        Exchange::new(sandbox.id, asker, self.0, ETHERNET_BYTES + self.transport_offset(), own.protocol)
     }
 
     #[inline(always)]
@@ -182,24 +183,27 @@ fn device_egress(context: TcContext) -> i32 {
         proxy::announce(&raw mut packet.from, frame.tcp_header().sequence, sandbox.id);
     }
     let to = &packet.to;
-    if verdict.allows() && lookups::is_name_server(to) {
+    let flow = frame.flow(&packet.from, to);
+    let history = if verdict.allows() || packet.disguised { History::Unknown } else { flows::history(&flow) };
+    let passes = verdict.allows()
+        || finds_neighbours(to)
+        || (history == History::Heard && !connects && !to.is_echo_request());
+    if lookups::poses_as_resolver(&sandbox, &packet.from) {
+        verdict = lookups::FORGED;
+    } else if passes && lookups::is_name_server(to) {
         if !is_tcp {
             return check_query(&sandbox, frame, &packet);
         }
         // gVisor takes a dropped segment for sent, so the next need not start at a message.
         verdict = lookups::filtered(&sandbox, lookups::UNREADABLE);
-    }
-    if verdict.allows() || finds_neighbours(to) {
+        if verdict.allows() || (is_audited && !connects) {
+            return PASS;
+        }
+    } else if passes || (history == History::Refused && is_tcp && is_audited) {
         return PASS;
-    }
-    let flow = frame.flow(&packet.from, to);
-    match flows::history(&flow) {
-        _ if packet.disguised => {}
-        History::Heard if !connects && !to.is_echo_request() => return PASS,
-        History::Refused if is_tcp && is_audited => return PASS,
+    } else if !packet.disguised && is_icmp(to) && !to.is_echo_request() {
         // An error that gVisor's own stack sends back is no act of the workload's.
-        _ if is_icmp(to) && !to.is_echo_request() => return if is_audited { PASS } else { DROP },
-        _ => {}
+        return if is_audited { PASS } else { DROP };
     }
     let target = Destination { to, sent_by_current: false };
     if !sandbox.reports(Settings::AUDIT_NETWORK, Hook::DeviceEgress, verdict, &target) {
@@ -211,7 +215,7 @@ fn device_egress(context: TcContext) -> i32 {
 
 #[inline(always)]
 fn check_query(sandbox: &Sandbox, frame: Frame, packet: &Packet) -> i32 {
-    let mut exchange = frame.exchange(&packet.from);
+    let mut exchange = frame.exchange(sandbox, &packet.from);
     let verdict = match frame.payload().is_batch() {
         true => lookups::UNREADABLE,
         false => Verdict::from_bits(lookups::judge_query(&raw mut exchange, frame.0, sandbox.policy.key)),
@@ -239,8 +243,12 @@ fn device_ingress(context: TcContext) -> i32 {
     if !frame.parse(&mut packet) {
         return PASS;
     }
-    if packet.from.protocol == UDP.into() && lookups::is_resolver(&sandbox, &packet.from) {
-        lookups::learn_answer(&mut frame.exchange(&packet.to), frame.0, sandbox.id, sandbox.policy.key);
+    let from = &packet.from;
+    if from.protocol == UDP.into() && !from.address.is_loopback() && lookups::is_resolver(&sandbox, from) {
+        answers::learn_answer(
+            &mut Delivery::new(&sandbox, frame.exchange(&sandbox, &packet.to), false),
+            frame.0,
+        );
     }
     if judge_sender(&sandbox, &packet.from).allows() {
         return PASS;

@@ -6,12 +6,14 @@ use agent_common::{
     limits,
     network::{Address, Endpoint, Route},
     record::Text,
+    rule::RuleId,
+    sandbox::Settings,
 };
 use aya_ebpf::{bindings::BPF_NOEXIST, btf_maps::lpm_trie::Key};
 
 use crate::{
     kernel,
-    maps::{HOSTS, LEASES},
+    maps::{HINTS, HOSTS, LEASES},
     packets::judge_in_table,
     sandbox::SECOND,
 };
@@ -33,7 +35,9 @@ pub struct Lease {
     policy: u64,
     pub name: HostName,
     /// Names under one rule share a slot, so that a wildcard cannot crowd out the others.
-    pub rule: u32,
+    pub rule: RuleId,
+    /// The sandbox could have forged it, as it was only audited.
+    pub is_doubtful: u16,
     /// In about milliseconds. It wraps.
     learned: u32,
 }
@@ -41,7 +45,15 @@ pub struct Lease {
 impl Lease {
     #[inline(always)]
     pub fn new(policy: u64) -> Self {
-        Self { expires: 0, bits: HostKey::ALL_BITS, policy, name: HostName::EMPTY, rule: 0, learned: 0 }
+        Self {
+            expires: 0,
+            bits: HostKey::ALL_BITS,
+            policy,
+            name: HostName::EMPTY,
+            rule: 0,
+            is_doubtful: 0,
+            learned: 0,
+        }
     }
 
     #[inline(always)]
@@ -84,7 +96,7 @@ pub fn grant(lease: &mut Lease, sandbox: u64, address: Address, seconds_to_live:
         match lease_at(key) {
             // Another CPU may be quicker, and then the next slot will do.
             None if LEASES.insert(&*key, &*lease, BPF_NOEXIST.into()).is_ok() => return,
-            Some(held) if held.rule == lease.rule => {
+            Some(held) if (held.rule, held.policy) == (lease.rule, lease.policy) => {
                 (oldest_slot, lease.expires) = (slot, lease.expires.max(held.expires));
                 break;
             }
@@ -96,24 +108,32 @@ pub fn grant(lease: &mut Lease, sandbox: u64, address: Address, seconds_to_live:
     let _ = LEASES.insert(&*key, &*lease, 0);
 }
 
+/// Under a policy that names no host, it opens nothing, now or later.
+#[inline(always)]
+pub fn hint(lease: &mut Lease, sandbox: u64, address: Address) {
+    lease.learned = tick();
+    let _ = HINTS.insert(LeaseKey { sandbox, address: address.unwrapped(), slot: 0 }, &*lease, 0);
+}
+
 verified_once! {
     /// The table of the name in a live lease, under the policy of today.
-    fn table_of(address: &mut Address; sandbox: u64, slot: u64, policy: u64) -> u32 {
+    fn table_of(address: &mut Address, policy: &mut Settings; sandbox: u64, slot: u64) -> u32 {
         let key = &LeaseKey { sandbox, address: address.unwrapped(), slot };
-        let Some(held) = lease_at(key).filter(|held| seconds() < held.expires) else { return table::NONE };
+        let counts = |held: &&Lease| seconds() < held.expires && (held.is_doubtful == 0 || policy.has(Settings::AUDIT_NETWORK));
+        let Some(held) = lease_at(key).filter(counts) else { return table::NONE };
         let mut current = *held;
-        current.policy = policy;
+        current.policy = policy.key;
         current.host().map_or(table::NONE, |host| host.table)
     }
 }
 
 verified_once! {
     /// Takes the refusal of the address, and gives it back unless a name knows better.
-    pub fn judge_by_names(to: &mut Endpoint; sandbox: u64, policy: u64, refusal: u32) -> u32 {
+    pub fn judge_by_names(to: &mut Endpoint, policy: &mut Settings; sandbox: u64, refusal: u32) -> u32 {
         let mut refusal = refusal;
         for slot in 0..limits::NAMES_PER_ADDRESS {
-            let of_host = table_of(&raw mut to.address, sandbox, slot, policy);
-            match hosts::verdict(policy, of_host, |table| judge_in_table(table, to)) {
+            let of_host = table_of(&raw mut to.address, policy, sandbox, slot);
+            match hosts::verdict(policy.key, of_host, |table| judge_in_table(table, to)) {
                 Some(verdict) if verdict.allows() => return verdict.bits(),
                 Some(verdict) => refusal = verdict.bits(),
                 None => {}
@@ -128,9 +148,11 @@ verified_once! {
     pub fn spell_host(text: &mut Text, address: &mut Address; sandbox: u64) -> u32 {
         let key = &mut LeaseKey { sandbox, address: address.unwrapped(), slot: 0 };
         let mut least_age = u32::MAX;
-        for slot in 0..limits::NAMES_PER_ADDRESS {
-            key.slot = slot;
-            if let Some(held) = lease_at(key).filter(|held| held.age() <= least_age) {
+        for slot in 0..limits::NAMES_PER_ADDRESS + 1 {
+            key.slot = slot % limits::NAMES_PER_ADDRESS;
+            // SAFETY: as for a lease.
+            let held = if slot == key.slot { lease_at(key) } else { unsafe { HINTS.get(&*key) } };
+            if let Some(held) = held.filter(|held| held.age() <= least_age) {
                 least_age = held.age();
                 text.length = size_of::<HostName>() as u32;
                 kernel::copy(&mut text.bytes, size_of::<HostName>(), kernel::address_of(&raw const held.name));

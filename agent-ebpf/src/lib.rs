@@ -28,6 +28,7 @@ macro_rules! verified_once {
     };
 }
 
+mod answers;
 mod attribute_hooks;
 mod cgroups;
 mod device_hooks;

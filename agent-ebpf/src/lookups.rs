@@ -1,8 +1,8 @@
-//! DNS. A query is judged on its way out. An answer grants its leases on its way in, before the program can read it.
+//! Judges a DNS query on its way out, and notes it, so that its answer is known.
 
 use agent_common::{
     FromBytes,
-    dns::{self, Expect, MALFORMED, Place, Question, Record, Wire},
+    dns::{self, Expect, Place, Wire},
     hosts::{HostName, table},
     limits,
     network::{Address, Endpoint, TCP, UDP},
@@ -19,7 +19,7 @@ use crate::{
     maps::QUERIES,
     packets::{self, Skb},
     report::{Destination, Target},
-    sandbox::Sandbox,
+    sandbox::{Sandbox, may_note},
 };
 
 pub const PASSES: Verdict = Verdict::allow(NO_RULE);
@@ -31,10 +31,10 @@ pub const FORGED: Verdict = Verdict::refuse(Kind::NetworkOther, Fixed::ForgedAns
 
 const UDP_HEADER_BYTES: u32 = 8;
 /// Over TCP, each message follows its length.
-const LENGTH_BYTES: u32 = 2;
+pub const LENGTH_BYTES: u32 = 2;
 
 #[derive(Clone, Copy)]
-struct Message(*mut __sk_buff);
+pub struct Message(pub *mut __sk_buff);
 
 impl Wire for Message {
     #[inline(always)]
@@ -66,21 +66,23 @@ verified_once! {
 }
 
 /// One message of a packet, and who is at its near end.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Exchange {
+    pub sandbox: u64,
     /// A socket's cookie, or what stands for one.
-    asker: u64,
-    start: u32,
-    end: u32,
+    pub asker: u64,
+    pub start: u32,
+    pub end: u32,
 }
 
 impl Exchange {
     /// Takes the offset of the UDP or TCP header.
     #[inline(always)]
-    pub fn new(asker: u64, skb: *mut __sk_buff, transport: u32, protocol: u16) -> Self {
+    pub fn new(sandbox: u64, asker: u64, skb: *mut __sk_buff, transport: u32, protocol: u16) -> Self {
         let header =
             if protocol == UDP.into() { UDP_HEADER_BYTES } else { Skb::<0>(skb).tcp_header(transport).bytes };
-        Self { asker, start: transport + header, end: Skb::<0>(skb).length() }
+        Self { sandbox, asker, start: transport + header, end: Skb::<0>(skb).length() }
     }
 
     #[inline(always)]
@@ -98,7 +100,7 @@ pub struct QueryKey {
 }
 
 #[inline(always)]
-fn query_key(asker: u64, id: u16, name: &mut HostName) -> QueryKey {
+pub fn query_key(asker: u64, id: u16, name: &mut HostName) -> QueryKey {
     QueryKey { asker, id: id.into(), name_digest: digest_name(name) }
 }
 
@@ -148,23 +150,33 @@ verified_once! {
         let Some(question) = question.filter(|question| question.end <= exchange.end) else {
             return UNREADABLE.bits();
         };
-        let _ = QUERIES.insert(query_key(exchange.asker, question.id, &mut lease.name), leases::seconds(), 0);
+        if may_note(exchange.sandbox) == 1 {
+            let _ = QUERIES.insert(query_key(exchange.asker, question.id, &mut lease.name), leases::seconds(), 0);
+        }
         lease.host().map_or(UNLISTED, |host| host.verdict).bits()
     }
 }
 
 /// New data must be whole queries. TCP takes a refused segment for unsent, so new data always starts at a message.
 #[inline(always)]
-pub fn judge_segment(exchange: &mut Exchange, skb: *mut __sk_buff, policy: u64) -> Verdict {
+pub fn judge_segment(exchange: &mut Exchange, skb: *mut __sk_buff, sandbox: &Sandbox) -> Verdict {
+    let judge = |exchange: &mut Exchange| Verdict::from_bits(judge_query(exchange, skb, sandbox.policy.key));
+    // Where nothing is held back, the length may have gone ahead in a segment of its own.
+    if !holds_back(sandbox)
+        && let verdict = judge(exchange)
+        && verdict != UNREADABLE
+    {
+        return verdict;
+    }
     let segment_end = exchange.end;
     for _ in 0..limits::MESSAGES_PER_SEGMENT {
         let Some(length) = dns::number(Message(skb), exchange.start) else { return UNFINISHED };
         exchange.start += LENGTH_BYTES;
         exchange.end = exchange.start + u32::from(length);
         if exchange.end > segment_end {
-            return UNFINISHED;
+            return if length > limits::QUERY_BYTES { UNREADABLE } else { UNFINISHED };
         }
-        let verdict = Verdict::from_bits(judge_query(exchange, skb, policy));
+        let verdict = judge(exchange);
         if !verdict.allows() || exchange.end == segment_end {
             return verdict;
         }
@@ -173,71 +185,15 @@ pub fn judge_segment(exchange: &mut Exchange, skb: *mut __sk_buff, policy: u64) 
     UNREADABLE
 }
 
+#[inline(always)]
+pub fn holds_back(sandbox: &Sandbox) -> bool {
+    sandbox.policy.has(Settings::LISTED_LOOKUPS) && !sandbox.policy.has(Settings::AUDIT_NETWORK)
+}
+
 /// What a policy makes of a verdict on a query.
 #[inline(always)]
 pub fn filtered(sandbox: &Sandbox, verdict: Verdict) -> Verdict {
     if sandbox.policy.has(Settings::LISTED_LOOKUPS) { verdict } else { PASSES }
-}
-
-#[inline(always)]
-pub fn learn_segment(exchange: &mut Exchange, skb: *mut __sk_buff, sandbox: u64, policy: u64) {
-    // Some servers send the length in a segment of its own.
-    if learn_answer(exchange, skb, sandbox, policy) == 1 {
-        return;
-    }
-    for _ in 0..limits::MESSAGES_PER_SEGMENT {
-        let Some(length) = dns::number(Message(skb), exchange.start) else { break };
-        exchange.start += LENGTH_BYTES;
-        learn_answer(exchange, skb, sandbox, policy);
-        exchange.start += u32::from(length);
-    }
-}
-
-verified_once! {
-    /// Credits each address to the name that was asked for, so aliases need no following. Returns 1 if it was asked for.
-    pub fn learn_answer(exchange: &mut Exchange; skb: *mut __sk_buff, sandbox: u64, policy: u64) -> u32 {
-        let mut question = Question { end: MALFORMED, id: 0, answers: 0 };
-        if was_asked(exchange, &raw mut question, skb, policy) != 1 {
-            return 0;
-        }
-        let mut record = Record { end: question.end, ..Record::NONE };
-        for index in 0..limits::RECORDS_PER_ANSWER {
-            if index == question.answers || read_next(&raw mut record, skb) != 1 {
-                break;
-            }
-            learn_address(exchange, &raw mut record, skb, sandbox, policy);
-        }
-        1
-    }
-}
-
-verified_once! {
-    fn was_asked(exchange: &mut Exchange, question: &mut Question; skb: *mut __sk_buff, policy: u64) -> u32 {
-        let lease = &mut Lease::new(policy);
-        let Some(found) = dns::question(Message(skb), exchange.start, Expect::Answer, &mut lease.name) else { return 0 };
-        *question = found;
-        // SAFETY: the value is one word, read at once.
-        let asked_at = unsafe { QUERIES.get(query_key(exchange.asker, found.id, &mut lease.name)) }.copied();
-        asked_at.is_some_and(|asked_at| leases::seconds() <= asked_at + limits::QUERY_SECONDS).into()
-    }
-}
-
-verified_once! {
-    fn read_next(record: &mut Record; skb: *mut __sk_buff) -> u32 {
-        record.advance(Message(skb)).is_some().into()
-    }
-}
-
-verified_once! {
-    /// It reads the name again, as the stack has no room for it twice.
-    fn learn_address(exchange: &mut Exchange, record: &mut Record; skb: *mut __sk_buff, sandbox: u64, policy: u64) -> u32 {
-        let lease = &mut Lease::new(policy);
-        if record.has_address != 0 && dns::read_name(Message(skb), &mut lease.name, exchange.start + dns::HEADER_BYTES) != MALFORMED {
-            lease.rule = lease.host().map_or(NO_RULE, |host| host.verdict.rule()).into();
-            leases::grant(lease, sandbox, record.address, record.seconds_to_live);
-        }
-        0
-    }
 }
 
 pub struct Query<'a> {

@@ -8,7 +8,7 @@ use agent_common::{
     network::{Address, Endpoint, Flow, FlowKey, PortKey, PrefixKey, Route},
     record::Violation,
     runtime::{GuardedNetwork, Gvisor, Mark, ProgramKey, ProgramStep},
-    sandbox::{CgroupPath, Enrolment, PolicyKey, SandboxState, Settings},
+    sandbox::{CgroupPath, Enrolment, PolicyKey, SandboxState, Settings, Window},
     violation::{Loss, ProxyTally, Tally},
 };
 use aya_ebpf::{
@@ -18,6 +18,7 @@ use aya_ebpf::{
 };
 
 use crate::{
+    answers::Framing,
     leases::{Lease, LeaseKey},
     lookups::QueryKey,
 };
@@ -76,6 +77,14 @@ pub static GVISORS: OnDemand<u64, Gvisor, { limits::SANDBOXES }> = HashMap::new(
 pub static FLOWS: LruHashMap<FlowKey, Flow, { limits::FLOWS }> = LruHashMap::new();
 #[btf_map]
 pub static LEASES: LruHashMap<LeaseKey, Lease, { limits::LEASES }> = LruHashMap::new();
+#[btf_map]
+pub static HINTS: LruHashMap<LeaseKey, Lease, { limits::HINTS }> = LruHashMap::new();
+/// By the cookie of a TCP socket to a resolver.
+#[btf_map]
+pub static ANSWER_STREAMS: LruHashMap<u64, Framing, { limits::QUERIES }> = LruHashMap::new();
+/// By sandbox.
+#[btf_map]
+pub static NOTE_WINDOWS: LruHashMap<u64, Window, { limits::HINTS }> = LruHashMap::new();
 /// When each was sent, in seconds since boot.
 #[btf_map]
 pub static QUERIES: LruHashMap<QueryKey, u32, { limits::QUERIES }> = LruHashMap::new();
@@ -131,6 +140,11 @@ impl<T> Shared<T> {
         map: &HashMap<K, T, MAX, FLAGS>,
         key: &K,
     ) -> Option<Self> {
+        map.get_ptr_mut(key).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn in_lru<K, const MAX: usize>(map: &LruHashMap<K, T, MAX>, key: &K) -> Option<Self> {
         map.get_ptr_mut(key).map(Self)
     }
 

@@ -18,6 +18,7 @@ use aya_ebpf::{
 };
 
 use crate::{
+    answers::{self, Delivery},
     flows::History,
     kernel::{self, Task},
     lookups::{self, Exchange, Query},
@@ -90,14 +91,15 @@ fn egress(context: SkBuffContext) -> i32 {
             &destination(&sandbox, &packet.to),
         );
     }
-    if !lookups::is_name_server(&packet.to) {
+    if !lookups::is_name_server(&packet.to) || is_own_name_server(&sandbox, &socket, skb, &packet) {
         return PASS;
     }
-    let mut exchange = Exchange::new(socket.cookie(), skb.0, Packet::transport(&skb), packet.to.protocol);
+    let mut exchange =
+        Exchange::new(sandbox.id, socket.cookie(), skb.0, Packet::transport(&skb), packet.to.protocol);
     let verdict = Verdict::from_bits(judge_queries(
         &raw mut exchange,
+        sandbox.policy_pointer(),
         skb.0,
-        sandbox.policy.key,
         socket.is_tcp().into(),
     ));
     match lookups::filtered(&sandbox, verdict) {
@@ -112,11 +114,11 @@ fn egress(context: SkBuffContext) -> i32 {
 
 verified_once! {
     /// What is judged must be what the server reads: no batch, no urgent byte, nothing that can still change.
-    fn judge_queries(exchange: &mut Exchange; context: *mut __sk_buff, policy: u64, is_tcp: u32) -> u32 {
+    fn judge_queries(exchange: &mut Exchange, policy: &mut Settings; context: *mut __sk_buff, is_tcp: u32) -> u32 {
         let (skb, packet): (Skb, _) = (Skb(context), kernel::address_of(context));
         if is_tcp == 0 {
             let is_fixed = !skb.is_batch() && !kernel::has_pages(packet);
-            return if is_fixed { lookups::judge_query(exchange, context, policy) } else { lookups::UNREADABLE.bits() };
+            return if is_fixed { lookups::judge_query(exchange, context, policy.key) } else { lookups::UNREADABLE.bits() };
         }
         let header = skb.tcp_header(Packet::transport(&skb));
         let sock = skb.sock();
@@ -126,11 +128,23 @@ verified_once! {
         if exchange.is_empty() || (was_sent && !header.opens()) {
             lookups::PASSES.bits()
         } else if header.flags & TcpHeader::URGENT != 0 || kernel::shares_pages(packet) {
+            exchange.start += lookups::LENGTH_BYTES;
             lookups::UNREADABLE.bits()
         } else {
-            lookups::judge_segment(exchange, context, policy).bits()
+            let sandbox = &Sandbox { id: exchange.sandbox, policy };
+            lookups::judge_segment(exchange, context, sandbox).bits()
         }
     }
+}
+
+/// Such a query does not leave. With no resolver set, the C library sends its queries there.
+#[inline(always)]
+fn is_own_name_server(sandbox: &Sandbox, socket: &Socket, skb: Skb, packet: &Packet) -> bool {
+    skb.is_on_loopback()
+        && packet.to.address.is_loopback()
+        && packet.to.port == dns::PORT
+        && !lookups::is_resolver(sandbox, &packet.to)
+        && socket.receiver(sandbox, &packet.from, &packet.to) != Receiver::Outside
 }
 
 #[inline(always)]
@@ -182,12 +196,13 @@ fn ingress(context: SkBuffContext) -> i32 {
     // A sandbox can send itself a datagram from any source that it likes.
     let is_local = packet.from.address.is_loopback() || packet.from.address.same(&packet.to.address);
     if (is_local || !skb.is_on_loopback()) && lookups::is_resolver(&sandbox, &packet.from) {
-        let mut exchange =
-            Exchange::new(socket.cookie(), skb.0, Packet::transport(&skb), packet.from.protocol);
+        let transport = Packet::transport(&skb);
+        let exchange = Exchange::new(sandbox.id, socket.cookie(), skb.0, transport, packet.from.protocol);
+        let delivery = &mut Delivery::new(&sandbox, exchange, skb.is_on_loopback());
         if is_udp {
-            lookups::learn_answer(&raw mut exchange, skb.0, sandbox.id, sandbox.policy.key);
+            answers::learn_answer(delivery, skb.0);
         } else {
-            lookups::learn_segment(&mut exchange, skb.0, sandbox.id, sandbox.policy.key);
+            answers::learn_segment(delivery, skb.0, &skb.tcp_header(transport));
         }
     }
     if !is_udp || judge_sender(&sandbox, &packet.from).allows() {
@@ -292,12 +307,7 @@ fn check_address(context: &SockAddrContext, hook: Hook, address: Address) -> i32
     let to = Endpoint { address: address.routed(), port: u16::from_be(port as u16), protocol };
     let verdict = judge(&sandbox, &to);
     let connects = matches!(hook, Hook::Connect4 | Hook::Connect6);
-    if connects
-        && socket.is_tcp()
-        && sandbox.policy.has(Settings::LISTED_LOOKUPS)
-        && enforced(&sandbox) == REFUSE
-        && lookups::is_name_server(&to)
-    {
+    if connects && socket.is_tcp() && lookups::holds_back(&sandbox) && lookups::is_name_server(&to) {
         give_up_when_stuck(context);
     }
     if verdict.allows() || stays_inside(&sandbox, &socket, &NOWHERE, &to) {

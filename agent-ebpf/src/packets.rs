@@ -72,7 +72,7 @@ pub fn judge(sandbox: &Sandbox, to: &Endpoint) -> Verdict {
         return verdict;
     }
     let to = core::ptr::from_ref(to).cast_mut();
-    Verdict::from_bits(leases::judge_by_names(to, sandbox.id, sandbox.policy.key, verdict.bits()))
+    Verdict::from_bits(leases::judge_by_names(to, sandbox.policy_pointer(), sandbox.id, verdict.bits()))
 }
 
 pub struct TcpHeader {

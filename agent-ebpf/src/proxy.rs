@@ -7,7 +7,10 @@ use agent_common::{
 };
 use aya_ebpf::bindings::BPF_NOEXIST;
 
-use crate::maps::{CALLS, PROXIES};
+use crate::{
+    maps::{CALLS, PROXIES},
+    sandbox::may_note,
+};
 
 pub const OPEN: Verdict = Verdict::allow(Fixed::Proxy.id());
 
@@ -19,7 +22,9 @@ pub fn listens_at(to: &Endpoint) -> bool {
 verified_once! {
     /// For a SYN. If this is lost, the proxy refuses the connection.
     pub fn announce(from: &mut Endpoint; sequence: u32, sandbox: u64) -> u32 {
-        let _ = CALLS.insert(CallKey { from: *from, sequence }, sandbox, BPF_NOEXIST.into());
+        if may_note(sandbox) == 1 {
+            let _ = CALLS.insert(CallKey { from: *from, sequence }, sandbox, BPF_NOEXIST.into());
+        }
         0
     }
 }

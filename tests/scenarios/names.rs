@@ -39,15 +39,13 @@ fn build_clients() {
     HOST.sh("cd /usr/local/bin; test -e fetch-musl || { gcc -o fetch-glibc /run/fetch.c; musl-gcc -static -o fetch-musl /run/fetch.c; }");
 }
 
-/// The action, operation, reason, target and host of each different event, once `wanted` many have come.
-#[track_caller]
-pub fn seen(daemon: &Daemon, wanted: usize) -> Vec<String> {
+/// The action, operation, reason, target and host of each different event so far.
+pub fn seen(daemon: &Daemon) -> Vec<String> {
     let line = |event: &Value| {
         let words = ["action", "operation", "reason", "target", "host"].map(|key| event[key].as_str());
         words.into_iter().flatten().collect::<Vec<_>>().join(" ")
     };
-    let lines = || daemon.printed().iter().map(line).collect::<BTreeSet<_>>();
-    wait_for("the events", || Some(lines()).filter(|lines| lines.len() >= wanted)).into_iter().collect()
+    daemon.printed().iter().map(line).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
 fn connect(sandbox: Place<'_>, last: u8) -> i32 {
@@ -129,7 +127,8 @@ fn a_query_for_an_unlisted_name_never_leaves() {
     ];
     let expected =
         [other.map(|name| lookup("other", name)), unlisted.map(|name| lookup("unlisted", name))].concat();
-    assert_eq!(seen(&daemon, expected.len()), expected);
+    wait_for("the last event", || seen(&daemon).contains(&lookup("unlisted", "curl.test")).then_some(()));
+    assert_eq!(seen(&daemon), expected);
     let first = &daemon.printed()[0];
     assert_eq!(first["remedy"], r#"add network: { allow: [{ host: "secret.unlisted.test" }] }"#);
     assert_eq!(first["process"]["comm"], "dns");
@@ -144,9 +143,9 @@ fn a_query_for_an_unlisted_name_never_leaves() {
         assert_eq!(ask("udp", &name), site(9).to_string());
         assert_eq!(connect(sandbox, 9), if action.is_some() { 0 } else { EPERM });
         let connection = format!("{} connect unlisted {}:80/tcp {name}", action.unwrap_or("denied"), site(9));
-        wait_for(&connection, || seen(&daemon, 0).contains(&connection).then_some(()));
+        wait_for(&connection, || seen(&daemon).contains(&connection).then_some(()));
         assert_eq!(
-            seen(&daemon, 0).contains(&format!("audited lookup unlisted {name} {name}")),
+            seen(&daemon).contains(&format!("audited lookup unlisted {name} {name}")),
             action.is_some()
         );
     }
@@ -170,6 +169,10 @@ fn only_a_resolvers_answer_to_the_sandboxs_own_query_opens_an_address() {
     assert_eq!(ask(sandbox, RESOLVER, "forged.cdn.test"), site(1).to_string());
     assert_eq!([1, 4, 8, 9, 10].map(|last| connect(sandbox, last)), [0, EPERM, EPERM, EPERM, EPERM]);
 
+    // This answer has a segment that starts, in the middle of a record, with what looks like another answer.
+    assert_eq!(sandbox.sh(&format!("dns tcp {RESOLVER}:53 pkg.test smuggling.cdn.test")), "");
+    assert_eq!(connect(sandbox, 11), EPERM);
+
     let mut own = sandbox.spawn("exec dns serve 127.0.0.1 127.0.0.53");
     own.wait_for("serving");
     assert_eq!(ask(sandbox, "127.0.0.1", "at5.cdn.test"), site(5).to_string());
@@ -177,30 +180,39 @@ fn only_a_resolvers_answer_to_the_sandboxs_own_query_opens_an_address() {
     let is_forgery = |event: &Value| event["rule"] == "built-in: a sandbox cannot answer as a resolver";
     wait_for("the forged answer", || daemon.printed().iter().any(is_forgery).then_some(()));
     assert_eq!([5, 6].map(|last| connect(sandbox, last)), [EPERM; 2]);
+    for laxer in
+        [format!("{policy}  mode: audit"), "network: { resolvers: [127.0.0.53], lookups: any }".to_owned()]
+    {
+        scene.write_policy(&format!("{BASE}{laxer}"));
+        HOST.sh("paddock reload");
+        assert_eq!(ask(sandbox, "127.0.0.53", "at12.cdn.test"), site(12).to_string());
+        scene.write_policy(&format!("{BASE}{policy}"));
+        HOST.sh("paddock reload");
+        assert_eq!(connect(sandbox, 12), EPERM, "what it forged under {laxer}");
+    }
 
     assert_eq!(ask(sandbox, RESOLVER, "private.cdn.test"), PRIVATE);
-    assert_eq!(ask(sandbox, RESOLVER, "at13.cdn.test"), site(13).to_string());
+    for last in [13, 14] {
+        assert_eq!(ask(sandbox, RESOLVER, &format!("at{last}.cdn.test")), site(last).to_string());
+    }
     let acts = [
         format!("open {PRIVATE}:80"),
         format!("open {}:80", site(13)),
-        format!("open {}:8080", site(1)),
-        format!("send-unanswered {}:80", site(1)),
+        format!("open {}:8080", site(14)),
+        format!("send-unanswered {}:80", site(14)),
     ];
     assert_eq!(acts.map(|act| sandbox.act(&format!("net {act}"))), [EPERM; 4]);
     for named in [
         format!("denied connect private {PRIVATE}:80/tcp private.cdn.test"),
         format!("denied connect other {}:80/tcp at13.cdn.test", site(13)),
-        format!("denied connect unlisted {}:8080/tcp forged.cdn.test", site(1)),
-        format!("denied send unlisted {}:80/udp forged.cdn.test", site(1)),
+        format!("denied connect unlisted {}:8080/tcp at14.cdn.test", site(14)),
+        format!("denied send unlisted {}:80/udp at14.cdn.test", site(14)),
     ] {
-        wait_for(&named, || seen(&daemon, 0).contains(&named).then_some(()));
+        wait_for(&named, || seen(&daemon).contains(&named).then_some(()));
     }
     HOST.run("paddock events").expect(
         0,
-        &[
-            ":8080/tcp (forged.cdn.test) by act",
-            r#"{ host: "forged.cdn.test", ports: [8080], protocol: tcp }"#,
-        ],
+        &[":8080/tcp (at14.cdn.test) by act", r#"{ host: "at14.cdn.test", ports: [8080], protocol: tcp }"#],
     );
 }
 

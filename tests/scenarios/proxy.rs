@@ -39,7 +39,7 @@ fn event(daemon: &Daemon, action: &str, target: &str) -> Value {
     wait_for(&format!("{action} {target}"), || daemon.printed().into_iter().find(is_it))
 }
 
-const STATUS: &str = "curl -s -o /dev/null -w '%{http_connect} %{http_code}\\n'";
+const STATUS: &str = "curl -s -m 60 -o /dev/null -w '%{http_connect} %{http_code}\\n'";
 
 #[test]
 fn curl_git_and_python_use_a_secret_that_run_never_holds() {
@@ -128,7 +128,7 @@ fn nothing_gets_round_it_or_through_it_that_the_policy_refuses() {
         ("https://private.test/", "403 000"),
         (&format!("http://{PRIVATE}/"), "000 403"),
         (&format!("https://{}/", site(2)), "403 000"),
-        (&format!("-p telnet://{RESOLVER}:53"), "403 000"),
+        (&format!("-p http://{RESOLVER}:53/"), "403 000"),
         ("--noproxy '' http://127.0.0.1:9744/metrics", "000 403"),
         ("--noproxy '*' https://api.test/v1/a", "000 000"),
         ("--noproxy '*' https://at4.test/", "000 000"),

@@ -5,6 +5,7 @@ export PATH=/usr/local/bin:/usr/sbin:/usr/bin HOME=/root
 run_job() {
     ip link set lo up
     hostname guest
+    echo "127.0.1.1 guest" >>/etc/hosts
     # The root inherits the resolver of the machine that made it.
     : >/etc/resolv.conf
     cp /share/bin/* /usr/local/bin/

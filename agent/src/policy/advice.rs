@@ -94,7 +94,9 @@ impl Refused<'_> {
                 let (methods, paths) = (vec![method.to_owned()], vec![path]);
                 let rule =
                     HostRule { methods, paths, ..HostRule::new(exact(host)?, vec![PortRange::single(port)]) };
-                format!("network: {{ allow: [{rule}] }}")
+                let deciding = policy?.rules_at(host, port).first()?.1.host.clone();
+                let caveat = format!(", and repeat for that host the rules of {deciding}, which it replaces");
+                format!("network: {{ allow: [{rule}] }}{}", if deciding.is_wildcard() { &caveat } else { "" })
             }
             (Self::Network(to, _), None | Some(Fixed::DefaultDeny | Fixed::NodeAddress)) => {
                 format!("network: {{ allow: [{}] }}", rule_for(to))

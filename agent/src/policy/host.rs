@@ -130,11 +130,18 @@ impl HostRule {
         !(self.methods.is_empty() && self.paths.is_empty())
     }
 
+    pub(super) fn port_ranges(&self) -> &[PortRange] {
+        if self.ports.is_empty() { &[PortRange::ALL] } else { &self.ports }
+    }
+
+    pub(super) fn prefixes(&self) -> Vec<IpNet> {
+        let everywhere = [IpNet::V4(Default::default()), IpNet::V6(Default::default())];
+        if self.within.is_empty() { everywhere.to_vec() } else { self.within.clone() }
+    }
+
     /// What it opens of the addresses that its names lead to.
     pub(super) fn reach(&self) -> impl Iterator<Item = AddressRule> {
-        let everywhere = [IpNet::V4(Default::default()), IpNet::V6(Default::default())];
-        let prefixes = if self.within.is_empty() { everywhere.to_vec() } else { self.within.clone() };
-        prefixes.into_iter().map(|prefix| AddressRule {
+        self.prefixes().into_iter().map(|prefix| AddressRule {
             prefix,
             ports: self.ports.clone(),
             protocol: self.protocol,

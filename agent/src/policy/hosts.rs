@@ -7,13 +7,14 @@ use std::{
 
 use agent_common::{
     hosts::{HostKey, HostName, table},
+    limits,
     network::Route,
     rule::{Fixed, RuleId, Verdict},
     violation::Kind,
 };
 
 use super::{
-    AddressRule, Credential, Error, HostPattern, HostRule, Policy, PortRange,
+    AddressRule, Credential, Error, HostPattern, HostRule, Policy, PortRange, Protocol,
     compiled::Rules,
     routes::{Reach, RouteTables},
 };
@@ -64,10 +65,25 @@ impl HostTables {
         }
         for (&pattern, &id) in &patterns {
             let host = Host::at(pattern, policy, &listed);
-            tables.add(pattern, Verdict::allow(id), routes.table_for(host.direct_reach(), policy)?);
+            let reach = host.direct_reach().ok_or_else(|| {
+                policy.error(
+                    None,
+                    format_args!("the rules for {pattern} name too many ports and prefixes together"),
+                )
+            })?;
+            tables.add(pattern, Verdict::allow(id), routes.table_for(reach, policy)?);
             tables.hosts.insert(id, host);
         }
         tables.refuse_idle_credentials(policy)?;
+        if let Some(idle) =
+            policy.hosts.iter().find(|rule| tables.hosts[&patterns[&rule.value.host]].outranks(&rule.value))
+        {
+            let cause = format!(
+                "this rule for {} has no effect: on all its ports, a rule that needs the proxy decides",
+                idle.value.host
+            );
+            return Err(policy.error(idle.position, cause));
+        }
 
         // Such a query may leave, since musl gives up on a name whose first try is not answered. It opens nothing.
         let all: Vec<_> = patterns.keys().copied().chain(&policy.denied_hosts).collect();
@@ -162,27 +178,39 @@ impl Host {
         }
     }
 
-    fn direct_reach(&self) -> Reach {
-        // A wildcard must not be a way round the proxy, on whatever port.
-        let is_direct =
-            |rule: &HostRule| !rule.needs_proxy && (self.credentials.is_empty() || !rule.host.is_wildcard);
-        let (direct, others): (Vec<_>, Vec<_>) =
-            self.rules.iter().map(|(_, rule)| &**rule).partition(|rule| is_direct(rule));
-        let proxied = others.iter().filter(|rule| rule.needs_proxy).map(|rule| &rule.ports);
-        let guarded: Vec<_> =
-            proxied.chain(self.credentials.iter().map(|credential| &credential.ports)).collect();
-        // On each prefix, since the longest decides.
-        let prefixes: BTreeSet<_> =
-            self.rules.iter().flat_map(|(_, rule)| rule.reach()).map(|rule| rule.prefix).collect();
-        let on_each_prefix = |ports: &Vec<PortRange>| {
-            prefixes
-                .iter()
-                .map(|&prefix| AddressRule { prefix, ports: ports.clone(), protocol: None })
-                .collect::<Vec<_>>()
+    fn proxied_ports(&self) -> impl Iterator<Item = &PortRange> {
+        self.rules.iter().filter(|(_, rule)| rule.needs_proxy).flat_map(|(_, rule)| rule.port_ranges())
+    }
+
+    fn outranks(&self, rule: &HostRule) -> bool {
+        let is_taken = |own: &PortRange| {
+            self.proxied_ports().any(|other| other.first <= own.first && own.last <= other.last)
         };
-        Reach {
-            only_by_proxy: guarded.into_iter().flat_map(on_each_prefix).collect(),
-            open: direct.into_iter().flat_map(HostRule::reach).collect(),
+        !rule.needs_proxy && rule.protocol != Some(Protocol::Icmp) && rule.port_ranges().iter().all(is_taken)
+    }
+
+    /// `None` if it would be too large.
+    fn direct_reach(&self) -> Option<Reach> {
+        let guarded =
+            self.proxied_ports().chain(self.credentials.iter().flat_map(|credential| &credential.ports));
+        let guarded = Vec::from_iter(BTreeSet::from_iter(guarded.copied()));
+        let rules = || self.rules.iter().map(|(_, rule)| rule);
+        let size = rules().map(|rule| rule.within.len().max(1) * rule.port_ranges().len()).sum::<usize>();
+        let prefixes: BTreeSet<_> =
+            rules().flat_map(|rule| rule.prefixes()).filter(|_| !guarded.is_empty()).collect();
+        if size + prefixes.len() * guarded.len() > limits::PORT_ENTRIES_PER_POLICY {
+            return None;
         }
+        // A wildcard must not be a way round the proxy, on whatever port.
+        let direct = rules()
+            .filter(|rule| !rule.needs_proxy && (self.credentials.is_empty() || !rule.host.is_wildcard));
+        Some(Reach {
+            // On each prefix, since the longest decides.
+            only_by_proxy: prefixes
+                .into_iter()
+                .map(|prefix| AddressRule { prefix, ports: guarded.clone(), protocol: None })
+                .collect(),
+            open: direct.flat_map(|rule| rule.reach()).collect(),
+        })
     }
 }

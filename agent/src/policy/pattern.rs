@@ -48,6 +48,14 @@ impl PathPattern {
     pub fn with_real_name(&self) -> impl Iterator<Item = Self> + use<> {
         let real =
             std::fs::canonicalize(self.to_string()).ok().and_then(|real| Self::literal(real.to_str()?).ok());
+        // Kubernetes puts each version of a volume's files in a new folder whose name starts so.
+        let real = real.map(|mut real| {
+            real.components
+                .iter_mut()
+                .filter(|name| name.starts_with(".."))
+                .for_each(|name| *name = WILDCARD.to_owned());
+            real
+        });
         [Some(self.clone()), real.filter(|real| real != self)].into_iter().flatten()
     }
 

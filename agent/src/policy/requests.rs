@@ -24,7 +24,7 @@ pub enum Scrutiny {
 
 impl Compiled {
     /// The rules that decide on a host's port. Those that need the proxy outrank the others.
-    fn rules_at(&self, name: &str, port: u16) -> Vec<(RuleId, &HostRule)> {
+    pub(super) fn rules_at(&self, name: &str, port: u16) -> Vec<(RuleId, &HostRule)> {
         let all = self.hosts.host(name).into_iter().flat_map(|host| &host.rules);
         let mut rules: Vec<_> =
             all.filter(|(_, rule)| rule.has_tcp_port(port)).map(|(id, rule)| (*id, &**rule)).collect();
@@ -70,7 +70,7 @@ impl Compiled {
         }
     }
 
-    /// `path` has no dot segments and no query.
+    /// `path` is as the proxy normalises it.
     pub fn request_verdict(&self, name: &str, port: u16, method: &str, path: &str) -> Verdict {
         let rules = self.rules_at(name, port);
         let matches = |rule: &HostRule| {
@@ -120,7 +120,8 @@ fn covers(pattern: &PathPattern, path: &str) -> bool {
     let components = pattern.components();
     components.iter().enumerate().all(|(index, component)| match segments.next() {
         Some(segment) if component == WILDCARD => {
-            let is_one = !["%2f", "%5c"].iter().any(|slash| segment.to_ascii_lowercase().contains(slash));
+            // An escaped `%` may be decoded into any of the others.
+            let is_one = !["%2F", "%5C", "%3F", "%23", "%25"].iter().any(|escape| segment.contains(escape));
             !segment.is_empty() && (is_one || index + 1 == components.len())
         }
         segment => segment == Some(component),

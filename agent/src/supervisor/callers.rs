@@ -12,7 +12,7 @@ use crate::{
 
 /// Finding the sandboxes means listing cgroups, which is too slow for every request.
 #[derive(Default)]
-pub struct Callers(HashMap<u64, Caller>);
+pub struct Callers(HashMap<u64, Option<Caller>>);
 
 impl Callers {
     pub fn forget(&mut self) {
@@ -64,9 +64,9 @@ impl Supervisor {
         if !self.callers.0.contains_key(&sandbox) {
             for (id, sandbox, policy) in self.enforcer.callers() {
                 let rules = PolicyRules { policy, node_addresses: self.enforcer.node_addresses().to_vec() };
-                self.callers.0.insert(id, Caller { sandbox, rules: Arc::new(rules) });
+                self.callers.0.insert(id, Some(Caller { sandbox, rules: Arc::new(rules) }));
             }
         }
-        self.callers.0.get(&sandbox).cloned()
+        self.callers.0.entry(sandbox).or_default().clone()
     }
 }

@@ -128,6 +128,12 @@ fn host_rule(entry: &Spanned<Destination>, mut rule: HostRule) -> Result<HostRul
         }
         _ => parsed::<PathPattern>(text),
     };
+    if rule.ports.len() > limits::PORTS_PER_HOST_RULE {
+        return fault(
+            entry,
+            format_args!("a host's rule takes at most {} ports; use ranges", limits::PORTS_PER_HOST_RULE),
+        );
+    }
     rule.within = items(&entry.value.within, "within", checked_prefix)?;
     rule.methods = items(&entry.value.methods, "methods", method)?;
     rule.paths = items(&entry.value.paths, "paths", path)?;

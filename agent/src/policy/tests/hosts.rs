@@ -154,6 +154,7 @@ fn a_request_needs_one_rule_with_both_its_method_and_its_path() {
         ("POST", "/filesx/a", false),
         ("POST", "/team/a.git/git-receive-pack", false),
         ("POST", "/team/a%2Fhooks/git-upload-pack", false),
+        ("POST", "/team/a%252Fhooks/git-upload-pack", false),
         ("PUT", "/files/a", false),
     ] {
         assert_eq!(
@@ -162,6 +163,30 @@ fn a_request_needs_one_rule_with_both_its_method_and_its_path() {
             "{method} {path}"
         );
     }
+}
+
+#[test]
+fn the_advice_for_a_request_says_if_it_would_replace_a_wildcards_rules() {
+    let (host, method, path) = ("a.test".to_owned(), "PUT".to_owned(), "/a".to_owned());
+    let answer = with_rules("allow: [{ host: '*.test', methods: [GET] }]")
+        .explain(&Question::Request { host, port: 443, method, path }, &[]);
+    assert!(answer.remedy.unwrap().ends_with("repeat for that host the rules of *.test, which it replaces"));
+}
+
+#[test]
+fn a_secret_stays_hidden_when_kubernetes_swaps_its_folder() {
+    let volume = tempfile::tempdir().unwrap();
+    let volume = volume.path().canonicalize().unwrap();
+    std::fs::create_dir(volume.join("..first"))
+        .and_then(|()| std::fs::write(volume.join("..first/key"), ""))
+        .unwrap();
+    std::os::unix::fs::symlink("..first/key", volume.join("key")).unwrap();
+    let policy = compile(&format!("credentials: [{{ host: a.test, file: {}/key }}]", volume.display()));
+    let read = |name| policy.explain(&Question::File(volume.join(name), Access::Read), &[]).refusal;
+    assert_eq!(
+        ["key", "..first/key", "..second/key", "..second/other"].map(read),
+        [Some(Secret), Some(Secret), Some(Secret), None]
+    );
 }
 
 #[test]
@@ -209,6 +234,11 @@ fn what_cannot_be_enforced_as_written_is_refused_with_its_cause() {
         (allow("host: a.test, paths: ['/v1*']"), "one whole component"),
         (allow("host: a.test, paths: ['/a?b=c']"), "not its query"),
         (allow("host: a.test, paths: [/a], proxy: false"), "only the proxy"),
+        (
+            allow("host: '*.test', methods: [GET] }, { host: a.test, ports: [443]"),
+            "a rule that needs the proxy decides",
+        ),
+        (allow(&format!("host: a.test, ports: {:?}", Vec::from_iter(1..=65))), "at most 64 ports"),
         (allow("host: a.test, proxy: true, protocol: udp"), "only tcp"),
         ("network: { default: public, allow: [{ host: a.test, proxy: true }] }".to_owned(), "by its address"),
         ("network: { default: public, deny: [{ host: a.test }] }".to_owned(), "by its address"),

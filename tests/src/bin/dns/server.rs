@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, Read, Write},
-    net::{IpAddr, Ipv4Addr, TcpListener, UdpSocket},
+    net::{IpAddr, Ipv4Addr, TcpListener, TcpStream, UdpSocket},
     sync::atomic::{AtomicU32, Ordering},
     thread,
 };
@@ -10,7 +10,7 @@ use std::{
 use paddock_tests::{PRIVATE, PUBLIC_V6, site};
 use simple_dns::{
     CLASS, Name, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE,
-    rdata::{CNAME, RData},
+    rdata::{CNAME, NULL, RData},
 };
 
 use crate::{framed, read_framed};
@@ -23,9 +23,11 @@ pub fn serve(addresses: &[&str]) -> io::Result<()> {
         thread::spawn(move || {
             for mut stream in listener.incoming().flatten() {
                 thread::spawn(move || {
+                    stream.set_nodelay(true)?;
                     while let Ok(query) = read_framed(&mut stream) {
-                        let _ = stream.write_all(&framed(&answer(&query, "tcp").pop().unwrap_or_default()));
+                        answer_in_stream(&query, &mut stream)?;
                     }
+                    io::Result::Ok(())
                 });
             }
         });
@@ -62,6 +64,26 @@ fn record(name: Name<'_>, address: IpAddr) -> ResourceRecord<'_> {
         IpAddr::V6(address) => RData::AAAA(address.into()),
     };
     ResourceRecord::new(name, CLASS::IN, 1, data)
+}
+
+/// The length goes ahead in a segment of its own, as some servers send it.
+fn answer_in_stream(query: &[u8], stream: &mut TcpStream) -> io::Result<()> {
+    let mut message = answer(query, "tcp").pop().unwrap_or_default();
+    let mut cut = 0;
+    if let Some(reply) = Packet::parse(&message)
+        .ok()
+        .filter(|reply| reply.questions[0].qname.to_string().starts_with("smuggling"))
+    {
+        let inner = forgery(&reply, reply.id(), &Name::new_unchecked("pkg.test"), site(11))
+            .build_bytes_vec()
+            .expect("a message");
+        let mut outer = reply.clone();
+        outer.answers[0].rdata = RData::NULL(10, NULL::new(&inner).expect("a record"));
+        let bytes = outer.build_bytes_vec().expect("a message");
+        (cut, message) = (bytes.len() - inner.len(), bytes);
+    }
+    let bytes = framed(&message);
+    [&bytes[..2], &bytes[2..2 + cut], &bytes[2 + cut..]].iter().try_for_each(|piece| stream.write_all(piece))
 }
 
 /// The last message is the answer.
