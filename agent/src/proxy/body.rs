@@ -4,7 +4,6 @@ use std::{
     pin::Pin,
     sync::{Arc, Mutex},
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
 use bytes::Bytes;
@@ -13,7 +12,6 @@ use hyper::{
     HeaderMap,
     body::{Body, Frame, Incoming, SizeHint},
 };
-use tokio::time::{Sleep, sleep};
 
 use super::{lock, scrub::Scrubber};
 
@@ -68,15 +66,12 @@ pub struct Scrubbed {
     body: Option<Incoming>,
     scrubber: Scrubber,
     trailers: Option<HeaderMap>,
-    pause_time: Duration,
-    /// Starts when the upstream is found to have nothing, so a client cannot cause a pause by reading slowly.
-    pause: Option<Pin<Box<Sleep>>>,
 }
 
 impl Scrubbed {
-    pub fn new(body: Incoming, scrubber: Scrubber, pause_time: Duration) -> Self {
+    pub fn new(body: Incoming, scrubber: Scrubber) -> Self {
         let body = (!body.is_end_stream()).then_some(body);
-        Self { body, scrubber, trailers: None, pause_time, pause: None }
+        Self { body, scrubber, trailers: None }
     }
 
     fn end(&mut self, mut trailers: Option<HeaderMap>) -> Bytes {
@@ -95,24 +90,10 @@ impl Body for Scrubbed {
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let this = self.get_mut();
         while let Some(body) = &mut this.body {
-            let released = match Pin::new(body).poll_frame(cx)? {
-                Poll::Ready(Some(frame)) => {
-                    this.pause = None;
-                    match frame.into_data() {
-                        Ok(data) => this.scrubber.push(&data),
-                        Err(frame) => this.end(frame.into_trailers().ok()),
-                    }
-                }
-                Poll::Ready(None) => this.end(None),
-                Poll::Pending => {
-                    ready!(
-                        this.pause.get_or_insert_with(|| Box::pin(sleep(this.pause_time))).as_mut().poll(cx)
-                    );
-                    match this.scrubber.pause() {
-                        released if released.is_empty() => return Poll::Pending,
-                        released => released,
-                    }
-                }
+            let released = match ready!(Pin::new(body).poll_frame(cx)?).map(Frame::into_data) {
+                Some(Ok(data)) => this.scrubber.push(&data),
+                Some(Err(frame)) => this.end(frame.into_trailers().ok()),
+                None => this.end(None),
             };
             if !released.is_empty() {
                 return Poll::Ready(Some(Ok(Frame::data(released))));

@@ -14,7 +14,6 @@ const KEPT_IN_URLS: [&str; 6] = ["", "-._~", "-._~/", "-._*", "-._~!*'()", "-._~
 const NUMBERED_IN_JSON: [&str; 4] = ["", "<>&", "<>&='", "<>&'+`\""];
 
 pub struct Forms {
-    all: BTreeSet<String>,
     finder: AhoCorasick,
     pub longest: usize,
     pub has_space: bool,
@@ -32,16 +31,11 @@ impl Forms {
             .build(&all)
             .expect("secrets are bounded far below the automaton's limits");
         let longest = all.iter().map(String::len).max().unwrap_or(0);
-        Self { longest, has_space: all.iter().any(|form| form.contains(' ')), all, finder }
+        Self { longest, has_space: all.iter().any(|form| form.contains(' ')), finder }
     }
 
     pub fn found_in(&self, bytes: &[u8]) -> impl Iterator<Item = Range<usize>> {
         self.finder.find_overlapping_iter(bytes).map(|found| found.range())
-    }
-
-    pub fn could_start_with(&self, bytes: &[u8]) -> bool {
-        let mut starts = self.all.iter().filter_map(|form| form.as_bytes().get(..bytes.len()));
-        starts.any(|start| start.eq_ignore_ascii_case(bytes))
     }
 }
 

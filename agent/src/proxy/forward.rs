@@ -122,7 +122,7 @@ impl<K: Keeper> Session<K> {
         }
         let Some(scrubber) = scrubber else { return Response::from_parts(head, body.boxed_unsync()) };
         scrubber.clean_head(&mut head);
-        Response::from_parts(head, Scrubbed::new(body, scrubber, self.proxy.limits.pause_time).boxed_unsync())
+        Response::from_parts(head, Scrubbed::new(body, scrubber).boxed_unsync())
     }
 }
 

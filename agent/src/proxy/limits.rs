@@ -19,6 +19,8 @@ pub const PINNED_TOKENS: usize = 65_536;
 /// A shorter secret would turn up in responses by chance.
 pub const SHORTEST_SECRET: usize = 8;
 pub const SECRET_FILE_BYTES: usize = 8 << 10;
+/// How much of an unfinished word waits for its rest, unless a secret needs more.
+pub const HELD_WORD_BYTES: usize = 1024;
 /// The secrets of one credential that are looked for in responses: the current one and four before it.
 pub const REMEMBERED_SECRETS: usize = 5;
 pub const REMEMBERED_CREDENTIALS: usize = 1024;
@@ -37,8 +39,6 @@ pub struct Limits {
     pub idle_time: Duration,
     /// For a client to read the last answer while it is still sending.
     pub parting_time: Duration,
-    /// After which a response's unfinished last word goes out.
-    pub pause_time: Duration,
     pub connections: usize,
     pub connections_per_sandbox: usize,
     /// The last quarter of all connections is for sandboxes that have fewer than this.
@@ -54,7 +54,6 @@ impl Default for Limits {
             connect_time: Duration::from_secs(15),
             idle_time: Duration::from_secs(15 * 60),
             parting_time: Duration::from_secs(2),
-            pause_time: Duration::from_millis(500),
             connections: 4096,
             connections_per_sandbox: 256,
             modest_connections: 8,

@@ -2,7 +2,7 @@
 //!
 //! A secret may straddle two pieces of a body, so the end of each piece waits for the next. Were that only
 //! an end which starts a secret, a client that has its own text echoed could learn the secret byte by byte,
-//! from where the pieces are cut. So any unfinished word waits, until the upstream really pauses. An event
+//! from where the pieces are cut. So any unfinished word waits, however long the upstream pauses. An event
 //! or a line ends in a newline, and never waits.
 
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use hyper::{HeaderMap, ext::ReasonPhrase, header::HeaderValue, http::response::Parts};
 
-use super::{forms::Forms, headers};
+use super::{forms::Forms, headers, limits::HELD_WORD_BYTES};
 
 const MASK: u8 = b'*';
 
@@ -33,18 +33,12 @@ impl Scrubber {
         self.masked.extend_from_slice(piece);
         mask(&self.secrets, &self.held, &mut self.masked);
         let longest = self.secrets.iter().map(|forms| forms.longest).max().unwrap_or(0);
+        // Rounded, as the exact length would tell how many of a secret's characters need escapes.
+        let most = longest.next_power_of_two().max(HELD_WORD_BYTES);
         let has_space = self.secrets.iter().any(|forms| forms.has_space);
         let is_in_word = |byte: &&u8| byte.is_ascii_graphic() || (has_space && **byte == b' ');
-        let word = self.held.iter().rev().take(longest).take_while(is_in_word).count();
+        let word = self.held.iter().rev().take(most).take_while(is_in_word).count();
         self.release(self.held.len() - word)
-    }
-
-    /// Gives all that cannot start a secret.
-    pub fn pause(&mut self) -> Bytes {
-        let could_start =
-            |&at: &usize| self.secrets.iter().any(|forms| forms.could_start_with(&self.held[at..]));
-        let start = (0..self.held.len()).find(could_start);
-        self.release(start.unwrap_or(self.held.len()))
     }
 
     pub fn finish(&mut self) -> Bytes {

@@ -54,10 +54,14 @@ async fn each_event_arrives_before_the_next_is_sent() {
     let (mut client, mut server, _) = rig.exchange("GET /events", "").await;
     server.send(CHUNKED).await;
     client.head().await.assert(200, "");
-    for event in ["data: one\n\n", "data: two\n\n", "unfinished!"] {
+    for event in ["data: one\n\n", "data: two\n\n"] {
         server.send_chunk(event).await;
         assert_eq!(client.chunk().await, event);
     }
+    server.send_chunk("data: unfinished").await;
+    assert_eq!(client.chunk().await, "data: ");
+    server.send_chunk("").await;
+    assert_eq!(client.chunk().await, "unfinished");
 }
 
 #[tokio::test]

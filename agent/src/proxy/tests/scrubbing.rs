@@ -7,7 +7,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use proptest::{collection::vec, prelude::*, sample::select};
 
 use super::{rig::SECRET, seeded};
-use crate::proxy::{forms::Forms, scrub::Scrubber};
+use crate::proxy::{forms::Forms, limits::HELD_WORD_BYTES, scrub::Scrubber};
 
 fn scrubber(secret: &str) -> Scrubber {
     Scrubber::new(vec![Arc::new(Forms::of([secret]))])
@@ -33,41 +33,44 @@ fn the_usual_escapes_are_masked() {
 }
 
 #[test]
-fn a_line_never_waits_and_after_a_pause_only_the_start_of_a_secret_does() {
+fn a_line_never_waits_and_an_unfinished_word_waits_for_the_next_piece_or_the_end() {
     let mut scrubber = scrubber(SECRET);
     assert_eq!(scrubber.push(b"data: sk-Te\n"), "data: sk-Te\n");
-    assert_eq!(scrubber.push(b"key=sk-Te"), "");
-    assert_eq!(scrubber.pause(), "key=");
-    assert_eq!(scrubber.finish(), "sk-Te");
+    assert_eq!(scrubber.push(b"one tw"), "one ");
+    assert_eq!(scrubber.push(b"o three"), "two ");
+    assert_eq!(scrubber.finish(), "three");
 }
 
 #[test]
-fn where_a_piece_is_cut_does_not_tell_whether_a_guess_was_right() {
-    let released = ["try sk-Te", "try sk-Tx"].map(|guess| scrubber(SECRET).push(guess.as_bytes()));
-    assert_eq!(released, ["try ", "try "]);
+fn what_waits_is_bounded_and_the_same_for_a_right_guess_and_a_wrong_one() {
+    let endless = "x".repeat(10_000) + "sk-Te";
+    for secret in [SECRET, "sk-Tx-is-another", &"\"<".repeat(50)] {
+        assert_eq!(scrubber(secret).push(b"try sk-Te"), "try ");
+        assert_eq!(scrubber(secret).push(endless.as_bytes()).len(), endless.len() - HELD_WORD_BYTES);
+    }
 }
 
 #[test]
-fn an_endless_word_is_not_collected() {
-    assert!(scrubber(SECRET).push(&[b'x'; 10_000]).len() > 10_000 - 4 * SECRET.len());
+fn a_secret_longer_than_what_usually_waits_is_masked_across_pieces() {
+    let secret = "k".repeat(2 * HELD_WORD_BYTES) + "!";
+    let (mut scrubber, (start, end)) = (scrubber(&secret), secret.as_bytes().split_at(secret.len() - 1));
+    let output = [scrubber.push(start), scrubber.push(end), scrubber.finish()].concat();
+    assert_eq!(output, "*".repeat(secret.len()).as_bytes());
 }
 
 proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn pieces_and_pauses_change_nothing(
+    fn pieces_change_nothing(
         secret in select(&["abababab", "ab ab/\"ab", SECRET][..]),
         parts in vec((0..30_usize, select(&["", "a", "b", " ", "\n", "é"][..])), 0..12),
-        cuts in vec((1..20_usize, any::<bool>()), 1..10),
+        cuts in vec(1..20_usize, 1..10),
     ) {
         let text: String = parts.iter().flat_map(|&(length, filler)| [&secret[..length.min(secret.len())], filler]).collect();
         let (mut scrubber, mut rest, mut output) = (scrubber(secret), text.as_bytes(), Vec::new());
-        for &(length, pauses) in cuts.iter().cycle().take(text.len()) {
+        for &length in cuts.iter().cycle().take(text.len()) {
             output.extend(scrubber.push(rest.split_off(..length.min(rest.len())).unwrap()));
-            if pauses {
-                output.extend(scrubber.pause());
-            }
         }
         output.extend(scrubber.finish());
         let mut expected = text.clone().into_bytes();
