@@ -1,7 +1,7 @@
 //! Reads files that only root may read, and writes files that are never seen half written.
 
 use std::{
-    fs::{File, Permissions},
+    fs::{self, File, Permissions},
     io::{self, Read, Write},
     os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
     path::Path,
@@ -40,6 +40,15 @@ pub fn create_private(folder: &Path, name: &str, content: &[u8]) -> Result<(), E
         outcome => _ = outcome.on_file("write", &path)?,
     }
     Ok(File::open(folder).and_then(|folder| folder.sync_all()).on_file("sync", folder)?)
+}
+
+/// Whatever the umask, all may enter the folder, and those above it that had to be made.
+pub fn make_public_folder(folder: &Path) -> Result<(), Error> {
+    if let Some(parent) = folder.parent().filter(|parent| *parent != Path::new("") && !parent.exists()) {
+        make_public_folder(parent)?;
+    }
+    fs::create_dir_all(folder).on_file("make", folder)?;
+    Ok(fs::set_permissions(folder, Permissions::from_mode(0o755)).on_file("open up", folder)?)
 }
 
 pub fn replace_public(folder: &Path, name: &str, content: &[u8]) -> Result<(), Error> {

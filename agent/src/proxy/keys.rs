@@ -1,11 +1,6 @@
 //! The CA and the token key, kept in one file so that sandboxes outlive a restart of the daemon.
 
-use std::{
-    fs::{self, Permissions},
-    os::unix::fs::PermissionsExt,
-    path::Path,
-    time::Duration,
-};
+use std::{path::Path, time::Duration};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::{Deserialize, Serialize};
@@ -75,10 +70,7 @@ impl Keys {
 
     /// Writes `ca.pem`, and `bundle.pem`, which has the system's roots too, for sandboxes to read.
     pub fn publish(&self, folder: &Path) -> Result<(), Error> {
-        if !folder.is_dir() {
-            fs::create_dir_all(folder).on_file("make", folder)?;
-            fs::set_permissions(folder, Permissions::from_mode(0o755)).on_file("open up", folder)?;
-        }
+        files::make_public_folder(folder)?;
         let ca = &self.authority.certificate;
         let roots = roots::of_system();
         let bundle: String =

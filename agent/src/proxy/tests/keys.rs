@@ -1,9 +1,11 @@
 //! The key file, tokens and secret files.
 
 use std::{
+    env,
     fs::{self, Permissions},
     os::unix::fs::{PermissionsExt, symlink},
     path::Path,
+    process::Command,
 };
 
 use hyper::HeaderMap;
@@ -68,8 +70,12 @@ fn a_damaged_key_file_is_an_error_and_stays_as_it_is() {
 #[test]
 fn what_is_published_is_readable_by_all_and_holds_no_key() {
     let (keys, parent) = (Keys::ephemeral().unwrap(), TempDir::new().unwrap());
-    let folder = parent.path().join("trust");
+    let folder = parent.path().join("trust/solo-1");
+    let close = |folder| fs::set_permissions(folder, Permissions::from_mode(0o700)).unwrap();
+    close(parent.path());
     keys.publish(&folder).unwrap();
+    assert_eq!([parent.path(), &parent.path().join("trust"), &folder].map(mode), [0o700, 0o755, 0o755]);
+    close(&folder);
     keys.publish(&folder).unwrap();
     assert_eq!((mode(&folder), fs::read_dir(&folder).unwrap().count()), (0o755, 2));
     for file in ["ca.pem", "bundle.pem"].map(|name| folder.join(name)) {
@@ -79,6 +85,17 @@ fn what_is_published_is_readable_by_all_and_holds_no_key() {
             keys.authority.certificate
         );
         assert!(!fs::read_to_string(file).unwrap().contains("PRIVATE KEY"));
+    }
+}
+
+/// Threads share a umask, so this takes a process.
+#[test]
+fn no_umask_closes_what_is_published() {
+    for umask in ["027", "077"] {
+        let script = format!("umask {umask} && exec \"$0\" what_is_published_is_readable_by_all");
+        let output =
+            Command::new("sh").args(["-c", &script]).arg(env::current_exe().unwrap()).output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"), "{output:?}");
     }
 }
 
