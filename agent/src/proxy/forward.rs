@@ -13,7 +13,9 @@ use hyper::{
 use super::{
     Caller, Credential, Keeper, Passage, Report,
     body::{Outgoing, Scrubbed},
-    headers, path,
+    headers,
+    limits::{METHOD_BYTES, PATH_BYTES},
+    path,
     problem::Problem,
     scrub::Scrubber,
     session::{Answer, Sequel, Session},
@@ -58,26 +60,36 @@ impl<K: Keeper> Session<K> {
         report: &mut Report,
     ) -> Result<Permit, Problem> {
         let (method, tunnel) = (&head.method, self.inside.as_ref().map(|inside| &inside.origin));
+        if method.as_str().len() > METHOD_BYTES {
+            return Err(Problem::malformed(format_args!("its method is longer than {METHOD_BYTES} bytes")));
+        }
         report.aim(format!("{method} (malformed)"));
         let origin = Origin::of(&head.uri, tunnel)?;
-        let (host, port) = (&origin.endpoint.host, origin.endpoint.port);
-        let path = path::normalise(head.uri.path());
+        let (host, port, written) = (&origin.endpoint.host, origin.endpoint.port, head.uri.path());
         report.host = Some(host.bare());
-        report.aim(format!("{method} {origin}{}", path.as_deref().unwrap_or(head.uri.path())));
+        report.aim(format!("{method} {origin}{written}"));
+        if written.len() > PATH_BYTES {
+            return Err(Problem::LongPath);
+        }
         origin.check(head, tunnel)?;
-        let path = path.map_err(Problem::malformed)?;
         if headers::has_unknown_framing(&head.headers) {
             return Err(Problem::malformed("it has a transfer coding other than chunked"));
         }
-        let is_inspected =
-            self.passage(&origin.endpoint, caller, report)? == Passage::Inspected || tunnel.is_some();
+        let passage = self.passage(&origin.endpoint, caller, report)?;
+        let credentials = caller.rules.credentials(host, port);
+        let is_inspected = passage == Passage::Inspected || tunnel.is_some() || !credentials.is_empty();
+        let path = match passage {
+            // No rule looks at this path, and a signature may cover its spelling.
+            Passage::Open if !is_inspected => written.to_owned(),
+            _ => path::normalise(written).map_err(Problem::malformed)?,
+        };
+        report.aim(format!("{method} {origin}{path}"));
         report.weigh(caller.rules.request(host, port, method.as_str(), &path), caller.rules.is_audited())?;
         let has_body = !body.is_end_stream();
         // A server that does not expect a body may read it as the next request.
         if is_inspected && has_body && [Method::GET, Method::HEAD].contains(method) {
             return Err(Problem::forbidden(format_args!("an inspected {method} may have no body")));
         }
-        let credentials = caller.rules.credentials(host, port);
         if !credentials.is_empty() {
             check_fit_for_secrets(head, &origin)?;
             let token = self

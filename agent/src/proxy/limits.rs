@@ -6,6 +6,12 @@ use std::time::Duration;
 pub const BUFFER_BYTES: usize = 128 << 10;
 pub const RELAY_BUFFER_BYTES: usize = 32 << 10;
 pub const HEADER_LINES: usize = 128;
+/// The longest registered method has 17.
+pub const METHOD_BYTES: usize = 32;
+/// Without the query. Few servers take more.
+pub const PATH_BYTES: usize = 8 << 10;
+/// Each text in a report, since any may quote the client.
+pub const REPORTED_TEXT_BYTES: usize = 1024;
 /// Post-quantum key shares take 2 KiB.
 pub const HELLO_BYTES: usize = 32 << 10;
 /// The addresses of one name that are tried.

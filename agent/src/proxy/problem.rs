@@ -8,7 +8,7 @@ use hyper::{
     header::{self, HeaderValue},
 };
 
-use super::{Error, Refusal, token};
+use super::{Error, Refusal, limits::PATH_BYTES, token};
 use crate::model::Printable;
 
 #[derive(Debug, thiserror::Error)]
@@ -21,6 +21,8 @@ pub enum Problem {
     Malformed(String),
     #[error("the request's head is too large, or has too many lines")]
     TooLarge,
+    #[error("the path is longer than {PATH_BYTES} bytes")]
+    LongPath,
     #[error("the client took too long to send {0}")]
     Slow(&'static str),
     #[error("this host needs the sandbox's token, as the password in the proxy's URL")]
@@ -63,6 +65,7 @@ impl Problem {
             Self::Refused(_) | Self::Stranger => StatusCode::FORBIDDEN,
             Self::Malformed(_) => StatusCode::BAD_REQUEST,
             Self::TooLarge => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+            Self::LongPath => StatusCode::URI_TOO_LONG,
             Self::Slow(_) => StatusCode::REQUEST_TIMEOUT,
             Self::NoToken | Self::BadToken(_) => StatusCode::PROXY_AUTHENTICATION_REQUIRED,
             Self::Crowded(_) => StatusCode::SERVICE_UNAVAILABLE,

@@ -2,11 +2,8 @@
 
 use agent_common::violation::{Action, Kind};
 
-use super::{Refusal, Ruling, problem::Problem};
+use super::{Refusal, Ruling, limits::REPORTED_TEXT_BYTES, problem::Problem};
 use crate::model::SandboxRef;
-
-/// The client chooses a target's length.
-const TARGET_BYTES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
@@ -56,19 +53,15 @@ impl Report {
         }
     }
 
-    pub(super) fn aim(&mut self, mut target: String) {
-        if target.len() > TARGET_BYTES {
-            target.truncate(target.floor_char_boundary(TARGET_BYTES));
-            target.push('…');
-        }
-        self.target = target;
+    pub(super) fn aim(&mut self, target: String) {
+        self.target = clip(target);
     }
 
     /// Notes a ruling, and fails unless the request may go on. The first audited refusal stands.
     pub(super) fn weigh(&mut self, ruling: Ruling, is_audited: bool) -> Result<(), Problem> {
         let outcome = match ruling {
             Ok(rule) => Outcome::Allowed { rule },
-            Err(refusal) if is_audited => Outcome::Audited(refusal),
+            Err(refusal) if is_audited => Outcome::Audited(clip_refusal(refusal)),
             Err(refusal) => return Err(Problem::Refused(refusal)),
         };
         if matches!(self.outcome, Outcome::Allowed { .. }) {
@@ -80,9 +73,20 @@ impl Report {
     pub(super) fn fail(&mut self, problem: &Problem) {
         self.status = problem.status().map(|status| status.as_u16());
         match (problem.refusal(), problem) {
-            (Some(refusal), _) => self.outcome = Outcome::Denied(refusal),
-            (None, Problem::Secret { cause, .. }) => self.failure = Some(format!("{problem}: {cause}")),
-            (None, _) => self.failure = Some(problem.to_string()),
+            (Some(refusal), _) => self.outcome = Outcome::Denied(clip_refusal(refusal)),
+            (None, Problem::Secret { cause, .. }) => self.failure = Some(clip(format!("{problem}: {cause}"))),
+            (None, _) => self.failure = Some(clip(problem.to_string())),
         }
     }
+}
+
+fn clip(text: String) -> String {
+    if text.len() <= REPORTED_TEXT_BYTES {
+        return text;
+    }
+    format!("{}…", &text[..text.floor_char_boundary(REPORTED_TEXT_BYTES)])
+}
+
+fn clip_refusal(Refusal { kind, rule, remedy }: Refusal) -> Refusal {
+    Refusal { kind, rule: clip(rule), remedy: remedy.map(clip) }
 }

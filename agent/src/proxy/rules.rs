@@ -23,7 +23,7 @@ pub type Ruling = Result<String, Refusal>;
 pub enum Passage {
     /// The sandbox could go there directly. Any protocol passes, but a TLS hello must not name another host.
     Open,
-    /// It must start with a TLS hello that names the host. TLS is not ended.
+    /// A TLS hello must name the host, and TLS is not ended. Anything else is judged as inspected plain HTTP.
     Checked,
     /// TLS is ended, and each request inside is judged.
     Inspected,
@@ -45,7 +45,7 @@ pub trait Rules: Send + Sync {
     /// Asked for each tunnel and each request, before any look-up.
     fn passage(&self, host: &Host, port: u16) -> Result<(Passage, String), Refusal>;
 
-    /// Asked for plain and inspected requests. The path is normalised, and has no query.
+    /// Asked for plain and inspected requests. The path has no query, and is normalised unless the passage is open.
     fn request(&self, host: &Host, port: u16, method: &str, path: &str) -> Ruling;
 
     /// Asked for each address of the host, and again before a connection is reused.

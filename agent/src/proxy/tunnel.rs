@@ -93,16 +93,13 @@ impl<K: Keeper> Session<K> {
             };
         }
         self.report(report).await;
-        match upstream {
-            // Without a hello, a checked tunnel carries nothing, not even the server's greeting.
-            Some(_) if passage == Passage::Checked && !is_tls => {}
-            Some(upstream) => client.relay(upstream).await,
-            None => {
-                self.inside = Some(Inside { origin: Origin { endpoint, is_tls }, token });
-                return Some(client);
-            }
+        // Without a hello, a checked tunnel relays nothing, not even the server's greeting.
+        if let Some(upstream) = upstream.filter(|_| is_tls || passage == Passage::Open) {
+            client.relay(upstream).await;
+            return None;
         }
-        None
+        self.inside = Some(Inside { origin: Origin { endpoint, is_tls }, token });
+        Some(client)
     }
 
     pub async fn report_failed(&self, mut report: Report, problem: &Problem) {
@@ -139,9 +136,6 @@ impl<K: Keeper> Session<K> {
             ))),
             Opening::Hello(None) if needs_name => {
                 Err(Rejection::in_tls(Problem::forbidden(format_args!("the TLS hello does not name {host}"))))
-            }
-            Opening::Other if tunnel.passage == Passage::Checked => {
-                Err(Rejection::in_text(Problem::forbidden(format_args!("a tunnel to {host} must carry TLS"))))
             }
             _ => Ok(opening),
         }

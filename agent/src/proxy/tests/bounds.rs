@@ -2,11 +2,15 @@
 
 use std::time::Duration;
 
+use agent_common::violation::Kind;
+
 use super::{
     peer::{hello, soon},
-    rig::Rig,
+    rig::{Rig, refusal, sandbox},
 };
-use crate::proxy::{Passage, admission::Admission, limits::Limits};
+use crate::proxy::{
+    Outcome, Passage, Refusal, Report, admission::Admission, limits::Limits, problem::Problem,
+};
 
 const SHORT: Duration = Duration::from_millis(500);
 const POST: &str = "POST http://api.test:PORT/";
@@ -29,6 +33,12 @@ async fn a_malformed_request_is_told_why_and_reported_once() {
         (rig.request(POST, "Transfer-Encoding : chunked\r\n"), 400, "header"),
         (rig.request(POST, "Transfer-Encoding: gzip, chunked\r\n"), 400, "transfer coding"),
         (rig.request(POST, "Transfer-Encoding: chunked\r\n") + "zz\r\n", 400, "wrongly chunked"),
+        (
+            rig.request(&format!("{} http://api.test:PORT/", "M".repeat(33)), ""),
+            400,
+            "method is longer than 32",
+        ),
+        (rig.request(&format!("{POST}{}", "p".repeat(8192)), ""), 414, "path is longer than 8192"),
         (rig.request(POST, &"X: y\r\n".repeat(200)), 431, "too many lines"),
         (rig.request(POST, &format!("X: {}\r\n", "y".repeat(200_000))), 431, "too large"),
     ] {
@@ -38,6 +48,28 @@ async fn a_malformed_request_is_told_why_and_reported_once() {
         rig.assert_denied(cause);
         assert_eq!(client.rest().await, b"");
     }
+}
+
+#[tokio::test]
+async fn the_longest_method_and_path_pass_with_a_longer_query() {
+    let rig = Rig::new(Passage::Checked).await;
+    let (method, target) = ("M".repeat(32), format!("/{}?{}", "p".repeat(8191), "q".repeat(20_000)));
+    let _client = rig.client(&rig.request(&format!("{method} http://api.test:PORT{target}"), "")).await;
+    assert_eq!(rig.server().await.head().await.first_line(), format!("{method} {target} HTTP/1.1"));
+}
+
+#[test]
+fn a_report_clips_each_text_that_may_quote_the_client() {
+    let (long, clipped) = ("é".repeat(5000), "é".repeat(512) + "…");
+    let quoting = |text: &str| Refusal { remedy: Some(text.to_owned()), ..refusal(Kind::Unlisted, text) };
+    let mut report = Report::new(sandbox(1));
+    report.weigh(Err(quoting(&long)), true).unwrap();
+    assert_eq!(report.outcome, Outcome::Audited(quoting(&clipped)));
+    report.fail(&Problem::Refused(quoting(&long)));
+    assert_eq!(report.outcome, Outcome::Denied(quoting(&clipped)));
+    report.aim(long.clone());
+    report.fail(&Problem::Upstream(long));
+    assert_eq!([report.target, report.failure.unwrap()], [clipped.as_str(); 2]);
 }
 
 #[tokio::test]

@@ -11,7 +11,7 @@ const GET: &str = "GET http://api.test:PORT/";
 
 #[tokio::test]
 async fn a_request_passes_without_its_hop_by_hop_headers_and_is_reported_without_its_query() {
-    let rig = Rig::new(Passage::Open).await;
+    let rig = Rig::new(Passage::Checked).await;
     let hops =
         "Proxy-Authorization: x\r\nProxy-Connection: x\r\nConnection: X-Hop\r\nX-Hop: 1\r\nUpgrade: h2c\r\n";
     let request = rig.request("GET http://API.test.:PORT/a/../%62?key=1", &format!("{hops}X-Kept: 1\r\n"));
@@ -32,6 +32,24 @@ async fn a_request_passes_without_its_hop_by_hop_headers_and_is_reported_without
         ..Report::new(sandbox(1))
     };
     assert_eq!(rig.report(), expected);
+}
+
+#[tokio::test]
+async fn only_an_open_host_gets_a_path_as_it_was_written() {
+    let rig = Rig::new(Passage::Open).await;
+    for path in ["//a//b/../%7e%2f", "/a%5Cb", "/a/..%2fb", "/100%", "/%ff%00"] {
+        let mut client =
+            rig.client(&rig.request(&format!("GET http://api.test:PORT{path}?sig=%2f"), "")).await;
+        let mut server = rig.server().await;
+        assert_eq!(server.head().await.first_line(), format!("GET {path}?sig=%2f HTTP/1.1"));
+        server.reply("", "").await;
+        client.message().await.assert(200, "");
+        assert_eq!(rig.report().target, rig.fill(&format!("GET http://api.test:PORT{path}")));
+    }
+    for passage in [Passage::Checked, Passage::Inspected] {
+        rig.world().passage = Some(passage);
+        rig.ask(&rig.request(&format!("{GET}a%5Cb"), "")).await.assert(400, "backslash");
+    }
 }
 
 #[tokio::test]

@@ -44,16 +44,34 @@ async fn a_hello_for_another_host_reaches_nobody_even_in_audit_mode() {
 }
 
 #[tokio::test]
-async fn a_checked_tunnel_carries_nothing_but_tls() {
+async fn a_checked_tunnel_carries_nothing_but_tls_and_http() {
     let rig = Rig::new(Passage::Checked).await;
     let mut client = rig.tunnel("api.test", "").await;
     let mut server = rig.server().await;
     server.send("SSH-2.0-server\r\n").await;
     client.send("SSH-2.0-client\r\n").await;
-    client.message().await.assert(403, "must carry TLS");
-    rig.assert_denied("must carry TLS");
-    drop(client);
+    client.message().await.assert(400, "malformed");
     assert_eq!(server.rest().await, b"");
+    assert!(matches!(&rig.world().reports[..], [_tunnel, request] if request.outcome.violation().is_some()));
+}
+
+#[tokio::test]
+async fn plain_http_in_a_checked_tunnel_is_judged_request_by_request() {
+    let rig = Rig::new(Passage::Checked).await;
+    let mut client = rig.tunnel("api.test", "").await;
+    let mut unused = rig.server().await;
+    client.send(rig.request("GET /a/../b", "X-Forwarded-Host: other.test\r\n")).await;
+    assert_eq!(unused.rest().await, b"");
+    let mut server = rig.server().await;
+    assert_eq!(server.head().await.head, rig.fill("GET /b HTTP/1.1\r\nHost: api.test:PORT\r\n"));
+    server.reply("", "plain").await;
+    client.message().await.assert(200, "plain");
+    client.send(rig.fill("GET / HTTP/1.1\r\nHost: other.test:PORT\r\n\r\n")).await;
+    client.message().await.assert(403, "Host header names other.test");
+    assert_eq!(server.rest().await, b"");
+    let reported: Vec<_> =
+        rig.world().reports.iter().map(|report| (report.operation, report.status)).collect();
+    assert_eq!(reported, [("tunnel", Some(200)), ("request", Some(200)), ("request", Some(403))]);
 }
 
 #[tokio::test]
