@@ -39,11 +39,11 @@ impl Admission {
         let mut counts = lock(&self.0);
         let own = counts.shares.get(&sandbox).map_or(0, |share| share.connections);
         if own >= limits.connections_per_sandbox {
-            return Err(Problem::Crowded("this sandbox"));
+            return Err(Problem::Crowded);
         }
         let reserved = if own < limits.modest_connections { 0 } else { limits.connections / 4 };
         if counts.connections + reserved >= limits.connections {
-            return Err(Problem::Crowded("the proxy"));
+            return Err(Problem::Full);
         }
         if own == 0 {
             // A look-up may outlast its connection, and counts until it ends.

@@ -20,6 +20,8 @@ pub const ADDRESSES: usize = 16;
 pub const LOOKUPS_PER_SANDBOX: usize = 16;
 /// Connections that wait to be identified, and as many again that are being turned away.
 pub const ARRIVALS: usize = 256;
+/// Between two lines in the log about the same kind of connection.
+pub const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 pub const CACHED_CERTIFICATES: usize = 1024;
 pub const PINNED_TOKENS: usize = 65_536;
 /// A shorter secret would turn up in responses by chance.
@@ -49,6 +51,12 @@ pub struct Limits {
     pub connections_per_sandbox: usize,
     /// The last quarter of all connections is for sandboxes that have fewer than this.
     pub modest_connections: usize,
+    /// The requests that a sandbox may make at once. A large npm install has about as many.
+    pub request_burst: u32,
+    /// Between its requests after those.
+    pub request_interval: Duration,
+    /// Connections that are turned away, and wait for their sandbox's turn to be reported.
+    pub waiting_rejects: usize,
 }
 
 impl Default for Limits {
@@ -63,6 +71,9 @@ impl Default for Limits {
             connections: 4096,
             connections_per_sandbox: 256,
             modest_connections: 8,
+            request_burst: 1000,
+            request_interval: Duration::from_millis(5),
+            waiting_rejects: 256,
         }
     }
 }

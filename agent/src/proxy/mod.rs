@@ -16,6 +16,7 @@ mod hello;
 mod host;
 mod keys;
 mod limits;
+mod pace;
 mod path;
 mod problem;
 mod report;
@@ -26,6 +27,7 @@ mod secret;
 mod server;
 mod session;
 mod stream;
+mod tally;
 mod target;
 #[cfg(test)]
 mod tests;

@@ -15,7 +15,9 @@ use crate::model::Printable;
 pub enum Problem {
     #[error("denied; rule: {}{}", .0.rule, remedy(.0))]
     Refused(Refusal),
-    #[error("this connection comes from no sandbox that may use the proxy")]
+    #[error(
+        "this connection comes from no sandbox that may use the proxy; a sandbox that may can simply try again"
+    )]
     Stranger,
     #[error("malformed request: {0}")]
     Malformed(String),
@@ -29,8 +31,10 @@ pub enum Problem {
     NoToken,
     #[error(transparent)]
     BadToken(#[from] token::Fault),
-    #[error("{0} has too many connections open")]
-    Crowded(&'static str),
+    #[error("this sandbox has too many connections open")]
+    Crowded,
+    #[error("the proxy has too many connections open")]
+    Full,
     /// The cause names a file of the host, so only the report shows it.
     #[error("the secret of credential {name:?} cannot be used")]
     Secret { name: String, cause: Box<Error> },
@@ -68,7 +72,7 @@ impl Problem {
             Self::LongPath => StatusCode::URI_TOO_LONG,
             Self::Slow(_) => StatusCode::REQUEST_TIMEOUT,
             Self::NoToken | Self::BadToken(_) => StatusCode::PROXY_AUTHENTICATION_REQUIRED,
-            Self::Crowded(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Crowded | Self::Full => StatusCode::SERVICE_UNAVAILABLE,
             Self::Secret { .. } | Self::Upstream(_) => StatusCode::BAD_GATEWAY,
             Self::Silent(_) => StatusCode::GATEWAY_TIMEOUT,
             Self::Gone => return None,
@@ -79,7 +83,12 @@ impl Problem {
     pub fn refusal(&self) -> Option<Refusal> {
         match self {
             Self::Refused(refusal) => Some(refusal.clone()),
-            Self::NoToken | Self::Secret { .. } | Self::Upstream(_) | Self::Silent(_) | Self::Gone => None,
+            Self::NoToken
+            | Self::Full
+            | Self::Secret { .. }
+            | Self::Upstream(_)
+            | Self::Silent(_)
+            | Self::Gone => None,
             _ => Some(built_in(self)),
         }
     }

@@ -7,19 +7,21 @@ use tokio::{
     io::AsyncWriteExt,
     net::{TcpListener, TcpStream},
     sync::{OwnedSemaphorePermit, Semaphore},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{
     Error, Keeper, Keys, Report,
-    admission::{Admission, Seat},
+    admission::Admission,
     dial::{self, Dialer, Resolver},
     limits::{ARRIVALS, Limits},
+    pace::Pacer,
     problem::Problem,
     roots,
     secret::Vault,
     session::Session,
     stream::{Activity, Stream},
+    tally::Tally,
     token::Pins,
 };
 
@@ -33,9 +35,13 @@ pub struct Proxy<K> {
     pub(super) dialer: Dialer,
     pub(super) pins: Pins,
     pub(super) vault: Vault,
+    pub(super) pacer: Pacer,
     admission: Admission,
     arrivals: Arc<Semaphore>,
     partings: Semaphore,
+    waiting_rejects: Semaphore,
+    strangers: Tally,
+    unreported_rejects: Tally,
 }
 
 impl<K: Keeper> Proxy<K> {
@@ -59,9 +65,13 @@ impl<K: Keeper> Proxy<K> {
             dialer: Dialer::new(resolver, roots, limits.connect_time)?,
             pins: Pins::default(),
             vault: Vault::default(),
+            pacer: Pacer::new(&limits),
             admission: Admission::default(),
             arrivals: Arc::new(Semaphore::new(ARRIVALS)),
             partings: Semaphore::new(ARRIVALS),
+            waiting_rejects: Semaphore::new(limits.waiting_rejects),
+            strangers: Tally::default(),
+            unreported_rejects: Tally::default(),
         }))
     }
 
@@ -83,12 +93,24 @@ impl<K: Keeper> Proxy<K> {
 
     async fn receive(self: Arc<Self>, mut client: TcpStream, arrival: OwnedSemaphorePermit) {
         _ = client.set_nodelay(true);
-        let admitted = self.admit(&client).await;
-        drop(arrival);
-        let last_words = match admitted {
-            Ok(seat) => return Session::run(self, seat, client).await,
-            Err(problem) => problem.written_out(),
+        let sandbox = timeout(self.limits.head_time, self.keeper.identify(&client)).await.ok().flatten();
+        let problem = match sandbox.map(|sandbox| (sandbox, self.admission.admit(sandbox, &self.limits))) {
+            Some((_, Ok(seat))) => {
+                drop(arrival);
+                return Session::run(self, seat, client).await;
+            }
+            Some((sandbox, Err(problem))) => {
+                self.report_reject(sandbox, &problem, arrival).await;
+                problem
+            }
+            None => {
+                drop(arrival);
+                let address = client.peer_addr().map_or("a lost address".to_owned(), |peer| peer.to_string());
+                self.log_stranger(&address);
+                Problem::Stranger
+            }
         };
+        let last_words = problem.written_out();
         match self.partings.try_acquire() {
             Ok(_parting) => {
                 Stream::new(client, &Activity::new()).part(&last_words, self.limits.parting_time).await
@@ -98,14 +120,28 @@ impl<K: Keeper> Proxy<K> {
         }
     }
 
-    async fn admit(&self, client: &TcpStream) -> Result<Seat, Problem> {
-        let sandbox = timeout(self.limits.head_time, self.keeper.identify(client)).await;
-        let sandbox = sandbox.ok().flatten().ok_or(Problem::Stranger)?;
-        let seat = self.admission.admit(sandbox, &self.limits);
-        if let Err(problem) = &seat {
-            self.report_unread(sandbox, problem).await;
+    /// Such a connection has no seat, so nothing else bounds how many wait for a turn.
+    async fn report_reject(&self, sandbox: u64, problem: &Problem, arrival: OwnedSemaphorePermit) {
+        if self.pacer.take_free_turn(sandbox) {
+            return self.report_unread(sandbox, problem).await;
         }
-        seat
+        // Other sandboxes' connections must not wait behind this one.
+        drop(arrival);
+        if let Ok(_place) = self.waiting_rejects.try_acquire() {
+            self.pacer.wait_for_turn(sandbox).await;
+            self.report_unread(sandbox, problem).await;
+        } else if let Some(count) = self.unreported_rejects.add(Instant::now()) {
+            tracing::warn!(
+                "the proxy turned away {count} connection(s) with no event, the last from sandbox {sandbox}"
+            );
+        }
+    }
+
+    /// An event needs a sandbox, so the log is the only trace.
+    pub(super) fn log_stranger(&self, source: &str) {
+        if let Some(count) = self.strangers.add(Instant::now()) {
+            tracing::warn!("the proxy refused {count} unknown caller(s), the last from {source}");
+        }
     }
 
     /// Reports a request that was refused before its target was known.

@@ -89,6 +89,7 @@ impl<K: Keeper> Session<K> {
             Ending::Clean(client) => (client, Vec::new()),
             Ending::Mute(client) => (client, Problem::Slow("a request").written_out()),
             Ending::Unreadable(client, problem) => {
+                self.proxy.pacer.wait_for_turn(self.seat.sandbox).await;
                 self.proxy.report_unread(self.seat.sandbox, &problem).await;
                 (client, problem.written_out())
             }
@@ -107,7 +108,10 @@ impl<K: Keeper> Session<K> {
     }
 
     async fn answer(&mut self, Exchange { request, mut reply }: Exchange) -> Option<(Sequel, Report)> {
+        // Even if the client leaves meanwhile: its seat stays taken, and its request is still reported.
+        self.proxy.pacer.wait_for_turn(self.seat.sandbox).await;
         let Some(caller) = self.proxy.keeper.caller(self.seat.sandbox).await else {
+            self.proxy.log_stranger(&format!("sandbox {}", self.seat.sandbox));
             reply.send(Problem::Stranger.response().map(body::whole));
             return None;
         };

@@ -139,6 +139,17 @@ async fn a_sandbox_at_its_limit_gets_a_503_and_another_is_served() {
     rig.tunnel("api.test", "").await;
 }
 
+#[tokio::test]
+async fn a_full_proxy_is_no_violation_of_the_sandbox_that_it_turns_away() {
+    let rig = Rig::limited(Passage::Inspected, Limits { connections: 1, ..Limits::default() }).await;
+    let _first = rig.inspected("api.test").await;
+    rig.world().sandbox = Some(2);
+    rig.ask(&rig.request(POST, "")).await.assert(503, "the proxy has too many");
+    let report = rig.report();
+    assert_eq!((report.outcome.violation(), report.status), (None, Some(503)));
+    assert!(report.failure.unwrap().contains("the proxy has too many"));
+}
+
 #[test]
 fn busy_sandboxes_leave_room_for_modest_ones_and_a_closed_connection_frees_its_place() {
     let limits = Limits { connections: 16, modest_connections: 2, ..Limits::default() };

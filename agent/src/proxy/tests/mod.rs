@@ -5,6 +5,7 @@ mod credentials;
 mod echoes;
 mod inspection;
 mod keys;
+mod pacing;
 mod parsing;
 mod peer;
 mod plain;

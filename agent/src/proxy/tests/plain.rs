@@ -67,14 +67,6 @@ async fn a_refusal_names_its_rule_and_comes_before_any_lookup() {
 }
 
 #[tokio::test]
-async fn a_connection_from_no_sandbox_is_refused_and_not_recorded() {
-    let rig = Rig::new(Passage::Open).await;
-    rig.world().sandbox = None;
-    rig.ask(&rig.request(GET, "")).await.assert(403, "no sandbox");
-    assert_eq!(rig.world().reports, []);
-}
-
-#[tokio::test]
 async fn a_refused_address_is_not_reached_even_in_audit_mode() {
     let rig = Rig::new(Passage::Open).await;
     for (kind, is_audited) in [(Kind::Unlisted, false), (Kind::Private, true), (Kind::Metadata, true)] {

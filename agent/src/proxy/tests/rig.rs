@@ -27,6 +27,7 @@ pub const HOUR: Duration = Duration::from_secs(3600);
 pub struct World {
     /// Whose the next connection is.
     pub sandbox: Option<u64>,
+    pub identified: usize,
     /// None refuses every host.
     pub passage: Option<Passage>,
     pub is_audited: bool,
@@ -101,7 +102,9 @@ impl Rules for Mock {
 
 impl Keeper for Mock {
     async fn identify(&self, _: &TcpStream) -> Option<u64> {
-        lock(&self.0).sandbox
+        let mut world = lock(&self.0);
+        world.identified += 1;
+        world.sandbox
     }
 
     async fn caller(&self, id: u64) -> Option<Caller> {
@@ -186,10 +189,14 @@ impl Rig {
     }
 
     pub async fn next_report(&self) -> Report {
-        while self.world().reports.is_empty() {
+        self.until(|world| !world.reports.is_empty()).await;
+        self.report()
+    }
+
+    pub async fn until(&self, holds: impl Fn(&World) -> bool) {
+        while !holds(&self.world()) {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
-        self.report()
     }
 
     #[track_caller]
