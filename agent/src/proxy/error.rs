@@ -34,6 +34,8 @@ pub enum Flaw {
     NotForHeader,
     #[error("it is damaged; restore it, or remove it to get a new CA and void all tokens")]
     Damaged,
+    #[error("it is damaged")]
+    DamagedPins,
     #[error("it has format version {0}, which this Paddock does not know")]
     Version(u32),
 }

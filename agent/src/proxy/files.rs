@@ -39,6 +39,15 @@ pub fn create_private(folder: &Path, name: &str, content: &[u8]) -> Result<(), E
         Err(refused) if refused.error.kind() == io::ErrorKind::AlreadyExists => {}
         outcome => _ = outcome.on_file("write", &path)?,
     }
+    sync(folder)
+}
+
+pub fn replace_private(folder: &Path, name: &str, content: &[u8]) -> Result<(), Error> {
+    replace(folder, name, content, 0o600)?;
+    sync(folder)
+}
+
+fn sync(folder: &Path) -> Result<(), Error> {
     Ok(File::open(folder).and_then(|folder| folder.sync_all()).on_file("sync", folder)?)
 }
 
@@ -52,8 +61,12 @@ pub fn make_public_folder(folder: &Path) -> Result<(), Error> {
 }
 
 pub fn replace_public(folder: &Path, name: &str, content: &[u8]) -> Result<(), Error> {
+    replace(folder, name, content, 0o644)
+}
+
+fn replace(folder: &Path, name: &str, content: &[u8], mode: u32) -> Result<(), Error> {
     let path = folder.join(name);
-    draft(folder, content, 0o644).on_file("write", &path)?.persist(&path).on_file("write", &path)?;
+    draft(folder, content, mode).on_file("write", &path)?.persist(&path).on_file("write", &path)?;
     Ok(())
 }
 

@@ -23,7 +23,7 @@ use super::{
     token,
 };
 
-/// A request that may go, and on which terms.
+/// A request that the rules let go, and on which terms. Its credentials still need the token.
 struct Permit {
     origin: Origin,
     path: String,
@@ -41,6 +41,13 @@ impl<K: Keeper> Session<K> {
     ) -> Result<Answer, Problem> {
         let (mut head, body) = request.into_parts();
         let permit = self.judge(&head, &body, caller, report)?;
+        if !permit.credentials.is_empty() {
+            let token = self
+                .inside
+                .as_ref()
+                .map_or_else(|| token::presented(&head.headers), |inside| inside.token.clone());
+            self.check_token(token.as_deref(), caller).await?;
+        }
         let upstream = self.reach(&permit.origin, &*caller.rules, report).await?;
         rewrite(&mut head, &body, &permit)?;
         let scrubber = self.inject(&mut head, &permit.credentials).await?;
@@ -92,11 +99,6 @@ impl<K: Keeper> Session<K> {
         }
         if !credentials.is_empty() {
             check_fit_for_secrets(head, &origin)?;
-            let token = self
-                .inside
-                .as_ref()
-                .map_or_else(|| token::presented(&head.headers), |inside| inside.token.clone());
-            self.check_token(token.as_deref(), caller)?;
         }
         let is_websocket =
             headers::is_websocket(&head.headers) && head.version == Version::HTTP_11 && !has_body;

@@ -1,6 +1,9 @@
 //! The CA and the token key, kept in one file so that sandboxes outlive a restart of the daemon.
 
-use std::{path::Path, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::{Deserialize, Serialize};
@@ -22,11 +25,13 @@ const PEM_LINE: usize = 64;
 pub struct Keys {
     pub(super) authority: Authority,
     pub(super) signer: Signer,
+    /// None if the keys end with this process.
+    pub(super) folder: Option<PathBuf>,
 }
 
 #[derive(Deserialize)]
-struct Versioned {
-    version: u32,
+pub struct Versioned {
+    pub version: u32,
 }
 
 /// The keys and the certificate are in base64.
@@ -47,7 +52,8 @@ impl Keys {
             sys::make_private_folder(folder)?;
             files::create_private(folder, FILE, &generate()?)?;
         }
-        Self::parse(&files::read_private(&path, FILE_BYTES)?).map_err(|flaw| flaw.of(path))
+        let keys = Self::parse(&files::read_private(&path, FILE_BYTES)?).map_err(|flaw| flaw.of(path))?;
+        Ok(Self { folder: Some(folder.to_owned()), ..keys })
     }
 
     pub fn ephemeral() -> Result<Self, Error> {
@@ -65,7 +71,7 @@ impl Keys {
         let authority =
             Authority::load(&stored.ca_name, decode(&stored.ca_certificate)?, &decode(&stored.ca_key)?);
         let token_key = decode(&stored.token_key)?.try_into().map_err(|_| Flaw::Damaged)?;
-        Ok(Self { authority: authority.ok_or(Flaw::Damaged)?, signer: Signer::new(token_key) })
+        Ok(Self { authority: authority.ok_or(Flaw::Damaged)?, signer: Signer::new(token_key), folder: None })
     }
 
     /// Writes `ca.pem`, and `bundle.pem`, which has the system's roots too, for sandboxes to read.

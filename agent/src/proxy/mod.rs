@@ -18,6 +18,8 @@ mod keys;
 mod limits;
 mod pace;
 mod path;
+mod pin_file;
+mod pins;
 mod problem;
 mod report;
 mod roots;

@@ -14,15 +14,15 @@ use super::{
     Error, Keeper, Keys, Report,
     admission::Admission,
     dial::{self, Dialer, Resolver},
-    limits::{ARRIVALS, Limits},
+    limits::{ARRIVALS, Limits, PINNED_TOKENS},
     pace::Pacer,
+    pins::{self, Clock, Pins},
     problem::Problem,
     roots,
     secret::Vault,
     session::Session,
     stream::{Activity, Stream},
     tally::Tally,
-    token::Pins,
 };
 
 /// After a failure to accept, which mostly means that descriptors have run out.
@@ -46,7 +46,14 @@ pub struct Proxy<K> {
 
 impl<K: Keeper> Proxy<K> {
     pub fn new(keys: Arc<Keys>, keeper: K) -> Result<Arc<Self>, Error> {
-        Self::with(keys, keeper, Limits::default(), dial::system_resolver(), roots::of_system())
+        Self::with(
+            keys,
+            keeper,
+            Limits::default(),
+            dial::system_resolver(),
+            pins::system_clock(),
+            roots::of_system(),
+        )
     }
 
     pub(super) fn with(
@@ -54,16 +61,17 @@ impl<K: Keeper> Proxy<K> {
         keeper: K,
         limits: Limits,
         resolver: Resolver,
+        clock: Clock,
         mut roots: Vec<CertificateDer<'static>>,
     ) -> Result<Arc<Self>, Error> {
         // An operator may have put the CA among the system's roots. It vouches for no upstream.
         roots.retain(|root| *root != keys.authority.certificate);
         Ok(Arc::new(Self {
             keeper,
+            pins: Pins::open(keys.folder.clone(), PINNED_TOKENS, clock),
             keys,
             limits,
             dialer: Dialer::new(resolver, roots, limits.connect_time)?,
-            pins: Pins::default(),
             vault: Vault::default(),
             pacer: Pacer::new(&limits),
             admission: Admission::default(),

@@ -164,7 +164,14 @@ impl<K: Keeper> Session<K> {
         Ok(passage)
     }
 
-    pub fn check_token(&self, token: Option<&str>, caller: &Caller) -> Result<(), Problem> {
-        Ok(self.proxy.pins.check(&self.proxy.keys.signer, token.ok_or(Problem::NoToken)?, &caller.sandbox)?)
+    /// A new pin is on disk before the token opens anything.
+    pub async fn check_token(&self, token: Option<&str>, caller: &Caller) -> Result<(), Problem> {
+        self.proxy.pins.check(&self.proxy.keys.signer, token.ok_or(Problem::NoToken)?, &caller.sandbox)?;
+        if self.proxy.pins.need_saving() {
+            let proxy = Arc::clone(&self.proxy);
+            let saved = tokio::task::spawn_blocking(move || proxy.pins.save()).await;
+            saved.map_err(|_| Problem::Upstream("the proxy failed while saving a token's pin".to_owned()))?;
+        }
+        Ok(())
     }
 }

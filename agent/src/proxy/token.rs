@@ -2,11 +2,7 @@
 //!
 //! The subject is taken from the sandbox that presents the token, so in any other the signature is wrong.
 
-use std::{
-    collections::HashMap,
-    sync::Mutex,
-    time::{Duration, SystemTime},
-};
+use std::time::{Duration, SystemTime};
 
 use base64::{
     Engine,
@@ -17,8 +13,8 @@ use ring::{
     hmac,
     rand::{SecureRandom, SystemRandom},
 };
+use serde::{Deserialize, Serialize};
 
-use super::{limits::PINNED_TOKENS, lock};
 use crate::model::SandboxRef;
 
 pub const KEY_BYTES: usize = 32;
@@ -42,7 +38,7 @@ pub fn random<const N: usize>() -> [u8; N] {
 }
 
 /// In milliseconds since the epoch.
-fn time_in(span: Duration) -> u64 {
+pub fn time_in(span: Duration) -> u64 {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     now.saturating_add(span).as_millis().try_into().unwrap_or(u64::MAX)
 }
@@ -68,7 +64,7 @@ impl Signer {
         URL_SAFE_NO_PAD.encode([&terms, signature.as_ref()].concat())
     }
 
-    fn verify(&self, token: &str, sandbox: &SandboxRef) -> Option<Terms> {
+    pub fn verify(&self, token: &str, sandbox: &SandboxRef) -> Option<Terms> {
         let bytes = URL_SAFE_NO_PAD.decode(token).ok()?;
         let (expiry, rest) = bytes.split_first_chunk()?;
         let (nonce, signature) = rest.split_first_chunk()?;
@@ -77,48 +73,12 @@ impl Signer {
             !subject.is_empty() && hmac::verify(&self.0, &signed, signature).is_ok()
         };
         let is_genuine = is_for(&sandbox.name) || sandbox.container_name().is_some_and(is_for);
-        is_genuine.then(|| Terms { expiry: u64::from_be_bytes(*expiry), nonce: *nonce })
+        is_genuine.then(|| Terms { expiry: u64::from_be_bytes(*expiry), nonce: u64::from_be_bytes(*nonce) })
     }
 }
 
-#[derive(PartialEq, Eq, Hash)]
-struct Terms {
-    expiry: u64,
-    nonce: [u8; 8],
-}
-
-struct Holder {
-    sandbox: String,
-    /// A container that restarts keeps its id and its environment, and gets a new cgroup.
-    container: Option<String>,
-}
-
-/// Who first used each token. Names are used again; ids are not.
-#[derive(Default)]
-pub struct Pins(Mutex<HashMap<Terms, Holder>>);
-
-impl Pins {
-    pub fn check(&self, signer: &Signer, token: &str, sandbox: &SandboxRef) -> Result<(), Fault> {
-        let terms = signer.verify(token, sandbox).ok_or(Fault::Foreign)?;
-        let now = time_in(Duration::ZERO);
-        if terms.expiry <= now {
-            return Err(Fault::Expired);
-        }
-        let mut pins = lock(&self.0);
-        if pins.len() >= PINNED_TOKENS && !pins.contains_key(&terms) {
-            pins.retain(|terms, _| terms.expiry > now);
-            if pins.len() >= PINNED_TOKENS {
-                return Err(Fault::TooMany);
-            }
-        }
-        let container = sandbox.container.as_ref().map(|container| container.id.clone());
-        let holder =
-            pins.entry(terms).or_insert_with(|| Holder { sandbox: sandbox.id.clone(), container: None });
-        if holder.sandbox == sandbox.id {
-            // The container may become known only after the first use.
-            holder.container = holder.container.take().or(container);
-            return Ok(());
-        }
-        if container.is_some() && holder.container == container { Ok(()) } else { Err(Fault::Pinned) }
-    }
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Terms {
+    pub expiry: u64,
+    nonce: u64,
 }

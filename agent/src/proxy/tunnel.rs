@@ -60,7 +60,7 @@ impl<K: Keeper> Session<K> {
         let passage = self.passage(&endpoint, caller, report)?;
         let token = token::presented(&head.headers);
         if !caller.rules.credentials(&endpoint.host, endpoint.port).is_empty() {
-            self.check_token(token.as_deref(), caller)?;
+            self.check_token(token.as_deref(), caller).await?;
         }
         self.upstream = None;
         let upstream = match passage {

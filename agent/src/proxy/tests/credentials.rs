@@ -70,6 +70,20 @@ async fn the_token_is_checked_for_each_request_in_a_tunnel() {
 }
 
 #[tokio::test]
+async fn a_token_that_expires_inside_a_tunnel_gets_no_more_secrets() {
+    let rig = Rig::with_credential().await;
+    let (mut client, mut server, _) = rig.exchange("GET /", "").await;
+    server.reply("", "").await;
+    client.message().await.assert(200, "");
+    assert_eq!(rig.report().credentials, ["api"]);
+    rig.world().time_skipped = 2 * HOUR;
+    client.send(rig.request("GET /", "")).await;
+    client.message().await.assert(407, "expired");
+    rig.assert_denied("expired");
+    assert_eq!(server.rest().await, b"");
+}
+
+#[tokio::test]
 async fn a_redirect_is_not_followed_and_the_next_host_gets_no_secret() {
     let rig = Rig::with_credential().await;
     let token = presenting(&rig.keys.token("/sandboxes/1", HOUR));

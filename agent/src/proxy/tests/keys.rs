@@ -1,4 +1,4 @@
-//! The key file, tokens and secret files.
+//! The key file, what is published of it, and secret files.
 
 use std::{
     env,
@@ -14,13 +14,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::rig::{HOUR, SECRET, bearer, sandbox, write_private};
-use crate::{
-    model::{ContainerRef, SandboxRef},
-    proxy::{
-        Credential, Keys, read_secret,
-        token::{Fault, Pins},
-    },
-};
+use crate::proxy::{Credential, Keys, read_secret};
 
 fn mode(path: &Path) -> u32 {
     fs::metadata(path).unwrap().permissions().mode() & 0o777
@@ -33,10 +27,7 @@ fn keys_are_private_and_outlast_a_restart() {
     let (first, second) = (Keys::open(&folder).unwrap(), Keys::open(&folder).unwrap());
     assert_eq!((mode(&folder), mode(&folder.join("keys.json"))), (0o700, 0o600));
     assert_eq!(first.authority.certificate, second.authority.certificate);
-    assert_eq!(
-        Pins::default().check(&second.signer, &first.token("/sandboxes/1", HOUR), &sandbox(1)),
-        Ok(())
-    );
+    assert!(second.signer.verify(&first.token("/sandboxes/1", HOUR), &sandbox(1)).is_some());
 }
 
 #[test]
@@ -96,38 +87,6 @@ fn no_umask_closes_what_is_published() {
         let output =
             Command::new("sh").args(["-c", &script]).arg(env::current_exe().unwrap()).output().unwrap();
         assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"), "{output:?}");
-    }
-}
-
-#[test]
-fn a_token_stays_with_the_first_sandbox_or_container_that_used_it() {
-    let (keys, pins) = (Keys::ephemeral().unwrap(), Pins::default());
-    let check = |token: &str, sandbox: SandboxRef| pins.check(&keys.signer, token, &sandbox);
-    let token = keys.token("/sandboxes/1", HOUR);
-    assert!(token.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)));
-    assert_eq!(check(&token, sandbox(2)), Err(Fault::Foreign));
-    assert_eq!(check(&token, sandbox(1)), Ok(()));
-    assert_eq!(check(&token, SandboxRef { id: "9".to_owned(), ..sandbox(1) }), Err(Fault::Pinned));
-
-    let named_web = |id, container| {
-        let container = ContainerRef { name: "web".to_owned(), ..ContainerRef::unknown(container) };
-        SandboxRef { container: Some(container), ..sandbox(id) }
-    };
-    let token = keys.token("web", HOUR);
-    assert_eq!(check(&token, named_web(3, "first")), Ok(()));
-    assert_eq!(check(&token, named_web(4, "first")), Ok(()));
-    assert_eq!(check(&token, named_web(5, "second")), Err(Fault::Pinned));
-    assert_eq!(check(&keys.token("web", HOUR), named_web(5, "second")), Ok(()));
-}
-
-#[test]
-fn a_token_with_any_digit_changed_is_refused() {
-    let keys = Keys::ephemeral().unwrap();
-    let token = keys.token("/sandboxes/1", HOUR);
-    for (at, digit) in token.char_indices() {
-        let mut changed = token.clone();
-        changed.replace_range(at..=at, if digit == 'A' { "B" } else { "A" });
-        assert_eq!(Pins::default().check(&keys.signer, &changed, &sandbox(1)), Err(Fault::Foreign));
     }
 }
 

@@ -11,6 +11,7 @@ mod peer;
 mod plain;
 mod rig;
 mod scrubbing;
+mod tokens;
 mod tunnels;
 
 use proptest::test_runner::{Config, RngSeed};

@@ -16,7 +16,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::peer::{Message, Peer, soon};
 use crate::{
-    model::SandboxRef,
+    model::{ContainerRef, SandboxRef},
     proxy::{dial::Resolver, limits::Limits, *},
 };
 
@@ -28,9 +28,12 @@ pub struct World {
     /// Whose the next connection is.
     pub sandbox: Option<u64>,
     pub identified: usize,
+    pub container: Option<ContainerRef>,
     /// None refuses every host.
     pub passage: Option<Passage>,
     pub is_audited: bool,
+    /// How far the proxy's clock is ahead.
+    pub time_skipped: Duration,
     pub refused_addresses: Vec<(Ipv4Addr, Kind)>,
     /// For `api.test`.
     pub credentials: Vec<Credential>,
@@ -108,7 +111,8 @@ impl Keeper for Mock {
     }
 
     async fn caller(&self, id: u64) -> Option<Caller> {
-        Some(Caller { sandbox: sandbox(id), rules: Arc::new(self.clone()) })
+        let sandbox = SandboxRef { container: lock(&self.0).container.clone(), ..sandbox(id) };
+        Some(Caller { sandbox, rules: Arc::new(self.clone()) })
     }
 
     async fn report(&self, report: Report) {
@@ -150,13 +154,20 @@ impl Rig {
     }
 
     pub async fn limited(passage: Passage, limits: Limits) -> Self {
+        Self::with_keys(passage, limits, Keys::ephemeral().unwrap()).await
+    }
+
+    pub async fn with_keys(passage: Passage, limits: Limits, keys: Keys) -> Self {
         let addresses = vec![Ipv4Addr::LOCALHOST];
         let world = World { sandbox: Some(1), passage: Some(passage), addresses, ..World::default() };
         let mock = Mock(Arc::new(Mutex::new(world)));
-        let (keys, public_ca) = (Arc::new(Keys::ephemeral().unwrap()), Keys::ephemeral().unwrap());
+        let (keys, public_ca) = (Arc::new(keys), Keys::ephemeral().unwrap());
         let roots = [&public_ca, &keys].map(|keys| keys.authority.certificate.clone()).into();
+        let world = Arc::clone(&mock.0);
+        let clock = Box::new(move || token::time_in(lock(&world).time_skipped));
         let proxy =
-            Proxy::with(Arc::clone(&keys), mock.clone(), limits, resolver(mock.clone()), roots).unwrap();
+            Proxy::with(Arc::clone(&keys), mock.clone(), limits, resolver(mock.clone()), clock, roots)
+                .unwrap();
         let bind = async || TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
         let (listener, upstream) = (bind().await, bind().await);
         let (address, port) = (listener.local_addr().unwrap(), upstream.local_addr().unwrap().port());
