@@ -86,6 +86,7 @@ fn lease_at(key: &LeaseKey) -> Option<&Lease> {
 
 /// A failure costs a connection, and never opens anything. Linux 6.1 takes a map's keys and values only from the stack.
 #[inline(always)]
+#[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would fill the stack")]
 pub fn grant(lease: &mut Lease, sandbox: u64, address: Address, seconds_to_live: u32) {
     let key = &mut LeaseKey { sandbox, address: address.unwrapped(), slot: 0 };
     lease.expires = seconds() + seconds_to_live.clamp(limits::SHORTEST_LEASE, limits::LONGEST_LEASE);
@@ -110,6 +111,7 @@ pub fn grant(lease: &mut Lease, sandbox: u64, address: Address, seconds_to_live:
 
 /// Under a policy that names no host, it opens nothing, now or later.
 #[inline(always)]
+#[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would fill the stack")]
 pub fn hint(lease: &mut Lease, sandbox: u64, address: Address) {
     lease.learned = tick();
     let _ = HINTS.insert(LeaseKey { sandbox, address: address.unwrapped(), slot: 0 }, &*lease, 0);

@@ -78,7 +78,8 @@ fn egress(context: SkBuffContext) -> i32 {
                 sandbox.id,
             );
         }
-        if !verdict.allows() && !(is_plain && is_own_or_answer(&sandbox, &socket, skb, &packet)) {
+        let passes = verdict.allows() || (is_plain && is_own_or_answer(&sandbox, &socket, skb, &packet));
+        if !passes {
             return refuse_packet(&sandbox, &socket, verdict, &packet.to, &destination(&sandbox, &packet.to));
         }
     }
@@ -184,7 +185,7 @@ fn ingress(context: SkBuffContext) -> i32 {
     let skb: Skb = Skb(context.skb.skb);
     let Some(socket) = skb.socket() else { return PASS };
     let is_udp = socket.kind == SOCK_DGRAM && socket.protocol == UDP.into();
-    if !is_udp && !(socket.is_tcp() && socket.peer_port == dns::PORT) {
+    if !(is_udp || (socket.is_tcp() && socket.peer_port == dns::PORT)) {
         return PASS;
     }
     let Some(sandbox) = Sandbox::of_packet(skb.0) else { return PASS };

@@ -26,7 +26,12 @@ fn every_example_is_valid() {
 #[test]
 fn the_manuals_policies_are_valid() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    for page in [include_str!("../../README.md"), include_str!("../../docs/policy.md")] {
+    for page in [
+        include_str!("../../README.md"),
+        include_str!("../../docs/policy.md"),
+        include_str!("../../docs/names.md"),
+        include_str!("../../docs/proxy.md"),
+    ] {
         fs::write(&file, page.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap()).unwrap();
         let (code, output) = paddock(&format!("check {}", file.path().display()));
         assert_eq!(code, 0, "{output}");
@@ -91,11 +96,45 @@ fn explain_gives_the_verdict_its_rule_and_the_remedy() {
         ("write /workspace/deploy/a", 1, "to allow it, remove /workspace/deploy from files.readOnly"),
         ("read /workspace/a/.env", 1, "rule: files.secret: **/.env"),
         ("read /home/u/.ssh/id", 1, "to allow it, add files: { allowRead: [\"/home/u/.ssh/id\"] }"),
-        ("connect example.org:443", 2, "invalid"),
+        ("connect example.org", 2, "neither ADDR:PORT nor HOST:PORT"),
     ] {
         let (actual, output) = paddock(&format!("explain --policy coding-agent.yaml {question}"));
         assert!(actual == code && output.contains(answer), "{question}: exit {actual}, {output}");
     }
     assert_eq!(paddock("explain --policy missing.yaml read /a").0, 2);
     assert!(paddock("explain --policy audit-first.yaml write /opt/a").1.contains("recorded and not stopped"));
+}
+
+#[test]
+fn explain_answers_for_names_and_requests() {
+    for (question, code, answer) in [
+        (
+            "lookup A.Mirror.example.org.",
+            0,
+            r#"rule: network.allow: { host: "*.mirror.example.org", ports: [443] }"#,
+        ),
+        ("lookup mirror.example.org", 1, r#"add network: { allow: [{ host: "mirror.example.org" }] }"#),
+        ("lookup 10.0.0.1", 2, "not a host's name"),
+        ("connect a.mirror.example.org:443", 0, "at a public address"),
+        ("connect a.mirror.example.org:443 --address 10.0.0.1", 1, "reason: private"),
+        ("connect api.example.org:443", 1, "only through the proxy"),
+        ("request post https://api.example.org/v1/messages?stream=1", 0, "methods: [POST]"),
+        ("request POST https://api.example.org/v1/messages/../keys", 1, r#"paths: ["/v1/keys"]"#),
+        ("request GET http://git.example.org/team/project.git", 1, "network.default: deny"),
+        ("request GET git.example.org", 2, "must start with"),
+    ] {
+        let (actual, output) = paddock(&format!("explain --policy api-key.yaml {question}"));
+        assert!(actual == code && output.contains(answer), "{question}: exit {actual}, {output}");
+    }
+}
+
+#[test]
+fn resolvers_that_no_rule_lets_answer_get_a_warning() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (more, is_warned) in [("", true), (", lookups: any", false), (", allow: [host: a.test]", false)] {
+        fs::write(&file, format!("version: 1\nname: a\nnetwork: {{ resolvers: [10.0.0.53]{more} }}"))
+            .unwrap();
+        let (code, output) = paddock(&format!("check {}", file.path().display()));
+        assert_eq!((code, output.contains("every query is refused")), (0, is_warned), "{output}");
+    }
 }

@@ -44,6 +44,16 @@ fn proxies_are_found_in_any_case() {
 }
 
 #[test]
+fn paddocks_own_proxy_and_placeholders_are_no_findings() {
+    let world = World::new();
+    world.write(
+        "proc/100/environ",
+        "https_proxy=http://paddock:t0ken@127.0.0.1:9745\0API_KEY=paddock-placeholder\0",
+    );
+    world.expect(&[]);
+}
+
+#[test]
 fn no_value_is_ever_shown() {
     let world = World::new();
     let block = b"GH_TOKEN=hunter2=\xff\0HTTP_PROXY=http://ann:hunter2@proxy.test\0hunter2_TOKEN\0\

@@ -65,8 +65,8 @@ async fn each_event_arrives_before_the_next_is_sent() {
 }
 
 #[tokio::test]
-async fn a_large_body_streams_both_ways() {
-    const PIECES: usize = 256;
+async fn a_gibibyte_streams_both_ways() {
+    const PIECES: usize = 16_384;
     let piece = "0123456789abcde\n".repeat(4096);
     let length = format!("Content-Length: {}\r\n", PIECES * piece.len());
     let rig = Rig::with_credential().await;
