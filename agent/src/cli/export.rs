@@ -25,6 +25,8 @@ use crate::{
 };
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
+/// For a folder, the daemon is only asked whether a sandbox has the same name.
+const ANSWER_LIMIT_FOR_FOLDER: Duration = Duration::from_secs(10);
 /// Not the working folder of a process: the workload chooses that.
 const USUAL_FOLDER: &str = "/workspace";
 const KILLED_BY_SIGNAL: u8 = 128;
@@ -111,7 +113,17 @@ async fn find_sandbox(name: &Path) -> Result<Option<SandboxStatus>> {
         |text: &&str| !name.starts_with(".") && !name.starts_with("..") && !text.ends_with('/');
     let Some(wanted) = name.to_str().filter(could_be_sandbox) else { return Ok(None) };
     let is_folder = name.is_dir();
-    let mut found = match timeout(ANSWER_LIMIT, sandboxes()).await.context("the daemon does not answer")? {
+    let limit = if is_folder { ANSWER_LIMIT_FOR_FOLDER } else { ANSWER_LIMIT };
+    choose(wanted, is_folder, timeout(limit, sandboxes()).await.ok())
+}
+
+/// `answer` is `None` if the daemon gave none in time.
+fn choose(
+    wanted: &str,
+    is_folder: bool,
+    answer: Option<Result<Vec<SandboxStatus>>>,
+) -> Result<Option<SandboxStatus>> {
+    let mut found = match answer.context("the daemon does not answer").and_then(|answer| answer) {
         Ok(all) => all,
         Err(_) if is_folder => return Ok(None),
         Err(error) => bail!("{wanted:?} is not a folder, and cannot be looked up as a sandbox: {error}"),
@@ -159,4 +171,17 @@ fn print(out: &mut impl Write, manifest: &Manifest, options: &Options) -> io::Re
     let (count, size, left) = (manifest.files.len(), manifest.total_size, manifest.left_behind);
     let files = if count == 1 { "file" } else { "files" };
     writeln!(out, "exported {count} {files} ({size} bytes) to {:?}; left {left} behind", options.to)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_sandbox_needs_the_daemon_to_answer() {
+        assert!(matches!(choose("work", true, None), Ok(None)));
+        assert!(
+            choose("work", false, None).is_err_and(|error| error.to_string().contains("does not answer"))
+        );
+    }
 }
