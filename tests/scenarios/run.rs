@@ -64,6 +64,22 @@ fn check_confinement_and_advice() {
 fn without_a_daemon_it_confines_and_its_advice_works() {
     let _scene = Scene::clean();
     check_confinement_and_advice();
+
+    let mut loading = HOST.spawn("cd /ws; exec paddock run -- sleep 600");
+    wait_for("its first pin", || no_run_is_left().is_none().then_some(()));
+    loading.signal(Signal::TERM);
+    loading.wait().expect(143, &[]);
+    assert_eq!(no_run_is_left(), Some(()));
+
+    // The proxy has nowhere to put its certificate.
+    let read_only = "mkdir -p /run/paddock-trust; mount -t tmpfs -o ro none /run/paddock-trust";
+    let policy = "version: 1\nname: proxied\nnetwork: { allow: [{ host: a.test, methods: [GET] }] }";
+    std::fs::write("/ws/proxied.yaml", policy).unwrap();
+    HOST.run(&format!(
+        "cd /ws; unshare -m sh -c '{read_only}; exec paddock run --policy proxied.yaml -- true'"
+    ))
+    .expect(125, &["/run/paddock-trust"]);
+    assert_eq!(no_run_is_left(), Some(()));
     wait_for("its programs to go", || HOST.sh("bpftool prog show").is_empty().then_some(()));
 }
 

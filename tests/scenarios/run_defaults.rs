@@ -1,6 +1,6 @@
 //! The sandbox that `paddock run` builds.
 
-use libc::{EACCES, EBADF, EINVAL, ENOSYS, EOPNOTSUPP, EPERM};
+use libc::{EACCES, EBADF, EINVAL, ENOSYS, EOPNOTSUPP, EPERM, EROFS};
 use paddock_tests::{Background, HOST, Run, Scene};
 use serde_json::Value;
 
@@ -140,7 +140,9 @@ fn the_filter_refuses_what_paddock_does_not_judge() {
     assert_eq!(operations(5)[4], "fork");
 
     let vsock = format!("call {} {} 1 0", libc::SYS_socket, libc::AF_VSOCK);
-    let unwatched = ["nested - fork", "escape io-uring", &vsock];
+    let pair = format!("call {} {} 1 0 0", libc::SYS_socketpair, libc::AF_VSOCK);
+    assert_ne!(HOST.act(&pair), EPERM);
+    let unwatched = ["nested - fork", "escape io-uring", &vsock, &pair];
     check_errnos(policy("mode: audit"), &unwatched.map(|act| (act, EPERM)));
     daemon.events(5);
 }
@@ -204,6 +206,52 @@ fn it_writes_the_current_folder_and_its_own_tmp() {
 }
 
 #[test]
+fn a_link_that_a_sandbox_left_grants_nothing() {
+    let _daemon = Scene::warm().daemon("");
+    add_alice();
+    HOST.sh("ln -sfn /outside /var/to-outside; ln -s /home/alice/app /ws/hers");
+    quietly("/ws", "", "ln -s /outside out");
+    for (folder, path) in [("/ws", "out"), ("/ws", "/ws/out/."), ("/ws/out", ".")] {
+        run_in(folder, &format!("--write {path}"), "true")
+            .expect(125, &["the symlink \"/ws/out\"", "if you mean \"/outside\""]);
+    }
+    let notice = "the current folder is not writable: a sandbox could have made the symlink";
+    run_in("/ws/out", "--user root", "touch f").expect(1, &[notice]);
+    // As sudo does, the parent keeps `PWD` to itself.
+    HOST.run("cd /ws/hers; SUDO_UID=0 timeout 600 env -u PWD paddock run -- id -u")
+        .expect(0, &[notice, "65534"]);
+    quietly("/ws", "--write /var/to-outside", "touch /outside/meant");
+    assert_eq!(HOST.sh("rm /var/to-outside; ls /outside"), "meant");
+}
+
+#[test]
+fn what_is_only_to_be_read_stays_as_it_is() {
+    let _daemon = Scene::warm().daemon("");
+    HOST.sh("rm -rf /tmp/jobs /tmp/sockets /tmp/job; mkdir -p /tmp/jobs/a/out /tmp/sockets /tmp/job /ws/real /ws/out
+        ln -s real /ws/link; touch /ws/log; chown 65534 /ws/out /ws/log");
+    let files = r#"files: { write: [/tmp, "/tmp/jobs/*/out"] }"#;
+    let flags = policy(&format!("{files}\nnetwork: {{ unixSockets: [\"/tmp/sockets/*\"] }}"));
+    let creates =
+        "for in in . ../jobs/a ../sockets ../jobs/a/out /tmp; do act file create $in/f; done | xargs";
+    let run = run_in("/tmp/job", &format!("{flags} --user root --no-write-cwd"), creates);
+    assert_eq!(run.stdout, "13 13 13 0 0", "{run:#?}");
+    HOST.sh("rm -r /tmp/jobs /tmp/sockets /tmp/job; cp /etc/paddock/run.yaml /ws/real/p.yaml");
+
+    let edits = r#"for edit in "cp log link/p.yaml" "rm real/p.yaml" "ln real/p.yaml q" "rm link" "mv real old" "touch real/f"
+        do $edit; echo $?; done | xargs"#;
+    let run = run_in("/ws", "--policy link/p.yaml", edits);
+    assert_eq!(run.stdout, "1 1 1 1 1 0", "{run:#?}");
+
+    // In this mode the mounts alone refuse.
+    HOST.sh("chmod 700 /ws /outside");
+    let flags = policy("mode: audit\nfiles: { secret: [/outside] }");
+    let script = "act file create f; act file create out/f; echo a >log; cat log";
+    let run = run_in("/ws", &format!("{flags} --no-write-cwd --write out --write log"), script);
+    assert_eq!(run.stdout, format!("{EROFS}\n0\na"), "{run:#?}");
+    run_in("/outside", flags, "ls").expect(2, &["Permission denied"]);
+}
+
+#[test]
 fn limits_hold_and_nothing_is_left() {
     let _daemon = Scene::warm().daemon("");
     let settings =
@@ -225,6 +273,9 @@ fn limits_hold_and_nothing_is_left() {
     let stubborn =
         "(trap \"echo asked; exit\" TERM; sleep 600 & wait) & trap \"\" TERM; exec setsid sleep 600";
     run_in("/ws", "--timeout 4s", stubborn).expect(124, &["timed out after 4s", "asked"]);
+    HOST.sh("mkfifo /outside/unread");
+    let flood = command("/ws", "--timeout 2s", "exec cat /dev/zero >&2");
+    HOST.spawn(&format!("{flood} 2<>/outside/unread")).wait().expect(124, &[]);
     let segments = HOST.sh("ipcs -m");
     quietly("/ws", "", "ipcmk -M 4096; setsid sleep 600 >&- 2>&- &");
     assert_eq!(HOST.sh("pgrep -x -r R,S,D,T sleep || true; ls /ws"), "");
@@ -252,5 +303,38 @@ print(*seen.decode().split(), os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))"
     std::fs::write("/outside/terminal.py", terminal).unwrap();
     let run = HOST.spawn("cd /ws; exec python3 /outside/terminal.py").wait();
     run.expect(0, &["/dev/pts/", " a b c typed got typed ^Cinterrupted 9"]);
+
+    // It plays a shell with job control, and then a harness that interrupts its foreground job.
+    let job_control = r#"
+import glob, os, pty, signal
+script = "setsid sleep 600 & trap 'echo interrupted; exit 9' INT; echo ready; read l; echo got $l; read _"
+def frozen():
+    return open(glob.glob("/sys/fs/cgroup/paddock/run-*/cgroup.freeze")[0]).read().strip()
+shell, terminal = pty.fork()
+if shell == 0:
+    job = os.fork()
+    if job == 0:
+        os.setpgid(0, 0)
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+        os.tcsetpgrp(0, os.getpid())
+        for stop in signal.SIGTTOU, signal.SIGTSTP:
+            signal.signal(stop, signal.SIG_DFL)
+        os.execvp("paddock", ["paddock", "run", "--", "sh", "-c", script])
+    stop = os.WSTOPSIG(os.waitpid(job, os.WUNTRACED)[1])
+    print(signal.Signals(stop).name, "frozen", frozen(), flush=True)
+    signal.signal(signal.SIGUSR1, lambda *_: os.kill(job, signal.SIGINT))
+    os.killpg(job, signal.SIGCONT)
+    print("continued", flush=True)
+    print("code", os.waitstatus_to_exitcode(os.waitpid(job, 0)[1]), "end", flush=True)
+    os._exit(0)
+seen = b""
+for cue, keys in [(b"ready", b"\x1a"), (b"continued", b"typed\n"), (b"got typed", None), (b"end", b"")]:
+    while cue not in seen:
+        seen += os.read(terminal, 1000)
+    os.kill(shell, signal.SIGUSR1) if keys is None else os.write(terminal, keys)
+print(*seen.decode().split())"#;
+    std::fs::write("/outside/job_control.py", job_control).unwrap();
+    let run = HOST.spawn("cd /ws; exec python3 /outside/job_control.py").wait();
+    run.expect(0, &["SIGTSTP frozen 1", "got typed interrupted code 9"]);
     daemon.events(0);
 }

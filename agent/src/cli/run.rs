@@ -6,9 +6,8 @@ use agent_common::limits;
 use anyhow::{Context, Result, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 
-use super::offline::real_path;
 use crate::{
-    launcher::{self, Cpus, Job, Limits, Memory, UserChoice, Variable},
+    launcher::{self, Cpus, Job, Limits, Memory, Route, UserChoice, Variable},
     policy::{self, AddressRule, HostRule, Located, PathList, PathPattern, PathRule, Policy, Resolvers},
 };
 
@@ -86,8 +85,14 @@ pub async fn run(options: Options) -> Result<u8> {
         Some(file) => policy::load_one(file)?,
         None => Policy::named("run", "the command line"),
     };
+    let current_folder = Route::to_current_folder()?;
+    // Of a folder, it is the one file that held a policy.
+    let policy_file =
+        options.policy.map(|path| if path.is_dir() { policy.source.clone().into() } else { path });
+    let policy_file = policy_file.map(|file| current_folder.then(&file)).transpose()?;
     for folder in &options.write {
-        let real = real_path(folder)?;
+        let real = current_folder.then(folder).and_then(Route::trusted);
+        let real = real.with_context(|| format!("--write {folder:?}"))?;
         let pattern =
             real.to_str().context("it is not UTF-8").and_then(|path| Ok(PathPattern::literal(path)?));
         let pattern = pattern.with_context(|| format!("--write {real:?}"))?;
@@ -127,6 +132,8 @@ pub async fn run(options: Options) -> Result<u8> {
         arguments: arguments.to_vec(),
         user: options.user,
         variables: options.env,
+        policy_file,
+        current_folder,
         writes_current_folder: !options.no_write_cwd,
         limits: Limits { memory: options.memory, cpus: options.cpus, timeout: options.timeout },
     };

@@ -20,6 +20,7 @@ use crate::{
 const ROOT_ID: u64 = 1;
 /// A killed process may first have to finish I/O that cannot be interrupted.
 const KILL_LIMIT: Duration = Duration::from_secs(10);
+const FREEZE_LIMIT: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug)]
 pub struct Cgroups {
@@ -173,9 +174,23 @@ impl Cgroups {
         is_empty.then_some(()).ok_or(io::ErrorKind::TimedOut).on_file("end the processes in", folder)
     }
 
+    /// Waits a little for it. A process that is still in the kernel by then freezes on its way out.
+    pub fn freeze(&self, path: &str) -> Result<(), FileError> {
+        self.set(path, "cgroup.freeze", 1)?;
+        sys::wait_until(FREEZE_LIMIT, || self.reports(path, "frozen 1"));
+        Ok(())
+    }
+
+    pub fn thaw(&self, path: &str) -> Result<(), FileError> {
+        self.set(path, "cgroup.freeze", 0)
+    }
+
     pub fn is_populated(&self, path: &str) -> bool {
-        fs::read_to_string(self.folder(path).join("cgroup.events"))
-            .is_ok_and(|events| events.contains("populated 1"))
+        self.reports(path, "populated 1")
+    }
+
+    fn reports(&self, path: &str, state: &str) -> bool {
+        fs::read_to_string(self.folder(path).join("cgroup.events")).is_ok_and(|events| events.contains(state))
     }
 
     /// Removes it with the cgroups below it. Fails if it holds a process.

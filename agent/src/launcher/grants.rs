@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
+    fs, mem,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
@@ -11,6 +11,8 @@ use agent_common::{files::Access, limits};
 use anyhow::{Context, Result, ensure};
 
 use super::{
+    Job,
+    links::Route,
     say,
     user::User,
     width::{is_below, too_wide},
@@ -43,20 +45,25 @@ pub struct Grants {
 }
 
 impl Grants {
-    pub fn add_to(policy: &mut Policy, current: PathBuf, writes_current: bool, user: &User) -> Result<Self> {
+    pub fn add_to(policy: &mut Policy, job: &Job, user: &User) -> Result<Self> {
         let tmp = fs::canonicalize("/tmp").on_file("find", "/tmp")?;
         let own_home = tmp.join(OWN_HOME);
         let mut grants = Self {
-            current,
+            current: job.current_folder.real.clone(),
             scratch: [tmp.clone()].into_iter().chain(fs::canonicalize("/dev/shm")).collect(),
             home: real_home(policy, user).unwrap_or_else(|| own_home.clone()),
             own_home,
             folders: BTreeMap::new(),
         };
         policy.paths.iter().for_each(|rule| grants.keep_in_reach(rule, user));
-        grants.add_current(policy, writes_current, user)?;
+        grants.add_current(policy, job, user);
         if !may_write(policy, &tmp) && !is_withheld(policy, &tmp) {
             add_rule(policy, PathList::Write, &tmp)?;
+        }
+        grants.protect_the_visible(policy)?;
+        grants.lend_no_secret(policy);
+        if let Some(file) = &job.policy_file {
+            protect_policy_file(policy, file)?;
         }
         ensure!(policy.paths.len() <= limits::PATHS, "a policy takes at most {} paths", limits::PATHS);
         Ok(grants)
@@ -95,41 +102,86 @@ impl Grants {
         }
     }
 
-    fn add_current(&mut self, policy: &mut Policy, is_wanted: bool, user: &User) -> Result<()> {
+    fn add_current(&mut self, policy: &mut Policy, job: &Job, user: &User) {
         let current = self.current.clone();
         if self.scratch.contains(&current) {
             say(format_args!(
                 "the sandbox has its own, empty {current:?}; to share files, start in a folder below it"
             ));
-            return Ok(());
+            return;
         }
-        let width = too_wide(&current, user);
-        if may_write(policy, &current) {
-            self.need(&current, if width.is_some() { Need::Sight } else { Need::Write });
-            return Ok(());
+        let objection = match job.current_folder.doubtful_link() {
+            Some(link) => Some(format!(
+                "a sandbox could have made the symlink {link:?} that led to it; --write {current:?} allows it all the same"
+            )),
+            None => {
+                too_wide(&current, user).map(|what| format!("it is {what}; --write . allows it all the same"))
+            }
+        };
+        let at_most = |need| if objection.is_some() { Need::Sight } else { need };
+        if may_write(&self.for_the_hosts_files(policy), &current) {
+            self.need(&current, at_most(Need::Write));
+            return;
         }
-        let is_withheld = is_withheld(policy, &current);
-        if is_wanted && !is_withheld {
-            let granted = match width {
-                Some(what) => Err(anyhow::anyhow!("it is {what}; --write . allows it all the same")),
+        if job.writes_current_folder && !is_withheld(policy, &current) {
+            let granted = match &objection {
+                Some(objection) => Err(anyhow::anyhow!("{objection}")),
                 None => add_rule(policy, PathList::Write, &current),
             };
             match granted {
                 Ok(()) => {
                     self.need(&current, Need::Write);
-                    return Ok(());
+                    return;
                 }
                 Err(cause) => say(format_args!("the current folder is not writable: {cause:#}")),
             }
         }
-        // Otherwise it would be writable as a part of `/tmp`.
-        if !is_withheld && is_below(&current, &self.scratch[0]) {
-            add_rule(policy, PathList::ReadOnly, &current)
-                .context("cannot keep the current folder read-only")?;
+        self.need(&current, at_most(Need::Read));
+    }
+
+    /// Without the roots that mean the sandbox's own `/tmp` and `/dev/shm`.
+    fn for_the_hosts_files(&self, policy: &Policy) -> Policy {
+        let is_scratch = |rule: &PathRule| self.scratch.contains(&rule.pattern.to_string().into());
+        let mut narrower = policy.clone();
+        narrower.paths.retain(|rule| rule.value.list != PathList::Write || !is_scratch(&rule.value));
+        narrower
+    }
+
+    /// What is brought into the sandbox's `/tmp` would be writable as a part of it. Deeper roots still count.
+    fn protect_the_visible(&self, policy: &mut Policy) -> Result<()> {
+        let meant = self.for_the_hosts_files(policy);
+        for path in self.folders.keys().filter(|path| self.is_below_scratch(path)) {
+            if may_write(policy, path) && !may_write(&meant, path) {
+                add_rule(policy, PathList::ReadOnly, path).context("cannot keep a folder read-only")?;
+            }
         }
-        self.need(&current, if width.is_some() { Need::Sight } else { Need::Read });
         Ok(())
     }
+
+    /// In `audit` mode only its owner and mode protect one.
+    fn lend_no_secret(&mut self, policy: &Policy) {
+        let Some(files) = files_of(policy) else { return };
+        for (path, need) in mem::take(&mut self.folders) {
+            let is_secret = !files.names.verdict(&path, Access::Read).allows();
+            self.need(&path, if is_secret { Need::Sight } else { need });
+        }
+    }
+}
+
+/// Or the command would write the next run's policy. A rule also pins the folders on its way.
+fn protect_policy_file(policy: &mut Policy, file: &Route) -> Result<()> {
+    // A pipe has nothing to rewrite.
+    let Some(found) = fs::metadata(&file.real).ok().filter(fs::Metadata::is_file) else { return Ok(()) };
+    let Some(files) = files_of(policy) else { return Ok(()) };
+    for name in file.links.iter().chain([&file.real]) {
+        if name.ancestors().any(|step| files.names.verdict(step, Access::Write).allows()) {
+            add_rule(policy, PathList::ReadOnly, name).context("cannot keep the policy read-only")?;
+        }
+    }
+    if found.nlink() > 1 {
+        say(format_args!("{:?} has other hard links, which are not made read-only", file.real));
+    }
+    Ok(())
 }
 
 fn add_rule(policy: &mut Policy, list: PathList, path: &Path) -> Result<()> {
@@ -139,10 +191,13 @@ fn add_rule(policy: &mut Policy, list: PathList, path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// A policy that is wrong allows nothing here, and gets its error when it is loaded.
+/// A policy that is wrong gets its error when it is loaded.
+fn files_of(policy: &Policy) -> Option<Compiled> {
+    Compiled::new(Policy { resolvers: Resolvers::Listed(Vec::new()), ..policy.clone() }).ok()
+}
+
 fn may_write(policy: &Policy, path: &Path) -> bool {
-    let files = Policy { resolvers: Resolvers::Listed(Vec::new()), ..policy.clone() };
-    Compiled::new(files).is_ok_and(|compiled| compiled.names.verdict(path, Access::Write).allows())
+    files_of(policy).is_some_and(|files| files.names.verdict(path, Access::Write).allows())
 }
 
 /// Whether it is read-only or secret. A root of its own would override the one, and clash with the other.

@@ -34,7 +34,7 @@ pub enum Guard {
 
 impl Guard {
     /// Also gives the variables that lead the command to the proxy, if it needs one.
-    pub async fn start(policy: Policy) -> Result<(Self, Variables)> {
+    pub async fn start(policy: Policy, cgroups: &Cgroups) -> Result<(Self, Variables)> {
         let compiled = Compiled::new(policy.clone())?;
         gateway::unreadable_secrets(&policy).next().map_or(Ok(()), Err)?;
         if let Some(mut client) = Client::connect().await? {
@@ -44,13 +44,18 @@ impl Guard {
             };
             return Ok((Self::Daemon { client: Some(client), cgroup }, variables));
         }
+        // That covers this process's own programs and cgroup.
+        Self::load(&policy, compiled).inspect_err(|_| enforcer::remove_abandoned(cgroups))
+    }
+
+    fn load(policy: &Policy, compiled: Compiled) -> Result<(Self, Variables)> {
         let mut enforcer = Enforcer::start(Owner::ThisProcess)?;
         let cgroup = enforcer.start_run(&Owner::solo_name(), compiled)?;
         let (mut supervisor, mut variables) = (Box::new(Supervisor::new(enforcer)?), Variables::new());
         if policy.needs_proxy() {
             let trust = Path::new(sys::TRUST_DIR).join(Owner::solo_name());
             let gateway = Gateway::start(&[(Ipv4Addr::LOCALHOST, 0).into()], None, trust)?;
-            variables = gateway.variables(&policy, &cgroup.path, gateway.local_address(), WHOLE_RUN);
+            variables = gateway.variables(policy, &cgroup.path, gateway.local_address(), WHOLE_RUN);
             supervisor.attach(gateway)?;
         }
         Ok((Self::Own { supervisor, cgroup }, variables))
@@ -108,10 +113,11 @@ impl Guard {
                 }
             }
             Self::Own { mut supervisor, cgroup } => {
-                let (events, violations) = supervisor.settle(cgroup.id)?;
-                events.iter().for_each(show);
+                let settled = supervisor.settle(cgroup.id);
                 cgroups.remove(&cgroup.path)?;
                 enforcer::remove_solo(supervisor.enforcer.set())?;
+                let (events, violations) = settled?;
+                events.iter().for_each(show);
                 Ok(violations)
             }
         }

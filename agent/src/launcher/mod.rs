@@ -1,13 +1,18 @@
 //! `paddock run`: one command in a new sandbox, with each refusal on standard error.
 
 mod calls;
+mod deadline;
 mod environment;
 mod grants;
 mod guard;
 mod limits;
+mod links;
 mod mounts;
+mod notices;
 mod owners;
+mod pause;
 mod seccomp;
+mod signals;
 mod streams;
 mod user;
 mod watch;
@@ -16,24 +21,33 @@ mod width;
 use std::{
     env,
     ffi::OsString,
-    io::{self, Write},
+    io,
     process::Command,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
 
 use self::{
-    environment::Environment, grants::Grants, guard::Guard, seccomp::Reach, user::User, watch::Signals,
+    deadline::GRACE,
+    environment::Environment,
+    grants::Grants,
+    guard::Guard,
+    notices::{Reporter, say},
+    seccomp::Reach,
+    signals::Signals,
+    user::User,
 };
 pub use self::{
     environment::Variable,
     limits::{Cpus, Limits, Memory, parse_timeout},
+    links::Route,
     user::UserChoice,
 };
 use crate::{
     discovery::Cgroups,
     kernel::Requirement,
-    model::{Event, Printable},
+    model::Printable,
     policy::Policy,
     sys::{self, Confinement, StartError},
 };
@@ -41,6 +55,8 @@ use crate::{
 /// As shells report them.
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
+/// Enough to write to a standard error that somebody reads.
+const MOMENT: Duration = Duration::from_secs(1);
 
 /// The command, and what was asked of its sandbox besides the policy.
 pub struct Job {
@@ -48,6 +64,8 @@ pub struct Job {
     pub arguments: Vec<OsString>,
     pub user: Option<UserChoice>,
     pub variables: Vec<Variable>,
+    pub policy_file: Option<Route>,
+    pub current_folder: Route,
     pub writes_current_folder: bool,
     pub limits: Limits,
 }
@@ -60,19 +78,43 @@ struct Plan {
 }
 
 /// Returns the command's exit code.
-pub async fn run(mut policy: Policy, job: &Job) -> Result<u8> {
+pub async fn run(policy: Policy, job: &Job) -> Result<u8> {
+    // Before there is anything to leave behind.
+    let signals = Signals::catch()?;
+    let began = Instant::now();
+    let outcome = confine(policy, job, &signals).await;
+
+    signals.release_stops()?;
+    let time_left = job.limits.timeout.map_or(Duration::MAX, |all| all.saturating_sub(began.elapsed()));
+    notices::flush(MOMENT).await;
+    tokio::select! {
+        () = notices::flush(time_left.max(GRACE)) => {}
+        _ = signals.interrupted() => {}
+    }
+    outcome
+}
+
+async fn confine(mut policy: Policy, job: &Job, signals: &Signals) -> Result<u8> {
     Requirement::Root.check()?;
     let cgroups = Requirement::cgroups()?;
-    let current = env::current_dir().context("cannot find the current folder")?;
-    let user = User::choose(job.user.as_ref(), &current)?;
-    let grants = Grants::add_to(&mut policy, current, job.writes_current_folder, &user)?;
+    let user = User::choose(job.user.as_ref(), &job.current_folder)?;
+    let grants = Grants::add_to(&mut policy, job, &user)?;
     let plan = Plan { user, grants, reach: Reach::of(&policy) };
 
-    let (mut guard, variables) = Guard::start(policy).await?;
+    // Only the wait for a daemon can be cut short, and the daemon tidies up after that.
+    let started = tokio::select! {
+        started = Guard::start(policy, &cgroups) => started,
+        code = signals.interrupted() => return Ok(code?),
+    };
+    let (mut guard, variables) = match started {
+        Ok(started) => started,
+        // A signal makes the verifier give up.
+        Err(error) => return signals.interruption().ok_or(error),
+    };
     let mut reporter = Reporter::default();
     let mut environment = Environment::basic(env::vars_os(), &plan.user.name, &plan.grants.home);
     variables.into_iter().for_each(|(name, value)| environment.set(name, value));
-    let outcome = supervise(job, &plan, environment, &cgroups, &mut guard, &mut reporter).await;
+    let outcome = supervise(job, &plan, environment, signals, &cgroups, &mut guard, &mut reporter).await;
 
     // Nothing that the command started may outlive its confinement.
     let emptied = cgroups.empty(guard.cgroup()).map_err(anyhow::Error::from);
@@ -93,11 +135,11 @@ async fn supervise(
     job: &Job,
     plan: &Plan,
     mut environment: Environment,
+    signals: &Signals,
     cgroups: &Cgroups,
     guard: &mut Guard,
     reporter: &mut Reporter,
 ) -> Result<u8> {
-    let signals = Signals::catch()?;
     job.limits.apply(cgroups, guard.cgroup())?;
     let confinement = plan.confinement(cgroups, guard.cgroup())?;
 
@@ -106,6 +148,12 @@ async fn supervise(
     command.args(&job.arguments).env_clear().envs(environment.variables());
     streams::share(&mut command, &plan.user);
 
+    // The notices come before the command's own output.
+    notices::flush(MOMENT).await;
+    if let Some(code) = signals.interruption() {
+        return Ok(code);
+    }
+    signals.catch_stops()?;
     match sys::start_confined(command, confinement) {
         Ok(child) => watch::until_end(child, signals, job.limits.timeout, cgroups, guard, reporter).await,
         Err(StartError::Exec(mut error)) => {
@@ -132,31 +180,5 @@ impl Plan {
             filters: self.reach.filters(bars_set_id).context("cannot build the seccomp filter")?,
             cgroup_procs: cgroups.entrance(cgroup)?,
         })
-    }
-}
-
-/// One write, so that the command's own output cannot land inside the line.
-fn say(message: impl std::fmt::Display) {
-    // With standard error closed there is nobody to tell.
-    let _ = io::stderr().write_all(format!("paddock: {message}\n").as_bytes());
-}
-
-#[derive(Default)]
-struct Reporter {
-    shown: u64,
-}
-
-impl Reporter {
-    fn show(&mut self, event: &Event) {
-        if event.is_violation() {
-            self.shown += event.count;
-            say(event);
-        }
-    }
-
-    fn conclude(&self, violations: u64) {
-        if violations > self.shown {
-            say(format_args!("{} more violations came too fast to be shown", violations - self.shown));
-        }
     }
 }

@@ -15,7 +15,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use rustix::{
-    fs::{Access, CWD, Mode, OFlags, ResolveFlags, openat2},
+    fs::{Access, CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags, fstatvfs, openat2},
     mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags},
 };
 
@@ -48,6 +48,7 @@ fn build_here(grants: &Grants, user: &User) -> Result<View> {
 
     // Before anything hides them.
     let sources = grants.folders.keys().map(|path| open(path)).collect::<Result<Vec<_>, _>>()?;
+    let uncovered_current = open(&grants.current)?;
     grants.scratch.iter().try_for_each(|folder| cover(folder, c"mode=1777"))?;
     (DirBuilder::new().mode(0o700).create(&grants.own_home))
         .and_then(|()| chown(&grants.own_home, Some(user.uid.as_raw()), Some(user.gid.as_raw())))
@@ -59,7 +60,8 @@ fn build_here(grants: &Grants, user: &User) -> Result<View> {
     }
     Ok(View {
         namespace: File::open(NAMESPACE).on_file("open", NAMESPACE)?.into(),
-        current: open(&grants.current)?.into(),
+        // One that is not lent may lie under a cover by now.
+        current: open(&grants.current).unwrap_or(uncovered_current).into(),
         maps_owners,
     })
 }
@@ -75,7 +77,9 @@ fn bring_in(path: &Path, source: &File, need: Need, user: &User) -> Result<bool>
     clear_the_way(path, found.is_dir(), user)?;
     let point = open(path)?;
     let seen = point.metadata().on_file("look at", path)?;
-    let is_in_sight = (seen.dev(), seen.ino()) == (found.dev(), found.ino());
+    // A folder above it may be lent only for reading.
+    let has_lost_writing = need == Need::Write && is_read_only(&point) && !is_read_only(source);
+    let is_in_sight = (seen.dev(), seen.ino()) == (found.dev(), found.ino()) && !has_lost_writing;
     // A needless mount would make renames across its edge fail.
     if is_in_sight && is_usable(&point) {
         return Ok(false);
@@ -100,12 +104,19 @@ fn bring_in(path: &Path, source: &File, need: Need, user: &User) -> Result<bool>
         say(format_args!("{path:?} is not {what} for {name}, as {cause}"));
     }
     let is_mapped = matches!(mapping, Some(Ok(())));
+    if is_mapped && need == Need::Read {
+        sys::make_read_only(copy.as_fd()).on_file("make a read-only mount of", path)?;
+    }
     if is_mapped || !is_in_sight {
         let by_descriptors =
             MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
         mount::move_mount(&copy, "", &point, "", by_descriptors).on_file("mount", path)?;
     }
     Ok(is_mapped)
+}
+
+fn is_read_only(place: &File) -> bool {
+    fstatvfs(place).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::RDONLY))
 }
 
 /// Puts an empty folder over any on the way that the user cannot enter, which hides nothing that it

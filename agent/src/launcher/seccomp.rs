@@ -139,7 +139,9 @@ impl Reach {
             refused.insert(Sysno::io_uring_setup, Vec::new());
         }
         if self.audits_network {
-            refused.insert(Sysno::socket, vec![is_none_of(0, &SOCKET_FAMILIES)]);
+            refused.extend(
+                [Sysno::socket, Sysno::socketpair].map(|call| (call, vec![is_none_of(0, &SOCKET_FAMILIES)])),
+            );
         }
         refused
     }

@@ -16,6 +16,7 @@ use rustix::{
     thread::{CapabilitySet, CapabilitySets, set_capabilities},
 };
 
+use super::links::Route;
 use crate::sys::{self, OnFile};
 
 const NOBODY: u32 = 65534;
@@ -103,13 +104,15 @@ impl Id {
 }
 
 impl User {
-    pub fn choose(choice: Option<&UserChoice>, current_folder: &Path) -> Result<Self> {
+    pub fn choose(choice: Option<&UserChoice>, current_folder: &Route) -> Result<Self> {
         if let Some(choice) = choice {
             return Self::look_up(choice);
         }
         let sudoer = env::var("SUDO_UID").ok().and_then(|uid| number(&uid));
-        let owner = fs::metadata(current_folder).on_file("look at", current_folder)?.uid();
-        let uid = sudoer.into_iter().chain([owner]).find(|&uid| uid != 0).unwrap_or(NOBODY);
+        let owner = fs::metadata(&current_folder.real).on_file("look at", &current_folder.real)?.uid();
+        // Or whoever made the link would choose the user.
+        let owner = current_folder.doubtful_link().is_none().then_some(owner);
+        let uid = sudoer.into_iter().chain(owner).find(|&uid| uid != 0).unwrap_or(NOBODY);
         Self::look_up(&UserChoice { user: Id::Number(uid), group: None })
     }
 

@@ -1,86 +1,72 @@
-//! Follows the running command: shows refusals, passes signals on and keeps the time.
+//! Follows the running command: shows refusals, and passes signals on.
 
-use std::{os::unix::process::ExitStatusExt, pin::pin, process::ExitStatus, time::Duration};
+use std::{os::unix::process::ExitStatusExt, process::ExitStatus, time::Duration};
 
 use anyhow::Result;
-use rustix::process::{Pid, Signal, kill_process};
-use tokio::{
-    process::Child,
-    signal::unix::{SignalKind, signal},
-    sync::mpsc,
+use rustix::process::{Pid, Signal, getpgid, getpgrp, kill_process};
+use tokio::process::Child;
+
+use super::{
+    deadline::Deadline,
+    guard::Guard,
+    notices::Reporter,
+    pause::Pause,
+    signals::{KILLED_BY_SIGNAL, STOPPING, Signals},
 };
+use crate::{discovery::Cgroups, sys::Arrival};
 
-use super::{Reporter, guard::Guard, say};
-use crate::{discovery::Cgroups, sys};
-
-/// As timeout(1) and shells report them.
+/// As timeout(1) reports it.
 const TIMED_OUT: u8 = 124;
-const KILLED_BY_SIGNAL: i32 = 128;
-/// Between a timeout's TERM and its KILL.
-const GRACE: Duration = Duration::from_secs(5);
-
-pub struct Signals(mpsc::Receiver<Signal>);
-
-impl Signals {
-    pub fn catch() -> Result<Self> {
-        let (caught, receiver) = mpsc::channel(1);
-        // A handler would end the ignoring, for the command too.
-        for kind in [Signal::TERM, Signal::HUP, Signal::INT, Signal::QUIT, Signal::USR1, Signal::USR2]
-            .into_iter()
-            .filter(|&kind| !sys::is_ignored(kind))
-        {
-            let (mut arrivals, caught) = (signal(SignalKind::from_raw(kind.as_raw()))?, caught.clone());
-            tokio::spawn(async move {
-                while arrivals.recv().await.is_some() && caught.send(kind).await.is_ok() {}
-            });
-        }
-        Ok(Self(receiver))
-    }
-}
 
 /// Returns the exit code. The caller kills whatever is still running.
 pub async fn until_end(
     mut child: Child,
-    mut signals: Signals,
+    signals: &Signals,
     timeout: Option<Duration>,
     cgroups: &Cgroups,
     guard: &mut Guard,
     reporter: &mut Reporter,
 ) -> Result<u8> {
-    let timeout = timeout.unwrap_or(Duration::MAX);
-    let mut alarm = pin!(tokio::time::sleep(timeout));
+    let cgroup = guard.cgroup().to_owned();
+    let deadline = Deadline::start(timeout, cgroups, &cgroup)?;
+    let mut pause = None;
     loop {
-        let received = tokio::select! {
-            status = child.wait() => return Ok(exit_code(status?)),
-            events = guard.next_events() => {
-                events.iter().for_each(|event| reporter.show(event));
-                continue;
+        tokio::select! {
+            // A CONT must be seen before the pause that it calls off, and a flood of events may delay nothing.
+            biased;
+            () = deadline.enforced() => return Ok(TIMED_OUT),
+            status = child.wait(), if child.id().is_some() => {
+                // After a timeout the other processes still have their grace.
+                if !deadline.has_passed() {
+                    return Ok(exit_code(status?));
+                }
             }
-            () = &mut alarm => {
-                say(format_args!("timed out after {timeout:?}"));
-                ask_all_to_end(cgroups, guard.cgroup());
-                return Ok(TIMED_OUT);
+            arrival = signals.0.next() => {
+                let arrival = arrival?;
+                if STOPPING.contains(&arrival.signal) {
+                    pause = pause.or_else(|| Some(Pause::new(arrival.signal)));
+                } else if arrival.signal == Signal::CONT {
+                    pause = None;
+                }
+                pass_on(arrival, &child)?;
             }
-            Some(received) = signals.0.recv() => received,
-        };
-        // A terminal sends these two to the command itself.
-        let is_from_terminal = [Signal::INT, Signal::QUIT].contains(&received) && sys::is_in_foreground();
-        if let Some(pid) = child.id().and_then(pid).filter(|_| !is_from_terminal) {
-            kill_process(pid, received)?;
+            due = Pause::due(pause, cgroups, &cgroup) => {
+                pause = None;
+                due.take(signals, cgroups, &cgroup)?;
+            }
+            events = guard.next_events() => events.iter().for_each(|event| reporter.show(event)),
         }
     }
 }
 
-fn ask_all_to_end(cgroups: &Cgroups, cgroup: &str) {
-    for pid in cgroups.processes(cgroup).into_iter().filter_map(pid) {
-        // It may have ended since. One that is stopped must run to see the signal.
-        let _ = kill_process(pid, Signal::TERM).and_then(|()| kill_process(pid, Signal::CONT));
+fn pass_on(Arrival { signal, is_from_kernel }: Arrival, child: &Child) -> Result<()> {
+    let Some(pid) = child.id().and_then(|pid| Pid::from_raw(pid.cast_signed())) else { return Ok(()) };
+    // A terminal sends these to the whole group. Its HUP may go to the session's leader alone.
+    let has_it_already = is_from_kernel && signal != Signal::HUP && getpgid(Some(pid)) == Ok(getpgrp());
+    if !has_it_already {
+        kill_process(pid, signal)?;
     }
-    sys::wait_until(GRACE, || !cgroups.is_populated(cgroup));
-}
-
-fn pid(number: u32) -> Option<Pid> {
-    Pid::from_raw(number.cast_signed())
+    Ok(())
 }
 
 fn exit_code(status: ExitStatus) -> u8 {

@@ -20,8 +20,8 @@ use std::{
 
 pub use self::{
     attempts::{Attempt, SET_FLAGS_32, Sleeper, ioctl_as_32_bit_caller},
-    mounts::{enter_mount_namespace, map_owners, user_namespace},
-    raw::{enter_private_namespaces, set_up_loopback, watch_readable},
+    mounts::{enter_mount_namespace, make_read_only, map_owners, user_namespace},
+    raw::{Arrival, SignalQueue, enter_private_namespaces, set_up_loopback, watch_readable},
     start::{Confinement, StartError, become_user, start_confined},
     tcp::{listen_keeping_syns, saved_syn},
 };
@@ -98,13 +98,6 @@ pub fn wait_for_running_programs() {
     if membarrier(MembarrierCommand::Global).is_err() {
         thread::sleep(Duration::from_millis(200));
     }
-}
-
-/// Whether keys pressed on this process's terminal send their signals to its group.
-pub fn is_in_foreground() -> bool {
-    let foreground =
-        fs::File::open("/dev/tty").ok().and_then(|terminal| rustix::termios::tcgetpgrp(terminal).ok());
-    foreground == Some(rustix::process::getpgrp())
 }
 
 /// Whether the signal was set to be ignored, as `nohup` does.

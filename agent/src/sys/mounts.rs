@@ -42,8 +42,16 @@ pub fn user_namespace(uid_map: &str, gid_map: &str) -> io::Result<OwnedFd> {
 
 /// Has a mount that is not attached yet show its files' owners through a user namespace's maps.
 pub fn map_owners(mount: BorrowedFd<'_>, user_namespace: BorrowedFd<'_>) -> io::Result<()> {
+    set_attribute(mount, libc::MOUNT_ATTR_IDMAP, user_namespace.as_raw_fd() as u64)
+}
+
+pub fn make_read_only(mount: BorrowedFd<'_>) -> io::Result<()> {
+    set_attribute(mount, libc::MOUNT_ATTR_RDONLY, 0)
+}
+
+fn set_attribute(mount: BorrowedFd<'_>, attribute: u64, user_namespace: u64) -> io::Result<()> {
     // A `struct mount_attr`: what to set, what to clear, the propagation and the namespace.
-    let attributes: [u64; 4] = [libc::MOUNT_ATTR_IDMAP, 0, 0, user_namespace.as_raw_fd() as u64];
+    let attributes: [u64; 4] = [attribute, 0, 0, user_namespace];
     // SAFETY: the call reads a C string, and as many bytes of `attributes` as it is told.
     let result = unsafe {
         libc::syscall(

@@ -1,0 +1,69 @@
+//! Keeps `--timeout` on a thread of its own: nothing else can delay it, and the proxy serves on meanwhile.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+        mpsc::{self, RecvTimeoutError},
+    },
+    thread,
+    time::Duration,
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::sync::Notify;
+
+use super::say;
+use crate::{discovery::Cgroups, sys};
+
+/// Between a timeout's TERM and its KILL.
+pub const GRACE: Duration = Duration::from_secs(5);
+
+pub struct Deadline {
+    progress: Arc<Progress>,
+    _cancels_on_drop: mpsc::Sender<()>,
+}
+
+#[derive(Default)]
+struct Progress {
+    has_passed: AtomicBool,
+    enforced: Notify,
+}
+
+impl Deadline {
+    pub fn start(timeout: Option<Duration>, cgroups: &Cgroups, cgroup: &str) -> io::Result<Self> {
+        let (progress, (cancel, cancelled)) = (Arc::<Progress>::default(), mpsc::channel());
+        if let Some(timeout) = timeout {
+            let (progress, cgroups, cgroup) = (Arc::clone(&progress), cgroups.clone(), cgroup.to_owned());
+            thread::Builder::new().spawn(move || {
+                if cancelled.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
+                    progress.has_passed.store(true, Ordering::SeqCst);
+                    say(format_args!("timed out after {timeout:?}"));
+                    end_all(&cgroups, &cgroup);
+                    progress.enforced.notify_one();
+                }
+            })?;
+        }
+        Ok(Self { progress, _cancels_on_drop: cancel })
+    }
+
+    pub fn has_passed(&self) -> bool {
+        self.progress.has_passed.load(Ordering::SeqCst)
+    }
+
+    /// Safe to cancel.
+    pub async fn enforced(&self) {
+        self.progress.enforced.notified().await;
+    }
+}
+
+fn end_all(cgroups: &Cgroups, cgroup: &str) {
+    for pid in cgroups.processes(cgroup).into_iter().filter_map(|pid| Pid::from_raw(pid.cast_signed())) {
+        // It may have ended since. One that is stopped must run to see the signal.
+        let _ = kill_process(pid, Signal::TERM).and_then(|()| kill_process(pid, Signal::CONT));
+    }
+    sys::wait_until(GRACE, || !cgroups.is_populated(cgroup));
+    // The end of the run tries again, and reports a failure.
+    let _ = cgroups.set(cgroup, "cgroup.kill", 1);
+}
