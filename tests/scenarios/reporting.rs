@@ -80,6 +80,6 @@ fn the_programs_own_logs_reach_standard_error() {
     let mut daemon = scene.daemon_with(BASE, "--log-level debug");
     scene.sandbox();
     let id = HOST.sh("stat -c %i /sys/fs/cgroup/sandboxes/a");
-    daemon.process.wait_for(&format!("cgroup {id} is a sandbox from its start"));
+    daemon.process.wait_for(&format!("cgroup {id} is confined from its start"));
     assert_eq!(daemon.process.stdout(), "");
 }
