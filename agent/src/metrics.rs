@@ -64,6 +64,12 @@ fn add_health(families: &Families, status: &Status) -> Result<()> {
     for control in &status.controls {
         up.with_label_values(&[&control.control]).set(control.up.into());
     }
+    let rejected = families.gauge(
+        "policy_rejected",
+        "1 while the policy files are wrong, and the last good policies are in force.",
+        &[],
+    )?;
+    rejected.with_label_values::<&str>(&[]).set(status.policy_rejected.is_some().into());
     let lost = families.counter(
         "events_lost_total",
         "Violations that were counted but not itemised.",

@@ -138,3 +138,12 @@ fn resolvers_that_no_rule_lets_answer_get_a_warning() {
         assert_eq!((code, output.contains("every query is refused")), (0, is_warned), "{output}");
     }
 }
+
+#[test]
+fn the_published_schema_is_what_the_types_give() {
+    let (code, schema) = paddock("schema");
+    assert!(
+        code == 0 && schema == include_str!("../../docs/policy.schema.json"),
+        "run `cargo run -- schema >docs/policy.schema.json`"
+    );
+}

@@ -98,6 +98,10 @@ fn unload_ends_enforcement_with_the_daemon_alive_or_dead() {
     let scene = Scene::clean();
     for is_alive in [true, false] {
         let mut daemon = scene.daemon("");
+        scene.sandbox();
+        let preview =
+            ["would stop the daemon", "would release /sandboxes/a from policy base", "would unload the"];
+        HOST.run("paddock unload --dry-run").expect(0, &preview);
         assert_eq!(scene.sandbox().act(FORBIDDEN), EACCES);
         if !is_alive {
             daemon.process.signal(rustix::process::Signal::KILL);
@@ -108,6 +112,7 @@ fn unload_ends_enforcement_with_the_daemon_alive_or_dead() {
         assert_eq!(scene.sandbox().act(FORBIDDEN), 0);
     }
     HOST.run("paddock unload").expect(0, &["nothing was loaded"]);
+    HOST.run("paddock unload --dry-run").expect(0, &["nothing is loaded"]);
     wait_for("the maps to go", || {
         HOST.sh("bpftool map show | grep -E 'name [A-Z]' || true").is_empty().then_some(())
     });

@@ -5,6 +5,7 @@
 
 mod audit;
 mod commands;
+mod crashes;
 mod differential;
 mod docker;
 mod egress_of_containers;

@@ -1,7 +1,7 @@
 //! Units and slices, and the engines' systemd driver, in a guest whose first process is systemd.
 
 use libc::{EACCES, EPERM};
-use paddock_tests::{AGENT, AGENTS, Engine, HOST, HowTo, Scene, errnos};
+use paddock_tests::{AGENT, AGENTS, Engine, HOST, HowTo, Scene, errnos, wait_for};
 
 const FORBIDDEN: &str = "file create /outside/f";
 const SLICE: &str =
@@ -47,6 +47,45 @@ fn a_whole_slice_is_one_sandbox_and_a_unit_that_runs_a_runtime_is_confined() {
 fn the_how_to_works() {
     let scene = Scene::warm();
     scene.daemon_with(&HowTo::policy(), "").events(HowTo::on("systemd").follow());
+}
+
+#[test]
+fn the_shipped_unit_enforces_before_an_engine_starts_and_comes_back_after_a_kill() {
+    let scene = Scene::clean();
+    let install = |path: &str, text: &str| std::fs::write(path, text).unwrap();
+    HOST.sh("mkdir /etc/paddock/policies");
+    install(
+        "/etc/paddock/policies/a.yaml",
+        &format!("{SLICE}\nnetwork: {{ allow: [{{ host: a.test, methods: [GET] }}] }}"),
+    );
+    install("/etc/systemd/system/paddock.service", include_str!("../../deploy/paddock.service"));
+    // It stands in for an engine whose first act is to start a sandbox.
+    install(
+        "/etc/systemd/system/crio.service",
+        "[Service]\nType=oneshot\nSlice=agents.slice\nExecStart=-touch /outside/early",
+    );
+    HOST.sh("systemctl daemon-reload; systemctl start --no-block paddock; systemctl start crio || { journalctl -u paddock; false; }");
+    HOST.run("ls /outside; paddock events").expect(0, &["denied create /outside/early"]);
+
+    let main_pid = || HOST.sh("systemctl show --value -p MainPID paddock");
+    let first = main_pid();
+    assert_eq!(HOST.sh(&format!("awk '/^CapEff/ {{ print $2 }}' /proc/{first}/status")), "000000c000283002");
+    HOST.sh("systemctl reload paddock; systemd-run --quiet --unit idle --slice agents -p DynamicUser=yes sleep 600");
+    let report = HOST.run("paddock inspect idle.service --json").stdout;
+    assert!(report.contains(r#""unchecked":[]"#), "{report}");
+    assert_eq!(
+        HOST.sh("paddock run --memory 64M -- cat /run/paddock-trust/ca.pem | head -1"),
+        "-----BEGIN CERTIFICATE-----"
+    );
+
+    HOST.sh(&format!("kill -KILL {first}"));
+    wait_for("its return", || {
+        (main_pid() != first && HOST.run("paddock status").code == Some(0)).then_some(())
+    });
+    assert_eq!(errnos(&run_unit("", &format!("act {FORBIDDEN}"))), [EACCES]);
+    HOST.sh("systemctl stop paddock");
+    assert_eq!(scene.cgroup("/agents.slice/later").act(FORBIDDEN), EACCES);
+    HOST.sh("rmdir /sys/fs/cgroup/agents.slice/later");
 }
 
 fn check_driver(engine: &Engine, by_parent: &str, scope: &str) {

@@ -23,7 +23,12 @@ pub const KINDS: [Kind; 6] = [
     Kind { name: "scenarios", modules: &[], args: "", kernel: None },
     Kind { name: "systemd", modules: &["systemd"], args: "paddock.systemd=1", kernel: Some(Kernel::Stable) },
     Kind { name: "podman", modules: &["engine_limits", "podman"], args: "", kernel: Some(Kernel::Newest) },
-    Kind { name: "tools", modules: &["export", "presets", "proxy"], args: "", kernel: Some(Kernel::Stable) },
+    Kind {
+        name: "tools",
+        modules: &["crashes", "export", "presets", "proxy"],
+        args: "",
+        kernel: Some(Kernel::Stable),
+    },
     Kind { name: "without-lsm", modules: &["without_lsm"], args: "lsm=landlock,lockdown,yama", kernel: None },
 ];
 

@@ -63,6 +63,8 @@ enum Command {
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
     },
+    /// Print the JSON Schema of policies, for editors
+    Schema,
     /// Give a verdict and its rule, without root or a kernel. Exits 0 if allowed, 1 if denied
     Explain(explain::Options),
     /// Show the daemon's recent violations
@@ -80,7 +82,11 @@ enum Command {
     /// Have the daemon read its policies again
     Reload,
     /// Stop the daemon, if it runs, and remove everything of Paddock's from the kernel
-    Unload,
+    Unload {
+        /// Only say what would go
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// The process that a proof starts
     #[command(hide = true)]
     Probe { cgroup: String, set: String },
@@ -126,6 +132,7 @@ async fn execute(command: Command) -> Result<u8> {
         Command::Doctor => return doctor::run(),
         Command::Status { json } => return status::run(json).await,
         Command::Check { files } => return offline::check(&files),
+        Command::Schema => write!(io::stdout(), "{}", policy::json_schema())?,
         Command::Explain(options) => return explain::run(options),
         Command::Events(options) => match events::run(options).await {
             // The reader has seen enough, as `head` does.
@@ -151,7 +158,8 @@ async fn execute(command: Command) -> Result<u8> {
             daemon_client().await?.ask(&Request::Reload).await?;
             writeln!(io::stdout(), "reloaded")?;
         }
-        Command::Unload => unload::run().await?,
+        Command::Unload { dry_run: false } => unload::run().await?,
+        Command::Unload { dry_run: true } => unload::preview().await?,
         Command::Probe { cgroup, set } => {
             for hook in enforcer::attempt_everything(&cgroup, &set)? {
                 writeln!(io::stdout(), "{}", hook.facts().program)?;

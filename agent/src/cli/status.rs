@@ -41,6 +41,9 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
             )?,
         }
     }
+    if let Some(rejection) = &status.policy_rejected {
+        writeln!(out, "\nREJECTED, so the last good policies are in force\n  {}", Printable(rejection))?;
+    }
     writeln!(out, "\nPolicies")?;
     status.policies.iter().try_for_each(|policy| print_policy(out, policy))?;
     writeln!(out, "\nSandboxes{}", if status.sandboxes.is_empty() { "\n  none" } else { "" })?;

@@ -9,10 +9,11 @@ use anyhow::{Result, bail};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    control::{Client, ClientError, Request},
+    control::{Client, ClientError, Reply, Request},
     daemon::Lock,
     enforcer,
-    kernel::Requirement,
+    kernel::{Pins, Requirement},
+    model::Printable,
 };
 
 /// A daemon that is still starting cannot be asked to stop until it has loaded its programs.
@@ -25,6 +26,26 @@ pub async fn run() -> Result<()> {
     match enforcer::unload()? {
         0 => writeln!(io::stdout(), "nothing was loaded")?,
         programs => writeln!(io::stdout(), "unloaded {programs} programs; nothing is confined any more")?,
+    }
+    Ok(())
+}
+
+pub async fn preview() -> Result<()> {
+    Requirement::Root.check()?;
+    let (sets, out) = (Pins::sets(), &mut io::stdout());
+    if let Some(mut client) = Client::connect().await? {
+        let Reply::Status(status) = client.ask(&Request::Status).await? else {
+            return Err(ClientError::Unexpected.into());
+        };
+        writeln!(out, "would stop the daemon")?;
+        for sandbox in status.sandboxes.iter().map(|entry| &entry.sandbox) {
+            writeln!(out, "would release {} from policy {}", Printable(sandbox.title()), sandbox.policy)?;
+        }
+    } else if sets.is_empty() {
+        writeln!(out, "nothing is loaded")?;
+    }
+    for set in sets {
+        writeln!(out, "would unload the {} programs of {}", set.program_ids().len(), set.name())?;
     }
     Ok(())
 }

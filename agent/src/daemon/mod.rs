@@ -7,8 +7,10 @@ mod life;
 mod lock;
 mod outlets;
 mod proxying;
+mod readiness;
 mod records;
 mod runs;
+mod sources;
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
@@ -24,7 +26,7 @@ use tracing::{error, info, warn};
 pub use self::lock::Lock;
 use self::{
     containers::Containers, gates::Gates, inspections::Inspections, outlets::Outlets, records::Records,
-    runs::Runs,
+    runs::Runs, sources::Sources,
 };
 use crate::{
     control::{Command, Server},
@@ -33,7 +35,7 @@ use crate::{
     gateway::{self, Variables},
     kernel::Requirement,
     model::{Printable, Status, parse_age},
-    policy::{self, Compiled, Policy},
+    policy::{Compiled, Policy},
     supervisor::Supervisor,
     web,
 };
@@ -48,6 +50,9 @@ pub struct Options {
     /// A policy file, or a folder of them; repeatable
     #[arg(long, required = true, value_name = "PATH")]
     policy: Vec<PathBuf>,
+    /// Apply changed policy files only on `paddock reload` or SIGHUP
+    #[arg(long)]
+    no_watch: bool,
     /// Where to serve /metrics, /healthz and /readyz
     #[arg(long, default_value = "127.0.0.1:9744", value_name = "ADDR:PORT")]
     listen: SocketAddr,
@@ -73,6 +78,7 @@ pub struct Options {
 struct Daemon {
     options: Options,
     supervisor: Supervisor,
+    sources: Sources,
     runs: Runs,
     outlets: Outlets,
     containers: Containers,
@@ -83,11 +89,11 @@ struct Daemon {
 
 pub async fn run(options: Options) -> Result<()> {
     // Whatever can be wrong without the kernel is found first, so that nothing is half applied.
-    let policies = read_policies(&options)?;
+    let mut sources = Sources::default();
+    let policies = sources.read_or_recall(&options)?;
     Requirement::Root.check()?;
     let cgroups = Requirement::cgroups()?;
     Requirement::HostNamespaces.check()?;
-    Enforcer::select(&policies)?;
     let _lock = Lock::take()?.context("another daemon is running")?;
     let http = TcpListener::bind(options.listen)
         .await
@@ -106,6 +112,7 @@ pub async fn run(options: Options) -> Result<()> {
     // Sandboxes that use the proxy already must not lose their way to it for a moment.
     enforcer.open_proxy(gateway.as_ref().map_or(&[], |gateway| &gateway.addresses))?;
     enforcer.take_over(policies, surviving_runs)?;
+    sources::remember(enforcer.policies(), &options);
     let (containers, mut next_news) = Containers::follow(&options.engine_socket, records, &enforcer);
     let mut daemon = Daemon {
         containers,
@@ -114,6 +121,7 @@ pub async fn run(options: Options) -> Result<()> {
         complaint: watch::Sender::new(None),
         supervisor: Supervisor::new(enforcer)?,
         outlets: Outlets::new(),
+        sources,
         runs,
         options,
     };
@@ -128,6 +136,7 @@ pub async fn run(options: Options) -> Result<()> {
     tokio::spawn(web::serve(http, web::Source { status, complaint: daemon.complaint.subscribe() }));
     daemon.announce_policies()?;
     info!("ready: every control is proven; metrics are at http://{address}/metrics");
+    readiness::announce();
 
     let (mut flush, mut tidy) = (every(FLUSH_EVERY), every(TIDY_EVERY));
     let mut prove = every(Duration::from_secs(daemon.options.prove_every));
@@ -163,15 +172,6 @@ fn every(period: Duration) -> Interval {
     let mut interval = tokio::time::interval_at(Instant::now() + period, period);
     interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
     interval
-}
-
-fn read_policies(options: &Options) -> Result<Vec<Arc<Compiled>>, policy::Error> {
-    let policies = policy::load(&options.policy)?;
-    let hidden = options.secrets(policies.iter());
-    policies
-        .into_iter()
-        .map(|policy| Compiled::new(Policy { hidden: hidden.clone(), ..policy }).map(Arc::new))
-        .collect()
 }
 
 impl Daemon {
@@ -212,6 +212,7 @@ impl Daemon {
     fn status(&mut self) -> Result<Status> {
         let mut status = self.supervisor.enforcer.status()?;
         self.inspections.add_to(&mut status, &self.supervisor.enforcer)?;
+        status.policy_rejected.clone_from(&self.sources.rejection);
         status.engines.clone_from(&self.containers.engines);
         status.events_lost.extend(self.outlets.losses());
         Ok(status)
@@ -242,11 +243,13 @@ impl Daemon {
     fn reload(&mut self) -> Result<()> {
         // Records that are waiting name rules of the policies that are about to go.
         self.outlets.publish(self.supervisor.catch_up());
-        let outcome = read_policies(&self.options).map_err(Into::into).and_then(|policies| {
+        let outcome = self.sources.read(&self.options).and_then(|policies| {
             self.start_proxy_for(policies.iter().map(|compiled| &compiled.policy))?;
             anyhow::Ok(self.supervisor.enforcer.apply(policies)?)
         });
+        self.sources.rejection = outcome.as_ref().err().map(|error| format!("{error:#}"));
         outcome.inspect_err(|error| error!("not reloaded: {error}"))?;
+        sources::remember(self.supervisor.enforcer.policies(), &self.options);
         self.supervisor.enforcer.set_runtimes(&self.options.runtime)?;
         self.outlets.publish(self.supervisor.relearn_names());
         self.announce_policies()
@@ -278,6 +281,10 @@ impl Daemon {
     }
 
     fn tidy(&mut self) {
+        if !self.options.no_watch && self.sources.have_changed(&self.options) {
+            info!("the policy files have changed");
+            drop(self.reload());
+        }
         self.containers.note_births(std::mem::take(&mut self.supervisor.born_containers));
         self.containers.tidy(&mut self.supervisor.enforcer);
         if let Err(error) = self.supervisor.enforcer.refresh_node_addresses() {

@@ -113,7 +113,7 @@ impl ProgramSet {
     }
 
     /// Goes by the folder's listing, since another build may have pinned other programs.
-    fn program_ids(&self) -> Vec<u32> {
+    pub fn program_ids(&self) -> Vec<u32> {
         let names = fs::read_dir(&self.folder)
             .into_iter()
             .flatten()

@@ -6,6 +6,7 @@ mod inspection;
 mod status;
 mod text;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
@@ -24,7 +25,7 @@ pub const PLACEHOLDER: &str = "paddock-placeholder";
 /// The user in the proxy's URL, whose password is the sandbox's token.
 pub const PROXY_USER: &str = "paddock";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     Enforce,

@@ -19,6 +19,9 @@ pub struct Status {
     pub fork_counter: String,
     pub controls: Vec<ControlStatus>,
     pub policies: Vec<PolicyStatus>,
+    /// What is wrong with the policy files, while the last good policies stay in force.
+    #[serde(default)]
+    pub policy_rejected: Option<String>,
     pub sandboxes: Vec<SandboxStatus>,
     /// Violations that were counted but not itemised, by the stage that dropped them.
     pub events_lost: BTreeMap<String, u64>,

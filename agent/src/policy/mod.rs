@@ -24,6 +24,7 @@ mod tests;
 
 use std::{collections::BTreeMap, fmt, net::IpAddr, path::PathBuf};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
@@ -36,8 +37,9 @@ pub use self::{
     pattern::PathPattern,
     prefix::{AddressRule, PortRange, Protocol},
     requests::Scrutiny,
+    schema::json_schema,
     selector::{OWN_CGROUP, Selection, Selector, Shadow},
-    source::{load, load_one},
+    source::{Stamp, load, load_one},
 };
 use crate::model::{Mode, Modes, Printable};
 
@@ -189,7 +191,7 @@ impl PathList {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum NetworkDefault {
     Deny,
@@ -204,7 +206,7 @@ pub enum Resolvers {
 }
 
 /// Which names a sandbox may look up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Lookups {
     Listed,
@@ -217,14 +219,14 @@ impl Lookups {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Ptrace {
     Deny,
     Inside,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Mount {
     Deny,

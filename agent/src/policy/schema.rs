@@ -1,7 +1,11 @@
 //! A policy file as it is written. A section with nothing in it is the same as none.
 
-use std::{collections::BTreeMap, fmt};
+use std::{borrow::Cow, collections::BTreeMap, fmt};
 
+use schemars::{
+    JsonSchema, Schema, SchemaGenerator, json_schema,
+    transform::{RecursiveTransform, Transform},
+};
 use serde::{
     Deserialize, Deserializer,
     de::{self, IgnoredAny, SeqAccess, Visitor},
@@ -18,106 +22,213 @@ pub type Narrowing = Option<Spanned<List<Text>>>;
 /// A key of the format that this version cannot enforce, and so refuses.
 pub type Unsupported = Option<Spanned<IgnoredAny>>;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(title = "Paddock policy")]
 pub struct Document {
+    /// The version of this format.
+    #[schemars(schema_with = "version")]
     pub version: Text,
+    /// 1 to 63 letters, digits, `-`, `_` or `.`.
+    #[schemars(with = "Scalar")]
     pub name: Text,
+    /// Among the policies that match one cgroup, the highest wins.
     pub priority: Option<i64>,
+    /// `audit` reports what `enforce` would stop.
     pub mode: Option<Mode>,
+    /// What it confines: any of these.
     #[serde(rename = "match")]
+    #[schemars(with = "List<Match>")]
     pub matches: List<Spanned<Match>>,
     pub files: Option<Files>,
     pub network: Option<Network>,
+    /// Secrets that the proxy adds to requests.
+    #[schemars(with = "List<Credential>")]
     pub credentials: List<Spanned<Credential>>,
     pub process: Option<Process>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Match {
+    /// A path below the cgroup v2 root. A final `*` makes each child a sandbox.
+    #[schemars(with = "Option<String>")]
     pub cgroup: Option<Text>,
+    /// Containers of Docker or Podman for which all the given parts hold.
     #[serde(default, deserialize_with = "not_null")]
+    #[schemars(with = "Container")]
     pub container: Option<Spanned<Option<Container>>>,
+    #[schemars(skip)]
     pub pod: Unsupported,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Container {
+    /// `*` stands for any text, and `?` for one character.
     #[serde(default, deserialize_with = "not_null")]
+    #[schemars(with = "Scalar")]
     pub name: Option<Text>,
     #[serde(default, deserialize_with = "not_null")]
+    #[schemars(with = "Scalar")]
     pub image: Option<Text>,
     #[serde(default, deserialize_with = "not_null")]
+    #[schemars(with = "BTreeMap<String, Scalar>")]
     pub labels: Option<Spanned<Option<BTreeMap<String, Text>>>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Files {
     pub mode: Option<Mode>,
+    /// Ready-made lists.
     #[serde(rename = "use")]
     pub presets: List<Preset>,
+    /// What may be changed. `*` is one whole component.
+    #[schemars(with = "Option<Vec<String>>")]
     pub write: List<Text>,
+    /// Exceptions inside those. A leading `**/` matches at any depth.
+    #[schemars(with = "Option<Vec<String>>")]
     pub read_only: List<Text>,
+    /// Neither readable nor writable.
+    #[schemars(with = "Option<Vec<String>>")]
     pub secret: List<Text>,
+    /// Makes a default secret readable.
+    #[schemars(with = "Option<Vec<String>>")]
     pub allow_read: List<Text>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Network {
     pub mode: Option<Mode>,
+    /// `deny` allows only the list, and `public` also every public address.
+    #[schemars(with = "Option<NetworkDefault>")]
     pub default: Option<Spanned<NetworkDefault>>,
+    #[schemars(with = "List<Destination>")]
     pub allow: List<Spanned<Destination>>,
+    #[schemars(with = "List<Destination>")]
     pub deny: List<Spanned<Destination>>,
+    /// The name servers whose answers count.
+    #[schemars(default, schema_with = "resolvers")]
     pub resolvers: Option<Spanned<Resolvers>>,
+    /// Search suffixes that a listed name may be tried with.
+    #[schemars(with = "Option<Vec<String>>")]
     pub search: List<Text>,
+    /// Which queries may leave.
     pub lookups: Option<Lookups>,
+    /// Listeners outside the sandbox that it may reach, by path or `@name`.
+    #[schemars(with = "Option<Vec<String>>")]
     pub unix_sockets: List<Text>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Destination {
+    /// A prefix, or one address.
+    #[schemars(with = "Option<String>")]
     pub cidr: Option<Text>,
+    /// Numbers, or ranges such as 8000-8100. Left out, all.
     #[serde(default, deserialize_with = "not_null")]
+    #[schemars(with = "Vec<Scalar>", length(min = 1))]
     pub ports: Narrowing,
     #[serde(default, deserialize_with = "not_null")]
+    #[schemars(with = "Protocol")]
     pub protocol: Option<Protocol>,
+    /// A name, or with `*.` before it every name below it.
+    #[schemars(with = "Option<String>")]
     pub host: Option<Text>,
+    /// The prefixes that the name may lead to. Left out, only public addresses.
     #[serde(default, deserialize_with = "not_null")]
+    #[schemars(with = "Vec<String>", length(min = 1))]
     pub within: Narrowing,
+    /// Only through the proxy, which checks the name.
     #[serde(default, deserialize_with = "not_null")]
+    #[schemars(with = "bool")]
     pub proxy: Option<bool>,
+    /// Left out, all.
     #[serde(default, deserialize_with = "not_null")]
+    #[schemars(with = "Vec<String>", length(min = 1))]
     pub methods: Narrowing,
+    /// Each covers all below it. Left out, all.
     #[serde(default, deserialize_with = "not_null")]
+    #[schemars(with = "Vec<String>", length(min = 1))]
     pub paths: Narrowing,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Credential {
+    /// The one host that gets the secret.
+    #[schemars(with = "String")]
     pub host: Text,
+    /// Left out, 443.
     #[serde(default, deserialize_with = "not_null")]
+    #[schemars(with = "Vec<Scalar>", length(min = 1))]
     pub ports: Narrowing,
+    /// Holds the secret, for root alone.
+    #[schemars(with = "String")]
     pub file: Text,
+    /// Left out, `Authorization`.
+    #[schemars(with = "Option<String>")]
     pub header: Option<Text>,
+    /// A word before the secret, such as `Bearer`.
+    #[schemars(with = "Option<String>")]
     pub scheme: Option<Text>,
+    /// Makes the secret the password of basic authentication.
+    #[schemars(with = "Option<Scalar>")]
     pub username: Option<Text>,
+    /// A variable to hold the placeholder.
+    #[schemars(with = "Option<String>")]
     pub env: Option<Text>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Process {
     pub mode: Option<Mode>,
+    /// `inside` allows tracing within the sandbox.
     pub ptrace: Option<Ptrace>,
+    /// `nested` allows mounting in a user namespace of its own.
     pub mount: Option<Mount>,
+    /// Live processes; threads do not count.
+    #[schemars(with = "Option<Scalar>")]
     pub max_processes: Option<Text>,
+    #[schemars(with = "Option<Scalar>")]
     pub forks_per_second: Option<Text>,
+}
+
+/// Text, which YAML lets stand without quotes if it looks like a number or a truth value.
+struct Scalar;
+
+impl JsonSchema for Scalar {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> Cow<'static, str> {
+        "Scalar".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "type": ["string", "number", "boolean"] })
+    }
+}
+
+fn version(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({ "enum": [1, "1"] })
+}
+
+fn resolvers(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({ "anyOf": [{ "enum": ["auto", null] }, { "type": "array", "items": { "type": "string" } }] })
+}
+
+/// It knows keys and types. Only `check` knows what can be enforced.
+pub fn json_schema() -> String {
+    let mut schema = schemars::schema_for!(Document);
+    // An editor would fill these in, and a key that narrows a rule must be left out instead.
+    RecursiveTransform(|part: &mut Schema| drop(part.remove("default"))).transform(&mut schema);
+    format!("{:#}\n", schema.as_value())
 }
 
 /// For a key whose absence means "all": one whose items were commented out must not pass for that.

@@ -4,6 +4,7 @@ use std::{
     collections::HashMap,
     fs::{self, File},
     io::Read,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -11,6 +12,20 @@ use agent_common::limits;
 use serde_saphyr::{MessageFormatter, UserMessageFormatter};
 
 use super::{Error, Policy, Position, check, schema::Document};
+
+/// Changes whenever a policy file does, or a link on the way to one.
+#[derive(Debug, Default, PartialEq)]
+pub struct Stamp(Vec<(PathBuf, Option<[u64; 5]>)>);
+
+impl Stamp {
+    pub fn of(paths: &[PathBuf]) -> Self {
+        let files = paths.iter().flat_map(|path| listing(path).map(|(files, _)| files).unwrap_or_default());
+        let facts = |file: fs::Metadata| {
+            [file.dev(), file.ino(), file.size(), file.ctime() as u64, file.ctime_nsec() as u64]
+        };
+        Self(files.map(|file| (file.clone(), file.metadata().ok().map(facts))).collect())
+    }
+}
 
 /// All policies in `paths`, or the first fault.
 pub fn load(paths: &[PathBuf]) -> Result<Vec<Policy>, Error> {
@@ -54,7 +69,12 @@ pub fn parse(text: &str, source: &str) -> Result<Vec<Policy>, Error> {
         // Quoting the line shows what an editor hides, such as a tab or a no-break space.
         let line = position.and_then(|at| text.lines().nth(at.line.checked_sub(1)? as usize));
         let quote = line.map(|line| format!(", in {:?}", format!("{line:.80}"))).unwrap_or_default();
-        Error::new(source, position, format_args!("{}{quote}", UserMessageFormatter.format_message(error)))
+        let hint = likely_word(error).map(|word| format!("; did you mean `{word}`?")).unwrap_or_default();
+        Error::new(
+            source,
+            position,
+            format_args!("{}{quote}{hint}", UserMessageFormatter.format_message(error)),
+        )
     })?;
     if documents.is_empty() {
         return Err(Error::new(
@@ -66,26 +86,44 @@ pub fn parse(text: &str, source: &str) -> Result<Vec<Policy>, Error> {
     documents.into_iter().map(|document| check::policy(document, source)).collect()
 }
 
-fn files_at(path: &Path) -> Result<Vec<PathBuf>, Error> {
+fn likely_word(error: &serde_saphyr::Error) -> Option<&'static str> {
+    use serde_saphyr::Error::{SerdeUnknownField, SerdeUnknownVariant};
+    const ALIKE: f64 = 0.8;
+    let (SerdeUnknownField { field: written, expected, .. }
+    | SerdeUnknownVariant { variant: written, expected, .. }) = error
+    else {
+        return None;
+    };
+    let plain = |word: &str| word.to_lowercase().replace(['-', '_'], "");
+    let scored = expected.iter().map(|&known| (strsim::jaro_winkler(&plain(written), &plain(known)), known));
+    scored.filter(|(score, _)| *score >= ALIKE).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known)
+}
+
+/// The policy files at a path, and the other files there.
+fn listing(path: &Path) -> std::io::Result<(Vec<PathBuf>, Vec<PathBuf>)> {
     if !path.is_dir() {
-        return Ok(vec![path.to_owned()]);
+        return Ok((vec![path.to_owned()], Vec::new()));
     }
-    let fail = |cause: &dyn std::fmt::Display| Error::new(&path.display().to_string(), None, cause);
-    let listing = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut files: Vec<PathBuf> = listing.map_err(|error| fail(&error))?;
+    let mut files =
+        fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
     // Hidden names are editors' lock files and the inner workings of a ConfigMap.
     files.retain(|file| file.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b".")));
-    let (mut files, others): (Vec<_>, Vec<_>) = files.into_iter().partition(|file| {
+    files.sort();
+    Ok(files.into_iter().partition(|file| {
         file.extension()
             .is_some_and(|end| ["yaml", "yml", "json"].iter().any(|known| end.eq_ignore_ascii_case(known)))
-    });
+    }))
+}
+
+fn files_at(path: &Path) -> Result<Vec<PathBuf>, Error> {
+    let fail = |cause: &dyn std::fmt::Display| Error::new(&path.display().to_string(), None, cause);
+    let (files, others) = listing(path).map_err(|error| fail(&error))?;
     for other in others {
         tracing::warn!("skipping {other:?}: a policy's name ends in .yaml, .yml or .json");
     }
     if files.is_empty() {
         return Err(fail(&"this folder has no .yaml, .yml or .json file"));
     }
-    files.sort();
     Ok(files)
 }
 

@@ -146,3 +146,57 @@ fn a_folder_gives_its_policies_and_no_name_twice() {
     write("c.json", &vec![b'#'; limits::POLICY_FILE_BYTES + 1]);
     assert!(names().unwrap_err().to_string().contains("at most 1 MiB"));
 }
+
+#[test]
+fn a_misspelt_key_or_word_gets_the_likely_one() {
+    for (body, likely) in [
+        ("netwrok: {}", Some("network")),
+        ("files: { read_only: [/a] }", Some("readOnly")),
+        ("files: { use: [pyton] }", Some("python")),
+        ("network: { allow: [{ cidr: 10.0.0.1, port: 80 }] }", Some("ports")),
+        ("process: { max-processes: 1 }", Some("maxProcesses")),
+        ("mode: Audit", Some("audit")),
+        ("colour: red", None),
+    ] {
+        let message = try_compile(body).unwrap_err().to_string();
+        assert_eq!(
+            message.split_once("; did you mean `").map(|(_, end)| end.trim_end_matches("`?")),
+            likely,
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn anchors_work_and_an_alias_bomb_is_refused() {
+    let plain =
+        "network: { allow: [{ cidr: 10.0.0.1, ports: [80, 443] }, { cidr: 10.0.0.2, ports: [80, 443] }] }";
+    let aliased =
+        "network: { allow: [&web { cidr: 10.0.0.1, ports: [80, 443] }, { <<: *web, cidr: 10.0.0.2 }] }";
+    assert_eq!(compile(aliased).key(), compile(plain).key());
+
+    let nested: String =
+        (1..12).map(|level| format!("&n{level} [{}], ", format!("*n{}, ", level - 1).repeat(10))).collect();
+    let wide = format!(
+        "&rule {{ cidr: 10.0.0.1, ports: [{}] }}, {}",
+        "1, ".repeat(50_000),
+        "*rule, ".repeat(50_000)
+    );
+    for bomb in [format!("match: [pod: [&n0 a, {nested}]]"), format!("network: {{ allow: [{wide}] }}")] {
+        let message = try_compile(&bomb).unwrap_err().to_string();
+        assert!(message.contains("alias") || message.contains("too large"), "{message}");
+    }
+}
+
+#[test]
+fn a_stamp_changes_with_the_policy_files_and_with_nothing_else() {
+    let folder = tempfile::tempdir().unwrap();
+    let stamp_after = |name: &str, text: &str| {
+        fs::write(folder.path().join(name), text).unwrap();
+        crate::policy::Stamp::of(&[folder.path().to_owned()])
+    };
+    let first = stamp_after("a.yaml", "one");
+    assert!([".a.yaml.swp", "a.yaml~"].iter().all(|name| stamp_after(name, "") == first));
+    let second = stamp_after("a.yaml", "other");
+    assert!(second != first && stamp_after("b.json", "") != second);
+}

@@ -1,0 +1,111 @@
+//! Whatever happens to the daemon or its files, a sandbox that never rests gets no forbidden act through, and every allowed one.
+
+use std::{fs, thread, time::Duration};
+
+use libc::EACCES;
+use paddock_tests::{BASE, Background, HOST, Scene, wait_for};
+use rustix::process::Signal;
+
+const WRITES: &str = "files: { write: [/ws] }\n";
+const ATTEMPTS_PER_ROUND: u64 = 20;
+
+struct Looper(Background);
+
+impl Looper {
+    /// `repeat` fails unless all its attempts end alike.
+    fn start(scene: &Scene) -> Self {
+        let mut process = scene.sandbox().spawn(&format!(
+            "for round in $(seq 100000); do
+                echo $(act repeat {ATTEMPTS_PER_ROUND} file create /outside/f) $(act file create /ws/$round)
+                test -e /ws/stop && break
+                sleep 0.02
+            done"
+        ));
+        process.wait_for("13 0");
+        Self(process)
+    }
+
+    /// Gives how many forbidden attempts it made.
+    fn stop(mut self) -> u64 {
+        fs::write("/ws/stop", "").unwrap();
+        let run = self.0.wait();
+        assert!(run.stderr.is_empty() && run.stdout.lines().all(|line| line == "13 0"), "{run:?}");
+        assert_eq!(HOST.sh("ls /outside"), "");
+        run.stdout.lines().count() as u64 * ATTEMPTS_PER_ROUND
+    }
+}
+
+#[test]
+fn twenty_kills_during_start_up_and_reload_let_nothing_through_and_lose_no_count() {
+    let scene = Scene::warm();
+    let first = scene.daemon(WRITES);
+    let looper = Looper::start(&scene);
+    first.kill();
+
+    let mut random = fastrand::Rng::with_seed(6);
+    for round in 0..20 {
+        let policy = |turn| format!("{BASE}files: {{ write: [/ws, /unused/{round}/{turn}] }}");
+        let mut daemon =
+            HOST.spawn(&format!("exec paddock daemon --policy {}", scene.write_policy(&policy(0))));
+        if round % 2 == 1 {
+            daemon.wait_for("ready: every control is proven");
+            scene.write_policy(&policy(1));
+            daemon.signal(Signal::HUP);
+        }
+        // This waits for nothing: it picks the moment.
+        thread::sleep(Duration::from_millis(random.u64(0..if round % 2 == 1 { 200 } else { 1500 })));
+        assert!(daemon.is_running(), "round {round}");
+        daemon.signal(Signal::KILL);
+        daemon.wait();
+        let born = format!("/sandboxes/born-{round}");
+        assert_eq!(
+            ["/outside/f", "/ws/f"]
+                .map(|file| scene.cgroup(&born).act(&format!("file create {file}-{round}"))),
+            [EACCES, 0]
+        );
+    }
+
+    let daemon = scene.daemon(WRITES);
+    let attempts = looper.stop();
+    assert_eq!(daemon.metrics().sum("paddock_violations_total"), attempts + 20);
+    assert_eq!(HOST.sh("ls /sys/fs/bpf/paddock | wc -l; bpftool -j map dump pinned /sys/fs/bpf/paddock/*/POLICIES | grep -o '\"formatted\"' | wc -l"), "1\n1");
+}
+
+#[test]
+fn a_changed_file_is_applied_and_a_wrong_one_keeps_the_last_good_policy_across_a_restart() {
+    let scene = Scene::warm();
+    // As the kubelet updates a ConfigMap's volume.
+    let publish = |version: &str, policy: &str| {
+        fs::create_dir_all(format!("/etc/paddock/map/..{version}")).unwrap();
+        fs::write(format!("/etc/paddock/map/..{version}/a.yaml"), policy).unwrap();
+        HOST.sh(&format!("cd /etc/paddock/map; ln -s ..{version} ..new; mv -T ..new ..data; test -e a.yaml || ln -s ..data/a.yaml a.yaml"));
+    };
+    let start = || paddock_tests::Daemon::start("exec paddock daemon --policy /etc/paddock/map");
+    let writes_more = || scene.sandbox().act("file create /srv/more") == 0;
+    HOST.sh("rm -f /srv/more");
+    publish("first", &format!("{BASE}{WRITES}"));
+    let daemon = start();
+    let looper = Looper::start(&scene);
+    assert!(!writes_more());
+    publish("second", &format!("{BASE}files: {{ write: [/ws, /srv/more] }}"));
+    wait_for("the new policy", || writes_more().then_some(()));
+
+    let is_rejected =
+        |daemon: &paddock_tests::Daemon| daemon.metrics().0.contains("\npaddock_policy_rejected 1\n");
+    assert!(daemon.metrics().0.contains("\npaddock_policy_rejected 0\n"));
+    publish("third", &format!("{BASE}files: {{ writes: [/] }}"));
+    wait_for("the rejection", || is_rejected(&daemon).then_some(()));
+    daemon.kill();
+    HOST.run("paddock daemon --policy /etc/paddock/map/a.yaml").expect(2, &["did you mean `write`?"]);
+    let daemon = start();
+    HOST.sh("rm /srv/more");
+    assert!(is_rejected(&daemon) && writes_more());
+    HOST.run("paddock status").expect(0, &["REJECTED", "a.yaml:4:10"]);
+
+    fs::write("/etc/paddock/map/a.yaml", format!("{BASE}{WRITES}")).unwrap();
+    wait_for("the mended policy", || (!is_rejected(&daemon)).then_some(()));
+    HOST.sh("rm /srv/more");
+    assert!(!writes_more());
+    looper.stop();
+    daemon.kill();
+}
