@@ -70,7 +70,7 @@ fn the_shipped_unit_enforces_before_an_engine_starts_and_comes_back_after_a_kill
     let main_pid = || HOST.sh("systemctl show --value -p MainPID paddock");
     let first = main_pid();
     assert_eq!(HOST.sh(&format!("awk '/^CapEff/ {{ print $2 }}' /proc/{first}/status")), "000000c000283002");
-    HOST.sh("systemctl reload paddock; systemd-run --quiet --unit idle --slice agents -p DynamicUser=yes sleep 600");
+    HOST.sh("systemctl reload paddock; systemd-run --quiet --unit idle --slice agents -p Type=exec -p DynamicUser=yes sleep 600");
     let report = HOST.run("paddock inspect idle.service --json").stdout;
     assert!(report.contains(r#""unchecked":[]"#), "{report}");
     assert_eq!(
