@@ -290,12 +290,12 @@ fn pipes_and_a_terminal_work_for_a_user_who_does_not_own_them() {
 
     let terminal = r#"
 import os, pty
-script = "trap 'echo interrupted; exit 9' INT; tty; echo a >/dev/stdout; echo b >/dev/stderr; echo c >/dev/tty; read l; echo got $l; read _"
+script = "trap 'echo interrupted; exit 9' INT; tty; echo a >/dev/stdout; echo b >/dev/stderr; echo c >/dev/tty; read l; echo got $l; for _ in $(seq 600); do sleep 0.1; done"
 pid, terminal = pty.fork()
 if pid == 0:
     os.execvp("paddock", ["paddock", "run", "--", "sh", "-c", script])
 seen = b""
-for cue, keys in [(b"c\r\n", b"typed\n"), (b"got typed", b"\x03"), (b"interrupted", b"")]:
+for cue, keys in [(b"c\r\n", b"typed\n"), (b"got typed\r\n", b"\x03"), (b"interrupted", b"")]:
     while cue not in seen:
         seen += os.read(terminal, 1000)
     os.write(terminal, keys)
@@ -307,7 +307,7 @@ print(*seen.decode().split(), os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))"
     // It plays a shell with job control, and then a harness that interrupts its foreground job.
     let job_control = r#"
 import glob, os, pty, signal
-script = "setsid sleep 600 & trap 'echo interrupted; exit 9' INT; echo ready; read l; echo got $l; read _"
+script = "setsid sleep 600 & trap 'echo interrupted; exit 9' INT; echo ready; read l; echo got $l; for _ in $(seq 600); do sleep 0.1; done"
 def frozen():
     return open(glob.glob("/sys/fs/cgroup/paddock/run-*/cgroup.freeze")[0]).read().strip()
 shell, terminal = pty.fork()
@@ -328,7 +328,7 @@ if shell == 0:
     print("code", os.waitstatus_to_exitcode(os.waitpid(job, 0)[1]), "end", flush=True)
     os._exit(0)
 seen = b""
-for cue, keys in [(b"ready", b"\x1a"), (b"continued", b"typed\n"), (b"got typed", None), (b"end", b"")]:
+for cue, keys in [(b"ready", b"\x1a"), (b"continued", b"typed\n"), (b"got typed\r\n", None), (b"end", b"")]:
     while cue not in seen:
         seen += os.read(terminal, 1000)
     os.kill(shell, signal.SIGUSR1) if keys is None else os.write(terminal, keys)

@@ -12,25 +12,20 @@ pub struct Kind {
 }
 
 /// The longest come first, so that the short ones fill the gaps.
-pub const KINDS: [Kind; 6] = [
-    // Debian's runsc gets its network only on 6.1.
-    Kind {
-        name: "docker",
-        modules: &["docker", "egress_of_containers", "gvisor"],
-        args: "",
-        kernel: Some(Kernel::Oldest),
-    },
+pub const KINDS: [Kind; 7] = [
     Kind { name: "scenarios", modules: &[], args: "", kernel: None },
-    Kind { name: "systemd", modules: &["systemd"], args: "paddock.systemd=1", kernel: Some(Kernel::Stable) },
-    Kind { name: "podman", modules: &["engine_limits", "podman"], args: "", kernel: Some(Kernel::Newest) },
-    Kind {
-        name: "tools",
-        modules: &["crashes", "export", "presets", "proxy"],
-        args: "",
-        kernel: Some(Kernel::Stable),
-    },
+    // Debian's runsc gets its network only on 6.1.
+    on(Kernel::Oldest, "docker", &["docker", "egress_of_containers", "gvisor"]),
+    on(Kernel::Oldest, "commands", &["commands", "reporting", "run"]),
+    on(Kernel::Stable, "tools", &["crashes", "export", "presets", "proxy"]),
+    on(Kernel::Newest, "podman", &["engine_limits", "podman"]),
+    Kind { args: "paddock.systemd=1", ..on(Kernel::Stable, "systemd", &["systemd"]) },
     Kind { name: "without-lsm", modules: &["without_lsm"], args: "lsm=landlock,lockdown,yama", kernel: None },
 ];
+
+const fn on(kernel: Kernel, name: &'static str, modules: &'static [&'static str]) -> Kind {
+    Kind { name, modules, args: "", kernel: Some(kernel) }
+}
 
 impl Kind {
     pub fn runs(&self, scenario: &str) -> bool {
