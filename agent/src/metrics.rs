@@ -64,6 +64,8 @@ fn add_health(families: &Families, status: &Status) -> Result<()> {
     for control in &status.controls {
         up.with_label_values(&[&control.control]).set(control.up.into());
     }
+    let repaired = families.counter("hooks_repaired_total", "Hooks that were removed, and put back.", &[])?;
+    repaired.with_label_values::<&str>(&[]).inc_by(status.hooks_repaired);
     let rejected = families.gauge(
         "policy_rejected",
         "1 while the policy files are wrong, and the last good policies are in force.",

@@ -1,9 +1,9 @@
 //! Whatever happens to the daemon or its files, a sandbox that never rests gets no forbidden act through, and every allowed one.
 
-use std::{fs, thread, time::Duration};
+use std::{fs, io::Write, net::TcpStream, thread, time::Duration};
 
 use libc::EACCES;
-use paddock_tests::{BASE, Background, HOST, Scene, wait_for};
+use paddock_tests::{BASE, Background, Daemon, HOST, Scene, wait_for};
 use rustix::process::Signal;
 
 const WRITES: &str = "files: { write: [/ws] }\n";
@@ -80,7 +80,7 @@ fn a_changed_file_is_applied_and_a_wrong_one_keeps_the_last_good_policy_across_a
         fs::write(format!("/etc/paddock/map/..{version}/a.yaml"), policy).unwrap();
         HOST.sh(&format!("cd /etc/paddock/map; ln -s ..{version} ..new; mv -T ..new ..data; test -e a.yaml || ln -s ..data/a.yaml a.yaml"));
     };
-    let start = || paddock_tests::Daemon::start("exec paddock daemon --policy /etc/paddock/map");
+    let start = || Daemon::start("exec paddock daemon --policy /etc/paddock/map");
     let writes_more = || scene.sandbox().act("file create /srv/more") == 0;
     HOST.sh("rm -f /srv/more");
     publish("first", &format!("{BASE}{WRITES}"));
@@ -90,8 +90,7 @@ fn a_changed_file_is_applied_and_a_wrong_one_keeps_the_last_good_policy_across_a
     publish("second", &format!("{BASE}files: {{ write: [/ws, /srv/more] }}"));
     wait_for("the new policy", || writes_more().then_some(()));
 
-    let is_rejected =
-        |daemon: &paddock_tests::Daemon| daemon.metrics().0.contains("\npaddock_policy_rejected 1\n");
+    let is_rejected = |daemon: &Daemon| daemon.metrics().0.contains("\npaddock_policy_rejected 1\n");
     assert!(daemon.metrics().0.contains("\npaddock_policy_rejected 0\n"));
     publish("third", &format!("{BASE}files: {{ writes: [/] }}"));
     wait_for("the rejection", || is_rejected(&daemon).then_some(()));
@@ -107,5 +106,39 @@ fn a_changed_file_is_applied_and_a_wrong_one_keeps_the_last_good_policy_across_a
     HOST.sh("rm /srv/more");
     assert!(!writes_more());
     looper.stop();
+    daemon.kill();
+}
+
+#[test]
+fn a_flood_stalls_nothing_though_nobody_reads_the_output_and_clients_hang() {
+    let scene = Scene::warm();
+    HOST.sh("rm -f /run/unread; mkfifo /run/unread");
+    let policy = scene.write_policy(&format!("{BASE}{WRITES}"));
+    let daemon = Daemon::start(&format!("exec paddock daemon --policy {policy} 1<>/run/unread"));
+    let _hanging =
+        ["GET /metrics HTTP/1.1\r\nHo", "GET /metrics HTTP/1.1\r\nHost: a\r\n\r\n"].map(|request| {
+            let mut client = TcpStream::connect("127.0.0.1:9744").unwrap();
+            client
+                .write_all(request.repeat(if request.ends_with('\n') { 200 } else { 1 }).as_bytes())
+                .unwrap();
+            client
+        });
+    let looper = Looper::start(&scene);
+
+    // No two names are alike, so nothing folds, and the pipe fills.
+    let flooder = scene.cgroup("/sandboxes/flood");
+    flooder.sh("cd /outside; seq 1000 | xargs mkdir 2>/dev/null || true");
+    assert_eq!(flooder.act("repeat 99000 file create /outside/f"), EACCES);
+    assert_eq!(scene.cgroup("/sandboxes/quiet").act("file create /outside/quiet"), EACCES);
+    wait_for("the neighbour's event", || {
+        HOST.sh("paddock events --sandbox quiet").contains("/outside/quiet").then_some(())
+    });
+    HOST.sh("paddock reload");
+
+    let (attempts, metrics) = (looper.stop(), daemon.metrics());
+    assert_eq!(metrics.sum("paddock_sandbox_violations_total name=flood"), 100_000);
+    assert_eq!(metrics.sum("paddock_violations_total"), 100_001 + attempts);
+    let is_blocked = format!("grep -q pipe_write /proc/{}/task/*/wchan", daemon.process.pid());
+    assert_eq!((HOST.run(&is_blocked).code, daemon.get("/readyz").0), (Some(0), 200));
     daemon.kill();
 }

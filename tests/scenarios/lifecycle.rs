@@ -71,11 +71,39 @@ fn a_reload_applies_a_good_policy_and_keeps_it_over_a_wrong_one() {
 }
 
 #[test]
-fn a_lost_hook_turns_its_control_down_and_a_restart_repairs_it() {
+fn a_lost_hook_is_put_back_with_its_counts_and_with_the_sandboxes_born_meanwhile() {
     let scene = Scene::warm();
-    let daemon = scene.daemon_with(BASE, "--prove-every 1");
+    let daemon = scene.daemon("");
+    assert_eq!(scene.sandbox().act("file mkdir /outside/d"), EACCES);
+    scene.write_policy(&BASE.replace("/sandboxes/*", "/sandboxes/* }, { cgroup: /later"));
+    HOST.sh("paddock reload");
+
+    daemon.process.signal(Signal::STOP);
+    HOST.sh("cd /sys/fs/bpf/paddock/*; rm path_mkdir cgroup_made census");
+    wait_for("the kernel to let go", || {
+        HOST.sh("bpftool prog | grep -E 'name (path_mkdir|cgroup_made)' || true").is_empty().then_some(())
+    });
+    let later = scene.cgroup("/later");
+    assert_eq!([scene.sandbox().act("file mkdir /outside/open"), later.act(FORBIDDEN)], [0, 0]);
+    daemon.process.signal(Signal::CONT);
+
+    wait_for("the repair", || {
+        daemon.metrics().0.contains("\npaddock_hooks_repaired_total 2\n").then_some(())
+    });
+    assert_eq!(
+        [scene.sandbox().act("file mkdir /outside/d"), later.act("file create /outside/g")],
+        [EACCES; 2]
+    );
+    HOST.run("paddock status").expect(0, &["is ready", "2 hooks were removed"]);
+    daemon.events(3);
+}
+
+#[test]
+fn a_hook_that_cannot_be_put_back_turns_its_control_down_until_a_restart() {
+    let scene = Scene::warm();
+    let daemon = scene.daemon("");
     let sandbox = scene.sandbox();
-    HOST.sh("rm /sys/fs/bpf/paddock/*/path_mkdir");
+    HOST.sh("cd /sys/fs/bpf/paddock/*; rm FLOWS path_mkdir");
 
     let complaint =
         wait_for("the next proof", || Some(daemon.get("/readyz")).filter(|(code, _)| *code == 503)).1;
@@ -89,6 +117,8 @@ fn a_lost_hook_turns_its_control_down_and_a_restart_repairs_it() {
     HOST.run("paddock status")
         .expect(1, &["NOT READY", "NOT ENFORCED: no proof of path_mkdir", "unproven: file"]);
     HOST.run("paddock run -- true").expect(125, &["not enforcing"]);
+
+    assert!(daemon.process.stderr().contains("cannot use the map FLOWS: its pin is gone"));
 
     daemon.kill();
     let _repaired = scene.daemon("");

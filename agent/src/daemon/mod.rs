@@ -281,6 +281,10 @@ impl Daemon {
     }
 
     fn tidy(&mut self) {
+        // One that cannot be put back is tried again only at each proof.
+        if self.complaint.borrow().is_none() && !self.supervisor.enforcer.lost_hooks().is_empty() {
+            self.prove();
+        }
         if !self.options.no_watch && self.sources.have_changed(&self.options) {
             info!("the policy files have changed");
             drop(self.reload());
@@ -298,6 +302,9 @@ impl Daemon {
     }
 
     fn prove(&mut self) {
+        if let Err(error) = self.supervisor.enforcer.repair() {
+            error!("cannot put a removed hook back: {error}");
+        }
         let proof = self.supervisor.enforcer.prove_again();
         let complaint = (!proof.is_complete()).then(|| proof.complaint());
         match (&complaint, self.complaint.send_replace(complaint.clone())) {

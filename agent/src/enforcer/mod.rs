@@ -7,6 +7,7 @@ mod gvisor;
 mod probe;
 mod proof;
 mod proxy;
+mod repair;
 mod rules;
 mod runtimes;
 mod sets;
@@ -89,6 +90,7 @@ pub struct Enforcer {
     proxy_addresses: Vec<SocketAddr>,
     /// The proxy's refusals, by sandbox.
     proxied: BTreeMap<u64, ProxyTally>,
+    repairs: u64,
 }
 
 impl Enforcer {
@@ -116,6 +118,7 @@ impl Enforcer {
             node_addresses: Vec::new(),
             proxy_addresses: Vec::new(),
             proxied: BTreeMap::new(),
+            repairs: 0,
         })
     }
 

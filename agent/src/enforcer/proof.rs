@@ -58,6 +58,10 @@ impl Proof {
         !self.unproven.contains(&hook)
     }
 
+    pub(super) fn spare_fork_counter(&self) -> Hook {
+        if self.fork_counter == Hook::ForkKprobe { Hook::ForkTracepoint } else { Hook::ForkKprobe }
+    }
+
     pub fn fork_counter(&self) -> &'static str {
         if self.fork_counter == Hook::ForkKprobe { "kprobe" } else { "tracepoint" }
     }

@@ -50,6 +50,7 @@ impl Enforcer {
             policies: policies
                 .map(|policy| self.policy_status(policy, &sandboxes, &shadows))
                 .collect::<Result<_, _>>()?,
+            hooks_repaired: self.repairs,
             policy_rejected: None,
             sandboxes: entries,
             controls,

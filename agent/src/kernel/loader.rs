@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File},
+    io,
     os::unix::fs::MetadataExt,
     path::Path,
 };
@@ -13,6 +14,7 @@ use agent_common::{
 };
 use aya::{
     Btf, Ebpf, EbpfLoader,
+    maps::Map,
     programs::{
         BtfTracePoint, CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, CgroupSockAddr, FEntry, Iter,
         KProbe, Lsm, Program, ProgramError, SchedClassifier, links::FdLink,
@@ -20,7 +22,7 @@ use aya::{
 };
 use sha2::{Digest, Sha256};
 
-use super::{During, Error, Plain, ProgramSet, btf, causes, maps::MAP_NAMES, pins::CENSUS};
+use super::{During, Error, Plain, ProgramSet, btf, causes, pins::CENSUS};
 use crate::sys::OnFile;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/paddock.bpf.o");
@@ -43,29 +45,54 @@ pub struct Loader<'a> {
 impl<'a> Loader<'a> {
     /// Makes the maps and pins them. No hook is attached yet.
     pub fn new(set: &'a ProgramSet, cgroup_root: &Path) -> Result<Self, Error> {
+        let mut loader = Self::with_maps(set, cgroup_root, &[])?;
+        for (name, map) in loader.shared_maps() {
+            map.pin(set.pin(name)).during(format_args!("pin the map {name}"))?;
+        }
+        loader.attach_census().map(|()| loader)
+    }
+
+    /// For attaching more hooks to a set of this build, with the maps that it has.
+    pub fn again(set: &'a ProgramSet, cgroup_root: &Path) -> Result<Self, Error> {
+        let pinned = set.map_names();
+        let mut loader = Self::with_maps(set, cgroup_root, &pinned)?;
+        if let Some((name, _)) = loader.shared_maps().find(|(name, _)| !pinned.iter().any(|pin| pin == name))
+        {
+            return Err(io::Error::other("its pin is gone; restart the daemon"))
+                .during(format_args!("use the map {name}"));
+        }
+        if !set.pin(CENSUS).exists() {
+            loader.attach_census()?;
+        }
+        Ok(loader)
+    }
+
+    fn with_maps(set: &'a ProgramSet, cgroup_root: &Path, pinned: &[String]) -> Result<Self, Error> {
         let layout = btf::layout()?;
         let machine = Plain(machine(&layout)?);
         let btf = Btf::from_sys_fs().during("read the kernel's BTF")?;
         let mut builder = EbpfLoader::new();
+        for name in pinned {
+            builder.map_pin_path(name, set.pin(name));
+        }
         let object =
             builder.override_global("MACHINE", &machine, true).load(OBJECT).during("make the BPF maps")?;
-        for (name, map) in object.maps().filter(|(name, _)| MAP_NAMES.contains(name)) {
-            map.pin(set.pin(name)).during(format_args!("pin the map {name}"))?;
-        }
-        let mut loader = Self {
-            set,
-            object,
-            btf,
-            layout,
-            cgroup_root: File::open(cgroup_root).on_file("open", cgroup_root)?,
-        };
-        loader.pin_link(CENSUS, |program, btf, _| {
+        let cgroup_root = File::open(cgroup_root).on_file("open", cgroup_root)?;
+        Ok(Self { set, object, btf, layout, cgroup_root })
+    }
+
+    /// The others hold constants.
+    fn shared_maps(&self) -> impl Iterator<Item = (&str, &Map)> {
+        self.object.maps().filter(|(name, _)| !name.starts_with('.'))
+    }
+
+    fn attach_census(&mut self) -> Result<(), Error> {
+        self.pin_link(CENSUS, |program, btf, _| {
             let census: &mut Iter = program.try_into()?;
             census.load("task", btf)?;
             let link = census.attach()?;
             Ok(Some(census.take_link(link)?.try_into()?))
-        })?;
-        Ok(loader)
+        })
     }
 
     pub fn attach(&mut self, hook: Hook) -> Result<(), Error> {

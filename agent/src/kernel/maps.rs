@@ -19,8 +19,6 @@ pub(super) const EVENTS: &str = "EVENTS";
 
 macro_rules! declare_maps {
     ($($field:ident: $kind:ty = $name:literal,)*) => {
-        pub(super) const MAP_NAMES: &[&str] = &[EVENTS, $($name,)*];
-
         pub struct Maps { $(pub $field: $kind,)* }
 
         impl Maps {

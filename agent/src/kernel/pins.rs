@@ -114,15 +114,22 @@ impl ProgramSet {
 
     /// Goes by the folder's listing, since another build may have pinned other programs.
     pub fn program_ids(&self) -> Vec<u32> {
-        let names = fs::read_dir(&self.folder)
+        self.pin_names().filter(|name| !is_map(name)).flat_map(|name| self.program_id(&name)).collect()
+    }
+
+    pub(super) fn map_names(&self) -> Vec<String> {
+        self.pin_names().filter(|name| is_map(name)).collect()
+    }
+
+    fn pin_names(&self) -> impl Iterator<Item = String> {
+        fs::read_dir(&self.folder)
             .into_iter()
             .flatten()
             .flatten()
-            .flat_map(|pin| pin.file_name().into_string());
-        // Maps are named in capitals.
-        names
-            .filter(|name| name.contains(char::is_lowercase))
-            .flat_map(|name| self.program_id(&name))
-            .collect()
+            .flat_map(|pin| pin.file_name().into_string())
     }
+}
+
+fn is_map(pin: &str) -> bool {
+    !pin.contains(char::is_lowercase)
 }

@@ -18,6 +18,9 @@ pub struct Status {
     /// `kprobe` or `tracepoint`.
     pub fork_counter: String,
     pub controls: Vec<ControlStatus>,
+    /// Hooks that were removed, and that this daemon put back.
+    #[serde(default)]
+    pub hooks_repaired: u64,
     pub policies: Vec<PolicyStatus>,
     /// What is wrong with the policy files, while the last good policies stay in force.
     #[serde(default)]
