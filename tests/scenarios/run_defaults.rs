@@ -322,9 +322,11 @@ if shell == 0:
         os.execvp("paddock", ["paddock", "run", "--", "sh", "-c", script])
     stop = os.WSTOPSIG(os.waitpid(job, os.WUNTRACED)[1])
     print(signal.Signals(stop).name, "frozen", frozen(), flush=True)
-    signal.signal(signal.SIGUSR1, lambda *_: os.kill(job, signal.SIGINT))
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
     os.killpg(job, signal.SIGCONT)
     print("continued", flush=True)
+    signal.sigwait([signal.SIGUSR1])
+    os.kill(job, signal.SIGINT)
     print("code", os.waitstatus_to_exitcode(os.waitpid(job, 0)[1]), "end", flush=True)
     os._exit(0)
 seen = b""
