@@ -66,6 +66,8 @@ pub fn cargo<'a>(host: &'a Host, subcommand: &str) -> Result<Cmd<'a>> {
     .arg("-Zbuild-std=core")
     .env("RUSTC_WRAPPER", host.workspace.join("xtask/stable-rustc.sh"))
     .env("RUSTC_BOOTSTRAP", "1")
+    // An incremental build, which the environment may ask for, gives other bytes.
+    .env("CARGO_INCREMENTAL", "0")
     .env("__CARGO_TESTS_ONLY_SRC_ROOT", core)
     .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
     .quiet())
