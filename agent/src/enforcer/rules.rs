@@ -16,6 +16,7 @@ use agent_common::{
 
 use crate::{
     kernel::{Error, Maps},
+    model::padded,
     policy::Compiled,
     sys,
 };
@@ -121,7 +122,7 @@ impl Rules {
 
         // Only now does anything old go. Once the kernel adds no more entries from old paths, they
         // are listed, and before the second search, so that no new one is taken for stale.
-        let paths: BTreeSet<_> = wanted.keys().map(|path| padded(path)).collect();
+        let paths: BTreeSet<CgroupPath> = wanted.keys().map(|path| padded(path)).collect();
         self.maps.selectors.retain(|path| paths.contains(path))?;
         sys::wait_for_running_programs();
         let listed = BTreeSet::from_iter(self.maps.enrolled.keys()?);
@@ -139,10 +140,4 @@ impl Rules {
 /// The key of one of a policy's tables of addresses.
 fn under(policy: PolicyKey, table: [u8; 8]) -> [u8; 8] {
     (policy | PolicyKey::from_ne_bytes(table)).to_ne_bytes()
-}
-
-fn padded(path: &str) -> CgroupPath {
-    let mut key: CgroupPath = [0; _];
-    key.iter_mut().zip(path.bytes()).for_each(|(slot, byte)| *slot = byte);
-    key
 }

@@ -17,7 +17,7 @@ pub use self::{
         ContainerMatchStatus, ControlStatus, Counts, EngineState, EngineStatus, Gap, GapTotals, Holds,
         MatchStatus, NotCovered, PolicyStatus, SandboxStatus, Series, ShadowStatus, Status,
     },
-    text::{Printable, from_bytes, json_line, until_zero},
+    text::{Printable, from_bytes, json_line, padded, until_zero},
 };
 
 /// What a sandbox holds in place of a secret.

@@ -14,6 +14,13 @@ pub fn until_zero(bytes: &[u8]) -> String {
     from_bytes(bytes.split(|&byte| byte == 0).next().unwrap_or_default())
 }
 
+/// A string for the kernel.
+pub fn padded<const N: usize>(text: &str) -> [u8; N] {
+    let mut bytes = [0; N];
+    bytes.iter_mut().zip(text.bytes()).for_each(|(slot, byte)| *slot = byte);
+    bytes
+}
+
 /// Characters that move a terminal's cursor, break a line, hide, or reorder what follows.
 fn is_unsafe(c: char) -> bool {
     c.is_control()

@@ -13,7 +13,7 @@ use super::{
     Error, Lookups, Mount, PathList, Policy, Ptrace, hosts::HostTables, names::Names, resolvers::Resolution,
     routes::RouteTables,
 };
-use crate::model::{Mode, json_line};
+use crate::model::{Mode, json_line, padded};
 
 #[derive(Debug)]
 pub struct Compiled {
@@ -88,7 +88,8 @@ impl Compiled {
     }
 
     pub fn ledger_of(name: &str) -> u64 {
-        shortened(Sha256::new_with_prefix(padded(name)))
+        let name: PolicyName = padded(name);
+        shortened(Sha256::new_with_prefix(name))
     }
 
     pub fn key(&self) -> PolicyKey {
@@ -153,12 +154,6 @@ impl Compiled {
         }
         Ok(())
     }
-}
-
-fn padded(name: &str) -> PolicyName {
-    let mut padded: PolicyName = [0; _];
-    padded.iter_mut().zip(name.bytes()).for_each(|(slot, byte)| *slot = byte);
-    padded
 }
 
 fn shortened(hash: Sha256) -> u64 {
