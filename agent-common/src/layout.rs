@@ -85,6 +85,7 @@ table! {
         SockFamily => ("sock", "__sk_common.skc_family", 2),
         SockKind => ("sock", "sk_type", 2),
         SockProtocol => ("sock", "sk_protocol", 2),
+        SockBacklog => ("sock", "sk_max_ack_backlog", 4),
         SocketSock => ("socket", "sk", 8),
         MessageControlLength => ("msghdr", "msg_controllen", 8),
         UnixPath => ("unix_sock", "path", EMBEDDED),

@@ -10,6 +10,7 @@ pub mod hook;
 pub mod hosts;
 pub mod ioctls;
 pub mod layout;
+pub mod leases;
 pub mod limits;
 pub mod network;
 pub mod packet;
@@ -18,6 +19,7 @@ pub mod rule;
 pub mod runtime;
 pub mod sandbox;
 pub mod sockets;
+pub mod succession;
 pub mod violation;
 
 pub use zerocopy::FromBytes;

@@ -43,7 +43,11 @@ pub const LEASES: usize = 16_384;
 pub const QUERIES: usize = 8192;
 /// The same for policies that name no host, where it only lets events name one.
 pub const HINTS: usize = 4096;
-/// What one sandbox may add to these maps and to `CALLS`, so that a neighbour's entries last until they are used.
+/// One sandbox holds at most this part of the leases, of the hints and of the flows.
+pub const SHARES: usize = 8;
+/// Entries whose owner is remembered: those of four sandboxes that fill their shares.
+pub const PLACES: usize = 16_384;
+/// What one sandbox may add to the maps whose entries are soon used, so that a neighbour's last until then.
 pub const NOTES_PER_SECOND: u64 = 2000;
 pub const PORTS_PER_HOST_RULE: usize = 64;
 /// No query that a resolver library sends is longer.
@@ -77,6 +81,8 @@ pub const RUNTIME_COMPONENTS: usize = 4096;
 pub const RUNTIME_NAME_BYTES: usize = 94;
 /// Live processes of all sandboxes together.
 pub const PROCESSES: usize = 1 << 17;
+/// No limit stops an audited sandbox, so its processes are followed only this far past `maxProcesses`.
+pub const AUDITED_EXCESS: u64 = 256;
 
 /// Entries of all policies together. The maps allocate them on demand.
 pub const NAME_ENTRIES: usize = 1 << 18;

@@ -220,4 +220,6 @@ plain! {
 impl Flow {
     /// The sandbox spoke first, so neither a retry nor an answer changes anything.
     pub const OUTBOUND: Self = Self { heard_at: 0 };
+    /// gVisor opened the connection, and was allowed to.
+    pub const OPENED: Self = Self { heard_at: 1 };
 }

@@ -44,7 +44,7 @@ table! {
 }
 
 table! {
-    /// The combinations that can occur. Each is one metric series per action.
+    /// The combinations that can occur. Each is one metric series per action. An upgrade carries counts over by their place, so new ones go last.
     Kind, labels: (Control, Reason, Severity) {
         Metadata => (Control::Network, Reason::Metadata, Severity::Critical),
         Private => (Control::Network, Reason::Private, Severity::Warning),
@@ -86,6 +86,13 @@ plain! {
 
 impl Tally {
     pub const ZERO: Self = Self { violations: [[0; Action::COUNT]; Kind::COUNT], forks: 0 };
+
+    #[must_use]
+    pub fn plus(mut self, other: &Self) -> Self {
+        let counts = self.violations.as_flattened_mut().iter_mut();
+        counts.zip(other.violations.as_flattened()).for_each(|(count, more)| *count += more);
+        Self { forks: self.forks + other.forks, ..self }
+    }
 }
 
 plain! {
@@ -106,10 +113,8 @@ impl ProxyTally {
         }
     }
 
-    pub fn added_to(&self, mut tally: Tally) -> Tally {
-        let counts = tally.violations.as_flattened_mut().iter_mut();
-        counts.zip(self.violations.as_flattened()).for_each(|(count, more)| *count += more);
-        tally
+    pub fn added_to(&self, tally: Tally) -> Tally {
+        tally.plus(&Tally { violations: self.violations, forks: 0 })
     }
 }
 

@@ -2,6 +2,7 @@
 
 use agent_common::{
     dns::{self, Expect, MALFORMED, Question, Record},
+    leases::Lease,
     limits,
     rule::NO_RULE,
     sandbox::Settings,
@@ -9,11 +10,12 @@ use agent_common::{
 use aya_ebpf::bindings::__sk_buff;
 
 use crate::{
-    leases::{self, Lease},
+    leases,
     lookups::{Exchange, LENGTH_BYTES, Message, query_key},
     maps::{ANSWER_STREAMS, QUERIES, Shared},
     packets::TcpHeader,
-    sandbox::{Sandbox, may_note},
+    sandbox::Sandbox,
+    shares::may_note,
 };
 
 /// An answer, and what it may do.
@@ -123,7 +125,7 @@ verified_once! {
         if delivery.opens == 0 {
             leases::hint(lease, delivery.exchange.sandbox, record.address);
         } else {
-            lease.rule = lease.host().map_or(NO_RULE, |host| host.verdict.rule());
+            lease.rule = leases::host(lease).map_or(NO_RULE, |host| host.verdict.rule());
             lease.is_doubtful = delivery.is_doubtful as u16;
             leases::grant(lease, delivery.exchange.sandbox, record.address, record.seconds_to_live);
         }

@@ -10,7 +10,7 @@ use aya_log_ebpf::{debug, error};
 
 use crate::{
     kernel::{self, Cgroup, Task, argument},
-    maps::{ENROLLED, GVISORS, SANDBOXES, SELECTORS, Shared},
+    maps::{ENROLLED, GVISORS, PAST_SANDBOXES, SANDBOXES, SELECTORS, Shared},
     report::emit,
     sandbox::Sandbox,
 };
@@ -71,5 +71,6 @@ fn cgroup_removed(context: BtfTracePointContext) -> i32 {
     let _ = GVISORS.remove(id);
     let _ = ENROLLED.remove(id);
     let _ = SANDBOXES.remove(id);
+    let _ = PAST_SANDBOXES.remove(id);
     0
 }

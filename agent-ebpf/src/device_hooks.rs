@@ -22,7 +22,7 @@ use crate::{
     kernel::{self, Sock, Task},
     lookups::{self, Exchange, Query},
     maps::{GUARDED_NETWORKS, Shared},
-    packets::{DISGUISED, Skb, TcpHeader, UNREAD, judge, judge_sender},
+    packets::{DISGUISED, Skb, TcpHeader, UNREAD, by_names, judge, judge_sender},
     proxy,
     report::{Destination, emit},
     sandbox::Sandbox,
@@ -185,6 +185,12 @@ fn device_egress(context: TcContext) -> i32 {
     let to = &packet.to;
     let flow = frame.flow(&packet.from, to);
     let history = if verdict.allows() || packet.disguised { History::Unknown } else { flows::history(&flow) };
+    if connects && verdict.allows() {
+        flows::remember(&flow, Flow::OPENED, sandbox.id);
+    } else if !connects && history == History::Opened {
+        // A connection outlasts its lease, but not its name's rule.
+        verdict = by_names(&sandbox, to, verdict, || 0);
+    }
     let passes = verdict.allows()
         || finds_neighbours(to)
         || (history == History::Heard && !connects && !to.is_echo_request());
@@ -201,13 +207,18 @@ fn device_egress(context: TcContext) -> i32 {
         }
     } else if passes || (history == History::Refused && is_tcp && is_audited) {
         return PASS;
+    } else if history == History::Refused && is_tcp && !connects {
+        return DROP;
     } else if !packet.disguised && is_icmp(to) && !to.is_echo_request() {
         // An error that gVisor's own stack sends back is no act of the workload's.
         return if is_audited { PASS } else { DROP };
     }
     let target = Destination { to, sent_by_current: false };
-    if !sandbox.reports(Settings::AUDIT_NETWORK, Hook::DeviceEgress, verdict, &target) {
-        flows::remember(&flow, Flow::OUTBOUND);
+    let refused = sandbox.reports(Settings::AUDIT_NETWORK, Hook::DeviceEgress, verdict, &target);
+    if !refused || history == History::Opened {
+        flows::remember(&flow, Flow::OUTBOUND, sandbox.id);
+    }
+    if !refused {
         return PASS;
     }
     if connects { frame.reset(&packet) } else { DROP }
@@ -250,13 +261,16 @@ fn device_ingress(context: TcContext) -> i32 {
             frame.0,
         );
     }
-    if judge_sender(&sandbox, &packet.from).allows() {
+    let is_tcp = packet.to.protocol == TCP.into();
+    // A later policy may refuse the peer, and must still know who opened the connection.
+    let connects = is_tcp && frame.tcp_header().opens();
+    if !connects && judge_sender(&sandbox, &packet.from).allows() {
         return PASS;
     }
     let flow = frame.flow(&packet.to, &packet.from);
-    let is_reset = packet.to.protocol == TCP.into() && frame.tcp_header().flags & TcpHeader::RST != 0;
-    if !is_reset && flows::history(&flow) != History::Refused {
-        flows::remember(&flow, Flow { heard_at: kernel::now() });
+    let is_reset = is_tcp && frame.tcp_header().flags & TcpHeader::RST != 0;
+    if connects || !(is_reset || matches!(flows::history(&flow), History::Refused | History::Opened)) {
+        flows::remember(&flow, Flow { heard_at: kernel::now() }, sandbox.id);
     }
     PASS
 }

@@ -5,7 +5,12 @@ use agent_common::{
     network::{Flow, FlowKey, TCP},
 };
 
-use crate::{kernel, maps::FLOWS, sandbox::SECOND};
+use crate::{
+    kernel,
+    maps::FLOWS,
+    sandbox::SECOND,
+    shares::{self, Store},
+};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum History {
@@ -14,6 +19,8 @@ pub enum History {
     Heard,
     /// The sandbox spoke first, and that was reported.
     Refused,
+    /// gVisor spoke first, and was allowed to.
+    Opened,
 }
 
 #[inline(always)]
@@ -22,6 +29,7 @@ pub fn history(key: &FlowKey) -> History {
     // SAFETY: the value is one word, read at once.
     match unsafe { FLOWS.get(key) }.copied() {
         Some(Flow::OUTBOUND) => History::Refused,
+        Some(Flow::OPENED) => History::Opened,
         // A connection may be idle for any time.
         Some(flow) if key.peer.protocol == TCP.into() || is_recent(flow) => History::Heard,
         _ => History::Unknown,
@@ -30,6 +38,9 @@ pub fn history(key: &FlowKey) -> History {
 
 /// A failure costs a reply or a second count, and never opens anything.
 #[inline(always)]
-pub fn remember(key: &FlowKey, flow: Flow) {
+pub fn remember(key: &FlowKey, flow: Flow, sandbox: u64) {
+    if FLOWS.get_ptr(key).is_none() {
+        shares::make_room(Store::Flows, key, sandbox);
+    }
     let _ = FLOWS.insert(key, flow, 0);
 }

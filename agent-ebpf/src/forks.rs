@@ -4,8 +4,10 @@ use core::ffi::c_void;
 
 use agent_common::{
     hook::Hook,
+    limits,
     rule::{Fixed, Verdict},
     sandbox::Settings,
+    succession::Role,
     violation::Kind,
 };
 use aya_ebpf::{
@@ -24,6 +26,7 @@ use crate::{
     report::{EAGAIN, Number},
     runtimes,
     sandbox::{Sandbox, take_turn},
+    succession,
 };
 
 const CLONE_THREAD: u64 = 0x1_0000;
@@ -76,7 +79,7 @@ fn fork_tracepoint(context: BtfTracePointContext) -> i32 {
 #[inline(always)]
 fn count_fork(hook: Hook, child: impl FnOnce() -> Task) {
     let Some(sandbox) = Sandbox::current() else { return };
-    if !child().is_main_thread() || sandbox.proves(hook) {
+    if !child().is_main_thread() || sandbox.proves(hook) || succession::role() != Role::Leader {
         return;
     }
     if let Some(totals) = sandbox.totals() {
@@ -168,6 +171,10 @@ fn charge(task: Task, arrival: Option<Hook>) {
     let processes = state.part(|state| &mut state.processes);
     if let Some(hook) = arrival {
         sandbox.proves(hook);
+    }
+    let share = u64::from(sandbox.policy.max_processes) + limits::AUDITED_EXCESS;
+    if sandbox.policy.has(Settings::AUDIT_PROCESS) && processes.get() >= share {
+        return;
     }
     // Counted first, so that an exit on another CPU cannot take the count below zero.
     processes.add(1);

@@ -1,12 +1,12 @@
-//! The names that led each sandbox to an address. A lease holds the name and no verdict, so a new policy
-//! judges it afresh.
+//! Grants leases, and judges addresses by them.
 
 use agent_common::{
     hosts::{self, HostKey, HostName, table},
+    leases::{Lease, LeaseKey},
     limits,
     network::{Address, Endpoint, Route},
     record::Text,
-    rule::RuleId,
+    rule::Verdict,
     sandbox::Settings,
 };
 use aya_ebpf::{bindings::BPF_NOEXIST, btf_maps::lpm_trie::Key};
@@ -16,56 +16,29 @@ use crate::{
     maps::{HINTS, HOSTS, LEASES},
     packets::judge_in_table,
     sandbox::SECOND,
+    shares::{self, Store},
 };
 
-#[repr(C)]
-pub struct LeaseKey {
-    sandbox: u64,
-    address: Address,
-    slot: u64,
+#[inline(always)]
+pub fn host(lease: &Lease) -> Option<&'static Route> {
+    // SAFETY: `Key` is packed, and has the layout of the three fields from `bits` on.
+    HOSTS.get(unsafe { &*core::ptr::from_ref(lease).cast::<u32>().add(1).cast::<Key<HostKey>>() })
 }
 
-/// From `bits` to `name` it is a key of `HOSTS`, as the stack has no room for the name twice.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Lease {
-    /// In seconds since boot.
-    expires: u32,
-    bits: u32,
-    policy: u64,
-    pub name: HostName,
-    /// Names under one rule share a slot, so that a wildcard cannot crowd out the others.
-    pub rule: RuleId,
-    /// The sandbox could have forged it, as it was only audited.
-    pub is_doubtful: u16,
-    /// In about milliseconds. It wraps.
-    learned: u32,
+/// The name's table under the policy of today. A `now` of 0 disregards the lease's end.
+#[inline(always)]
+pub fn table_under(lease: &Lease, policy: &Settings, now: u32) -> u32 {
+    if now >= lease.expires || (lease.is_doubtful != 0 && !policy.has(Settings::AUDIT_NETWORK)) {
+        return table::NONE;
+    }
+    let mut current = *lease;
+    current.policy = policy.key;
+    host(&current).map_or(table::NONE, |host| host.table)
 }
 
-impl Lease {
-    #[inline(always)]
-    pub fn new(policy: u64) -> Self {
-        Self {
-            expires: 0,
-            bits: HostKey::ALL_BITS,
-            policy,
-            name: HostName::EMPTY,
-            rule: 0,
-            is_doubtful: 0,
-            learned: 0,
-        }
-    }
-
-    #[inline(always)]
-    pub fn host(&self) -> Option<&'static Route> {
-        // SAFETY: `Key` is packed, and has the layout of the three fields from `bits` on.
-        HOSTS.get(unsafe { &*core::ptr::from_ref(self).cast::<u32>().add(1).cast::<Key<HostKey>>() })
-    }
-
-    #[inline(always)]
-    fn age(&self) -> u32 {
-        tick().wrapping_sub(self.learned)
-    }
+#[inline(always)]
+fn age(lease: &Lease) -> u32 {
+    tick().wrapping_sub(lease.learned)
 }
 
 #[inline(always)]
@@ -79,9 +52,14 @@ fn tick() -> u32 {
 }
 
 #[inline(always)]
-fn lease_at(key: &LeaseKey) -> Option<&Lease> {
+fn lease_at(key: &LeaseKey) -> Option<&'static Lease> {
     // SAFETY: an update replaces the whole entry, and every bit pattern is a valid lease.
     unsafe { LEASES.get(key) }
+}
+
+#[inline(always)]
+pub fn in_slot(sandbox: u64, address: &Address, slot: u32) -> Option<&'static Lease> {
+    lease_at(&LeaseKey { sandbox, address: address.unwrapped(), slot: slot.into() })
 }
 
 /// A failure costs a connection, and never opens anything. Linux 6.1 takes a map's keys and values only from the stack.
@@ -95,13 +73,18 @@ pub fn grant(lease: &mut Lease, sandbox: u64, address: Address, seconds_to_live:
     for slot in 0..limits::NAMES_PER_ADDRESS {
         key.slot = slot;
         match lease_at(key) {
-            // Another CPU may be quicker, and then the next slot will do.
-            None if LEASES.insert(&*key, &*lease, BPF_NOEXIST.into()).is_ok() => return,
+            None => {
+                shares::make_room(Store::Leases, key, sandbox);
+                // Another CPU may be quicker, and then the next slot will do.
+                if LEASES.insert(&*key, &*lease, BPF_NOEXIST.into()).is_ok() {
+                    return;
+                }
+            }
             Some(held) if (held.rule, held.policy) == (lease.rule, lease.policy) => {
                 (oldest_slot, lease.expires) = (slot, lease.expires.max(held.expires));
                 break;
             }
-            Some(held) if held.age() >= oldest_age => (oldest_slot, oldest_age) = (slot, held.age()),
+            Some(held) if age(held) >= oldest_age => (oldest_slot, oldest_age) = (slot, age(held)),
             _ => {}
         }
     }
@@ -114,27 +97,25 @@ pub fn grant(lease: &mut Lease, sandbox: u64, address: Address, seconds_to_live:
 #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would fill the stack")]
 pub fn hint(lease: &mut Lease, sandbox: u64, address: Address) {
     lease.learned = tick();
-    let _ = HINTS.insert(LeaseKey { sandbox, address: address.unwrapped(), slot: 0 }, &*lease, 0);
+    let key = &LeaseKey { sandbox, address: address.unwrapped(), slot: 0 };
+    if HINTS.get_ptr(key).is_none() {
+        shares::make_room(Store::Hints, key, sandbox);
+    }
+    let _ = HINTS.insert(key, &*lease, 0);
 }
 
 verified_once! {
-    /// The table of the name in a live lease, under the policy of today.
-    fn table_of(address: &mut Address, policy: &mut Settings; sandbox: u64, slot: u64) -> u32 {
-        let key = &LeaseKey { sandbox, address: address.unwrapped(), slot };
-        let counts = |held: &&Lease| seconds() < held.expires && (held.is_doubtful == 0 || policy.has(Settings::AUDIT_NETWORK));
-        let Some(held) = lease_at(key).filter(counts) else { return table::NONE };
-        let mut current = *held;
-        current.policy = policy.key;
-        current.host().map_or(table::NONE, |host| host.table)
+    fn table_of(address: &mut Address, policy: &mut Settings; sandbox: u64, slot: u32, now: u32) -> u32 {
+        in_slot(sandbox, address, slot).map_or(table::NONE, |held| table_under(held, policy, now))
     }
 }
 
 verified_once! {
     /// Takes the refusal of the address, and gives it back unless a name knows better.
-    pub fn judge_by_names(to: &mut Endpoint, policy: &mut Settings; sandbox: u64, refusal: u32) -> u32 {
+    pub fn judge_by_names(to: &mut Endpoint, policy: &mut Settings; sandbox: u64, refusal: u32, now: u32) -> u32 {
         let mut refusal = refusal;
-        for slot in 0..limits::NAMES_PER_ADDRESS {
-            let of_host = table_of(&raw mut to.address, policy, sandbox, slot);
+        for slot in 0..limits::NAMES_PER_ADDRESS as u32 {
+            let of_host = table_of(&raw mut to.address, policy, sandbox, slot, now);
             match hosts::verdict(policy.key, of_host, |table| judge_in_table(table, to)) {
                 Some(verdict) if verdict.allows() => return verdict.bits(),
                 Some(verdict) => refusal = verdict.bits(),
@@ -142,6 +123,19 @@ verified_once! {
             }
         }
         refusal
+    }
+}
+
+verified_once! {
+    /// The slot of a lease that opens `to`, or one that is never used.
+    pub fn admitting_slot(to: &mut Endpoint, policy: &mut Settings; sandbox: u64) -> u32 {
+        for slot in 0..limits::NAMES_PER_ADDRESS as u32 {
+            let of_host = table_of(&raw mut to.address, policy, sandbox, slot, seconds());
+            if hosts::verdict(policy.key, of_host, |table| judge_in_table(table, to)).is_some_and(Verdict::allows) {
+                return slot;
+            }
+        }
+        u32::MAX
     }
 }
 
@@ -154,8 +148,8 @@ verified_once! {
             key.slot = slot % limits::NAMES_PER_ADDRESS;
             // SAFETY: as for a lease.
             let held = if slot == key.slot { lease_at(key) } else { unsafe { HINTS.get(&*key) } };
-            if let Some(held) = held.filter(|held| held.age() <= least_age) {
-                least_age = held.age();
+            if let Some(held) = held.filter(|held| age(held) <= least_age) {
+                least_age = age(held);
                 text.length = size_of::<HostName>() as u32;
                 kernel::copy(&mut text.bytes, size_of::<HostName>(), kernel::address_of(&raw const held.name));
             }

@@ -31,6 +31,7 @@ macro_rules! verified_once {
 mod answers;
 mod attribute_hooks;
 mod cgroups;
+mod connections;
 mod device_hooks;
 mod escape_hooks;
 mod file_hooks;
@@ -52,8 +53,10 @@ mod proxy;
 mod report;
 mod runtimes;
 mod sandbox;
+mod shares;
 mod socket_hooks;
 mod sockets;
+mod succession;
 mod verdicts;
 
 #[panic_handler]

@@ -4,6 +4,7 @@ use agent_common::{
     FromBytes,
     dns::{self, Expect, Place, Wire},
     hosts::{HostName, table},
+    leases::Lease,
     limits,
     network::{Address, Endpoint, TCP, UDP},
     record::{self, Text, Violation},
@@ -14,12 +15,12 @@ use agent_common::{
 use aya_ebpf::{bindings::__sk_buff, helpers::generated as helper};
 
 use crate::{
-    kernel,
-    leases::{self, Lease},
+    kernel, leases,
     maps::QUERIES,
     packets::{self, Skb},
     report::{Destination, Target},
-    sandbox::{Sandbox, may_note},
+    sandbox::Sandbox,
+    shares::may_note,
 };
 
 pub const PASSES: Verdict = Verdict::allow(NO_RULE);
@@ -153,7 +154,7 @@ verified_once! {
         if may_note(exchange.sandbox) == 1 {
             let _ = QUERIES.insert(query_key(exchange.asker, question.id, &mut lease.name), leases::seconds(), 0);
         }
-        lease.host().map_or(UNLISTED, |host| host.verdict).bits()
+        leases::host(lease).map_or(UNLISTED, |host| host.verdict).bits()
     }
 }
 

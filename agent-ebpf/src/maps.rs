@@ -4,23 +4,26 @@ use agent_common::{
     files::{NameKey, Node},
     hook::Hook,
     hosts::{CallKey, HostKey},
+    leases::{Lease, LeaseKey},
     limits,
     network::{Address, Endpoint, Flow, FlowKey, PortKey, PrefixKey, Route},
     record::Violation,
     runtime::{GuardedNetwork, Gvisor, Mark, ProgramKey, ProgramStep},
-    sandbox::{CgroupPath, Enrolment, PolicyKey, SandboxState, Settings, Window},
+    sandbox::{CgroupPath, Enrolment, PolicyKey, SandboxState, Settings},
+    succession::{Inherited, Standing},
     violation::{Loss, ProxyTally, Tally},
 };
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
-    btf_maps::{Array, HashMap, LpmTrie, LruHashMap, RingBuf},
+    btf_maps::{Array, HashMap, LpmTrie, LruHashMap, RingBuf, SkStorage},
     macros::btf_map,
 };
 
 use crate::{
     answers::Framing,
-    leases::{Lease, LeaseKey},
+    connections::Connection,
     lookups::QueryKey,
+    shares::{Notes, Occupant, Place},
 };
 
 type OnDemand<K, V, const MAX: usize> = HashMap<K, V, MAX, { BPF_F_NO_PREALLOC as usize }>;
@@ -55,6 +58,19 @@ pub static RUNTIMES: OnDemand<ProgramKey, ProgramStep, { 2 * limits::RUNTIME_COM
 #[btf_map]
 pub static GUARDED_NETWORKS: OnDemand<u32, GuardedNetwork, { limits::SANDBOXES }> = HashMap::new();
 
+#[btf_map]
+pub static STANDING: Array<Standing, 1> = Array::new();
+/// A set shares this and `CONNECTIONS` with those that it follows.
+#[btf_map]
+pub static LEADER: Array<u64, 1> = Array::new();
+/// What earlier sets counted. No program reads these.
+#[btf_map]
+pub static PAST_TOTALS: OnDemand<u64, Tally, { limits::POLICY_ENTRIES }> = HashMap::new();
+#[btf_map]
+pub static PAST_SANDBOXES: OnDemand<u64, Inherited, { limits::SANDBOXES }> = HashMap::new();
+#[btf_map]
+pub static PAST_LOSSES: Array<u64, { Loss::COUNT }> = Array::new();
+
 /// `SELECTORS` by cgroup id. The agent adds the cgroups that exist, and a program those made later.
 /// Allocated ahead, as that program runs with interrupts off and must not fail.
 #[btf_map]
@@ -84,7 +100,11 @@ pub static HINTS: LruHashMap<LeaseKey, Lease, { limits::HINTS }> = LruHashMap::n
 pub static ANSWER_STREAMS: LruHashMap<u64, Framing, { limits::QUERIES }> = LruHashMap::new();
 /// By sandbox.
 #[btf_map]
-pub static NOTE_WINDOWS: LruHashMap<u64, Window, { limits::HINTS }> = LruHashMap::new();
+pub static NOTES: LruHashMap<u64, Notes, { limits::HINTS }> = LruHashMap::new();
+#[btf_map]
+pub static PLACES: LruHashMap<Place, Occupant, { limits::PLACES }> = LruHashMap::new();
+#[btf_map]
+pub static CONNECTIONS: SkStorage<Connection> = SkStorage::new();
 /// When each was sent, in seconds since boot.
 #[btf_map]
 pub static QUERIES: LruHashMap<QueryKey, u32, { limits::QUERIES }> = LruHashMap::new();
@@ -194,8 +214,13 @@ impl Shared<u64> {
 
     #[inline(always)]
     pub fn add(self, amount: i64) {
+        self.fetch_add(amount);
+    }
+
+    #[inline(always)]
+    pub fn fetch_add(self, amount: i64) -> u64 {
         use core::intrinsics::{AtomicOrdering, atomic_xadd};
         // SAFETY: the pointer came from a lookup, and is aligned.
-        unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(self.0, amount.cast_unsigned()) };
+        unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(self.0, amount.cast_unsigned()) }
     }
 }

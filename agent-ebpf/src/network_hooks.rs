@@ -6,12 +6,14 @@ use agent_common::{
     limits,
     network::{Address, Endpoint, Flow, TCP, UDP},
     packet::Packet,
-    rule::Verdict,
+    rule::{Fixed, Verdict},
     sandbox::Settings,
-    sockets::{SOCK_DGRAM, SOCK_RAW, SOCK_STREAM},
+    sockets::{SOCK_RAW, SOCK_STREAM},
+    succession::Role,
+    violation::Kind,
 };
 use aya_ebpf::{
-    bindings::{__sk_buff, BPF_TCP_SYN_SENT, bpf_sock},
+    bindings::{__sk_buff, BPF_TCP_SYN_SENT},
     helpers::generated as helper,
     macros::{cgroup_skb, cgroup_sock_addr},
     programs::{SkBuffContext, SockAddrContext},
@@ -19,6 +21,7 @@ use aya_ebpf::{
 
 use crate::{
     answers::{self, Delivery},
+    connections::{self, AUDITED, CUT, DUE},
     flows::History,
     kernel::{self, Task},
     lookups::{self, Exchange, Query},
@@ -27,23 +30,20 @@ use crate::{
     report::{Destination, Target},
     sandbox::Sandbox,
     sockets::{Receiver, Socket},
+    succession,
 };
 
 const PASS: i32 = 1;
 const REFUSE: i32 = 0;
+/// TCP takes this for congestion in its own host, and gives up within seconds.
+const DROP_AS_CONGESTED: i32 = 2;
+/// No verdict yet: the address may be reached, but the packet may be DNS.
+const REACHABLE: i32 = -1;
+const QUERY: i32 = -2;
+const UNNOTED: Verdict = Verdict::refuse(Kind::NetworkOther, Fixed::Internal.id());
 const LOOPBACK_INTERFACE: u32 = 1;
 
 impl Skb {
-    /// Null if it has none.
-    #[inline(always)]
-    fn sock(self) -> *mut bpf_sock {
-        // SAFETY: this is the program's context, and the helper gets a socket that is not null.
-        unsafe {
-            let sock = (*self.0).__bindgen_anon_2.sk;
-            if sock.is_null() { sock } else { helper::bpf_sk_fullsock(sock) }
-        }
-    }
-
     #[inline(always)]
     fn socket(self) -> Option<Socket> {
         Socket::new(self.0.cast(), self.sock())
@@ -56,45 +56,54 @@ impl Skb {
     }
 }
 
+/// Each step reads the packet for itself, as the stack has no room for both at once.
 #[cgroup_skb(egress)]
 fn egress(context: SkBuffContext) -> i32 {
     let skb: Skb = Skb(context.skb.skb);
     let Some(sandbox) = Sandbox::of_packet(skb.0) else { return PASS };
+    match check_destination(&sandbox, skb) {
+        QUERY => check_query(&sandbox, skb),
+        PASS => PASS,
+        DROP_AS_CONGESTED => DROP_AS_CONGESTED,
+        _ => REFUSE,
+    }
+}
+
+#[inline(never)]
+fn check_destination(sandbox: &Sandbox, skb: Skb) -> i32 {
     // The sandbox was found through this socket.
     let Some(socket) = skb.socket() else { return REFUSE };
     let mut packet = UNREAD;
     let is_plain = skb.parse(&mut packet);
-    // Only the opening of a connection is judged, so inbound ones get their replies.
-    if !is_plain || !socket.is_tcp() || socket.state == BPF_TCP_SYN_SENT as u16 {
-        // Neighbour discovery, multicast reports, resets and ICMP errors come from the kernel's raw sockets.
-        if socket.kind == SOCK_RAW && socket.sock.belongs_to_kernel() {
-            return PASS;
-        }
-        let verdict = if is_plain { judge(&sandbox, &packet.to) } else { DISGUISED };
-        if verdict == proxy::OPEN {
-            proxy::announce(
-                &raw mut packet.from,
-                skb.tcp_header(Packet::transport(&skb)).sequence,
-                sandbox.id,
-            );
-        }
-        let passes = verdict.allows() || (is_plain && is_own_or_answer(&sandbox, &socket, skb, &packet));
-        if !passes {
-            return refuse_packet(&sandbox, &socket, verdict, &packet.to, &destination(&sandbox, &packet.to));
+    // TCP is judged at its opening and at each change of policy. Inbound connections never are.
+    let is_open = is_plain && socket.is_tcp() && socket.state != BPF_TCP_SYN_SENT as u16;
+    let standing =
+        if is_open { connections::review(&raw mut packet.from, skb.0, sandbox.policy.key) } else { DUE };
+    if standing == CUT {
+        return DROP_AS_CONGESTED;
+    }
+    if standing == DUE {
+        let outcome = judge_destination(sandbox, &socket, skb, &mut packet, is_open);
+        if outcome != REACHABLE {
+            return outcome;
         }
     }
-    if lookups::poses_as_resolver(&sandbox, &packet.from) {
-        return refuse_packet(
-            &sandbox,
-            &socket,
-            lookups::FORGED,
-            &packet.to,
-            &destination(&sandbox, &packet.to),
-        );
+    if lookups::poses_as_resolver(sandbox, &packet.from) {
+        let target = &destination(sandbox, &packet.to);
+        return refuse_packet(sandbox, &socket, lookups::FORGED, &packet.to, target);
     }
-    if !lookups::is_name_server(&packet.to) || is_own_name_server(&sandbox, &socket, skb, &packet) {
-        return PASS;
+    if lookups::is_name_server(&packet.to) && !is_own_name_server(sandbox, &socket, skb, &packet) {
+        QUERY
+    } else {
+        PASS
     }
+}
+
+#[inline(never)]
+fn check_query(sandbox: &Sandbox, skb: Skb) -> i32 {
+    let Some(socket) = skb.socket() else { return REFUSE };
+    let mut packet = UNREAD;
+    skb.parse(&mut packet);
     let mut exchange =
         Exchange::new(sandbox.id, socket.cookie(), skb.0, Packet::transport(&skb), packet.to.protocol);
     let verdict = Verdict::from_bits(judge_queries(
@@ -103,14 +112,53 @@ fn egress(context: SkBuffContext) -> i32 {
         skb.0,
         socket.is_tcp().into(),
     ));
-    match lookups::filtered(&sandbox, verdict) {
+    match lookups::filtered(sandbox, verdict) {
         verdict if verdict.allows() => PASS,
-        lookups::UNFINISHED => enforced(&sandbox),
-        verdict => {
-            let query = Query { skb: skb.0, exchange: &exchange, server: destination(&sandbox, &packet.to) };
-            refuse_packet(&sandbox, &socket, verdict, &packet.to, &query)
-        }
+        lookups::UNFINISHED => enforced(sandbox),
+        verdict => refuse_query(sandbox, &socket, verdict, &packet.to, &exchange),
     }
+}
+
+#[inline(never)]
+fn refuse_query(
+    sandbox: &Sandbox,
+    socket: &Socket,
+    verdict: Verdict,
+    to: &Endpoint,
+    exchange: &Exchange,
+) -> i32 {
+    let query = Query { skb: socket.context.cast(), exchange, server: destination(sandbox, to) };
+    refuse_packet(sandbox, socket, verdict, to, &query)
+}
+
+#[inline(always)]
+fn judge_destination(
+    sandbox: &Sandbox,
+    socket: &Socket,
+    skb: Skb,
+    packet: &mut Packet,
+    is_open: bool,
+) -> i32 {
+    let is_plain = !packet.disguised;
+    // Neighbour discovery, multicast reports, resets and ICMP errors come from the kernel's raw sockets.
+    if socket.kind == SOCK_RAW && socket.sock.belongs_to_kernel() {
+        return PASS;
+    }
+    let mut verdict = if is_plain { judge(sandbox, &packet.to) } else { DISGUISED };
+    if is_plain && !verdict.allows() && sandbox.policy.has(Settings::HOSTS) {
+        let (to, policy) = (&raw mut packet.to, sandbox.policy_pointer());
+        verdict = Verdict::from_bits(connections::judge_by_own_name(to, policy, skb.0, verdict.bits()));
+    }
+    if verdict == proxy::OPEN && !is_open {
+        proxy::announce(&raw mut packet.from, skb.tcp_header(Packet::transport(&skb)).sequence, sandbox.id);
+    }
+    let passes = verdict.allows() || (is_plain && is_own_or_answer(sandbox, socket, skb, packet));
+    let lasts = socket.is_tcp() || (verdict.allows() && socket.is_udp() && packet.to.port != dns::PORT);
+    if !passes || (lasts && !connections::admit(sandbox, skb, &packet.to)) {
+        let verdict = if passes { UNNOTED } else { verdict };
+        return refuse_opening(sandbox, socket, skb, verdict, &packet.to, is_open);
+    }
+    REACHABLE
 }
 
 verified_once! {
@@ -161,7 +209,32 @@ fn destination<'a>(sandbox: &Sandbox, to: &'a Endpoint) -> Destination<'a> {
 
 #[inline(always)]
 fn enforced(sandbox: &Sandbox) -> i32 {
-    if sandbox.policy.has(Settings::AUDIT_NETWORK) { PASS } else { REFUSE }
+    if sandbox.policy.has(Settings::AUDIT_NETWORK) || succession::role() == Role::Heir {
+        PASS
+    } else {
+        REFUSE
+    }
+}
+
+/// A connection that was open already is reported once, however many segments follow.
+#[inline(always)]
+fn refuse_opening(
+    sandbox: &Sandbox,
+    socket: &Socket,
+    skb: Skb,
+    verdict: Verdict,
+    to: &Endpoint,
+    is_open: bool,
+) -> i32 {
+    let standing = if sandbox.policy.has(Settings::AUDIT_NETWORK) { AUDITED } else { CUT };
+    let is_news = !socket.is_tcp() || connections::refuse(sandbox, skb, to, standing);
+    // The connect hook or an earlier SYN may have reported it.
+    let was_reported =
+        if is_open { !is_news } else { socket.is_tcp() && socket.history(to) == History::Refused };
+    if was_reported {
+        return enforced(sandbox);
+    }
+    refuse(sandbox, socket, Hook::Egress, verdict, to, &destination(sandbox, to))
 }
 
 #[inline(always)]
@@ -184,7 +257,7 @@ fn refuse_packet(
 fn ingress(context: SkBuffContext) -> i32 {
     let skb: Skb = Skb(context.skb.skb);
     let Some(socket) = skb.socket() else { return PASS };
-    let is_udp = socket.kind == SOCK_DGRAM && socket.protocol == UDP.into();
+    let is_udp = socket.is_udp();
     if !(is_udp || (socket.is_tcp() && socket.peer_port == dns::PORT)) {
         return PASS;
     }
@@ -206,7 +279,8 @@ fn ingress(context: SkBuffContext) -> i32 {
             answers::learn_segment(delivery, skb.0, &skb.tcp_header(transport));
         }
     }
-    if !is_udp || judge_sender(&sandbox, &packet.from).allows() {
+    let answers = |from: &mut Endpoint| from.port != dns::PORT && connections::hear(from, skb.0) == 1;
+    if !is_udp || answers(&mut packet.from) || judge_sender(&sandbox, &packet.from).allows() {
         return PASS;
     }
     if skb.is_on_loopback()
@@ -215,7 +289,7 @@ fn ingress(context: SkBuffContext) -> i32 {
         return PASS;
     }
     if socket.history(&packet.from) != History::Refused {
-        socket.remember(&packet.from, Flow { heard_at: kernel::now() });
+        socket.remember(&packet.from, Flow { heard_at: kernel::now() }, sandbox.id);
     }
     PASS
 }
@@ -259,8 +333,8 @@ fn refuse(
 ) -> i32 {
     let refused = sandbox.reports(Settings::AUDIT_NETWORK, hook, verdict, target);
     // Only these come back: a segment as a retransmission, and what was let through as an answer.
-    if !refused || (hook == Hook::Egress && socket.is_tcp()) {
-        socket.remember(to, Flow::OUTBOUND);
+    if (!refused || (hook == Hook::Egress && socket.is_tcp())) && succession::role() != Role::Heir {
+        socket.remember(to, Flow::OUTBOUND, sandbox.id);
     }
     if refused { REFUSE } else { PASS }
 }
@@ -318,7 +392,8 @@ fn check_address(context: &SockAddrContext, hook: Hook, address: Address) -> i32
         // Connecting a datagram socket sends nothing, and resolvers do it to choose a source address.
         // An audited datagram goes on to `egress`, which counts it. That hook never sees a socket
         // that was made outside the sandbox.
-        let egress_decides = connects || sandbox.policy.has(Settings::AUDIT_NETWORK);
+        let egress_decides =
+            connects || sandbox.policy.has(Settings::AUDIT_NETWORK) || connections::was_opened_to(sock, &to);
         if (egress_decides && sandbox.contains(socket.sock.cgroup())) || socket.history(&to) == History::Heard
         {
             return PASS;

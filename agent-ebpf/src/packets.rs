@@ -8,7 +8,11 @@ use agent_common::{
     sandbox::Settings,
     violation::Kind,
 };
-use aya_ebpf::{bindings::__sk_buff, btf_maps::lpm_trie::Key, helpers::generated as helper};
+use aya_ebpf::{
+    bindings::{__sk_buff, bpf_sock},
+    btf_maps::lpm_trie::Key,
+    helpers::generated as helper,
+};
 
 use crate::{
     leases,
@@ -68,11 +72,23 @@ pub fn judge(sandbox: &Sandbox, to: &Endpoint) -> Verdict {
         return proxy::OPEN;
     }
     let verdict = judge_in_table(sandbox.policy.key, to);
+    by_names(sandbox, to, verdict, leases::seconds)
+}
+
+/// Gives the leases that last past `now` their say on a refusal.
+#[inline(always)]
+pub fn by_names(sandbox: &Sandbox, to: &Endpoint, verdict: Verdict, now: impl FnOnce() -> u32) -> Verdict {
     if verdict.allows() || !sandbox.policy.has(Settings::HOSTS) {
         return verdict;
     }
     let to = core::ptr::from_ref(to).cast_mut();
-    Verdict::from_bits(leases::judge_by_names(to, sandbox.policy_pointer(), sandbox.id, verdict.bits()))
+    Verdict::from_bits(leases::judge_by_names(
+        to,
+        sandbox.policy_pointer(),
+        sandbox.id,
+        verdict.bits(),
+        now(),
+    ))
 }
 
 pub struct TcpHeader {
@@ -112,6 +128,16 @@ impl<const IP_HEADER: u32> Skb<IP_HEADER> {
         // SAFETY: the size is that of `value`, which any bytes make valid, and the helper checks the packet's bounds.
         let failure = unsafe { helper::bpf_skb_load_bytes(self.0.cast(), IP_HEADER + offset, to, size) };
         (failure == 0).then_some(value)
+    }
+
+    /// Null if it has none.
+    #[inline(always)]
+    pub fn sock(self) -> *mut bpf_sock {
+        // SAFETY: this is the program's context, and the helper gets a socket that is not null.
+        unsafe {
+            let sock = (*self.0).__bindgen_anon_2.sk;
+            if sock.is_null() { sock } else { helper::bpf_sk_fullsock(sock) }
+        }
     }
 
     #[inline(always)]

@@ -9,7 +9,7 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 
 use crate::{
     maps::{CALLS, PROXIES},
-    sandbox::may_note,
+    shares::may_note,
 };
 
 pub const OPEN: Verdict = Verdict::allow(Fixed::Proxy.id());

@@ -8,6 +8,7 @@ use agent_common::{
     record::Violation,
     rule::Verdict,
     sandbox::{SandboxState, Settings},
+    succession::Role,
     violation::{Action, Kind, Loss, Tally},
 };
 use aya_ebpf::{bindings::BPF_RB_AVAIL_DATA, helpers::generated as helper};
@@ -18,6 +19,7 @@ use crate::{
     maps::{EVENTS, LOSSES, Shared},
     names, runtimes,
     sandbox::{Sandbox, take_turn},
+    succession,
 };
 
 pub const EPERM: i32 = -1;
@@ -117,18 +119,33 @@ impl Sandbox<'_> {
     #[inline(always)]
     pub fn reports(&self, audit_flag: u64, hook: Hook, verdict: Verdict, target: &impl Target) -> bool {
         let action = if self.policy.has(audit_flag) { Action::Audited } else { Action::Denied };
-        if !self.proves(hook)
-            && count_violation(self.policy_pointer(), self.id, verdict.bits(), action as u32) == 1
-        {
+        let duty = if self.proves(hook) {
+            NO_RECORD
+        } else {
+            count_violation(self.policy_pointer(), self.id, verdict.bits(), action as u32, hook as u32)
+        };
+        if duty == RECORD {
             send(self, hook, verdict, action, target);
         }
-        action == Action::Denied
+        action == Action::Denied && duty != NO_REFUSAL
     }
 }
 
+const NO_RECORD: u32 = 0;
+const RECORD: u32 = 1;
+const NO_REFUSAL: u32 = 2;
+
 verified_once! {
-    /// Returns 1 if the violation gets a record too.
-    fn count_violation(policy: &mut Settings; id: u64, verdict: u32, action: u32) -> u32 {
+    /// Counts it unless another set does, and gives what is left to do.
+    fn count_violation(policy: &mut Settings; id: u64, verdict: u32, action: u32, hook: u32) -> u32 {
+        // A device has one set's filter at a time. An LSM hook ends at its first refusal, and a cgroup's runs every program.
+        let is_alone = hook == Hook::DeviceEgress as u32;
+        let is_last = action == Action::Denied as u32 && !(Hook::Egress as u32..=Hook::Sendmsg6 as u32).contains(&hook);
+        match succession::role() {
+            Role::Heir if !is_alone => return NO_REFUSAL,
+            Role::Retired if !is_alone && !is_last => return NO_RECORD,
+            _ => {}
+        }
         let (sandbox, verdict) = (Sandbox { id, policy }, Verdict::from_bits(verdict));
         let add_to = |tally: Shared<Tally>| {
             let kind = verdict.kind_index();

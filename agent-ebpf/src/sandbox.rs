@@ -2,7 +2,6 @@
 
 use agent_common::{
     hook::Hook,
-    limits,
     sandbox::{self, Membership, NO_POLICY, SandboxState, Settings, Window},
     violation::Tally,
 };
@@ -12,8 +11,8 @@ use aya_ebpf::{
 };
 
 use crate::{
-    kernel::{self, Cgroup},
-    maps::{ENROLLED, GUARDED_NETWORKS, NOTE_WINDOWS, POLICIES, PROOFS, SANDBOXES, Shared, TOTALS},
+    kernel::Cgroup,
+    maps::{ENROLLED, GUARDED_NETWORKS, POLICIES, PROOFS, SANDBOXES, Shared, TOTALS},
 };
 
 pub const SECOND: u64 = 1_000_000_000;
@@ -155,20 +154,4 @@ pub fn take_turn(window: Shared<Window>, now: u64, limit: u64) -> bool {
         used.add(1);
     }
     has_turn
-}
-
-const NEW_WINDOW: Window = Window { started: 0, used: 0 };
-
-verified_once! {
-    /// Returns 1 if the sandbox may add an entry to a map that it shares with all others.
-    pub fn may_note(; sandbox: u64) -> u32 {
-        match Shared::in_lru(&NOTE_WINDOWS, &sandbox) {
-            Some(window) => take_turn(window, kernel::now(), limits::NOTES_PER_SECOND).into(),
-            None => {
-                // Losing a race to another CPU is as good as winning it.
-                let _ = NOTE_WINDOWS.insert(sandbox, NEW_WINDOW, BPF_NOEXIST.into());
-                1
-            }
-        }
-    }
 }

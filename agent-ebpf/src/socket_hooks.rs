@@ -20,6 +20,7 @@ use crate::{
     names, privileges,
     report::{AbstractName, EPERM, FileAccess, Number, Target},
     sandbox::Sandbox,
+    shares::may_note,
     verdicts,
 };
 
@@ -186,8 +187,11 @@ verified_once! {
 #[inline(always)]
 fn note_given_streams(sandbox: &Sandbox) {
     for descriptor in 0..3 {
-        // A failure only means that the stream cannot be passed on.
-        let _ = GIVEN_STREAMS.insert(given(sandbox.id, Task::current().standard_stream(descriptor)), 1, 0);
+        let stream = &given(sandbox.id, Task::current().standard_stream(descriptor));
+        if GIVEN_STREAMS.get_ptr(stream).is_none() && may_note(sandbox.id) == 1 {
+            // A failure only means that the stream cannot be passed on.
+            let _ = GIVEN_STREAMS.insert(stream, 1, 0);
+        }
     }
 }
 

@@ -3,8 +3,8 @@
 use core::ffi::c_void;
 
 use agent_common::{
-    network::{Endpoint, Flow, FlowKey, TCP},
-    sockets::SOCK_STREAM,
+    network::{Endpoint, Flow, FlowKey, TCP, UDP},
+    sockets::{SOCK_DGRAM, SOCK_STREAM},
 };
 use aya_ebpf::{
     bindings::{BPF_F_CURRENT_NETNS, bpf_sock},
@@ -14,6 +14,7 @@ use aya_ebpf::{
 use crate::{
     flows::{self, History},
     kernel::{self, Sock},
+    packets::NOWHERE,
     sandbox::Sandbox,
 };
 
@@ -49,40 +50,18 @@ impl Socket {
         self.kind == SOCK_STREAM && self.protocol == TCP.into()
     }
 
+    #[inline(always)]
+    pub fn is_udp(&self) -> bool {
+        self.kind == SOCK_DGRAM && self.protocol == UDP.into()
+    }
+
     /// Who on this machine would get a TCP or UDP packet between these ends.
     #[inline(never)]
     pub fn receiver(&self, sandbox: &Sandbox, from: &Endpoint, to: &Endpoint) -> Receiver {
-        // The two layouts of `bpf_sock_tuple`: source, destination, and a word of both ports.
-        let ports = u32::from_ne_bytes((u32::from(from.port) << 16 | u32::from(to.port)).to_be_bytes());
-        let ([a, b, c, d], [e, f, g, h]) = (from.address.words, to.address.words);
-        let found = if to.address.is_v4() {
-            self.look_up(to.protocol, &mut [d, h, ports])
-        } else {
-            self.look_up(to.protocol, &mut [a, b, c, d, e, f, g, h, ports])
-        };
-        match found {
+        match owner_of_receiver(self.context, from, to) {
             None => Receiver::Nobody,
             Some(cgroup) if sandbox.contains(cgroup) => Receiver::Inside,
             Some(_) => Receiver::Outside,
-        }
-    }
-
-    #[inline(always)]
-    fn look_up<const WORDS: usize>(&self, protocol: u16, tuple: &mut [u32; WORDS]) -> Option<kernel::Cgroup> {
-        let (tuple, size, here) = (tuple.as_mut_ptr().cast(), 4 * WORDS as u32, BPF_F_CURRENT_NETNS as u64);
-        // SAFETY: the tuple has the size given, and a socket that is found is released.
-        unsafe {
-            let found = if protocol == TCP.into() {
-                helper::bpf_sk_lookup_tcp(self.context, tuple, size, here, 0)
-            } else {
-                helper::bpf_sk_lookup_udp(self.context, tuple, size, here, 0)
-            };
-            if found.is_null() {
-                return None;
-            }
-            let cgroup = Sock(kernel::address_of(found)).cgroup();
-            helper::bpf_sk_release(found.cast());
-            Some(cgroup)
         }
     }
 
@@ -103,7 +82,48 @@ impl Socket {
     }
 
     #[inline(never)]
-    pub fn remember(&self, peer: &Endpoint, flow: Flow) {
-        flows::remember(&self.flow_key(peer), flow);
+    pub fn remember(&self, peer: &Endpoint, flow: Flow, sandbox: u64) {
+        flows::remember(&self.flow_key(peer), flow, sandbox);
+    }
+}
+
+/// No connection comes from port 0, so only a listener would get such a packet.
+#[inline(always)]
+pub fn has_listener(context: *mut c_void, at: &Endpoint) -> bool {
+    owner_of_receiver(context, &NOWHERE, at).is_some()
+}
+
+#[inline(always)]
+fn owner_of_receiver(context: *mut c_void, from: &Endpoint, to: &Endpoint) -> Option<kernel::Cgroup> {
+    // The two layouts of `bpf_sock_tuple`: source, destination, and a word of both ports.
+    let ports = u32::from_ne_bytes((u32::from(from.port) << 16 | u32::from(to.port)).to_be_bytes());
+    let ([a, b, c, d], [e, f, g, h]) = (from.address.words, to.address.words);
+    if to.address.is_v4() {
+        look_up(context, to.protocol, &mut [d, h, ports])
+    } else {
+        look_up(context, to.protocol, &mut [a, b, c, d, e, f, g, h, ports])
+    }
+}
+
+#[inline(always)]
+fn look_up<const WORDS: usize>(
+    context: *mut c_void,
+    protocol: u16,
+    tuple: &mut [u32; WORDS],
+) -> Option<kernel::Cgroup> {
+    let (tuple, size, here) = (tuple.as_mut_ptr().cast(), 4 * WORDS as u32, BPF_F_CURRENT_NETNS as u64);
+    // SAFETY: the tuple has the size given, and a socket that is found is released.
+    unsafe {
+        let found = if protocol == TCP.into() {
+            helper::bpf_sk_lookup_tcp(context, tuple, size, here, 0)
+        } else {
+            helper::bpf_sk_lookup_udp(context, tuple, size, here, 0)
+        };
+        if found.is_null() {
+            return None;
+        }
+        let cgroup = Sock(kernel::address_of(found)).cgroup();
+        helper::bpf_sk_release(found.cast());
+        Some(cgroup)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use agent_common::limits;
 use bytes::Bytes;
 use prometheus::{
     CounterVec, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder, core::Collector,
@@ -64,7 +65,11 @@ fn add_health(families: &Families, status: &Status) -> Result<()> {
     for control in &status.controls {
         up.with_label_values(&[&control.control]).set(control.up.into());
     }
-    let repaired = families.counter("hooks_repaired_total", "Hooks that were removed, and put back.", &[])?;
+    let repaired = families.counter(
+        "hooks_repaired_total",
+        "Hooks that were removed or fell silent, and were attached anew.",
+        &[],
+    )?;
     repaired.with_label_values::<&str>(&[]).inc_by(status.hooks_repaired);
     let rejected = families.gauge(
         "policy_rejected",
@@ -72,6 +77,14 @@ fn add_health(families: &Families, status: &Status) -> Result<()> {
         &[],
     )?;
     rejected.with_label_values::<&str>(&[]).set(status.policy_rejected.is_some().into());
+    let excess = families.gauge(
+        "sandboxes_over_limit",
+        "Sandboxes past a node's limit, which are confined and cannot fork.",
+        &[],
+    )?;
+    excess
+        .with_label_values::<&str>(&[])
+        .set(status.sandboxes.len().saturating_sub(limits::SANDBOXES) as i64);
     let lost = families.counter(
         "events_lost_total",
         "Violations that were counted but not itemised.",

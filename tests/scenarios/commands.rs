@@ -96,9 +96,15 @@ fn events_gives_the_recent_ones_and_then_follows() {
 #[test]
 fn unload_ends_enforcement_with_the_daemon_alive_or_dead() {
     let scene = Scene::clean();
+    let held = || HOST.sh("bpftool prog; bpftool map; bpftool link; bpftool cgroup tree; ls -R /sys/fs/bpf");
+    let foreign = "/sys/fs/cgroup egress pinned /sys/fs/bpf/foreign";
+    HOST.sh(&format!("act bpf-pin /sys/fs/bpf/foreign; bpftool cgroup attach {foreign} multi"));
+    wait_for("the last scenario's maps to go", || (!held().contains("name SANDBOXES")).then_some(()));
+    let before = held();
+    let mut resident = scene.sandbox().spawn(&format!("while read line; do act {FORBIDDEN}; done"));
     for is_alive in [true, false] {
         let mut daemon = scene.daemon("");
-        scene.sandbox();
+        resident.proceed();
         let preview =
             ["would stop the daemon", "would release /sandboxes/a from policy base", "would unload the"];
         HOST.run("paddock unload --dry-run").expect(0, &preview);
@@ -108,12 +114,12 @@ fn unload_ends_enforcement_with_the_daemon_alive_or_dead() {
         }
         HOST.run("paddock unload").expect(0, &["unloaded"]);
         assert_eq!(daemon.process.wait().code, is_alive.then_some(0));
-        assert_eq!(nothing_is_loaded(), Some(()));
         assert_eq!(scene.sandbox().act(FORBIDDEN), 0);
     }
     HOST.run("paddock unload").expect(0, &["nothing was loaded"]);
     HOST.run("paddock unload --dry-run").expect(0, &["nothing is loaded"]);
-    wait_for("the maps to go", || {
-        HOST.sh("bpftool map show | grep -E 'name [A-Z]' || true").is_empty().then_some(())
-    });
+    assert_eq!(resident.finish().stdout, "13\n13\n");
+    wait_for("all of Paddock's to go", || (held() == before).then_some(()));
+    HOST.sh(&format!("bpftool cgroup detach {foreign}; rm /sys/fs/bpf/foreign"));
+    wait_for("the foreign program to go", nothing_is_loaded);
 }

@@ -3,47 +3,22 @@
 use std::{fs, io::Write, net::TcpStream, thread, time::Duration};
 
 use libc::EACCES;
-use paddock_tests::{BASE, Background, Daemon, HOST, Scene, wait_for};
+use paddock_tests::{BASE, Daemon, HOST, Looper, Scene, is_soak, pinned, wait_for};
 use rustix::process::Signal;
+use serde_json::Value;
 
-const WRITES: &str = "files: { write: [/ws] }\n";
-const ATTEMPTS_PER_ROUND: u64 = 20;
-
-struct Looper(Background);
-
-impl Looper {
-    /// `repeat` fails unless all its attempts end alike.
-    fn start(scene: &Scene) -> Self {
-        let mut process = scene.sandbox().spawn(&format!(
-            "for round in $(seq 100000); do
-                echo $(act repeat {ATTEMPTS_PER_ROUND} file create /outside/f) $(act file create /ws/$round)
-                test -e /ws/stop && break
-                sleep 0.02
-            done"
-        ));
-        process.wait_for("13 0");
-        Self(process)
-    }
-
-    /// Gives how many forbidden attempts it made.
-    fn stop(mut self) -> u64 {
-        fs::write("/ws/stop", "").unwrap();
-        let run = self.0.wait();
-        assert!(run.stderr.is_empty() && run.stdout.lines().all(|line| line == "13 0"), "{run:?}");
-        assert_eq!(HOST.sh("ls /outside"), "");
-        run.stdout.lines().count() as u64 * ATTEMPTS_PER_ROUND
-    }
-}
+const WRITES: &str = Looper::WRITES;
 
 #[test]
 fn twenty_kills_during_start_up_and_reload_let_nothing_through_and_lose_no_count() {
     let scene = Scene::warm();
     let first = scene.daemon(WRITES);
+    let lost_earlier = first.metrics().sum("paddock_events_lost_total");
     let looper = Looper::start(&scene);
-    first.kill();
+    let mut printed = first.kill();
 
-    let mut random = fastrand::Rng::with_seed(6);
-    for round in 0..20 {
+    let (mut random, kills) = (fastrand::Rng::with_seed(6), if is_soak() { 200 } else { 20 });
+    for round in 0..kills {
         let policy = |turn| format!("{BASE}files: {{ write: [/ws, /unused/{round}/{turn}] }}");
         let mut daemon =
             HOST.spawn(&format!("exec paddock daemon --policy {}", scene.write_policy(&policy(0))));
@@ -55,8 +30,7 @@ fn twenty_kills_during_start_up_and_reload_let_nothing_through_and_lose_no_count
         // This waits for nothing: it picks the moment.
         thread::sleep(Duration::from_millis(random.u64(0..if round % 2 == 1 { 200 } else { 1500 })));
         assert!(daemon.is_running(), "round {round}");
-        daemon.signal(Signal::KILL);
-        daemon.wait();
+        printed.extend(Daemon { process: daemon }.kill());
         let born = format!("/sandboxes/born-{round}");
         assert_eq!(
             ["/outside/f", "/ws/f"]
@@ -66,9 +40,18 @@ fn twenty_kills_during_start_up_and_reload_let_nothing_through_and_lose_no_count
     }
 
     let daemon = scene.daemon(WRITES);
-    let attempts = looper.stop();
-    assert_eq!(daemon.metrics().sum("paddock_violations_total"), attempts + 20);
-    assert_eq!(HOST.sh("ls /sys/fs/bpf/paddock | wc -l; bpftool -j map dump pinned /sys/fs/bpf/paddock/*/POLICIES | grep -o '\"formatted\"' | wc -l"), "1\n1");
+    let attempts = looper.stop() * Looper::WRITES_PER_ROUND + kills;
+    assert_eq!(daemon.metrics().sum("paddock_violations_total"), attempts);
+    assert_eq!((pinned::sets().len(), pinned::entries("POLICIES")), (1, 1));
+
+    let count = |event: &Value| event["count"].as_u64().unwrap();
+    let told = wait_for("each event, or its number", || {
+        let lost = daemon.metrics().sum("paddock_events_lost_total") - lost_earlier;
+        Some(lost + printed.iter().chain(&daemon.printed()).map(count).sum::<u64>())
+            .filter(|&told| told >= attempts)
+    });
+    // A kill between an event's printing and the note of that makes it count as lost too.
+    assert!(told <= attempts + printed.iter().map(count).max().unwrap(), "{told} of {attempts}");
 }
 
 #[test]
@@ -135,7 +118,7 @@ fn a_flood_stalls_nothing_though_nobody_reads_the_output_and_clients_hang() {
     });
     HOST.sh("paddock reload");
 
-    let (attempts, metrics) = (looper.stop(), daemon.metrics());
+    let (attempts, metrics) = (looper.stop() * Looper::WRITES_PER_ROUND, daemon.metrics());
     assert_eq!(metrics.sum("paddock_sandbox_violations_total name=flood"), 100_000);
     assert_eq!(metrics.sum("paddock_violations_total"), 100_001 + attempts);
     let is_blocked = format!("grep -q pipe_write /proc/{}/task/*/wchan", daemon.process.pid());

@@ -2,7 +2,8 @@
 
 use libc::{EACCES, ECONNREFUSED};
 use paddock_tests::{
-    AGENT, AGENTS, Engine, HOST, HowTo, PRIVATE, PRIVATE_V6, PUBLIC, PUBLIC_V6, Peer, Scene, errnos, wait_for,
+    AGENT, AGENTS, Engine, HOST, HowTo, PRIVATE, PRIVATE_V6, PUBLIC, PUBLIC_V6, Peer, Scene, Talk, errnos,
+    wait_for,
 };
 use serde_json::Value;
 
@@ -56,6 +57,14 @@ fn the_address_rules_hold_from_its_first_packet_and_the_rest_is_left_to_it() {
     assert_eq!(docker.acts("job", [&format!("net connect {PRIVATE}:8080")]), [0]);
     assert_eq!(words(&daemon.wait_for_events(4))[3], format!("audited connect private {PRIVATE}:8080/tcp"));
     daemon.events(4);
+
+    scene.write_policy(&HowTo::policy());
+    HOST.sh("paddock reload");
+    let mut open = Talk::by(HOST, "docker exec -i job", &format!("tcp {PUBLIC}:80"));
+    scene.write_policy(&HowTo::policy().replace("default: public", "default: deny"));
+    HOST.sh("paddock reload");
+    let echoed = peer.payloads();
+    assert_eq!((Talk::turn([&mut open]), peer.payloads()), ([libc::ECONNRESET], echoed));
 }
 
 #[test]

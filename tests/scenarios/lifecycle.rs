@@ -1,7 +1,7 @@
 //! Enforcement outlasts the daemon, and is never reported unless it is proven.
 
 use libc::EACCES;
-use paddock_tests::{BASE, HOST, Scene, wait_for};
+use paddock_tests::{BASE, HOST, Internet, PRIVATE, Peer, RESOLVER, Scene, wait_for};
 use rustix::process::Signal;
 
 const FORBIDDEN: &str = "file create /outside/f";
@@ -21,6 +21,17 @@ fn a_ready_daemon_is_healthy_and_has_every_control_up() {
     }
     assert_eq!(metrics.sum("paddock_forks_total") + metrics.sum("paddock_events_lost_total"), 0);
     assert_eq!(daemon.process.stdout(), "");
+
+    let sets = format!(
+        "cat /proc/{}/task/*/status | awk '/^Cap(Prm|Bnd)/ {{ print $2 }}' | sort -u",
+        daemon.process.pid()
+    );
+    let (dac_override, net_admin, net_raw, sys_ptrace, sys_admin, perfmon, bpf) = (1, 12, 13, 19, 21, 38, 39);
+    let kept: u64 = [dac_override, net_admin, net_raw, sys_ptrace, sys_admin, perfmon, bpf]
+        .map(|bit| 1 << bit)
+        .iter()
+        .sum();
+    assert_eq!(HOST.sh(&sets), format!("{kept:016x}"));
 }
 
 #[test]
@@ -94,8 +105,42 @@ fn a_lost_hook_is_put_back_with_its_counts_and_with_the_sandboxes_born_meanwhile
         [scene.sandbox().act("file mkdir /outside/d"), later.act("file create /outside/g")],
         [EACCES; 2]
     );
-    HOST.run("paddock status").expect(0, &["is ready", "2 hooks were removed"]);
+    HOST.run("paddock status").expect(0, &["is ready", "2 hooks were removed or fell silent"]);
     daemon.events(3);
+}
+
+#[test]
+fn a_hook_that_falls_silent_fails_its_proof_and_is_attached_anew() {
+    let (scene, _peer) = (Scene::warm(), Peer::start());
+    let mut daemon = scene.daemon_with(BASE, "--prove-every 1");
+    daemon.process.signal(Signal::STOP);
+    HOST.sh("bpftool link detach pinned /sys/fs/bpf/paddock/*/egress");
+    let ping = || scene.sandbox().act(&format!("net send-connected {PRIVATE}:80"));
+    assert_eq!(ping(), 0);
+    daemon.process.signal(Signal::CONT);
+
+    daemon.process.wait_for("every control is proven again");
+    let log = daemon.process.stderr();
+    assert!(log.contains("NOT enforcing") && log.contains("the hook egress has fallen silent"), "{log}");
+    assert_eq!((ping(), daemon.get("/readyz").0), (libc::EPERM, 200));
+    daemon.events(1);
+}
+
+#[test]
+fn a_root_that_is_absent_and_a_name_that_does_not_exist_cost_no_other_rule() {
+    let (scene, _internet) = (Scene::warm(), Internet::start());
+    let policy = "files: { write: [/ws/later] }\nnetwork: { allow: [{ host: gone.example.org }] }";
+    let (daemon, sandbox) = (scene.daemon(policy), scene.sandbox());
+    assert!(daemon.process.stderr().contains(r#""/ws/later" does not exist"#));
+    assert_eq!(sandbox.sh(&format!("dns udp {RESOLVER}:53 gone.example.org")), "");
+    assert_eq!(
+        [FORBIDDEN, &format!("net open {PRIVATE}:80")].map(|act| sandbox.act(act)),
+        [EACCES, libc::EPERM]
+    );
+    for _ in 0..2 {
+        HOST.sh("rm -rf /ws/later; mkdir /ws/later");
+        assert_eq!(sandbox.act("file create /ws/later/f"), 0);
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@
 #![cfg(test)]
 
 mod audit;
+mod churn;
 mod commands;
 mod crashes;
 mod differential;
@@ -17,6 +18,7 @@ mod files;
 mod forks;
 mod gvisor;
 mod lifecycle;
+mod limits;
 mod matching;
 mod names;
 mod nesting;
@@ -32,4 +34,6 @@ mod run_defaults;
 mod runtimes;
 mod sockets;
 mod systemd;
+mod tightening;
+mod upgrades;
 mod without_lsm;

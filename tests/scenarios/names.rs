@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs};
 
 use libc::EPERM;
 use paddock_tests::{
-    BASE, Daemon, HOST, Internet, OTHER_NAME_SERVER, PRIVATE, Place, RESOLVER, Scene, site, wait_for,
+    BASE, Daemon, HOST, Internet, OTHER_NAME_SERVER, PRIVATE, Place, RESOLVER, Scene, Talk, site, wait_for,
 };
 use serde_json::Value;
 
@@ -252,6 +252,8 @@ fn expiry_cuts_no_live_connection_and_a_reload_judges_what_was_learned_afresh() 
 
     expire_leases();
     assert_eq!([connect(sandbox, 1), sandbox.act(&format!("net send {}:7000", site(3)))], [EPERM; 2]);
+    scene.write_policy(&format!("{BASE}{policy}\nfiles: {{ write: [/ws] }}"));
+    HOST.sh("paddock reload");
     internet.go_on();
     download.wait().expect(0, &["data: last"]);
     datagrams.proceed();
@@ -260,7 +262,10 @@ fn expiry_cuts_no_live_connection_and_a_reload_judges_what_was_learned_afresh() 
     sandbox.sh(&format!("dns tcp {RESOLVER}:53 pkg.test same.test"));
     let ports = || [80, 8080].map(|port| sandbox.act(&format!("net open {}:{port}", site(1))));
     assert_eq!(ports(), [0, 0]);
-    scene.write_policy(&format!("{BASE}{}", policy.replace("pkg.test", "another.test")));
+    sandbox.sh(&format!("dns udp {RESOLVER}:53 at3.test"));
+    let mut open = Talk::open(sandbox, &format!("udp {}:7000", site(3)));
+    scene
+        .write_policy(&format!("{BASE}{}", policy.replace("pkg.test", "another.test").replace("at3", "at4")));
     HOST.sh("paddock reload");
-    assert_eq!(ports(), [EPERM, 0]);
+    assert_eq!((ports(), Talk::turn([&mut open])), ([EPERM, 0], [EPERM]));
 }

@@ -26,9 +26,11 @@ impl Daemon {
         Self { process }
     }
 
-    pub fn kill(mut self) {
+    /// Gives all that it printed.
+    pub fn kill(mut self) -> Vec<Value> {
         self.process.signal(Signal::KILL);
         self.process.wait();
+        self.printed()
     }
 
     /// The status code and the body.

@@ -5,10 +5,14 @@ mod daemon;
 mod engines;
 mod how_to;
 mod internet;
+mod looper;
 mod peer;
+pub mod pinned;
 mod process;
 mod scene;
+mod soak;
 mod table;
+mod talk;
 
 pub use self::{
     bundle::{BUNDLE, Bundle},
@@ -16,8 +20,11 @@ pub use self::{
     engines::{AGENT, AGENTS, Engine, ROOTFS, errnos},
     how_to::HowTo,
     internet::{GO_ON, Internet, OTHER_NAME_SERVER, REPOSITORIES, RESOLVER, SITES_CA, site},
+    looper::Looper,
     peer::{LINK_LOCAL, NODE, PRIVATE, PRIVATE_V6, PUBLIC, PUBLIC_V6, Peer},
     process::{Background, Place, Run, wait_for},
     scene::{BASE, HOST, Scene},
+    soak::{altered_build, is_soak, other_build},
     table::{Case, case, routine},
+    talk::Talk,
 };

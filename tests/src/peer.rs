@@ -55,6 +55,11 @@ impl Peer {
         HOST.sh(&format!("exec ip netns exec peer act {act}")).parse().expect("an errno")
     }
 
+    /// A count of the datagrams that have reached it, and the bytes that its open connections have received.
+    pub fn payloads(&self) -> String {
+        HOST.sh("ip netns exec peer sh -c 'nstat -asz UdpInDatagrams; ss -tni | grep -o \"bytes_received:[0-9]*\" | sort'")
+    }
+
     /// A count of all that has reached it, apart from neighbour discovery and multicast reports.
     pub fn arrivals(&self) -> u64 {
         let counters = "IpInReceives TcpInSegs Udp6InDatagrams Udp6NoPorts Icmp6InEchos Ip6InUnknownProtos";

@@ -1,8 +1,8 @@
 //! Runs one script in a guest and shows its output.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::{
     artifacts,
@@ -10,9 +10,13 @@ use crate::{
     host::{Host, progress},
 };
 
-pub fn run_script(host: &Host, kernel: Kernel, script: &str) -> Result<()> {
+pub fn run_script(host: &Host, kernel: Kernel, script: &str, added: &[PathBuf]) -> Result<()> {
     let guest = Guest::prepare(host, kernel)?;
-    let binaries = artifacts::for_guest(host)?;
+    let mut binaries = artifacts::for_guest(host)?;
+    for path in added {
+        let name = path.file_name().with_context(|| format!("{} is no file", path.display()))?;
+        binaries.insert(name.to_string_lossy().into_owned(), path.clone());
+    }
     progress(format_args!("booting Linux {}", guest.release));
     let job =
         Job { name: "script", script, binaries: &binaries, boot_args: "", limit: Duration::from_secs(900) };

@@ -74,7 +74,7 @@ pub fn cargo<'a>(host: &'a Host, subcommand: &str) -> Result<Cmd<'a>> {
 }
 
 fn tools(host: &Host) -> PathBuf {
-    host.workspace.join("target/tools")
+    host.target.join("tools")
 }
 
 /// What to put before a command so that it runs with the pinned compiler.

@@ -33,6 +33,14 @@ impl Host {
         Ok(Self { sh, workspace, target, is_root })
     }
 
+    /// The same machine and build folder, for a copy of the source.
+    pub fn in_workspace(&self, workspace: &Path) -> Self {
+        let sh = self.sh.clone();
+        sh.change_dir(workspace);
+        sh.set_var("CARGO_TARGET_DIR", &self.target);
+        Self { sh, workspace: workspace.to_owned(), target: self.target.clone(), is_root: self.is_root }
+    }
+
     pub fn as_root(&self, program: impl AsRef<OsStr>) -> Cmd<'_> {
         let launcher = if self.is_root { &[][..] } else { &["--preserve-env=http_proxy,https_proxy", "env"] };
         let command = self.sh.cmd(if self.is_root { "env" } else { "sudo" });

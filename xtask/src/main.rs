@@ -8,9 +8,10 @@ mod fuzz;
 mod guest;
 mod host;
 mod lint;
+mod other_build;
 mod test;
 
-use std::process::ExitCode;
+use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
@@ -38,6 +39,13 @@ enum Task {
         #[arg(long)]
         kernel: Vec<Kernel>,
     },
+    /// Run the scenarios of churn, upgrades and crashes at full size
+    Soak {
+        /// Run only those whose name contains one of these
+        filters: Vec<String>,
+        #[arg(long, default_value = "6.12")]
+        kernel: Kernel,
+    },
     /// Fuzz the parsing of DNS
     Fuzz {
         #[arg(long, default_value_t = 60)]
@@ -50,7 +58,10 @@ enum Task {
     },
     /// Run a shell script as root in a fresh guest, with `paddock` on its PATH
     Guest {
-        script: std::path::PathBuf,
+        script: PathBuf,
+        /// A static program to put there too, such as an earlier release; repeatable
+        #[arg(long, value_name = "FILE")]
+        add: Vec<PathBuf>,
         #[arg(long, default_value = "6.12")]
         kernel: Kernel,
     },
@@ -65,9 +76,12 @@ fn run(task: Task) -> Result<()> {
         Task::Ebpf { check } => ebpf::build(&host, check),
         Task::Lint => lint::run(&host),
         Task::Test { filters, kernel } => test::run(&host, &filters, &kernel),
+        Task::Soak { filters, kernel } => test::soak(&host, &filters, kernel),
         Task::Fuzz { seconds } => fuzz::run(&host, seconds),
-        Task::Demo { kernel } => demo::run_script(&host, kernel, "demo"),
-        Task::Guest { script, kernel } => demo::run_script(&host, kernel, &host.sh.read_file(script)?),
+        Task::Demo { kernel } => demo::run_script(&host, kernel, "demo", &[]),
+        Task::Guest { script, add, kernel } => {
+            demo::run_script(&host, kernel, &host.sh.read_file(script)?, &add)
+        }
     }
 }
 

@@ -7,9 +7,10 @@ use xshell::cmd;
 
 use crate::{
     artifacts::{self, Artifacts},
-    boots::{KINDS, Kind},
+    boots::{KINDS, Kind, SOAKS},
     guest::{Guest, Job, Kernel},
     host::{Host, progress},
+    other_build,
 };
 
 const BOOT_LIMIT: Duration = Duration::from_secs(3600);
@@ -42,6 +43,13 @@ impl Tally {
             }
         }
     }
+
+    fn conclude(self, filters: &[String]) -> Result<()> {
+        ensure!(self.passed + self.failed.len() > 0, "no test's name contains {filters:?}");
+        self.failed.iter().for_each(|name| println!("FAILED {name}"));
+        println!("{} passed, {} failed", self.passed, self.failed.len());
+        if self.failed.is_empty() { Ok(()) } else { Err(Failed.into()) }
+    }
 }
 
 struct Boot<'a> {
@@ -67,13 +75,19 @@ pub fn run(host: &Host, filters: &[String], chosen: &[Kernel]) -> Result<()> {
     let scenarios = list(host, binaries.get("scenarios").context("the scenarios were not built")?, filters)?;
     if !scenarios.is_empty() {
         let guests = prepare(host)?;
-        run_scenarios(plan(&guests, &scenarios, !chosen.is_empty()), &binaries, &mut tally);
+        run_scenarios(plan(&KINDS, &guests, &scenarios, !chosen.is_empty()), &binaries, &mut tally);
     }
+    tally.conclude(filters)
+}
 
-    ensure!(tally.passed + tally.failed.len() > 0, "no test's name contains {filters:?}");
-    tally.failed.iter().for_each(|name| println!("FAILED {name}"));
-    println!("{} passed, {} failed", tally.passed, tally.failed.len());
-    if tally.failed.is_empty() { Ok(()) } else { Err(Failed.into()) }
+pub fn soak(host: &Host, filters: &[String], kernel: Kernel) -> Result<()> {
+    let (mut tally, guests) = (Tally::default(), [Guest::prepare(host, kernel)?]);
+    let other = other_build::make(host)?;
+    let mut binaries = artifacts::for_guest(host)?;
+    binaries.insert("paddock-other".to_owned(), other);
+    let scenarios = list(host, binaries.get("scenarios").context("the scenarios were not built")?, filters)?;
+    run_scenarios(plan(&SOAKS, &guests, &scenarios, true), &binaries, &mut tally);
+    tally.conclude(filters)
 }
 
 fn list(host: &Host, binary: &Path, filters: &[String]) -> Result<Vec<String>> {
@@ -101,9 +115,14 @@ fn run_unit_tests(host: &Host, filters: &[String], tally: &mut Tally) -> Result<
     Ok(())
 }
 
-fn plan<'a>(guests: &'a [Guest], scenarios: &[String], on_every_guest: bool) -> Vec<Boot<'a>> {
+fn plan<'a>(
+    kinds: &'a [Kind],
+    guests: &'a [Guest],
+    scenarios: &[String],
+    on_every_guest: bool,
+) -> Vec<Boot<'a>> {
     let mut boots = Vec::new();
-    for kind in &KINDS {
+    for kind in kinds {
         let scenarios: Vec<_> = scenarios.iter().filter(|name| kind.runs(name)).cloned().collect();
         let fits = |guest: &&Guest| on_every_guest || kind.kernel.is_none_or(|kernel| kernel == guest.kernel);
         if !scenarios.is_empty() {

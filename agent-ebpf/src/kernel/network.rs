@@ -9,6 +9,7 @@ object!(Sock {
     family: u16 = SockFamily,
     kind: u16 = SockKind,
     protocol: u16 = SockProtocol,
+    backlog: u32 = SockBacklog,
 });
 
 /// Whether a `struct msghdr` may carry descriptors.

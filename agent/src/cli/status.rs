@@ -42,7 +42,11 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
         }
     }
     if status.hooks_repaired > 0 {
-        writeln!(out, "  {} hooks were removed, and have been put back", status.hooks_repaired)?;
+        writeln!(
+            out,
+            "  {} hooks were removed or fell silent, and have been put back",
+            status.hooks_repaired
+        )?;
     }
     if let Some(rejection) = &status.policy_rejected {
         writeln!(out, "\nREJECTED, so the last good policies are in force\n  {}", Printable(rejection))?;

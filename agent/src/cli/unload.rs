@@ -10,10 +10,11 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     control::{Client, ClientError, Reply, Request},
-    daemon::Lock,
+    daemon::{Accounts, Lock},
     enforcer,
     kernel::{Pins, Requirement},
     model::Printable,
+    sys::{self, OnFile},
 };
 
 /// A daemon that is still starting cannot be asked to stop until it has loaded its programs.
@@ -23,6 +24,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(100);
 pub async fn run() -> Result<()> {
     Requirement::Root.check()?;
     let _lock = stop_daemon().await?;
+    sys::unless_missing(std::fs::remove_file(Accounts::file())).on_file("remove", Accounts::file())?;
     match enforcer::unload()? {
         0 => writeln!(io::stdout(), "nothing was loaded")?,
         programs => writeln!(io::stdout(), "unloaded {programs} programs; nothing is confined any more")?,

@@ -6,6 +6,7 @@ mod inspections;
 mod life;
 mod lock;
 mod outlets;
+mod privileges;
 mod proxying;
 mod readiness;
 mod records;
@@ -23,11 +24,11 @@ use tokio::{
 };
 use tracing::{error, info, warn};
 
-pub use self::lock::Lock;
 use self::{
     containers::Containers, gates::Gates, inspections::Inspections, outlets::Outlets, records::Records,
     runs::Runs, sources::Sources,
 };
+pub use self::{lock::Lock, outlets::Accounts};
 use crate::{
     control::{Command, Server},
     discovery::{self, Cgroup, News},
@@ -94,6 +95,7 @@ pub async fn run(options: Options) -> Result<()> {
     Requirement::Root.check()?;
     let cgroups = Requirement::cgroups()?;
     Requirement::HostNamespaces.check()?;
+    privileges::reduce(options.listens_on_low_port()).context("cannot give up capabilities")?;
     let _lock = Lock::take()?.context("another daemon is running")?;
     let http = TcpListener::bind(options.listen)
         .await
@@ -113,6 +115,10 @@ pub async fn run(options: Options) -> Result<()> {
     enforcer.open_proxy(gateway.as_ref().map_or(&[], |gateway| &gateway.addresses))?;
     enforcer.take_over(policies, surviving_runs)?;
     sources::remember(enforcer.policies(), &options);
+    let (accounts, lost) = Accounts::open(enforcer.left_unread)?;
+    if lost > 0 {
+        warn!("{lost} violations were counted, but their events went with the last daemon or its programs");
+    }
     let (containers, mut next_news) = Containers::follow(&options.engine_socket, records, &enforcer);
     let mut daemon = Daemon {
         containers,
@@ -120,12 +126,13 @@ pub async fn run(options: Options) -> Result<()> {
         inspections: Inspections::new(options.engine_socket.clone(), options.max_age),
         complaint: watch::Sender::new(None),
         supervisor: Supervisor::new(enforcer)?,
-        outlets: Outlets::new(),
+        outlets: Outlets::new(accounts),
         sources,
         runs,
         options,
     };
     daemon.supervisor.gateway = gateway;
+    daemon.supervisor.count_taken_in(accounts.unwritten);
 
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (commands, mut next_command) = mpsc::channel(QUEUED_COMMANDS);
@@ -301,16 +308,22 @@ impl Daemon {
         }
     }
 
-    fn prove(&mut self) {
-        if let Err(error) = self.supervisor.enforcer.repair() {
-            error!("cannot put a removed hook back: {error}");
-        }
+    fn prove_once(&mut self) {
         let proof = self.supervisor.enforcer.prove_again();
         let complaint = (!proof.is_complete()).then(|| proof.complaint());
         match (&complaint, self.complaint.send_replace(complaint.clone())) {
             (Some(complaint), _) => error!("NOT enforcing: {complaint}"),
             (None, Some(_)) => info!("every control is proven again"),
             (None, None) => {}
+        }
+    }
+
+    fn prove(&mut self) {
+        self.prove_once();
+        match self.supervisor.enforcer.repair() {
+            Ok(true) => self.prove_once(),
+            Ok(false) => {}
+            Err(error) => error!("cannot put a hook back: {error}"),
         }
         self.outlets.publish(self.supervisor.relearn_names());
         let enforcer = &mut self.supervisor.enforcer;

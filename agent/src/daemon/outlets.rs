@@ -3,6 +3,7 @@
 use std::{
     collections::VecDeque,
     io::{self, Write},
+    path::{Path, PathBuf},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -18,7 +19,7 @@ use tokio::sync::broadcast;
 use crate::{
     control::Subscription,
     model::{Event, json_line},
-    sys,
+    sys::{self, FileError, OnFile},
 };
 
 /// More than the kernel's ring holds, so that only a stalled reader loses anything.
@@ -26,31 +27,56 @@ const QUEUED: usize = 4096;
 const REMEMBERED: usize = 1000;
 const CLOSE_LIMIT: Duration = Duration::from_secs(2);
 
+/// Counts of violations. They outlast a daemon, so that the next knows what it took from the kernel and never wrote.
+#[derive(Clone, Copy)]
+pub struct Accounts {
+    pub unwritten: &'static AtomicU64,
+    unprinted: &'static AtomicU64,
+    lost_in_restarts: &'static AtomicU64,
+}
+
+impl Accounts {
+    pub fn file() -> PathBuf {
+        Path::new(sys::RUNTIME_DIR).join("accounts")
+    }
+
+    /// Also gives how many the last daemon lost, with those `left_unread` in its programs.
+    pub fn open(left_unread: u64) -> Result<(Self, u64), FileError> {
+        let [unwritten, unprinted, lost_in_restarts] =
+            sys::lasting_counters(&Self::file()).on_file("use", Self::file())?;
+        let lost = unwritten.load(Ordering::SeqCst) + left_unread;
+        lost_in_restarts.fetch_add(lost, Ordering::SeqCst);
+        unwritten.store(0, Ordering::SeqCst);
+        Ok((Self { unwritten, unprinted, lost_in_restarts }, lost))
+    }
+
+    fn settle(self, violations: u64, was_printed: bool) {
+        self.unprinted.fetch_add(if was_printed { 0 } else { violations }, Ordering::SeqCst);
+        self.unwritten.fetch_sub(violations, Ordering::SeqCst);
+    }
+}
+
 pub struct Outlets {
     lines: mpsc::SyncSender<(Bytes, u64)>,
     printer: JoinHandle<()>,
-    unprinted: Arc<AtomicU64>,
+    accounts: Accounts,
     live: broadcast::Sender<Arc<Event>>,
     missed: Arc<AtomicU64>,
     recent: VecDeque<Arc<Event>>,
 }
 
 impl Outlets {
-    pub fn new() -> Self {
+    pub fn new(accounts: Accounts) -> Self {
         let (lines, queue) = mpsc::sync_channel::<(Bytes, u64)>(QUEUED);
-        let unprinted = Arc::new(AtomicU64::new(0));
-        let failed = Arc::clone(&unprinted);
         let printer = thread::spawn(move || {
             for (line, violations) in queue {
-                if io::stdout().write_all(&line).is_err() {
-                    failed.fetch_add(violations, Ordering::Relaxed);
-                }
+                accounts.settle(violations, io::stdout().write_all(&line).is_ok());
             }
         });
         Self {
             lines,
             printer,
-            unprinted,
+            accounts,
             live: broadcast::Sender::new(QUEUED),
             missed: Arc::default(),
             recent: VecDeque::new(),
@@ -59,8 +85,9 @@ impl Outlets {
 
     pub fn publish(&mut self, events: Vec<Event>) {
         for event in events.into_iter().map(Arc::new) {
-            if self.lines.try_send(((json_line(&event) + "\n").into(), event.count)).is_err() {
-                self.unprinted.fetch_add(event.count, Ordering::Relaxed);
+            let violations = if event.is_violation() { event.count } else { 0 };
+            if self.lines.try_send(((json_line(&event) + "\n").into(), violations)).is_err() {
+                self.accounts.settle(violations, false);
             }
             // It fails only when nobody is subscribed.
             let _ = self.live.send(Arc::clone(&event));
@@ -80,9 +107,13 @@ impl Outlets {
         Arc::clone(&self.missed)
     }
 
-    pub fn losses(&self) -> [(String, u64); 2] {
-        [("stdout", &self.unprinted), ("subscriber", &self.missed)]
-            .map(|(stage, count)| (stage.to_owned(), count.load(Ordering::Relaxed)))
+    pub fn losses(&self) -> [(String, u64); 3] {
+        [
+            ("stdout", self.accounts.unprinted),
+            ("restart", self.accounts.lost_in_restarts),
+            ("subscriber", &self.missed),
+        ]
+        .map(|(stage, count)| (stage.to_owned(), count.load(Ordering::Relaxed)))
     }
 
     /// Gives standard output a moment to take what is queued.

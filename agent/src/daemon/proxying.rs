@@ -34,6 +34,14 @@ fn keys_folder(state_dir: &Path) -> PathBuf {
 }
 
 impl super::Options {
+    pub(super) fn listens_on_low_port(&self) -> bool {
+        self.proxy
+            .proxy_listen
+            .iter()
+            .chain([&self.listen])
+            .any(|address| (1..1024).contains(&address.port()))
+    }
+
     pub(super) fn start_proxy(&self) -> Result<Gateway, gateway::Error> {
         let gateway = Gateway::start(
             &self.proxy.proxy_listen,

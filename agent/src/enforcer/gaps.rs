@@ -24,8 +24,7 @@ impl Enforcer {
         self.set.take_census()?;
         let mut late = Vec::new();
         for (cgroup, policy) in self.sandboxes() {
-            let nanoseconds =
-                self.rules.maps.sandboxes.get(cgroup.id)?.map_or(0, |state| state.ran_unconfined);
+            let nanoseconds = self.state(cgroup.id)?.ran_unconfined;
             if nanoseconds > 0 {
                 late.push((cgroup.id, self.reference(&cgroup, policy), Duration::from_nanos(nanoseconds)));
             }

@@ -12,6 +12,7 @@ mod rules;
 mod runtimes;
 mod sets;
 mod status;
+mod succession;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,6 +22,7 @@ use std::{
 };
 
 use agent_common::{
+    hook::Hook,
     limits,
     runtime::Family,
     sandbox::{Enrolment, PolicyKey},
@@ -91,6 +93,10 @@ pub struct Enforcer {
     /// The proxy's refusals, by sandbox.
     proxied: BTreeMap<u64, ProxyTally>,
     repairs: u64,
+    /// The silent hooks that were last replaced, so that a hopeless case is not tried at each proof.
+    replaced: Vec<Hook>,
+    /// Violations whose records an earlier set still held when it went.
+    pub left_unread: u64,
 }
 
 impl Enforcer {
@@ -119,6 +125,8 @@ impl Enforcer {
             proxy_addresses: Vec::new(),
             proxied: BTreeMap::new(),
             repairs: 0,
+            replaced: Vec::new(),
+            left_unread: 0,
         })
     }
 
@@ -137,12 +145,19 @@ impl Enforcer {
         runs: Vec<(String, Compiled)>,
     ) -> Result<(), Error> {
         self.runs = runs.into_iter().map(|(cgroup, policy)| (cgroup, Arc::new(policy))).collect();
-        self.apply(policies)?;
-        sets::remove_predecessors(&self.set)
+        self.prepare_succession()?;
+        self.enrol(policies)?;
+        self.succeed()?;
+        self.settle()
     }
 
     /// Each cgroup goes from its old policy to its new one in one step.
     pub fn apply(&mut self, policies: Vec<Arc<Compiled>>) -> Result<(), Error> {
+        self.enrol(policies)?;
+        self.settle()
+    }
+
+    fn enrol(&mut self, policies: Vec<Arc<Compiled>>) -> Result<(), Error> {
         let selection = Self::select(&policies)?;
         let mut enrolments = selection.enrolments();
         enrolments.extend(self.runs.iter().map(|(cgroup, policy)| (cgroup.clone(), sole(policy))));
@@ -161,11 +176,17 @@ impl Enforcer {
         let selectors = enrolments.clone().into_iter().chain(names).collect();
         self.rules.enrol_only(&selectors, || containers::existing(&self.cgroups, &enrolments, &registry))?;
         (self.policies, self.selection, self.registry) = (policies, selection, registry);
+        Ok(())
+    }
+
+    /// Takes in the sandboxes that were running, and drops what no policy needs any more.
+    fn settle(&mut self) -> Result<(), Error> {
         self.adopt()?;
         self.rules.remove_unenrolled(&self.policies)?;
         let ledgers: Vec<_> =
             self.in_force().chain(self.past_runs.values()).map(|policy| policy.settings.ledger).collect();
         self.rules.maps.proxy_totals.retain(|ledger| ledgers.contains(ledger))?;
+        self.rules.maps.past_totals.retain(|ledger| ledgers.contains(ledger))?;
         Ok(self.rules.maps.totals.retain(|ledger| ledgers.contains(ledger))?)
     }
 
@@ -204,6 +225,7 @@ impl Enforcer {
             && !self.in_force().any(|policy| policy.policy.name == name)
         {
             self.rules.maps.totals.remove(oldest.settings.ledger)?;
+            self.rules.maps.past_totals.remove(oldest.settings.ledger)?;
             self.rules.maps.proxy_totals.remove(oldest.settings.ledger)?;
         }
         Ok(())
@@ -250,10 +272,7 @@ impl Enforcer {
     }
 
     pub fn tally(&self, sandbox: u64) -> Result<Tally, Error> {
-        Ok(self.with_proxied(
-            sandbox,
-            self.rules.maps.sandboxes.get(sandbox)?.map_or(Tally::ZERO, |state| state.tally),
-        ))
+        Ok(self.with_proxied(sandbox, self.state(sandbox)?.tally))
     }
 
     fn with_proxied(&self, sandbox: u64, tally: Tally) -> Tally {

@@ -26,11 +26,12 @@ pub struct Proof {
     pub time: Timestamp,
     fork_counter: Hook,
     unproven: Vec<Hook>,
+    has_run: bool,
 }
 
 impl Proof {
     pub(super) fn of_nothing(set: &ProgramSet) -> Self {
-        Self::new(set, |_| false)
+        Self { has_run: false, ..Self::new(set, |_| false) }
     }
 
     fn new(set: &ProgramSet, has_counted: impl Fn(Hook) -> bool) -> Self {
@@ -42,6 +43,7 @@ impl Proof {
         Self {
             time: Timestamp::now(),
             fork_counter,
+            has_run: true,
             unproven: Hook::ALL.iter().copied().filter(|&hook| !holds(hook)).collect(),
         }
     }
@@ -52,6 +54,11 @@ impl Proof {
 
     pub(super) fn complete(self) -> Result<Self, Error> {
         if self.is_complete() { Ok(self) } else { Err(Error::Unproven(self)) }
+    }
+
+    /// The hooks that let the probe's attempt pass. None if the probe did not run.
+    pub(super) fn silent_hooks(&self) -> &[Hook] {
+        if self.has_run { &self.unproven } else { &[] }
     }
 
     pub(super) fn holds_for(&self, hook: Hook) -> bool {

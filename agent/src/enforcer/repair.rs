@@ -1,4 +1,4 @@
-//! Puts back the hooks whose pins were removed. They get the maps that are there, so nothing is forgotten.
+//! Puts back the hooks that were removed or have fallen silent. They get the maps that are there, so nothing is forgotten.
 
 use agent_common::hook::Hook;
 
@@ -16,19 +16,32 @@ impl Enforcer {
             .collect()
     }
 
-    pub fn repair(&mut self) -> Result<(), Error> {
-        let lost = self.lost_hooks();
-        if lost.is_empty() {
-            return Ok(());
+    /// Goes by the last proof. Returns whether it changed anything.
+    pub fn repair(&mut self) -> Result<bool, Error> {
+        let silent = self.proof.silent_hooks().to_vec();
+        let is_news = std::mem::replace(&mut self.replaced, silent.clone()) != silent;
+        let broken = if is_news && !silent.is_empty() { silent } else { self.lost_hooks() };
+        if broken.is_empty() {
+            return Ok(false);
         }
         let mut loader = Loader::again(&self.set, self.cgroups.root())?;
-        for hook in lost {
-            loader.attach(hook)?;
-            tracing::warn!("the hook {} was removed, and did not enforce until now", hook.facts().program);
+        for hook in broken {
+            let fault = if self.set.has(hook) { "has fallen silent" } else { "was removed" };
+            if hook == Hook::ForkKprobe && self.set.has(hook) {
+                // Kprobes can be switched off for the whole machine.
+                self.set.detach(hook)?;
+                loader.attach(Hook::ForkTracepoint)?;
+            } else {
+                loader.attach(hook)?;
+            }
+            tracing::warn!(
+                "the hook {} {fault}, and did not enforce; it is attached anew",
+                hook.facts().program
+            );
             self.repairs += 1;
         }
         drop(loader);
         // Cgroups and processes that came meanwhile may have gone unseen.
-        self.apply(self.policies.clone())
+        self.apply(self.policies.clone()).map(|()| true)
     }
 }

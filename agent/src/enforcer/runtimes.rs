@@ -9,7 +9,7 @@ use std::{
 use agent_common::runtime::{Family, Gvisor, ProgramKey, ProgramStep};
 use sha2::{Digest, Sha256};
 
-use super::{Enforcer, Error, sets};
+use super::{Enforcer, Error, sets, succession::or_warn};
 use crate::{discovery, kernel::ProgramSet};
 
 impl Enforcer {
@@ -36,8 +36,7 @@ impl Enforcer {
     fn inherit_marks(&mut self, runtimes: &BTreeMap<PathBuf, Family>) -> Result<(), Error> {
         let (predecessors, maps) = (sets::predecessors(&self.set), &mut self.rules.maps);
         for set in &predecessors {
-            set.gvisors().into_iter().try_for_each(|(cgroup, gvisor)| maps.gvisors.insert(cgroup, gvisor))?;
-            set.marks().into_iter().try_for_each(|(pid, mark)| maps.marks.insert(pid, mark))?;
+            ["GVISORS", "MARKS"].iter().for_each(|name| or_warn(self.set.fill_from(set, name)));
         }
         let mut earlier = Vec::new();
         if !predecessors.iter().any(ProgramSet::follows_runtimes) {

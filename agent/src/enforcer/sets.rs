@@ -1,8 +1,11 @@
 //! Gets a proven set of programs, by taking over the last daemon's or by loading one.
 
-use std::path::Path;
+use std::{cmp::Reverse, path::Path};
 
-use agent_common::hook::Hook;
+use agent_common::{
+    hook::Hook,
+    succession::{Role, Standing},
+};
 
 use super::{Error, Owner, Proof, gvisor, proof, rules::Rules};
 use crate::{
@@ -33,6 +36,9 @@ pub fn establish(owner: Owner) -> Result<Proven, Error> {
     Requirement::ALL.iter().try_for_each(|requirement| requirement.check().map(drop))?;
     let cgroups = Requirement::cgroups()?;
     remove_abandoned(&cgroups);
+    if owner == Owner::Daemon {
+        remove_unfinished()?;
+    }
 
     let name = match owner {
         Owner::ThisProcess => Owner::solo_name(),
@@ -43,7 +49,9 @@ pub fn establish(owner: Owner) -> Result<Proven, Error> {
                 .into_iter()
                 .filter_map(|set| Some((number(&set)?, set)))
                 .max_by_key(|found| found.0);
-            if let Some((_, set)) = &latest {
+            let is_retired =
+                |set: &ProgramSet| Role::of(set.standing().generation, set.leader()) == Role::Retired;
+            if let Some((_, set)) = latest.as_ref().filter(|(_, set)| !is_retired(set)) {
                 match adopt(set, &cgroups) {
                     Ok(proven) => return Ok(proven),
                     Err(error) => tracing::warn!("replacing the pinned programs: {error}"),
@@ -53,10 +61,22 @@ pub fn establish(owner: Owner) -> Result<Proven, Error> {
         }
     };
     let set = Pins::create(&name)?;
-    load(&set, cgroups).or_else(|error| {
+    let predecessor = predecessors(&set).into_iter().next().filter(|_| owner == Owner::Daemon);
+    load(&set, predecessor.as_ref(), cgroups).or_else(|error| {
         set.remove()?;
         Err(error)
     })
+}
+
+/// A daemon that was killed while it loaded leaves a set that was never proven, and so holds no policy.
+fn remove_unfinished() -> Result<(), Error> {
+    let has_fork_counter = |set: &ProgramSet| set.has(Hook::ForkKprobe) || set.has(Hook::ForkTracepoint);
+    for set in Pins::sets().into_iter().filter(|set| set.name().starts_with(DAEMON)) {
+        if !has_fork_counter(&set) && !set.has_policies() {
+            set.remove()?;
+        }
+    }
+    Ok(())
 }
 
 fn adopt(set: &ProgramSet, cgroups: &Cgroups) -> Result<Proven, Error> {
@@ -66,11 +86,18 @@ fn adopt(set: &ProgramSet, cgroups: &Cgroups) -> Result<Proven, Error> {
     Ok(Proven { set: set.clone(), rules, cgroups: cgroups.clone(), proof })
 }
 
-fn load(set: &ProgramSet, cgroups: Cgroups) -> Result<Proven, Error> {
-    let mut loader = Loader::new(set, cgroups.root())?;
+fn load(set: &ProgramSet, predecessor: Option<&ProgramSet>, cgroups: Cgroups) -> Result<Proven, Error> {
+    let mut loader = Loader::new(set, predecessor, cgroups.root())?;
+    let mut rules = Rules { maps: Maps::open(set)? };
+    let standing = match predecessor {
+        Some(old) => {
+            Standing { generation: old.standing().generation.max(old.leader()) + 1, has_inherited: 0 }
+        }
+        None => Standing { generation: 0, has_inherited: 1 },
+    };
+    rules.maps.standing.set(0, standing)?;
     let is_fork_counter = |hook: &Hook| [Hook::ForkKprobe, Hook::ForkTracepoint].contains(hook);
     Hook::ALL.iter().filter(|hook| !is_fork_counter(hook)).try_for_each(|&hook| loader.attach(hook))?;
-    let mut rules = Rules { maps: Maps::open(set)? };
 
     // A kprobe may be impossible to attach, or be attached and switched off.
     let by_kprobe = match loader.attach(Hook::ForkKprobe) {
@@ -94,17 +121,12 @@ fn load(set: &ProgramSet, cgroups: Cgroups) -> Result<Proven, Error> {
     Ok(Proven { set: set.clone(), rules, cgroups, proof: proof.complete()? })
 }
 
+/// The newest comes first.
 pub fn predecessors(current: &ProgramSet) -> Vec<ProgramSet> {
-    Pins::sets().into_iter().filter(|set| set.name().starts_with(DAEMON) && set != current).collect()
-}
-
-/// Call only once `current` enforces every policy.
-pub fn remove_predecessors(current: &ProgramSet) -> Result<(), Error> {
-    for set in predecessors(current) {
-        gvisor::unguard(&(&set.guarded_networks() - &current.guarded_networks()));
-        set.remove()?;
-    }
-    Ok(())
+    let mut sets: Vec<_> =
+        Pins::sets().into_iter().filter(|set| set.name().starts_with(DAEMON) && set != current).collect();
+    sets.sort_by_cached_key(|set| Reverse((set.standing().generation, set.standing().has_inherited)));
+    sets
 }
 
 /// Removes the sets of killed processes, once the commands that they confine have ended too.

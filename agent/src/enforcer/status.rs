@@ -2,10 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use agent_common::{
-    sandbox::SandboxState,
-    violation::{Action, Kind, Loss, ProxyTally, Tally},
-};
+use agent_common::violation::{Action, Kind, ProxyTally};
 
 use super::{Enforcer, Error, coverage::Coverage};
 use crate::{
@@ -24,7 +21,6 @@ impl Enforcer {
         let mut names = BTreeSet::new();
         let policies =
             self.in_force().chain(self.past_runs.values()).filter(|policy| names.insert(&policy.policy.name));
-        let losses = Loss::ALL.iter().map(|loss| loss.name().to_owned()).zip(self.rules.maps.losses.read()?);
         let (gvisors, shadows) = (self.rules.maps.gvisors.keys()?, self.container_shadows(&sandboxes));
         let (mut entries, mut not_covered) = (Vec::new(), self.strays(&sandboxes));
         for (cgroup, policy) in &sandboxes {
@@ -54,7 +50,7 @@ impl Enforcer {
             policy_rejected: None,
             sandboxes: entries,
             controls,
-            events_lost: losses.collect(),
+            events_lost: self.losses()?,
             engines: Vec::new(),
             not_covered,
             gaps: self.gaps.recent.iter().cloned().collect(),
@@ -111,7 +107,7 @@ impl Enforcer {
             .iter()
             .chain(container_shadows)
             .filter(|shadow| shadow.policy == policy.name);
-        let tally = self.rules.maps.totals.get(compiled.settings.ledger)?.unwrap_or(Tally::ZERO);
+        let tally = self.totals(compiled.settings.ledger)?;
         let proxied = self.rules.maps.proxy_totals.get(compiled.settings.ledger)?.unwrap_or(ProxyTally::ZERO);
         let refused = |&action: &Action| {
             (action.name(), proxied.violations.iter().map(|kind| kind[action as usize]).sum())
@@ -145,7 +141,7 @@ impl Enforcer {
         compiled: &Compiled,
         coverage: Coverage,
     ) -> Result<SandboxStatus, Error> {
-        let state = self.rules.maps.sandboxes.get(cgroup.id)?.unwrap_or(SandboxState::NEW);
+        let state = self.state(cgroup.id)?;
         Ok(SandboxStatus {
             sandbox: self.reference(cgroup, compiled),
             modes: compiled.policy.modes,

@@ -40,6 +40,7 @@ pub enum Error {
 
 pub struct Gateway {
     keys: Arc<Keys>,
+    proxy: Arc<Proxy<Channel>>,
     pub addresses: Vec<SocketAddr>,
     /// Where sandboxes find the CA's certificate.
     trust: PathBuf,
@@ -67,6 +68,11 @@ impl Gateway {
         thread::Builder::new()
             .name("proxy".to_owned())
             .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
-        Ok(Self { keys, addresses, trust, asks })
+        Ok(Self { keys, proxy, addresses, trust, asks })
+    }
+
+    /// Ends the open connections that the policies now refuse.
+    pub fn judge_again(&self) {
+        self.proxy.judge_again();
     }
 }

@@ -10,7 +10,7 @@ use crate::sys::OnFile;
 
 pub const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
 
-struct Blob(Vec<u8>);
+pub struct Blob(pub Vec<u8>);
 
 impl Readable for Blob {
     fn read(&self, offset: u64, buffer: &mut [u8]) -> btfparse::Result<()> {

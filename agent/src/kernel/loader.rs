@@ -4,7 +4,7 @@ use std::{
     fs::{self, File},
     io,
     os::unix::fs::MetadataExt,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use agent_common::{
@@ -22,8 +22,8 @@ use aya::{
 };
 use sha2::{Digest, Sha256};
 
-use super::{During, Error, Plain, ProgramSet, btf, causes, pins::CENSUS};
-use crate::sys::OnFile;
+use super::{During, Error, Plain, ProgramSet, btf, causes, pins::CENSUS, succession::SHARED};
+use crate::sys::{self, OnFile};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/paddock.bpf.o");
 /// The verifier's last lines say why it refused.
@@ -44,8 +44,14 @@ pub struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     /// Makes the maps and pins them. No hook is attached yet.
-    pub fn new(set: &'a ProgramSet, cgroup_root: &Path) -> Result<Self, Error> {
-        let mut loader = Self::with_maps(set, cgroup_root, &[])?;
+    pub fn new(
+        set: &'a ProgramSet,
+        predecessor: Option<&ProgramSet>,
+        cgroup_root: &Path,
+    ) -> Result<Self, Error> {
+        let shared = predecessor.iter().flat_map(|old| SHARED.map(|name| (name.to_owned(), old.pin(name))));
+        let shared: Vec<_> = shared.filter(|(_, pin)| pin.exists()).collect();
+        let mut loader = Self::with_maps(set, cgroup_root, &shared)?;
         for (name, map) in loader.shared_maps() {
             map.pin(set.pin(name)).during(format_args!("pin the map {name}"))?;
         }
@@ -54,9 +60,10 @@ impl<'a> Loader<'a> {
 
     /// For attaching more hooks to a set of this build, with the maps that it has.
     pub fn again(set: &'a ProgramSet, cgroup_root: &Path) -> Result<Self, Error> {
-        let pinned = set.map_names();
+        let pinned: Vec<_> = set.map_names().into_iter().map(|name| (name.clone(), set.pin(&name))).collect();
         let mut loader = Self::with_maps(set, cgroup_root, &pinned)?;
-        if let Some((name, _)) = loader.shared_maps().find(|(name, _)| !pinned.iter().any(|pin| pin == name))
+        if let Some((name, _)) =
+            loader.shared_maps().find(|(name, _)| !pinned.iter().any(|pin| pin.0 == *name))
         {
             return Err(io::Error::other("its pin is gone; restart the daemon"))
                 .during(format_args!("use the map {name}"));
@@ -67,13 +74,17 @@ impl<'a> Loader<'a> {
         Ok(loader)
     }
 
-    fn with_maps(set: &'a ProgramSet, cgroup_root: &Path, pinned: &[String]) -> Result<Self, Error> {
+    fn with_maps(
+        set: &'a ProgramSet,
+        cgroup_root: &Path,
+        pinned: &[(String, PathBuf)],
+    ) -> Result<Self, Error> {
         let layout = btf::layout()?;
         let machine = Plain(machine(&layout)?);
         let btf = Btf::from_sys_fs().during("read the kernel's BTF")?;
         let mut builder = EbpfLoader::new();
-        for name in pinned {
-            builder.map_pin_path(name, set.pin(name));
+        for (name, pin) in pinned {
+            builder.map_pin_path(name, pin);
         }
         let object =
             builder.override_global("MACHINE", &machine, true).load(OBJECT).during("make the BPF maps")?;
@@ -135,7 +146,7 @@ impl<'a> Loader<'a> {
     }
 
     /// The pin is the link's only holder, so removing it is all that detaching takes.
-    /// A program that has no link yet is pinned itself.
+    /// A program that has no link yet is pinned itself. An earlier pin is replaced in one step.
     fn pin_link(
         &mut self,
         name: &'static str,
@@ -159,11 +170,14 @@ impl<'a> Loader<'a> {
         if let Some(steps) = program.info().ok().and_then(|info| info.verified_instruction_count()) {
             tracing::debug!("attached {name}, which the verifier passed in {steps} steps");
         }
+        let (draft, pin) = (self.set.pin("next"), self.set.pin(name));
+        sys::unless_missing(fs::remove_file(&draft)).on_file("remove", &draft)?;
         match link {
-            Some(link) => link.pin(self.set.pin(name)).map(drop),
-            None => program.pin(self.set.pin(name)),
+            Some(link) => link.pin(&draft).map(drop),
+            None => program.pin(&draft),
         }
-        .during(format_args!("pin the program {name}"))
+        .during(format_args!("pin the program {name}"))?;
+        Ok(fs::rename(draft, &pin).on_file("pin", pin)?)
     }
 }
 

@@ -1,13 +1,18 @@
 //! The pinned maps of one set of programs, with their types.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::ErrorKind,
+};
 
 use agent_common::{
     files::{NameKey, Node},
     hosts::{CallKey, HostKey},
+    leases::{Lease, LeaseKey},
     network::{Address, Endpoint, PortKey, PrefixKey, Route},
     runtime::{GuardedNetwork, Gvisor, Mark, ProgramKey, ProgramStep},
     sandbox::{CgroupPath, Enrolment, PolicyKey, PolicyName, SandboxState, Settings},
+    succession::{Inherited, Standing},
     violation::{ProxyTally, Tally},
 };
 use aya::maps::{self, Map, MapData, MapError, lpm_trie::Key};
@@ -47,8 +52,14 @@ declare_maps! {
     guarded_networks: Hash<u32, GuardedNetwork> = "GUARDED_NETWORKS",
     totals: Hash<u64, Tally> = "TOTALS",
     sandboxes: Hash<u64, SandboxState> = "SANDBOXES",
-    proofs: Counters = "PROOFS",
-    losses: Counters = "LOSSES",
+    leases: Hash<LeaseKey, Lease> = "LEASES",
+    proofs: List<u64> = "PROOFS",
+    losses: List<u64> = "LOSSES",
+    standing: List<Standing> = "STANDING",
+    leader: List<u64> = "LEADER",
+    past_totals: Hash<u64, Tally> = "PAST_TOTALS",
+    past_sandboxes: Hash<u64, Inherited> = "PAST_SANDBOXES",
+    past_losses: List<u64> = "PAST_LOSSES",
 }
 
 /// Another build's set may lack these maps, and then has nothing in them.
@@ -58,20 +69,12 @@ impl ProgramSet {
         map.keys().into_iter().flatten().filter_map(|key| Some((key, map.get(key).ok()??))).collect()
     }
 
-    pub fn gvisors(&self) -> Vec<(u64, Gvisor)> {
-        self.entries("GVISORS")
-    }
-
     pub fn follows_runtimes(&self) -> bool {
         self.pin("MARKS").exists()
     }
 
     pub fn sandbox_ids(&self) -> Vec<u64> {
         self.entries::<u64, SandboxState>("SANDBOXES").into_iter().map(|entry| entry.0).collect()
-    }
-
-    pub fn marks(&self) -> Vec<(u32, Mark)> {
-        self.entries("MARKS")
     }
 
     /// The names under which containers are registered, each with its policy's name.
@@ -107,7 +110,7 @@ pub struct Named<M> {
 
 pub type Hash<K, V> = Named<maps::HashMap<MapData, Plain<K>, Plain<V>>>;
 pub type Trie<K> = Named<maps::LpmTrie<MapData, Plain<K>, Plain<Route>>>;
-pub type Counters = Named<maps::Array<MapData, u64>>;
+pub type List<V> = Named<maps::Array<MapData, Plain<V>>>;
 
 impl<M> Named<M> {
     fn reading<T>(&self, outcome: Result<T, MapError>) -> Result<T, Error> {
@@ -121,9 +124,7 @@ impl<M> Named<M> {
     /// The programs remove entries too, so one may be gone already.
     fn removing(&self, outcome: Result<(), MapError>) -> Result<(), Error> {
         match outcome {
-            Err(MapError::SyscallError(error)) if error.io_error.kind() == std::io::ErrorKind::NotFound => {
-                Ok(())
-            }
+            Err(MapError::SyscallError(error)) if error.io_error.kind() == ErrorKind::NotFound => Ok(()),
             other => other.during(format_args!("remove from the map {}", self.name)),
         }
     }
@@ -140,6 +141,17 @@ impl<K: Bytes, V: Bytes> Hash<K, V> {
     pub fn insert(&mut self, key: K, value: V) -> Result<(), Error> {
         let outcome = self.map.insert(Plain(key), Plain(value), 0);
         self.writing(outcome)
+    }
+
+    /// Returns false if the key is there already.
+    pub fn insert_new(&mut self, key: K, value: V) -> Result<bool, Error> {
+        const NO_EXIST: u64 = 1;
+        match self.map.insert(Plain(key), Plain(value), NO_EXIST) {
+            Err(MapError::SyscallError(error)) if error.io_error.kind() == ErrorKind::AlreadyExists => {
+                Ok(false)
+            }
+            other => self.writing(other).map(|()| true),
+        }
     }
 
     pub fn remove(&mut self, key: K) -> Result<(), Error> {
@@ -188,8 +200,13 @@ impl<K: Bytes> Trie<K> {
     }
 }
 
-impl Counters {
-    pub fn read(&self) -> Result<Vec<u64>, Error> {
-        self.reading(self.map.iter().collect())
+impl<V: Bytes> List<V> {
+    pub fn read(&self) -> Result<Vec<V>, Error> {
+        self.reading(self.map.iter().map(|value| Ok(value?.0)).collect())
+    }
+
+    pub fn set(&mut self, index: u32, value: V) -> Result<(), Error> {
+        let outcome = self.map.set(index, Plain(value), 0);
+        self.writing(outcome)
     }
 }

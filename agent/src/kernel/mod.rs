@@ -2,11 +2,13 @@
 
 mod btf;
 mod devices;
+mod layouts;
 mod loader;
 mod maps;
 mod pins;
 mod requirements;
 mod stream;
+mod succession;
 
 use std::error::Error as StdError;
 

@@ -48,8 +48,7 @@ impl Pins {
     pub fn remove_all() -> Result<usize, Error> {
         let programs: Vec<u32> = Self::sets().iter().flat_map(ProgramSet::program_ids).collect();
         sys::unless_missing(fs::remove_dir_all(FOLDER)).on_file("remove", FOLDER)?;
-        let are_gone = || !loaded_programs().flatten().any(|program| programs.contains(&program.id()));
-        let outcome = sys::wait_until(DETACH_LIMIT, are_gone).then_some(programs.len());
+        let outcome = wait_until_unloaded(&programs).then_some(programs.len());
         outcome.ok_or(io::Error::other("another process still holds them")).during("unload the programs")
     }
 }
@@ -86,6 +85,22 @@ impl ProgramSet {
         Ok(sys::unless_missing(fs::remove_file(&pin)).on_file("remove", pin)?)
     }
 
+    /// Leaves the maps, in which nothing is counted once this returns.
+    pub fn detach_all(&self) -> Result<(), Error> {
+        let mut programs = Vec::new();
+        for name in self.pin_names().filter(|name| !is_map(name) && !is_device_hook(name)).collect::<Vec<_>>()
+        {
+            if let Ok(program) = self.program_id(&name) {
+                programs.push(program);
+                fs::remove_file(self.pin(&name)).on_file("remove", self.pin(&name))?;
+            }
+        }
+        if !wait_until_unloaded(&programs) {
+            tracing::warn!("another process still holds programs of {}", self.name());
+        }
+        Ok(())
+    }
+
     pub fn remove(&self) -> Result<(), Error> {
         Ok(sys::unless_missing(fs::remove_dir_all(&self.folder)).on_file("remove", &self.folder)?)
     }
@@ -104,7 +119,7 @@ impl ProgramSet {
     }
 
     pub(super) fn program_id(&self, name: &str) -> Result<u32, Error> {
-        if DEVICE_HOOKS.iter().any(|hook| hook.facts().program == name) {
+        if is_device_hook(name) {
             return Ok(ProgramInfo::from_pin(self.pin(name))
                 .during(format_args!("look at the program {name}"))?
                 .id());
@@ -130,6 +145,16 @@ impl ProgramSet {
     }
 }
 
+fn wait_until_unloaded(programs: &[u32]) -> bool {
+    sys::wait_until(DETACH_LIMIT, || {
+        !loaded_programs().flatten().any(|program| programs.contains(&program.id()))
+    })
+}
+
 fn is_map(pin: &str) -> bool {
     !pin.contains(char::is_lowercase)
+}
+
+fn is_device_hook(pin: &str) -> bool {
+    DEVICE_HOOKS.iter().any(|hook| hook.facts().program == pin)
 }

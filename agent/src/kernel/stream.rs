@@ -1,6 +1,9 @@
 //! What the programs send up: records, and their own diagnostics.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    sync::atomic::{AtomicU64, Ordering},
+};
 
 use agent_common::{
     hook::Hook,
@@ -25,6 +28,8 @@ pub struct Stream {
     wakers: [AsyncFd<OwnedFd>; 2],
     records: RingBuf<MapData>,
     diagnostics: EbpfLogger<&'static dyn log::Log>,
+    /// Counts each violation before it leaves the ring, which would have kept it through a crash.
+    pub taken: Option<&'static AtomicU64>,
 }
 
 impl Stream {
@@ -35,7 +40,12 @@ impl Stream {
         let diagnostics =
             EbpfLogger::init_from_id(set.program_id(Hook::CgroupMade.facts().program)?).during(STEP)?;
         let waker = |descriptor| sys::watch_readable(descriptor).during(STEP);
-        Ok(Self { wakers: [waker(records.as_fd())?, waker(diagnostics.as_fd())?], records, diagnostics })
+        Ok(Self {
+            wakers: [waker(records.as_fd())?, waker(diagnostics.as_fd())?],
+            records,
+            diagnostics,
+            taken: None,
+        })
     }
 
     /// Waits until there may be something new. The caller must then read until `next` gives `None`.
@@ -57,6 +67,9 @@ impl Stream {
                 .or_else(|_| Birth::read_from_bytes(&item).map(|birth| Record::Birth(Box::new(birth))))
                 .or_else(|_| End::read_from_bytes(&item).map(Record::End))
                 .or_else(|_| Unguarded::read_from_bytes(&item).map(|_| Record::Unguarded));
+            if let (Ok(Record::Violation(_)), Some(taken)) = (&record, self.taken) {
+                taken.fetch_add(1, Ordering::SeqCst);
+            }
             match record {
                 Ok(record) => return Some(record),
                 Err(_) => tracing::error!("the programs sent a record of unknown size {}", item.len()),

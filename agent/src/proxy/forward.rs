@@ -1,6 +1,6 @@
 //! One plain or inspected request: judged, given its secrets, sent on, and its response cleaned.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use http_body_util::BodyExt;
 use hyper::{
@@ -13,6 +13,7 @@ use hyper::{
 use super::{
     Caller, Credential, Keeper, Passage, Report,
     body::{Outgoing, Scrubbed},
+    claim::Claim,
     headers,
     limits::{METHOD_BYTES, PATH_BYTES},
     path,
@@ -41,6 +42,14 @@ impl<K: Keeper> Session<K> {
     ) -> Result<Answer, Problem> {
         let (mut head, body) = request.into_parts();
         let permit = self.judge(&head, &body, caller, report)?;
+        let claim = self.claim.hold(Claim {
+            endpoint: permit.origin.endpoint.clone(),
+            passage: Passage::Inspected,
+            request: Some((head.method.to_string(), permit.path.clone())),
+            credentials: permit.credentials.clone(),
+            address: OnceLock::new(),
+            report: report.clone(),
+        });
         if !permit.credentials.is_empty() {
             let token = self
                 .inside
@@ -49,14 +58,21 @@ impl<K: Keeper> Session<K> {
             self.check_token(token.as_deref(), caller).await?;
         }
         let upstream = self.reach(&permit.origin, &*caller.rules, report).await?;
+        claim.address.get_or_init(|| upstream.address);
         rewrite(&mut head, &body, &permit)?;
         let scrubber = self.inject(&mut head, &permit.credentials).await?;
         report.credentials = permit.credentials.iter().map(|credential| credential.name.clone()).collect();
         let mut response = self.send(upstream, Request::from_parts(head, body)).await?;
         check_response(&response, &permit)?;
         let is_upgrade = response.status() == StatusCode::SWITCHING_PROTOCOLS;
-        let sequel = is_upgrade.then(|| Sequel::WebSocket(hyper::upgrade::on(&mut response)));
-        Ok(Answer { response: self.pass_back(response, scrubber), sequel })
+        let sequel =
+            is_upgrade.then(|| Sequel::WebSocket(hyper::upgrade::on(&mut response), Arc::clone(&claim)));
+        // The body holds the claim until its last byte.
+        let holding = move |error| (error, &claim).0;
+        Ok(Answer {
+            response: self.pass_back(response, scrubber).map(|body| body.map_err(holding).boxed_unsync()),
+            sequel,
+        })
     }
 
     fn judge(

@@ -6,6 +6,7 @@
 mod admission;
 mod authority;
 mod body;
+mod claim;
 mod dial;
 mod error;
 mod files;

@@ -19,7 +19,7 @@ pub struct Refusal {
 pub type Ruling = Result<String, Refusal>;
 
 /// How closely a tunnel is looked at.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
 pub enum Passage {
     /// The sandbox could go there directly. Any protocol passes, but a TLS hello must not name another host.
     Open,

@@ -6,7 +6,7 @@ use rustls::pki_types::CertificateDer;
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpListener, TcpStream},
-    sync::{OwnedSemaphorePermit, Semaphore},
+    sync::{OwnedSemaphorePermit, Semaphore, watch},
     time::{Instant, sleep, timeout},
 };
 
@@ -36,6 +36,7 @@ pub struct Proxy<K> {
     pub(super) pins: Pins,
     pub(super) vault: Vault,
     pub(super) pacer: Pacer,
+    pub(super) changes: watch::Sender<()>,
     admission: Admission,
     arrivals: Arc<Semaphore>,
     partings: Semaphore,
@@ -74,6 +75,7 @@ impl<K: Keeper> Proxy<K> {
             dialer: Dialer::new(resolver, roots, limits.connect_time)?,
             vault: Vault::default(),
             pacer: Pacer::new(&limits),
+            changes: watch::Sender::new(()),
             admission: Admission::default(),
             arrivals: Arc::new(Semaphore::new(ARRIVALS)),
             partings: Semaphore::new(ARRIVALS),
@@ -81,6 +83,11 @@ impl<K: Keeper> Proxy<K> {
             strangers: Tally::default(),
             unreported_rejects: Tally::default(),
         }))
+    }
+
+    /// Has each open connection ask for its rules again.
+    pub fn judge_again(&self) {
+        self.changes.send_replace(());
     }
 
     /// Never returns. Dropping it stops accepting, and leaves open connections to run on.

@@ -10,6 +10,7 @@ use super::{
     Caller, Keeper, Passage, Proxy, Report,
     admission::Seat,
     body::{self, Outgoing},
+    claim::{Claim, Current},
     host::Endpoint,
     problem::Problem,
     stream::{Activity, Duplex, Stream},
@@ -25,6 +26,7 @@ pub struct Session<K> {
     pub activity: Activity,
     pub inside: Option<Inside>,
     pub upstream: Option<Upstream>,
+    pub claim: Current,
 }
 
 /// The inspected tunnel that requests now come through, and the token that its CONNECT bore.
@@ -41,7 +43,7 @@ pub struct Answer {
 /// What the connection turns into after a response.
 pub enum Sequel {
     Tunnel(Tunnel),
-    WebSocket(OnUpgrade),
+    WebSocket(OnUpgrade, Arc<Claim>),
 }
 
 impl<K: Keeper> Session<K> {
@@ -50,11 +52,23 @@ impl<K: Keeper> Session<K> {
         let client = Stream::new(client, &activity);
         // A wait that can still be answered gives up after the idle time. This ends all others.
         let patience = proxy.limits.idle_time + proxy.limits.parting_time;
-        let session = Self { proxy, seat, activity: activity.clone(), inside: None, upstream: None };
-        tokio::select! {
+        let (claim, sandbox) = (Current::default(), seat.sandbox);
+        let session = Self {
+            proxy: Arc::clone(&proxy),
+            seat,
+            activity: activity.clone(),
+            inside: None,
+            upstream: None,
+            claim: claim.clone(),
+        };
+        let revocation = tokio::select! {
             biased;
-            () = session.converse(client) => {}
-            () = activity.silence(patience) => {}
+            report = claim.revoked(&proxy, sandbox) => report,
+            () = session.converse(client) => None,
+            () = activity.silence(patience) => None,
+        };
+        if let Some(report) = revocation {
+            proxy.keeper.report(report).await;
         }
     }
 
@@ -74,7 +88,7 @@ impl<K: Keeper> Session<K> {
                 (_, Some((Sequel::Tunnel(_), report))) => {
                     return self.report_failed(report, &Problem::Gone).await;
                 }
-                (Ending::Clean(client), Some((Sequel::WebSocket(upgrade), _))) => {
+                (Ending::Clean(client), Some((Sequel::WebSocket(upgrade, _claim), _))) => {
                     let Ok(upstream) = upgrade.await else { return };
                     return client.relay(TokioIo::new(upstream)).await;
                 }

@@ -1,5 +1,7 @@
 //! CONNECT. A client sends its hello only after the 200, so the report waits until the hello is judged.
 
+use std::sync::{Arc, OnceLock};
+
 use hyper::{
     Request, Response,
     body::{Body, Incoming},
@@ -9,6 +11,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::{
     Caller, Host, Keeper, Passage, Report, body,
+    claim::Claim,
     hello::{self, Opening},
     host::Endpoint,
     problem::Problem,
@@ -24,6 +27,7 @@ pub struct Tunnel {
     /// An inspected tunnel has none: its first allowed request makes the connection.
     upstream: Option<TcpStream>,
     token: Option<String>,
+    claim: Arc<Claim>,
 }
 
 /// Why a tunnel ends at its start, and what the client is sent.
@@ -63,11 +67,22 @@ impl<K: Keeper> Session<K> {
             self.check_token(token.as_deref(), caller).await?;
         }
         self.upstream = None;
-        let upstream = match passage {
-            Passage::Inspected => None,
-            _ => Some(self.proxy.dialer.connect(&endpoint, &self.seat, &*caller.rules, report).await?.0),
-        };
-        let sequel = Sequel::Tunnel(Tunnel { endpoint, passage, upstream, token });
+        let claim = self.claim.hold(Claim {
+            endpoint: endpoint.clone(),
+            passage,
+            request: None,
+            credentials: Vec::new(),
+            address: OnceLock::new(),
+            report: report.clone(),
+        });
+        let mut upstream = None;
+        if passage != Passage::Inspected {
+            let (stream, address) =
+                self.proxy.dialer.connect(&endpoint, &self.seat, &*caller.rules, report).await?;
+            claim.address.get_or_init(|| address);
+            upstream = Some(stream);
+        }
+        let sequel = Sequel::Tunnel(Tunnel { endpoint, passage, upstream, token, claim });
         Ok(Answer { response: Response::new(body::whole("".into())), sequel: Some(sequel) })
     }
 
@@ -81,7 +96,7 @@ impl<K: Keeper> Session<K> {
                 return None;
             }
         };
-        let Tunnel { endpoint, passage, upstream, token } = tunnel;
+        let Tunnel { endpoint, passage, upstream, token, claim: _held } = tunnel;
         let is_tls = matches!(opening, Opening::Hello(_));
         if passage == Passage::Inspected && is_tls {
             client = match self.end_tls(&endpoint.host, client).await {

@@ -20,7 +20,7 @@ use super::{
 
 pub struct Upstream {
     origin: Origin,
-    address: SocketAddr,
+    pub address: SocketAddr,
     sender: http1::SendRequest<Upload>,
     /// Dropping it closes the connection.
     _driver: JoinSet<hyper::Result<()>>,

@@ -1,6 +1,9 @@
 //! Answers the proxy: who is calling, under which policy, and what became of each request.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::Ordering},
+};
 
 use super::Supervisor;
 use crate::{
@@ -51,6 +54,9 @@ impl Supervisor {
             }
             Ask::Caller(sandbox, to) => drop(to.send(self.caller(sandbox))),
             Ask::Report(report) => {
+                if let (Some(_), Some(taken)) = (report.outcome.violation(), self.stream.taken) {
+                    taken.fetch_add(1, Ordering::SeqCst);
+                }
                 if let Err(error) = self.enforcer.count_request(&report.sandbox, report.outcome.violation()) {
                     tracing::error!("{error}");
                 }

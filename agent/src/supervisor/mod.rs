@@ -2,7 +2,7 @@
 
 mod callers;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::atomic::AtomicU64};
 
 use agent_common::{sandbox::PolicyKey, violation::Kind};
 
@@ -76,6 +76,11 @@ impl Supervisor {
         Ok(supervisor)
     }
 
+    /// Has each violation counted there as it comes in.
+    pub fn count_taken_in(&mut self, taken: &'static AtomicU64) {
+        self.stream.taken = Some(taken);
+    }
+
     fn with_pipeline<T>(&mut self, work: impl FnOnce(&mut Pipeline, &InForce<'_>) -> T) -> T {
         work(&mut self.pipeline, &InForce(&self.enforcer, self.expects_containers))
     }
@@ -135,9 +140,10 @@ impl Supervisor {
         [self.catch_up(), self.with_pipeline(|pipeline, in_force| pipeline.flush_all(in_force))].concat()
     }
 
-    /// Brings the sandboxes' names up to date, and gives the events that were waiting.
+    /// Brings the sandboxes' names and the proxy's verdicts up to date, and gives the events that were waiting.
     pub fn relearn_names(&mut self) -> Vec<Event> {
         self.callers.forget();
+        self.gateway.iter().for_each(Gateway::judge_again);
         let events = self.catch_up();
         self.with_pipeline(|pipeline, in_force| pipeline.relearn_names(in_force));
         events

@@ -3,6 +3,10 @@
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod attempts;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
+mod bpf;
+#[expect(unsafe_code, reason = "this module exists to hold it")]
+mod counters;
+#[expect(unsafe_code, reason = "this module exists to hold it")]
 mod mounts;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod raw;
@@ -20,6 +24,8 @@ use std::{
 
 pub use self::{
     attempts::{Attempt, SET_FLAGS_32, Sleeper, ioctl_as_32_bit_caller},
+    bpf::RawMap,
+    counters::lasting_counters,
     mounts::{enter_mount_namespace, make_read_only, map_owners, user_namespace},
     raw::{Arrival, SignalQueue, enter_private_namespaces, set_up_loopback, watch_readable},
     start::{Confinement, StartError, become_user, start_confined},

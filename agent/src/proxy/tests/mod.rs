@@ -11,6 +11,7 @@ mod peer;
 mod plain;
 mod rig;
 mod scrubbing;
+mod tightening;
 mod tokens;
 mod tunnels;
 

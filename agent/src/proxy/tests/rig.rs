@@ -139,6 +139,7 @@ fn resolver(mock: Mock) -> Resolver {
 
 pub struct Rig {
     mock: Mock,
+    running: Arc<Proxy<Mock>>,
     pub proxy: SocketAddr,
     pub upstream: TcpListener,
     pub port: u16,
@@ -171,8 +172,17 @@ impl Rig {
         let bind = async || TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
         let (listener, upstream) = (bind().await, bind().await);
         let (address, port) = (listener.local_addr().unwrap(), upstream.local_addr().unwrap().port());
-        tokio::spawn(proxy.serve(listener));
-        Self { mock, proxy: address, upstream, port, keys, public_ca, folder: TempDir::new().unwrap() }
+        tokio::spawn(Arc::clone(&proxy).serve(listener));
+        Self {
+            mock,
+            running: proxy,
+            proxy: address,
+            upstream,
+            port,
+            keys,
+            public_ca,
+            folder: TempDir::new().unwrap(),
+        }
     }
 
     pub async fn with_credential() -> Self {
@@ -188,6 +198,11 @@ impl Rig {
 
     pub fn world(&self) -> MutexGuard<'_, World> {
         lock(&self.mock.0)
+    }
+
+    pub fn change_policy(&self, change: impl FnOnce(&mut World)) {
+        change(&mut self.world());
+        self.running.judge_again();
     }
 
     /// The one report since the last call.

@@ -4,6 +4,7 @@
 #![expect(unsafe_code, reason = "the acts are raw system calls")]
 
 mod attributes;
+mod crowds;
 mod escapes;
 mod files;
 mod mounts;
@@ -59,11 +60,14 @@ fn number<T: std::str::FromStr>(value: &str) -> T {
     value.parse().unwrap_or_else(|_| panic!("cannot parse {value}"))
 }
 
+fn errno(outcome: &io::Result<()>) -> i32 {
+    outcome.as_ref().err().map_or(0, |error| error.raw_os_error().unwrap_or_else(|| panic!("{error}")))
+}
+
 fn attempt(words: &[&str]) -> io::Result<()> {
     match words {
         // Every outcome must equal the first.
         ["repeat", times, act @ ..] => {
-            let errno = |outcome: &io::Result<()>| outcome.as_ref().err().map(io::Error::raw_os_error);
             let first = attempt(act);
             (1..number::<u32>(times)).for_each(|_| assert_eq!(errno(&attempt(act)), errno(&first)));
             first
@@ -79,6 +83,7 @@ fn attempt(words: &[&str]) -> io::Result<()> {
         ["late", act @ ..] => attempt(act),
         ["nested", mounts, act @ ..] => nest(mounts).and_then(|()| attempt(act)),
         ["attribute", act @ ..] => attributes::attempt(act),
+        ["crowd", act @ ..] => crowds::attempt(act),
         ["escape", act @ ..] => escapes::attempt(act),
         ["mount", act @ ..] => mounts::attempt(act),
         ["socket", act @ ..] => sockets::attempt(act),
@@ -95,8 +100,5 @@ fn main() {
         enter();
     }
     let outcome = attempt(&words.iter().map(String::as_str).collect::<Vec<_>>());
-    println!(
-        "{}",
-        outcome.map_or_else(|error| error.raw_os_error().unwrap_or_else(|| panic!("{error}")), |()| 0)
-    );
+    println!("{}", errno(&outcome));
 }

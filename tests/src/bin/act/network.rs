@@ -10,7 +10,7 @@ use std::{
 
 use rustix::net::{AddressFamily, Protocol, SendFlags, SocketType};
 
-use crate::{call, number};
+use crate::{call, errno, number};
 
 /// A dropped packet shows as a timeout, which no scenario expects.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -23,6 +23,21 @@ pub fn attempt(words: &[&str]) -> io::Result<()> {
             stream.write_all(b"x").and_then(|()| stream.read_exact(&mut [0]))
         }
         ["open", to] => TcpStream::connect_timeout(&number(to), PATIENCE).map(drop),
+        ["talk", "tcp", to] => {
+            let stream = TcpStream::connect_timeout(&number(to), PATIENCE)?;
+            stream.set_read_timeout(Some(PATIENCE))?;
+            talk(|| (&stream).write_all(b"x").and_then(|()| (&stream).read_exact(&mut [0])))
+        }
+        ["talk", "udp", to] => {
+            let socket = datagram_socket(to)?;
+            socket.connect(to)?;
+            talk(|| socket.send(b"x").and_then(|_| socket.recv(&mut [0])).map(drop))
+        }
+        ["send-to-ports", count, address] => {
+            let socket = UdpSocket::bind("0.0.0.0:0")?;
+            (0..number(count))
+                .try_for_each(|port: u16| socket.send_to(b"x", (address, 10_000 + port)).map(drop))
+        }
         ["send", to] => {
             let socket = datagram_socket(to)?;
             socket.send_to(b"x", to).and_then(|_| socket.recv(&mut [0])).map(drop)
@@ -60,6 +75,12 @@ pub fn attempt(words: &[&str]) -> io::Result<()> {
     }
 }
 
+/// Prints the errno of one exchange for each line of standard input.
+fn talk(exchange: impl Fn() -> io::Result<()>) -> io::Result<()> {
+    io::stdin().lines().for_each(|_| println!("{}", errno(&exchange())));
+    Ok(())
+}
+
 fn socket(to: SocketAddr, kind: SocketType, protocol: Option<Protocol>) -> io::Result<OwnedFd> {
     Ok(rustix::net::socket(
         if to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 },
@@ -74,15 +95,15 @@ fn datagram_socket(to: &str) -> io::Result<UdpSocket> {
     Ok(socket)
 }
 
-/// Echoes a byte over TCP and UDP, until standard input closes.
+/// Echoes over TCP and UDP, until standard input closes.
 pub fn serve(ports: &str, addresses: &[&str]) -> io::Result<()> {
     for at in
         addresses.iter().flat_map(|address| ports.split(',').map(move |port| format!("{address}:{port}")))
     {
         let (listener, socket) = (TcpListener::bind(&at)?, UdpSocket::bind(&at)?);
         thread::spawn(move || {
-            for mut stream in listener.incoming().flatten() {
-                let _ = stream.read_exact(&mut [0]).and_then(|()| stream.write_all(b"x"));
+            for stream in listener.incoming().flatten() {
+                thread::spawn(move || io::copy(&mut (&stream).take(1 << 20), &mut &stream));
             }
         });
         thread::spawn(move || {

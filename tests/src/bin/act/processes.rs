@@ -22,6 +22,13 @@ pub fn attempt(words: &[&str]) -> io::Result<()> {
             let attributes: [u32; 4] = [2, 4, 4, 1];
             call!(SYS_bpf, 0, attributes.as_ptr(), size_of_val(&attributes)).map(drop)
         }
+        // An egress program that passes everything.
+        ["bpf-pin", path] => {
+            let instructions: [u64; 2] = [1 << 32 | 0xb7, 0x95];
+            let load = [2 << 32 | 8, instructions.as_ptr() as u64, text("GPL") as u64];
+            let pin = [text(path) as u64, call!(SYS_bpf, 5, load.as_ptr(), size_of_val(&load))? as u64];
+            call!(SYS_bpf, 6, pin.as_ptr(), size_of_val(&pin)).map(drop)
+        }
         ["bpf-list"] => {
             let mut attributes = [0_u32; 3];
             let next_program = call!(SYS_bpf, 11, attributes.as_mut_ptr(), size_of_val(&attributes));
@@ -68,7 +75,7 @@ pub fn attempt(words: &[&str]) -> io::Result<()> {
 }
 
 /// Only for a process with one thread.
-fn fork(child: impl FnOnce()) -> io::Result<i64> {
+pub fn fork(child: impl FnOnce()) -> io::Result<i64> {
     let pid = call!(SYS_fork, 0)?;
     if pid == 0 {
         child();

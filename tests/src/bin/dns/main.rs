@@ -9,6 +9,9 @@ fn main() -> io::Result<()> {
     let words: Vec<String> = env::args().skip(1).collect();
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["serve", ref addresses @ ..] => server::serve(addresses),
+        ["each", server, ref names @ ..] => {
+            names.iter().try_for_each(|name| client::ask("udp", server, &[name]).map(drop))
+        }
         [way, server, ref names @ ..] => {
             match client::ask(way, server, names) {
                 Ok(addresses) => println!("{addresses}"),

@@ -50,6 +50,10 @@ fn addresses(name: &str) -> Vec<IpAddr> {
     match name.split('.').next().unwrap_or_default() {
         "rotating" => vec![site(100 + (TURN.fetch_add(1, Ordering::Relaxed) % 100) as u8).into()],
         "many" => (20..80).map(|last| site(last).into()).collect(),
+        // Nothing is ever sent to these.
+        label if let Some(Ok(block)) = label.strip_prefix("spread").map(str::parse::<u32>) => {
+            (0..25).map(|last| Ipv4Addr::from_bits(0x5db9_0000 + 25 * block + last).into()).collect()
+        }
         "six" => parsed(PUBLIC_V6),
         "private" => parsed(PRIVATE),
         "api" => vec![site(2).into()],

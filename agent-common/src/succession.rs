@@ -1,0 +1,43 @@
+//! How two sets of programs share the hooks during an upgrade. Every build must agree on this.
+//!
+//! Each set has a generation, and all read one word that names the leading one. So a single write moves the counting.
+
+use crate::{plain, violation::Tally};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It learns, and leaves refusing to the leader.
+    Heir,
+    Leader,
+    /// It goes on refusing until it is detached, as an act may have passed its heir just before the change.
+    Retired,
+}
+
+impl Role {
+    #[inline(always)]
+    pub const fn of(generation: u64, leader: u64) -> Self {
+        if generation == leader {
+            Self::Leader
+        } else if generation > leader {
+            Self::Heir
+        } else {
+            Self::Retired
+        }
+    }
+}
+
+plain! {
+    pub struct Standing {
+        pub generation: u64,
+        /// 1 once the counts of all earlier sets are in this one.
+        pub has_inherited: u64,
+    }
+}
+
+plain! {
+    /// What earlier sets knew of one sandbox. It stands apart, as the agent cannot add to what the programs count.
+    pub struct Inherited {
+        pub tally: Tally,
+        pub ran_unconfined: u64,
+    }
+}

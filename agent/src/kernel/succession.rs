@@ -1,0 +1,87 @@
+//! Reads another set's maps, whichever build made them.
+
+use std::os::fd::AsFd;
+
+use agent_common::{record::Birth, succession::Standing};
+use aya::maps::{MapData, RingBuf};
+use zerocopy::FromBytes;
+
+use super::{During, Error, ProgramSet, layouts::Layout, maps};
+use crate::sys::RawMap;
+
+/// A new set uses these maps of the last one, so a build that changes either's layout must rename it.
+pub(super) const SHARED: [&str; 2] = ["LEADER", "CONNECTIONS"];
+
+impl ProgramSet {
+    fn with_raw<T>(
+        &self,
+        name: &str,
+        work: impl FnOnce(&RawMap<'_>) -> std::io::Result<T>,
+    ) -> Result<T, Error> {
+        let step = format!("use the map {name} of {}", self.name());
+        let map = MapData::from_pin(self.pin(name)).during(&step)?;
+        RawMap::new(map.fd().as_fd()).and_then(|map| work(&map)).during(&step)
+    }
+
+    /// Another set's entries, in this set's layout. It has none if it lacks the map.
+    fn converted(&self, other: &Self, name: &str) -> Result<Vec<Vec<u8>>, Error> {
+        if !other.pin(name).exists() {
+            return Ok(Vec::new());
+        }
+        let own = self.with_raw(name, Layout::of)?;
+        other.with_raw(name, |map| {
+            let theirs = Layout::of(map)?;
+            Ok(map.entries()?.iter().map(|entry| own.convert(entry, &theirs)).collect())
+        })
+    }
+
+    /// `K` and `V` are this build's types for the map.
+    pub fn entries_of<K: FromBytes, V: FromBytes>(
+        &self,
+        other: &Self,
+        name: &str,
+    ) -> Result<Vec<(K, V)>, Error> {
+        let typed = |entry: &Vec<u8>| {
+            let (key, value) = K::read_from_prefix(entry).ok()?;
+            Some((key, V::read_from_bytes(value).ok()?))
+        };
+        Ok(self.converted(other, name)?.iter().filter_map(typed).collect())
+    }
+
+    /// Takes the entries that this set lacks.
+    pub fn fill_from(&self, other: &Self, name: &str) -> Result<(), Error> {
+        let entries = self.converted(other, name)?;
+        self.with_raw(name, |map| entries.iter().try_for_each(|entry| map.insert_new(entry).map(drop)))
+    }
+
+    /// A build that knows of no succession counts as the oldest, with nothing to inherit.
+    pub fn standing(&self) -> Standing {
+        let first = Standing { generation: 0, has_inherited: 1 };
+        self.first_value("STANDING").unwrap_or(first)
+    }
+
+    /// True if in doubt.
+    pub fn has_policies(&self) -> bool {
+        let has_entries = |name: &&str| {
+            self.pin(name).exists()
+                && !self.with_raw(name, |map| map.entries()).is_ok_and(|entries| entries.is_empty())
+        };
+        ["POLICIES", "TOTALS"].iter().any(has_entries)
+    }
+
+    pub fn leader(&self) -> u64 {
+        self.first_value("LEADER").unwrap_or(0)
+    }
+
+    fn first_value<V: FromBytes>(&self, name: &str) -> Option<V> {
+        let entries = self.with_raw(name, |map| map.entries()).ok()?;
+        Some(V::read_from_prefix(entries.first()?.get(size_of::<u32>()..)?).ok()?.0)
+    }
+
+    /// Empties the ring, and counts its violations, which are the largest records. Their words belong to their own build.
+    pub fn discard_violations(&self) -> u64 {
+        let Ok(mut ring) = maps::open::<RingBuf<MapData>>(self, maps::EVENTS) else { return 0 };
+        let sizes = std::iter::from_fn(|| ring.next().map(|record| record.len()));
+        sizes.filter(|&size| size > size_of::<Birth>()).count() as u64
+    }
+}

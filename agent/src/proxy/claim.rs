@@ -1,0 +1,76 @@
+//! What an open connection was let through for, so that a new policy can end it.
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, Mutex, OnceLock, Weak},
+};
+
+use super::{
+    Caller, Credential, Keeper, Passage, Proxy, Report, dial, host::Endpoint, lock, problem::Problem,
+};
+
+pub struct Claim {
+    pub endpoint: Endpoint,
+    pub passage: Passage,
+    /// The method and the path, unless it is a tunnel.
+    pub request: Option<(String, String)>,
+    pub credentials: Vec<Credential>,
+    /// Set once it is connected.
+    pub address: OnceLock<SocketAddr>,
+    /// As it was when the claim was made.
+    pub report: Report,
+}
+
+/// A connection's claim, for as long as its request or tunnel holds it.
+#[derive(Clone, Default)]
+pub struct Current(Arc<Mutex<Weak<Claim>>>);
+
+impl Current {
+    pub fn hold(&self, claim: Claim) -> Arc<Claim> {
+        let claim = Arc::new(claim);
+        *lock(&self.0) = Arc::downgrade(&claim);
+        claim
+    }
+
+    /// Ends once a policy refuses what the connection is doing, or the sandbox may no longer use the proxy.
+    pub async fn revoked<K: Keeper>(&self, proxy: &Proxy<K>, sandbox: u64) -> Option<Report> {
+        let mut changes = proxy.changes.subscribe();
+        loop {
+            changes.changed().await.ok()?;
+            let Some(claim) = lock(&self.0).upgrade() else { continue };
+            let caller = proxy.keeper.caller(sandbox).await?;
+            let mut report = Report { sandbox: caller.sandbox.clone(), ..claim.report.clone() };
+            if let Err(problem) = claim.judge(&caller, &mut report) {
+                report.fail(&problem);
+                return Some(Report { status: None, ..report });
+            }
+        }
+    }
+}
+
+impl Claim {
+    fn judge(&self, caller: &Caller, report: &mut Report) -> Result<(), Problem> {
+        let (rules, Endpoint { host, port }) = (&*caller.rules, &self.endpoint);
+        let ruling = rules.passage(host, *port);
+        let passage = ruling.as_ref().map_or(self.passage, |(passage, _)| *passage);
+        report.weigh(ruling.map(|(_, rule)| rule), rules.is_audited())?;
+        match &self.request {
+            Some((method, path)) => {
+                report.weigh(rules.request(host, *port, method, path), rules.is_audited())?
+            }
+            None if passage > self.passage && !rules.is_audited() => {
+                return Err(Problem::forbidden(
+                    "the policy now looks more closely at this host than the tunnel lets it",
+                ));
+            }
+            None => {}
+        }
+        let granted = rules.credentials(host, *port);
+        if self.credentials.iter().any(|credential| !granted.contains(credential)) {
+            return Err(Problem::forbidden("its credential was withdrawn"));
+        }
+        self.address
+            .get()
+            .map_or(Ok(()), |&address| dial::permitted(host, vec![address], rules, report).map(drop))
+    }
+}

@@ -1,0 +1,70 @@
+//! A node's limits hold at their edges, and no sandbox can take what its neighbours need.
+
+use libc::{EACCES, EAGAIN, EPERM};
+use paddock_tests::{BASE, HOST, Internet, Looper, PRIVATE, RESOLVER, Scene, pinned, site};
+
+#[test]
+fn the_sandbox_past_the_last_is_confined_and_reported() {
+    let scene = Scene::warm();
+    let daemon = scene.daemon(Looper::WRITES);
+    let acts = ["file create /outside/f", "file create /ws/f", "fork"];
+    assert_eq!(HOST.act("crowd visit 9999"), 0);
+    assert_eq!(acts.map(|act| scene.cgroup("/sandboxes/last").act(act)), [EACCES, 0, 0]);
+
+    let excess = scene.cgroup("/sandboxes/excess");
+    HOST.sh("rm /ws/f");
+    assert_eq!(acts.map(|act| excess.act(act)), [EACCES, 0, EAGAIN]);
+    assert!(daemon.metrics().0.contains("\npaddock_sandboxes_over_limit 1\n"));
+    let events = daemon.events(3);
+    assert_eq!([&events[1]["sandbox"]["name"], &events[2]["control"]], ["/sandboxes/excess", "fork"]);
+
+    HOST.sh("rmdir /sys/fs/cgroup/sandboxes/0");
+    assert_eq!(excess.act("fork"), 0);
+    HOST.sh("find /sys/fs/cgroup/sandboxes -depth -type d -delete");
+}
+
+#[test]
+fn a_node_takes_256_policies() {
+    let scene = Scene::warm();
+    let policies = |count| {
+        let policy = |n| {
+            format!(
+                "---\n{{ version: 1, name: p{n}, match: [cgroup: /p{n}], files: {{ write: [/ws/{n}] }} }}\n"
+            )
+        };
+        String::from_iter((0..count).map(policy))
+    };
+    let _daemon = scene.daemon_with(&policies(256), "");
+    let last = scene.cgroup("/p255");
+    assert_eq!(["/ws/255", "/ws/0"].map(|file| last.act(&format!("file create {file}"))), [0, EACCES]);
+    HOST.run("paddock run -- true").expect(125, &["at most 256 policies"]);
+
+    scene.write_policy(&policies(257));
+    HOST.run("paddock reload").expect(1, &["at most 256 policies"]);
+    assert_eq!(last.act("file create /ws/0"), EACCES);
+}
+
+#[test]
+fn a_greedy_sandbox_loses_only_its_own_names_flows_and_processes() {
+    let (scene, _internet) = (Scene::warm(), Internet::start());
+    let audited = "---\n{ version: 1, name: audited, mode: audit, match: [cgroup: /audited], process: { maxProcesses: 4 } }";
+    let _daemon = scene.daemon_with(&[BASE, Looper::NAMES, audited].concat(), "");
+    let (greedy, neighbour) = (scene.sandbox(), scene.cgroup("/sandboxes/b"));
+    let reach = |place: paddock_tests::Place<'_>, last| place.act(&format!("net open {}:80", site(last)));
+    neighbour.sh(&format!("dns udp {RESOLVER}:53 at2.cdn.test"));
+    let leases = pinned::entries("LEASES");
+
+    // Each has 25 addresses, so together they would fill the map.
+    greedy.sh(&format!("dns each {RESOLVER}:53 at3.cdn.test $(seq -f spread%g.cdn.test 700) at4.cdn.test"));
+    assert_eq!([reach(neighbour, 2), reach(greedy, 3), reach(greedy, 4)], [0, EPERM, 0]);
+    assert_eq!(pinned::entries("LEASES"), leases + 2048);
+
+    let (audited, flows) = (scene.cgroup("/audited"), pinned::entries("FLOWS"));
+    assert_eq!(audited.act(&format!("net send-to-ports 2000 {PRIVATE}")), 0);
+    assert_eq!(pinned::entries("FLOWS"), flows + 1024);
+
+    let mut bomb = audited.spawn("exec act bomb 8");
+    bomb.wait_for(&".".repeat(511));
+    assert!((260..300).contains(&pinned::entries("PROCESSES")));
+    bomb.finish();
+}

@@ -1,0 +1,42 @@
+//! One socket that stays open, and sends a byte to an echo server at each turn.
+
+use crate::{Background, Place, wait_for};
+
+pub struct Talk {
+    process: Background,
+    turns: usize,
+}
+
+impl Talk {
+    /// Takes `tcp` or `udp`, and an address. The first turn must succeed.
+    #[track_caller]
+    pub fn open(place: Place<'_>, to: &str) -> Self {
+        Self::by(place, "", to)
+    }
+
+    /// `launcher` is a command that runs another somewhere else.
+    #[track_caller]
+    pub fn by(place: Place<'_>, launcher: &str, to: &str) -> Self {
+        let mut talk = Self { process: place.spawn(&format!("exec {launcher} act net talk {to}")), turns: 0 };
+        assert_eq!(Self::turn([&mut talk]), [0], "{to}");
+        talk
+    }
+
+    /// Gives each one's errno. They wait side by side, as TCP takes seconds to give up.
+    #[track_caller]
+    pub fn turn<const N: usize>(mut talks: [&mut Self; N]) -> [i32; N] {
+        talks.iter_mut().for_each(|talk| talk.process.proceed());
+        talks.map(|talk| {
+            talk.turns += 1;
+            wait_for("an echo", || {
+                talk.process
+                    .stdout()
+                    .split_inclusive('\n')
+                    .nth(talk.turns - 1)?
+                    .strip_suffix('\n')?
+                    .parse()
+                    .ok()
+            })
+        })
+    }
+}

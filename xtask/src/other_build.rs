@@ -1,0 +1,44 @@
+//! Builds a second Paddock, whose maps have other layouts, for the soak's upgrades.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use xshell::cmd;
+
+use crate::{
+    artifacts, ebpf,
+    host::{Host, progress},
+};
+
+/// In a file of `agent-common`, the struct that gets a field at its front.
+const MOVES: [(&str, &str, &str); 3] = [
+    ("violation.rs", "Tally", "forks: u64"),
+    ("sandbox.rs", "SandboxState", "ran_unconfined: u64"),
+    ("leases.rs", "LeaseKey", "slot: u64"),
+];
+
+pub fn make(host: &Host) -> Result<PathBuf> {
+    progress("making a build with other layouts");
+    let copy = host.target.join("other-build");
+    host.sh.remove_path(&copy)?;
+    for file in cmd!(host.sh, "git ls-files --cached --others --exclude-standard").read()?.lines() {
+        if host.sh.path_exists(file) {
+            host.sh.create_dir(copy.join(file).parent().context("a file has a folder")?)?;
+            host.sh.copy_file(file, copy.join(file))?;
+        }
+    }
+    for (file, name, field) in MOVES {
+        let path = copy.join("agent-common/src").join(file);
+        let (source, head, field) =
+            (host.sh.read_file(&path)?, format!("pub struct {name} {{"), format!("pub {field},"));
+        let (before, after) = source.split_once(&head).with_context(|| format!("{file} has no {name}"))?;
+        ensure!(after.contains(&field), "{name} has no {field}");
+        host.sh.write_file(path, [before, &head, &field, &after.replacen(&field, "", 1)].concat())?;
+    }
+    let other = host.in_workspace(&copy);
+    ebpf::build(&other, false)?;
+    // The next build takes the binary's place.
+    let kept = copy.join("paddock");
+    host.sh.copy_file(artifacts::for_guest(&other)?.get("paddock").context("it was not built")?, &kept)?;
+    Ok(kept)
+}
