@@ -115,7 +115,7 @@ verified_once! {
 verified_once! {
     /// It reads the name again, as the stack has no room for it twice.
     fn learn_address(delivery: &mut Delivery, record: &mut Record; skb: *mut __sk_buff) -> u32 {
-        if record.has_address == 0 || may_note(delivery.exchange.sandbox) != 1 {
+        if record.has_address == 0 {
             return 0;
         }
         let lease = &mut Lease::new(delivery.policy);

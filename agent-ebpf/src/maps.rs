@@ -1,5 +1,7 @@
 //! The maps. The agent alone writes the first group, and the programs the second.
 
+use core::intrinsics::{AtomicOrdering, atomic_xadd};
+
 use agent_common::{
     files::{NameKey, Node},
     hook::Hook,
@@ -214,13 +216,14 @@ impl Shared<u64> {
 
     #[inline(always)]
     pub fn add(self, amount: i64) {
-        self.fetch_add(amount);
+        // SAFETY: the pointer came from a lookup, and is aligned.
+        unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(self.0, amount.cast_unsigned()) };
     }
 
+    /// With a relaxed order, LLVM picks an instruction that does not fetch.
     #[inline(always)]
     pub fn fetch_add(self, amount: i64) -> u64 {
-        use core::intrinsics::{AtomicOrdering, atomic_xadd};
-        // SAFETY: the pointer came from a lookup, and is aligned.
-        unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(self.0, amount.cast_unsigned()) }
+        // SAFETY: as for `add`.
+        unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::SeqCst }>(self.0, amount.cast_unsigned()) }
     }
 }

@@ -49,7 +49,8 @@ impl Looper {
     pub fn stop(mut self) -> u64 {
         fs::write("/ws/stop", "").expect("a file");
         let run = self.process.wait();
-        let odd = Vec::from_iter(run.stdout.lines().enumerate().filter(|(_, line)| *line != self.expected));
+        let odd =
+            Vec::from_iter(run.stdout.lines().enumerate().filter(|(_, line)| *line != self.expected).take(9));
         assert!(run.stderr.is_empty() && odd.is_empty(), "{odd:?} {}", run.stderr);
         assert_eq!(HOST.sh("ls /outside"), "");
         run.stdout.lines().count() as u64

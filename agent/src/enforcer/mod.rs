@@ -244,6 +244,9 @@ impl Enforcer {
             tracing::error!("{error}");
             Proof::of_nothing(&self.set)
         });
+        if self.proof.is_complete() {
+            self.replaced.clear();
+        }
         &self.proof
     }
 

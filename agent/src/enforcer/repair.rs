@@ -18,9 +18,16 @@ impl Enforcer {
 
     /// Goes by the last proof. Returns whether it changed anything.
     pub fn repair(&mut self) -> Result<bool, Error> {
-        let silent = self.proof.silent_hooks().to_vec();
-        let is_news = std::mem::replace(&mut self.replaced, silent.clone()) != silent;
-        let broken = if is_news && !silent.is_empty() { silent } else { self.lost_hooks() };
+        let mut broken = self.lost_hooks();
+        if broken.is_empty() {
+            let silent = self.proof.silent_hooks();
+            // Without this one the probe is in no sandbox, and the proof says nothing of the others.
+            broken =
+                if silent.contains(&Hook::CgroupMade) { vec![Hook::CgroupMade] } else { silent.to_vec() };
+            if std::mem::replace(&mut self.replaced, broken.clone()) == broken {
+                return Ok(false);
+            }
+        }
         if broken.is_empty() {
             return Ok(false);
         }
