@@ -38,7 +38,8 @@ pub fn check(files: &[PathBuf]) -> Result<u8> {
                     }
                     policy
                         .warnings(false)
-                        .iter()
+                        .into_iter()
+                        .chain(policy.absent_roots())
                         .try_for_each(|warning| writeln!(io::stderr(), "warning: {warning}"))?;
                 }
                 for shadow in selection.shadows {

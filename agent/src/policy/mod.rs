@@ -7,6 +7,7 @@ mod compiled;
 mod containers;
 mod entries;
 mod explain;
+mod folder;
 mod host;
 mod hosts;
 mod names;
@@ -21,8 +22,9 @@ mod selector;
 mod source;
 #[cfg(test)]
 mod tests;
+mod warnings;
 
-use std::{collections::BTreeMap, fmt, net::IpAddr, path::PathBuf};
+use std::{collections::BTreeMap, fmt, net::IpAddr};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -129,34 +131,6 @@ impl Policy {
     /// The files of its credentials, under each name that they have on this machine.
     pub fn secret_files(&self) -> impl Iterator<Item = PathPattern> {
         self.credentials.iter().flat_map(|credential| credential.value.file.with_real_name())
-    }
-
-    /// What is valid but probably not meant. A policy for the daemon `needs_match`.
-    pub fn warnings(&self, needs_match: bool) -> Vec<Error> {
-        let through_symlink = |rule: &Located<PathRule>| {
-            let path = PathBuf::from(rule.value.pattern.to_string());
-            let (link, real) =
-                path.ancestors().find_map(|folder| Some((folder, folder.canonicalize().ok()?)))?;
-            (path.is_absolute() && link != real).then(|| {
-                let cause = format!(
-                    "on this machine {link:?} leads to {real:?}, and files are judged after symlinks"
-                );
-                self.error(rule.position, format_args!("{cause}; list the real path too"))
-            })
-        };
-        let idle = (needs_match && self.selectors.is_empty() && self.containers.is_empty())
-            .then(|| self.error(None, "with no `match`, it confines nothing"));
-        let has_resolvers = self.resolvers != Resolvers::Listed(Vec::new());
-        let unasked = (has_resolvers && self.lookups == Lookups::Listed && self.hosts.is_empty())
-            .then(|| self.error(None, "no `host` rule lists a name, so every query is refused; list the names, or set network.lookups to `any`"));
-        let unanswered =
-            self.hosts.iter().find(|rule| !has_resolvers && !rule.value.needs_proxy).map(|rule| {
-                self.error(
-                    rule.position,
-                    "network.resolvers is empty, so only Docker's own resolver can open this name",
-                )
-            });
-        self.paths.iter().filter_map(through_symlink).chain(idle).chain(unasked).chain(unanswered).collect()
     }
 
     fn error(&self, position: Option<Position>, cause: impl fmt::Display) -> Error {

@@ -26,6 +26,9 @@ pub type Unsupported = Option<Spanned<IgnoredAny>>;
 #[serde(deny_unknown_fields)]
 #[schemars(title = "Paddock policy")]
 pub struct Document {
+    /// Where an editor finds this schema.
+    #[serde(rename = "$schema")]
+    pub _schema: Option<String>,
     /// The version of this format.
     #[schemars(schema_with = "version")]
     pub version: Text,
@@ -33,7 +36,8 @@ pub struct Document {
     #[schemars(with = "Scalar")]
     pub name: Text,
     /// Among the policies that match one cgroup, the highest wins.
-    pub priority: Option<i64>,
+    #[schemars(with = "Option<Number>")]
+    pub priority: Option<Spanned<Number>>,
     /// `audit` reports what `enforce` would stop.
     pub mode: Option<Mode>,
     /// What it confines: any of these.
@@ -196,6 +200,14 @@ pub struct Process {
     pub max_processes: Option<Text>,
     #[schemars(with = "Option<Scalar>")]
     pub forks_per_second: Option<Text>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a whole number")]
+#[schemars(inline)]
+pub enum Number {
+    Plain(i64),
+    Quoted(String),
 }
 
 /// Text, which YAML lets stand without quotes if it looks like a number or a truth value.

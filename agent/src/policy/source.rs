@@ -11,7 +11,7 @@ use std::{
 use agent_common::limits;
 use serde_saphyr::{MessageFormatter, UserMessageFormatter};
 
-use super::{Error, Policy, Position, check, schema::Document};
+use super::{Error, Policy, Position, check, folder::Listing, schema::Document};
 
 /// Changes whenever a policy file does, or a link on the way to one.
 #[derive(Debug, Default, PartialEq)]
@@ -19,7 +19,7 @@ pub struct Stamp(Vec<(PathBuf, Option<[u64; 5]>)>);
 
 impl Stamp {
     pub fn of(paths: &[PathBuf]) -> Self {
-        let files = paths.iter().flat_map(|path| listing(path).map(|(files, _)| files).unwrap_or_default());
+        let files = paths.iter().flat_map(|path| Listing::of(path).unwrap_or_default().files);
         let facts = |file: fs::Metadata| {
             [file.dev(), file.ino(), file.size(), file.ctime() as u64, file.ctime_nsec() as u64]
         };
@@ -63,19 +63,26 @@ pub fn load_one(path: &Path) -> Result<Policy, Error> {
 
 /// The policies in one file's text: a YAML document each.
 pub fn parse(text: &str, source: &str) -> Result<Vec<Policy>, Error> {
-    let documents: Vec<Document> = serde_saphyr::from_multiple(text).map_err(|error| {
-        let error = error.without_snippet();
-        let position = error.location().map(|at| Position { line: at.line(), column: at.column() });
-        // Quoting the line shows what an editor hides, such as a tab or a no-break space.
-        let line = position.and_then(|at| text.lines().nth(at.line.checked_sub(1)? as usize));
-        let quote = line.map(|line| format!(", in {:?}", format!("{line:.80}"))).unwrap_or_default();
-        let hint = likely_word(error).map(|word| format!("; did you mean `{word}`?")).unwrap_or_default();
-        Error::new(
-            source,
-            position,
-            format_args!("{}{quote}{hint}", UserMessageFormatter.format_message(error)),
-        )
-    })?;
+    let options = serde_saphyr::options! {
+        // Another tool's `!include` or `!env` must not pass for the text after it.
+        reject_unsupported_tags: true,
+        // Every rule may share one list of ports. A bomb is stopped by the cap on what aliases expand to.
+        budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
+    };
+    let documents: Vec<Document> =
+        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+            let error = error.without_snippet();
+            let position = error.location().map(|at| Position { line: at.line(), column: at.column() });
+            // Quoting the line shows what an editor hides, such as a tab or a no-break space.
+            let line = position.and_then(|at| text.lines().nth(at.line.checked_sub(1)? as usize));
+            let quote = line.map(|line| format!(", in {:?}", format!("{line:.80}"))).unwrap_or_default();
+            let hint = likely_word(error).map(|word| format!("; did you mean `{word}`?")).unwrap_or_default();
+            Error::new(
+                source,
+                position,
+                format_args!("{}{quote}{hint}", UserMessageFormatter.format_message(error)),
+            )
+        })?;
     if documents.is_empty() {
         return Err(Error::new(
             source,
@@ -99,27 +106,11 @@ fn likely_word(error: &serde_saphyr::Error) -> Option<&'static str> {
     scored.filter(|(score, _)| *score >= ALIKE).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known)
 }
 
-/// The policy files at a path, and the other files there.
-fn listing(path: &Path) -> std::io::Result<(Vec<PathBuf>, Vec<PathBuf>)> {
-    if !path.is_dir() {
-        return Ok((vec![path.to_owned()], Vec::new()));
-    }
-    let mut files =
-        fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
-    // Hidden names are editors' lock files and the inner workings of a ConfigMap.
-    files.retain(|file| file.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b".")));
-    files.sort();
-    Ok(files.into_iter().partition(|file| {
-        file.extension()
-            .is_some_and(|end| ["yaml", "yml", "json"].iter().any(|known| end.eq_ignore_ascii_case(known)))
-    }))
-}
-
 fn files_at(path: &Path) -> Result<Vec<PathBuf>, Error> {
     let fail = |cause: &dyn std::fmt::Display| Error::new(&path.display().to_string(), None, cause);
-    let (files, others) = listing(path).map_err(|error| fail(&error))?;
-    for other in others {
-        tracing::warn!("skipping {other:?}: a policy's name ends in .yaml, .yml or .json");
+    let Listing { files, skipped } = Listing::of(path).map_err(|error| fail(&error))?;
+    for (other, cause) in skipped {
+        tracing::warn!("skipping {other:?}: {cause}");
     }
     if files.is_empty() {
         return Err(fail(&"this folder has no .yaml, .yml or .json file"));
@@ -147,9 +138,16 @@ fn decode(bytes: &[u8]) -> Result<String, String> {
         _ => encoding_rs::UTF_8,
     };
     let (text, encoding, is_damaged) = unmarked.decode(bytes);
+    let line_of = |mark: char| text.split(mark).next().unwrap_or_default().matches('\n').count() + 1;
     if is_damaged {
-        let line = text.split('\u{fffd}').next().unwrap_or_default().matches('\n').count() + 1;
+        let line = line_of('\u{fffd}');
         return Err(format!("line {line} is not valid {}; save the file as UTF-8", encoding.name()));
+    }
+    if text.contains('\0') {
+        let line = line_of('\0');
+        return Err(format!(
+            "line {line} has a zero byte, as where encodings are mixed; save the file as UTF-8"
+        ));
     }
     Ok(text.into_owned())
 }

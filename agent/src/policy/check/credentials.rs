@@ -3,9 +3,9 @@
 use agent_common::limits;
 use serde_saphyr::Spanned;
 
-use super::{Fault, fault, items, network::ONLY_UNDER_DENY, parsed, position};
+use super::{Fault, fault, host_pattern, items, network::ONLY_UNDER_DENY, parsed, position};
 use crate::policy::{
-    Credential, HostPattern, Located, NetworkDefault, PathPattern, Policy, PortRange,
+    Credential, Located, NetworkDefault, PathPattern, Policy, PortRange,
     schema::{self, Text},
 };
 
@@ -50,7 +50,7 @@ pub fn add(policy: &mut Policy, entry: &Spanned<schema::Credential>) -> Result<(
 }
 
 fn credential(entry: &schema::Credential) -> Result<Credential, Fault> {
-    let host: HostPattern = parsed(&entry.host)?;
+    let host = host_pattern(&entry.host)?;
     if host.is_wildcard() {
         return fault(&entry.host, "a secret goes to one host, and so needs an exact name");
     }

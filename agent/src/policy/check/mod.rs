@@ -9,8 +9,8 @@ use agent_common::limits;
 use serde_saphyr::Spanned;
 
 use super::{
-    ContainerMatch, Error, Located, PathList, PathPattern, PathRule, Policy, Position,
-    schema::{self, Document, List, Narrowing, Text},
+    ContainerMatch, Error, HostPattern, Located, PathList, PathPattern, PathRule, Policy, Position,
+    schema::{self, Document, List, Narrowing, Number, Text},
 };
 use crate::model::{Mode, Modes};
 
@@ -26,6 +26,12 @@ fn fault<T, U>(value: &Spanned<T>, cause: impl Display) -> Result<U, Fault> {
 
 fn parsed<T: FromStr<Err: Display>>(text: &Text) -> Result<T, Fault> {
     text.value.parse().or_else(|cause| fault(text, format_args!("`{}`: {cause}", text.value)))
+}
+
+/// A browser's address bar adds a slash to a name.
+fn host_pattern(text: &Text) -> Result<HostPattern, Fault> {
+    let name = text.value.strip_suffix('/').unwrap_or(&text.value);
+    name.parse().or_else(|cause| fault(text, format_args!("`{}`: {cause}", text.value)))
 }
 
 fn items<T>(list: &Narrowing, key: &str, item: impl Fn(&Text) -> Result<T, Fault>) -> Result<Vec<T>, Fault> {
@@ -47,7 +53,8 @@ pub fn policy(document: Document, source: &str) -> Result<Policy, Error> {
 }
 
 fn build(document: Document, source: &str) -> Result<Policy, Fault> {
-    let Document { version, name, priority, mode, matches, files, network, credentials, process } = document;
+    let Document { version, name, priority, mode, matches, files, network, credentials, process, _schema } =
+        document;
     if version.value != "1" {
         return fault(
             &version,
@@ -64,7 +71,14 @@ fn build(document: Document, source: &str) -> Result<Policy, Fault> {
 
     let mut policy = Policy::named(&name.value, source);
     policy.position = Some(position(&name));
-    policy.priority = priority.unwrap_or(policy.priority);
+    if let Some(priority) = &priority {
+        policy.priority = match &priority.value {
+            Number::Plain(number) => *number,
+            Number::Quoted(text) => {
+                text.parse().or_else(|_| fault(priority, "a priority is a whole number"))?
+            }
+        };
+    }
     policy.modes =
         Modes { files: mode_of(files.mode), network: mode_of(network.mode), process: mode_of(process.mode) };
     add_matches(&mut policy, matches)?;

@@ -3,7 +3,7 @@
 use agent_common::limits;
 use serde_saphyr::Spanned;
 
-use super::{Fault, add_path, fault, items, parsed, position};
+use super::{Fault, add_path, fault, host_pattern, items, parsed, position};
 use crate::policy::{
     AddressRule, HostPattern, HostRule, Located, Lookups, NetworkDefault, PathList, PathPattern, Policy,
     PortRange, Protocol, Resolvers, prefix,
@@ -89,8 +89,10 @@ fn add_rule(policy: &mut Policy, entry: &Spanned<Destination>, is_allowed: bool)
             Ok(1)
         }
         (None, Some(host)) if is_allowed => {
-            let rule =
-                host_rule(entry, HostRule { protocol: *protocol, ..HostRule::new(parsed(host)?, ports) })?;
+            let rule = host_rule(
+                entry,
+                HostRule { protocol: *protocol, ..HostRule::new(host_pattern(host)?, ports) },
+            )?;
             if rule.needs_proxy && policy.default == NetworkDefault::Public {
                 return fault(entry, ONLY_UNDER_DENY);
             }
@@ -103,7 +105,7 @@ fn add_rule(policy: &mut Policy, entry: &Spanned<Destination>, is_allowed: bool)
             fault(entry, "in `deny`, a host is refused as a whole; give `host` alone")
         }
         (None, Some(host)) => {
-            policy.denied_hosts.push(parsed(host)?);
+            policy.denied_hosts.push(host_pattern(host)?);
             Ok(0)
         }
     }

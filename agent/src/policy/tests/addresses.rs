@@ -82,6 +82,25 @@ fn ipv4_inside_ipv6_is_judged_as_ipv4() {
 }
 
 #[test]
+fn nat64_keeps_ipv4_only_sites_and_opens_nothing_private() {
+    check(
+        "network: { default: public, resolvers: [], allow: [{ cidr: 10.0.0.5, ports: [80] }], deny: [cidr: 93.184.1.0/24] }",
+        &[
+            ("[64:ff9b::93.184.215.14]:80", None),
+            ("[64:ff9b::5db8:d70e]:80", None),
+            ("[64:ff9b::10.0.0.5]:80", None),
+            ("[64:ff9b::10.0.0.5]:81", Some(Kind::Private)),
+            ("[64:ff9b::127.0.0.1]:80", Some(Kind::Private)),
+            ("[64:ff9b::93.184.216.1]:80", Some(Kind::Private)),
+            ("[64:ff9b::93.184.1.1]:80", Some(Kind::NetworkOther)),
+            ("[64:ff9b::a9fe:a9fe]:80", Some(Kind::Metadata)),
+            // In the prefix for local use, only the network knows where the IPv4 address lies.
+            ("[64:ff9b:1::93.184.215.14]:80", Some(Kind::Private)),
+        ],
+    );
+}
+
+#[test]
 fn flags_name_an_address_or_a_prefix_with_optional_ports() {
     let shown = |flag: &str| flag.parse::<AddressRule>().map(|rule| rule.to_string());
     assert_eq!(shown("10.0.0.5:5432").unwrap(), "{ cidr: 10.0.0.5/32, ports: [5432] }");

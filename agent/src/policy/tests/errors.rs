@@ -2,9 +2,7 @@
 
 use std::fs;
 
-use agent_common::limits;
-
-use super::{HEAD, compile, try_compile};
+use super::{compile, try_compile};
 use crate::policy::{load, source};
 
 #[track_caller]
@@ -23,11 +21,13 @@ fn each_fault_is_placed_and_named() {
         ("files:\n  writ: [/a]", "4:3", "unknown field `writ`"),
         ("mode: enforcing", "3:7", "`enforcing`"),
         ("mode:\u{a0}audit\nfiles:", "3:1", r"mode:\u{a0}audit"),
+        ("priority: high", "3:11", "a whole number"),
         ("name: again", "3:1", "name"),
         ("files:\n  write: [/a, b]", "4:15", "starts with `/`"),
         ("files:\n  write: [~/.cache]", "4:11", "not expanded"),
         ("files:\n  write: [/ws/**/out]", "4:11", "only at the start"),
         ("files:\n  write: ['**/out']", "4:11", "needs a full path"),
+        (&format!("files:\n  write: [/{}]", "a".repeat(256)), "4:11", "at most 255 bytes"),
         ("files:\n  write: [/ws/../etc]", "4:11", "`..`"),
         ("files:\n  secret: [/ws/*.pem]", "4:12", "one whole component"),
         ("files:\n  secret: ['**/*']", "4:12", "exact names"),
@@ -41,6 +41,7 @@ fn each_fault_is_placed_and_named() {
             "write 10.0.0.0/24 for the network or 10.0.0.5/32",
         ),
         ("network:\n  allow:\n    - cidr: '::ffff:10.0.0.1'", "5:13", "write 10.0.0.1"),
+        ("network:\n  deny:\n    - cidr: '64:ff9b::a00:1'", "5:13", "write 10.0.0.1"),
         ("network:\n  allow:\n    - cidr: 2001::/32", "5:13", "Teredo"),
         ("network:\n  allow:\n    - ports: [80]", "5:7", "needs `cidr`"),
         ("network:\n  deny: [{ cidr: '::/0', ports: [70000] }]", "4:34", "from 1 to 65535"),
@@ -81,49 +82,6 @@ fn version_and_name_are_required() {
 }
 
 #[test]
-fn limits_hold_at_their_edge_and_refuse_past_it() {
-    let list = |count: usize, entry: fn(usize) -> String| {
-        (0..count).map(|n| format!("\n    - {}", entry(n))).collect::<String>()
-    };
-    let paths = |count| format!("files:\n  write:{}", list(count, |n| format!("/{n}{}", "/a".repeat(15))));
-    let prefixes = |count| {
-        format!("network:\n  allow:{}", list(count, |n| format!("{{ cidr: 'fd00::{n:x}', ports: [1] }}")))
-    };
-    compile(&paths(limits::PATHS));
-    check(&paths(limits::PATHS + 1), "1029:7", "at most 1024 paths");
-    compile(&prefixes(limits::PREFIXES));
-    check(&prefixes(limits::PREFIXES + 1), "4101:7", "at most 4096 prefixes");
-    check(&format!("files:\n  write: [{}]", "/a".repeat(17)), "4:11", "at most 16 components");
-    check(&format!("files:\n  write: [/{}]", "a".repeat(256)), "4:11", "at most 255 bytes");
-}
-
-#[test]
-fn files_as_people_save_them_give_the_same_policy() {
-    let clean =
-        format!("{HEAD}files:\n  write: [/ws]\nnetwork:\n  allow: [{{ cidr: 10.0.0.1/32, ports: [80] }}]\n");
-    let utf16 = |unit: fn(u16) -> [u8; 2]| {
-        format!("\u{feff}{clean}").encode_utf16().flat_map(unit).collect::<Vec<u8>>()
-    };
-    let json = r#"{"version": 1, "name": "test", "files": {"write": ["/ws"]},
-	"network": {"allow": [{"cidr": "10.0.0.1", "ports": ["80"]}]}}"#;
-    let variants = [
-        format!("\u{feff}{clean}").into_bytes(),
-        clean.replace('\n', "\r\n").into_bytes(),
-        utf16(u16::to_le_bytes),
-        utf16(u16::to_be_bytes),
-        format!("---\n{}process:\nmatch:\n---\n", clean.replace("/ws", "/ws/")).into_bytes(),
-        json.into(),
-    ];
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let expected = compile(clean.strip_prefix(HEAD).unwrap()).key();
-    for (index, variant) in variants.iter().enumerate() {
-        fs::write(&file, variant).unwrap();
-        let policy = crate::policy::load_one(file.path()).unwrap();
-        assert_eq!(crate::policy::Compiled::new(policy).unwrap().key(), expected, "variant {index}");
-    }
-}
-
-#[test]
 fn a_folder_gives_its_policies_and_no_name_twice() {
     let folder = tempfile::tempdir().unwrap();
     let write = |name: &str, text: &[u8]| fs::write(folder.path().join(name), text).unwrap();
@@ -143,8 +101,6 @@ fn a_folder_gives_its_policies_and_no_name_twice() {
     assert!(names().unwrap_err().to_string().contains("the name `a` is also used in"));
     write("c.json", b"version: 1\nname: caf\xe9");
     assert!(names().unwrap_err().to_string().contains("line 2 is not valid UTF-8"));
-    write("c.json", &vec![b'#'; limits::POLICY_FILE_BYTES + 1]);
-    assert!(names().unwrap_err().to_string().contains("at most 1 MiB"));
 }
 
 #[test]

@@ -2,6 +2,7 @@ mod addresses;
 mod containers;
 mod errors;
 mod hosts;
+mod limits;
 mod paths;
 mod selection;
 

@@ -1,0 +1,69 @@
+//! What is valid in a policy, but probably not meant.
+
+use std::path::{Path, PathBuf};
+
+use super::{Error, Located, Lookups, PathList, PathRule, Policy, Resolvers, pattern::WILDCARD};
+
+impl Policy {
+    /// A policy for the daemon `needs_match`.
+    pub fn warnings(&self, needs_match: bool) -> Vec<Error> {
+        let mut warnings = Vec::new();
+        for rule in &self.paths {
+            warnings.extend(self.through_symlink(rule).into_iter().chain(self.run_together(rule)));
+        }
+        if needs_match {
+            warnings.extend(self.absent_roots());
+            if self.selectors.is_empty() && self.containers.is_empty() {
+                warnings.push(self.error(None, "with no `match`, it confines nothing"));
+            }
+        }
+        if self.resolvers == Resolvers::Listed(Vec::new()) {
+            let cause = "network.resolvers is empty, so only Docker's own resolver can open this name";
+            let direct = self.hosts.iter().find(|rule| !rule.value.needs_proxy);
+            warnings.extend(direct.map(|rule| self.error(rule.position, cause)));
+        } else if self.lookups == Lookups::Listed && self.hosts.is_empty() {
+            let cause = "no `host` rule lists a name, so every query is refused; list the names, or set network.lookups to `any`";
+            warnings.push(self.error(None, cause));
+        }
+        warnings
+    }
+
+    /// `run` leaves these out: its command often makes the root, and it explains each refusal at once.
+    pub fn absent_roots(&self) -> impl Iterator<Item = Error> {
+        let may_share_files = !self.selectors.is_empty() || self.containers.is_empty();
+        let roots =
+            self.paths.iter().filter(move |rule| may_share_files && rule.value.list == PathList::Write);
+        roots.filter_map(|rule| {
+            let names = rule.value.pattern.components().iter().take_while(|name| *name != WILDCARD);
+            let path = Path::new("/").join(PathBuf::from_iter(names));
+            // `check` may run as a user who cannot look there.
+            path.try_exists().is_ok_and(|exists| !exists).then(|| {
+                let cause = format!("files.write: {path:?} does not exist on this machine");
+                self.error(
+                    rule.position,
+                    format_args!("{cause}; the rule holds once it does, and in a sandbox that has its own"),
+                )
+            })
+        })
+    }
+
+    fn through_symlink(&self, rule: &Located<PathRule>) -> Option<Error> {
+        let path = PathBuf::from(rule.value.pattern.to_string());
+        let (link, real) = path.ancestors().find_map(|folder| Some((folder, folder.canonicalize().ok()?)))?;
+        (path.is_absolute() && link != real).then(|| {
+            let cause =
+                format!("on this machine {link:?} leads to {real:?}, and files are judged after symlinks");
+            self.error(rule.position, format_args!("{cause}; list the real path too"))
+        })
+    }
+
+    /// YAML joins two items that lack a comma or are indented unevenly, and a secret so written protects nothing.
+    fn run_together(&self, rule: &Located<PathRule>) -> Option<Error> {
+        let is_odd = |name: &String| name.ends_with(|c: char| c.is_whitespace() || c == ',');
+        let path = rule.value.pattern.to_string();
+        rule.value.pattern.components().iter().any(is_odd).then(|| {
+            let cause = format!("{path:?} is read as one path, with a name that ends in a space or a comma");
+            self.error(rule.position, format_args!("{cause}; give each path an item of its own"))
+        })
+    }
+}
