@@ -6,7 +6,7 @@ use agent_common::violation::Action;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{ContainerRef, Printable};
+use super::{ContainerRef, Details, Printable};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
@@ -32,6 +32,8 @@ pub struct Event {
     pub remedy: Option<String>,
     pub count: u64,
     pub process: Option<ProcessRef>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub details: Option<Details>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,15 +66,26 @@ pub struct ProcessRef {
     pub ppid: u32,
     pub uid: u32,
     pub comm: String,
+    /// In nanoseconds since boot. With the pid it names one process, however often the pid is used.
+    #[serde(default)]
+    pub started: u64,
+    #[serde(default)]
+    pub parent_started: u64,
 }
 
 impl Event {
     pub const VERSION: u32 = 1;
-    /// The action of a request that the proxy passed on.
     pub const ALLOWED: &str = "allowed";
+    /// The action of what is no act of the sandbox's.
+    pub const NOTED: &str = "noted";
 
     pub fn is_violation(&self) -> bool {
-        self.action != Self::ALLOWED
+        self.action != Self::ALLOWED && self.action != Self::NOTED
+    }
+
+    /// Whether it is more than a violation or a proxied request, and so is shown only when asked for.
+    pub fn is_activity(&self) -> bool {
+        !self.is_violation() && self.proxy.is_none()
     }
 }
 

@@ -1,5 +1,6 @@
 //! What Paddock tells the world: events and status, and how to show a sandbox's text safely.
 
+mod activity;
 mod container;
 mod event;
 mod inspection;
@@ -10,6 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    activity::Details,
     container::{ContainerRef, Declared},
     event::{Event, ProcessRef, Proxied, SandboxRef},
     inspection::{Finding, Gravity, Inspection, parse_age},

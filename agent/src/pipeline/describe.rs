@@ -101,7 +101,10 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
             ppid: process.parent_pid,
             uid: process.uid,
             comm: until_zero(&process.comm),
+            started: 0,
+            parent_started: 0,
         }),
+        details: None,
     })
 }
 

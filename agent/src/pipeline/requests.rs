@@ -38,5 +38,6 @@ pub fn event(report: Report, node: &str) -> Event {
         remedy,
         count: 1,
         process: None,
+        details: None,
     }
 }
