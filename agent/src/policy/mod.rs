@@ -14,8 +14,10 @@ mod names;
 mod pattern;
 mod prefix;
 mod presets;
+mod record;
 mod requests;
 mod resolvers;
+mod respond;
 mod routes;
 mod schema;
 mod selector;
@@ -38,7 +40,9 @@ pub use self::{
     host::{Credential, HostPattern, HostRule},
     pattern::PathPattern,
     prefix::{AddressRule, PortRange, Protocol},
+    record::Record,
     requests::Scrutiny,
+    respond::{Response, ResponseAction},
     schema::json_schema,
     selector::{OWN_CGROUP, Selection, Selector, Shadow},
     source::{Stamp, load, load_one},
@@ -86,6 +90,10 @@ pub struct Policy {
     pub mount: Mount,
     pub max_processes: u32,
     pub forks_per_second: u32,
+    #[serde(default)]
+    pub record: Record,
+    #[serde(default)]
+    pub respond: Vec<Response>,
 }
 
 impl Policy {
@@ -117,6 +125,8 @@ impl Policy {
             mount: Mount::Deny,
             max_processes: 1024,
             forks_per_second: 2000,
+            record: Record::ALL,
+            respond: Vec::new(),
         }
     }
 

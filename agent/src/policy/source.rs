@@ -76,7 +76,7 @@ pub fn parse(text: &str, source: &str) -> Result<Vec<Policy>, Error> {
             // Quoting the line shows what an editor hides, such as a tab or a no-break space.
             let line = position.and_then(|at| text.lines().nth(at.line.checked_sub(1)? as usize));
             let quote = line.map(|line| format!(", in {:?}", format!("{line:.80}"))).unwrap_or_default();
-            let hint = likely_word(error).map(|word| format!("; did you mean `{word}`?")).unwrap_or_default();
+            let hint = spelling_hint(error);
             Error::new(
                 source,
                 position,
@@ -93,17 +93,22 @@ pub fn parse(text: &str, source: &str) -> Result<Vec<Policy>, Error> {
     documents.into_iter().map(|document| check::policy(document, source)).collect()
 }
 
-fn likely_word(error: &serde_saphyr::Error) -> Option<&'static str> {
+fn spelling_hint(error: &serde_saphyr::Error) -> String {
     use serde_saphyr::Error::{SerdeUnknownField, SerdeUnknownVariant};
+    match error {
+        SerdeUnknownField { field: written, expected, .. }
+        | SerdeUnknownVariant { variant: written, expected, .. } => did_you_mean(written, expected),
+        _ => String::new(),
+    }
+}
+
+/// The end of a message, or nothing if no word is much like the one that was written.
+pub(super) fn did_you_mean(written: &str, expected: &[&str]) -> String {
     const ALIKE: f64 = 0.8;
-    let (SerdeUnknownField { field: written, expected, .. }
-    | SerdeUnknownVariant { variant: written, expected, .. }) = error
-    else {
-        return None;
-    };
     let plain = |word: &str| word.to_lowercase().replace(['-', '_'], "");
     let scored = expected.iter().map(|&known| (strsim::jaro_winkler(&plain(written), &plain(known)), known));
-    scored.filter(|(score, _)| *score >= ALIKE).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known)
+    let best = scored.filter(|(score, _)| *score >= ALIKE).max_by(|a, b| a.0.total_cmp(&b.0));
+    best.map(|(_, word)| format!("; did you mean `{word}`?")).unwrap_or_default()
 }
 
 fn files_at(path: &Path) -> Result<Vec<PathBuf>, Error> {

@@ -1,6 +1,7 @@
 //! Turns a document into a policy, or says where it is wrong.
 
 mod credentials;
+mod forensics;
 mod network;
 
 use std::{collections::BTreeMap, fmt::Display, str::FromStr};
@@ -53,8 +54,20 @@ pub fn policy(document: Document, source: &str) -> Result<Policy, Error> {
 }
 
 fn build(document: Document, source: &str) -> Result<Policy, Fault> {
-    let Document { version, name, priority, mode, matches, files, network, credentials, process, _schema } =
-        document;
+    let Document {
+        version,
+        name,
+        priority,
+        mode,
+        matches,
+        files,
+        network,
+        credentials,
+        process,
+        record,
+        respond,
+        _schema,
+    } = document;
     if version.value != "1" {
         return fault(
             &version,
@@ -86,6 +99,8 @@ fn build(document: Document, source: &str) -> Result<Policy, Fault> {
     network::add(&mut policy, network)?;
     credentials.iter().flatten().try_for_each(|entry| credentials::add(&mut policy, entry))?;
     add_process(&mut policy, process)?;
+    policy.record = forensics::record(record)?;
+    respond.iter().flatten().try_for_each(|entry| forensics::add_response(&mut policy, entry))?;
     Ok(policy)
 }
 

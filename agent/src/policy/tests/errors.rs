@@ -6,7 +6,7 @@ use super::{compile, try_compile};
 use crate::policy::{load, source};
 
 #[track_caller]
-fn check(body: &str, place: &str, cause: &str) {
+pub fn check(body: &str, place: &str, cause: &str) {
     let message = try_compile(body).unwrap_err().to_string();
     assert!(
         message.starts_with(&format!("p.yaml:{place}: ")) && message.contains(cause),

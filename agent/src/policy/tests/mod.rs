@@ -1,6 +1,7 @@
 mod addresses;
 mod containers;
 mod errors;
+mod forensics;
 mod hosts;
 mod limits;
 mod paths;

@@ -1,5 +1,7 @@
 //! A policy file as it is written. A section with nothing in it is the same as none.
 
+pub mod forensics;
+
 use std::{borrow::Cow, collections::BTreeMap, fmt};
 
 use schemars::{
@@ -50,6 +52,11 @@ pub struct Document {
     #[schemars(with = "List<Credential>")]
     pub credentials: List<Spanned<Credential>>,
     pub process: Option<Process>,
+    /// Which allowed activity the journal keeps. Violations are always recorded.
+    pub record: Option<forensics::Record>,
+    /// What to do to a sandbox that makes violations.
+    #[schemars(with = "List<forensics::Response>")]
+    pub respond: List<Spanned<forensics::Response>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
