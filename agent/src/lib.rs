@@ -5,7 +5,7 @@
 //! daemon    launcher    export
 //! web       control     supervisor  metrics
 //! enforcer  pipeline    inspection  gateway
-//! policy    kernel      discovery   proxy
+//! policy    kernel      discovery   proxy    journal
 //! model     sys
 //! ```
 
@@ -17,6 +17,8 @@ mod enforcer;
 mod export;
 mod gateway;
 mod inspection;
+#[allow(dead_code, unused_imports)]
+mod journal;
 mod kernel;
 mod launcher;
 mod metrics;

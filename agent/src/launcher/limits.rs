@@ -5,7 +5,10 @@ use std::{fs, io, str::FromStr, time::Duration};
 use anyhow::{Context, Result, ensure};
 
 use super::say;
-use crate::{discovery::Cgroups, model::parse_age};
+use crate::{
+    discovery::Cgroups,
+    model::{parse_age, parse_size},
+};
 
 /// The kernel's default, in microseconds.
 const CPU_PERIOD: u64 = 100_000;
@@ -31,20 +34,10 @@ impl FromStr for Memory {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const WRONG: &str = "expected a size such as 512M or 1.5G";
-        let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-        let power = match unit.to_ascii_lowercase().as_str() {
-            "" | "b" => 0,
-            "k" | "kb" | "kib" => 1,
-            "m" | "mb" | "mib" => 2,
-            "g" | "gb" | "gib" => 3,
-            "t" | "tb" | "tib" => 4,
-            _ => return Err(WRONG),
-        };
-        let bytes = number.parse::<f64>().map_err(|_| WRONG)? * 1024_f64.powi(power);
+        let bytes = parse_size(text)?;
         // Less is a forgotten unit, and the kernel would take much more for no limit at all.
-        let is_sensible = (1024_f64.powi(2)..=1024_f64.powi(5)).contains(&bytes);
-        is_sensible.then_some(Self { bytes: bytes as u64 }).ok_or("expected a size from 1M to 1024T")
+        let is_sensible = (1 << 20..=1 << 50).contains(&bytes);
+        is_sensible.then_some(Self { bytes }).ok_or("expected a size from 1M to 1024T")
     }
 }
 

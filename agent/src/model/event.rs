@@ -87,6 +87,18 @@ impl Event {
     pub fn is_activity(&self) -> bool {
         !self.is_violation() && self.proxy.is_none()
     }
+
+    pub fn is_gap(&self) -> bool {
+        matches!(self.details, Some(Details::Gap { .. }))
+    }
+
+    /// Only a gap begins before its `time`.
+    pub fn began(&self) -> Timestamp {
+        match self.details {
+            Some(Details::Gap { from }) => from,
+            _ => self.time,
+        }
+    }
 }
 
 impl SandboxRef {
@@ -99,6 +111,11 @@ impl SandboxRef {
             container: Some(container),
             labels: BTreeMap::new(),
         }
+    }
+
+    /// As in a gap that may concern any sandbox.
+    pub fn is_nobody(&self) -> bool {
+        self.id.is_empty() && self.container.is_none()
     }
 
     pub fn container_name(&self) -> Option<&str> {

@@ -1,7 +1,5 @@
 //! What `inspect` found about how a sandbox was built.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 
 use super::SandboxRef;
@@ -40,9 +38,4 @@ pub struct Inspection {
     pub findings: Vec<Finding>,
     /// What could not be looked at, and why. With any of these, no findings does not mean sound.
     pub unchecked: Vec<String>,
-}
-
-pub fn parse_age(text: &str) -> Result<Duration, &'static str> {
-    let age = text.parse::<jiff::SignedDuration>().ok().and_then(|age| age.try_into().ok());
-    age.ok_or("expected an age in s, m or h, such as 36h")
 }

@@ -4,8 +4,10 @@ mod activity;
 mod container;
 mod event;
 mod inspection;
+mod journal;
 mod status;
 mod text;
+mod units;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -14,12 +16,14 @@ pub use self::{
     activity::Details,
     container::{ContainerRef, Declared},
     event::{Event, ProcessRef, Proxied, SandboxRef},
-    inspection::{Finding, Gravity, Inspection, parse_age},
+    inspection::{Finding, Gravity, Inspection},
+    journal::{Head, Health},
     status::{
         ContainerMatchStatus, ControlStatus, Counts, EngineState, EngineStatus, Gap, GapTotals, Holds,
         MatchStatus, NotCovered, PolicyStatus, SandboxStatus, Series, ShadowStatus, Status,
     },
-    text::{Printable, from_bytes, json_line, padded, until_zero},
+    text::{Printable, from_bytes, hex, json_line, padded, until_zero},
+    units::{parse_age, parse_size},
 };
 
 /// What a sandbox holds in place of a secret.

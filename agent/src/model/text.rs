@@ -21,6 +21,10 @@ pub fn padded<const N: usize>(text: &str) -> [u8; N] {
     bytes
 }
 
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 /// Characters that move a terminal's cursor, break a line, hide, or reorder what follows.
 fn is_unsafe(c: char) -> bool {
     c.is_control()

@@ -27,7 +27,10 @@ pub use self::{
     bpf::RawMap,
     counters::lasting_counters,
     mounts::{enter_mount_namespace, make_read_only, map_owners, user_namespace},
-    raw::{Arrival, SignalQueue, enter_private_namespaces, set_up_loopback, watch_readable},
+    raw::{
+        Arrival, SignalQueue, enter_private_namespaces, set_up_loopback, survive_file_size_limit,
+        watch_readable,
+    },
     start::{Confinement, StartError, become_user, start_confined},
     tcp::{listen_keeping_syns, saved_syn},
 };

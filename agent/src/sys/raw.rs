@@ -40,6 +40,16 @@ pub fn set_up_loopback(extra: Ipv4Addr) -> io::Result<()> {
     configure(b"lo:1", libc::SIOCSIFADDR, libc::__c_anonymous_ifr_ifru { ifru_addr: address })
 }
 
+/// Makes this thread's writes past `RLIMIT_FSIZE` fail, where they would kill the process.
+pub fn survive_file_size_limit() {
+    // SAFETY: a set of zeroes is the empty one, and both calls use only that set.
+    unsafe {
+        let mut signals: libc::sigset_t = mem::zeroed();
+        libc::sigaddset(&raw mut signals, libc::SIGXFSZ);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const signals, ptr::null_mut());
+    }
+}
+
 /// Must be called inside a tokio runtime.
 pub fn watch_readable(descriptor: BorrowedFd<'_>) -> io::Result<AsyncFd<OwnedFd>> {
     let own = descriptor.try_clone_to_owned()?;

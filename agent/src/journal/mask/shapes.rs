@@ -1,0 +1,117 @@
+//! Secrets that are known by how they look.
+
+use std::ops::Range;
+
+use super::{end_of_run, find};
+
+/// Each prefix, the fewest characters that follow it, and those that may besides letters and digits.
+const TOKENS: &[(&str, usize, &str)] = &[
+    ("AGE-SECRET-KEY-", 16, ""),
+    ("AIza", 30, "_-"),
+    ("AKIA", 16, ""),
+    ("ASIA", 16, ""),
+    ("SG.", 30, "_-."),
+    ("dckr_pat_", 16, "_-"),
+    ("dop_v1_", 16, ""),
+    ("eyJ", 30, "_-.="),
+    ("gho_", 16, ""),
+    ("ghp_", 16, ""),
+    ("ghr_", 16, ""),
+    ("ghs_", 16, ""),
+    ("ghu_", 16, ""),
+    ("github_pat_", 16, "_"),
+    ("glpat-", 16, "_-."),
+    ("hf_", 30, ""),
+    ("hooks.slack.com/services/", 16, "/"),
+    ("hvs.", 20, "_-"),
+    ("npm_", 30, ""),
+    ("pypi-", 50, "_-"),
+    ("rk_live_", 16, ""),
+    ("sk-", 20, "_-"),
+    ("sk_live_", 16, ""),
+    ("sk_test_", 16, ""),
+    ("whsec_", 16, ""),
+    ("xapp-", 16, "-"),
+    ("xoxb-", 16, "-"),
+    ("xoxp-", 16, "-"),
+    ("ya29.", 20, "_-."),
+];
+
+/// The prefix stays, and tells which kind of key to revoke.
+pub fn tokens(text: &[u8], secrets: &mut Vec<Range<usize>>) {
+    let mut at = 0;
+    while at < text.len() {
+        let next = TOKENS.partition_point(|(prefix, ..)| prefix.as_bytes() <= &text[at..]);
+        if let Some((prefix, fewest, others)) =
+            TOKENS[..next].last().filter(|(prefix, ..)| text[at..].starts_with(prefix.as_bytes()))
+        {
+            let start = at + prefix.len();
+            let end = end_of_run(text, start, |byte| {
+                byte.is_ascii_alphanumeric() || others.as_bytes().contains(&byte)
+            });
+            if end - start >= *fewest {
+                secrets.push(start..end);
+                at = end;
+                continue;
+            }
+        }
+        at = end_of_run(text, at, |byte| byte.is_ascii_alphanumeric()) + 1;
+    }
+}
+
+/// The user and password, and the values in the query and the fragment.
+pub fn urls(text: &[u8], secrets: &mut Vec<Range<usize>>) {
+    let is_in_url = |byte: u8| byte > b' ' && !b"\"'`<>|".contains(&byte);
+    let mut at = 0;
+    while let Some(host) = find(text, at, b"://").map(|scheme_end| scheme_end + 3) {
+        let path = end_of_run(text, host, |byte| is_in_url(byte) && !b"/?#".contains(&byte));
+        secrets.extend(
+            text[host..path].iter().rposition(|&byte| byte == b'@').map(|length| host..host + length),
+        );
+        // It stops at a colon, which may begin another URL.
+        at = path;
+        while text.get(at).is_some_and(|&byte| is_in_url(byte) && !b"?#".contains(&byte))
+            && !text[at..].starts_with(b"://")
+        {
+            at += 1;
+        }
+        while text.get(at).is_some_and(|byte| b"?#&".contains(byte)) {
+            let (is_fragment, start) = (text[at] == b'#', at + 1);
+            at = end_of_run(text, start, |byte| is_in_url(byte) && !b"&#".contains(&byte));
+            match text[start..at].iter().position(|&byte| byte == b'=') {
+                // Only padding follows, so all of it is a value in base64.
+                Some(name) if name >= 16 && text[start + name..at].iter().all(|&byte| byte == b'=') => {
+                    secrets.push(start..at)
+                }
+                Some(name) => secrets.push(start + name + 1..at),
+                None if is_fragment => {}
+                None => secrets.push(start..at),
+            }
+        }
+    }
+}
+
+/// A block may have lost its end. What no block holds ends it, so that a false start hides no command.
+pub fn pem_blocks(text: &[u8], secrets: &mut Vec<Range<usize>>) {
+    const BEGIN: &[u8] = b"-----BEGIN ";
+    let mut at = 0;
+    while let Some(begin) = find(text, at, BEGIN) {
+        let label_end =
+            end_of_run(text, begin + BEGIN.len(), |byte| byte.is_ascii_alphanumeric() || byte == b' ');
+        let start = end_of_run(text, label_end, |byte| byte == b'-');
+        at = start;
+        while text
+            .get(at)
+            .is_some_and(|byte| byte.is_ascii_alphanumeric() || b"+/=\\\r\n\t :,-*".contains(byte))
+            && !text[at..].starts_with(b"-----")
+        {
+            at += 1;
+        }
+        secrets.push(start..at);
+    }
+}
+
+#[test]
+fn the_prefixes_are_sorted_for_the_search() {
+    assert!(TOKENS.windows(2).all(|pair| pair[0].0 < pair[1].0 && !pair[1].0.starts_with(pair[0].0)));
+}
