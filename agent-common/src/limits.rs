@@ -97,3 +97,17 @@ pub const EVENT_RING_BYTES: usize = 4 << 20;
 pub const EVENTS_PER_SECOND: u64 = 1000;
 /// Its share once the ring is half full, which keeps the rest for quiet neighbours.
 pub const EVENTS_PER_SECOND_WHEN_BUSY: u64 = 10;
+
+pub const ACTIVITY_RING_BYTES: usize = 2 << 20;
+/// A sandbox's share of that ring each second, for each of processes, files and the network.
+pub const ACTIVITY_PER_SECOND: u64 = 20_000;
+pub const ACTIVITY_PER_SECOND_WHEN_BUSY: u64 = 100;
+/// No argument is longer, and none begins later.
+pub const ARGUMENT_BYTES: usize = 4096;
+pub const ARGUMENTS: u32 = 1024;
+/// Programs that may be interrupted on one CPU while each writes a record.
+pub const DRAFTS: usize = 4;
+/// A socket's further packets to one peer are recorded this often.
+pub const SEND_SECONDS: u64 = 60;
+/// Sandboxes that have lost records since the agent last looked.
+pub const UNTOLD: usize = 1024;

@@ -1,4 +1,6 @@
-//! What the programs send up the ring buffer. A record's size tells which it is.
+//! What the programs send up. In the ring of events, a record's size tells which it is.
+
+use core::mem::offset_of;
 
 use crate::{
     limits,
@@ -6,6 +8,7 @@ use crate::{
     plain,
     rule::Verdict,
     sandbox::{PolicyKey, PolicyName},
+    violation::Tally,
 };
 
 plain! {
@@ -29,10 +32,14 @@ impl Text {
 plain! {
     /// `pid` is 0 if no process was behind the act, as for a retransmission.
     pub struct Process {
+        /// In nanoseconds since boot.
+        pub started: u64,
+        pub parent_started: u64,
         pub pid: u32,
         pub parent_pid: u32,
         pub uid: u32,
         pub comm: [u8; 16],
+        pub spare: u32,
     }
 }
 
@@ -41,6 +48,7 @@ plain! {
 pub const LOOKUP: u64 = 1;
 
 plain! {
+    /// In the ring of activity it tells of an allowed act, and is cut off behind its last name.
     pub struct Violation {
         /// Nanoseconds since boot.
         pub time: u64,
@@ -53,18 +61,44 @@ plain! {
         pub access: u8,
         /// Of a link or rename: 1 if the verdict is about `texts[1]`, the new name.
         pub refused_text: u8,
-        /// The other process's id, the bpf(2) command or the limit reached.
+        /// The other process's id, the bpf(2) command, the limit reached or the status of an exit.
         pub number: u64,
         pub process: Process,
         pub endpoint: Endpoint,
+        pub spare: u32,
         pub texts: [Text; 2],
+    }
+}
+
+impl Violation {
+    /// Where the bytes of each text begin.
+    pub const TEXTS: [usize; 2] = {
+        let first = offset_of!(Self, texts) + offset_of!(Text, bytes);
+        [first, first + size_of::<Text>()]
+    };
+}
+
+/// The number of an execution whose arguments did not all fit. They follow its path, each ending in a zero byte.
+pub const TRUNCATED: u64 = 1;
+
+plain! {
+    /// What a sandbox did since a time, and has no record of.
+    pub struct Untold {
+        pub since: u64,
+        pub policy_name: PolicyName,
+        pub tally: Tally,
+        pub activity: u64,
     }
 }
 
 plain! {
     /// A sandbox's cgroup was made, or one inside it from outside. It precedes the sandbox's violations, however short its life.
     pub struct Birth {
+        pub time: u64,
         pub sandbox: u64,
+        /// `NO_POLICY` for a cgroup inside.
+        pub policy: PolicyKey,
+        pub policy_name: PolicyName,
         pub path: [u8; 1024],
     }
 }
@@ -72,7 +106,9 @@ plain! {
 plain! {
     /// A sandbox's cgroup was removed.
     pub struct End {
+        pub time: u64,
         pub sandbox: u64,
+        pub policy_name: PolicyName,
     }
 }
 

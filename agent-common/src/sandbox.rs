@@ -99,6 +99,10 @@ impl Settings {
     pub const HOSTS: u64 = 1 << 7;
     pub const LISTED_LOOKUPS: u64 = 1 << 8;
     pub const PROXY: u64 = 1 << 9;
+    pub const RECORD_PROCESSES: u64 = 1 << 10;
+    pub const RECORD_ARGUMENTS: u64 = 1 << 11;
+    pub const RECORD_FILES: u64 = 1 << 12;
+    pub const RECORD_NETWORK: u64 = 1 << 13;
 
     pub const NOTHING_ALLOWED: Self = Self {
         key: NO_POLICY,
@@ -131,6 +135,8 @@ plain! {
         pub processes: u64,
         pub fork_window: Window,
         pub event_window: Window,
+        /// Of processes, files and the network: a flood of one must not hide another.
+        pub activity_windows: [Window; 3],
         /// The address and the id of the mount namespace that it nested from; 0 until it does.
         pub first_namespace: u64,
         pub first_namespace_id: u64,
@@ -145,10 +151,17 @@ impl SandboxState {
         processes: 0,
         fork_window: Window { started: 0, used: 0 },
         event_window: Window { started: 0, used: 0 },
+        activity_windows: [Window { started: 0, used: 0 }; _],
         first_namespace: 0,
         first_namespace_id: 0,
         ran_unconfined: 0,
     };
+}
+
+/// What a response has done to a sandbox, until it is released.
+pub mod restraint {
+    pub const FROZEN: u64 = 1;
+    pub const ISOLATED: u64 = 1 << 1;
 }
 
 #[cfg(test)]

@@ -31,6 +31,8 @@ plain! {
         pub generation: u64,
         /// 1 once the counts of all earlier sets are in this one.
         pub has_inherited: u64,
+        /// Equal for builds that can read each other's records.
+        pub vocabulary: u64,
     }
 }
 

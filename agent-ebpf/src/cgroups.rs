@@ -10,7 +10,7 @@ use aya_log_ebpf::{debug, error};
 
 use crate::{
     kernel::{self, Cgroup, Task, argument},
-    maps::{ENROLLED, GVISORS, PAST_SANDBOXES, SANDBOXES, SELECTORS, Shared},
+    maps::{ENROLLED, GVISORS, PAST_SANDBOXES, RESTRAINTS, SANDBOXES, SELECTORS, Shared},
     report::emit,
     sandbox::Sandbox,
 };
@@ -26,14 +26,15 @@ fn cgroup_made(context: BtfTracePointContext) -> i32 {
         error!((), "cannot enrol cgroup {}: the map is full", id);
     }
     // An engine may put a container inside a larger sandbox. What an audited sandbox makes could flood the ring.
-    let is_news = |sandbox: Sandbox| {
+    let is_news = |sandbox: &Sandbox| {
         (sandbox.id == id || !sandbox.contains(Task::current().cgroup())) && !sandbox.proves(Hook::CgroupMade)
     };
-    if Sandbox::of(cgroup).is_some_and(is_news) {
+    if let Some(sandbox) = Sandbox::of(cgroup).filter(is_news) {
         debug!((), "cgroup {} is confined from its start", id);
         // If this is lost, the agent finds the name in the cgroup file system.
         emit(|birth: &mut Birth| {
-            birth.sandbox = id;
+            (birth.time, birth.sandbox, birth.policy_name) = (kernel::now(), id, sandbox.policy.name);
+            birth.policy = if sandbox.id == id { sandbox.policy.key } else { NO_POLICY };
             kernel::copy_string(&mut birth.path, path);
         });
     }
@@ -64,11 +65,16 @@ fn cgroup_removed(context: BtfTracePointContext) -> i32 {
         return 0;
     }
     let id = cgroup.id();
-    if Sandbox::of(cgroup).is_some_and(|sandbox| sandbox.id == id && !sandbox.proves(Hook::CgroupRemoved)) {
-        emit(|end: &mut End| end.sandbox = id);
+    if let Some(sandbox) =
+        Sandbox::of(cgroup).filter(|sandbox| sandbox.id == id && !sandbox.proves(Hook::CgroupRemoved))
+    {
+        emit(|end: &mut End| {
+            *end = End { time: kernel::now(), sandbox: id, policy_name: sandbox.policy.name }
+        });
     }
     // Most cgroups have none of these entries.
     let _ = GVISORS.remove(id);
+    let _ = RESTRAINTS.remove(id);
     let _ = ENROLLED.remove(id);
     let _ = SANDBOXES.remove(id);
     let _ = PAST_SANDBOXES.remove(id);

@@ -8,6 +8,7 @@ use agent_common::{
     record::Unguarded,
     rule::Verdict,
     sandbox::Settings,
+    violation::Kind,
 };
 use aya_ebpf::{
     bindings::{__sk_buff, BPF_F_INGRESS, TC_ACT_STOLEN, TC_ACT_UNSPEC},
@@ -17,6 +18,7 @@ use aya_ebpf::{
 };
 
 use crate::{
+    activity,
     answers::{self, Delivery},
     flows::{self, History},
     kernel::{self, Sock, Task},
@@ -56,7 +58,11 @@ pub fn hold_until_guarded(sandbox: &Sandbox, sock: Sock) -> i32 {
     // A namespace's number is used again, and a cgroup's is not.
     let is_guarded = Shared::in_map(&GUARDED_NETWORKS, &sock.network())
         .is_some_and(|network| network.view().cgroup == Task::current().cgroup().id());
-    if is_guarded || sandbox.policy.has(Settings::AUDIT_NETWORK) { 0 } else { ENOBUFS }
+    if is_guarded || (sandbox.policy.has(Settings::AUDIT_NETWORK) && !sandbox.is_isolated()) {
+        0
+    } else {
+        ENOBUFS
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -91,9 +97,19 @@ impl Frame {
 
     /// There is no socket, so the namespace and the own port stand for one.
     #[inline(always)]
+    fn sender(self, own: &Endpoint) -> u64 {
+        1 << 63 | u64::from(own.port) << 32 | u64::from(self.network())
+    }
+
+    #[inline(always)]
     fn exchange(self, sandbox: &Sandbox, own: &Endpoint) -> Exchange {
-        let asker = 1 << 63 | u64::from(own.port) << 32 | u64::from(self.network());
-        Exchange::new(sandbox.id, asker, self.0, ETHERNET_BYTES + self.transport_offset(), own.protocol)
+        Exchange::new(
+            sandbox.id,
+            self.sender(own),
+            self.0,
+            ETHERNET_BYTES + self.transport_offset(),
+            own.protocol,
+        )
     }
 
     #[inline(always)]
@@ -179,6 +195,16 @@ fn device_egress(context: TcContext) -> i32 {
     let (is_audited, is_tcp) =
         (sandbox.policy.has(Settings::AUDIT_NETWORK), packet.to.protocol == TCP.into());
     let connects = !packet.disguised && is_tcp && frame.tcp_header().opens();
+    if sandbox.is_isolated() {
+        if connects || packet.to.protocol == UDP.into() {
+            let target = &Destination { to: &packet.to, sent_by_current: false };
+            sandbox.report_isolated(Hook::DeviceEgress, Kind::NetworkOther, target);
+        }
+        return DROP;
+    }
+    if verdict.allows() && (connects || !is_tcp) {
+        activity::packet(&sandbox, verdict, &packet.to, || frame.sender(&packet.from));
+    }
     if connects && verdict == proxy::OPEN {
         proxy::announce(&raw mut packet.from, frame.tcp_header().sequence, sandbox.id);
     }
@@ -231,17 +257,16 @@ fn check_query(sandbox: &Sandbox, frame: Frame, packet: &Packet) -> i32 {
         true => lookups::UNREADABLE,
         false => Verdict::from_bits(lookups::judge_query(&raw mut exchange, frame.0, sandbox.policy.key)),
     };
-    let verdict = lookups::filtered(sandbox, verdict);
+    if lookups::filtered(sandbox, verdict).allows() {
+        activity::lookup(sandbox, verdict, &packet.to, &exchange, frame.0);
+        return PASS;
+    }
     let query = Query {
         skb: frame.0,
         exchange: &exchange,
         server: Destination { to: &packet.to, sent_by_current: false },
     };
-    if !verdict.allows() && sandbox.reports(Settings::AUDIT_NETWORK, Hook::DeviceEgress, verdict, &query) {
-        DROP
-    } else {
-        PASS
-    }
+    if sandbox.reports(Settings::AUDIT_NETWORK, Hook::DeviceEgress, verdict, &query) { DROP } else { PASS }
 }
 
 /// Learns from a resolver's answers, and notes who sends to gVisor, so that it may answer them.
@@ -250,6 +275,9 @@ fn device_ingress(context: TcContext) -> i32 {
     let frame = Frame(context.skb.skb);
     let Some(sandbox) = Sandbox::of_network(frame.network()) else { return PASS };
     sandbox.proves(Hook::DeviceIngress);
+    if sandbox.is_isolated() && frame.kind() != ARP {
+        return DROP;
+    }
     let mut packet = UNREAD;
     if !frame.parse(&mut packet) {
         return PASS;

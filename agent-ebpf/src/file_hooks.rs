@@ -5,6 +5,7 @@ use agent_common::{files::Access, hook::Hook, rule::Verdict, sandbox::Settings, 
 use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
 
 use crate::{
+    activity,
     gvisor::is_gvisor,
     kernel::{FMODE_WRITE, File, Path, S_IFBLK, S_IFCHR, S_IFMT, S_IFREG, Task, argument},
     maps::REFUSED_CREATIONS,
@@ -29,6 +30,9 @@ fn file_open(context: LsmContext) -> i32 {
     }
     let mut path = file.path();
     let (access, verdict) = judge_file(&sandbox, file, &mut path);
+    if verdict.allows() && access == Access::Write {
+        activity::change(&sandbox, Hook::Open, verdict, &path);
+    }
     if verdict.allows() || is_own_stream(file.0) == 1 {
         return 0;
     }
@@ -76,6 +80,9 @@ fn path_mknod(context: LsmContext) -> i32 {
     }
     let mut judged = path;
     let verdict = judge(&sandbox, &mut judged, Access::Write);
+    if verdict.allows() {
+        activity::change(&sandbox, Hook::Create, verdict, &judged);
+    }
     if verdict.allows() || runtimes::excuses(sandbox.id, verdict.bits()) == 1 {
         return 0;
     }
@@ -159,6 +166,9 @@ fn check_both(sandbox: &Sandbox, hook: Hook, mut paths: [Path; 2]) -> i32 {
         verdict = judge(sandbox, &mut paths[1], access);
     } else if hook == Hook::Link && verdict.is(Kind::OutsideRoots) {
         verdict = Verdict::refuse(Kind::ExpectedWrite, verdict.rule());
+    }
+    if verdict.allows() {
+        activity::new_name(sandbox, hook, verdict, &mut paths);
     }
     refuse(sandbox, hook, verdict, &TwoNames { paths: &paths, new_is_refused })
 }

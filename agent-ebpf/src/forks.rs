@@ -19,7 +19,7 @@ use aya_ebpf::{
 use aya_log_ebpf::warn;
 
 use crate::{
-    gvisor,
+    activity, gvisor,
     kernel::{self, Task, argument},
     maps::{Charge, PROCESSES, SANDBOXES, Shared},
     privileges,
@@ -113,11 +113,17 @@ fn process_moved(context: BtfTracePointContext) -> i32 {
 #[btf_tracepoint(function = "sched_process_exit")]
 fn process_exited(_context: BtfTracePointContext) -> i32 {
     let task = Task::current();
-    if task.process_has_exited()
-        && discharge_exited(task)
+    if !task.process_has_exited() {
+        return 0;
+    }
+    // Its mark goes with its charge.
+    let was_marked = runtimes::is_marked(task);
+    if discharge_exited(task)
         && let Some(sandbox) = Sandbox::current()
+        && !sandbox.proves(Hook::ProcessExited)
+        && !was_marked
     {
-        sandbox.proves(Hook::ProcessExited);
+        activity::process(&sandbox, Hook::ProcessExited, task);
     }
     0
 }
@@ -171,6 +177,9 @@ fn charge(task: Task, arrival: Option<Hook>) {
     let processes = state.part(|state| &mut state.processes);
     if let Some(hook) = arrival {
         sandbox.proves(hook);
+    }
+    if arrival == Some(Hook::ProcessBorn) {
+        activity::process(&sandbox, Hook::ProcessBorn, task);
     }
     let share = u64::from(sandbox.policy.max_processes) + limits::AUDITED_EXCESS;
     if sandbox.policy.has(Settings::AUDIT_PROCESS) && processes.get() >= share {

@@ -28,6 +28,7 @@ macro_rules! verified_once {
     };
 }
 
+mod activity;
 mod answers;
 mod attribute_hooks;
 mod cgroups;
@@ -38,6 +39,7 @@ mod file_hooks;
 mod flows;
 mod forks;
 mod gvisor;
+mod isolation;
 mod kernel;
 mod leases;
 mod lookups;

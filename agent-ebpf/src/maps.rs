@@ -9,7 +9,7 @@ use agent_common::{
     leases::{Lease, LeaseKey},
     limits,
     network::{Address, Endpoint, Flow, FlowKey, PortKey, PrefixKey, Route},
-    record::Violation,
+    record::{Untold, Violation},
     runtime::{GuardedNetwork, Gvisor, Mark, ProgramKey, ProgramStep},
     sandbox::{CgroupPath, Enrolment, PolicyKey, SandboxState, Settings},
     succession::{Inherited, Standing},
@@ -17,11 +17,12 @@ use agent_common::{
 };
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
-    btf_maps::{Array, HashMap, LpmTrie, LruHashMap, RingBuf, SkStorage},
+    btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, SkStorage},
     macros::btf_map,
 };
 
 use crate::{
+    activity::Draft,
     answers::Framing,
     connections::Connection,
     lookups::QueryKey,
@@ -59,6 +60,11 @@ pub static RUNTIMES: OnDemand<ProgramKey, ProgramStep, { 2 * limits::RUNTIME_COM
 /// By the inode number of the network namespace.
 #[btf_map]
 pub static GUARDED_NETWORKS: OnDemand<u32, GuardedNetwork, { limits::SANDBOXES }> = HashMap::new();
+#[btf_map]
+pub static RESTRAINTS: OnDemand<u64, u64, { limits::SANDBOXES }> = HashMap::new();
+/// 0 saves a search of `RESTRAINTS` for each packet.
+#[btf_map]
+pub static MAY_BE_ISOLATED: Array<u64, 1> = Array::new();
 
 #[btf_map]
 pub static STANDING: Array<Standing, 1> = Array::new();
@@ -127,6 +133,16 @@ pub static PROOFS: Array<u64, { Hook::COUNT }> = Array::new();
 pub static LOSSES: Array<u64, { Loss::COUNT }> = Array::new();
 #[btf_map]
 pub static EVENTS: RingBuf<Violation, { limits::EVENT_RING_BYTES }> = RingBuf::new();
+#[btf_map]
+pub static ACTIVITY: RingBuf<Violation, { limits::ACTIVITY_RING_BYTES }> = RingBuf::new();
+#[btf_map]
+pub static DRAFTS: PerCpuArray<Draft, { limits::DRAFTS }> = PerCpuArray::new();
+/// When each was last recorded.
+#[btf_map]
+pub static RECORDED_FLOWS: LruHashMap<FlowKey, u64, { limits::HINTS }> = LruHashMap::new();
+/// By sandbox. The agent takes the entries out.
+#[btf_map]
+pub static UNTOLD: LruHashMap<u64, Untold, { limits::UNTOLD }> = LruHashMap::new();
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]
@@ -172,6 +188,11 @@ impl<T> Shared<T> {
 
     #[inline(always)]
     pub fn in_array<const MAX: usize>(array: &Array<T, MAX>, index: u32) -> Option<Self> {
+        array.get_ptr_mut(index).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn on_this_cpu<const MAX: usize>(array: &PerCpuArray<T, MAX>, index: u32) -> Option<Self> {
         array.get_ptr_mut(index).map(Self)
     }
 

@@ -20,9 +20,11 @@ use aya_ebpf::{
 };
 
 use crate::{
+    activity,
     answers::{self, Delivery},
     connections::{self, AUDITED, CUT, DUE},
     flows::History,
+    isolation,
     kernel::{self, Task},
     lookups::{self, Exchange, Query},
     packets::{DISGUISED, NOWHERE, Skb, TcpHeader, UNREAD, judge, judge_sender},
@@ -61,12 +63,23 @@ impl Skb {
 fn egress(context: SkBuffContext) -> i32 {
     let skb: Skb = Skb(context.skb.skb);
     let Some(sandbox) = Sandbox::of_packet(skb.0) else { return PASS };
-    match check_destination(&sandbox, skb) {
+    match if sandbox.is_isolated() { cut_off(&sandbox, skb) } else { check_destination(&sandbox, skb) } {
         QUERY => check_query(&sandbox, skb),
         PASS => PASS,
         DROP_AS_CONGESTED => DROP_AS_CONGESTED,
         _ => REFUSE,
     }
+}
+
+#[inline(never)]
+fn cut_off(sandbox: &Sandbox, skb: Skb) -> i32 {
+    let Some(socket) = skb.socket().filter(|socket| !socket.sock.belongs_to_kernel()) else { return REFUSE };
+    let mut packet = UNREAD;
+    skb.parse(&mut packet);
+    if !socket.is_tcp() || connections::refuse(sandbox, skb, &packet.to, CUT) {
+        sandbox.report_isolated(Hook::Egress, Kind::NetworkOther, &destination(sandbox, &packet.to));
+    }
+    if socket.is_tcp() { DROP_AS_CONGESTED } else { REFUSE }
 }
 
 #[inline(never)]
@@ -113,7 +126,10 @@ fn check_query(sandbox: &Sandbox, skb: Skb) -> i32 {
         socket.is_tcp().into(),
     ));
     match lookups::filtered(sandbox, verdict) {
-        verdict if verdict.allows() => PASS,
+        filtered if filtered.allows() => {
+            activity::lookup(sandbox, verdict, &packet.to, &exchange, skb.0);
+            PASS
+        }
         lookups::UNFINISHED => enforced(sandbox),
         verdict => refuse_query(sandbox, &socket, verdict, &packet.to, &exchange),
     }
@@ -157,6 +173,9 @@ fn judge_destination(
     if !passes || (lasts && !connections::admit(sandbox, skb, &packet.to)) {
         let verdict = if passes { UNNOTED } else { verdict };
         return refuse_opening(sandbox, socket, skb, verdict, &packet.to, is_open);
+    }
+    if verdict.allows() && !is_open {
+        activity::packet(sandbox, verdict, &packet.to, || socket.cookie());
     }
     REACHABLE
 }
@@ -256,6 +275,9 @@ fn refuse_packet(
 #[cgroup_skb(ingress)]
 fn ingress(context: SkBuffContext) -> i32 {
     let skb: Skb = Skb(context.skb.skb);
+    if isolation::may_be_any() && Sandbox::of_packet(skb.0).is_some_and(|sandbox| sandbox.is_isolated()) {
+        return REFUSE;
+    }
     let Some(socket) = skb.socket() else { return PASS };
     let is_udp = socket.is_udp();
     if !(is_udp || (socket.is_tcp() && socket.peer_port == dns::PORT)) {
@@ -380,6 +402,10 @@ fn check_address(context: &SockAddrContext, hook: Hook, address: Address) -> i32
     let Some(socket) = Socket::new(context.sock_addr.cast(), sock) else { return REFUSE };
     let protocol = if socket.kind == SOCK_STREAM { TCP.into() } else { socket.protocol };
     let to = Endpoint { address: address.routed(), port: u16::from_be(port as u16), protocol };
+    if sandbox.is_isolated() {
+        sandbox.report_isolated(hook, Kind::NetworkOther, &Destination { to: &to, sent_by_current: true });
+        return REFUSE;
+    }
     let verdict = judge(&sandbox, &to);
     let connects = matches!(hook, Hook::Connect4 | Hook::Connect6);
     if connects && socket.is_tcp() && lookups::holds_back(&sandbox) && lookups::is_name_server(&to) {

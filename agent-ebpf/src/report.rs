@@ -5,18 +5,21 @@ use agent_common::{
     hook::Hook,
     limits,
     network::Endpoint,
-    record::Violation,
+    record::{Untold, Violation},
     rule::Verdict,
     sandbox::{SandboxState, Settings},
     succession::Role,
     violation::{Action, Kind, Loss, Tally},
 };
-use aya_ebpf::{bindings::BPF_RB_AVAIL_DATA, helpers::generated as helper};
+use aya_ebpf::{
+    bindings::{BPF_NOEXIST, BPF_RB_AVAIL_DATA},
+    helpers::generated as helper,
+};
 
 use crate::{
     kernel::{self, Path, Task},
     leases,
-    maps::{EVENTS, LOSSES, Shared},
+    maps::{EVENTS, LOSSES, Shared, UNTOLD},
     names, runtimes,
     sandbox::{Sandbox, take_turn},
     succession,
@@ -129,6 +132,20 @@ impl Sandbox<'_> {
         }
         action == Action::Denied && duty != NO_REFUSAL
     }
+
+    /// Leaves the action, the process and the target to the caller.
+    #[inline(always)]
+    pub fn begin(&self, record: &mut Violation, hook: u8, verdict: Verdict) {
+        record.time = kernel::now();
+        record.sandbox = self.id;
+        record.policy = self.policy.key;
+        record.policy_name = self.policy.name;
+        (record.verdict, record.hook, record.access) = (verdict, hook, Access::Write as u8);
+        (record.refused_text, record.number) = (0, 0);
+        for text in &mut record.texts {
+            (text.length, text.partial, text.served) = (0, 0, 0);
+        }
+    }
 }
 
 const NO_RECORD: u32 = 0;
@@ -147,12 +164,7 @@ verified_once! {
             _ => {}
         }
         let (sandbox, verdict) = (Sandbox { id, policy }, Verdict::from_bits(verdict));
-        let add_to = |tally: Shared<Tally>| {
-            let kind = verdict.kind_index();
-            if kind < Kind::COUNT {
-                tally.part(|tally| &mut tally.violations[kind][action as usize % Action::COUNT]).add(1);
-            }
-        };
+        let add_to = |tally| count_in(tally, verdict, action);
         if let Some(totals) = sandbox.totals() {
             add_to(totals);
         }
@@ -160,7 +172,42 @@ verified_once! {
         if let Some(state) = state {
             add_to(state.part(|state| &mut state.tally));
         }
-        (!Kind::ROUTINE.iter().any(|&kind| verdict.is(kind)) && is_within_budget(state)).into()
+        if Kind::ROUTINE.iter().any(|&kind| verdict.is(kind)) {
+            return NO_RECORD;
+        }
+        if is_within_budget(state) {
+            return RECORD;
+        }
+        note_untold(sandbox.policy_pointer(), id, verdict.bits(), action);
+        NO_RECORD
+    }
+}
+
+#[inline(always)]
+fn count_in(tally: Shared<Tally>, verdict: Verdict, action: u32) {
+    let kind = verdict.kind_index();
+    if kind < Kind::COUNT {
+        tally.part(|tally| &mut tally.violations[kind][action as usize % Action::COUNT]).add(1);
+    }
+}
+
+static ALL_TOLD: Untold = Untold { since: 0, policy_name: [0; _], tally: Tally::ZERO, activity: 0 };
+
+verified_once! {
+    /// So that the sandbox's history shows the gap, and a flood hides nothing from the rules that respond.
+    #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would fill the stack")]
+    pub fn note_untold(policy: &mut Settings; sandbox: u64, verdict: u32, action: u32) -> u32 {
+        let is_new = UNTOLD.get_ptr(sandbox).is_none() && UNTOLD.insert(sandbox, &ALL_TOLD, BPF_NOEXIST.into()).is_ok();
+        let (Some(untold), verdict) = (Shared::in_lru(&UNTOLD, &sandbox), Verdict::from_bits(verdict)) else { return 0 };
+        if is_new {
+            untold.change(|untold| _ = kernel::copy(&mut untold.policy_name, usize::MAX, kernel::address_of(&raw const policy.name)));
+            untold.part(|untold| &mut untold.since).set(kernel::now());
+        }
+        if verdict.allows() {
+            untold.part(|untold| &mut untold.activity).add(1);
+        }
+        count_in(untold.part(|untold| &mut untold.tally), verdict, action);
+        0
     }
 }
 
@@ -191,21 +238,14 @@ fn lose(loss: Loss) {
 #[inline(never)]
 fn send(sandbox: &Sandbox, hook: Hook, verdict: Verdict, action: Action, target: &impl Target) {
     let sent = emit(|record: &mut Violation| {
-        record.time = kernel::now();
-        record.sandbox = sandbox.id;
-        record.policy = sandbox.policy.key;
-        record.policy_name = sandbox.policy.name;
-        record.verdict = verdict;
-        (record.hook, record.action, record.access) = (hook as u8, action as u8, Access::Write as u8);
-        (record.refused_text, record.number) = (0, 0);
-        for text in &mut record.texts {
-            (text.length, text.partial, text.served) = (0, 0, 0);
-        }
+        sandbox.begin(record, hook as u8, verdict);
+        record.action = action as u8;
         Task::current().describe(&mut record.process);
         target.describe(record);
     });
     if !sent {
         lose(Loss::Ring);
+        note_untold(sandbox.policy_pointer(), sandbox.id, verdict.bits(), action as u32);
     }
 }
 

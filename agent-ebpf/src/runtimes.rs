@@ -8,13 +8,14 @@ use agent_common::{
     runtime::{Exec, Family, Mark},
     violation::Kind,
 };
-use aya_ebpf::{macros::lsm, programs::LsmContext};
+use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
 use aya_log_ebpf::warn;
 
 use crate::{
+    activity,
     escape_hooks::find_call,
     gvisor,
-    kernel::{self, Task},
+    kernel::{self, Execution, Task, argument},
     maps::{MARKS, Shared},
     programs::family_of,
     sandbox::{self, Sandbox},
@@ -22,7 +23,7 @@ use crate::{
 
 /// It runs past the point of no return, and before the new program's first instruction.
 #[lsm(hook = "bprm_committed_creds")]
-fn bprm_committed_creds(_context: LsmContext) -> i32 {
+fn bprm_committed_creds(context: LsmContext) -> i32 {
     let task = Task::current();
     let family = family_of(task.0);
     if let Some(mark) = entry_of(task) {
@@ -43,7 +44,10 @@ fn bprm_committed_creds(_context: LsmContext) -> i32 {
         let _ = MARKS.remove(task.process_id());
     }
     match Sandbox::current() {
-        Some(sandbox) => _ = sandbox.proves(Hook::Executed),
+        Some(sandbox) => {
+            sandbox.proves(Hook::Executed);
+            activity::execution(&sandbox, Execution(argument(context.as_ptr(), 0)));
+        }
         None => _ = begin_mark(task.0, family),
     }
     0
@@ -153,6 +157,11 @@ pub fn note_move(task: Task) {
         Some(mark) => gvisor::note_arrival(task, Some(mark.view())),
         None => gvisor::note_arrival(task, None),
     }
+}
+
+#[inline(always)]
+pub fn is_marked(task: Task) -> bool {
+    entry_of(task).is_some_and(|mark| mark.view().family != Family::NONE)
 }
 
 #[inline(always)]

@@ -6,7 +6,7 @@ use agent_common::{
     network::{TCP, UDP},
     rule::{Fixed, Verdict},
     sandbox::Settings,
-    sockets::{self, AF_INET, AF_INET6, AF_NETLINK, AF_PACKET, AF_UNIX, SOCK_RAW},
+    sockets::{self, AF_INET, AF_INET6, AF_NETLINK, AF_PACKET, AF_UNIX, SOCK_DGRAM, SOCK_RAW},
     violation::Kind,
 };
 use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
@@ -19,7 +19,8 @@ use crate::{
     maps::{GIVEN_STREAMS, GivenStream},
     names, privileges,
     report::{AbstractName, EPERM, FileAccess, Number, Target},
-    sandbox::Sandbox,
+    runtimes,
+    sandbox::{self, Sandbox},
     shares::may_note,
     verdicts,
 };
@@ -84,6 +85,10 @@ fn socket_sendmsg(context: LsmContext) -> i32 {
     if u32::from(sock.family()) == AF_UNIX && kernel::has_control_data(argument(context.as_ptr(), 1)) {
         note_given_streams(&sandbox);
     }
+    if sandbox.is_isolated() && leads_outside(sock.0, sandbox.id) == 1 {
+        sandbox.report_isolated(Hook::SocketSend, Kind::UnixSocket, &describe(sock));
+        return EPERM;
+    }
     let has_other_hooks = match sock.family().into() {
         AF_UNIX | AF_NETLINK => true,
         AF_INET | AF_INET6 => {
@@ -99,6 +104,20 @@ fn socket_sendmsg(context: LsmContext) -> i32 {
         return 0;
     }
     refuse(&sandbox, Hook::SocketSend, MADE_OUTSIDE, &describe(sock))
+}
+
+verified_once! {
+    /// Returns 1 for a connection that no other hook can cut. A Unix socket that the sandbox was given may be its output.
+    fn leads_outside(; sock: u64, sandbox: u64) -> u32 {
+        let sock = Sock(sock);
+        let is_own = sandbox::id_of(sock.cgroup()) == sandbox;
+        match sock.family().into() {
+            AF_UNIX => is_own && u32::from(sock.kind()) != SOCK_DGRAM && sandbox::id_of(sock.peer().cgroup()) != sandbox,
+            AF_INET | AF_INET6 => !is_own && !sock.belongs_to_kernel(),
+            _ => false,
+        }
+        .into()
+    }
 }
 
 #[lsm(hook = "unix_stream_connect")]
@@ -120,6 +139,15 @@ fn check_peer(sandbox: &Sandbox, hook: Hook, peer: Sock) -> i32 {
         return 0;
     }
     let path = peer.bound_path();
+    if sandbox.is_isolated() && !runtimes::sets_up(Task::current(), sandbox.id) {
+        if path.dentry.0 == 0 {
+            let (name, length) = peer.abstract_name();
+            sandbox.report_isolated(hook, Kind::UnixSocket, &AbstractName { name, length });
+        } else {
+            sandbox.report_isolated(hook, Kind::UnixSocket, &FileAccess(&path, Access::Connect));
+        }
+        return EPERM;
+    }
     if path.dentry.0 != 0 {
         let verdict = names::judge(sandbox, &path, Access::Connect);
         return refuse(

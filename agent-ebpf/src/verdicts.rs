@@ -9,6 +9,7 @@ use agent_common::{
 };
 
 use crate::{
+    activity,
     kernel::{Dentry, FMODE_READ, FMODE_WRITE, File, Path, S_IFBLK, S_IFCHR, S_IFREG, Task},
     names::{self, is_named},
     nesting::{self, Origin},
@@ -23,6 +24,9 @@ pub const NAMELESS: Verdict = Verdict::refuse(Kind::FileOther, Fixed::Nameless.i
 #[inline(always)]
 pub fn check(sandbox: &Sandbox, hook: Hook, mut path: Path, access: Access) -> i32 {
     let verdict = judge(sandbox, &mut path, access);
+    if verdict.allows() {
+        activity::change(sandbox, hook, verdict, &path);
+    }
     refuse(sandbox, hook, verdict, &FileAccess(&path, access))
 }
 

@@ -10,7 +10,7 @@ use prometheus::{
 
 use crate::{
     inspection::CHECKS,
-    model::{EngineState, Series, Status},
+    model::{EngineState, Response, Restraint, Series, Status},
 };
 
 /// Only this many sandboxes get series of their own: those with the most violations.
@@ -46,6 +46,7 @@ pub fn render(status: &Status) -> Result<Bytes> {
     add_health(&families, status)?;
     add_policies(&families, status)?;
     add_coverage(&families, status)?;
+    add_responses(&families, status)?;
     add_sandboxes(&families, status)?;
     Ok(TextEncoder::new().encode_to_string(&families.0.gather())?.into())
 }
@@ -93,6 +94,12 @@ fn add_health(families: &Families, status: &Status) -> Result<()> {
     for (stage, count) in &status.events_lost {
         lost.with_label_values(&[stage]).inc_by(*count);
     }
+    let unrecorded = families.counter(
+        "activity_lost_total",
+        "Allowed acts that the kernel had no room to record.",
+        &[],
+    )?;
+    unrecorded.with_label_values::<&str>(&[]).inc_by(status.activity_lost);
     Ok(())
 }
 
@@ -174,6 +181,35 @@ fn add_coverage(families: &Families, status: &Status) -> Result<()> {
         for (check, severity) in entry.findings.iter().flatten() {
             findings.with_label_values(&[&entry.sandbox.policy, check, severity.name()]).inc();
         }
+    }
+    Ok(())
+}
+
+fn add_responses(families: &Families, status: &Status) -> Result<()> {
+    let made = families.counter(
+        "responses_total",
+        "Responses by operators and by rules.",
+        &["policy", "response"],
+    )?;
+    let held = families.gauge(
+        "sandboxes_restrained",
+        "Sandboxes that await a release.",
+        &["policy", "restraint"],
+    )?;
+    for policy in &status.policies {
+        for response in Response::ALL {
+            let count = policy.responses.get(&response).copied().unwrap_or(0);
+            made.with_label_values(&[&policy.name, response.name()]).inc_by(count);
+        }
+        Restraint::ALL
+            .iter()
+            .for_each(|restraint| held.with_label_values(&[&policy.name, restraint.name()]).set(0));
+    }
+    for entry in &status.sandboxes {
+        entry
+            .restraints
+            .iter()
+            .for_each(|restraint| held.with_label_values(&[&entry.sandbox.policy, restraint.name()]).inc());
     }
     Ok(())
 }

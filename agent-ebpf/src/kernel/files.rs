@@ -117,8 +117,7 @@ impl Inode {
     /// The task that a file under `/proc/PID` is about.
     #[inline(always)]
     pub fn task_shown(self) -> Task {
-        let pid = read(self.0 - offset(Field::ProcInodePublicPart), Field::ProcInodePid);
-        Task(read::<u64>(pid, Field::PidTasks) - offset(Field::TaskPidLinks))
+        Task::holding(read(self.0 - offset(Field::ProcInodePublicPart), Field::ProcInodePid))
     }
 }
 

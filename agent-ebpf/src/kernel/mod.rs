@@ -45,6 +45,15 @@ pub fn copy_string<const N: usize>(to: &mut [u8; N], from: u64) -> u32 {
     copied.max(0) as u32
 }
 
+/// As `copy_string`, from the current process's memory.
+#[inline(always)]
+pub fn copy_user_string<const N: usize>(to: &mut [u8; N], from: u64) -> u32 {
+    // SAFETY: the size is that of `to`, and the helper checks the source.
+    let copied =
+        unsafe { helper::bpf_probe_read_user_str(to.as_mut_ptr().cast(), N as u32, from as *const c_void) };
+    copied.max(0) as u32
+}
+
 #[inline(always)]
 pub fn is_text<const N: usize>(address: u64, expected: &[u8; N]) -> bool {
     let mut actual = [0; N];

@@ -2,7 +2,7 @@
 
 use agent_common::{layout::Field, limits};
 
-use super::{Cgroup, MACHINE, Path, constant, offset, read};
+use super::{Cgroup, MACHINE, Path, Task, constant, offset, read};
 
 object!(Sock {
     cgroup: Cgroup = SockCgroup,
@@ -70,6 +70,12 @@ impl Sock {
     pub fn belongs_to_kernel(self) -> bool {
         let socket: u64 = read(self.0, Field::SockSocket);
         socket != 0 && read::<u64>(socket, Field::SocketFile) == 0
+    }
+
+    /// Only for a connected Unix socket: who made or listened at its other end.
+    #[inline(always)]
+    pub fn peer(self) -> Task {
+        Task::holding(read(self.0, Field::SockPeerPid))
     }
 
     /// Only for a Unix socket. The dentry is null unless it is bound to a file.

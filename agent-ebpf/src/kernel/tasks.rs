@@ -13,7 +13,10 @@ object!(Task {
     stack: u64 = TaskStack,
     namespaces: u64 = TaskNamespaces,
     started: u64 = TaskStarted,
+    leader: Task = TaskLeader,
+    exit_status: u32 = TaskExitStatus,
 });
+object!(Execution { first_argument: u64 = ExecStackTop, argument_count: u32 = ExecArgumentCount });
 object!(Cgroup { level: u32 = CgroupLevel });
 object!(UserNamespace { level: u32 = UserNamespaceLevel });
 
@@ -22,6 +25,12 @@ impl Task {
     pub fn current() -> Self {
         // SAFETY: the helper takes no arguments.
         Self(unsafe { helper::bpf_get_current_task() })
+    }
+
+    /// Takes a `struct pid`.
+    #[inline(always)]
+    pub(super) fn holding(pid: u64) -> Self {
+        Self(read::<u64>(pid, Field::PidTasks) - offset(Field::TaskPidLinks))
     }
 
     #[inline(always)]
@@ -61,7 +70,7 @@ impl Task {
     pub fn visible_process_id(self) -> u32 {
         /// A number, and a pointer to its namespace.
         const UPID_BYTES: u64 = 16;
-        let pid: u64 = read(read(self.0, Field::TaskLeader), Field::TaskThreadPid);
+        let pid: u64 = read(self.leader().0, Field::TaskThreadPid);
         read_at(pid + offset(Field::PidNumbers) + u64::from(read::<u32>(pid, Field::PidLevel)) * UPID_BYTES)
     }
 
@@ -101,6 +110,8 @@ impl Task {
     pub fn describe(self, process: &mut Process) {
         process.pid = self.process_id();
         process.parent_pid = self.parent().process_id();
+        process.started = self.leader().started();
+        process.parent_started = self.parent().leader().started();
         process.uid = read(read(self.0, Field::TaskRealCred), Field::CredUid);
         copy(&mut process.comm, usize::MAX, self.comm());
     }

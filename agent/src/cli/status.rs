@@ -129,6 +129,9 @@ fn print_sandbox(out: &mut impl Write, entry: &SandboxStatus) -> io::Result<()> 
             entry.controls.iter().filter(|held| held.1 == state).map(|held| held.0.as_str()).collect();
         writeln!(out, "    {}: {}", state.words(), controls.join(", "))?;
     }
+    for restraint in &entry.restraints {
+        writeln!(out, "    {}, until `paddock release`", restraint.name().to_uppercase())?;
+    }
     entry.caveat.iter().try_for_each(|caveat| writeln!(out, "    {}", Printable(caveat)))?;
     writeln!(out, "    processes: {processes}, forks: {}, violations: {}", counts.forks, counts.total())?;
     if !entry.gated {

@@ -115,7 +115,7 @@ pub async fn run(options: Options) -> Result<()> {
     enforcer.open_proxy(gateway.as_ref().map_or(&[], |gateway| &gateway.addresses))?;
     enforcer.take_over(policies, surviving_runs)?;
     sources::remember(enforcer.policies(), &options);
-    let (accounts, lost) = Accounts::open(enforcer.left_unread)?;
+    let (accounts, lost) = Accounts::open(enforcer.leftovers.unreadable_violations)?;
     if lost > 0 {
         warn!("{lost} violations were counted, but their events went with the last daemon or its programs");
     }
@@ -125,7 +125,7 @@ pub async fn run(options: Options) -> Result<()> {
         gates: Gates::default(),
         inspections: Inspections::new(options.engine_socket.clone(), options.max_age),
         complaint: watch::Sender::new(None),
-        supervisor: Supervisor::new(enforcer)?,
+        supervisor: Supervisor::new(enforcer, Owner::Daemon)?,
         outlets: Outlets::new(accounts),
         sources,
         runs,
@@ -133,6 +133,7 @@ pub async fn run(options: Options) -> Result<()> {
     };
     daemon.supervisor.gateway = gateway;
     daemon.supervisor.count_taken_in(accounts.unwritten);
+    daemon.outlets.publish(daemon.supervisor.note_upgrade());
 
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (commands, mut next_command) = mpsc::channel(QUEUED_COMMANDS);
@@ -220,6 +221,7 @@ impl Daemon {
         let mut status = self.supervisor.enforcer.status()?;
         self.inspections.add_to(&mut status, &self.supervisor.enforcer)?;
         status.policy_rejected.clone_from(&self.sources.rejection);
+        status.activity_lost = self.supervisor.activity_lost;
         status.engines.clone_from(&self.containers.engines);
         status.events_lost.extend(self.outlets.losses());
         Ok(status)
@@ -258,7 +260,7 @@ impl Daemon {
         outcome.inspect_err(|error| error!("not reloaded: {error}"))?;
         sources::remember(self.supervisor.enforcer.policies(), &self.options);
         self.supervisor.enforcer.set_runtimes(&self.options.runtime)?;
-        self.outlets.publish(self.supervisor.relearn_names());
+        self.outlets.publish(self.supervisor.review());
         self.announce_policies()
     }
 
@@ -274,7 +276,7 @@ impl Daemon {
         let name = self.runs.record(&policy)?;
         let cgroup =
             self.supervisor.enforcer.start_run(&name, compiled).inspect_err(|_| self.runs.forget(&name))?;
-        self.supervisor.name(&cgroup);
+        self.outlets.publish(self.supervisor.note_start(&cgroup));
         let variables = self.variables_of_run(&policy, &cgroup.path);
         Ok((cgroup, variables))
     }
@@ -325,7 +327,7 @@ impl Daemon {
             Ok(false) => {}
             Err(error) => error!("cannot put a hook back: {error}"),
         }
-        self.outlets.publish(self.supervisor.relearn_names());
+        self.outlets.publish(self.supervisor.review());
         let enforcer = &mut self.supervisor.enforcer;
         if let Err(error) =
             enforcer.set_runtimes(&self.options.runtime).and_then(|()| enforcer.guard_gvisors())

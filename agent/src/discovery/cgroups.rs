@@ -165,11 +165,16 @@ impl Cgroups {
         events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
     }
 
+    pub fn kill(&self, path: &str) -> Result<(), FileError> {
+        let folder = self.folder(path);
+        sys::unless_missing(fs::write(folder.join("cgroup.kill"), "1"))
+            .on_file("end the processes in", folder)
+    }
+
     /// Kills every process in it, and waits until they are gone.
     pub fn empty(&self, path: &str) -> Result<(), FileError> {
         let folder = self.folder(path);
-        sys::unless_missing(fs::write(folder.join("cgroup.kill"), "1"))
-            .on_file("end the processes in", &folder)?;
+        self.kill(path)?;
         let is_empty = sys::wait_until(KILL_LIMIT, || !self.is_populated(path));
         is_empty.then_some(()).ok_or(io::ErrorKind::TimedOut).on_file("end the processes in", folder)
     }
@@ -179,6 +184,10 @@ impl Cgroups {
         self.set(path, "cgroup.freeze", 1)?;
         sys::wait_until(FREEZE_LIMIT, || self.reports(path, "frozen 1"));
         Ok(())
+    }
+
+    pub fn is_frozen(&self, path: &str) -> bool {
+        fs::read_to_string(self.folder(path).join("cgroup.freeze")).is_ok_and(|state| state.trim() == "1")
     }
 
     pub fn thaw(&self, path: &str) -> Result<(), FileError> {

@@ -8,6 +8,7 @@ mod probe;
 mod proof;
 mod proxy;
 mod repair;
+mod restraints;
 mod rules;
 mod runtimes;
 mod sets;
@@ -24,6 +25,7 @@ use std::{
 use agent_common::{
     hook::Hook,
     limits,
+    record::Untold,
     runtime::Family,
     sandbox::{Enrolment, PolicyKey},
     violation::{ProxyTally, Tally},
@@ -37,8 +39,8 @@ pub use self::{
 };
 use crate::{
     discovery::{self, Cgroup, Cgroups, Container},
-    kernel::{self, Missing, ProgramSet},
-    model::SandboxRef,
+    kernel::{self, Leftovers, Missing, ProgramSet},
+    model::{Response, SandboxRef},
     policy::{self, Compiled, OWN_CGROUP, Selection},
     sys::{self, FileError},
 };
@@ -59,6 +61,8 @@ pub enum Error {
     Unproven(Proof),
     #[error("a node takes at most {} policies, those of `run` included", limits::POLICIES)]
     TooManyPolicies,
+    #[error("cannot {} {}: {cause}", .response.name(), crate::model::Printable(.sandbox))]
+    Response { response: Response, sandbox: String, cause: String },
 }
 
 /// Whose programs they are.
@@ -95,8 +99,11 @@ pub struct Enforcer {
     repairs: u64,
     /// The silent hooks that were last replaced, so that a hopeless case is not tried at each proof.
     replaced: Vec<Hook>,
-    /// Violations whose records an earlier set still held when it went.
-    pub left_unread: u64,
+    pub leftovers: Leftovers,
+    /// By sandbox, from earlier sets.
+    untold: Vec<(u64, Untold)>,
+    /// How often each was made, by policy.
+    responses: BTreeMap<String, BTreeMap<Response, u64>>,
 }
 
 impl Enforcer {
@@ -126,7 +133,9 @@ impl Enforcer {
             proxied: BTreeMap::new(),
             repairs: 0,
             replaced: Vec::new(),
-            left_unread: 0,
+            leftovers: Leftovers::default(),
+            untold: Vec::new(),
+            responses: BTreeMap::new(),
         })
     }
 
@@ -274,16 +283,17 @@ impl Enforcer {
         self.in_force().find(|policy| policy.key() == key).map(Arc::as_ref)
     }
 
+    /// Runs with equal rules share a key.
+    pub fn policy_of(&self, sandbox: &str, key: PolicyKey) -> Option<&Compiled> {
+        self.runs.get(sandbox).map(Arc::as_ref).or_else(|| self.policy(key))
+    }
+
     pub fn tally(&self, sandbox: u64) -> Result<Tally, Error> {
         Ok(self.with_proxied(sandbox, self.state(sandbox)?.tally))
     }
 
     fn with_proxied(&self, sandbox: u64, tally: Tally) -> Tally {
         self.proxied.get(&sandbox).map_or(tally, |proxied| proxied.added_to(tally))
-    }
-
-    pub fn labels(&self, cgroup: &str) -> Option<&BTreeMap<String, String>> {
-        self.runs.get(cgroup).map(|run| &run.policy.labels)
     }
 
     /// The sandboxes that exist now, each with the policy that governs it.
@@ -337,7 +347,7 @@ impl Enforcer {
         Ok(pids)
     }
 
-    fn reference(&self, sandbox: &Cgroup, policy: &Compiled) -> SandboxRef {
+    pub fn reference(&self, sandbox: &Cgroup, policy: &Compiled) -> SandboxRef {
         SandboxRef {
             id: sandbox.id.to_string(),
             name: sandbox.path.clone(),

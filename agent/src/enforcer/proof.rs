@@ -15,7 +15,7 @@ use crate::{
     discovery::Cgroups,
     kernel::{Missing, ProgramSet},
     model::ControlStatus,
-    policy::{Compiled, OWN_CGROUP, Policy},
+    policy::{Compiled, OWN_CGROUP, Policy, Record},
     sys::{self, OnFile},
 };
 
@@ -114,6 +114,7 @@ impl Proof {
 pub fn run(set: &ProgramSet, rules: &mut Rules, cgroups: &Cgroups) -> Result<Proof, Error> {
     let policy = Compiled::probe(Policy {
         max_processes: probe::MAX_PROCESSES,
+        record: Record::NONE,
         ..Policy::named("(probe)", "built-in")
     })?;
     let path = format!("{OWN_CGROUP}/probe-{}", set.name());

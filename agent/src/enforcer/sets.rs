@@ -89,11 +89,10 @@ fn adopt(set: &ProgramSet, cgroups: &Cgroups) -> Result<Proven, Error> {
 fn load(set: &ProgramSet, predecessor: Option<&ProgramSet>, cgroups: Cgroups) -> Result<Proven, Error> {
     let mut loader = Loader::new(set, predecessor, cgroups.root())?;
     let mut rules = Rules { maps: Maps::open(set)? };
-    let standing = match predecessor {
-        Some(old) => {
-            Standing { generation: old.standing().generation.max(old.leader()) + 1, has_inherited: 0 }
-        }
-        None => Standing { generation: 0, has_inherited: 1 },
+    let standing = Standing {
+        generation: predecessor.map_or(0, |old| old.standing().generation.max(old.leader()) + 1),
+        has_inherited: predecessor.is_none().into(),
+        vocabulary: kernel::vocabulary(),
     };
     rules.maps.standing.set(0, standing)?;
     let is_fork_counter = |hook: &Hook| [Hook::ForkKprobe, Hook::ForkTracepoint].contains(hook);

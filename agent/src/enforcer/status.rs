@@ -51,6 +51,7 @@ impl Enforcer {
             sandboxes: entries,
             controls,
             events_lost: self.losses()?,
+            activity_lost: 0,
             engines: Vec::new(),
             not_covered,
             gaps: self.gaps.recent.iter().cloned().collect(),
@@ -127,6 +128,7 @@ impl Enforcer {
             shadowed: shadows
                 .map(|shadow| ShadowStatus { cgroup: shadow.cgroup.clone(), by: shadow.by.clone() })
                 .collect(),
+            responses: self.responses.get(&policy.name).cloned().unwrap_or_default(),
             proxy_requests: requests
                 .filter(|_| uses_proxy)
                 .map(|(action, count)| (action.to_owned(), count))
@@ -151,6 +153,7 @@ impl Enforcer {
             kernel: coverage.kernel.map(str::to_owned),
             caveat: coverage.caveat,
             findings: None,
+            restraints: self.restraints(cgroup)?,
             processes: state.processes,
             counts: Counts::new(&self.with_proxied(cgroup.id, state.tally), |_, _| false),
         })

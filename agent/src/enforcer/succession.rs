@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use agent_common::{
     leases::{Lease, LeaseKey},
     limits,
+    record::Untold,
     sandbox::SandboxState,
     succession::{Inherited, Standing},
     violation::{Loss, ProxyTally, Tally},
@@ -32,6 +33,7 @@ impl Enforcer {
     pub(super) fn prepare_succession(&mut self) -> Result<(), Error> {
         for old in sets::predecessors(&self.set) {
             or_warn(self.set.fill_from(&old, "GUARDED_NETWORKS"));
+            or_warn(self.set.fill_from(&old, "RESTRAINTS"));
             for (id, state) in self.entries_of::<u64, SandboxState>(&old, "SANDBOXES") {
                 let SandboxState { first_namespace, first_namespace_id, .. } = state;
                 if first_namespace != 0 && self.rules.maps.sandboxes.get(id)?.is_none() {
@@ -40,7 +42,7 @@ impl Enforcer {
                 }
             }
         }
-        Ok(())
+        self.announce_isolation()
     }
 
     /// Call it once every sandbox is enrolled: from then on the programs miss nothing that the old ones learn.
@@ -68,7 +70,8 @@ impl Enforcer {
             self.rules.maps.standing.set(0, Standing { has_inherited: 1, ..standing })?;
         }
         for old in predecessors {
-            self.left_unread += old.discard_violations();
+            old.leave_to(&mut self.leftovers);
+            self.untold.extend(self.entries_of::<u64, Untold>(&old, "UNTOLD"));
             gvisor::unguard(&(&old.guarded_networks() - &self.set.guarded_networks()));
             old.remove()?;
         }
@@ -153,6 +156,16 @@ impl Enforcer {
     pub(super) fn totals(&self, ledger: u64) -> Result<Tally, Error> {
         let [own, past] = [self.rules.maps.totals.get(ledger)?, self.rules.maps.past_totals.get(ledger)?];
         Ok(own.unwrap_or(Tally::ZERO).plus(&past.unwrap_or(Tally::ZERO)))
+    }
+
+    /// What one sandbox, or each, has done without a record since the last call.
+    pub fn take_untold(&mut self, only: Option<u64>) -> Result<Vec<(u64, Untold)>, Error> {
+        let mut untold =
+            Vec::from_iter(self.untold.extract_if(.., |(id, _)| only.is_none_or(|only| only == *id)));
+        for sandbox in only.map_or_else(|| self.rules.maps.untold.keys(), |only| Ok(vec![only]))? {
+            untold.extend(self.rules.maps.untold.take(sandbox)?.map(|entry| (sandbox, entry)));
+        }
+        Ok(untold)
     }
 
     pub(super) fn losses(&self) -> Result<BTreeMap<String, u64>, Error> {

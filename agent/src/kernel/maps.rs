@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     io::ErrorKind,
+    os::fd::AsFd,
 };
 
 use agent_common::{
@@ -10,17 +11,20 @@ use agent_common::{
     hosts::{CallKey, HostKey},
     leases::{Lease, LeaseKey},
     network::{Address, Endpoint, PortKey, PrefixKey, Route},
+    record::Untold,
     runtime::{GuardedNetwork, Gvisor, Mark, ProgramKey, ProgramStep},
     sandbox::{CgroupPath, Enrolment, PolicyKey, PolicyName, SandboxState, Settings},
     succession::{Inherited, Standing},
     violation::{ProxyTally, Tally},
 };
-use aya::maps::{self, Map, MapData, MapError, lpm_trie::Key};
-use zerocopy::{FromBytes, IntoBytes};
+use aya::maps::{self, IterableMap, Map, MapData, MapError, lpm_trie::Key};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{During, Error, Plain, ProgramSet};
+use crate::sys::RawMap;
 
 pub(super) const EVENTS: &str = "EVENTS";
+pub(super) const ACTIVITY: &str = "ACTIVITY";
 
 macro_rules! declare_maps {
     ($($field:ident: $kind:ty = $name:literal,)*) => {
@@ -53,6 +57,9 @@ declare_maps! {
     totals: Hash<u64, Tally> = "TOTALS",
     sandboxes: Hash<u64, SandboxState> = "SANDBOXES",
     leases: Hash<LeaseKey, Lease> = "LEASES",
+    restraints: Hash<u64, u64> = "RESTRAINTS",
+    may_be_isolated: List<u64> = "MAY_BE_ISOLATED",
+    untold: Hash<u64, Untold> = "UNTOLD",
     proofs: List<u64> = "PROOFS",
     losses: List<u64> = "LOSSES",
     standing: List<Standing> = "STANDING",
@@ -157,6 +164,16 @@ impl<K: Bytes, V: Bytes> Hash<K, V> {
     pub fn remove(&mut self, key: K) -> Result<(), Error> {
         let outcome = self.map.remove(&Plain(key));
         self.removing(outcome)
+    }
+
+    /// Removes it and gives its value in one step, so that the programs may be adding to it.
+    pub fn take(&mut self, key: K) -> Result<Option<V>, Error>
+    where
+        K: Immutable,
+    {
+        let value = RawMap::new(self.map.map().fd().as_fd()).and_then(|map| map.take(key.as_bytes()));
+        let value = value.during(format_args!("take from the map {}", self.name))?;
+        Ok(value.and_then(|bytes| V::read_from_bytes(&bytes).ok()))
     }
 
     pub fn keys(&self) -> Result<Vec<K>, Error> {

@@ -6,6 +6,7 @@ mod layouts;
 mod loader;
 mod maps;
 mod pins;
+mod records;
 mod requirements;
 mod stream;
 mod succession;
@@ -17,8 +18,10 @@ pub use self::{
     loader::{Loader, object_id},
     maps::Maps,
     pins::{Pins, ProgramSet},
+    records::{Record, vocabulary},
     requirements::{Missing, Requirement},
-    stream::{Record, Stream},
+    stream::Stream,
+    succession::Leftovers,
 };
 use crate::sys::FileError;
 

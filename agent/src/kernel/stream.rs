@@ -1,58 +1,75 @@
 //! What the programs send up: records, and their own diagnostics.
 
 use std::{
+    collections::VecDeque,
     os::fd::{AsFd, OwnedFd},
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use agent_common::{
-    hook::Hook,
-    record::{Birth, End, Unguarded, Violation},
-};
+use agent_common::hook::Hook;
 use aya::maps::{MapData, RingBuf};
 use aya_log::EbpfLogger;
 use tokio::io::unix::AsyncFd;
-use zerocopy::FromBytes;
 
-use super::{During, Error, ProgramSet, maps};
+use super::{During, Error, ProgramSet, Record, maps};
 use crate::sys;
 
-pub enum Record {
-    Violation(Box<Violation>),
-    Birth(Box<Birth>),
-    End(End),
-    Unguarded,
+/// One ring, behind what earlier sets left in theirs.
+struct Source {
+    left: VecDeque<Vec<u8>>,
+    ring: RingBuf<MapData>,
+    next: Option<Record>,
+}
+
+impl Source {
+    /// Returns whether there is a record now.
+    fn fill(&mut self, parse: impl Fn(&[u8]) -> Option<Record>) -> bool {
+        while self.next.is_none() {
+            self.next = match self.left.pop_front() {
+                Some(bytes) => parse(&bytes),
+                None => match self.ring.next() {
+                    Some(bytes) => parse(&bytes),
+                    None => return false,
+                },
+            };
+        }
+        true
+    }
 }
 
 pub struct Stream {
-    wakers: [AsyncFd<OwnedFd>; 2],
-    records: RingBuf<MapData>,
+    wakers: [AsyncFd<OwnedFd>; 3],
+    events: Source,
+    activity: Source,
     diagnostics: EbpfLogger<&'static dyn log::Log>,
     /// Counts each violation before it leaves the ring, which would have kept it through a crash.
     pub taken: Option<&'static AtomicU64>,
 }
 
 impl Stream {
-    /// Must be called inside a tokio runtime.
-    pub fn open(set: &ProgramSet) -> Result<Self, Error> {
+    /// Must be called inside a tokio runtime. `left` holds earlier sets' events and activity.
+    pub fn open(set: &ProgramSet, left: [Vec<Vec<u8>>; 2]) -> Result<Self, Error> {
         const STEP: &str = "listen to the programs";
-        let records: RingBuf<_> = maps::open(set, maps::EVENTS)?;
+        let source = |name, left: Vec<_>| {
+            Ok::<_, Error>(Source { left: left.into(), ring: maps::open(set, name)?, next: None })
+        };
+        let [events, activity] = left;
+        let (events, activity) = (source(maps::EVENTS, events)?, source(maps::ACTIVITY, activity)?);
         let diagnostics =
             EbpfLogger::init_from_id(set.program_id(Hook::CgroupMade.facts().program)?).during(STEP)?;
         let waker = |descriptor| sys::watch_readable(descriptor).during(STEP);
-        Ok(Self {
-            wakers: [waker(records.as_fd())?, waker(diagnostics.as_fd())?],
-            records,
-            diagnostics,
-            taken: None,
-        })
+        let wakers =
+            [waker(events.ring.as_fd())?, waker(activity.ring.as_fd())?, waker(diagnostics.as_fd())?];
+        Ok(Self { wakers, events, activity, diagnostics, taken: None })
     }
 
     /// Waits until there may be something new. The caller must then read until `next` gives `None`.
+    /// A little activity wakes nobody, so it must also read now and then unasked.
     pub async fn changed(&self) {
-        let [records, diagnostics] = &self.wakers;
+        let [events, activity, diagnostics] = &self.wakers;
         let ready = tokio::select! {
-            ready = records.readable() => ready,
+            ready = events.readable() => ready,
+            ready = activity.readable() => ready,
             ready = diagnostics.readable() => ready,
         };
         if let Ok(mut ready) = ready {
@@ -60,22 +77,30 @@ impl Stream {
         }
     }
 
+    /// Merges the rings by time, so that a sandbox's birth comes before its acts, and its end after them.
     pub fn next(&mut self) -> Option<Record> {
-        while let Some(item) = self.records.next() {
-            let record = Violation::read_from_bytes(&item)
-                .map(|violation| Record::Violation(Box::new(violation)))
-                .or_else(|_| Birth::read_from_bytes(&item).map(|birth| Record::Birth(Box::new(birth))))
-                .or_else(|_| End::read_from_bytes(&item).map(Record::End))
-                .or_else(|_| Unguarded::read_from_bytes(&item).map(|_| Record::Unguarded));
-            if let (Ok(Record::Violation(_)), Some(taken)) = (&record, self.taken) {
+        let taken = self.taken;
+        let parse_event = |bytes: &[u8]| {
+            let record = Record::of_event(bytes);
+            if let (Some(Record::Violation(_)), Some(taken)) = (&record, taken) {
                 taken.fetch_add(1, Ordering::SeqCst);
             }
-            match record {
-                Ok(record) => return Some(record),
-                Err(_) => tracing::error!("the programs sent a record of unknown size {}", item.len()),
+            record
+        };
+        let parse_activity = |bytes: &[u8]| Some(Record::of_activity(bytes));
+        // Each ring is looked at after the other's record was seen, or an earlier one could be missed.
+        self.activity.fill(parse_activity);
+        if self.events.fill(parse_event) {
+            self.activity.fill(parse_activity);
+        }
+        match (&self.events.next, &self.activity.next) {
+            (Some(event), Some(act)) if act.time() < event.time() => self.activity.next.take(),
+            (Some(_), _) => self.events.next.take(),
+            (None, Some(_)) => self.activity.next.take(),
+            (None, None) => {
+                self.diagnostics.flush();
+                None
             }
         }
-        self.diagnostics.flush();
-        None
     }
 }

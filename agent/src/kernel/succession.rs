@@ -6,7 +6,7 @@ use agent_common::{record::Birth, succession::Standing};
 use aya::maps::{MapData, RingBuf};
 use zerocopy::FromBytes;
 
-use super::{During, Error, ProgramSet, layouts::Layout, maps};
+use super::{During, Error, ProgramSet, layouts::Layout, maps, vocabulary};
 use crate::sys::RawMap;
 
 /// A new set uses these maps of the last one, so a build that changes either's layout must rename it.
@@ -56,7 +56,7 @@ impl ProgramSet {
 
     /// A build that knows of no succession counts as the oldest, with nothing to inherit.
     pub fn standing(&self) -> Standing {
-        let first = Standing { generation: 0, has_inherited: 1 };
+        let first = Standing { generation: 0, has_inherited: 1, vocabulary: 0 };
         self.first_value("STANDING").unwrap_or(first)
     }
 
@@ -78,10 +78,33 @@ impl ProgramSet {
         Some(V::read_from_prefix(entries.first()?.get(size_of::<u32>()..)?).ok()?.0)
     }
 
-    /// Empties the ring, and counts its violations, which are the largest records. Their words belong to their own build.
-    pub fn discard_violations(&self) -> u64 {
-        let Ok(mut ring) = maps::open::<RingBuf<MapData>>(self, maps::EVENTS) else { return 0 };
-        let sizes = std::iter::from_fn(|| ring.next().map(|record| record.len()));
-        sizes.filter(|&size| size > size_of::<Birth>()).count() as u64
+    /// Empties its rings.
+    pub fn leave_to(&self, leftovers: &mut Leftovers) {
+        let [events, activity] = [maps::EVENTS, maps::ACTIVITY].map(|name| {
+            let mut ring = maps::open::<RingBuf<MapData>>(self, name).ok();
+            Vec::from_iter(std::iter::from_fn(|| Some(ring.as_mut()?.next()?.to_vec())))
+        });
+        if self.standing().vocabulary == vocabulary() {
+            leftovers.records[0].extend(events);
+            return leftovers.records[1].extend(activity);
+        }
+        // In every build, violations are the largest events, and each act begins with its time.
+        let violations = Vec::from_iter(events.iter().filter(|record| record.len() > size_of::<Birth>()));
+        let times =
+            violations.iter().copied().chain(&activity).filter_map(|act| u64::read_from_prefix(act).ok());
+        leftovers.unreadable_since = times.map(|time| time.0).chain(leftovers.unreadable_since).min();
+        leftovers.unreadable_violations += violations.len() as u64;
+        leftovers.unreadable_activity += activity.len() as u64;
     }
+}
+
+/// What the rings of earlier sets still held when they went.
+#[derive(Default)]
+pub struct Leftovers {
+    /// Events and activity.
+    pub records: [Vec<Vec<u8>>; 2],
+    pub unreadable_violations: u64,
+    pub unreadable_activity: u64,
+    /// In nanoseconds since boot.
+    pub unreadable_since: Option<u64>,
 }

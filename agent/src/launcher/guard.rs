@@ -2,7 +2,7 @@
 
 use std::{net::Ipv4Addr, path::Path, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::say;
 use crate::{
@@ -11,7 +11,7 @@ use crate::{
     enforcer::{self, Enforcer, Owner},
     gateway::{self, Gateway, Variables},
     model::Event,
-    policy::{Compiled, Policy},
+    policy::{Compiled, Policy, Record},
     supervisor::Supervisor,
     sys,
 };
@@ -35,7 +35,7 @@ pub enum Guard {
 impl Guard {
     /// Also gives the variables that lead the command to the proxy, if it needs one.
     pub async fn start(policy: Policy, cgroups: &Cgroups) -> Result<(Self, Variables)> {
-        let compiled = Compiled::new(policy.clone())?;
+        Compiled::new(policy.clone())?;
         gateway::unreadable_secrets(&policy).next().map_or(Ok(()), Err)?;
         if let Some(mut client) = Client::connect().await? {
             let Reply::Started { cgroup, variables } = client.ask(&Request::Run(Box::new(policy))).await?
@@ -44,6 +44,9 @@ impl Guard {
             };
             return Ok((Self::Daemon { client: Some(client), cgroup }, variables));
         }
+        ensure!(policy.respond.is_empty(), "a policy with `respond` needs the daemon, which is not running");
+        // Only the daemon keeps a journal.
+        let compiled = Compiled::new(Policy { record: Record::NONE, ..policy.clone() })?;
         // That covers this process's own programs and cgroup.
         Self::load(&policy, compiled).inspect_err(|_| enforcer::remove_abandoned(cgroups))
     }
@@ -51,7 +54,8 @@ impl Guard {
     fn load(policy: &Policy, compiled: Compiled) -> Result<(Self, Variables)> {
         let mut enforcer = Enforcer::start(Owner::ThisProcess)?;
         let cgroup = enforcer.start_run(&Owner::solo_name(), compiled)?;
-        let (mut supervisor, mut variables) = (Box::new(Supervisor::new(enforcer)?), Variables::new());
+        let (mut supervisor, mut variables) =
+            (Box::new(Supervisor::new(enforcer, Owner::ThisProcess)?), Variables::new());
         if policy.needs_proxy() {
             let trust = Path::new(sys::TRUST_DIR).join(Owner::solo_name());
             let gateway = Gateway::start(&[(Ipv4Addr::LOCALHOST, 0).into()], None, trust)?;

@@ -41,6 +41,10 @@ impl Pause {
 
     /// Returns when the launcher is continued.
     pub fn take(self, signals: &Signals, cgroups: &Cgroups, cgroup: &str) -> Result<()> {
+        // What a response has frozen, only `release` thaws.
+        if cgroups.is_frozen(cgroup) {
+            return Ok(signals.0.yield_to(self.signal)?);
+        }
         cgroups.freeze(cgroup)?;
         signals.0.yield_to(self.signal)?;
         Ok(cgroups.thaw(cgroup)?)

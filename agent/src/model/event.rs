@@ -36,7 +36,7 @@ pub struct Event {
     pub details: Option<Details>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SandboxRef {
     /// Its cgroup's id, which is not used again before a reboot.
     pub id: String,

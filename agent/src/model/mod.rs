@@ -5,6 +5,7 @@ mod container;
 mod event;
 mod inspection;
 mod journal;
+mod response;
 mod status;
 mod text;
 mod units;
@@ -18,6 +19,7 @@ pub use self::{
     event::{Event, ProcessRef, Proxied, SandboxRef},
     inspection::{Finding, Gravity, Inspection},
     journal::{Head, Health},
+    response::{Response, Restraint},
     status::{
         ContainerMatchStatus, ControlStatus, Counts, EngineState, EngineStatus, Gap, GapTotals, Holds,
         MatchStatus, NotCovered, PolicyStatus, SandboxStatus, Series, ShadowStatus, Status,

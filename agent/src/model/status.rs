@@ -6,7 +6,7 @@ use agent_common::violation::{Action, Kind, Tally};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Gravity, Modes, SandboxRef};
+use super::{Gravity, Modes, Response, Restraint, SandboxRef};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -28,6 +28,9 @@ pub struct Status {
     pub sandboxes: Vec<SandboxStatus>,
     /// Violations that were counted but not itemised, by the stage that dropped them.
     pub events_lost: BTreeMap<String, u64>,
+    /// Allowed acts that the kernel had no room to record.
+    #[serde(default)]
+    pub activity_lost: u64,
     #[serde(default)]
     pub engines: Vec<EngineStatus>,
     /// What a policy matches and no control holds for.
@@ -146,6 +149,9 @@ pub struct PolicyStatus {
     #[serde(default)]
     pub container_matches: Vec<ContainerMatchStatus>,
     pub shadowed: Vec<ShadowStatus>,
+    /// Since the daemon started.
+    #[serde(default)]
+    pub responses: BTreeMap<Response, u64>,
     /// By their action, if the policy needs the proxy.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub proxy_requests: BTreeMap<String, u64>,
@@ -189,6 +195,8 @@ pub struct SandboxStatus {
     pub caveat: Option<String>,
     /// The checks of `inspect` that found something; null until it has been inspected.
     pub findings: Option<BTreeMap<String, Gravity>>,
+    #[serde(default)]
+    pub restraints: Vec<Restraint>,
     pub processes: u64,
     #[serde(flatten)]
     pub counts: Counts,

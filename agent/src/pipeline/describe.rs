@@ -1,8 +1,10 @@
-//! Puts one violation into words.
+//! Puts one act into words, whether it was refused or not.
 
 use std::{
     collections::BTreeMap,
     net::{IpAddr, SocketAddr},
+    os::unix::process::ExitStatusExt,
+    process::ExitStatus,
     time::Duration,
 };
 
@@ -14,19 +16,24 @@ use agent_common::{
     network::{Endpoint, TCP},
     record::{self, Text, Violation},
     rule::Fixed,
-    violation::{Action, Control},
+    violation::{Action, Control, Reason, Severity},
 };
 use jiff::Timestamp;
 
 use crate::{
-    model::{self, Event, ProcessRef, SandboxRef, until_zero},
+    model::{self, Details, Event, ProcessRef, SandboxRef, until_zero},
     policy::{Compiled, Protocol, Refused},
     sys,
 };
 
+pub const PROCESS: &str = "process";
+
 pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Compiled>) -> Option<Event> {
     let (hook, action) = (Hook::from_index(record.hook)?, Action::from_index(record.action)?);
-    let (control, reason, severity) = record.verdict.kind()?.labels();
+    let (control, reason, severity) = match record.verdict.kind() {
+        Some(kind) => kind.labels(),
+        None => (hook.facts().control.unwrap_or(Control::Fork), Reason::Other, Severity::Noise),
+    };
     let access = if record.access == Access::Read as u8 { Access::Read } else { Access::Write };
     let paths = [path(&record.texts[0]), path(&record.texts[1])];
     let shown = |index: usize| model::from_bytes(&paths[index]);
@@ -41,6 +48,7 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
     };
 
     let target = match hook {
+        Hook::ProcessBorn | Hook::ProcessExited => until_zero(&record.process.comm),
         Hook::Link | Hook::Rename => format!("{} -> {}", shown(0), shown(1)),
         Hook::PtraceAccess | Hook::PtraceMe | Hook::Signal => {
             format!("{} (pid {})", until_zero(&record.texts[0].bytes), record.number)
@@ -72,11 +80,10 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
         _ => hook.facts().operation,
     };
     let process = &record.process;
-    let age = sys::time_since_boot().saturating_sub(Duration::from_nanos(record.time));
     Some(Event {
         version: Event::VERSION,
         seq: 0,
-        time: Timestamp::now() - age,
+        time: time(record.time),
         node: node.to_owned(),
         sandbox: SandboxRef {
             id: record.sandbox.to_string(),
@@ -87,7 +94,7 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
         },
         control: control.name().to_owned(),
         operation: operation.to_owned(),
-        action: action.name().to_owned(),
+        action: if record.verdict.allows() { Event::ALLOWED } else { action.name() }.to_owned(),
         reason: reason.name().to_owned(),
         severity: severity.name().to_owned(),
         rule: Compiled::rule_text(policy, record.verdict.rule()),
@@ -101,11 +108,35 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
             ppid: process.parent_pid,
             uid: process.uid,
             comm: until_zero(&process.comm),
-            started: 0,
-            parent_started: 0,
+            started: process.started,
+            parent_started: process.parent_started,
         }),
         details: None,
     })
+}
+
+/// Takes an event that `event` made of the same record.
+pub fn add_process(event: &mut Event, record: &Violation, arguments: &[u8]) {
+    let (operation, details) = match Hook::from_index(record.hook) {
+        Some(Hook::ProcessBorn) => ("fork", None),
+        Some(Hook::Executed) => {
+            let args = arguments.split_inclusive(|&byte| byte == 0).map(until_zero).collect();
+            ("exec", Some(Details::Exec { args, truncated: record.number == record::TRUNCATED }))
+        }
+        Some(Hook::ProcessExited) => {
+            let status = ExitStatus::from_raw(record.number as i32);
+            let [code, signal] = [status.code(), status.signal()].map(|number| Some(number? as u8));
+            ("exit", Some(Details::Exit { code, signal }))
+        }
+        _ => return,
+    };
+    (event.control, event.operation) = (PROCESS.to_owned(), operation.to_owned());
+    (event.rule, event.details) = (String::new(), details);
+}
+
+/// Takes nanoseconds since boot.
+pub fn time(moment: u64) -> Timestamp {
+    Timestamp::now() - sys::time_since_boot().saturating_sub(Duration::from_nanos(moment))
 }
 
 fn bytes(text: &Text) -> &[u8] {

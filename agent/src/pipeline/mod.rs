@@ -2,6 +2,7 @@
 
 mod describe;
 mod fold;
+mod notes;
 mod requests;
 mod waiting;
 
@@ -10,118 +11,262 @@ use std::{
     time::Instant,
 };
 
-use agent_common::sandbox::PolicyKey;
+use agent_common::{
+    record::{Untold, Violation},
+    sandbox::{NO_POLICY, PolicyKey},
+};
+use jiff::Timestamp;
 
+pub use self::{describe::time, notes::Note};
 use self::{fold::Folder, waiting::WaitingRoom};
 use crate::{
     discovery::Cgroup,
     kernel::Record,
-    model::{ContainerRef, Event, until_zero},
+    model::{ContainerRef, Details, Event, SandboxRef, until_zero},
     policy::Compiled,
     proxy::Report,
     sys,
 };
 
-/// What is in force.
+/// What is in force. A sandbox is named by its cgroup's path.
 pub trait Context {
-    fn policy(&self, key: PolicyKey) -> Option<&Compiled>;
-    fn sandboxes(&self) -> Vec<Cgroup>;
+    fn policy(&self, sandbox: &str, key: PolicyKey) -> Option<&Compiled>;
+    fn sandboxes(&self) -> Vec<(Cgroup, &Compiled)>;
     fn container(&self, id: &str) -> Option<&ContainerRef>;
-    /// Takes a cgroup's path.
-    fn labels(&self, sandbox: &str) -> Option<&BTreeMap<String, String>>;
     /// Whether an engine may yet tell of one that is unknown.
     fn expects_containers(&self) -> bool;
 }
 
-pub struct Pipeline {
-    node: String,
-    /// Kept until a sandbox's end has come through, which may be after its cgroup is gone.
-    names: HashMap<u64, String>,
+/// Kept until a sandbox's end has come through, which may be after its cgroup and its policy are gone.
+#[derive(Default)]
+struct Known {
+    name: String,
+    labels: BTreeMap<String, String>,
+    /// The digest of the last policy that was noted for it.
+    policy: String,
+}
+
+/// Activity has its own, so that it takes no room from violations.
+#[derive(Default)]
+struct Lane {
     folder: Folder,
     waiting: WaitingRoom,
+}
+
+pub struct Pipeline {
+    node: String,
+    /// Whether a journal wants the notes.
+    takes_notes: bool,
+    known: HashMap<u64, Known>,
+    lanes: [Lane; 2],
     last_seq: u64,
 }
 
 impl Pipeline {
-    pub fn new() -> Self {
+    pub fn new(takes_notes: bool) -> Self {
         Self {
             node: sys::node_name(),
-            names: HashMap::new(),
-            folder: Folder::default(),
-            waiting: WaitingRoom::default(),
+            takes_notes,
+            known: HashMap::new(),
+            lanes: Default::default(),
             last_seq: 0,
         }
     }
 
-    pub fn name(&mut self, sandbox: Cgroup) {
-        self.names.insert(sandbox.id, sandbox.path);
+    pub fn name_of(&self, sandbox: u64) -> Option<&str> {
+        self.known.get(&sandbox).map(|known| known.name.as_str())
+    }
+
+    /// For a sandbox that was enrolled after its birth.
+    pub fn start(&mut self, sandbox: Cgroup, policy: &Compiled, context: &impl Context) -> Vec<Event> {
+        let events = self.begin(sandbox, &policy.policy.name, Some(policy), Timestamp::now());
+        self.send(Vec::new(), events, context)
+    }
+
+    fn begin(
+        &mut self,
+        sandbox: Cgroup,
+        name: &str,
+        policy: Option<&Compiled>,
+        time: Timestamp,
+    ) -> Vec<Event> {
+        let labels = policy.map(|policy| policy.policy.labels.clone()).unwrap_or_default();
+        self.known.insert(sandbox.id, Known { name: sandbox.path, labels, policy: String::new() });
+        let start = self.note(Note::Start, sandbox.id, name, time);
+        start
+            .into_iter()
+            .chain(policy.and_then(|policy| self.note_policy(sandbox.id, policy, time)))
+            .collect()
     }
 
     pub fn learn_names(&mut self, context: &impl Context) {
-        self.names.extend(context.sandboxes().into_iter().map(|cgroup| (cgroup.id, cgroup.path)));
+        for (cgroup, policy) in context.sandboxes() {
+            let known = self.known.entry(cgroup.id).or_default();
+            (known.name, known.labels) = (cgroup.path, policy.policy.labels.clone());
+        }
     }
 
-    /// Forgets the sandboxes whose end was lost. Call it when no record is waiting.
-    pub fn relearn_names(&mut self, context: &impl Context) {
-        self.names.clear();
-        self.learn_names(context);
+    /// Forgets the sandboxes whose end was lost, and notes each changed policy. Call it when no record is waiting.
+    pub fn review(&mut self, context: &impl Context) -> Vec<Event> {
+        let (mut earlier, now) = (std::mem::take(&mut self.known), Timestamp::now());
+        let mut events = Vec::new();
+        for (cgroup, policy) in context.sandboxes() {
+            let noted = earlier.remove(&cgroup.id).unwrap_or_default().policy;
+            self.known.insert(
+                cgroup.id,
+                Known { name: cgroup.path, labels: policy.policy.labels.clone(), policy: noted },
+            );
+            events.extend(self.note_policy(cgroup.id, policy, now));
+        }
+        // One that has only just ended still has records to come.
+        self.known.extend(
+            earlier
+                .into_iter()
+                .filter(|(_, known)| !known.policy.is_empty())
+                .map(|(id, known)| (id, Known { policy: String::new(), ..known })),
+        );
+        self.send(Vec::new(), events, context)
+    }
+
+    fn know(&mut self, sandbox: u64, context: &impl Context) -> &Known {
+        if !self.known.contains_key(&sandbox) {
+            self.learn_names(context);
+        }
+        self.known
+            .entry(sandbox)
+            .or_insert_with(|| Known { name: format!("cgroup-{sandbox}"), ..Known::default() })
+    }
+
+    fn note(&self, note: Note, sandbox: u64, policy: &str, time: Timestamp) -> Option<Event> {
+        let known = self.known.get(&sandbox);
+        let sandbox = SandboxRef {
+            id: sandbox.to_string(),
+            name: known.map_or_else(|| format!("cgroup-{sandbox}"), |known| known.name.clone()),
+            policy: policy.to_owned(),
+            container: None,
+            labels: known.map(|known| known.labels.clone()).unwrap_or_default(),
+        };
+        self.takes_notes.then(|| notes::event(note, sandbox, &self.node, time))
+    }
+
+    fn note_policy(&mut self, sandbox: u64, policy: &Compiled, time: Timestamp) -> Option<Event> {
+        let (known, Details::Policy { digest, .. }) = (self.known.get_mut(&sandbox)?, policy.details())
+        else {
+            return None;
+        };
+        if known.policy == *digest {
+            return None;
+        }
+        known.policy.clone_from(digest);
+        self.note(Note::Policy(policy.details().clone()), sandbox, &policy.policy.name, time)
     }
 
     pub fn take(&mut self, record: Record, context: &impl Context) -> Vec<Event> {
         let events = match record {
-            Record::Birth(birth) => {
-                self.names.insert(birth.sandbox, until_zero(&birth.path));
-                Vec::new()
+            Record::Birth(birth) if birth.policy != NO_POLICY => {
+                let sandbox = Cgroup { id: birth.sandbox, path: until_zero(&birth.path) };
+                let policy = context.policy(&sandbox.path, birth.policy);
+                self.begin(sandbox, &until_zero(&birth.policy_name), policy, time(birth.time))
             }
+            Record::Birth(_) | Record::Unguarded => Vec::new(),
             Record::End(end) => {
-                self.names.remove(&end.sandbox);
-                return self.flush_sandbox(end.sandbox, context);
+                let mut events = self.take_repeats(Some(end.sandbox));
+                events.extend(self.note(
+                    Note::End,
+                    end.sandbox,
+                    &until_zero(&end.policy_name),
+                    time(end.time),
+                ));
+                self.known.remove(&end.sandbox);
+                events
             }
-            Record::Unguarded => Vec::new(),
-            Record::Violation(violation) => {
-                if !self.names.contains_key(&violation.sandbox) {
-                    self.learn_names(context);
-                }
-                let name = self
-                    .names
-                    .entry(violation.sandbox)
-                    .or_insert_with(|| format!("cgroup-{}", violation.sandbox));
-                let event = describe::event(&violation, &self.node, name, context.policy(violation.policy));
-                let Some(mut event) = event else { return Vec::new() };
-                event.sandbox.labels = context.labels(name).cloned().unwrap_or_default();
-                self.folder.add(event, Instant::now()).into_iter().collect()
-            }
+            Record::Violation(act) => self.take_act(&act, &[], context),
+            Record::Activity(act, arguments) => self.take_act(&act, &arguments, context),
         };
         self.send(Vec::new(), events, context)
     }
 
+    fn take_act(&mut self, act: &Violation, arguments: &[u8], context: &impl Context) -> Vec<Event> {
+        let Known { name, labels, .. } = self.know(act.sandbox, context);
+        let (name, labels, policy) = (name.clone(), labels.clone(), context.policy(name, act.policy));
+        let Some(mut event) = describe::event(act, &self.node, &name, policy) else { return Vec::new() };
+        event.sandbox.labels = labels;
+        describe::add_process(&mut event, act, arguments);
+        let change = policy.and_then(|policy| self.note_policy(act.sandbox, policy, event.time));
+        let event = if event.control == describe::PROCESS { Some(event) } else { self.fold(event) };
+        change.into_iter().chain(event).collect()
+    }
+
     pub fn take_request(&mut self, report: Report, context: &impl Context) -> Vec<Event> {
-        let event = self.folder.add(requests::event(report, &self.node), Instant::now());
+        let event = self.fold(requests::event(report, &self.node));
         self.send(Vec::new(), event.into_iter().collect(), context)
+    }
+
+    pub fn take_untold(&mut self, sandbox: u64, untold: &Untold, context: &impl Context) -> Vec<Event> {
+        self.know(sandbox, context);
+        let counts = [
+            ("violations", untold.tally.violations.as_flattened().iter().sum()),
+            ("activity", untold.activity),
+        ];
+        let gaps = counts.into_iter().filter(|&(_, count)| count > 0).filter_map(|(stage, count)| {
+            let gap = Note::Gap { stage, count, from: time(untold.since) };
+            self.note(gap, sandbox, &until_zero(&untold.policy_name), Timestamp::now())
+        });
+        self.send(Vec::new(), gaps.collect(), context)
+    }
+
+    /// With no sandbox, it may concern any.
+    pub fn take_note(
+        &mut self,
+        note: Note,
+        sandbox: Option<SandboxRef>,
+        context: &impl Context,
+    ) -> Vec<Event> {
+        let event = notes::event(note, sandbox.unwrap_or_default(), &self.node, Timestamp::now());
+        // Whoever made a response is waiting for it to be stored.
+        self.send(vec![waiting::completed(event, context)], Vec::new(), context)
+    }
+
+    fn lane(&mut self, event: &Event) -> &mut Lane {
+        &mut self.lanes[usize::from(event.is_activity())]
+    }
+
+    fn fold(&mut self, event: Event) -> Option<Event> {
+        self.lane(&event).folder.add(event, Instant::now())
+    }
+
+    fn take_repeats(&mut self, sandbox: Option<u64>) -> Vec<Event> {
+        let sandbox = sandbox.map(|id| id.to_string());
+        self.lanes.iter_mut().flat_map(|lane| lane.folder.take_of(sandbox.as_deref())).collect()
     }
 
     /// The repeats and the nameless events that have waited long enough.
     pub fn flush_due(&mut self, context: &impl Context) -> Vec<Event> {
         let now = Instant::now();
-        let (released, repeats) = (self.waiting.release(context, Some(now)), self.folder.take_due(now));
+        let released =
+            self.lanes.iter_mut().flat_map(|lane| lane.waiting.release(context, Some(now))).collect();
+        let repeats = self.lanes.iter_mut().flat_map(|lane| lane.folder.take_due(now)).collect();
         self.send(released, repeats, context)
     }
 
     pub fn flush_sandbox(&mut self, sandbox: u64, context: &impl Context) -> Vec<Event> {
-        let events = self.folder.take_of(Some(&sandbox.to_string()));
+        let events = self.take_repeats(Some(sandbox));
         self.send(Vec::new(), events, context)
     }
 
     pub fn flush_all(&mut self, context: &impl Context) -> Vec<Event> {
-        let mut events = self.waiting.pass(self.folder.take_of(None), context, Instant::now());
-        events.extend(self.waiting.release(context, None));
-        self.send(events, Vec::new(), context)
+        let repeats = self.take_repeats(None);
+        let ready = self.send(Vec::new(), repeats, context);
+        let held = self.lanes.iter_mut().flat_map(|lane| lane.waiting.release(context, None)).collect();
+        [ready, self.send(held, Vec::new(), context)].concat()
     }
 
     /// Numbers `events`, and those of the `fresh` ones that need not wait.
     fn send(&mut self, mut events: Vec<Event>, fresh: Vec<Event>, context: &impl Context) -> Vec<Event> {
-        events.extend(self.waiting.pass(fresh, context, Instant::now()));
-        for event in &mut events {
+        for event in fresh {
+            self.lane(&event).waiting.pass(event, &mut events, context, Instant::now());
+        }
+        for event in events.iter_mut().filter(|event| !event.is_activity()) {
             self.last_seq += 1;
             event.seq = self.last_seq;
         }

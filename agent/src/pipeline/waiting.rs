@@ -22,34 +22,29 @@ pub struct WaitingRoom {
     count: usize,
 }
 
-fn completed(mut event: Event, context: &impl Context) -> Event {
+pub fn completed(mut event: Event, context: &impl Context) -> Event {
     event.sandbox.container = discovery::container_id(&event.sandbox.name)
         .map(|id| context.container(id).cloned().unwrap_or_else(|| ContainerRef::unknown(id)));
     event
 }
 
 impl WaitingRoom {
-    /// Gives the events that go out now, with what is known of their containers.
-    pub fn pass(&mut self, events: Vec<Event>, context: &impl Context, now: Instant) -> Vec<Event> {
-        let mut ready = Vec::new();
-        for event in events {
-            if let Some(id) = discovery::container_id(&event.sandbox.name) {
-                if context.container(id).is_none() && context.expects_containers() && self.count < MAX_HELD {
-                    let (since, held) = self.held.entry(id.to_owned()).or_insert((now, Vec::new()));
-                    if now < *since + PATIENCE {
-                        held.push(event);
-                        self.count += 1;
-                        continue;
-                    }
-                }
-                if let Some((_, earlier)) = self.held.get_mut(id) {
-                    self.count -= earlier.len();
-                    ready.append(earlier);
+    /// Adds the events that go out now to `ready`, with what is known of their containers.
+    pub fn pass(&mut self, event: Event, ready: &mut Vec<Event>, context: &impl Context, now: Instant) {
+        if let Some(id) = discovery::container_id(&event.sandbox.name) {
+            if context.container(id).is_none() && context.expects_containers() && self.count < MAX_HELD {
+                let (since, held) = self.held.entry(id.to_owned()).or_insert((now, Vec::new()));
+                if now < *since + PATIENCE {
+                    self.count += 1;
+                    return held.push(event);
                 }
             }
-            ready.push(event);
+            if let Some((_, earlier)) = self.held.get_mut(id) {
+                self.count -= earlier.len();
+                ready.extend(earlier.drain(..).map(|event| completed(event, context)));
+            }
         }
-        ready.into_iter().map(|event| completed(event, context)).collect()
+        ready.push(completed(event, context));
     }
 
     /// Gives the events whose container is known by now, or that have waited long enough. With no `now`, all.
@@ -77,11 +72,11 @@ mod tests {
     use crate::{discovery::Cgroup, policy::Compiled};
 
     impl Context for Option<ContainerRef> {
-        fn policy(&self, _: PolicyKey) -> Option<&Compiled> {
+        fn policy(&self, _: &str, _: PolicyKey) -> Option<&Compiled> {
             None
         }
 
-        fn sandboxes(&self) -> Vec<Cgroup> {
+        fn sandboxes(&self) -> Vec<(Cgroup, &Compiled)> {
             Vec::new()
         }
 
@@ -89,19 +84,17 @@ mod tests {
             self.as_ref()
         }
 
-        fn labels(&self, _: &str) -> Option<&BTreeMap<String, String>> {
-            None
-        }
-
         fn expects_containers(&self) -> bool {
             true
         }
     }
 
-    fn event(seq: u64) -> Vec<Event> {
-        let mut event = Event { seq, ..super::super::fold::tests::event("1", "/x") };
+    fn pass(room: &mut WaitingRoom, seq: u64, context: &impl Context, now: Instant) -> Vec<Event> {
+        let (mut event, mut ready) =
+            (Event { seq, ..super::super::fold::tests::event("1", "/x") }, Vec::new());
         event.sandbox.name = format!("/docker/{}", "ab".repeat(32));
-        vec![event]
+        room.pass(event, &mut ready, context, now);
+        ready
     }
 
     fn names(events: Vec<Event>) -> Vec<(u64, String)> {
@@ -112,16 +105,16 @@ mod tests {
     fn events_wait_for_their_containers_name_and_keep_their_order() {
         let (mut room, now) = (WaitingRoom::default(), Instant::now());
         let known = Some(ContainerRef { name: "job".to_owned(), ..ContainerRef::default() });
-        assert_eq!(room.pass(event(1), &None, now), []);
+        assert_eq!(pass(&mut room, 1, &None, now), []);
         assert_eq!(room.release(&None, Some(now)), []);
-        assert_eq!(names(room.pass(event(2), &known, now)), [(1, "job".to_owned()), (2, "job".to_owned())]);
+        assert_eq!(names(pass(&mut room, 2, &known, now)), [(1, "job".to_owned()), (2, "job".to_owned())]);
     }
 
     #[test]
     fn a_container_that_no_engine_tells_of_is_waited_for_only_once() {
         let (mut room, now) = (WaitingRoom::default(), Instant::now());
-        assert_eq!(room.pass(event(1), &None, now), []);
+        assert_eq!(pass(&mut room, 1, &None, now), []);
         assert_eq!(names(room.release(&None, Some(now + PATIENCE))), [(1, String::new())]);
-        assert_eq!(names(room.pass(event(2), &None, now + PATIENCE)), [(2, String::new())]);
+        assert_eq!(names(pass(&mut room, 2, &None, now + PATIENCE)), [(2, String::new())]);
     }
 }

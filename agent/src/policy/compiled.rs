@@ -1,5 +1,7 @@
 //! A policy as the kernel takes it.
 
+use std::sync::OnceLock;
+
 use agent_common::{
     files::Access,
     hosts::table,
@@ -13,7 +15,7 @@ use super::{
     Error, Lookups, Mount, PathList, Policy, Ptrace, hosts::HostTables, names::Names, resolvers::Resolution,
     routes::RouteTables,
 };
-use crate::model::{Mode, json_line, padded};
+use crate::model::{Details, Mode, json_line, padded};
 
 #[derive(Debug)]
 pub struct Compiled {
@@ -23,6 +25,7 @@ pub struct Compiled {
     pub routes: RouteTables,
     pub hosts: HostTables,
     rules: Rules,
+    details: OnceLock<Details>,
 }
 
 /// The rules that verdicts refer to.
@@ -71,6 +74,10 @@ impl Compiled {
             (Settings::HOSTS, !hosts.routes.is_empty()),
             (Settings::LISTED_LOOKUPS, policy.lookups == Lookups::Listed),
             (Settings::PROXY, policy.needs_proxy()),
+            (Settings::RECORD_PROCESSES, policy.record.processes),
+            (Settings::RECORD_ARGUMENTS, policy.record.arguments),
+            (Settings::RECORD_FILES, policy.record.files),
+            (Settings::RECORD_NETWORK, policy.record.network),
         ];
         let settings = Settings {
             key: NO_POLICY,
@@ -81,7 +88,7 @@ impl Compiled {
             forks_per_second: policy.forks_per_second,
             flags: flags.iter().filter(|(_, is_set)| *is_set).fold(extra_flags, |all, (flag, _)| all | flag),
         };
-        let mut compiled = Self { policy, settings, names, routes, hosts, rules };
+        let mut compiled = Self { policy, settings, names, routes, hosts, rules, details: OnceLock::new() };
         compiled.settings.key = compiled.fingerprint();
         compiled.refuse_idle_paths()?;
         Ok(compiled)
@@ -94,6 +101,16 @@ impl Compiled {
 
     pub fn key(&self) -> PolicyKey {
         self.settings.key
+    }
+
+    /// As the journal keeps it.
+    pub fn details(&self) -> &Details {
+        self.details.get_or_init(|| {
+            let policy = serde_json::to_value(&self.policy).unwrap_or_default();
+            let digest =
+                Sha256::digest(policy.to_string()).iter().map(|byte| format!("{byte:02x}")).collect();
+            Details::Policy { digest, policy: policy.into() }
+        })
     }
 
     pub(super) fn rule(&self, id: RuleId) -> Option<&Rule> {

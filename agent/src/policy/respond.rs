@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Error, Position};
+use crate::model;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Response {
@@ -29,11 +30,11 @@ pub enum ResponseAction {
 }
 
 impl ResponseAction {
-    pub fn name(self) -> &'static str {
+    pub fn response(self) -> model::Response {
         match self {
-            Self::Freeze => "freeze",
-            Self::Isolate => "isolate",
-            Self::Kill => "kill",
+            Self::Freeze => model::Response::Freeze,
+            Self::Isolate => model::Response::Isolate,
+            Self::Kill => model::Response::Kill,
         }
     }
 }
@@ -54,7 +55,8 @@ fn lists(words: &[String], word: &str, if_left_out: bool) -> bool {
 impl Condition {
     pub fn covers(&self, kind: Kind) -> bool {
         let (control, reason, severity) = kind.labels();
-        lists(&self.control, control.name(), true)
+        !Kind::ROUTINE.contains(&kind)
+            && lists(&self.control, control.name(), true)
             && lists(&self.reason, reason.name(), true)
             && lists(&self.severity, severity.name(), severity != Severity::Noise)
     }
@@ -65,11 +67,9 @@ impl Response {
     pub fn counts(&self, kind: Kind, action: Action) -> bool {
         self.when.covers(kind) && lists(&self.when.action, action.name(), action == Action::Denied)
     }
-}
 
-/// Its place, and the rule as a policy file would have it.
-impl fmt::Display for Response {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    /// As a policy file would have it.
+    pub fn words(&self) -> String {
         let Condition { control, reason, severity, action } = &self.when;
         let keys = [("control", control), ("reason", reason), ("severity", severity), ("action", action)];
         let when = Vec::from_iter(keys.iter().filter_map(|(key, words)| match &words[..] {
@@ -85,7 +85,12 @@ impl fmt::Display for Response {
             let within = SignedDuration::try_from(self.within).unwrap_or(SignedDuration::MAX);
             rule += &format!("count: {}, within: {within:#}, ", self.count);
         }
-        let rule = format_args!("respond: {{ {rule}do: {} }}", self.action.name());
-        Error::new(&self.source, Some(self.position), rule).fmt(f)
+        format!("respond: {{ {rule}do: {} }}", self.action.response().name())
+    }
+}
+
+impl fmt::Display for Response {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Error::new(&self.source, Some(self.position), self.words()).fmt(f)
     }
 }

@@ -5,7 +5,10 @@ use std::{
     sync::{Arc, atomic::Ordering},
 };
 
-use super::Supervisor;
+use super::{
+    Supervisor,
+    responses::{Offence, now},
+};
 use crate::{
     enforcer::Error,
     gateway::{Ask, Gateway, PolicyRules},
@@ -60,7 +63,21 @@ impl Supervisor {
                 if let Err(error) = self.enforcer.count_request(&report.sandbox, report.outcome.violation()) {
                     tracing::error!("{error}");
                 }
-                return self.with_pipeline(|pipeline, in_force| pipeline.take_request(*report, in_force));
+                let (sandbox, violation) = (report.sandbox.clone(), report.outcome.violation());
+                let mut events =
+                    self.with_pipeline(|pipeline, in_force| pipeline.take_request(*report, in_force));
+                if let (Ok(id), Some((kind, action))) = (sandbox.id.parse(), violation) {
+                    let policy = &sandbox.policy;
+                    events.extend(self.weigh(&Offence {
+                        sandbox: id,
+                        policy,
+                        kind,
+                        action,
+                        time: now(),
+                        count: 1,
+                    }));
+                }
+                return events;
             }
         }
         Vec::new()

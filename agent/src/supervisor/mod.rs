@@ -1,26 +1,34 @@
 //! An enforcer with its flow of events. The daemon has one, and so has a `run` without a daemon.
 
 mod callers;
+mod responses;
+mod tripwire;
 
-use std::{collections::BTreeMap, sync::atomic::AtomicU64};
+use std::{collections::HashMap, sync::atomic::AtomicU64};
 
-use agent_common::{sandbox::PolicyKey, violation::Kind};
+use agent_common::{
+    sandbox::{NO_POLICY, PolicyKey},
+    violation::{Action, Kind},
+};
 
-use self::callers::Callers;
+use self::{
+    callers::Callers,
+    responses::{Offence, Watch},
+};
 use crate::{
     discovery::{self, Cgroup},
-    enforcer::{Enforcer, Error},
+    enforcer::{Enforcer, Error, Owner},
     gateway::Gateway,
-    kernel::{Record, Stream},
+    kernel::{Leftovers, Record, Stream},
     model::{ContainerRef, Event, until_zero},
-    pipeline::{Context, Pipeline},
+    pipeline::{self, Context, Note, Pipeline},
     policy::Compiled,
 };
 
 /// Records handled in one go, so that a flood leaves time for everything else.
 const BATCH: usize = 256;
-/// More than the ring holds.
-const WHOLE_RING: usize = 16 * BATCH;
+/// More than the rings hold.
+const WHOLE_RING: usize = 64 * BATCH;
 
 pub struct Supervisor {
     pub enforcer: Enforcer,
@@ -29,6 +37,8 @@ pub struct Supervisor {
     callers: Callers,
     stream: Stream,
     pipeline: Pipeline,
+    watches: HashMap<u64, Watch>,
+    pub activity_lost: u64,
     has_backlog: bool,
     /// Whether an engine may yet tell of a container that is unknown.
     pub expects_containers: bool,
@@ -39,20 +49,16 @@ pub struct Supervisor {
 struct InForce<'a>(&'a Enforcer, bool);
 
 impl Context for InForce<'_> {
-    fn policy(&self, key: PolicyKey) -> Option<&Compiled> {
-        self.0.policy(key)
+    fn policy(&self, sandbox: &str, key: PolicyKey) -> Option<&Compiled> {
+        self.0.policy_of(sandbox, key)
     }
 
-    fn sandboxes(&self) -> Vec<Cgroup> {
-        self.0.sandboxes().into_iter().map(|(cgroup, _)| cgroup).collect()
+    fn sandboxes(&self) -> Vec<(Cgroup, &Compiled)> {
+        self.0.sandboxes()
     }
 
     fn container(&self, id: &str) -> Option<&ContainerRef> {
         self.0.container(id).map(|container| &container.now)
-    }
-
-    fn labels(&self, sandbox: &str) -> Option<&BTreeMap<String, String>> {
-        self.0.labels(sandbox)
     }
 
     fn expects_containers(&self) -> bool {
@@ -61,19 +67,37 @@ impl Context for InForce<'_> {
 }
 
 impl Supervisor {
-    pub fn new(enforcer: Enforcer) -> Result<Self, Error> {
+    pub fn new(mut enforcer: Enforcer, owner: Owner) -> Result<Self, Error> {
+        let left = std::mem::take(&mut enforcer.leftovers.records);
         let mut supervisor = Self {
-            stream: Stream::open(enforcer.set())?,
+            stream: Stream::open(enforcer.set(), left)?,
+            activity_lost: enforcer.leftovers.unreadable_activity,
             enforcer,
             gateway: None,
             callers: Callers::default(),
-            pipeline: Pipeline::new(),
+            pipeline: Pipeline::new(owner == Owner::Daemon),
+            watches: HashMap::new(),
             has_backlog: true,
             expects_containers: false,
             born_containers: Vec::new(),
         };
         supervisor.with_pipeline(|pipeline, in_force| pipeline.learn_names(in_force));
         Ok(supervisor)
+    }
+
+    /// The gap that a build with other records has left, if any.
+    pub fn note_upgrade(&mut self) -> Vec<Event> {
+        let Leftovers { unreadable_since: Some(since), unreadable_violations, unreadable_activity, .. } =
+            self.enforcer.leftovers
+        else {
+            return Vec::new();
+        };
+        let gap = Note::Gap {
+            stage: "upgrade",
+            count: unreadable_violations + unreadable_activity,
+            from: pipeline::time(since),
+        };
+        self.with_pipeline(|pipeline, in_force| pipeline.take_note(gap, None, in_force))
     }
 
     /// Has each violation counted there as it comes in.
@@ -108,16 +132,30 @@ impl Supervisor {
         let (mut events, mut gvisor_waits) = (self.answer_waiting(limit), false);
         self.has_backlog = (0..limit).all(|_| {
             let Some(record) = self.stream.next() else { return false };
+            let mut offender = None;
             match &record {
                 Record::Unguarded => gvisor_waits = true,
                 Record::Birth(birth) => {
                     self.born_containers
                         .extend(discovery::container_id(&until_zero(&birth.path)).map(str::to_owned));
                 }
-                Record::End(end) => self.enforcer.forget_requests(end.sandbox),
-                Record::Violation(_) => {}
+                Record::End(end) => {
+                    events.extend(self.take_untold(Some(end.sandbox)));
+                    self.enforcer.forget_requests(end.sandbox);
+                    self.watches.remove(&end.sandbox);
+                }
+                Record::Violation(act) => {
+                    offender =
+                        Some((act.sandbox, until_zero(&act.policy_name), act.verdict, act.action, act.time));
+                }
+                Record::Activity(..) => {}
             }
             events.extend(self.with_pipeline(|pipeline, in_force| pipeline.take(record, in_force)));
+            if let Some((sandbox, ref policy, verdict, action, time)) = offender
+                && let (Some(kind), Some(action)) = (verdict.kind(), Action::from_index(action))
+            {
+                events.extend(self.weigh(&Offence { sandbox, policy, kind, action, time, count: 1 }));
+            }
             true
         });
         if gvisor_waits && let Err(error) = self.enforcer.guard_gvisors() {
@@ -126,26 +164,38 @@ impl Supervisor {
         events
     }
 
-    /// For a sandbox that was enrolled after its birth.
-    pub fn name(&mut self, sandbox: &Cgroup) {
-        self.pipeline.name(sandbox.clone());
+    /// For the sandbox of a run, which is enrolled after its birth.
+    pub fn note_start(&mut self, sandbox: &Cgroup) -> Vec<Event> {
+        self.with_pipeline(|pipeline, in_force| {
+            let policy = in_force.policy(&sandbox.path, NO_POLICY);
+            policy.map(|policy| pipeline.start(sandbox.clone(), policy, in_force)).unwrap_or_default()
+        })
     }
 
     pub fn flush_due(&mut self) -> Vec<Event> {
         self.callers.forget();
-        self.with_pipeline(|pipeline, in_force| pipeline.flush_due(in_force))
+        let mut events = self.read(BATCH);
+        events.extend(self.take_untold(None));
+        events.extend(self.with_pipeline(|pipeline, in_force| pipeline.flush_due(in_force)));
+        events
     }
 
     pub fn flush_all(&mut self) -> Vec<Event> {
-        [self.catch_up(), self.with_pipeline(|pipeline, in_force| pipeline.flush_all(in_force))].concat()
+        [
+            self.catch_up(),
+            self.take_untold(None),
+            self.with_pipeline(|pipeline, in_force| pipeline.flush_all(in_force)),
+        ]
+        .concat()
     }
 
-    /// Brings the sandboxes' names and the proxy's verdicts up to date, and gives the events that were waiting.
-    pub fn relearn_names(&mut self) -> Vec<Event> {
+    /// Brings what is known of the sandboxes, and the proxy's verdicts, up to date. Gives the events that were waiting.
+    pub fn review(&mut self) -> Vec<Event> {
         self.callers.forget();
         self.gateway.iter().for_each(Gateway::judge_again);
-        let events = self.catch_up();
-        self.with_pipeline(|pipeline, in_force| pipeline.relearn_names(in_force));
+        let events =
+            [self.catch_up(), self.with_pipeline(|pipeline, in_force| pipeline.review(in_force))].concat();
+        self.watches.retain(|&sandbox, _| self.pipeline.name_of(sandbox).is_some());
         events
     }
 

@@ -94,6 +94,18 @@ impl<'a> RawMap<'a> {
         self.key_bytes + self.value_bytes
     }
 
+    /// Removes an entry and gives its value, in one step.
+    pub fn take(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        const LOOKUP_AND_DELETE: i32 = 21;
+        assert_eq!(key.len(), self.key_bytes);
+        let (map, mut value) = (self.descriptor.as_raw_fd() as u64, vec![0_u8; self.value_bytes]);
+        // SAFETY: the addresses are those of a key and of room for a value.
+        match unsafe { bpf(LOOKUP_AND_DELETE, &mut [map, key.as_ptr() as u64, value.as_mut_ptr() as u64]) } {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            outcome => outcome.map(|_| Some(value)),
+        }
+    }
+
     /// Returns false if the key is there already.
     pub fn insert_new(&self, entry: &[u8]) -> io::Result<bool> {
         const UPDATE: i32 = 2;

@@ -1,0 +1,43 @@
+//! What can be done to a sandbox.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Response {
+    Freeze,
+    Isolate,
+    Kill,
+    Release,
+}
+
+impl Response {
+    pub const ALL: [Self; 4] = [Self::Freeze, Self::Isolate, Self::Kill, Self::Release];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Freeze => "freeze",
+            Self::Isolate => "isolate",
+            Self::Kill => "kill",
+            Self::Release => "release",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Restraint {
+    Frozen,
+    Isolated,
+}
+
+impl Restraint {
+    pub const ALL: [Self; 2] = [Self::Frozen, Self::Isolated];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Frozen => "frozen",
+            Self::Isolated => "isolated",
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! The events that are no act of a sandbox's: its start and end, its policy, responses and gaps.
+
+use agent_common::violation::{Reason, Severity};
+use jiff::Timestamp;
+
+use crate::model::{Details, Event, Response, SandboxRef};
+
+pub enum Note {
+    Start,
+    End,
+    Policy(Details),
+    Response(Response, Details),
+    Gap { stage: &'static str, count: u64, from: Timestamp },
+}
+
+pub fn event(note: Note, sandbox: SandboxRef, node: &str, time: Timestamp) -> Event {
+    let name = sandbox.name.as_str();
+    let (control, operation, target, count, details) = match note {
+        Note::Start => ("sandbox", "start", name, 1, None),
+        Note::End => ("sandbox", "end", name, 1, None),
+        Note::Policy(details) => ("sandbox", "policy", sandbox.policy.as_str(), 1, Some(details)),
+        Note::Response(response, details) => ("response", response.name(), name, 1, Some(details)),
+        Note::Gap { stage, count, from } => ("journal", "gap", stage, count, Some(Details::Gap { from })),
+    };
+    let severity = if control == "sandbox" { Severity::Noise } else { Severity::Warning };
+    Event {
+        version: Event::VERSION,
+        seq: 0,
+        time,
+        node: node.to_owned(),
+        control: control.to_owned(),
+        operation: operation.to_owned(),
+        action: Event::NOTED.to_owned(),
+        reason: Reason::Other.name().to_owned(),
+        severity: severity.name().to_owned(),
+        target: target.to_owned(),
+        sandbox,
+        host: None,
+        proxy: None,
+        rule: String::new(),
+        remedy: None,
+        count,
+        process: None,
+        details,
+    }
+}
