@@ -53,15 +53,11 @@ pub fn values(text: &[u8], secrets: &mut Vec<Range<usize>>) {
             argument_after(text, end).or_else(|| Some(value(text, end, starts_argument(text, name.start))))
         } else if matches!(word, "--user" | "--proxy-user") || word.starts_with("-u") {
             password_of_user(text, if word.starts_with("-u") { name.start + 2 } else { name.end })
-        } else if is_secret(word) {
-            value_of(text, name.clone(), word)
         } else {
-            short_flag = SHORT_FLAGS
-                .iter()
-                .find(|(program, _)| *program == word)
-                .map(|(_, flag)| *flag)
-                .or(short_flag);
-            None
+            // `sshpass` is both a program and a variable.
+            let program = SHORT_FLAGS.iter().find(|(program, _)| *program == word);
+            short_flag = program.map(|(_, flag)| *flag).or(short_flag);
+            if is_secret(word) { value_of(text, name.clone(), word) } else { None }
         };
         at = name.end.max(at + 1);
         if let Some(secret) = secret.filter(|secret| !is_reference(&text[secret.clone()])) {
