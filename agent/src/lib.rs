@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! cli
-//! daemon    launcher    export
+//! daemon    launcher    export      report
 //! web       control     supervisor  metrics
 //! enforcer  pipeline    inspection  gateway
 //! policy    kernel      discovery   proxy    journal
@@ -17,15 +17,15 @@ mod enforcer;
 mod export;
 mod gateway;
 mod inspection;
-#[allow(dead_code, unused_imports)]
-mod journal;
+pub mod journal;
 mod kernel;
 mod launcher;
 mod metrics;
-mod model;
+pub mod model;
 mod pipeline;
 mod policy;
 mod proxy;
+mod report;
 mod supervisor;
 mod sys;
 mod web;

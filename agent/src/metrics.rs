@@ -10,7 +10,7 @@ use prometheus::{
 
 use crate::{
     inspection::CHECKS,
-    model::{EngineState, Response, Restraint, Series, Status},
+    model::{EngineState, Health, Response, Restraint, Series, Status},
 };
 
 /// Only this many sandboxes get series of their own: those with the most violations.
@@ -44,6 +44,7 @@ fn add_violations(family: &IntCounterVec, owner: &[&str], violations: &[Series])
 pub fn render(status: &Status) -> Result<Bytes> {
     let families = Families(Registry::new());
     add_health(&families, status)?;
+    status.journal.iter().try_for_each(|health| add_journal(&families, health))?;
     add_policies(&families, status)?;
     add_coverage(&families, status)?;
     add_responses(&families, status)?;
@@ -88,7 +89,7 @@ fn add_health(families: &Families, status: &Status) -> Result<()> {
         .set(status.sandboxes.len().saturating_sub(limits::SANDBOXES) as i64);
     let lost = families.counter(
         "events_lost_total",
-        "Violations that were counted but not itemised.",
+        "Violations that were counted but not itemised, and acts that the journal could not store.",
         &["stage"],
     )?;
     for (stage, count) in &status.events_lost {
@@ -100,6 +101,24 @@ fn add_health(families: &Families, status: &Status) -> Result<()> {
         &[],
     )?;
     unrecorded.with_label_values::<&str>(&[]).inc_by(status.activity_lost);
+    Ok(())
+}
+
+/// The head's hash is left to `status` and the log: as a label, it would make a series of each commit.
+fn add_journal(families: &Families, health: &Health) -> Result<()> {
+    let head = health.head.as_ref().map_or(0, |head| head.id);
+    for (name, help, value) in [
+        (
+            "journal_up",
+            "0 while the journal has a fault, which `status` names.",
+            health.fault.is_none().into(),
+        ),
+        ("journal_events", "Events that are stored and not yet pruned.", health.stored),
+        ("journal_bytes", "The room that the journal takes on disk.", health.bytes),
+        ("journal_head", "The number of the journal's latest seal. It falls only if seals are lost.", head),
+    ] {
+        families.gauge(name, help, &[])?.with_label_values::<&str>(&[]).set(value.cast_signed());
+    }
     Ok(())
 }
 

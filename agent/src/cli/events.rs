@@ -1,15 +1,27 @@
-//! `paddock events`.
+//! `paddock events`. It follows by reading on from the last id, so a slow reader misses nothing.
 
-use std::io::{self, Write};
+use std::{
+    io::{self, BufWriter, Write},
+    path::Path,
+    time::Duration,
+};
 
 use anyhow::Result;
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 
-use super::daemon_client;
-use crate::{
-    control::{Reply, Request},
-    model::{Event, Printable, json_line},
+use super::{
+    daemon_client,
+    stored::{self, Place, note},
 };
+use crate::{
+    control::{Client, ClientError, Reply, Request},
+    journal::{self, Filter, Reader},
+    model::{Details, Event, Printable, Synced, json_line},
+    report::Sentence,
+};
+
+/// As long as the journal lets an event wait, so that following adds few commits.
+const LOOK_EVERY: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -19,43 +31,145 @@ pub struct Options {
     /// Go on printing events as they happen
     #[arg(long, short)]
     follow: bool,
-    /// Only this sandbox: its id, its name, the end of its name, or its container's name or id
-    #[arg(long, value_name = "S")]
-    sandbox: Option<String>,
-    /// Only from then on: a time such as 2026-01-31T12:00:00Z, or an age such as 10m
-    #[arg(long, value_name = "T", value_parser = moment)]
-    since: Option<Timestamp>,
+    /// Also what was allowed, and each sandbox's start, policy and end
+    #[arg(long, short)]
+    all: bool,
+    #[command(flatten)]
+    filter: Filter,
+    #[command(flatten)]
+    place: Place,
 }
 
-fn moment(text: &str) -> Result<Timestamp, &'static str> {
-    let ago = |age: SignedDuration| Timestamp::now().checked_sub(age.abs()).ok();
-    text.parse()
-        .ok()
-        .or_else(|| ago(text.parse().ok()?))
-        .ok_or("expected a time with its zone, or an age in s, m or h")
-}
-
-impl Options {
-    fn wants(&self, event: &Event) -> bool {
-        self.sandbox.as_ref().is_none_or(|wanted| event.sandbox.is_called(wanted))
-            && self.since.is_none_or(|since| event.time >= since)
+pub async fn run(mut options: Options) -> Result<()> {
+    options.all |= options.filter.names_activity();
+    options.filter.without_activity = !options.all;
+    let mut viewer = Viewer { options: &options, reader: None, reached: 0, last_numbered: None };
+    match options.place.daemon().await? {
+        Some(client) => viewer.with_daemon(client).await,
+        None => viewer.without_daemon().await,
     }
 }
 
-pub async fn run(options: Options) -> Result<()> {
-    let mut client = daemon_client().await?;
-    client.send(&Request::Events { follow: options.follow }).await?;
-    loop {
-        match client.receive().await? {
-            Reply::Event(event) if !options.wants(&event) => {}
-            Reply::Event(event) if options.json => writeln!(io::stdout(), "{}", json_line(&event))?,
-            Reply::Event(event) => {
-                writeln!(io::stdout(), "{:.3} {} {event}", event.time, Printable(event.sandbox.title()))?
-            }
-            Reply::Missed(count) => {
-                writeln!(io::stderr(), "paddock: {count} events came too fast to be shown")?
-            }
-            _ => return Ok(()),
+struct Viewer<'a> {
+    options: &'a Options,
+    reader: Option<Reader>,
+    /// The journal has been read up to this id.
+    reached: u64,
+    /// The last event from the journal that the daemon may remember too.
+    last_numbered: Option<(u64, Timestamp)>,
+}
+
+impl Viewer<'_> {
+    async fn without_daemon(&mut self) -> Result<()> {
+        let Options { place, follow, .. } = self.options;
+        if place.state_dir.is_none() {
+            note("the daemon is not running, so what happened since it stopped is not in the journal yet");
         }
+        self.read_on(&place.without_daemon())?;
+        if *follow {
+            loop {
+                tokio::time::sleep(LOOK_EVERY).await;
+                match self.read_on(&place.without_daemon()) {
+                    // A daemon begins a new one with its next event.
+                    Err(error) if matches!(error.downcast_ref(), Some(journal::Error::Missing(_))) => {}
+                    outcome => outcome?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn with_daemon(&mut self, mut client: Client) -> Result<()> {
+        let fault = loop {
+            let Synced { state_dir, fault } = match stored::sync(&mut client).await {
+                // One of a build without a journal still has its memory.
+                Err(ClientError::Refused(cause)) if cause.starts_with("unknown variant") => {
+                    break "the daemon offers no journal".to_owned();
+                }
+                outcome => outcome?,
+            };
+            match (self.read_on(&state_dir), fault) {
+                (Err(error), _) if !error.is::<journal::Error>() => return Err(error),
+                (_, Some(fault)) => break fault,
+                (Err(error), None) => break error.to_string(),
+                (Ok(()), None) if self.options.follow => tokio::time::sleep(LOOK_EVERY).await,
+                (Ok(()), None) => return Ok(()),
+            }
+        };
+        self.go_on_from_memory(&fault).await
+    }
+
+    fn read_on(&mut self, state_dir: &Path) -> Result<()> {
+        let reader = match self.reader.take().filter(|reader| !reader.is_stale()) {
+            Some(reader) => reader,
+            None => {
+                let reader = Reader::open(state_dir)?;
+                for folder in reader.predecessors() {
+                    note(format_args!(
+                        "earlier events are in a damaged journal, which is kept in {folder:?}"
+                    ));
+                }
+                self.reached = 0;
+                reader
+            }
+        };
+        let selection = self.reader.insert(reader).select(&self.options.filter, self.reached)?;
+        self.reached = selection.extent.last_id;
+        let mut out = BufWriter::new(io::stdout().lock());
+        for entry in selection {
+            let event = entry?.event;
+            if !event.is_activity() {
+                self.last_numbered = Some((event.seq, event.time));
+            }
+            self.options.show(&event, &mut out)?;
+        }
+        Ok(out.flush()?)
+    }
+
+    async fn go_on_from_memory(&self, fault: &str) -> Result<()> {
+        let Options { follow, all, json, filter, .. } = self.options;
+        let mut client = daemon_client().await?;
+        let (activity, after) = (*all || !json, self.last_numbered);
+        client.send(&Request::Events { follow: *follow, activity, after }).await?;
+        note(format_args!(
+            "{}; going on from the daemon's memory, which holds only its latest violations and requests",
+            Printable(fault)
+        ));
+        loop {
+            match client.receive().await? {
+                Reply::Event(event) => {
+                    let mut event = Event::clone(&event);
+                    journal::mask(&mut event);
+                    if filter.wants(&event) {
+                        self.options.show(&event, &mut io::stdout())?;
+                    }
+                }
+                Reply::Missed(count) => note(format_args!("{count} events came too fast to be shown")),
+                _ => return Ok(()),
+            }
+        }
+    }
+}
+
+impl Options {
+    fn show(&self, event: &Event, out: &mut impl Write) -> io::Result<()> {
+        let is_asked_for = self.all || !event.is_activity();
+        let is_remarkable = match event.details {
+            Some(Details::Gap { .. }) => !event.is_gap_in_activity(),
+            Some(Details::Response { .. }) => true,
+            _ => false,
+        };
+        let line = || {
+            let sandbox = if event.sandbox.is_nobody() { "(any sandbox)" } else { event.sandbox.title() };
+            format!("{:.3} {} {}", event.time, Printable(sandbox), Sentence(event))
+        };
+        match self.json {
+            true if is_asked_for => writeln!(out, "{}", json_line(event))?,
+            // Programs expect only violations and requests, and a person must still learn what is missing.
+            true if is_remarkable && event.is_gap() => note(line()),
+            false if is_asked_for || is_remarkable => writeln!(out, "{}", line())?,
+            _ => {}
+        }
+        Ok(())
     }
 }

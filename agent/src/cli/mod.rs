@@ -7,9 +7,12 @@ mod export;
 mod gate;
 mod inspect;
 mod offline;
+mod report;
 mod run;
 mod status;
+mod stored;
 mod unload;
+mod verify;
 
 use std::{
     io::{self, Write},
@@ -67,8 +70,12 @@ enum Command {
     Schema,
     /// Give a verdict and its rule, without root or a kernel. Exits 0 if allowed, 1 if denied
     Explain(explain::Options),
-    /// Show the daemon's recent violations
+    /// Show what sandboxes did, from the journal, with or without a daemon
     Events(events::Options),
+    /// Write one sandbox's history as an HTML page, and as JSON lines with checksums
+    Report(report::Options),
+    /// Check the journal's chain, or a report's checksums. Exits 1 if it was changed, 2 if it could not look
+    Verify(verify::Options),
     /// Audit how sandboxes were built. Exits 1 on a finding, 2 if it could not look
     Inspect(inspect::Options),
     /// Copy only the expected files out of a sandbox or a folder. Exits 1 on a refusal, 2 if it could not try
@@ -100,6 +107,7 @@ pub fn main() -> ExitCode {
 
     let failure_code = match command {
         Command::Run(_) => Some(RUN_FAILED),
+        Command::Verify(_) => Some(BAD_INPUT),
         Command::Explain(_) | Command::Inspect(_) | Command::Export(_) => Some(BAD_INPUT),
         _ => None,
     };
@@ -142,6 +150,8 @@ async fn execute(command: Command) -> Result<u8> {
                     .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) => {}
             outcome => outcome?,
         },
+        Command::Report(options) => report::run(options).await?,
+        Command::Verify(options) => return verify::run(options).await,
         Command::Inspect(options) => return inspect::run(options).await,
         Command::Export(options) => return export::run(options).await,
         Command::Hook => gate::hook().await?,

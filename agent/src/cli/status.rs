@@ -10,7 +10,7 @@ use anyhow::Result;
 use super::{FAILED, daemon_client};
 use crate::{
     control::{ClientError, Reply, Request},
-    model::{EngineState, PolicyStatus, Printable, SandboxStatus, Status, json_line},
+    model::{EngineState, Health, PolicyStatus, Printable, SandboxStatus, Status, json_line},
 };
 
 pub async fn run(json: bool) -> Result<u8> {
@@ -75,10 +75,19 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
             format!("{} (policy {}) for {:.3} s", gap.sandbox.title(), gap.sandbox.policy, gap.seconds)
         }),
     )?;
+    print_section(out, "Journal", status.journal.iter().flat_map(journal_lines))?;
     for (stage, count) in status.events_lost.iter().filter(|(_, count)| **count > 0) {
         writeln!(out, "\nEvents lost at the stage `{stage}`: {count}")?;
     }
     Ok(())
+}
+
+fn journal_lines(health: &Health) -> impl Iterator<Item = String> {
+    let size = format!("events: {}, on disk: {:.1} MiB", health.stored, health.bytes as f64 / 1_048_576.0);
+    let head = health.head.as_ref().map(|head| format!("head: {head}"));
+    let fault =
+        health.fault.as_ref().map(|fault| format!("FAULT, which does not touch enforcement: {fault}"));
+    [Some(size), head, fault].into_iter().flatten()
 }
 
 fn print_section(out: &mut impl Write, title: &str, lines: impl Iterator<Item = String>) -> io::Result<()> {

@@ -5,6 +5,7 @@ mod server;
 
 use std::{io, net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
@@ -20,7 +21,7 @@ pub use self::{
 };
 use crate::{
     gateway::Variables,
-    model::{Event, Inspection, Status, parse_age},
+    model::{Event, Inspection, Status, Synced, parse_age},
     policy::Policy,
     sys,
 };
@@ -31,7 +32,15 @@ pub enum Request {
     Status,
     Events {
         follow: bool,
+        /// Has activity follow too.
+        #[serde(default)]
+        activity: bool,
+        /// The `seq` and time of the last event that the client has.
+        #[serde(default)]
+        after: Option<(u64, Timestamp)>,
     },
+    /// Has the journal store what has happened so far. It may be sent again and again.
+    Sync,
     Reload,
     Stop,
     /// Makes a sandbox, whose events then follow until `Finish`.
@@ -78,6 +87,7 @@ pub enum Reply {
     Failed(String),
     Status(Box<Status>),
     Event(Arc<Event>),
+    Synced(Synced),
     Inspected(Vec<Inspection>),
     /// The client was too slow for this many events.
     Missed(u64),

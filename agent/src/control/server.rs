@@ -1,5 +1,8 @@
 //! The daemon's end of the socket. Each connection is a task that passes commands to the daemon.
 
+#[cfg(test)]
+mod tests;
+
 use std::{
     fs, io,
     os::unix::fs::PermissionsExt,
@@ -25,7 +28,7 @@ use super::{Connection, Newcomer, Reply, Request, Start, socket_path};
 use crate::{
     discovery::{self, Cgroup},
     gateway::Variables,
-    model::{Event, Inspection, Status},
+    model::{Event, Inspection, Status, Synced},
     policy::Policy,
     sys::{self, FileError, OnFile},
 };
@@ -35,6 +38,7 @@ pub type Answer<T> = oneshot::Sender<Result<T, String>>;
 pub enum Command {
     Status(Answer<Status>),
     Subscribe(Answer<Subscription>),
+    Sync(Answer<Synced>),
     Reload(Answer<()>),
     Stop,
     StartRun(Box<Policy>, Answer<(Cgroup, Variables)>),
@@ -52,6 +56,8 @@ pub enum Command {
 pub struct Subscription {
     pub recent: Vec<Arc<Event>>,
     pub live: broadcast::Receiver<Arc<Event>>,
+    /// Masked, and queued apart, so that it crowds out no violation.
+    pub activity: broadcast::Receiver<Arc<Event>>,
 }
 
 #[derive(Clone)]
@@ -140,13 +146,21 @@ impl Server {
                 connection.send(&Reply::Done).await?;
                 let _ = self.commands.send(Command::Stop).await;
             }
-            Request::Events { follow } => {
-                let Subscription { recent, mut live } = self.ask(Command::Subscribe).await?;
-                for event in recent {
+            Request::Sync => loop {
+                connection.send(&Reply::Synced(self.ask(Command::Sync).await?)).await?;
+                if !matches!(connection.receive().await?, Request::Sync) {
+                    break;
+                }
+            },
+            Request::Events { follow, activity: wants_activity, after } => {
+                let Subscription { recent, mut live, activity } = self.ask(Command::Subscribe).await?;
+                let activity = wants_activity.then_some(activity);
+                let known = recent.iter().position(|event| Some((event.seq, event.time)) == after);
+                for event in recent.into_iter().skip(known.map_or(0, |index| index + 1)) {
                     connection.send(&Reply::Event(event)).await?;
                 }
                 if follow {
-                    self.forward(connection, &mut live, |_| true).await?;
+                    self.forward(connection, &mut live, activity, |_| true).await?;
                 }
             }
             Request::Run(policy) => {
@@ -172,7 +186,7 @@ impl Server {
     ) -> Result<Reply, Failure> {
         let id = cgroup.id.to_string();
         connection.send(&Reply::Started { cgroup: cgroup.path.clone(), variables }).await?;
-        self.forward(connection, &mut live, |event| event.sandbox.id == id).await?;
+        self.forward(connection, &mut live, None, |event| event.sandbox.id == id).await?;
         let violations = self.ask(|answer| Command::FinishRun(cgroup.clone(), answer)).await?;
         for _ in 0..live.len() {
             match live.try_recv() {
@@ -189,18 +203,21 @@ impl Server {
         &self,
         connection: &mut Connection,
         live: &mut broadcast::Receiver<Arc<Event>>,
+        mut activity: Option<broadcast::Receiver<Arc<Event>>>,
         is_wanted: impl Fn(&Event) -> bool,
     ) -> Result<(), Failure> {
         loop {
-            let received = tokio::select! {
+            let (received, is_activity) = tokio::select! {
+                biased;
                 request = connection.receive::<Request>() => return Ok(request.map(drop)?),
-                received = live.recv() => received,
+                received = live.recv() => (received, false),
+                Some(received) = async { Some(activity.as_mut()?.recv().await) } => (received, true),
             };
             match received {
                 Ok(event) if is_wanted(&event) => connection.send(&Reply::Event(event)).await?,
                 Ok(_) => {}
                 Err(RecvError::Lagged(count)) => {
-                    self.missed.fetch_add(count, Ordering::Relaxed);
+                    self.missed.fetch_add(if is_activity { 0 } else { count }, Ordering::Relaxed);
                     connection.send(&Reply::Missed(count)).await?;
                 }
                 Err(RecvError::Closed) => return Err(Failure::Refused("the daemon is stopping".to_owned())),

@@ -34,6 +34,7 @@ use crate::{
     discovery::{self, Cgroup, News},
     enforcer::{self, Enforcer, Owner},
     gateway::{self, Variables},
+    journal,
     kernel::Requirement,
     model::{Printable, Status, parse_age},
     policy::{Compiled, Policy},
@@ -57,8 +58,8 @@ pub struct Options {
     /// Where to serve /metrics, /healthz and /readyz
     #[arg(long, default_value = "127.0.0.1:9744", value_name = "ADDR:PORT")]
     listen: SocketAddr,
-    /// Where to keep what a restarted daemon needs
-    #[arg(long, default_value = "/var/lib/paddock", value_name = "DIR")]
+    /// Where to keep the journal, and what a restarted daemon needs
+    #[arg(long, default_value = journal::USUAL_STATE_DIR, value_name = "DIR")]
     state_dir: PathBuf,
     /// How often to prove the controls again
     #[arg(long, default_value_t = 60, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=86_400))]
@@ -74,6 +75,8 @@ pub struct Options {
     max_age: Duration,
     #[command(flatten)]
     proxy: proxying::Options,
+    #[command(flatten)]
+    journal: journal::Limits,
 }
 
 struct Daemon {
@@ -126,7 +129,7 @@ pub async fn run(options: Options) -> Result<()> {
         inspections: Inspections::new(options.engine_socket.clone(), options.max_age),
         complaint: watch::Sender::new(None),
         supervisor: Supervisor::new(enforcer, Owner::Daemon)?,
-        outlets: Outlets::new(accounts),
+        outlets: Outlets::new(accounts, &options.state_dir, options.journal),
         sources,
         runs,
         options,
@@ -194,6 +197,10 @@ impl Daemon {
                 self.outlets.publish(self.supervisor.catch_up());
                 answer(to, Ok(self.outlets.subscribe()));
             }
+            Command::Sync(to) => {
+                self.outlets.publish(self.supervisor.catch_up());
+                self.outlets.sync(to);
+            }
             Command::Reload(to) => answer(to, self.reload()),
             Command::StartRun(policy, to) => answer(to, self.start_run(*policy)),
             Command::Variables(newcomer, to) => answer(to, self.variables_of(&newcomer)),
@@ -223,7 +230,7 @@ impl Daemon {
         status.policy_rejected.clone_from(&self.sources.rejection);
         status.activity_lost = self.supervisor.activity_lost;
         status.engines.clone_from(&self.containers.engines);
-        status.events_lost.extend(self.outlets.losses());
+        self.outlets.add_to(&mut status);
         Ok(status)
     }
 

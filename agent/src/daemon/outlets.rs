@@ -1,4 +1,7 @@
-//! Where events go: standard output, subscribers, and a short memory. None can hold the daemon up.
+//! Where events go: the journal, standard output, subscribers, and a short memory. None can hold the daemon up.
+
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::VecDeque,
@@ -17,8 +20,9 @@ use bytes::Bytes;
 use tokio::sync::broadcast;
 
 use crate::{
-    control::Subscription,
-    model::{Event, json_line},
+    control::{Answer, Subscription},
+    journal::{self, Journal, Limits},
+    model::{Event, Status, Synced, json_line},
     sys::{self, FileError, OnFile},
 };
 
@@ -26,6 +30,8 @@ use crate::{
 const QUEUED: usize = 4096;
 const REMEMBERED: usize = 1000;
 const CLOSE_LIMIT: Duration = Duration::from_secs(2);
+/// A disk that hangs must not keep a responder from the events in memory.
+const SYNC_LIMIT: Duration = Duration::from_secs(10);
 
 /// Counts of violations. They outlast a daemon, so that the next knows what it took from the kernel and never wrote.
 #[derive(Clone, Copy)]
@@ -57,27 +63,42 @@ impl Accounts {
 }
 
 pub struct Outlets {
+    journal: Journal,
+    state_dir: PathBuf,
     lines: mpsc::SyncSender<(Bytes, u64)>,
     printer: JoinHandle<()>,
     accounts: Accounts,
     live: broadcast::Sender<Arc<Event>>,
+    activity: broadcast::Sender<Arc<Event>>,
     missed: Arc<AtomicU64>,
     recent: VecDeque<Arc<Event>>,
 }
 
 impl Outlets {
-    pub fn new(accounts: Accounts) -> Self {
+    pub fn new(accounts: Accounts, state_dir: &Path, limits: Limits) -> Self {
+        Self::printing_to(io::stdout(), accounts, state_dir, limits)
+    }
+
+    fn printing_to(
+        mut output: impl Write + Send + 'static,
+        accounts: Accounts,
+        state_dir: &Path,
+        limits: Limits,
+    ) -> Self {
         let (lines, queue) = mpsc::sync_channel::<(Bytes, u64)>(QUEUED);
         let printer = thread::spawn(move || {
             for (line, violations) in queue {
-                accounts.settle(violations, io::stdout().write_all(&line).is_ok());
+                accounts.settle(violations, output.write_all(&line).is_ok());
             }
         });
         Self {
+            journal: Journal::start(state_dir, limits),
+            state_dir: std::path::absolute(state_dir).unwrap_or_else(|_| state_dir.to_owned()),
             lines,
             printer,
             accounts,
             live: broadcast::Sender::new(QUEUED),
+            activity: broadcast::Sender::new(QUEUED),
             missed: Arc::default(),
             recent: VecDeque::new(),
         }
@@ -85,6 +106,11 @@ impl Outlets {
 
     pub fn publish(&mut self, events: Vec<Event>) {
         for event in events.into_iter().map(Arc::new) {
+            self.journal.append(Arc::clone(&event));
+            if event.is_activity() {
+                self.show_activity(&event);
+                continue;
+            }
             let violations = if event.is_violation() { event.count } else { 0 };
             if self.lines.try_send(((json_line(&event) + "\n").into(), violations)).is_err() {
                 self.accounts.settle(violations, false);
@@ -98,8 +124,31 @@ impl Outlets {
         }
     }
 
+    fn show_activity(&self, event: &Event) {
+        if self.activity.receiver_count() > 0 {
+            let mut masked = event.clone();
+            journal::mask(&mut masked);
+            let _ = self.activity.send(Arc::new(masked));
+        }
+    }
+
     pub fn subscribe(&self) -> Subscription {
-        Subscription { recent: self.recent.iter().cloned().collect(), live: self.live.subscribe() }
+        Subscription {
+            recent: self.recent.iter().cloned().collect(),
+            live: self.live.subscribe(),
+            activity: self.activity.subscribe(),
+        }
+    }
+
+    /// Answers once all that was published is stored, or cannot be.
+    pub fn sync(&self, to: Answer<Synced>) {
+        let (stored, state_dir) = (self.journal.sync(), self.state_dir.clone());
+        tokio::spawn(async move {
+            let late = |_| Err(format!("the journal took more than {} s to write", SYNC_LIMIT.as_secs()));
+            let fault = tokio::time::timeout(SYNC_LIMIT, stored).await.unwrap_or_else(late).err();
+            // A client that has left needs no answer.
+            let _ = to.send(Ok(Synced { state_dir, fault }));
+        });
     }
 
     /// For subscribers to count what they were too slow for.
@@ -107,7 +156,14 @@ impl Outlets {
         Arc::clone(&self.missed)
     }
 
-    pub fn losses(&self) -> [(String, u64); 3] {
+    pub fn add_to(&self, status: &mut Status) {
+        let health = self.journal.health();
+        status.events_lost.extend(self.losses());
+        status.events_lost.insert("journal".to_owned(), health.lost);
+        status.journal = Some(health);
+    }
+
+    fn losses(&self) -> [(String, u64); 3] {
         [
             ("stdout", self.accounts.unprinted),
             ("restart", self.accounts.lost_in_restarts),
@@ -116,9 +172,10 @@ impl Outlets {
         .map(|(stage, count)| (stage.to_owned(), count.load(Ordering::Relaxed)))
     }
 
-    /// Gives standard output a moment to take what is queued.
+    /// Gives the journal and standard output a moment to take what is queued.
     pub fn close(self) {
         drop(self.lines);
+        self.journal.close();
         sys::wait_until(CLOSE_LIMIT, || self.printer.is_finished());
     }
 }

@@ -13,6 +13,7 @@ use super::Daemon;
 use crate::{
     control::Newcomer,
     gateway::{self, Gateway, Variables},
+    journal,
     model::{Printable, parse_age},
     policy::{PathPattern, Policy},
     sys,
@@ -60,15 +61,17 @@ impl super::Options {
     /// What root in any sandbox must not read, whichever policy names it.
     pub(super) fn secrets<'a>(&self, policies: impl Iterator<Item = &'a Policy>) -> Vec<PathPattern> {
         let state_dir = self.state_dir.canonicalize().or_else(|_| std::path::absolute(&self.state_dir));
-        let keys =
-            state_dir.ok().and_then(|folder| PathPattern::literal(keys_folder(&folder).to_str()?).ok());
-        if keys.is_none() {
+        let own: Option<Vec<_>> = state_dir.ok().and_then(|state_dir| {
+            let folders = [keys_folder(&state_dir), journal::folder(&state_dir)];
+            folders.iter().map(|folder| PathPattern::literal(folder.to_str()?).ok()).collect()
+        });
+        if own.is_none() {
             tracing::warn!(
                 "no rule can name {:?}, so add the folder above it to files.secret",
                 self.state_dir
             );
         }
-        policies.flat_map(Policy::secret_files).chain(keys).collect()
+        policies.flat_map(Policy::secret_files).chain(own.unwrap_or_default()).collect()
     }
 }
 

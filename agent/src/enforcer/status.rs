@@ -55,6 +55,7 @@ impl Enforcer {
             engines: Vec::new(),
             not_covered,
             gaps: self.gaps.recent.iter().cloned().collect(),
+            journal: None,
         })
     }
 

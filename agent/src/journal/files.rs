@@ -33,7 +33,7 @@ pub struct Folder(PathBuf);
 
 impl Folder {
     pub fn of(state_dir: &Path) -> Self {
-        Self(state_dir.join("journal"))
+        Self(super::folder(state_dir))
     }
 
     /// Takes a copy of the journal's own folder as well as a state folder.

@@ -8,6 +8,9 @@ use wildmatch::WildMatch;
 use super::chain::{Class, SandboxKey};
 use crate::model::{Details, Event, SandboxRef, parse_age};
 
+/// No violation has one of these.
+const CONTROLS_OF_ACTIVITY: [&str; 4] = ["process", "sandbox", "response", "journal"];
+
 // With nothing set, it wants every event.
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Filter {
@@ -77,11 +80,7 @@ fn moment(text: &str) -> Result<Timestamp, &'static str> {
 }
 
 fn controls() -> PossibleValuesParser {
-    Control::ALL
-        .iter()
-        .map(|control| control.name())
-        .chain(["process", "sandbox", "response", "journal"])
-        .into()
+    Control::ALL.iter().map(|control| control.name()).chain(CONTROLS_OF_ACTIVITY).into()
 }
 
 fn actions() -> PossibleValuesParser {
@@ -89,6 +88,12 @@ fn actions() -> PossibleValuesParser {
 }
 
 impl Filter {
+    /// Whether it asks by name for more than violations.
+    pub fn names_activity(&self) -> bool {
+        self.control.iter().any(|control| CONTROLS_OF_ACTIVITY.contains(&control.as_str()))
+            || self.action.iter().any(|action| action == Event::ALLOWED || action == Event::NOTED)
+    }
+
     /// A gap that may concern any sandbox is wanted whichever sandbox is.
     pub fn wants(&self, event: &Event) -> bool {
         (self.wants_sandbox(&event.sandbox) || event.sandbox.is_nobody()) && self.wants_act(event)

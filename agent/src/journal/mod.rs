@@ -24,7 +24,7 @@ mod writer;
 
 use std::{
     fs,
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
     thread::{self, JoinHandle},
     time::Duration,
@@ -38,7 +38,7 @@ pub use self::{
     filter::Filter,
     limits::Limits,
     mask::mask,
-    reader::{Entry, Reader, Sandbox},
+    reader::{Entry, Extent, Reader, Sandbox},
     verify::Verdict,
 };
 use self::{
@@ -54,6 +54,11 @@ pub const USUAL_STATE_DIR: &str = "/var/lib/paddock";
 /// A disk that hangs must not keep the daemon from stopping.
 const CLOSE_LIMIT: Duration = Duration::from_secs(10);
 const STOPPED: &str = "the journal's writer has stopped";
+
+/// Where a state folder has its journal.
+pub fn folder(state_dir: &Path) -> PathBuf {
+    state_dir.join("journal")
+}
 
 pub struct Journal {
     shared: Arc<Shared>,

@@ -9,7 +9,7 @@ use super::{
     Error, Filter,
     chain::{ChainId, Class, SandboxKey},
     files::Folder,
-    record::{Description, Record, timestamp},
+    record::{Description, Record, identity, timestamp},
     seal::Seal,
     selection::Selection,
 };
@@ -48,6 +48,13 @@ pub struct Sandbox {
     /// The times of its first and last events.
     pub first: Timestamp,
     pub last: Timestamp,
+}
+
+impl Sandbox {
+    /// `ID@BOOT`, which no other sandbox has, though names and ids repeat.
+    pub fn handle(&self) -> String {
+        format!("{}@{:.8}", identity(&self.sandbox), self.boot)
+    }
 }
 
 /// How far a journal has got.

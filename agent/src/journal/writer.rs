@@ -16,7 +16,10 @@ use super::{
     record::Description,
     store::Store,
 };
-use crate::{model::Event, sys};
+use crate::{
+    model::{Event, Head},
+    sys,
+};
 
 /// How long an event waits for company. Each commit costs a flush of the disk and a seal.
 const LINGER: Duration = Duration::from_millis(200);
@@ -24,6 +27,8 @@ const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LAST_RETRY: Duration = Duration::from_secs(5);
 /// Each look at the ages visits every sandbox.
 const AGE_EVERY: Duration = Duration::from_mins(10);
+/// Whoever collects the log then keeps heads away from the node.
+const LOG_HEAD_EVERY: Duration = Duration::from_mins(5);
 
 #[derive(Default)]
 pub struct Shared {
@@ -55,6 +60,7 @@ pub struct Writer {
     failure: Option<String>,
     ages_due: Instant,
     is_oversized: bool,
+    logged: Option<(Head, Instant)>,
 }
 
 impl Writer {
@@ -71,6 +77,7 @@ impl Writer {
             failure: None,
             ages_due: Instant::now(),
             is_oversized: false,
+            logged: None,
         }
     }
 
@@ -86,6 +93,7 @@ impl Writer {
                 Ok(()) => {
                     pause = FIRST_RETRY;
                     self.succeed(batch);
+                    self.log_head(is_last);
                     if is_last {
                         break;
                     }
@@ -188,6 +196,15 @@ impl Writer {
         let events = queue.stored(batch);
         drop(queue);
         drop(events);
+    }
+
+    fn log_head(&mut self, is_last: bool) {
+        let Some(head) = self.store.as_ref().map(|(store, _)| store.head()) else { return };
+        let is_due = |(last, at): &(Head, Instant)| *last != head && at.elapsed() >= LOG_HEAD_EVERY;
+        if is_last || self.logged.as_ref().is_none_or(is_due) {
+            info!("the journal's head is {head}");
+            self.logged = Some((head, Instant::now()));
+        }
     }
 
     fn fail(&mut self, batch: Batch, error: &Error, is_closing: bool) {

@@ -92,6 +92,11 @@ impl Event {
         matches!(self.details, Some(Details::Gap { .. }))
     }
 
+    /// Whether it is a gap that hides no violation and no request, as its stage's name tells.
+    pub fn is_gap_in_activity(&self) -> bool {
+        self.is_gap() && (self.target.contains("activity") || self.target == "pruned_lifecycle")
+    }
+
     /// Only a gap begins before its `time`.
     pub fn began(&self) -> Timestamp {
         match self.details {

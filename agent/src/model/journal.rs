@@ -1,6 +1,6 @@
 //! What the journal says of itself.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, path::PathBuf, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,14 @@ pub struct Health {
     pub head: Option<Head>,
     /// The acts that could not be stored since the daemon started.
     pub lost: u64,
+    pub fault: Option<String>,
+}
+
+/// The daemon's answer to whoever is about to read its journal.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Synced {
+    pub state_dir: PathBuf,
+    /// Why not all that has happened is stored.
     pub fault: Option<String>,
 }
 

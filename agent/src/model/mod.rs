@@ -18,7 +18,7 @@ pub use self::{
     container::{ContainerRef, Declared},
     event::{Event, ProcessRef, Proxied, SandboxRef},
     inspection::{Finding, Gravity, Inspection},
-    journal::{Head, Health},
+    journal::{Head, Health, Synced},
     response::{Response, Restraint},
     status::{
         ContainerMatchStatus, ControlStatus, Counts, EngineState, EngineStatus, Gap, GapTotals, Holds,

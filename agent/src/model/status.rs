@@ -6,7 +6,7 @@ use agent_common::violation::{Action, Kind, Tally};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Gravity, Modes, Response, Restraint, SandboxRef};
+use super::{Gravity, Health, Modes, Response, Restraint, SandboxRef};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -39,6 +39,8 @@ pub struct Status {
     /// The latest sandboxes that ran before they were confined, or ended before they could be.
     #[serde(default)]
     pub gaps: Vec<Gap>,
+    #[serde(default)]
+    pub journal: Option<Health>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -10,7 +10,7 @@ use super::{
     presets::{GIT_HOOKS, Preset, STARTUP_FILES},
 };
 
-pub const HIDDEN: &str = "the proxy's secrets stay outside every sandbox";
+pub const HIDDEN: &str = "the journal and the proxy's secrets stay outside every sandbox";
 
 /// Of entries on one path, the later in this order wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

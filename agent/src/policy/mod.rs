@@ -80,7 +80,7 @@ pub struct Policy {
     pub lookups: Lookups,
     #[serde(default)]
     pub credentials: Vec<Located<Credential>>,
-    /// Secrets of the proxy that this policy does not name itself.
+    /// The journal, and secrets of the proxy that this policy does not name itself.
     #[serde(default)]
     pub hidden: Vec<PathPattern>,
     /// Those of `run --label`.

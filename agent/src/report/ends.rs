@@ -1,0 +1,36 @@
+//! The first and the last of a series of any length.
+
+use std::collections::VecDeque;
+
+pub struct Ends<T> {
+    each: usize,
+    kept: VecDeque<T>,
+    left_out: u64,
+}
+
+impl<T> Ends<T> {
+    /// It keeps `each` at either end.
+    pub fn new(each: usize) -> Self {
+        Self { each, kept: VecDeque::new(), left_out: 0 }
+    }
+
+    pub fn push(&mut self, item: T) {
+        self.kept.push_back(item);
+        if self.kept.len() > 2 * self.each {
+            self.kept.remove(self.each);
+            self.left_out += 1;
+        }
+    }
+
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &T> {
+        self.kept.iter()
+    }
+
+    pub fn left_out(&self) -> u64 {
+        self.left_out
+    }
+
+    pub fn seen(&self) -> u64 {
+        self.kept.len() as u64 + self.left_out
+    }
+}
