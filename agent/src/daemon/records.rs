@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     discovery::{Container, is_container_id},
     model::json_line,
-    sys::{self, FileError, OnFile},
+    sys::{self, FileError, OnFile, WholeFile},
 };
 
 const FORMAT: u32 = 1;
@@ -80,11 +80,7 @@ impl Records {
 
     /// A failure must not keep a container from being confined now.
     fn replace(&self, name: &str, value: &impl Serialize) {
-        let content = json_line(value);
-        let (draft, file) = (self.folder.join("draft"), self.folder.join(name));
-        if let Err(error) =
-            fs::write(&draft, content).and_then(|()| fs::rename(draft, &file)).on_file("write", file)
-        {
+        if let Err(error) = WholeFile::UNSYNCED.replace(&self.folder.join(name), json_line(value).as_bytes()) {
             tracing::warn!("{error}");
         }
     }

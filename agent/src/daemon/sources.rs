@@ -1,8 +1,7 @@
 //! Where the daemon's policies come from: the files, or the last good set while the files are wrong.
 
 use std::{
-    fs::{self, File},
-    io::Write,
+    fs,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -17,7 +16,7 @@ use crate::{
     enforcer::Enforcer,
     kernel::Requirement,
     policy::{self, Compiled, Policy, Stamp},
-    sys::{self, OnFile},
+    sys::{self, OnFile, WholeFile},
 };
 
 const FILE: &str = "policies.json";
@@ -128,12 +127,5 @@ pub fn remember(policies: &[Arc<Compiled>], options: &Options) {
 /// It must outlast a loss of power, after which no pin holds the policies either.
 fn replace(folder: &Path, stored: &Stored) -> Result<()> {
     sys::make_private_folder(folder)?;
-    let (json, file, draft) =
-        (serde_json::to_vec(stored)?, folder.join(FILE), folder.join(format!("{FILE}.new")));
-    let write = || {
-        let mut out = File::create(&draft)?;
-        out.write_all(&json).and_then(|()| out.sync_all())?;
-        fs::rename(&draft, &file)
-    };
-    Ok(write().on_file("write", &file)?)
+    Ok(WholeFile::PRIVATE.replace(&folder.join(FILE), &serde_json::to_vec(stored)?)?)
 }

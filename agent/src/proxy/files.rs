@@ -1,13 +1,11 @@
-//! Reads files that only root may read, and writes files that are never seen half written.
+//! Reads files that only root may read, and makes folders that all may enter.
 
 use std::{
     fs::{self, File, Permissions},
-    io::{self, Read, Write},
+    io::Read,
     os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
     path::Path,
 };
-
-use tempfile::NamedTempFile;
 
 use super::{Error, error::Flaw};
 use crate::sys::OnFile;
@@ -32,25 +30,6 @@ pub fn read_private(path: &Path, limit: usize) -> Result<Vec<u8>, Error> {
     if content.len() > limit { Err(Flaw::Long(limit).of(path)) } else { Ok(content) }
 }
 
-/// Leaves alone a file that is already there.
-pub fn create_private(folder: &Path, name: &str, content: &[u8]) -> Result<(), Error> {
-    let path = folder.join(name);
-    match draft(folder, content, 0o600).on_file("write", &path)?.persist_noclobber(&path) {
-        Err(refused) if refused.error.kind() == io::ErrorKind::AlreadyExists => {}
-        outcome => _ = outcome.on_file("write", &path)?,
-    }
-    sync(folder)
-}
-
-pub fn replace_private(folder: &Path, name: &str, content: &[u8]) -> Result<(), Error> {
-    replace(folder, name, content, 0o600)?;
-    sync(folder)
-}
-
-fn sync(folder: &Path) -> Result<(), Error> {
-    Ok(File::open(folder).and_then(|folder| folder.sync_all()).on_file("sync", folder)?)
-}
-
 /// Whatever the umask, all may enter the folder, and those above it that had to be made.
 pub fn make_public_folder(folder: &Path) -> Result<(), Error> {
     if let Some(parent) = folder.parent().filter(|parent| *parent != Path::new("") && !parent.exists()) {
@@ -58,22 +37,4 @@ pub fn make_public_folder(folder: &Path) -> Result<(), Error> {
     }
     fs::create_dir_all(folder).on_file("make", folder)?;
     Ok(fs::set_permissions(folder, Permissions::from_mode(0o755)).on_file("open up", folder)?)
-}
-
-pub fn replace_public(folder: &Path, name: &str, content: &[u8]) -> Result<(), Error> {
-    replace(folder, name, content, 0o644)
-}
-
-fn replace(folder: &Path, name: &str, content: &[u8], mode: u32) -> Result<(), Error> {
-    let path = folder.join(name);
-    draft(folder, content, mode).on_file("write", &path)?.persist(&path).on_file("write", &path)?;
-    Ok(())
-}
-
-fn draft(folder: &Path, content: &[u8], mode: u32) -> io::Result<NamedTempFile> {
-    let mut draft = NamedTempFile::new_in(folder)?;
-    draft.write_all(content)?;
-    draft.as_file().set_permissions(Permissions::from_mode(mode))?;
-    draft.as_file().sync_all()?;
-    Ok(draft)
 }

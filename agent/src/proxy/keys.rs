@@ -15,7 +15,7 @@ use super::{
     files, roots,
     token::{self, Signer},
 };
-use crate::sys::{self, OnFile};
+use crate::sys::{self, OnFile, WholeFile};
 
 const FILE: &str = "keys.json";
 const FILE_BYTES: usize = 64 << 10;
@@ -50,7 +50,7 @@ impl Keys {
         let path = folder.join(FILE);
         if !path.try_exists().on_file("find", &path)? {
             sys::make_private_folder(folder)?;
-            files::create_private(folder, FILE, &generate()?)?;
+            WholeFile::PRIVATE.create(&path, &generate()?)?;
         }
         let keys = Self::parse(&files::read_private(&path, FILE_BYTES)?).map_err(|flaw| flaw.of(path))?;
         Ok(Self { folder: Some(folder.to_owned()), ..keys })
@@ -81,8 +81,8 @@ impl Keys {
         let roots = roots::of_system();
         let bundle: String =
             roots.iter().filter(|&root| root != ca).chain([ca]).map(|der| pem(der)).collect();
-        files::replace_public(folder, "ca.pem", pem(ca).as_bytes())?;
-        files::replace_public(folder, "bundle.pem", bundle.as_bytes())
+        WholeFile::PUBLIC.replace(&folder.join("ca.pem"), pem(ca).as_bytes())?;
+        Ok(WholeFile::PUBLIC.replace(&folder.join("bundle.pem"), bundle.as_bytes())?)
     }
 
     /// The subject is a sandbox's cgroup path, or its container's name.

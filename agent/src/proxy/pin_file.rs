@@ -5,7 +5,7 @@ use std::{collections::HashMap, path::Path};
 use serde::{Deserialize, Serialize};
 
 use super::{Error, error::Flaw, files, keys::Versioned, token::Terms};
-use crate::sys::OnFile;
+use crate::sys::{OnFile, WholeFile};
 
 const FILE: &str = "pins.json";
 const VERSION: u32 = 1;
@@ -47,5 +47,5 @@ fn parse(json: &[u8], limit: usize) -> Result<Holders, Flaw> {
 pub fn write(folder: &Path, holders: Holders) -> Result<(), Error> {
     let stored = Stored { version: VERSION, pins: holders.into_iter().collect() };
     let json = serde_json::to_vec(&stored).expect("it holds only strings and numbers");
-    files::replace_private(folder, FILE, &json)
+    Ok(WholeFile::PRIVATE.replace(&folder.join(FILE), &json)?)
 }
