@@ -3,8 +3,8 @@
 //! ```text
 //! cli
 //! daemon    launcher    export      report
-//! web       control     supervisor  metrics
-//! enforcer  pipeline    inspection  gateway
+//! web       control     supervisor  metrics  otlp
+//! enforcer  pipeline    inspection  gateway  learning  post
 //! policy    kernel      discovery   proxy    journal
 //! model     sys
 //! ```
@@ -22,8 +22,10 @@ mod kernel;
 mod launcher;
 mod metrics;
 pub mod model;
+mod otlp;
 mod pipeline;
 mod policy;
+mod post;
 mod proxy;
 mod report;
 mod supervisor;

@@ -10,7 +10,7 @@ use prometheus::{
 
 use crate::{
     inspection::CHECKS,
-    model::{EngineState, Health, Response, Restraint, Series, Status},
+    model::{EngineState, Health, OtlpStatus, Response, Restraint, Series, Status},
 };
 
 /// Only this many sandboxes get series of their own: those with the most violations.
@@ -49,6 +49,7 @@ pub fn render(status: &Status) -> Result<Bytes> {
     add_coverage(&families, status)?;
     add_responses(&families, status)?;
     add_sandboxes(&families, status)?;
+    status.otlp.iter().try_for_each(|otlp| add_otlp(&families, otlp))?;
     Ok(TextEncoder::new().encode_to_string(&families.0.gather())?.into())
 }
 
@@ -119,6 +120,17 @@ fn add_journal(families: &Families, health: &Health) -> Result<()> {
     ] {
         families.gauge(name, help, &[])?.with_label_values::<&str>(&[]).set(value.cast_signed());
     }
+    Ok(())
+}
+
+fn add_otlp(families: &Families, otlp: &OtlpStatus) -> Result<()> {
+    let sent = families.counter("otlp_sent_events_total", "Events that the collector accepted.", &[])?;
+    sent.with_label_values::<&str>(&[]).inc_by(otlp.sent);
+    let backlog =
+        families.gauge("otlp_backlog_events", "Events that wait in the journal for their turn.", &[])?;
+    backlog.with_label_values::<&str>(&[]).set(otlp.backlog.cast_signed());
+    let up = families.gauge("otlp_up", "0 if the latest attempt to send events went wrong.", &[])?;
+    up.with_label_values::<&str>(&[]).set(otlp.fault.is_none().into());
     Ok(())
 }
 

@@ -76,6 +76,10 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
         }),
     )?;
     print_section(out, "Journal", status.journal.iter().flat_map(journal_lines))?;
+    if let Some(otlp) = &status.otlp {
+        writeln!(out, "\nOTLP to {}: {} events sent, {} waiting", otlp.endpoint, otlp.sent, otlp.backlog)?;
+        otlp.fault.iter().try_for_each(|fault| writeln!(out, "  FAILING: {}", Printable(fault)))?;
+    }
     for (stage, count) in status.events_lost.iter().filter(|(_, count)| **count > 0) {
         writeln!(out, "\nEvents lost at the stage `{stage}`: {count}")?;
     }

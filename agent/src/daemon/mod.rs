@@ -37,6 +37,7 @@ use crate::{
     journal,
     kernel::Requirement,
     model::{Printable, Status, parse_age},
+    otlp::{self, Exporter},
     policy::{Compiled, Policy},
     supervisor::Supervisor,
     web,
@@ -77,6 +78,8 @@ pub struct Options {
     proxy: proxying::Options,
     #[command(flatten)]
     journal: journal::Limits,
+    #[command(flatten)]
+    otlp: otlp::Options,
 }
 
 struct Daemon {
@@ -89,12 +92,14 @@ struct Daemon {
     gates: Gates,
     inspections: Inspections,
     complaint: watch::Sender<Option<String>>,
+    otlp: Option<Exporter>,
 }
 
 pub async fn run(options: Options) -> Result<()> {
     // Whatever can be wrong without the kernel is found first, so that nothing is half applied.
     let mut sources = Sources::default();
     let policies = sources.read_or_recall(&options)?;
+    let otlp = options.otlp.check(&options.state_dir)?;
     Requirement::Root.check()?;
     let cgroups = Requirement::cgroups()?;
     Requirement::HostNamespaces.check()?;
@@ -125,6 +130,7 @@ pub async fn run(options: Options) -> Result<()> {
     let (containers, mut next_news) = Containers::follow(&options.engine_socket, records, &enforcer);
     let mut daemon = Daemon {
         containers,
+        otlp: otlp.map(Exporter::start).transpose().context("cannot start the OTLP exporter")?,
         gates: Gates::default(),
         inspections: Inspections::new(options.engine_socket.clone(), options.max_age),
         complaint: watch::Sender::new(None),
@@ -229,6 +235,7 @@ impl Daemon {
         self.inspections.add_to(&mut status, &self.supervisor.enforcer)?;
         status.policy_rejected.clone_from(&self.sources.rejection);
         status.activity_lost = self.supervisor.activity_lost;
+        self.otlp.iter().for_each(|exporter| exporter.add_to(&mut status));
         status.engines.clone_from(&self.containers.engines);
         self.outlets.add_to(&mut status);
         Ok(status)

@@ -80,7 +80,8 @@ impl Records {
 
     /// A failure must not keep a container from being confined now.
     fn replace(&self, name: &str, value: &impl Serialize) {
-        if let Err(error) = WholeFile::UNSYNCED.replace(&self.folder.join(name), json_line(value).as_bytes()) {
+        if let Err(error) = WholeFile::UNSYNCED.replace(&self.folder.join(name), json_line(value).as_bytes())
+        {
             tracing::warn!("{error}");
         }
     }

@@ -52,6 +52,7 @@ impl Enforcer {
             controls,
             events_lost: self.losses()?,
             activity_lost: 0,
+            otlp: None,
             engines: Vec::new(),
             not_covered,
             gaps: self.gaps.recent.iter().cloned().collect(),

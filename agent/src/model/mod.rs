@@ -22,7 +22,7 @@ pub use self::{
     response::{Response, Restraint},
     status::{
         ContainerMatchStatus, ControlStatus, Counts, EngineState, EngineStatus, Gap, GapTotals, Holds,
-        MatchStatus, NotCovered, PolicyStatus, SandboxStatus, Series, ShadowStatus, Status,
+        MatchStatus, NotCovered, OtlpStatus, PolicyStatus, SandboxStatus, Series, ShadowStatus, Status,
     },
     text::{Printable, from_bytes, hex, json_line, padded, until_zero},
     units::{parse_age, parse_size},

@@ -41,6 +41,22 @@ pub struct Status {
     pub gaps: Vec<Gap>,
     #[serde(default)]
     pub journal: Option<Health>,
+    /// Only with `--otlp-endpoint`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub otlp: Option<OtlpStatus>,
+}
+
+/// The counts are of events, since the daemon started.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct OtlpStatus {
+    pub endpoint: String,
+    pub sent: u64,
+    /// Rejected, or gone from the journal before their turn.
+    pub lost: u64,
+    /// Those in the journal whose turn is yet to come.
+    pub backlog: u64,
+    /// What went wrong with the latest attempt.
+    pub fault: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -42,11 +42,14 @@ mod wire;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use self::{
+    authority::provider as tls_provider,
     error::Error,
+    files::read_private,
     host::Host,
     keys::Keys,
     path::normalise as normalise_path,
     report::{Outcome, Report},
+    roots::of_system as system_roots,
     rules::{Caller, Credential, Keeper, Passage, Refusal, Rules, Ruling},
     secret::read_secret,
     server::Proxy,

@@ -1,0 +1,87 @@
+//! Sends the journal's events to an OpenTelemetry collector, as OTLP/HTTP logs in JSON.
+//!
+//! The journal is the only queue. A thread of its own reads it from a `cursor`, so neither the collector nor
+//! the disk can hold the daemon up.
+
+mod collector;
+mod cursor;
+mod encode;
+mod shipper;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use tokio::sync::{oneshot, watch};
+
+use self::shipper::Shipper;
+use crate::{
+    model::{OtlpStatus, Status},
+    post::{self, Poster, Url},
+    sys,
+};
+
+const STAGE: &str = "otlp";
+const CLOSE_LIMIT: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+#[group(id = "otlp")]
+pub struct Options {
+    /// Send violations, responses and gaps to this OTLP/HTTP collector; without a path, to /v1/logs
+    #[arg(long, value_name = "URL")]
+    otlp_endpoint: Option<Url>,
+    /// Headers for the collector, a `Name: value` on each line, in a file for root alone
+    #[arg(long, value_name = "FILE", requires = "otlp_endpoint")]
+    otlp_headers: Option<PathBuf>,
+    /// Send the collector everything else in the journal too
+    #[arg(long, requires = "otlp_endpoint")]
+    otlp_activity: bool,
+}
+
+impl Options {
+    /// Finds what is wrong with them, and starts nothing.
+    pub fn check(&self, state_dir: &Path) -> Result<Option<Shipper>, post::Error> {
+        let Some(url) = self.otlp_endpoint.clone() else { return Ok(None) };
+        let poster = Poster::new(url.or_path("/v1/logs"), self.otlp_headers.clone())?;
+        Ok(Some(Shipper::new(poster, state_dir, self.otlp_activity)))
+    }
+}
+
+pub struct Exporter {
+    status: watch::Receiver<OtlpStatus>,
+    stop: Option<oneshot::Sender<()>>,
+    thread: JoinHandle<()>,
+}
+
+impl Exporter {
+    pub fn start(shipper: Shipper) -> io::Result<Self> {
+        let (status, (stop, stopped)) = (shipper.status.subscribe(), oneshot::channel());
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let thread = thread::Builder::new()
+            .name(STAGE.to_owned())
+            .spawn(move || runtime.block_on(shipper.run(stopped)))?;
+        Ok(Self { status, stop: Some(stop), thread })
+    }
+
+    pub fn add_to(&self, status: &mut Status) {
+        let mut own = self.status.borrow().clone();
+        if self.thread.is_finished() {
+            own.fault = Some("the exporter has stopped".to_owned());
+        }
+        status.events_lost.insert(STAGE.to_owned(), own.lost);
+        status.otlp = Some(own);
+    }
+}
+
+/// Gives the last events a moment to leave. The next daemon sends those that did not.
+impl Drop for Exporter {
+    fn drop(&mut self) {
+        self.stop = None;
+        sys::wait_until(CLOSE_LIMIT, || self.thread.is_finished());
+    }
+}
