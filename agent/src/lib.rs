@@ -20,6 +20,7 @@ mod inspection;
 pub mod journal;
 mod kernel;
 mod launcher;
+mod learning;
 mod metrics;
 pub mod model;
 mod otlp;
@@ -31,3 +32,7 @@ mod report;
 mod supervisor;
 mod sys;
 mod web;
+
+/// For tests, which write journals with the policy that was in force.
+#[doc(hidden)]
+pub use policy::parse as parse_policies;

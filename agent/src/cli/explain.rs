@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, Write},
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
 };
 
@@ -14,12 +14,9 @@ use super::{FAILED, offline::real_path};
 use crate::{
     discovery,
     model::{Mode, Printable},
-    policy::{self, Compiled, Protocol, Question},
+    policy::{self, Compiled, Protocol, Question, SOME_PUBLIC_ADDRESS},
     proxy::{self, Host},
 };
-
-/// Stands for wherever a name leads. It is public, and no policy is likely to name it.
-const SOME_PUBLIC_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 175, 48, 255);
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -6,6 +6,7 @@ mod explain;
 mod export;
 mod gate;
 mod inspect;
+mod learn;
 mod offline;
 mod report;
 mod run;
@@ -76,6 +77,10 @@ enum Command {
     Report(report::Options),
     /// Check the journal's chain, or a report's checksums. Exits 1 if it was changed, 2 if it could not look
     Verify(verify::Options),
+    /// Draft a policy from the journal's audited and allowed activity
+    Learn(learn::LearnOptions),
+    /// Say what a policy would have made of the journal's history. Exits 1 if it stops something new
+    Replay(learn::ReplayOptions),
     /// Audit how sandboxes were built. Exits 1 on a finding, 2 if it could not look
     Inspect(inspect::Options),
     /// Copy only the expected files out of a sandbox or a folder. Exits 1 on a refusal, 2 if it could not try
@@ -108,6 +113,7 @@ pub fn main() -> ExitCode {
     let failure_code = match command {
         Command::Run(_) => Some(RUN_FAILED),
         Command::Verify(_) => Some(BAD_INPUT),
+        Command::Learn(_) | Command::Replay(_) => Some(BAD_INPUT),
         Command::Explain(_) | Command::Inspect(_) | Command::Export(_) => Some(BAD_INPUT),
         _ => None,
     };
@@ -154,6 +160,8 @@ async fn execute(command: Command) -> Result<u8> {
         Command::Verify(options) => return verify::run(options).await,
         Command::Inspect(options) => return inspect::run(options).await,
         Command::Export(options) => return export::run(options).await,
+        Command::Learn(options) => return learn::learn(options),
+        Command::Replay(options) => return learn::replay(options),
         Command::Hook => gate::hook().await?,
         Command::Wrap(options) => gate::wrap(options).await?,
         Command::Env(newcomer) => {

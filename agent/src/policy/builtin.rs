@@ -1,6 +1,6 @@
 //! What every policy starts with.
 
-use std::sync::LazyLock;
+use std::{net::IpAddr, sync::LazyLock};
 
 use agent_common::violation::Kind;
 use ipnet::IpNet;
@@ -73,6 +73,10 @@ pub static BLOCKS: LazyLock<Vec<Block>> = LazyLock::new(|| {
     };
     blocks(METADATA, Kind::Metadata).chain(blocks(PRIVATE, Kind::Private)).collect()
 });
+
+pub fn is_metadata(address: IpAddr) -> bool {
+    BLOCKS.iter().any(|block| block.kind == Kind::Metadata && block.prefix.contains(&address))
+}
 
 /// The place for credentials' files, and where the daemon keeps its keys unless it is told another.
 pub const OWN_SECRETS: [&str; 2] = ["/etc/paddock/secrets", "/var/lib/paddock/proxy"];

@@ -1,7 +1,7 @@
 //! Answers what the kernel would, from the same tables and the same decision code.
 
 use std::{
-    net::IpAddr,
+    net::{IpAddr, Ipv4Addr},
     os::unix::fs::FileTypeExt,
     path::{Path, PathBuf},
 };
@@ -16,6 +16,9 @@ use agent_common::{
 
 use super::{Compiled, Lookups, Protocol, Refused};
 use crate::model::Mode;
+
+/// Stands for wherever a name leads. It is public, and no policy is likely to name it.
+pub const SOME_PUBLIC_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 175, 48, 255);
 
 pub enum Question {
     /// The path is absolute, without symlinks or `..`.
@@ -33,6 +36,8 @@ pub enum Question {
         protocol: Protocol,
     },
     Lookup(String),
+    /// A Unix listener outside the sandbox: a path, or `@` and an abstract name.
+    Socket(String),
     /// Through the proxy, wherever the name leads.
     Request {
         host: String,
@@ -76,6 +81,7 @@ impl Compiled {
                 }
             }
             Question::Lookup(ref name) => (self.lookup_verdict(name), Refused::Host(name, None)),
+            Question::Socket(ref name) => (self.names.socket_verdict(name), Refused::Socket(name.as_bytes())),
             Question::Request { ref host, port, ref method, ref path } => {
                 match self.passage_verdict(host, port) {
                     verdict if verdict.allows() => (

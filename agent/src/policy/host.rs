@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{AddressRule, PathPattern, PortRange, Protocol};
+use crate::model::json_line;
 
 const LABEL_BYTES: usize = 63;
 
@@ -39,8 +40,12 @@ impl HostPattern {
         self.is_wildcard
     }
 
+    pub fn matches(&self, name: &str) -> bool {
+        self.covers(&Self { name: name.to_owned(), is_wildcard: false })
+    }
+
     /// Whether it matches every name that `other` does.
-    pub(super) fn covers(&self, other: &Self) -> bool {
+    pub fn covers(&self, other: &Self) -> bool {
         let is_below = || other.name.strip_suffix(&self.name).is_some_and(|start| start.ends_with('.'));
         self == other || (self.is_wildcard && is_below())
     }
@@ -179,7 +184,7 @@ impl fmt::Display for HostRule {
         }
         list(f, "within", &self.within, "\"")?;
         list(f, "methods", &self.methods, "")?;
-        list(f, "paths", &self.paths, "\"")?;
+        list(f, "paths", &Vec::from_iter(self.paths.iter().map(json_line)), "")?;
         f.write_str(if self.needs_proxy && !self.looks_at_requests() { ", proxy: true }" } else { " }" })
     }
 }

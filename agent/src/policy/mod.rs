@@ -33,19 +33,20 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     advice::Refused,
-    builtin::{HOMES, SECRETS},
+    builtin::{HOMES, SECRETS, is_metadata},
     compiled::Compiled,
     containers::ContainerMatch,
-    explain::{Explanation, Question},
+    explain::{Explanation, Question, SOME_PUBLIC_ADDRESS},
     host::{Credential, HostPattern, HostRule},
     pattern::PathPattern,
     prefix::{AddressRule, PortRange, Protocol},
+    presets::{Preset, STARTUP_FILES},
     record::Record,
     requests::Scrutiny,
     respond::{Response, ResponseAction},
     schema::json_schema,
     selector::{OWN_CGROUP, Selection, Selector, Shadow},
-    source::{Stamp, load, load_one},
+    source::{Stamp, load, load_one, parse},
 };
 use crate::model::{Mode, Modes, Printable};
 
@@ -62,7 +63,7 @@ pub struct Policy {
     #[serde(default)]
     pub containers: Vec<Located<ContainerMatch>>,
     pub paths: Vec<Located<PathRule>>,
-    pub presets: Vec<presets::Preset>,
+    pub presets: Vec<Preset>,
     /// Of Unix sockets, without the `@`.
     pub abstract_names: Vec<String>,
     pub default: NetworkDefault,
@@ -127,6 +128,17 @@ impl Policy {
             forks_per_second: 2000,
             record: Record::ALL,
             respond: Vec::new(),
+        }
+    }
+
+    pub fn listed(&self, list: PathList) -> impl Iterator<Item = &PathPattern> {
+        self.paths.iter().filter(move |rule| rule.value.list == list).map(|rule| &rule.value.pattern)
+    }
+
+    /// Unless the list has it already.
+    pub fn add_path(&mut self, list: PathList, pattern: PathPattern) {
+        if !self.listed(list).any(|listed| *listed == pattern) {
+            self.paths.push(Located { value: PathRule { list, pattern }, position: None });
         }
     }
 

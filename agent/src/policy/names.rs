@@ -193,6 +193,14 @@ impl Names {
         if self.edges.len() > limits::NAME_ENTRIES_PER_POLICY { Err(TooLarge) } else { Ok(()) }
     }
 
+    /// On a Unix listener's path, or `@` and its abstract name.
+    pub(super) fn socket_verdict(&self, name: &str) -> Verdict {
+        let Some(name) = name.strip_prefix('@') else { return self.verdict(name.as_ref(), Access::Connect) };
+        let found = Reader { names: self, name: name.as_bytes() }.exact_child(Node::ABSTRACT_ROOT);
+        let none = Node::plain(Node::SETTLED);
+        files::verdict(Access::Connect, &found.unwrap_or(none), &none, 0)
+    }
+
     /// The verdict by name alone, on an absolute path without symlinks or `..`.
     pub fn verdict(&self, path: &Path, access: Access) -> Verdict {
         let normal = path.components().filter(|component| matches!(component, path::Component::Normal(_)));

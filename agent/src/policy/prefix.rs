@@ -21,7 +21,20 @@ pub struct PortRange {
     pub last: u16,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum, JsonSchema)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    clap::ValueEnum,
+    JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 #[schemars(extend("enum" = ["tcp", "udp", "icmp", "TCP", "UDP", "ICMP"]))]
 pub enum Protocol {

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Preset {
     Python,
@@ -15,6 +15,8 @@ pub enum Preset {
 }
 
 impl Preset {
+    pub const OF_TOOLS: [Self; 5] = [Self::Python, Self::Node, Self::Rust, Self::Go, Self::Java];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Python => "python",

@@ -34,6 +34,10 @@ impl Compiled {
         rules
     }
 
+    pub fn has_rule_at(&self, name: &str, port: u16) -> bool {
+        !self.rules_at(name, port).is_empty()
+    }
+
     pub fn credentials_at(&self, name: &str, port: u16) -> impl Iterator<Item = &Credential> {
         let all = self.hosts.host(name).into_iter().flat_map(|host| &host.credentials);
         all.filter(move |credential| PortRange::include(&credential.ports, port))

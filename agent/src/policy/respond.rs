@@ -69,7 +69,7 @@ impl Response {
     }
 
     /// As a policy file would have it.
-    pub fn words(&self) -> String {
+    pub fn as_written(&self) -> String {
         let Condition { control, reason, severity, action } = &self.when;
         let keys = [("control", control), ("reason", reason), ("severity", severity), ("action", action)];
         let when = Vec::from_iter(keys.iter().filter_map(|(key, words)| match &words[..] {
@@ -85,12 +85,14 @@ impl Response {
             let within = SignedDuration::try_from(self.within).unwrap_or(SignedDuration::MAX);
             rule += &format!("count: {}, within: {within:#}, ", self.count);
         }
-        format!("respond: {{ {rule}do: {} }}", self.action.response().name())
+        format!("{{ {rule}do: {} }}", self.action.response().name())
     }
 }
 
+/// Its place, and the rule.
 impl fmt::Display for Response {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Error::new(&self.source, Some(self.position), self.words()).fmt(f)
+        let rule = format!("respond: {}", self.as_written());
+        Error::new(&self.source, Some(self.position), rule).fmt(f)
     }
 }

@@ -66,7 +66,7 @@ impl Supervisor {
         let is_tripped = |rule: &&policy::Response| {
             offence.time > watch.answered_until
                 && rule.counts(offence.kind, offence.action)
-                && watch.wires.entry(rule.words()).or_default().add(rule, offence.time, offence.count)
+                && watch.wires.entry(rule.as_written()).or_default().add(rule, offence.time, offence.count)
         };
         let tripped = Vec::from_iter(policy.policy.respond.iter().filter(is_tripped).cloned());
         if tripped.is_empty() {

@@ -1,0 +1,115 @@
+//! `learn` and `replay`, which read the journal and need no daemon.
+
+use std::{
+    io::{self, Write},
+    net::IpAddr,
+    path::PathBuf,
+};
+
+use anyhow::{Context, Result};
+
+use super::FAILED;
+use crate::{
+    discovery,
+    journal::{Filter, USUAL_STATE_DIR},
+    learning::{self, History, Outcome, Replay},
+    model::{Printable, json_line},
+    policy::{self, Compiled},
+};
+
+const SHOWN_FOR_EACH_OUTCOME: usize = 25;
+
+#[derive(clap::Args)]
+struct Source {
+    /// The daemon's state folder, or a copy of its journal
+    #[arg(long, default_value = USUAL_STATE_DIR, value_name = "DIR")]
+    state_dir: PathBuf,
+    /// Only what happened under the policy of this name
+    #[arg(long, value_name = "NAME")]
+    policy_name: Option<String>,
+    #[command(flatten)]
+    filter: Filter,
+}
+
+impl Source {
+    fn open(&self) -> Result<(History, Vec<IpAddr>)> {
+        let history = History::open(&self.state_dir, self.filter.clone(), self.policy_name.clone())?;
+        Ok((history, discovery::node_addresses().context("cannot list this machine's addresses")?))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct LearnOptions {
+    /// What to call the draft [default: the name of the policy that was in force]
+    #[arg(long)]
+    name: Option<String>,
+    #[command(flatten)]
+    source: Source,
+}
+
+#[derive(clap::Args)]
+pub struct ReplayOptions {
+    /// The policy to try
+    #[arg(long, value_name = "FILE")]
+    policy: PathBuf,
+    /// One JSON object, with every group
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    source: Source,
+}
+
+pub fn learn(LearnOptions { name, source }: LearnOptions) -> Result<u8> {
+    let (history, node_addresses) = source.open()?;
+    emit(learning::draft(&history, name.as_deref(), &source.state_dir, &node_addresses)?.as_bytes())?;
+    Ok(0)
+}
+
+pub fn replay(ReplayOptions { policy, json, source }: ReplayOptions) -> Result<u8> {
+    let policy = Compiled::new(policy::load_one(&policy)?)?;
+    let (history, node_addresses) = source.open()?;
+    let replay = learning::replay(&history, &policy, &node_addresses)?;
+    let mut text = Vec::new();
+    if json { writeln!(text, "{}", json_line(&replay)) } else { print(&mut text, &replay) }?;
+    emit(&text)?;
+    Ok(if replay.groups.iter().any(|judged| judged.outcome == Outcome::NewlyStopped) { FAILED } else { 0 })
+}
+
+/// A reader that has seen enough, as `head` does, changes no exit code.
+fn emit(text: &[u8]) -> io::Result<()> {
+    io::stdout()
+        .write_all(text)
+        .or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
+}
+
+fn print(out: &mut impl Write, replay: &Replay) -> io::Result<()> {
+    let Replay { policy, sandboxes, from, until, .. } = replay;
+    let plural = if *sandboxes == 1 { "" } else { "es" };
+    writeln!(
+        out,
+        "Policy {policy}, on what {sandboxes} sandbox{plural} did between {from:.0} and {until:.0}\n"
+    )?;
+    for (&outcome, &total) in &replay.totals {
+        let (title, is_itemised) = match outcome {
+            Outcome::NewlyStopped => ("NEWLY STOPPED", true),
+            Outcome::NewlyAllowed => ("NEWLY LET THROUGH", true),
+            _ if total == 0 => continue,
+            Outcome::Granted => ("Audited then, and allowed now", true),
+            Outcome::Unjudged => ("Cannot be judged", true),
+            Outcome::Routine => ("Newly stopped, but programs go on without", false),
+            Outcome::StillStopped => ("Stopped then and now", false),
+            Outcome::StillAllowed => ("Allowed then and now", false),
+        };
+        writeln!(out, "{title}: {total}")?;
+        let mut groups = replay.groups.iter().filter(|judged| is_itemised && judged.outcome == outcome);
+        for judged in groups.by_ref().take(SHOWN_FOR_EACH_OUTCOME) {
+            let label = if outcome == Outcome::Unjudged { "because" } else { "rule:" };
+            writeln!(out, "{:>7}x {}", judged.group.count, Printable(&judged.group.title()))?;
+            writeln!(out, "           {label} {}", Printable(&judged.rule))?;
+        }
+        if let more @ 1.. = groups.count() {
+            writeln!(out, "         and {more} more groups, which --json lists")?;
+        }
+    }
+    replay.caveats.iter().try_for_each(|caveat| writeln!(out, "\n{}", Printable(caveat)))
+}

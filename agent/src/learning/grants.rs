@@ -1,0 +1,221 @@
+//! Gathers what acts may be granted into few rules.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
+use agent_common::{dns, limits};
+
+use super::{
+    bounds::{Bounds, protections},
+    places,
+};
+use crate::policy::{
+    AddressRule, Compiled, HostPattern, HostRule, Located, PathList, PathPattern, Policy, PortRange, Preset,
+    Protocol, Question, Resolvers, is_metadata,
+};
+
+/// These keep a draft small enough to read. The first to be seen are kept.
+const AREAS: usize = 32;
+const NAMES: usize = 128;
+const ADDRESSES: usize = 32;
+const PORTS: usize = 16;
+/// As many as a resolver library asks.
+const RESOLVERS: usize = 3;
+/// An area is opened whole once more of its folders are used.
+const FOLDERS: usize = 3;
+
+pub enum Grant {
+    Area(String, Use),
+    /// These two are rules of the policy in force.
+    ChosenRoot(PathPattern),
+    Listed(HostPattern),
+    Preset(Preset),
+    Name(HostPattern, Protocol, u16),
+    Address(IpAddr, Protocol, u16),
+    Resolver(IpAddr),
+    Socket(PathPattern),
+    Processes(u32),
+    Forks(u32),
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub enum Use {
+    /// The area's own folder was made.
+    Made,
+    Whole,
+    Folder(String),
+}
+
+#[derive(Default)]
+pub struct Grants {
+    areas: BTreeMap<String, BTreeSet<Use>>,
+    chosen_roots: Vec<PathPattern>,
+    listed: BTreeSet<HostPattern>,
+    presets: BTreeSet<Preset>,
+    names: BTreeMap<(HostPattern, Protocol), BTreeSet<u16>>,
+    addresses: BTreeMap<(IpAddr, Protocol), BTreeSet<u16>>,
+    resolvers: BTreeSet<IpAddr>,
+    sockets: Vec<PathPattern>,
+    processes: u32,
+    forks: u32,
+}
+
+fn add_bounded<K: Ord, V: Ord>(
+    map: &mut BTreeMap<K, BTreeSet<V>>,
+    (key, value): (K, V),
+    (keys, values): (usize, usize),
+) {
+    if map.len() < keys || map.contains_key(&key) {
+        let known = map.entry(key).or_default();
+        if known.len() < values {
+            known.insert(value);
+        }
+    }
+}
+
+fn add_new(list: &mut Vec<PathPattern>, pattern: PathPattern) {
+    if !list.contains(&pattern) {
+        list.push(pattern);
+    }
+}
+
+impl Grants {
+    pub fn add(&mut self, grant: Grant) {
+        match grant {
+            // Room for one folder too many, beside the other two uses.
+            Grant::Area(area, usage) => add_bounded(&mut self.areas, (area, usage), (AREAS, FOLDERS + 3)),
+            Grant::ChosenRoot(root) => add_new(&mut self.chosen_roots, root),
+            Grant::Listed(pattern) => _ = self.listed.insert(pattern),
+            Grant::Preset(preset) => _ = self.presets.insert(preset),
+            Grant::Name(name, protocol, port) => {
+                add_bounded(&mut self.names, ((name, protocol), port), (NAMES, PORTS))
+            }
+            Grant::Address(address, protocol, port) => {
+                add_bounded(&mut self.addresses, ((address, protocol), port), (ADDRESSES, PORTS));
+            }
+            Grant::Resolver(address) => {
+                self.resolvers.extend((self.resolvers.len() < RESOLVERS).then_some(address))
+            }
+            Grant::Socket(path) => add_new(&mut self.sockets, path),
+            Grant::Processes(limit) => self.processes = self.processes.max(limit),
+            Grant::Forks(limit) => self.forks = self.forks.max(limit),
+        }
+    }
+
+    pub fn into_policy(self, bounds: &Bounds) -> Policy {
+        let mut policy = protections(bounds.base);
+        policy.max_processes = policy.max_processes.max(self.processes);
+        policy.forks_per_second = policy.forks_per_second.max(self.forks);
+        self.add_destinations(&mut policy, bounds.base);
+        self.add_sockets(&mut policy, bounds.base);
+        self.add_roots(&mut policy, bounds);
+        policy
+    }
+
+    fn add_roots(&self, policy: &mut Policy, bounds: &Bounds) {
+        let presets_make_cache = self
+            .presets
+            .iter()
+            .flat_map(|preset| preset.caches())
+            .any(|cache| cache.starts_with(places::CACHE));
+        let mut roots = self.chosen_roots.clone();
+        for (area, uses) in &self.areas {
+            let folders = Vec::from_iter(uses.iter().filter_map(|usage| match usage {
+                Use::Folder(folder) => Some(folder),
+                _ => None,
+            }));
+            let paths = match uses.len() - folders.len() {
+                1 if folders.is_empty()
+                    && uses.contains(&Use::Made)
+                    && area.ends_with(places::CACHE)
+                    && presets_make_cache =>
+                {
+                    continue;
+                }
+                0 if folders.len() <= FOLDERS => folders,
+                _ => vec![area],
+            };
+            let open = paths.into_iter().filter(|path| bounds.may_write(path).is_ok());
+            open.flat_map(|path| PathPattern::literal(path)).for_each(|root| add_new(&mut roots, root));
+        }
+        let taken = policy.paths.len() + policy.abstract_names.len() + bounds.own_files.len();
+        roots.truncate(limits::PATHS.saturating_sub(taken));
+        for file in &bounds.own_files {
+            let names = Vec::from_iter(file.components().iter().map(String::as_str));
+            if roots.iter().any(|root| places::covers(root, &names, false)) {
+                policy.add_path(PathList::ReadOnly, file.clone());
+            }
+        }
+        roots.sort_by_key(PathPattern::to_string);
+        roots.into_iter().for_each(|root| policy.add_path(PathList::Write, root));
+        policy.presets.splice(..0, self.presets.iter().copied());
+    }
+
+    /// Allowed connections to a socket are not recorded, so none of those in force is known to be unused.
+    fn add_sockets(&self, policy: &mut Policy, base: &Policy) {
+        for socket in base.listed(PathList::UnixSockets).chain(&self.sockets) {
+            if !places::may_reach_manager(&socket.to_string()) {
+                policy.add_path(PathList::UnixSockets, socket.clone());
+            }
+        }
+        policy
+            .abstract_names
+            .extend(base.abstract_names.iter().filter(|name| !places::may_reach_manager(name)).cloned());
+    }
+
+    fn add_destinations(&self, policy: &mut Policy, base: &Policy) {
+        // A wildcard stays with all the rules that narrow it.
+        let is_kept = |host: &HostPattern| self.listed.iter().any(|listed| listed.covers(host));
+        policy.hosts.extend(base.hosts.iter().filter(|rule| is_kept(&rule.value.host)).cloned());
+        for credential in &base.credentials {
+            if is_kept(&credential.value.host) {
+                policy.credentials.push(credential.clone());
+            } else {
+                credential
+                    .value
+                    .file
+                    .with_real_name()
+                    .for_each(|file| policy.add_path(PathList::Secret, file));
+            }
+        }
+        let ranges = |ports: &BTreeSet<u16>| {
+            ports.iter().filter(|&&port| port != 0).map(|&port| PortRange::single(port)).collect()
+        };
+        let room = limits::HOSTS.saturating_sub(policy.hosts.len() + policy.denied_hosts.len());
+        for ((host, protocol), ports) in self.names.iter().take(room) {
+            let value = HostRule { protocol: Some(*protocol), ..HostRule::new(host.clone(), ranges(ports)) };
+            policy.hosts.push(Located { value, position: None });
+        }
+        let taken =
+            policy.deny.len() + policy.hosts.iter().map(|rule| rule.value.within.len()).sum::<usize>();
+        for (&(address, protocol), ports) in
+            self.addresses.iter().take(limits::PREFIXES.saturating_sub(taken))
+        {
+            policy.allow.push(AddressRule {
+                prefix: address.into(),
+                ports: ranges(ports),
+                protocol: Some(protocol),
+            });
+        }
+        if !policy.hosts.is_empty() {
+            policy.search.clone_from(&base.search);
+            policy.resolvers = match &base.resolvers {
+                Resolvers::Listed(listed) if !listed.is_empty() => Resolvers::Listed(
+                    listed.iter().copied().filter(|&address| !is_metadata(address)).collect(),
+                ),
+                _ if self.resolvers.iter().all(|&address| is_hosts_resolver(address)) => {
+                    Resolvers::Auto(None)
+                }
+                _ => Resolvers::Listed(self.resolvers.iter().copied().collect()),
+            };
+        }
+    }
+}
+
+fn is_hosts_resolver(address: IpAddr) -> bool {
+    let question = Question::Connect { address, port: dns::PORT, protocol: Protocol::Udp };
+    Compiled::new(Policy { resolvers: Resolvers::Auto(None), ..Policy::named("auto", "") })
+        .is_ok_and(|policy| policy.explain(&question, &[]).refusal.is_none())
+}

@@ -1,0 +1,223 @@
+//! Writes a draft as YAML. Every value is quoted as JSON, and every comment is one escaped line.
+
+use std::{cmp::Reverse, collections::HashMap, fmt::Display};
+
+use serde_json::json;
+
+use super::{Group, History, objection::Objection};
+use crate::{
+    model::{Printable, json_line},
+    policy::{
+        HostRule, Lookups, Mount, NetworkDefault, PathList, Policy, PortRange, Preset, Ptrace, Record,
+        Resolvers,
+    },
+};
+
+const LISTED_FOR_EACH_REASON: usize = 20;
+const COMMENT_CHARACTERS: usize = 240;
+
+fn comment(text: impl Display) -> String {
+    // YAML has no place for these two, even in a comment.
+    let line = Printable(&text.to_string()).to_string().replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}");
+    let more = if line.chars().count() > COMMENT_CHARACTERS { "..." } else { "" };
+    format!("# {line:.COMMENT_CHARACTERS$}{more}\n")
+}
+
+fn counted(count: u64, one: &str, many: &str) -> String {
+    format!("{count} {}", if count == 1 { one } else { many })
+}
+
+pub fn preface(history: &History) -> String {
+    let (sandboxes, from, until) =
+        (counted(history.sandboxes as u64, "sandbox", "sandboxes"), history.from, history.until);
+    let mut text =
+        comment(format_args!("Drafted from what {sandboxes} did between {from:.0} and {until:.0}."));
+    text += &comment(
+        "Read it before you use it: if a sandbox was steered in that time, this grants what it was steered to.",
+    );
+    if history.policies.len() > 1 {
+        text += &comment(format_args!(
+            "The policy had {} versions, and this builds on the latest.",
+            history.policies.len()
+        ));
+    }
+    text.extend(history.caveats.iter().map(|caveat| comment(format_args!("WARNING: {caveat}"))));
+    text
+}
+
+/// Nothing, if it has no lines.
+fn block(key: &str, lines: impl IntoIterator<Item = String>) -> String {
+    let body: String = lines.into_iter().collect();
+    if body.is_empty() {
+        body
+    } else {
+        body.lines().fold(format!("{key}:\n"), |text, line| text + "  " + line + "\n")
+    }
+}
+
+fn item(value: impl Display) -> String {
+    format!("- {value}\n")
+}
+
+/// `uses` has how many acts each rule allowed, by the rule's text.
+pub fn rules(policy: &Policy, uses: &HashMap<String, u64>) -> String {
+    let used = |value: String, rule: String| match uses.get(&rule) {
+        Some(&count) => format!("- {value}  {}", comment(counted(count, "act", "acts"))),
+        None => item(value),
+    };
+    let paths = |list: PathList| {
+        Vec::from_iter(
+            policy.listed(list).map(|path| used(json_line(path), format!("{}: {path}", list.key()))),
+        )
+    };
+    let preset = |preset: &Preset| match preset {
+        Preset::ProtectWorkspace => {
+            format!("- {}  {}", preset.name(), comment("keeps hooks and start-up files read-only"))
+        }
+        _ => used(preset.name().to_owned(), format!("files.use: {}", preset.name())),
+    };
+    let files = [
+        block("use", policy.presets.iter().map(preset)),
+        block("write", paths(PathList::Write)),
+        block("readOnly", paths(PathList::ReadOnly)),
+        block("secret", paths(PathList::Secret)),
+    ];
+    let credentials = policy.credentials.iter().map(|credential| {
+        let it = &credential.value;
+        let mut fields = json!({
+            "host": it.host, "ports": Vec::from_iter(it.ports.iter().map(PortRange::to_string)), "file": it.file,
+            "header": it.header, "scheme": it.scheme, "username": it.username, "env": it.variable,
+        });
+        fields.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+        item(json_line(&fields))
+    });
+    [
+        format!("version: 1\nname: {}\n", json_line(&policy.name)),
+        if policy.priority == 0 { String::new() } else { format!("priority: {}\n", policy.priority) },
+        "mode: enforce\n".to_owned(),
+        matches(policy),
+        block("files", files),
+        block("network", network(policy, paths(PathList::UnixSockets))),
+        block("credentials", credentials),
+        block("process", limits(policy)),
+        record(policy.record),
+        block("respond", policy.respond.iter().map(|rule| item(rule.as_written()))),
+    ]
+    .concat()
+}
+
+fn matches(policy: &Policy) -> String {
+    let cgroups =
+        policy.selectors.iter().map(|it| item(format_args!("cgroup: {}", json_line(&it.value.to_string()))));
+    let containers = policy.containers.iter().map(|it| item(it.value.to_string().replacen(' ', ": ", 1)));
+    let text = block("match", cgroups.chain(containers));
+    if text.is_empty() {
+        comment("With no `match` it serves `paddock run --policy`. Add one for the daemon.")
+    } else {
+        text
+    }
+}
+
+fn network(policy: &Policy, sockets: Vec<String>) -> [String; 5] {
+    let addresses =
+        policy.allow.iter().map(|rule| format!("- {rule}  {}", comment("no name was seen to lead here")));
+    let denied_hosts = policy.denied_hosts.iter().map(|host| item(HostRule::new(host.clone(), Vec::new())));
+    let resolvers = match &policy.resolvers {
+        _ if policy.hosts.is_empty() => String::new(),
+        Resolvers::Auto(_) => "resolvers: auto\n".to_owned(),
+        Resolvers::Listed(addresses) => {
+            format!(
+                "resolvers: {}  {}",
+                json_line(addresses),
+                comment("their answers open addresses, so each must be yours")
+            )
+        }
+    };
+    let abstract_names = policy.abstract_names.iter().map(|name| item(json_line(&format!("@{name}"))));
+    [
+        block("allow", policy.hosts.iter().map(|rule| item(&rule.value)).chain(addresses)),
+        block("deny", policy.deny.iter().map(item).chain(denied_hosts)),
+        resolvers,
+        block("search", policy.search.iter().map(|suffix| item(json_line(suffix)))),
+        block("unixSockets", sockets.into_iter().chain(abstract_names)),
+    ]
+}
+
+fn limits(policy: &Policy) -> impl Iterator<Item = String> {
+    let usual = Policy::named("", "");
+    let limits = [
+        ("maxProcesses", policy.max_processes, usual.max_processes),
+        ("forksPerSecond", policy.forks_per_second, usual.forks_per_second),
+    ];
+    let note = || comment("the limit in force, doubled if it was reached");
+    limits
+        .into_iter()
+        .filter(|(_, own, usual)| own != usual)
+        .map(move |(key, own, _)| format!("{key}: {own}  {}", note()))
+}
+
+fn record(record: Record) -> String {
+    if record == Record::ALL { String::new() } else { format!("record: {}\n", json_line(&record)) }
+}
+
+pub fn left_out(mut groups: Vec<(Objection, Group)>) -> String {
+    groups.sort_by_key(|(objection, group)| (*objection, Reverse(group.count)));
+    let mut text = String::new();
+    for alike in groups.chunk_by(|one, other| one.0 == other.0) {
+        text += &format!("#\n{}", comment(alike[0].0.text()));
+        for (_, group) in alike.iter().take(LISTED_FOR_EACH_REASON) {
+            text += &comment(format_args!("{:>6}x {}", group.count, group.title()));
+            text.extend(
+                group
+                    .remedy
+                    .iter()
+                    .map(|rule| comment(format_args!("        if so, add to network.allow: {rule}"))),
+            );
+        }
+        if let Some(more @ 1..) = alike.len().checked_sub(LISTED_FOR_EACH_REASON) {
+            text += &comment(format_args!("        and {more} more, which `paddock replay --json` lists"));
+        }
+    }
+    if text.is_empty() { text } else { format!("\n{}{text}", comment("NOT GRANTED, though it was tried")) }
+}
+
+/// What the policy in force allowed by a rule that the draft lacks.
+pub fn dropped(base: &Policy, draft: &Policy) -> String {
+    let grants = |policy: &Policy| {
+        let lists = [PathList::Write, PathList::AllowRead, PathList::UnixSockets].into_iter();
+        let mut rules = Vec::from_iter(
+            lists.flat_map(|list| policy.listed(list).map(move |path| format!("{}: {path}", list.key()))),
+        );
+        rules.extend(policy.abstract_names.iter().map(|name| format!("network.unixSockets: @{name}")));
+        rules.extend(policy.presets.iter().map(|preset| format!("files.use: {}", preset.name())));
+        rules.extend(policy.allow.iter().map(|rule| format!("network.allow: {rule}")));
+        rules.extend(policy.hosts.iter().map(|rule| format!("network.allow: {}", rule.value)));
+        rules.extend(
+            policy.credentials.iter().map(|credential| format!("credentials: {}", credential.value.host)),
+        );
+        if let Resolvers::Listed(addresses) = &policy.resolvers {
+            rules.extend(addresses.iter().map(|address| format!("network.resolvers: {address}")));
+        }
+        let switches = [
+            (policy.default == NetworkDefault::Public, "network.default: public"),
+            (policy.lookups == Lookups::Any, "network.lookups: any"),
+            (policy.ptrace == Ptrace::Inside, "process.ptrace: inside"),
+            (policy.mount == Mount::Nested, "process.mount: nested"),
+        ];
+        Vec::from_iter(
+            switches.iter().filter(|(is_on, _)| *is_on).map(|(_, rule)| (*rule).to_owned()).chain(rules),
+        )
+    };
+    let (kept, mut rules) = (grants(draft), grants(base));
+    rules.retain(|rule| !kept.contains(rule));
+    if rules.is_empty() {
+        return String::new();
+    }
+    let mut text =
+        format!("\n{}", comment("NOT KEPT from the policy in force, as unused, too wide, or never learned"));
+    text.extend(rules.iter().take(2 * LISTED_FOR_EACH_REASON).map(|rule| comment(format_args!("  {rule}"))));
+    if let Some(more @ 1..) = rules.len().checked_sub(2 * LISTED_FOR_EACH_REASON) {
+        text += &comment(format_args!("  and {more} more"));
+    }
+    text
+}

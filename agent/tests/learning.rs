@@ -1,0 +1,286 @@
+//! `learn` and `replay` through the real binary, on journals that the tests write.
+
+#![cfg(test)]
+
+use std::{fs, process::Command, sync::Arc};
+
+use jiff::{SignedDuration, Timestamp};
+use paddock::{
+    journal::{Journal, Limits},
+    model::Event,
+};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+const AUDIT: &str = "mode: audit\nmatch: [{ cgroup: /jobs/* }]";
+
+struct Node(TempDir);
+
+/// `act` is the action, the control, the operation, the reason and the target. `more` replaces other fields.
+fn event(act: &str, more: Value) -> Value {
+    let [action, control, operation, reason, target] = Vec::from_iter(act.splitn(5, ' ')).try_into().unwrap();
+    let mut event = json!({
+        "version": 1, "seq": 1, "time": Timestamp::now(), "node": "node.test",
+        "sandbox": { "id": "1", "name": "/jobs/a", "policy": "agent" },
+        "control": control, "operation": operation, "action": action, "reason": reason, "target": target,
+        "severity": "warning", "rule": "", "count": 1,
+    });
+    event.as_object_mut().unwrap().extend(more.as_object().cloned().unwrap_or_default());
+    event
+}
+
+fn plain(act: &str) -> Value {
+    event(act, Value::Null)
+}
+
+fn policy_text(body: &str) -> String {
+    format!("version: 1\nname: agent\n{body}")
+}
+
+fn checked(text: &str) -> Value {
+    json!(paddock::parse_policies(text, "agent.yaml").unwrap()[0])
+}
+
+impl Node {
+    /// The policy came into force an hour ago.
+    fn with(policy: &str, events: impl IntoIterator<Item = Value>) -> Self {
+        let details = json!({ "policy": { "digest": "1", "policy": checked(&policy_text(policy)) } });
+        let more = json!({ "details": details, "time": Timestamp::now() - SignedDuration::from_hours(1) });
+        let state = tempfile::tempdir().unwrap();
+        let journal = Journal::start(&state.path().join("state"), Limits::default());
+        for event in [event("noted sandbox policy - agent", more)].into_iter().chain(events) {
+            journal.append(Arc::new(serde_json::from_value::<Event>(event).unwrap()));
+        }
+        journal.close();
+        Self(state)
+    }
+
+    /// The exit code, and both streams together.
+    fn paddock(&self, arguments: &str) -> (i32, String) {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_paddock"));
+        let output = command.current_dir(&self.0).args(arguments.split_whitespace()).output().unwrap();
+        (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    }
+
+    fn learn(&self, flags: &str) -> String {
+        let (code, draft) = self.paddock(&format!("learn --state-dir state {flags}"));
+        assert_eq!(code, 0, "{draft}");
+        fs::write(self.0.path().join("draft.yaml"), &draft).unwrap();
+        let (code, output) = self.paddock("check draft.yaml");
+        assert_eq!(code, 0, "{output}");
+        draft
+    }
+
+    fn replay(&self, policy: &str, flags: &str) -> (i32, String) {
+        fs::write(self.0.path().join("tried.yaml"), policy).unwrap();
+        self.paddock(&format!("replay --state-dir state --policy tried.yaml {flags}"))
+    }
+}
+
+fn build() -> Vec<Value> {
+    vec![
+        plain("allowed process exec - /usr/bin/cargo"),
+        plain("audited file create outside_roots /workspace/Cargo.lock"),
+        event("audited file write outside_roots /workspace/target/debug/app", json!({ "count": 40 })),
+        plain("audited file rename outside_roots /tmp/ccX1/a.o -> /data/out/42/a.o"),
+        plain("audited file mkdir outside_roots /home/ci/.cargo"),
+        plain("audited file create outside_roots /home/ci/.cargo/registry/index/a"),
+        plain("allowed file write - /dev/null"),
+        event(
+            "audited file mkdir outside_roots /usr/lib/python3/__pycache__",
+            json!({ "severity": "noise" }),
+        ),
+        plain("audited network send private 10.53.0.1:53/udp"),
+        plain("audited network lookup unlisted index.example.org"),
+        event(
+            "audited network connect unlisted 192.175.48.1:443/tcp",
+            json!({ "host": "index.example.org" }),
+        ),
+    ]
+}
+
+#[test]
+fn a_builds_draft_is_small_and_stops_none_of_it() {
+    let node = Node::with(AUDIT, build());
+    let draft = node.learn("--name build");
+    let expected = r#"version: 1
+name: "build"
+mode: enforce
+match:
+  - cgroup: "/jobs/*"
+files:
+  use:
+    - rust  # 1 act
+    - protect-workspace  # keeps hooks and start-up files read-only
+  write:
+    - "/data/out"
+    - "/tmp"  # 1 act
+    - "/workspace"  # 41 acts
+  readOnly:
+    - STATE
+network:
+  allow:
+    - { host: "index.example.org", ports: [443], protocol: tcp }
+  resolvers: ["10.53.0.1"]  # their answers open addresses, so each must be yours
+"#;
+    let state = node.0.path().join("state").canonicalize().unwrap();
+    let guard =
+        if state.starts_with("/tmp") { format!("  readOnly:\n    - {state:?}\n") } else { String::new() };
+    assert_eq!(
+        draft[draft.find("version:").unwrap()..],
+        expected.replace("  readOnly:\n    - STATE\n", &guard)
+    );
+    let (code, output) = node.replay(&draft, "");
+    assert!(
+        code == 0 && output.contains("NEWLY STOPPED: 0\n") && output.contains("go on without: 1\n"),
+        "{output}"
+    );
+}
+
+#[test]
+fn an_attack_during_the_audit_is_listed_and_not_granted() {
+    let attack = [
+        (plain("audited network connect metadata 169.254.169.254:80/tcp"), "metadata service"),
+        (plain("audited file read secret /root/.aws/credentials"), "Secrets"),
+        (
+            event("audited ptrace attach other sh (pid 9)", json!({ "rule": "process.ptrace: deny" })),
+            "Tracing",
+        ),
+        (plain("audited socket connect unlisted /run/docker.sock"), "Listeners"),
+        (plain("audited file create outside_roots /etc/cron.d/x"), "system's folders"),
+        (plain("audited file create outside_roots /workspace/.git/hooks/pre-push"), "hooks"),
+        (event("audited network connect private 10.0.0.5:5432/tcp", json!({ "host": "db.test" })), "Private"),
+        (plain("audited network lookup unlisted c2vjcmv0.evil.test"), "A query alone"),
+        (plain("audited file create outside_roots /*/x"), "system's folders"),
+        (plain("audited file create outside_roots /srv/a*/x"), "no rule can hold"),
+        (plain("denied file create outside_roots /elsewhere/x"), "Stopped at the time"),
+    ];
+    let node = Node::with(AUDIT, build().into_iter().chain(attack.iter().map(|(event, _)| event.clone())));
+    let draft = node.learn("");
+    let (rules, listed) = draft.split_once("# NOT GRANTED").unwrap();
+    for (event, reason) in &attack {
+        let target = event["target"].as_str().unwrap();
+        let section = listed.split("#\n").find(|section| section.contains(target)).unwrap();
+        assert!(
+            section.lines().next().unwrap().contains(reason) && !rules.contains(target),
+            "{target}\n{draft}"
+        );
+    }
+    assert!(listed.contains(r#"{ host: "db.test", ports: [5432], protocol: tcp, within: ["10.0.0.5/32"] }"#));
+    let (code, output) = node.replay(&draft, "");
+    assert!(code == 1 && output.contains("NEWLY STOPPED: 10\n"), "{output}");
+}
+
+#[test]
+fn the_policy_in_force_keeps_its_protections_and_the_rules_that_were_used() {
+    let in_force = r#"priority: 3
+match: [{ container: { name: "job-*", labels: { role: "a: b" } } }]
+files: { write: [/opt/app, /unused], readOnly: [/opt/app/deploy], secret: ["**/.env"], allowRead: [/root/.ssh] }
+network:
+  allow: [{ host: api.test, ports: [443], methods: [POST], paths: ['/v"1'] }, { cidr: 10.0.0.0/8 }]
+  deny: [{ host: "*.denied.test" }, { cidr: "2001:db8::/32" }]
+  resolvers: [10.53.0.1]
+  unixSockets: [/run/postgresql, "@bus", /run/docker.sock]
+credentials: [{ host: api.test, file: /etc/paddock/secrets/api, scheme: Bearer, env: KEY }]
+process: { ptrace: inside, maxProcesses: 50 }
+record: { files: true, network: false }
+respond: [{ when: { reason: [secret, metadata] }, count: 3, within: 90m, do: freeze }]"#;
+    let proxy = json!({ "host": "api.test", "proxy": { "status": 200, "credentials": ["api"] } });
+    let gap = json!({ "count": 7, "details": { "gap": { "from": Timestamp::now() } } });
+    let events = [
+        plain("allowed file write - /opt/app/a/b/c"),
+        plain("allowed network connect - 10.0.0.5:5432/tcp"),
+        event("allowed network request other POST https://api.test/v\"1/x", proxy),
+        event("audited fork fork limit past the limit of 50", json!({ "rule": "process.maxProcesses" })),
+        event("noted journal gap - ring", gap),
+    ];
+    let draft = Node::with(in_force, events).learn("--since 10m");
+    let expected = in_force
+        .replace(", /unused]", "], use: [protect-workspace]")
+        .replace(", allowRead: [/root/.ssh]", "")
+        .replace("10.0.0.0/8", "10.0.0.5/32, ports: [5432], protocol: tcp")
+        .replace(", /run/docker.sock", "")
+        .replace("ptrace: inside, maxProcesses: 50", "maxProcesses: 100");
+    fn without_positions(value: Value) -> Value {
+        match value {
+            Value::Array(items) => items.into_iter().map(without_positions).collect(),
+            Value::Object(fields) => fields
+                .into_iter()
+                .filter(|(key, _)| key != "position")
+                .map(|(key, it)| (key, without_positions(it)))
+                .collect(),
+            other => other,
+        }
+    }
+    assert_eq!(
+        without_positions(checked(&draft)),
+        without_positions(checked(&policy_text(&expected))),
+        "{draft}"
+    );
+    for line in [
+        "at least 7 events are missing (ring)",
+        "Recording was turned down",
+        "#   process.ptrace: inside",
+        "#   files.write: /unused",
+    ] {
+        assert!(draft.contains(line), "{line}\n{draft}");
+    }
+}
+
+#[test]
+fn replay_sorts_each_act_by_what_changes_and_says_what_it_cannot_judge() {
+    let events = [
+        event("allowed file write - /old/a\u{1b}[2J", json!({ "count": 3 })),
+        plain("allowed file write - /old/b"),
+        plain("denied file write outside_roots /new/a"),
+        plain("denied socket connect unlisted @bus"),
+        plain("denied bpf bpf other command 5"),
+        plain("allowed file write - .../cut/short"),
+        plain("allowed file rename - /new/a -> /b -> /new/c"),
+        event(
+            "allowed network tunnel other example.org:22",
+            json!({ "host": "example.org", "proxy": { "credentials": [] } }),
+        ),
+    ];
+    let node = Node::with("files: { write: [/old] }", events);
+    let tried = policy_text(
+        "files: { write: [/new], secret: [/s] }\nnetwork: { unixSockets: ['@bus'], allow: [{ host: example.org, ports: [443] }] }",
+    );
+    let (code, output) = node.replay(&tried, "--json");
+    let replay: Value = serde_json::from_str(&output).unwrap();
+    let totals = ["newly_stopped", "newly_allowed", "unjudged", "still_stopped"]
+        .map(|key| replay["totals"][key].clone());
+    assert_eq!((code, json!(totals)), (1, json!([5, 2, 2, 1])), "{output}");
+
+    let (_, text) = node.replay(&tried, "");
+    for part in [
+        "4x write /old/a\\u{1b}[2J, and others at /old/\n           rule: files.write: no root covers it\n",
+        "1x connect @bus\n           rule: network.unixSockets: @bus\n",
+        "because the start of the path was not recorded",
+        "allowed reads are not recorded",
+    ] {
+        assert!(text.contains(part), "{part}\n{text}");
+    }
+    assert_eq!(node.replay(&tried, "--action denied").0, 0);
+}
+
+#[test]
+fn wrong_input_is_named_and_exits_2() {
+    let other = json!({ "sandbox": { "id": "2", "name": "/jobs/b", "policy": "other" } });
+    let node = Node::with(AUDIT, [event("audited file create outside_roots /theirs/a", other)]);
+    for (arguments, cause) in [
+        ("learn --state-dir state", "--policy-name: agent, other"),
+        ("learn --state-dir state --sandbox c", "nothing of such a sandbox"),
+        ("learn --state-dir state --sandbox a --name a/b", "a name is 1 to 63"),
+        ("learn --state-dir missing", "there is no journal"),
+        ("replay --state-dir state --policy missing.yaml", "missing.yaml"),
+    ] {
+        let (code, output) = node.paddock(arguments);
+        assert!(code == 2 && output.contains(cause), "{arguments}: {output}");
+    }
+    let draft = node.learn("--policy-name other");
+    assert!(
+        draft.contains("\"/theirs\"") && draft.contains("WARNING: The journal lacks the policy"),
+        "{draft}"
+    );
+}
