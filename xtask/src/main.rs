@@ -1,6 +1,7 @@
 //! The project's tasks. Each installs what it lacks.
 
 mod artifacts;
+mod bench;
 mod boots;
 mod demo;
 mod ebpf;
@@ -46,6 +47,9 @@ enum Task {
         #[arg(long, default_value = "6.12")]
         kernel: Kernel,
     },
+    /// Measure a part of Paddock in a release build
+    #[command(subcommand)]
+    Bench(bench::Subject),
     /// Fuzz the parsing of DNS
     Fuzz {
         #[arg(long, default_value_t = 60)]
@@ -77,6 +81,7 @@ fn run(task: Task) -> Result<()> {
         Task::Lint => lint::run(&host),
         Task::Test { filters, kernel } => test::run(&host, &filters, &kernel),
         Task::Soak { filters, kernel } => test::soak(&host, &filters, kernel),
+        Task::Bench(subject) => bench::run(&host, subject),
         Task::Fuzz { seconds } => fuzz::run(&host, seconds),
         Task::Demo { kernel } => demo::run_script(&host, kernel, "demo", &[]),
         Task::Guest { script, add, kernel } => {
