@@ -29,6 +29,7 @@ fn the_manuals_policies_are_valid() {
     for page in [
         include_str!("../../README.md"),
         include_str!("../../docs/policy.md"),
+        include_str!("../../docs/learning.md"),
         include_str!("../../docs/names.md"),
         include_str!("../../docs/proxy.md"),
     ] {

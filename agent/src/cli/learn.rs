@@ -8,10 +8,10 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::FAILED;
+use super::{FAILED, stored::Place};
 use crate::{
     discovery,
-    journal::{Filter, USUAL_STATE_DIR},
+    journal::Filter,
     learning::{self, History, Outcome, Replay},
     model::{Printable, json_line},
     policy::{self, Compiled},
@@ -21,9 +21,8 @@ const SHOWN_FOR_EACH_OUTCOME: usize = 25;
 
 #[derive(clap::Args)]
 struct Source {
-    /// The daemon's state folder, or a copy of its journal
-    #[arg(long, default_value = USUAL_STATE_DIR, value_name = "DIR")]
-    state_dir: PathBuf,
+    #[command(flatten)]
+    place: Place,
     /// Only what happened under the policy of this name
     #[arg(long, value_name = "NAME")]
     policy_name: Option<String>,
@@ -32,9 +31,10 @@ struct Source {
 }
 
 impl Source {
-    fn open(&self) -> Result<(History, Vec<IpAddr>)> {
-        let history = History::open(&self.state_dir, self.filter.clone(), self.policy_name.clone())?;
-        Ok((history, discovery::node_addresses().context("cannot list this machine's addresses")?))
+    async fn open(self) -> Result<(PathBuf, History, Vec<IpAddr>)> {
+        let state_dir = self.place.find().await?;
+        let history = History::open(&state_dir, self.filter, self.policy_name)?;
+        Ok((state_dir, history, discovery::node_addresses().context("cannot list this machine's addresses")?))
     }
 }
 
@@ -59,15 +59,15 @@ pub struct ReplayOptions {
     source: Source,
 }
 
-pub fn learn(LearnOptions { name, source }: LearnOptions) -> Result<u8> {
-    let (history, node_addresses) = source.open()?;
-    emit(learning::draft(&history, name.as_deref(), &source.state_dir, &node_addresses)?.as_bytes())?;
+pub async fn learn(LearnOptions { name, source }: LearnOptions) -> Result<u8> {
+    let (state_dir, history, node_addresses) = source.open().await?;
+    emit(learning::draft(&history, name.as_deref(), &state_dir, &node_addresses)?.as_bytes())?;
     Ok(0)
 }
 
-pub fn replay(ReplayOptions { policy, json, source }: ReplayOptions) -> Result<u8> {
+pub async fn replay(ReplayOptions { policy, json, source }: ReplayOptions) -> Result<u8> {
     let policy = Compiled::new(policy::load_one(&policy)?)?;
-    let (history, node_addresses) = source.open()?;
+    let (_, history, node_addresses) = source.open().await?;
     let replay = learning::replay(&history, &policy, &node_addresses)?;
     let mut text = Vec::new();
     if json { writeln!(text, "{}", json_line(&replay)) } else { print(&mut text, &replay) }?;

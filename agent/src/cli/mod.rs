@@ -112,8 +112,7 @@ pub fn main() -> ExitCode {
 
     let failure_code = match command {
         Command::Run(_) => Some(RUN_FAILED),
-        Command::Verify(_) => Some(BAD_INPUT),
-        Command::Learn(_) | Command::Replay(_) => Some(BAD_INPUT),
+        Command::Verify(_) | Command::Learn(_) | Command::Replay(_) => Some(BAD_INPUT),
         Command::Explain(_) | Command::Inspect(_) | Command::Export(_) => Some(BAD_INPUT),
         _ => None,
     };
@@ -160,8 +159,8 @@ async fn execute(command: Command) -> Result<u8> {
         Command::Verify(options) => return verify::run(options).await,
         Command::Inspect(options) => return inspect::run(options).await,
         Command::Export(options) => return export::run(options).await,
-        Command::Learn(options) => return learn::learn(options),
-        Command::Replay(options) => return learn::replay(options),
+        Command::Learn(options) => return learn::learn(options).await,
+        Command::Replay(options) => return learn::replay(options).await,
         Command::Hook => gate::hook().await?,
         Command::Wrap(options) => gate::wrap(options).await?,
         Command::Env(newcomer) => {
