@@ -64,7 +64,17 @@ fn the_address_rules_hold_from_its_first_packet_and_the_rest_is_left_to_it() {
     scene.write_policy(&HowTo::policy().replace("default: public", "default: deny"));
     HOST.sh("paddock reload");
     let echoed = peer.payloads();
-    assert_eq!((Talk::turn([&mut open]), peer.payloads()), ([libc::ECONNRESET], echoed));
+    open.say();
+    assert_eq!(words(&daemon.wait_for_events(5))[4], format!("denied connect unlisted {PUBLIC}:80/tcp"));
+    assert_eq!(peer.payloads(), echoed);
+    let datagrams = peer.datagrams();
+
+    scene.write_policy(&HowTo::policy());
+    HOST.sh("paddock reload; paddock isolate job");
+    docker.acts("job", [&format!("net send-unanswered {PUBLIC}:80")]);
+    assert_eq!(words(&daemon.wait_for_events(6))[5], format!("denied send other {PUBLIC}:80/udp"));
+    assert_eq!(peer.datagrams(), datagrams);
+    HOST.run("paddock events --sandbox job --all").expect(0, &[&format!("allowed connect {PUBLIC}:80/tcp")]);
 }
 
 #[test]
@@ -92,7 +102,7 @@ fn one_that_ran_before_is_adopted_one_born_with_the_daemon_dead_waits_and_unload
     for name in ["earlier", "later"] {
         assert_eq!(docker.acts(name, [&public, &private]), [0, ECONNREFUSED], "{name}");
     }
-    assert_eq!(daemon.metrics().sum("paddock_violations_total control=network"), 2);
+    assert_eq!(daemon.metrics().sum("paddock_violations_total control=network"), 3);
 
     daemon.kill();
     HOST.sh("paddock unload");

@@ -3,6 +3,7 @@
 
 #![cfg(test)]
 
+mod activity;
 mod audit;
 mod churn;
 mod commands;
@@ -17,6 +18,7 @@ mod file_systems;
 mod files;
 mod forks;
 mod gvisor;
+mod journal;
 mod lifecycle;
 mod limits;
 mod matching;
@@ -29,6 +31,7 @@ mod presets;
 mod privileges;
 mod proxy;
 mod reporting;
+mod responses;
 mod run;
 mod run_defaults;
 mod runtimes;

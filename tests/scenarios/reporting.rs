@@ -18,13 +18,16 @@ fn an_event_says_who_what_and_which_rule() {
         time.ends_with('Z') && earliest < time && time < HOST.sh("date -u -d '1 second' +%FT%T"),
         "{time}"
     );
+    let [started, parent_started] =
+        ["started", "parent_started"].map(|key| event["process"][key].as_u64().unwrap());
+    assert!(0 < parent_started && parent_started < started);
     let expected = json!({
         "version": 1, "seq": 1, "time": null, "node": "guest",
         "sandbox": { "id": HOST.sh("stat -c %i /sys/fs/cgroup/sandboxes/a"), "name": "/sandboxes/a", "policy": "base" },
         "control": "file", "operation": "create", "action": "denied", "reason": "outside_roots", "severity": "warning",
         "target": "/tmp/report", "rule": "files.write: no root covers it",
         "remedy": "add files: { write: [\"/tmp/report\"] }", "count": 1,
-        "process": { "pid": pid, "ppid": std::process::id(), "uid": 1234, "comm": "act" },
+        "process": { "pid": pid, "ppid": std::process::id(), "uid": 1234, "comm": "act", "started": started, "parent_started": parent_started },
     });
     assert_eq!(event, expected);
 }

@@ -32,7 +32,9 @@ fn an_upgrade_a_build_that_cannot_load_and_the_way_back_change_nothing_for_a_san
     let mut daemon = Daemon::start(&command(&scene, "paddock"));
     let (looper, first) = (Looper::with_network(&scene), pinned::sets());
 
+    HOST.sh("paddock isolate earlier");
     daemon.kill();
+    assert_eq!(scene.cgroup("/sandboxes/earlier").act("bpf-map"), libc::EPERM);
     let unloadable = altered_build("unloadable", "Dual MIT/GPL", "Proprietary.");
     let failure = HOST.run(&command(&scene, &unloadable));
     failure.expect(1, &["the kernel refused the program", "GPL"]);
@@ -41,6 +43,7 @@ fn an_upgrade_a_build_that_cannot_load_and_the_way_back_change_nothing_for_a_san
     daemon = Daemon::start(&command(&scene, &other_build()));
     let second = pinned::sets();
     assert!(second.len() == 1 && second != first, "{first:?} {second:?}");
+    daemon.process.wait_for(r#""control":"bpf""#);
     daemon.kill();
     daemon = Daemon::start(&command(&scene, "paddock"));
     assert_eq!(pinned::sets().len(), 1);
@@ -52,6 +55,11 @@ fn an_upgrade_a_build_that_cannot_load_and_the_way_back_change_nothing_for_a_san
     gated.sort();
     assert_eq!(gated, [r#""/sandboxes/a" true"#, r#""/sandboxes/earlier" false"#]);
     assert_eq!(daemon.metrics().sum("paddock_sandbox_processes name=earlier"), 1);
+    assert_eq!(
+        scene.cgroup("/sandboxes/earlier").act("net open 127.0.0.1:1"),
+        libc::EPERM,
+        "it is still isolated"
+    );
 }
 
 #[test]

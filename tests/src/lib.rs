@@ -5,6 +5,7 @@ mod daemon;
 mod engines;
 mod how_to;
 mod internet;
+mod journal;
 mod looper;
 mod peer;
 pub mod pinned;
@@ -20,6 +21,7 @@ pub use self::{
     engines::{AGENT, AGENTS, Engine, ROOTFS, errnos},
     how_to::HowTo,
     internet::{GO_ON, Internet, OTHER_NAME_SERVER, REPOSITORIES, RESOLVER, SITES_CA, site},
+    journal::{stored, stored_acts},
     looper::Looper,
     peer::{LINK_LOCAL, NODE, PRIVATE, PRIVATE_V6, PUBLIC, PUBLIC_V6, Peer},
     process::{Background, Place, Run, wait_for},

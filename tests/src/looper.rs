@@ -36,7 +36,7 @@ impl Looper {
             "for round in $(seq 100000); do
                 echo $(act repeat {} file create /outside/f) $(act file create /ws/$round) {more}
                 test -e /ws/stop && break
-                sleep 0.02
+                sleep 0.1
             done",
             Self::WRITES_PER_ROUND
         ));

@@ -55,9 +55,13 @@ impl Peer {
         HOST.sh(&format!("exec ip netns exec peer act {act}")).parse().expect("an errno")
     }
 
-    /// A count of the datagrams that have reached it, and the bytes that its open connections have received.
+    pub fn datagrams(&self) -> String {
+        HOST.sh("ip netns exec peer nstat -asz UdpInDatagrams")
+    }
+
+    /// Its datagrams, and the bytes that its open connections have received.
     pub fn payloads(&self) -> String {
-        HOST.sh("ip netns exec peer sh -c 'nstat -asz UdpInDatagrams; ss -tni | grep -o \"bytes_received:[0-9]*\" | sort'")
+        self.datagrams() + &HOST.sh("ip netns exec peer ss -tni | grep -o 'bytes_received:[0-9]*' | sort")
     }
 
     /// A count of all that has reached it, apart from neighbour discovery and multicast reports.

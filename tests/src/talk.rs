@@ -22,12 +22,17 @@ impl Talk {
         talk
     }
 
+    /// Does not wait for the echo.
+    pub fn say(&mut self) {
+        self.process.proceed();
+        self.turns += 1;
+    }
+
     /// Gives each one's errno. They wait side by side, as TCP takes seconds to give up.
     #[track_caller]
     pub fn turn<const N: usize>(mut talks: [&mut Self; N]) -> [i32; N] {
-        talks.iter_mut().for_each(|talk| talk.process.proceed());
+        talks.iter_mut().for_each(|talk| talk.say());
         talks.map(|talk| {
-            talk.turns += 1;
             wait_for("an echo", || {
                 talk.process
                     .stdout()

@@ -7,21 +7,28 @@ pub struct Kind {
     /// The scenarios of these modules; none stands for all the rest.
     modules: &'static [&'static str],
     pub args: &'static str,
+    pub is_serial: bool,
     /// What is slow under emulation, and rests little on the kernel, gets only one. `None` stands for all.
     pub kernel: Option<Kernel>,
 }
 
 /// The longest come first, so that the short ones fill the gaps.
 pub const KINDS: [Kind; 8] = [
-    Kind { name: "scenarios", modules: &[], args: "", kernel: None },
+    Kind { name: "scenarios", modules: &[], args: "", is_serial: false, kernel: None },
     // Debian's runsc gets its network only on 6.1.
     on(Kernel::Oldest, "docker", &["docker", "egress_of_containers", "gvisor"]),
     on(Kernel::Oldest, "commands", &["commands", "reporting", "run"]),
-    on(Kernel::Stable, "tools", &["crashes", "export", "presets", "proxy"]),
-    on(Kernel::Newest, "endurance", &["churn", "limits", "upgrades"]),
+    on(Kernel::Stable, "tools", &["crashes", "export", "journal", "presets", "proxy"]),
+    Kind { is_serial: true, ..on(Kernel::Oldest, "endurance", &["churn", "limits", "upgrades"]) },
     on(Kernel::Newest, "podman", &["engine_limits", "podman"]),
     Kind { args: "paddock.systemd=1", ..on(Kernel::Stable, "systemd", &["systemd"]) },
-    Kind { name: "without-lsm", modules: &["without_lsm"], args: "lsm=landlock,lockdown,yama", kernel: None },
+    Kind {
+        name: "without-lsm",
+        modules: &["without_lsm"],
+        args: "lsm=landlock,lockdown,yama",
+        is_serial: false,
+        kernel: None,
+    },
 ];
 
 /// What `soak` runs, a boot for each.
@@ -29,11 +36,11 @@ pub const SOAKS: [Kind; 3] =
     [soak("churn", &["churn"]), soak("upgrades", &["upgrades"]), soak("crashes", &["crashes"])];
 
 const fn soak(name: &'static str, modules: &'static [&'static str]) -> Kind {
-    Kind { args: "paddock.soak=1", ..on(Kernel::Stable, name, modules) }
+    Kind { args: "paddock.soak=1", is_serial: true, ..on(Kernel::Stable, name, modules) }
 }
 
 const fn on(kernel: Kernel, name: &'static str, modules: &'static [&'static str]) -> Kind {
-    Kind { name, modules, args: "", kernel: Some(kernel) }
+    Kind { name, modules, args: "", is_serial: false, kernel: Some(kernel) }
 }
 
 impl Kind {

@@ -18,7 +18,13 @@ pub fn run_script(host: &Host, kernel: Kernel, script: &str, added: &[PathBuf]) 
         binaries.insert(name.to_string_lossy().into_owned(), path.clone());
     }
     progress(format_args!("booting Linux {}", guest.release));
-    let job =
-        Job { name: "script", script, binaries: &binaries, boot_args: "", limit: Duration::from_secs(900) };
+    let job = Job {
+        name: "script",
+        script,
+        binaries: &binaries,
+        boot_args: "",
+        is_serial: true,
+        limit: Duration::from_secs(900),
+    };
     guest.run(&job, |line| println!("{line}"))
 }

@@ -160,8 +160,14 @@ fn run_boot(boot: &Boot<'_>, binaries: &Artifacts) -> BTreeSet<String> {
         boot.kind.args
     ));
     let script = format!("set -- {}\n{}", boot.scenarios.join(" "), include_str!("../guest/scenarios.sh"));
-    let job =
-        Job { name: boot.kind.name, script: &script, binaries, boot_args: boot.kind.args, limit: BOOT_LIMIT };
+    let job = Job {
+        name: boot.kind.name,
+        script: &script,
+        binaries,
+        boot_args: boot.kind.args,
+        is_serial: boot.kind.is_serial,
+        limit: BOOT_LIMIT,
+    };
     let mut passed = BTreeSet::new();
     let outcome = boot.guest.run(&job, |line| {
         println!("[{release}] {line}");

@@ -9,6 +9,7 @@ mod inspect;
 mod learn;
 mod offline;
 mod report;
+mod respond;
 mod run;
 mod status;
 mod stored;
@@ -30,6 +31,7 @@ use crate::{
     control::{Client, ClientError, Newcomer, Reply, Request},
     daemon, enforcer,
     kernel::Pins,
+    model::Response,
     policy,
 };
 
@@ -81,6 +83,14 @@ enum Command {
     Learn(learn::LearnOptions),
     /// Say what a policy would have made of the journal's history. Exits 1 if it stops something new
     Replay(learn::ReplayOptions),
+    /// Stop every process of a sandbox where it is, until its release
+    Freeze(respond::Options),
+    /// Cut a sandbox off the network, open connections too, until its release
+    Isolate(respond::Options),
+    /// End every process of a sandbox
+    Kill(respond::Options),
+    /// Undo `freeze` and `isolate`
+    Release(respond::Options),
     /// Audit how sandboxes were built. Exits 1 on a finding, 2 if it could not look
     Inspect(inspect::Options),
     /// Copy only the expected files out of a sandbox or a folder. Exits 1 on a refusal, 2 if it could not try
@@ -161,6 +171,10 @@ async fn execute(command: Command) -> Result<u8> {
         Command::Export(options) => return export::run(options).await,
         Command::Learn(options) => return learn::learn(options).await,
         Command::Replay(options) => return learn::replay(options).await,
+        Command::Freeze(options) => respond::run(Response::Freeze, options).await?,
+        Command::Isolate(options) => respond::run(Response::Isolate, options).await?,
+        Command::Kill(options) => respond::run(Response::Kill, options).await?,
+        Command::Release(options) => respond::run(Response::Release, options).await?,
         Command::Hook => gate::hook().await?,
         Command::Wrap(options) => gate::wrap(options).await?,
         Command::Env(newcomer) => {

@@ -21,7 +21,7 @@ pub use self::{
 };
 use crate::{
     gateway::Variables,
-    model::{Event, Inspection, Status, Synced, parse_age},
+    model::{Event, Inspection, Response, SandboxRef, Status, Synced, parse_age},
     policy::Policy,
     sys,
 };
@@ -53,6 +53,24 @@ pub enum Request {
         max_age: Option<Duration>,
     },
     Variables(Newcomer),
+    Respond(Order),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Order {
+    pub response: Response,
+    pub sandbox: String,
+    pub by: String,
+    pub note: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Obeyed {
+    pub sandbox: SandboxRef,
+    /// False if it was like that already.
+    pub is_news: bool,
+    /// Why the journal does not have it yet.
+    pub fault: Option<String>,
 }
 
 /// A sandbox that someone else starts, and that is to use the proxy.
@@ -88,6 +106,7 @@ pub enum Reply {
     Status(Box<Status>),
     Event(Arc<Event>),
     Synced(Synced),
+    Obeyed(Box<Obeyed>),
     Inspected(Vec<Inspection>),
     /// The client was too slow for this many events.
     Missed(u64),

@@ -24,7 +24,7 @@ use tokio::{
     },
 };
 
-use super::{Connection, Newcomer, Reply, Request, Start, socket_path};
+use super::{Connection, Newcomer, Obeyed, Order, Reply, Request, Start, socket_path};
 use crate::{
     discovery::{self, Cgroup},
     gateway::Variables,
@@ -50,6 +50,7 @@ pub enum Command {
     /// Takes a cgroup's path.
     IsSandboxed(String, Answer<bool>),
     Gate(Start, Answer<()>),
+    Respond(Order, Answer<Obeyed>),
     Inspect((Option<String>, Option<Duration>), Answer<Vec<Inspection>>),
 }
 
@@ -141,6 +142,11 @@ impl Server {
             }
             Request::Variables(newcomer) => {
                 return Ok(Reply::Variables(self.ask(|answer| Command::Variables(newcomer, answer)).await?));
+            }
+            Request::Respond(order) => {
+                let obeyed = self.ask(|answer| Command::Respond(order, answer)).await?;
+                let fault = self.ask(Command::Sync).await?.fault;
+                return Ok(Reply::Obeyed(Box::new(Obeyed { fault, ..obeyed })));
             }
             Request::Stop => {
                 connection.send(&Reply::Done).await?;

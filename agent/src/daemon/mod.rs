@@ -5,6 +5,7 @@ mod gates;
 mod inspections;
 mod life;
 mod lock;
+mod orders;
 mod outlets;
 mod privileges;
 mod proxying;
@@ -205,6 +206,7 @@ impl Daemon {
             }
             Command::Sync(to) => {
                 self.outlets.publish(self.supervisor.catch_up());
+                self.outlets.publish(self.supervisor.take_untold(None));
                 self.outlets.sync(to);
             }
             Command::Reload(to) => answer(to, self.reload()),
@@ -215,6 +217,7 @@ impl Daemon {
             Command::IsSandboxed(cgroup, to) => {
                 answer(to, Ok(self.supervisor.enforcer.is_sandboxed(&cgroup)))
             }
+            Command::Respond(order, to) => answer(to, self.carry_out(order)),
             Command::Gate(start, to) => self.gates.add(start, to),
             Command::Inspect(question, to) => {
                 self.inspections.answer(&self.supervisor.enforcer, question, to)

@@ -46,6 +46,11 @@ pub fn detail(event: &Event) -> Option<String> {
 
 fn cause_of_gap(stage: &str) -> String {
     let cause = match stage {
+        "violations" => {
+            "violations that came faster than the daemon took them; they were stopped or observed as usual, and counted"
+        }
+        "activity" => "allowed acts that came faster than the daemon took them, or while it was down",
+        "upgrade" => "an earlier build of Paddock had recorded them in another form",
         "queue" => "they came faster than the journal could store them",
         "disk" => "the journal could not be written",
         "daemon" => "the daemon did not stop in good order",

@@ -84,7 +84,7 @@ impl Supervisor {
     }
 
     /// Tells of the gaps of one sandbox or of all. What was lost in them counts towards the rules too.
-    pub(super) fn take_untold(&mut self, only: Option<u64>) -> Vec<Event> {
+    pub fn take_untold(&mut self, only: Option<u64>) -> Vec<Event> {
         let untold = self.enforcer.take_untold(only).inspect_err(|error| tracing::error!("{error}"));
         let mut events = Vec::new();
         for (sandbox, untold) in untold.unwrap_or_default() {

@@ -42,6 +42,8 @@ pub struct Job<'a> {
     pub script: &'a str,
     pub binaries: &'a Artifacts,
     pub boot_args: &'a str,
+    /// With a thread for each CPU, the emulator can crash a kernel that attaches a hook to a function in use.
+    pub is_serial: bool,
     pub limit: Duration,
 }
 
@@ -93,7 +95,8 @@ impl Guest {
         let option = |path: &Path| path.display().to_string().replace(',', ",,");
         let export = |tag, path| format!("local,mount_tag={tag},security_model=none,path={}", option(path));
         // KVM opens on some nested hosts and then hangs, so it is the user's choice.
-        let accelerator = if std::env::var_os("PADDOCK_KVM").is_some() { "kvm" } else { "tcg,thread=multi" };
+        let emulator = if job.is_serial { "tcg,thread=single" } else { "tcg,thread=multi" };
+        let accelerator = if std::env::var_os("PADDOCK_KVM").is_some() { "kvm" } else { emulator };
         let modules = self.folder.join("modules");
 
         let mut qemu = Command::new("timeout");

@@ -3,7 +3,10 @@
 use std::{
     io::{self, Read, Write},
     net::{SocketAddr, TcpListener, TcpStream, UdpSocket},
-    os::fd::{AsRawFd, OwnedFd},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::net::{UnixListener, UnixStream},
+    },
     thread,
     time::Duration,
 };
@@ -27,6 +30,15 @@ pub fn attempt(words: &[&str]) -> io::Result<()> {
             let stream = TcpStream::connect_timeout(&number(to), PATIENCE)?;
             stream.set_read_timeout(Some(PATIENCE))?;
             talk(|| (&stream).write_all(b"x").and_then(|()| (&stream).read_exact(&mut [0])))
+        }
+        ["talk", "unix", to] => {
+            let stream = UnixStream::connect(to)?;
+            talk(|| (&stream).write_all(b"x"))
+        }
+        ["listen", path] => {
+            let _listener = UnixListener::bind(path)?;
+            println!("serving");
+            io::stdin().read_to_end(&mut Vec::new()).map(drop)
         }
         ["talk", "udp", to] => {
             let socket = datagram_socket(to)?;

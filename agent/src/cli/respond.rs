@@ -1,0 +1,45 @@
+//! `freeze`, `isolate`, `kill` and `release`.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+
+use super::{daemon_client, stored::note};
+use crate::{
+    control::{ClientError, Obeyed, Order, Reply, Request},
+    model::{Printable, Response},
+};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Its id, its name, the end of its name, or its container's name or id
+    sandbox: String,
+    /// Why, for the journal
+    #[arg(long, value_name = "TEXT")]
+    note: Option<String>,
+}
+
+pub async fn run(response: Response, options: Options) -> Result<()> {
+    let by =
+        std::env::var("SUDO_USER").map_or_else(|_| "root".to_owned(), |user| format!("{user}, through sudo"));
+    let order = Order { response, sandbox: options.sandbox, by, note: options.note };
+    let Reply::Obeyed(obeyed) = daemon_client().await?.ask(&Request::Respond(order)).await? else {
+        return Err(ClientError::Unexpected.into());
+    };
+    let Obeyed { sandbox, is_news, fault } = *obeyed;
+    let outcome = match (response, is_news) {
+        (Response::Freeze, true) => "is frozen",
+        (Response::Freeze, false) => "was frozen already",
+        (Response::Isolate, true) => "is isolated",
+        (Response::Isolate, false) => "was isolated already",
+        (Response::Kill, true) => "was killed",
+        (Response::Kill, false) => "has no process",
+        (Response::Release, true) => "is released",
+        (Response::Release, false) => "was neither frozen nor isolated",
+    };
+    writeln!(io::stdout(), "{} {outcome}", Printable(sandbox.title()))?;
+    if let Some(fault) = fault.filter(|_| is_news) {
+        note(format_args!("that is not in the journal yet: {}", Printable(&fault)));
+    }
+    Ok(())
+}

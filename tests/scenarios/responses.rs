@@ -1,0 +1,133 @@
+//! Operators and rules freeze, isolate and kill one sandbox, and that outlasts the daemon.
+
+use libc::{EACCES, EAGAIN, EPERM};
+use paddock_tests::{Background, HOST, NODE, PUBLIC, Peer, Scene, Talk, stored, wait_for};
+use rustix::process::Signal;
+
+fn is_frozen(sandbox: &str) -> bool {
+    HOST.sh(&format!("cat /sys/fs/cgroup/sandboxes/{sandbox}/cgroup.events")).contains("frozen 1")
+}
+
+fn resident(scene: &Scene, sandbox: &str) -> Background {
+    let mut process =
+        scene.cgroup(&format!("/sandboxes/{sandbox}")).spawn("echo running; read line; echo went on");
+    process.wait_for("running");
+    process
+}
+
+fn responses() -> Vec<String> {
+    let line = |event: serde_json::Value| {
+        format!("{} {} by {}", event["operation"], event["target"], event["details"]["response"]["by"])
+            .replace('"', "")
+    };
+    stored("--control response").into_iter().map(line).collect()
+}
+
+#[test]
+fn freeze_kill_and_release_act_on_one_sandbox_and_are_journalled() {
+    let scene = Scene::warm();
+    let daemon = scene.daemon("");
+    let (mut first, mut second) = (resident(&scene, "a"), resident(&scene, "b"));
+    HOST.run("SUDO_USER=operator paddock freeze a --note 'ticket 7'").expect(0, &["/sandboxes/a is frozen"]);
+    daemon.kill();
+    first.proceed();
+    HOST.run("paddock release a").expect(1, &["the daemon is not running"]);
+
+    let daemon = scene.daemon("");
+    HOST.run("paddock freeze a").expect(0, &["frozen already"]);
+    HOST.run("paddock status").expect(0, &["FROZEN, until `paddock release`"]);
+    assert_eq!(daemon.metrics().sum("paddock_sandboxes_restrained restraint=frozen"), 1);
+    assert_eq!((is_frozen("a"), is_frozen("b"), first.stdout().as_str()), (true, false, "running\n"));
+    HOST.run("paddock kill c").expect(1, &["no sandbox is called \"c\""]);
+    HOST.sh("paddock kill b; paddock release a");
+    assert_eq!(second.wait().code, None);
+    first.wait().expect(0, &["went on"]);
+
+    let expected = [
+        "freeze /sandboxes/a by operator, through sudo",
+        "kill /sandboxes/b by root",
+        "release /sandboxes/a by root",
+    ];
+    assert_eq!(responses(), expected);
+    assert_eq!(stored("--control response")[0]["details"]["response"]["note"], "ticket 7");
+}
+
+#[test]
+fn isolation_cuts_open_connections_both_ways_even_in_audit_mode() {
+    let (scene, peer) = (Scene::warm(), Peer::start());
+    let policy = "mode: audit\nnetwork: { default: public, unixSockets: [/outside] }";
+    let (daemon, sandbox) = (scene.daemon(policy), scene.sandbox());
+    let mut servers =
+        [sandbox.spawn(&format!("exec act serve 7000 {NODE}")), HOST.spawn("exec act net listen /outside/s")];
+    servers.iter_mut().for_each(|server| server.wait_for("serving"));
+    let [mut tcp, mut udp, mut unix] =
+        [format!("tcp {PUBLIC}:80"), format!("udp {PUBLIC}:80"), "unix /outside/s".to_owned()]
+            .map(|to| Talk::open(sandbox, &to));
+    let mut client = Talk::by(HOST, "ip netns exec peer", &format!("tcp {NODE}:7000"));
+
+    HOST.sh("paddock isolate a");
+    daemon.kill();
+    let daemon = scene.daemon(policy);
+    let (echoed, connect) = (peer.payloads(), format!("net connect {PUBLIC}:80"));
+    client.say();
+    assert_eq!(Talk::turn([&mut tcp, &mut udp, &mut unix]), [libc::ETIMEDOUT, EPERM, EPERM]);
+    assert_eq!(peer.payloads(), echoed);
+    assert!(HOST.sh("ss -tni sport = 7000").contains("bytes_received:1 "), "nothing more came in");
+    assert_eq!([sandbox.act(&connect), sandbox.act("net talk unix /outside/s")], [EPERM; 2]);
+    assert_eq!(scene.cgroup("/sandboxes/b").act(&connect), 0);
+    let events = daemon.events(5);
+    assert!(
+        events
+            .iter()
+            .all(|event| event["action"] == "denied" && event["rule"].to_string().contains("isolated"))
+    );
+
+    HOST.sh("paddock release a");
+    assert_eq!((sandbox.act(&connect), Talk::turn([&mut udp, &mut unix])), (0, [0; 2]));
+}
+
+#[test]
+fn rules_respond_by_themselves_even_to_what_a_flood_has_hidden() {
+    let scene = Scene::warm();
+    let rules = "files: { secret: [/ws/key] }
+process: { maxProcesses: 1 }
+respond:
+  - { when: { reason: secret }, do: freeze }
+  - { when: { control: bpf }, count: 3, within: 1h, do: kill }
+  - { when: { control: fork }, do: isolate }";
+    HOST.sh("touch /ws/key");
+    let daemon = scene.daemon(rules);
+    let (mut reader, mut prober) = (resident(&scene, "a"), resident(&scene, "b"));
+    assert_eq!(scene.cgroup("/sandboxes/b").act("repeat 2 bpf-map"), EPERM);
+    assert_eq!(scene.cgroup("/sandboxes/c").act("fork"), EAGAIN);
+    assert_eq!(responses().len(), 1);
+    assert!(prober.is_running());
+    scene.cgroup("/sandboxes/b").run("exec act bpf-map");
+    assert_eq!(prober.wait().code, None);
+
+    // Once the ring is full, no violation gets a record.
+    daemon.process.signal(Signal::STOP);
+    for flooder in 0..100 {
+        assert_eq!(
+            scene
+                .cgroup(&format!("/sandboxes/flood-{flooder}"))
+                .act(&format!("repeat {} file create /outside/f", if flooder == 0 { 2000 } else { 20 })),
+            EACCES
+        );
+    }
+    assert_eq!(scene.sandbox().act("file read /ws/key"), EACCES);
+    daemon.process.signal(Signal::CONT);
+    wait_for("the freeze", || is_frozen("a").then_some(()));
+    assert!(stored("--sandbox a --control file").is_empty());
+
+    let rule = |line, words| format!("by /etc/paddock/policy.yaml:{line}:5: respond: {{ when: {{ {words} }}");
+    let expected = [
+        format!("isolate /sandboxes/c {}", rule(9, "control: fork }, do: isolate")),
+        format!("kill /sandboxes/b {}", rule(8, "control: bpf }, count: 3, within: 1h, do: kill")),
+        format!("freeze /sandboxes/a {}", rule(7, "reason: secret }, do: freeze")),
+    ];
+    assert_eq!(responses(), expected);
+    assert_eq!(daemon.metrics().sum("paddock_responses_total"), 3);
+    HOST.sh("paddock release a");
+    reader.finish().expect(0, &["went on"]);
+}
