@@ -23,7 +23,7 @@ use crate::{
 pub struct Delivery {
     pub exchange: Exchange,
     policy: u64,
-    opens: u32,
+    pub opens: u32,
     is_doubtful: u32,
 }
 

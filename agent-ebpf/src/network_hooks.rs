@@ -42,6 +42,7 @@ const DROP_AS_CONGESTED: i32 = 2;
 /// No verdict yet: the address may be reached, but the packet may be DNS.
 const REACHABLE: i32 = -1;
 const QUERY: i32 = -2;
+const AUDITED_QUERY: i32 = -3;
 const UNNOTED: Verdict = Verdict::refuse(Kind::NetworkOther, Fixed::Internal.id());
 const LOOPBACK_INTERFACE: u32 = 1;
 
@@ -65,6 +66,7 @@ fn egress(context: SkBuffContext) -> i32 {
     let Some(sandbox) = Sandbox::of_packet(skb.0) else { return PASS };
     match if sandbox.is_isolated() { cut_off(&sandbox, skb) } else { check_destination(&sandbox, skb) } {
         QUERY => check_query(&sandbox, skb),
+        AUDITED_QUERY => overhear(&sandbox, skb),
         PASS => PASS,
         DROP_AS_CONGESTED => DROP_AS_CONGESTED,
         _ => REFUSE,
@@ -97,6 +99,9 @@ fn check_destination(sandbox: &Sandbox, skb: Skb) -> i32 {
     }
     if standing == DUE {
         let outcome = judge_destination(sandbox, &socket, skb, &mut packet, is_open);
+        if outcome == PASS && socket.is_udp() && packet.to.port == dns::PORT {
+            return AUDITED_QUERY;
+        }
         if outcome != REACHABLE {
             return outcome;
         }
@@ -110,6 +115,17 @@ fn check_destination(sandbox: &Sandbox, skb: Skb) -> i32 {
     } else {
         PASS
     }
+}
+
+/// For a query to a server that the policy would refuse. Its answer opens nothing, but lets events name hosts.
+#[inline(never)]
+fn overhear(sandbox: &Sandbox, skb: Skb) -> i32 {
+    if let Some(socket) = skb.socket() {
+        let mut exchange =
+            Exchange::new(sandbox.id, socket.cookie(), skb.0, Packet::transport(&skb), UDP.into());
+        lookups::judge_query(&raw mut exchange, skb.0, sandbox.policy.key);
+    }
+    PASS
 }
 
 #[inline(never)]
@@ -291,10 +307,13 @@ fn ingress(context: SkBuffContext) -> i32 {
     }
     // A sandbox can send itself a datagram from any source that it likes.
     let is_local = packet.from.address.is_loopback() || packet.from.address.same(&packet.to.address);
-    if (is_local || !skb.is_on_loopback()) && lookups::is_resolver(&sandbox, &packet.from) {
+    let is_trusted = (is_local || !skb.is_on_loopback()) && lookups::is_resolver(&sandbox, &packet.from);
+    if is_trusted || (is_udp && packet.from.port == dns::PORT && sandbox.policy.has(Settings::AUDIT_NETWORK))
+    {
         let transport = Packet::transport(&skb);
         let exchange = Exchange::new(sandbox.id, socket.cookie(), skb.0, transport, packet.from.protocol);
         let delivery = &mut Delivery::new(&sandbox, exchange, skb.is_on_loopback());
+        delivery.opens &= u32::from(is_trusted);
         if is_udp {
             answers::learn_answer(delivery, skb.0);
         } else {

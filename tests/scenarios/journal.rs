@@ -17,14 +17,20 @@ fn a_full_disk_and_a_damaged_file_are_reported_and_touch_no_enforcement() {
     assert_eq!(sandbox.act("file read /ws/disk/state/journal/journal.db"), EACCES);
     assert_eq!(stored_acts("--action denied").len(), 1);
 
-    HOST.run("cat /dev/zero >/ws/disk/filler");
-    assert_eq!(sandbox.act(FORBIDDEN), EACCES);
-    wait_for("the fault", || (!is_up(&daemon)).then_some(()));
-    HOST.run("paddock events").expect(0, &["/outside/f", "full"]);
+    // At first the journal makes room by emptying its own log.
+    let mut attempts = 1;
+    wait_for("the fault", || {
+        HOST.run("cat /dev/zero >>/ws/disk/filler");
+        attempts += 1;
+        assert_eq!(sandbox.act(&format!("{FORBIDDEN}-{attempts}")), EACCES);
+        let shown = HOST.run("paddock events");
+        shown.expect(0, &[&format!("/outside/f-{attempts}")]);
+        (attempts > 5 && shown.stderr.contains("full") && !is_up(&daemon)).then_some(())
+    });
     assert_eq!(daemon.get("/readyz").0, 200);
     HOST.sh("rm /ws/disk/filler");
     wait_for("the recovery", || is_up(&daemon).then_some(()));
-    assert_eq!(stored_acts("--action denied").len(), 2);
+    assert_eq!(stored_acts("--action denied").len(), attempts);
     let head = &daemon.status()["journal"]["head"];
     HOST.sh(&format!("paddock verify --head {}:{}", head["id"], head["hash"]));
 

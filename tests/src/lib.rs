@@ -2,10 +2,12 @@
 
 mod bundle;
 mod daemon;
+mod doors;
 mod engines;
 mod how_to;
 mod internet;
 mod journal;
+mod lab;
 mod looper;
 mod peer;
 pub mod pinned;
@@ -18,10 +20,12 @@ mod talk;
 pub use self::{
     bundle::{BUNDLE, Bundle},
     daemon::{Daemon, Metrics},
+    doors::{CARD, open_doors},
     engines::{AGENT, AGENTS, Engine, ROOTFS, errnos},
     how_to::HowTo,
     internet::{GO_ON, Internet, OTHER_NAME_SERVER, REPOSITORIES, RESOLVER, SITES_CA, site},
     journal::{stored, stored_acts},
+    lab::Lab,
     looper::Looper,
     peer::{LINK_LOCAL, NODE, PRIVATE, PRIVATE_V6, PUBLIC, PUBLIC_V6, Peer},
     process::{Background, Place, Run, wait_for},

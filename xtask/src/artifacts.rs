@@ -20,7 +20,17 @@ pub type Artifacts = BTreeMap<String, PathBuf>;
 pub fn for_guest(host: &Host) -> Result<Artifacts> {
     progress("building Paddock and its scenarios");
     let build = cmd!(host.sh, "cargo build --locked --release --target x86_64-unknown-linux-gnu")
-        .args(["-p", "paddock", "-p", "paddock-tests", "--bins", "--test", "scenarios"])
+        .args([
+            "-p",
+            "paddock",
+            "-p",
+            "paddock-tests",
+            "--bins",
+            "--test",
+            "scenarios",
+            "--test",
+            "observers",
+        ])
         .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static");
     executables(build, |_| true).map(Artifacts::from_iter)
 }

@@ -31,6 +31,9 @@ pub const KINDS: [Kind; 8] = [
     },
 ];
 
+/// Its tests run on the host.
+pub const LAB: Kind = on(Kernel::Oldest, "lab", &[]);
+
 /// What `soak` runs, a boot for each.
 pub const SOAKS: [Kind; 3] =
     [soak("churn", &["churn"]), soak("upgrades", &["upgrades"]), soak("crashes", &["crashes"])];

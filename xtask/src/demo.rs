@@ -24,6 +24,7 @@ pub fn run_script(host: &Host, kernel: Kernel, script: &str, added: &[PathBuf]) 
         binaries: &binaries,
         boot_args: "",
         is_serial: true,
+        doors: &[],
         limit: Duration::from_secs(900),
     };
     guest.run(&job, |line| println!("{line}"))

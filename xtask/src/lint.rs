@@ -23,7 +23,8 @@ pub fn run(host: &Host) -> Result<()> {
     progress("clippy");
     cmd!(sh, "cargo clippy --locked --workspace --all-targets --features paddock-fuzz/entry -- -D warnings")
         .run()?;
-    cmd!(sh, "cargo clippy --locked -p paddock-tests --test scenarios -- -D warnings").run()?;
+    cmd!(sh, "cargo clippy --locked -p paddock-tests --test scenarios --test observers -- -D warnings")
+        .run()?;
     progress("clippy, for the BPF target");
     ebpf::cargo(host, "clippy")?.args(["--", "-D", "warnings"]).run()?;
     progress("shellcheck");

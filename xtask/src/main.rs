@@ -8,6 +8,7 @@ mod ebpf;
 mod fuzz;
 mod guest;
 mod host;
+mod lab;
 mod lint;
 mod other_build;
 mod test;

@@ -7,10 +7,10 @@ use xshell::cmd;
 
 use crate::{
     artifacts::{self, Artifacts},
-    boots::{KINDS, Kind, SOAKS},
+    boots::{KINDS, Kind, LAB, SOAKS},
     guest::{Guest, Job, Kernel},
     host::{Host, progress},
-    other_build,
+    lab, other_build,
 };
 
 const BOOT_LIMIT: Duration = Duration::from_secs(3600);
@@ -73,9 +73,18 @@ pub fn run(host: &Host, filters: &[String], chosen: &[Kernel]) -> Result<()> {
         anyhow::Ok(binaries)
     })?;
     let scenarios = list(host, binaries.get("scenarios").context("the scenarios were not built")?, filters)?;
-    if !scenarios.is_empty() {
+    let observers = list(host, binaries.get("observers").context("the observers were not built")?, filters)?;
+    if !observers.is_empty() {
+        lab::prepare(host, &observers)?;
+    }
+    if !scenarios.is_empty() || !observers.is_empty() {
         let guests = prepare(host)?;
-        run_scenarios(plan(&KINDS, &guests, &scenarios, !chosen.is_empty()), &binaries, &mut tally);
+        let mut boots = plan(&KINDS, &guests, &scenarios, !chosen.is_empty());
+        let watched = guests.iter().filter(|guest| {
+            !observers.is_empty() && (!chosen.is_empty() || LAB.kernel == Some(guest.kernel))
+        });
+        boots.extend(watched.map(|guest| Boot { guest, kind: &LAB, scenarios: observers.clone() }));
+        run_scenarios(boots, &binaries, &mut tally);
     }
     tally.conclude(filters)
 }
@@ -159,6 +168,9 @@ fn run_boot(boot: &Boot<'_>, binaries: &Artifacts) -> BTreeSet<String> {
         boot.scenarios.len(),
         boot.kind.args
     ));
+    if boot.kind.name == LAB.name {
+        return lab::run(boot.guest, binaries, &boot.scenarios);
+    }
     let script = format!("set -- {}\n{}", boot.scenarios.join(" "), include_str!("../guest/scenarios.sh"));
     let job = Job {
         name: boot.kind.name,
@@ -166,6 +178,7 @@ fn run_boot(boot: &Boot<'_>, binaries: &Artifacts) -> BTreeSet<String> {
         binaries,
         boot_args: boot.kind.args,
         is_serial: boot.kind.is_serial,
+        doors: &[],
         limit: BOOT_LIMIT,
     };
     let mut passed = BTreeSet::new();

@@ -1,4 +1,4 @@
-//! The guest machine: a Debian root and a stock kernel under QEMU, with no network card.
+//! The guest machine: a Debian root and a stock kernel under QEMU, with no way out.
 
 mod apt;
 mod kernel;
@@ -44,6 +44,8 @@ pub struct Job<'a> {
     pub boot_args: &'a str,
     /// With a thread for each CPU, the emulator can crash a kernel that attaches a hook to a function in use.
     pub is_serial: bool,
+    /// Ports of the host's loopback, and the ports in the guest that they lead to. With none, it has no network card.
+    pub doors: &'a [(u16, u16)],
     pub limit: Duration,
 }
 
@@ -121,6 +123,12 @@ impl Guest {
         .arg(format!("console=ttyS0 panic=-1 quiet {FOR_SPEED} paddock.guest=1 {}", job.boot_args))
         .stdin(Stdio::null())
         .stdout(Stdio::piped());
+        if !job.doors.is_empty() {
+            let doors =
+                job.doors.iter().map(|(outer, inner)| format!(",hostfwd=tcp:127.0.0.1:{outer}-:{inner}"));
+            qemu.args(["-netdev", &format!("user,id=card,restrict=on,ipv6=off{}", String::from_iter(doors))]);
+            qemu.args(["-device", "virtio-net-pci,netdev=card,romfile="]);
+        }
         qemu
     }
 }

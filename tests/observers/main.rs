@@ -1,0 +1,5 @@
+//! Real browsers and monitoring programs on the host watch a real daemon in a guest. `cargo xtask test` runs each in turn.
+
+#![cfg(test)]
+
+mod routes;

@@ -1,0 +1,85 @@
+//! Runs the observers: tests on the host that watch a daemon in a guest.
+
+use std::{
+    collections::BTreeSet,
+    hash::{BuildHasher, RandomState},
+    io::{self, Write},
+    net::{Ipv4Addr, TcpListener, TcpStream},
+    path::Path,
+    process::Command,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+
+use crate::{
+    artifacts::Artifacts,
+    guest::{Guest, Job},
+    host::Host,
+};
+
+/// In the guest: the puppet, the relay to the daemon's usual place, and a daemon that listens on the card.
+pub const PORTS: [u16; 3] = [9700, 9745, 9746];
+
+/// Installs what the chosen observers need.
+pub fn prepare(_host: &Host, _observers: &[String]) -> Result<()> {
+    Ok(())
+}
+
+pub fn doors<const N: usize>(ports: [u16; N]) -> io::Result<Vec<(u16, u16)>> {
+    // All are held at once, so that they differ.
+    let free =
+        ports.iter().map(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).collect::<io::Result<Vec<_>>>()?;
+    free.iter().zip(ports).map(|(outer, inner)| Ok((outer.local_addr()?.port(), inner))).collect()
+}
+
+/// Gives those that passed.
+pub fn run(guest: &Guest, binaries: &Artifacts, observers: &[String]) -> BTreeSet<String> {
+    let release = &guest.release;
+    try_run(guest, binaries, observers)
+        .inspect_err(|error| println!("[{release}] {error:#}"))
+        .unwrap_or_default()
+}
+
+fn try_run(guest: &Guest, binaries: &Artifacts, observers: &[String]) -> Result<BTreeSet<String>> {
+    // The puppet runs whatever it is sent, and any user of the host can reach its port.
+    let (doors, key) = (doors(PORTS)?, format!("{:x}", RandomState::new().hash_one(0)));
+    let address = doors.iter().fold(key.clone(), |address, (outer, _)| format!("{address} {outer}"));
+    let (release, script) = (&guest.release, &format!("puppet {key}"));
+    let limit = Duration::from_secs(1800);
+    let job = Job { name: "lab", script, binaries, boot_args: "", is_serial: false, doors: &doors, limit };
+    let work = || {
+        let passes = |name: &&String| observe(&binaries["observers"], name, &address, release);
+        let passed = observers.iter().filter(passes).cloned().collect();
+        write!(
+            TcpStream::connect((Ipv4Addr::LOCALHOST, doors[0].0))?,
+            r#"{{ "key": "{key}", "quit": true }}"#
+        )?;
+        anyhow::Ok(passed)
+    };
+    thread::scope(|scope| {
+        let mut worker = None;
+        guest.run(&job, |line| match line {
+            "the lab is open" => worker = Some(scope.spawn(work)),
+            _ => println!("[{release}] {line}"),
+        })?;
+        worker.map_or(Ok(BTreeSet::new()), |worker| worker.join().expect("the observers' thread panicked"))
+    })
+}
+
+fn observe(binary: &Path, name: &str, lab: &str, release: &str) -> bool {
+    let (started, mut command) = (Instant::now(), Command::new("timeout"));
+    command.arg("900").arg(binary).args(["--exact", "--include-ignored", name]).env("PADDOCK_LAB", lab);
+    let output = command.output().map_or_else(
+        |error| error.to_string(),
+        |output| String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(),
+    );
+    let has_passed = output.contains("ok. 1 passed");
+    if has_passed {
+        println!("[{release}] ok {name} ({} s)", started.elapsed().as_secs());
+    } else {
+        println!("[{release}] FAILED {name}\n{output}");
+    }
+    has_passed
+}
