@@ -14,6 +14,7 @@ fn a_full_disk_and_a_damaged_file_are_reported_and_touch_no_enforcement() {
     let start = || scene.daemon_with(BASE, "--state-dir /ws/disk/state");
     let is_up = |daemon: &Daemon| daemon.metrics().0.contains("\npaddock_journal_up 1\n");
     let (daemon, sandbox) = (start(), scene.sandbox());
+    HOST.sh("paddock verify");
     assert_eq!(sandbox.act("file read /ws/disk/state/journal/journal.db"), EACCES);
     assert_eq!(stored_acts("--action denied").len(), 1);
 
