@@ -99,7 +99,7 @@ pub const EVENTS_PER_SECOND: u64 = 1000;
 pub const EVENTS_PER_SECOND_WHEN_BUSY: u64 = 10;
 
 pub const ACTIVITY_RING_BYTES: usize = 2 << 20;
-/// A sandbox's share of that ring each second, for each of processes, files and the network.
+/// A sandbox's share of that ring each second, for each of its `activity_windows`.
 pub const ACTIVITY_PER_SECOND: u64 = 20_000;
 pub const ACTIVITY_PER_SECOND_WHEN_BUSY: u64 = 100;
 /// No argument is longer, and none begins later.
@@ -109,5 +109,3 @@ pub const ARGUMENTS: u32 = 1024;
 pub const DRAFTS: usize = 4;
 /// A socket's further packets to one peer are recorded this often.
 pub const SEND_SECONDS: u64 = 60;
-/// Sandboxes that have lost records since the agent last looked.
-pub const UNTOLD: usize = 1024;

@@ -82,9 +82,10 @@ impl Violation {
 pub const TRUNCATED: u64 = 1;
 
 plain! {
-    /// What a sandbox did since a time, and has no record of.
+    /// What a sandbox did between two times, and has no record of.
     pub struct Untold {
         pub since: u64,
+        pub until: u64,
         pub policy_name: PolicyName,
         pub tally: Tally,
         pub activity: u64,

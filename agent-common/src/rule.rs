@@ -54,6 +54,7 @@ table! {
         MaxProcesses => "process.maxProcesses",
         ForksPerSecond => "process.forksPerSecond",
         TooManySandboxes => "built-in: past 10,000 sandboxes a node cannot count processes",
+        Answer => "built-in: a peer that calls in may be answered",
         Isolated => "built-in: the sandbox is isolated, until `paddock release`",
     }
 }

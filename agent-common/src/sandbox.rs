@@ -135,8 +135,8 @@ plain! {
         pub processes: u64,
         pub fork_window: Window,
         pub event_window: Window,
-        /// Of processes, files and the network: a flood of one must not hide another.
-        pub activity_windows: [Window; 3],
+        /// Of births and exits, files, the network and executions: a flood of one must not hide another.
+        pub activity_windows: [Window; 4],
         /// The address and the id of the mount namespace that it nested from; 0 until it does.
         pub first_namespace: u64,
         pub first_namespace_id: u64,

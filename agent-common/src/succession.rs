@@ -41,5 +41,7 @@ plain! {
     pub struct Inherited {
         pub tally: Tally,
         pub ran_unconfined: u64,
+        /// What this set took for that, as the sandbox was there before it.
+        pub found_running: u64,
     }
 }

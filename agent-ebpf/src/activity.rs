@@ -43,6 +43,7 @@ const WORTH_WAKING: u64 = limits::ACTIVITY_RING_BYTES as u64 / 8;
 const PROCESSES: usize = 0;
 const FILES: usize = 1;
 const NETWORK: usize = 2;
+const EXECUTIONS: usize = 3;
 
 /// A hook and the rule that allowed the act, in one argument.
 #[inline(always)]
@@ -162,7 +163,7 @@ struct Arguments {
 verified_once! {
     fn record_execution(policy: &mut Settings; id: u64, execution: u64) -> u32 {
         let (task, execution) = (Task::current(), Execution(execution));
-        record(&Sandbox { id, policy }, PROCESSES, (Hook::Executed as u32) << 16, |draft| {
+        record(&Sandbox { id, policy }, EXECUTIONS, (Hook::Executed as u32) << 16, |draft| {
             let program = task.program().path();
             task.describe(&mut draft.record.process);
             let path = &mut draft.record.texts[0];
@@ -270,14 +271,32 @@ fn destination<'a>(sandbox: &Sandbox, to: &'a Endpoint) -> Destination<'a> {
     Destination { to, sent_by_current: sandbox.contains(task.cgroup()) && !gvisor::is_in_its_cgroup(task) }
 }
 
+#[inline(always)]
+pub fn answer(sandbox: &Sandbox, peer: &Endpoint, sender: impl FnOnce() -> u64) {
+    packet(sandbox, Verdict::allow(Fixed::Answer.id()), peer, sender);
+}
+
+const RECORD: u32 = 0;
+pub const REFUSAL: u32 = 1;
+
 verified_once! {
-    fn record_packet(to: &mut Endpoint, policy: &mut Settings; id: u64, rule: u32, sender: u64) -> u32 {
-        let (flow, now) = (&FlowKey { socket_cookie: sender, peer: *to, own_port: 0 }, kernel::now());
+    /// Returns 1 once a minute for each socket, peer and purpose.
+    pub fn is_first_lately(peer: &mut Endpoint; sender: u64, purpose: u32) -> u32 {
+        let (flow, now) = (&FlowKey { socket_cookie: sender, peer: *peer, own_port: purpose }, kernel::now());
         if Shared::in_lru(&RECORDED_FLOWS, flow).is_some_and(|at| now < at.get() + limits::SEND_SECONDS * SECOND) {
             return 0;
         }
         // A failure only means another record.
         let _ = RECORDED_FLOWS.insert(flow, now, 0);
+        1
+    }
+}
+
+verified_once! {
+    fn record_packet(to: &mut Endpoint, policy: &mut Settings; id: u64, rule: u32, sender: u64) -> u32 {
+        if is_first_lately(to, sender, RECORD) == 0 {
+            return 0;
+        }
         let hook = if to.protocol == TCP.into() { Hook::Connect4 } else { Hook::Egress };
         let sandbox = &Sandbox { id, policy };
         record(sandbox, NETWORK, (hook as u32) << 16 | rule, |draft| with_target(draft, &destination(sandbox, to), 0))

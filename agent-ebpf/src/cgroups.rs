@@ -4,6 +4,7 @@ use agent_common::{
     hook::Hook,
     record::{Birth, End},
     sandbox::{CgroupPath, Enrolment, NO_POLICY},
+    succession::Role,
 };
 use aya_ebpf::{EbpfContext, macros::btf_tracepoint, programs::BtfTracePointContext};
 use aya_log_ebpf::{debug, error};
@@ -13,6 +14,7 @@ use crate::{
     maps::{ENROLLED, GVISORS, PAST_SANDBOXES, RESTRAINTS, SANDBOXES, SELECTORS, Shared},
     report::emit,
     sandbox::Sandbox,
+    succession,
 };
 
 #[btf_tracepoint(function = "cgroup_mkdir")]
@@ -29,7 +31,9 @@ fn cgroup_made(context: BtfTracePointContext) -> i32 {
     let is_news = |sandbox: &Sandbox| {
         (sandbox.id == id || !sandbox.contains(Task::current().cgroup())) && !sandbox.proves(Hook::CgroupMade)
     };
-    if let Some(sandbox) = Sandbox::of(cgroup).filter(is_news) {
+    if let Some(sandbox) = Sandbox::of(cgroup).filter(is_news)
+        && succession::role() == Role::Leader
+    {
         debug!((), "cgroup {} is confined from its start", id);
         // If this is lost, the agent finds the name in the cgroup file system.
         emit(|birth: &mut Birth| {
@@ -67,6 +71,7 @@ fn cgroup_removed(context: BtfTracePointContext) -> i32 {
     let id = cgroup.id();
     if let Some(sandbox) =
         Sandbox::of(cgroup).filter(|sandbox| sandbox.id == id && !sandbox.proves(Hook::CgroupRemoved))
+        && succession::role() == Role::Leader
     {
         emit(|end: &mut End| {
             *end = End { time: kernel::now(), sandbox: id, policy_name: sandbox.policy.name }

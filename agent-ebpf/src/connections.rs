@@ -39,8 +39,9 @@ const INBOUND: u32 = 1;
 pub const OPEN: u32 = 2;
 pub const AUDITED: u32 = 3;
 pub const CUT: u32 = 4;
-/// Not a standing: the policy of today has not judged it.
+/// These two are no standings: the policy of today has not judged it, or it has just turned out to be inbound.
 pub const DUE: u32 = 5;
+pub const ACCEPTED: u32 = 6;
 
 #[inline(always)]
 fn stored(sock: *mut bpf_sock, flags: u32) -> Option<&'static mut Connection> {
@@ -100,7 +101,7 @@ verified_once! {
             if let Some(connection) = writable(context) {
                 connection.standing = INBOUND;
             }
-            return INBOUND;
+            return ACCEPTED;
         }
         DUE
     }

@@ -210,8 +210,12 @@ fn device_egress(context: TcContext) -> i32 {
     }
     let to = &packet.to;
     let flow = frame.flow(&packet.from, to);
-    let history = if verdict.allows() || packet.disguised { History::Unknown } else { flows::history(&flow) };
-    if connects && verdict.allows() {
+    let history = if packet.disguised { History::Unknown } else { flows::history(&flow) };
+    if history == History::Heard && !connects && !is_icmp(to) {
+        activity::answer(&sandbox, to, || frame.sender(&packet.from));
+    }
+    // A later policy may refuse the peer, and must still know who spoke first.
+    if verdict.allows() && (connects || (history == History::Unknown && !lookups::is_name_server(to))) {
         flows::remember(&flow, Flow::OPENED, sandbox.id);
     } else if !connects && history == History::Opened {
         // A connection outlasts its lease, but not its name's rule.

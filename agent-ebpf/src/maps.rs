@@ -142,7 +142,7 @@ pub static DRAFTS: PerCpuArray<Draft, { limits::DRAFTS }> = PerCpuArray::new();
 pub static RECORDED_FLOWS: LruHashMap<FlowKey, u64, { limits::HINTS }> = LruHashMap::new();
 /// By sandbox. The agent takes the entries out.
 #[btf_map]
-pub static UNTOLD: LruHashMap<u64, Untold, { limits::UNTOLD }> = LruHashMap::new();
+pub static UNTOLD: OnDemand<u64, Untold, { limits::SANDBOXES }> = HashMap::new();
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]

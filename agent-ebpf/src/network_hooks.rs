@@ -20,14 +20,14 @@ use aya_ebpf::{
 };
 
 use crate::{
-    activity,
+    activity::{self, REFUSAL},
     answers::{self, Delivery},
-    connections::{self, AUDITED, CUT, DUE},
+    connections::{self, ACCEPTED, AUDITED, CUT, DUE},
     flows::History,
     isolation,
     kernel::{self, Task},
     lookups::{self, Exchange, Query},
-    packets::{DISGUISED, NOWHERE, Skb, TcpHeader, UNREAD, judge, judge_sender},
+    packets::{DISGUISED, NOWHERE, Skb, TcpHeader, UNREAD, by_names, judge, judge_sender},
     proxy,
     report::{Destination, Target},
     sandbox::Sandbox,
@@ -78,7 +78,7 @@ fn cut_off(sandbox: &Sandbox, skb: Skb) -> i32 {
     let Some(socket) = skb.socket().filter(|socket| !socket.sock.belongs_to_kernel()) else { return REFUSE };
     let mut packet = UNREAD;
     skb.parse(&mut packet);
-    if !socket.is_tcp() || connections::refuse(sandbox, skb, &packet.to, CUT) {
+    if !socket.is_tcp() || activity::is_first_lately(&raw mut packet.to, socket.cookie(), REFUSAL) == 1 {
         sandbox.report_isolated(Hook::Egress, Kind::NetworkOther, &destination(sandbox, &packet.to));
     }
     if socket.is_tcp() { DROP_AS_CONGESTED } else { REFUSE }
@@ -96,6 +96,9 @@ fn check_destination(sandbox: &Sandbox, skb: Skb) -> i32 {
         if is_open { connections::review(&raw mut packet.from, skb.0, sandbox.policy.key) } else { DUE };
     if standing == CUT {
         return DROP_AS_CONGESTED;
+    }
+    if standing == ACCEPTED && !packet.to.address.is_loopback() {
+        activity::answer(sandbox, &packet.to, || socket.cookie());
     }
     if standing == DUE {
         let outcome = judge_destination(sandbox, &socket, skb, &mut packet, is_open);
@@ -177,6 +180,10 @@ fn judge_destination(
         return PASS;
     }
     let mut verdict = if is_plain { judge(sandbox, &packet.to) } else { DISGUISED };
+    if is_open {
+        // An earlier build may have opened it, and left no note.
+        verdict = by_names(sandbox, &packet.to, verdict, || 0);
+    }
     if is_plain && !verdict.allows() && sandbox.policy.has(Settings::HOSTS) {
         let (to, policy) = (&raw mut packet.to, sandbox.policy_pointer());
         verdict = Verdict::from_bits(connections::judge_by_own_name(to, policy, skb.0, verdict.bits()));
@@ -192,6 +199,8 @@ fn judge_destination(
     }
     if verdict.allows() && !is_open {
         activity::packet(sandbox, verdict, &packet.to, || socket.cookie());
+    } else if !verdict.allows() && !packet.to.address.is_loopback() {
+        activity::answer(sandbox, &packet.to, || socket.cookie());
     }
     REACHABLE
 }

@@ -191,18 +191,19 @@ fn count_in(tally: Shared<Tally>, verdict: Verdict, action: u32) {
     }
 }
 
-static ALL_TOLD: Untold = Untold { since: 0, policy_name: [0; _], tally: Tally::ZERO, activity: 0 };
+static ALL_TOLD: Untold = Untold { since: 0, until: 0, policy_name: [0; _], tally: Tally::ZERO, activity: 0 };
 
 verified_once! {
     /// So that the sandbox's history shows the gap, and a flood hides nothing from the rules that respond.
     #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would fill the stack")]
     pub fn note_untold(policy: &mut Settings; sandbox: u64, verdict: u32, action: u32) -> u32 {
         let is_new = UNTOLD.get_ptr(sandbox).is_none() && UNTOLD.insert(sandbox, &ALL_TOLD, BPF_NOEXIST.into()).is_ok();
-        let (Some(untold), verdict) = (Shared::in_lru(&UNTOLD, &sandbox), Verdict::from_bits(verdict)) else { return 0 };
+        let (Some(untold), verdict) = (Shared::in_map(&UNTOLD, &sandbox), Verdict::from_bits(verdict)) else { return 0 };
         if is_new {
             untold.change(|untold| _ = kernel::copy(&mut untold.policy_name, usize::MAX, kernel::address_of(&raw const policy.name)));
             untold.part(|untold| &mut untold.since).set(kernel::now());
         }
+        untold.part(|untold| &mut untold.until).set(kernel::now());
         if verdict.allows() {
             untold.part(|untold| &mut untold.activity).add(1);
         }

@@ -112,7 +112,12 @@ verified_once! {
         let sock = Sock(sock);
         let is_own = sandbox::id_of(sock.cgroup()) == sandbox;
         match sock.family().into() {
-            AF_UNIX => is_own && u32::from(sock.kind()) != SOCK_DGRAM && sandbox::id_of(sock.peer().cgroup()) != sandbox,
+            // An accepted socket has its client's cgroup, and its listener's name.
+            AF_UNIX => {
+                (is_own || (sock.has_name() && !runtimes::is_runtime(Task::current(), sandbox)))
+                    && u32::from(sock.kind()) != SOCK_DGRAM
+                    && sandbox::id_of(sock.peer().cgroup()) != sandbox
+            }
             AF_INET | AF_INET6 => !is_own && !sock.belongs_to_kernel(),
             _ => false,
         }

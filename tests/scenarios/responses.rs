@@ -38,6 +38,8 @@ fn freeze_kill_and_release_act_on_one_sandbox_and_are_journalled() {
     HOST.run("paddock status").expect(0, &["FROZEN, until `paddock release`"]);
     assert_eq!(daemon.metrics().sum("paddock_sandboxes_restrained restraint=frozen"), 1);
     assert_eq!((is_frozen("a"), is_frozen("b"), first.stdout().as_str()), (true, false, "running\n"));
+    scene.write_policy("{ version: 1, name: base, match: [cgroup: /sandboxes] }");
+    HOST.run("paddock reload").expect(1, &["/sandboxes/a is frozen or isolated"]);
     HOST.run("paddock kill c").expect(1, &["no sandbox is called \"c\""]);
     HOST.sh("paddock kill b; paddock release a");
     assert_eq!(second.wait().code, None);
@@ -55,7 +57,7 @@ fn freeze_kill_and_release_act_on_one_sandbox_and_are_journalled() {
 #[test]
 fn isolation_cuts_open_connections_both_ways_even_in_audit_mode() {
     let (scene, peer) = (Scene::warm(), Peer::start());
-    let policy = "mode: audit\nnetwork: { default: public, unixSockets: [/outside] }";
+    let policy = "mode: audit\nnetwork: { default: public, unixSockets: [/outside] }\nfiles: { write: [/ws] }\nrespond: [do: kill]";
     let (daemon, sandbox) = (scene.daemon(policy), scene.sandbox());
     let mut servers =
         [sandbox.spawn(&format!("exec act serve 7000 {NODE}")), HOST.spawn("exec act net listen /outside/s")];
@@ -64,6 +66,10 @@ fn isolation_cuts_open_connections_both_ways_even_in_audit_mode() {
         [format!("tcp {PUBLIC}:80"), format!("udp {PUBLIC}:80"), "unix /outside/s".to_owned()]
             .map(|to| Talk::open(sandbox, &to));
     let mut client = Talk::by(HOST, "ip netns exec peer", &format!("tcp {NODE}:7000"));
+
+    let mut caller = sandbox.spawn("exec act net talk unix-caller /ws/s");
+    wait_for("its listener", || std::fs::exists("/ws/s").unwrap().then_some(()));
+    let _caller = Talk::open(HOST, "unix /ws/s");
 
     HOST.sh("paddock isolate a");
     daemon.kill();
@@ -75,7 +81,9 @@ fn isolation_cuts_open_connections_both_ways_even_in_audit_mode() {
     assert!(HOST.sh("ss -tni sport = 7000").contains("bytes_received:1 "), "nothing more came in");
     assert_eq!([sandbox.act(&connect), sandbox.act("net talk unix /outside/s")], [EPERM; 2]);
     assert_eq!(scene.cgroup("/sandboxes/b").act(&connect), 0);
-    let events = daemon.events(5);
+    caller.proceed();
+    caller.finish().expect(0, &["1\n"]);
+    let events = daemon.events(6);
     assert!(
         events
             .iter()
@@ -119,6 +127,7 @@ respond:
     daemon.process.signal(Signal::CONT);
     wait_for("the freeze", || is_frozen("a").then_some(()));
     assert!(stored("--sandbox a --control file").is_empty());
+    HOST.run("paddock events --sandbox a").expect(0, &["1 denied file (secret)"]);
 
     let rule = |line, words| format!("by /etc/paddock/policy.yaml:{line}:5: respond: {{ when: {{ {words} }}");
     let expected = [

@@ -1,7 +1,7 @@
 //! A new policy also judges the connections that are open.
 
 use libc::{EPERM, ETIMEDOUT};
-use paddock_tests::{BASE, HOST, NODE, PRIVATE, Peer, Scene, Talk};
+use paddock_tests::{BASE, HOST, NODE, PRIVATE, Peer, Scene, Talk, stored_acts};
 
 use crate::names::seen;
 
@@ -52,4 +52,8 @@ fn what_a_new_policy_refuses_is_cut_and_reported_once_and_all_else_goes_on() {
     ];
     let expected = expected.map(|(action, port)| format!("{action} send private {PRIVATE}:{port}"));
     assert_eq!(seen(&daemon), expected);
+    let answers = stored_acts("--control network")
+        .into_iter()
+        .filter(|act| act.starts_with(&format!("allowed answer {PRIVATE}:")));
+    assert_eq!(answers.count(), 3, "one for each caller from outside");
 }

@@ -21,7 +21,9 @@ fn assert_counted(daemon: &Daemon, rounds: u64, changes: u64) {
         let refused = metrics.sum(&format!("{family} control=network"));
         assert!(refused.abs_diff(rounds) <= changes, "{refused} in {rounds} rounds");
     }
-    assert!(metrics.sum("paddock_forks_total") >= 7 * rounds - changes);
+    // The last round does not sleep, and `seq` makes up for that.
+    let forks = metrics.sum("paddock_sandbox_forks_total name=a");
+    assert!(forks.abs_diff(7 * rounds + 1) <= changes, "{forks} in {rounds} rounds");
 }
 
 #[test]
@@ -80,10 +82,21 @@ fn a_daemon_that_is_killed_while_it_takes_over_leaves_the_next_all_that_it_needs
             let is_new = pinned::sets().iter().any(|set| !before.contains(set) && is_loaded(set));
             (is_new || process.stderr().contains("took over")).then_some(())
         });
-        // This waits for nothing: it picks the moment.
-        thread::sleep(Duration::from_millis(random.u64(0..2000)));
+        if round % 2 == 0 {
+            // The lead has changed, and the old set's hooks are going.
+            let is_whole = || {
+                before.iter().all(|set| std::fs::exists(format!("/sys/fs/bpf/paddock/{set}/egress")).unwrap())
+            };
+            (0..100_000)
+                .take_while(|_| is_whole() && !process.stderr().contains("ready"))
+                .for_each(|_| thread::sleep(Duration::from_millis(1)));
+        } else {
+            // This waits for nothing: it picks the moment.
+            thread::sleep(Duration::from_millis(random.u64(0..1000)));
+        }
         assert!(process.is_running(), "round {round}");
         Daemon { process }.kill();
+        assert!(round > 0 || pinned::sets().len() == 2, "the first kill came too late");
         let born = format!("/sandboxes/born-{round}");
         assert_eq!(scene.cgroup(&born).act("bpf-map"), libc::EPERM);
     }

@@ -2,9 +2,12 @@
 
 use std::fs;
 
+use rustix::process::Signal;
+
 use crate::{
     Daemon, Place,
     daemon::{POLICY_FILE, REUSABLE},
+    wait_for,
 };
 
 pub const HOST: Place<'static> = Place { cgroup: None };
@@ -17,18 +20,44 @@ pub struct Scene(());
 impl Scene {
     /// Nothing of Paddock's is loaded.
     pub fn clean() -> Self {
-        Self::reset("paddock unload")
+        let scene = Self::reset("paddock unload");
+        let _ = fs::remove_file(REUSABLE);
+        scene
     }
 
     /// The last scenario's programs may still be loaded, with no policy. Loading takes seconds here.
     pub fn warm() -> Self {
-        Self::reset(&format!("test -e {REUSABLE} || paddock unload"))
+        // A daemon that still runs belongs to a scenario that has failed.
+        let scene = Self::reset("! paddock status >/dev/null 2>&1 || paddock unload");
+        if fs::remove_file(REUSABLE).is_err() && !scene.empty_programs() {
+            HOST.sh("paddock unload");
+        }
+        scene
+    }
+
+    /// Has a daemon take the policies and the events out of the programs that a killed one left.
+    fn empty_programs(&self) -> bool {
+        if HOST.run("test $(ls /sys/fs/bpf/paddock/*/egress | wc -l) = 1").code != Some(0) {
+            return false;
+        }
+        let idle = self.write_policy("{ version: 1, name: idle }");
+        let mut daemon = HOST.spawn(&format!("exec paddock daemon --policy {idle} --state-dir /run/idle"));
+        let is_ready = wait_for("an idle daemon", || {
+            let is_ready = daemon.stderr().contains("ready: every control is proven");
+            (is_ready || !daemon.is_running() || daemon.stderr().contains("replacing")).then_some(is_ready)
+        });
+        if is_ready {
+            daemon.signal(Signal::TERM);
+            daemon.wait();
+        }
+        HOST.sh(&format!("rm -rf /run/idle {idle}"));
+        is_ready
     }
 
     fn reset(unload: &str) -> Self {
         let boot = fs::read_to_string("/proc/cmdline").unwrap_or_default();
         assert!(boot.contains("paddock.guest=1"), "this changes the machine; run it with `cargo xtask`");
-        HOST.sh(&format!("{unload}; rm -f {REUSABLE}"));
+        HOST.sh(unload);
         // Apart from systemd and Podman, only scenarios make cgroups, and start what is in them.
         HOST.sh("[ ! -d /sys/fs/cgroup/agents.slice ] || systemctl stop agents.slice
             for group in /sys/fs/cgroup/*/; do

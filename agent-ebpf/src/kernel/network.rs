@@ -72,6 +72,12 @@ impl Sock {
         socket != 0 && read::<u64>(socket, Field::SocketFile) == 0
     }
 
+    /// Only for a Unix socket.
+    #[inline(always)]
+    pub fn has_name(self) -> bool {
+        read::<u64>(self.0, Field::UnixAddress) != 0
+    }
+
     /// Only for a connected Unix socket: who made or listened at its other end.
     #[inline(always)]
     pub fn peer(self) -> Task {

@@ -118,13 +118,15 @@ pub async fn run(options: Options) -> Result<()> {
     let mut hangup = signal(SignalKind::hangup())?;
 
     let mut enforcer = Enforcer::start(Owner::Daemon)?;
+    let (accounts, lost) = Accounts::open()?;
+    enforcer.taken = Some(accounts.unwritten);
     enforcer.set_runtimes(&options.runtime)?;
     enforcer.recall(known_containers);
     // Sandboxes that use the proxy already must not lose their way to it for a moment.
     enforcer.open_proxy(gateway.as_ref().map_or(&[], |gateway| &gateway.addresses))?;
     enforcer.take_over(policies, surviving_runs)?;
     sources::remember(enforcer.policies(), &options);
-    let (accounts, lost) = Accounts::open(enforcer.leftovers.unreadable_violations)?;
+    let lost = accounts.write_off(enforcer.leftovers.unreadable_violations) + lost;
     if lost > 0 {
         warn!("{lost} violations were counted, but their events went with the last daemon or its programs");
     }
@@ -142,7 +144,6 @@ pub async fn run(options: Options) -> Result<()> {
         options,
     };
     daemon.supervisor.gateway = gateway;
-    daemon.supervisor.count_taken_in(accounts.unwritten);
     daemon.outlets.publish(daemon.supervisor.note_upgrade());
 
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

@@ -30,6 +30,7 @@ impl Daemon {
         };
         // What it did before the order comes before it in the journal.
         self.outlets.publish(self.supervisor.catch_up());
+        self.outlets.publish(self.supervisor.take_untold(None));
         let events = self.supervisor.respond(sandbox.clone(), response, by, note)?;
         let is_news = !events.is_empty();
         self.outlets.publish(events);

@@ -46,14 +46,19 @@ impl Accounts {
         Path::new(sys::RUNTIME_DIR).join("accounts")
     }
 
-    /// Also gives how many the last daemon lost, with those `left_unread` in its programs.
-    pub fn open(left_unread: u64) -> Result<(Self, u64), FileError> {
+    /// Also gives how many the last daemon lost.
+    pub fn open() -> Result<(Self, u64), FileError> {
         let [unwritten, unprinted, lost_in_restarts] =
             sys::lasting_counters(&Self::file()).on_file("use", Self::file())?;
-        let lost = unwritten.load(Ordering::SeqCst) + left_unread;
-        lost_in_restarts.fetch_add(lost, Ordering::SeqCst);
-        unwritten.store(0, Ordering::SeqCst);
-        Ok((Self { unwritten, unprinted, lost_in_restarts }, lost))
+        let accounts = Self { unwritten, unprinted, lost_in_restarts };
+        Ok((accounts, accounts.write_off(unwritten.load(Ordering::SeqCst))))
+    }
+
+    /// For violations that were taken, and whose events will never be written.
+    pub fn write_off(self, violations: u64) -> u64 {
+        self.lost_in_restarts.fetch_add(violations, Ordering::SeqCst);
+        self.unwritten.fetch_sub(violations, Ordering::SeqCst);
+        violations
     }
 
     fn settle(self, violations: u64, was_printed: bool) {

@@ -18,7 +18,7 @@ mod succession;
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
-    sync::Arc,
+    sync::{Arc, atomic::AtomicU64},
     time::Instant,
 };
 
@@ -61,6 +61,8 @@ pub enum Error {
     Unproven(Proof),
     #[error("a node takes at most {} policies, those of `run` included", limits::POLICIES)]
     TooManyPolicies,
+    #[error("{} is frozen or isolated, and would be no sandbox under these policies. Remedy: release it, and reload", crate::model::Printable(.0))]
+    Restrained(String),
     #[error("cannot {} {}: {cause}", .response.name(), crate::model::Printable(.sandbox))]
     Response { response: Response, sandbox: String, cause: String },
 }
@@ -100,6 +102,8 @@ pub struct Enforcer {
     /// The silent hooks that were last replaced, so that a hopeless case is not tried at each proof.
     replaced: Vec<Hook>,
     pub leftovers: Leftovers,
+    /// Counts each violation as it leaves a ring, which would have kept it through a crash.
+    pub taken: Option<&'static AtomicU64>,
     /// By sandbox, from earlier sets.
     untold: Vec<(u64, Untold)>,
     /// How often each was made, by policy.
@@ -134,6 +138,7 @@ impl Enforcer {
             repairs: 0,
             replaced: Vec::new(),
             leftovers: Leftovers::default(),
+            taken: None,
             untold: Vec::new(),
             responses: BTreeMap::new(),
         })
@@ -157,11 +162,13 @@ impl Enforcer {
         self.prepare_succession()?;
         self.enrol(policies)?;
         self.succeed()?;
+        self.drop_stray_restraints()?;
         self.settle()
     }
 
     /// Each cgroup goes from its old policy to its new one in one step.
     pub fn apply(&mut self, policies: Vec<Arc<Compiled>>) -> Result<(), Error> {
+        self.keep_restrained(&policies)?;
         self.enrol(policies)?;
         self.settle()
     }

@@ -1,5 +1,7 @@
 //! Freezes, isolates, kills and releases. The kernel holds the result, so it outlasts the daemon and ends with the cgroup.
 
+use std::{mem::replace, sync::Arc};
+
 use agent_common::{
     sandbox::restraint::{FROZEN, ISOLATED},
     violation::Control,
@@ -26,12 +28,13 @@ impl Enforcer {
         }
         let held = self.rules.maps.restraints.get(sandbox.id)?.unwrap_or(0);
         let is_news = match response {
+            Response::Freeze if self.restraints(sandbox)?.contains(&Restraint::Frozen) => false,
             Response::Freeze => {
-                let was_frozen = self.restraints(sandbox)?.contains(&Restraint::Frozen);
                 self.rules.maps.restraints.insert(sandbox.id, held | FROZEN)?;
                 self.cgroups.freeze(&sandbox.path)?;
-                !was_frozen
+                true
             }
+            Response::Isolate if held & ISOLATED != 0 => false,
             Response::Isolate => {
                 let gvisors = self.rules.maps.gvisors.keys()?;
                 let coverage = self.coverage(
@@ -49,7 +52,7 @@ impl Enforcer {
                 }
                 self.rules.maps.may_be_isolated.set(0, 1)?;
                 self.rules.maps.restraints.insert(sandbox.id, held | ISOLATED)?;
-                held & ISOLATED == 0
+                true
             }
             Response::Kill => {
                 let was_populated = self.cgroups.is_populated(&sandbox.path);
@@ -69,6 +72,56 @@ impl Enforcer {
             *self.responses.entry(policy.to_owned()).or_default().entry(response).or_default() += 1;
         }
         Ok(is_news)
+    }
+
+    pub fn is_isolated(&self, sandbox: u64) -> bool {
+        matches!(self.rules.maps.restraints.get(sandbox), Ok(Some(held)) if held & ISOLATED != 0)
+    }
+
+    /// Fails if a frozen or isolated sandbox would be none under these policies, and so be let go unnoticed.
+    pub(super) fn keep_restrained(&mut self, policies: &[Arc<Compiled>]) -> Result<(), Error> {
+        let restrained = self.rules.maps.restraints.keys()?;
+        if restrained.is_empty() {
+            return Ok(());
+        }
+        let held = |enforcer: &Self| {
+            Vec::from_iter(
+                enforcer
+                    .sandboxes()
+                    .into_iter()
+                    .map(|found| found.0)
+                    .filter(|cgroup| restrained.contains(&cgroup.id)),
+            )
+        };
+        let (before, selection) = (held(self), Self::select(policies)?);
+        let registry = self.registry_for(&selection);
+        let present = (
+            replace(&mut self.policies, policies.to_vec()),
+            replace(&mut self.selection, selection),
+            replace(&mut self.registry, registry),
+        );
+        let after = held(self);
+        (self.policies, self.selection, self.registry) = present;
+        before
+            .into_iter()
+            .find(|cgroup| !after.contains(cgroup))
+            .map_or(Ok(()), |cgroup| Err(Error::Restrained(cgroup.path)))
+    }
+
+    /// At a start there are no earlier policies to keep.
+    pub(super) fn drop_stray_restraints(&mut self) -> Result<(), Error> {
+        let mut strays = self.rules.maps.restraints.keys()?;
+        if !strays.is_empty() {
+            let sandboxes = self.sandboxes();
+            strays.retain(|&id| sandboxes.iter().all(|(cgroup, _)| cgroup.id != id));
+        }
+        for id in strays {
+            tracing::warn!(
+                "the cgroup with the id {id} is no sandbox any more, so it is not isolated; if it was frozen, it still is"
+            );
+            self.rules.maps.restraints.remove(id)?;
+        }
+        self.announce_isolation()
     }
 
     /// The sandbox's policy, if that has rules in `respond`.

@@ -1,7 +1,7 @@
 //! Hands enforcement from earlier sets of programs to this one, with all that they learnt and counted.
 //! A daemon that is killed at any step leaves a state from which the next can begin again.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::atomic::Ordering};
 
 use agent_common::{
     leases::{Lease, LeaseKey},
@@ -70,7 +70,8 @@ impl Enforcer {
             self.rules.maps.standing.set(0, Standing { has_inherited: 1, ..standing })?;
         }
         for old in predecessors {
-            old.leave_to(&mut self.leftovers);
+            let violations = old.leave_to(&mut self.leftovers);
+            self.taken.iter().for_each(|taken| _ = taken.fetch_add(violations, Ordering::SeqCst));
             self.untold.extend(self.entries_of::<u64, Untold>(&old, "UNTOLD"));
             gvisor::unguard(&(&old.guarded_networks() - &self.set.guarded_networks()));
             old.remove()?;
@@ -119,7 +120,7 @@ impl Enforcer {
             }
             let states = self.entries_of::<u64, SandboxState>(old, "SANDBOXES").into_iter();
             let own = states.map(|(id, SandboxState { tally, ran_unconfined, .. })| {
-                (id, Inherited { tally, ran_unconfined })
+                (id, Inherited { tally, ran_unconfined, found_running: 0 })
             });
             let past = if is_last { self.entries_of(old, "PAST_SANDBOXES") } else { BTreeMap::new() };
             // Only the first set to see a sandbox knows how it started.
@@ -135,6 +136,9 @@ impl Enforcer {
             }
         }
         let maps = &mut self.rules.maps;
+        for (&id, past) in &mut sandboxes {
+            past.found_running = maps.sandboxes.get(id)?.map_or(0, |state| state.ran_unconfined);
+        }
         totals.into_iter().try_for_each(|(ledger, tally)| maps.past_totals.insert(ledger, tally))?;
         sandboxes.into_iter().try_for_each(|(id, past)| maps.past_sandboxes.insert(id, past))?;
         Ok((0..).zip(losses).try_for_each(|(index, count)| maps.past_losses.set(index, count))?)
@@ -145,9 +149,13 @@ impl Enforcer {
         let state = self.rules.maps.sandboxes.get(sandbox)?.unwrap_or(SandboxState::NEW);
         Ok(self.rules.maps.past_sandboxes.get(sandbox)?.map_or(
             state,
-            |Inherited { tally, ran_unconfined }| SandboxState {
+            |Inherited { tally, ran_unconfined, found_running }| SandboxState {
                 tally: tally.plus(&state.tally),
-                ran_unconfined,
+                ran_unconfined: if state.ran_unconfined == found_running {
+                    ran_unconfined
+                } else {
+                    state.ran_unconfined
+                },
                 ..state
             },
         ))

@@ -96,6 +96,13 @@ impl ProgramSet {
             .collect()
     }
 
+    pub fn restraints_of(&self, sandbox: u64) -> u64 {
+        self.entries::<u64, u64>("RESTRAINTS")
+            .into_iter()
+            .find(|entry| entry.0 == sandbox)
+            .map_or(0, |entry| entry.1)
+    }
+
     pub fn guarded_networks(&self) -> BTreeSet<u32> {
         self.entries::<u32, GuardedNetwork>("GUARDED_NETWORKS").into_iter().map(|entry| entry.0).collect()
     }

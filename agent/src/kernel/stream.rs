@@ -19,6 +19,7 @@ struct Source {
     left: VecDeque<Vec<u8>>,
     ring: RingBuf<MapData>,
     next: Option<Record>,
+    taken: Option<&'static AtomicU64>,
 }
 
 impl Source {
@@ -28,7 +29,11 @@ impl Source {
             self.next = match self.left.pop_front() {
                 Some(bytes) => parse(&bytes),
                 None => match self.ring.next() {
-                    Some(bytes) => parse(&bytes),
+                    Some(bytes) => parse(&bytes).inspect(|record| {
+                        if let (Record::Violation(_), Some(taken)) = (record, self.taken) {
+                            taken.fetch_add(1, Ordering::SeqCst);
+                        }
+                    }),
                     None => return false,
                 },
             };
@@ -42,16 +47,19 @@ pub struct Stream {
     events: Source,
     activity: Source,
     diagnostics: EbpfLogger<&'static dyn log::Log>,
-    /// Counts each violation before it leaves the ring, which would have kept it through a crash.
-    pub taken: Option<&'static AtomicU64>,
 }
 
 impl Stream {
     /// Must be called inside a tokio runtime. `left` holds earlier sets' events and activity.
-    pub fn open(set: &ProgramSet, left: [Vec<Vec<u8>>; 2]) -> Result<Self, Error> {
+    /// `taken` counts each violation before it leaves the ring.
+    pub fn open(
+        set: &ProgramSet,
+        left: [Vec<Vec<u8>>; 2],
+        taken: Option<&'static AtomicU64>,
+    ) -> Result<Self, Error> {
         const STEP: &str = "listen to the programs";
         let source = |name, left: Vec<_>| {
-            Ok::<_, Error>(Source { left: left.into(), ring: maps::open(set, name)?, next: None })
+            Ok::<_, Error>(Source { left: left.into(), ring: maps::open(set, name)?, next: None, taken })
         };
         let [events, activity] = left;
         let (events, activity) = (source(maps::EVENTS, events)?, source(maps::ACTIVITY, activity)?);
@@ -60,7 +68,7 @@ impl Stream {
         let waker = |descriptor| sys::watch_readable(descriptor).during(STEP);
         let wakers =
             [waker(events.ring.as_fd())?, waker(activity.ring.as_fd())?, waker(diagnostics.as_fd())?];
-        Ok(Self { wakers, events, activity, diagnostics, taken: None })
+        Ok(Self { wakers, events, activity, diagnostics })
     }
 
     /// Waits until there may be something new. The caller must then read until `next` gives `None`.
@@ -79,18 +87,10 @@ impl Stream {
 
     /// Merges the rings by time, so that a sandbox's birth comes before its acts, and its end after them.
     pub fn next(&mut self) -> Option<Record> {
-        let taken = self.taken;
-        let parse_event = |bytes: &[u8]| {
-            let record = Record::of_event(bytes);
-            if let (Some(Record::Violation(_)), Some(taken)) = (&record, taken) {
-                taken.fetch_add(1, Ordering::SeqCst);
-            }
-            record
-        };
         let parse_activity = |bytes: &[u8]| Some(Record::of_activity(bytes));
         // Each ring is looked at after the other's record was seen, or an earlier one could be missed.
         self.activity.fill(parse_activity);
-        if self.events.fill(parse_event) {
+        if self.events.fill(Record::of_event) {
             self.activity.fill(parse_activity);
         }
         match (&self.events.next, &self.activity.next) {

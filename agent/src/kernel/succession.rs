@@ -78,23 +78,25 @@ impl ProgramSet {
         Some(V::read_from_prefix(entries.first()?.get(size_of::<u32>()..)?).ok()?.0)
     }
 
-    /// Empties its rings.
-    pub fn leave_to(&self, leftovers: &mut Leftovers) {
+    /// Empties its rings. Returns how many violations they held.
+    pub fn leave_to(&self, leftovers: &mut Leftovers) -> u64 {
         let [events, activity] = [maps::EVENTS, maps::ACTIVITY].map(|name| {
             let mut ring = maps::open::<RingBuf<MapData>>(self, name).ok();
             Vec::from_iter(std::iter::from_fn(|| Some(ring.as_mut()?.next()?.to_vec())))
         });
+        // In every build, violations are the largest events, and each act begins with its time.
+        let violations = || events.iter().filter(|record| record.len() > size_of::<Birth>());
+        let count = violations().count() as u64;
         if self.standing().vocabulary == vocabulary() {
             leftovers.records[0].extend(events);
-            return leftovers.records[1].extend(activity);
+            leftovers.records[1].extend(activity);
+        } else {
+            let times = violations().chain(&activity).filter_map(|act| u64::read_from_prefix(act).ok());
+            leftovers.unreadable_since = times.map(|time| time.0).chain(leftovers.unreadable_since).min();
+            leftovers.unreadable_violations += count;
+            leftovers.unreadable_activity += activity.len() as u64;
         }
-        // In every build, violations are the largest events, and each act begins with its time.
-        let violations = Vec::from_iter(events.iter().filter(|record| record.len() > size_of::<Birth>()));
-        let times =
-            violations.iter().copied().chain(&activity).filter_map(|act| u64::read_from_prefix(act).ok());
-        leftovers.unreadable_since = times.map(|time| time.0).chain(leftovers.unreadable_since).min();
-        leftovers.unreadable_violations += violations.len() as u64;
-        leftovers.unreadable_activity += activity.len() as u64;
+        count
     }
 }
 

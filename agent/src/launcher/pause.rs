@@ -5,11 +5,15 @@ use std::{
     time::{Duration, Instant},
 };
 
+use agent_common::sandbox::restraint::FROZEN;
 use anyhow::Result;
 use rustix::process::Signal;
 
 use super::signals::Signals;
-use crate::discovery::Cgroups;
+use crate::{
+    discovery::{Cgroup, Cgroups},
+    kernel::Pins,
+};
 
 /// An editor puts the terminal right before it stops itself. Frozen halfway, it would stop after `fg`.
 const TIME_TO_STOP: Duration = Duration::from_millis(500);
@@ -41,13 +45,12 @@ impl Pause {
 
     /// Returns when the launcher is continued.
     pub fn take(self, signals: &Signals, cgroups: &Cgroups, cgroup: &str) -> Result<()> {
-        // What a response has frozen, only `release` thaws.
-        if cgroups.is_frozen(cgroup) {
-            return Ok(signals.0.yield_to(self.signal)?);
-        }
         cgroups.freeze(cgroup)?;
         signals.0.yield_to(self.signal)?;
-        Ok(cgroups.thaw(cgroup)?)
+        // What a response has frozen, only `release` thaws.
+        let is_held =
+            |cgroup: Cgroup| Pins::sets().iter().any(|set| set.restraints_of(cgroup.id) & FROZEN != 0);
+        if cgroups.get(cgroup)?.is_some_and(is_held) { Ok(()) } else { Ok(cgroups.thaw(cgroup)?) }
     }
 }
 

@@ -6,7 +6,7 @@
 //! | `process`  | `exec`                                 | `allowed` | the program's path         | `Exec`     |
 //! | `process`  | `exit`                                 | `allowed` | its name                   | `Exit`     |
 //! | `file`     | each change that could be refused      | `allowed` | as for a refusal           |            |
-//! | `network`  | `lookup`, `connect`, `send`            | `allowed` | as for a refusal           |            |
+//! | `network`  | `lookup`, `connect`, `send`, `answer`  | `allowed` | as for a refusal           |            |
 //! | `sandbox`  | `start`, `end`                         | `noted`   | its cgroup's path          |            |
 //! | `sandbox`  | `policy`, at its start and each change | `noted`   | the policy's name          | `Policy`   |
 //! | `response` | `freeze`, `isolate`, `kill`, `release` | `noted`   | its cgroup's path          | `Response` |

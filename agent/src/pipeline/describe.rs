@@ -76,6 +76,7 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
     let operation = match hook {
         Hook::Open if access == Access::Read => "read",
         _ if is_lookup => "lookup",
+        _ if rule == Some(Fixed::Answer) => "answer",
         Hook::DeviceEgress if record.endpoint.protocol == u16::from(TCP) => "connect",
         _ => hook.facts().operation,
     };

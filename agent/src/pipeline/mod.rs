@@ -204,13 +204,14 @@ impl Pipeline {
 
     pub fn take_untold(&mut self, sandbox: u64, untold: &Untold, context: &impl Context) -> Vec<Event> {
         self.know(sandbox, context);
+        let (policy, from) = (until_zero(&untold.policy_name), time(untold.since));
         let counts = [
             ("violations", untold.tally.violations.as_flattened().iter().sum()),
             ("activity", untold.activity),
         ];
         let gaps = counts.into_iter().filter(|&(_, count)| count > 0).filter_map(|(stage, count)| {
-            let gap = Note::Gap { stage, count, from: time(untold.since) };
-            self.note(gap, sandbox, &until_zero(&untold.policy_name), Timestamp::now())
+            let gap = self.note(Note::Gap { stage, count, from }, sandbox, &policy, time(untold.until))?;
+            Some(if stage == "violations" { notes::with_kinds(gap, &untold.tally) } else { gap })
         });
         self.send(Vec::new(), gaps.collect(), context)
     }

@@ -1,9 +1,9 @@
 //! The events that are no act of a sandbox's: its start and end, its policy, responses and gaps.
 
-use agent_common::violation::{Reason, Severity};
+use agent_common::violation::{Reason, Severity, Tally};
 use jiff::Timestamp;
 
-use crate::model::{Details, Event, Response, SandboxRef};
+use crate::model::{Counts, Details, Event, Response, SandboxRef};
 
 pub enum Note {
     Start,
@@ -43,4 +43,12 @@ pub fn event(note: Note, sandbox: SandboxRef, node: &str, time: Timestamp) -> Ev
         process: None,
         details,
     }
+}
+
+/// A flood of one kind must not hide that there was another.
+pub fn with_kinds(gap: Event, lost: &Tally) -> Event {
+    let kinds = Counts::new(lost, |_, _| false).violations.into_iter();
+    let kinds =
+        kinds.map(|kind| format!("{} {} {} ({})", kind.count, kind.action, kind.control, kind.reason));
+    Event { rule: Vec::from_iter(kinds).join(", "), ..gap }
 }

@@ -78,8 +78,9 @@ pub fn is_metadata(address: IpAddr) -> bool {
     BLOCKS.iter().any(|block| block.kind == Kind::Metadata && block.prefix.contains(&address))
 }
 
-/// The place for credentials' files, and where the daemon keeps its keys unless it is told another.
-pub const OWN_SECRETS: [&str; 2] = ["/etc/paddock/secrets", "/var/lib/paddock/proxy"];
+/// The place for credentials' files, and where the daemon keeps its keys and its journal unless it is told another.
+pub const OWN_SECRETS: [&str; 3] =
+    ["/etc/paddock/secrets", "/var/lib/paddock/proxy", "/var/lib/paddock/journal"];
 
 pub const HOMES: [&str; 2] = ["/root", "/home/*"];
 

@@ -39,7 +39,8 @@ pub fn detail(event: &Event) -> Option<String> {
                 count => format!("{count} events are"),
             };
             let since = if from.is_zero() { String::new() } else { format!(" since {from:.3}") };
-            Some(format!("{amount} missing{since}: {}", cause_of_gap(&event.target)))
+            let kinds = if event.rule.is_empty() { String::new() } else { format!(" [{}]", event.rule) };
+            Some(format!("{amount} missing{since}{kinds}: {}", cause_of_gap(&event.target)))
         }
     }
 }

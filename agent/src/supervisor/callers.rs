@@ -57,7 +57,7 @@ impl Supervisor {
             }
             Ask::Caller(sandbox, to) => drop(to.send(self.caller(sandbox))),
             Ask::Report(report) => {
-                if let (Some(_), Some(taken)) = (report.outcome.violation(), self.stream.taken) {
+                if let (Some(_), Some(taken)) = (report.outcome.violation(), self.enforcer.taken) {
                     taken.fetch_add(1, Ordering::SeqCst);
                 }
                 if let Err(error) = self.enforcer.count_request(&report.sandbox, report.outcome.violation()) {
@@ -74,6 +74,7 @@ impl Supervisor {
                         kind,
                         action,
                         time: now(),
+                        span: 0,
                         count: 1,
                     }));
                 }

@@ -4,7 +4,7 @@ mod callers;
 mod responses;
 mod tripwire;
 
-use std::{collections::HashMap, sync::atomic::AtomicU64};
+use std::collections::HashMap;
 
 use agent_common::{
     sandbox::{NO_POLICY, PolicyKey},
@@ -70,7 +70,7 @@ impl Supervisor {
     pub fn new(mut enforcer: Enforcer, owner: Owner) -> Result<Self, Error> {
         let left = std::mem::take(&mut enforcer.leftovers.records);
         let mut supervisor = Self {
-            stream: Stream::open(enforcer.set(), left)?,
+            stream: Stream::open(enforcer.set(), left, enforcer.taken)?,
             activity_lost: enforcer.leftovers.unreadable_activity,
             enforcer,
             gateway: None,
@@ -98,11 +98,6 @@ impl Supervisor {
             from: pipeline::time(since),
         };
         self.with_pipeline(|pipeline, in_force| pipeline.take_note(gap, None, in_force))
-    }
-
-    /// Has each violation counted there as it comes in.
-    pub fn count_taken_in(&mut self, taken: &'static AtomicU64) {
-        self.stream.taken = Some(taken);
     }
 
     fn with_pipeline<T>(&mut self, work: impl FnOnce(&mut Pipeline, &InForce<'_>) -> T) -> T {
@@ -154,7 +149,15 @@ impl Supervisor {
             if let Some((sandbox, ref policy, verdict, action, time)) = offender
                 && let (Some(kind), Some(action)) = (verdict.kind(), Action::from_index(action))
             {
-                events.extend(self.weigh(&Offence { sandbox, policy, kind, action, time, count: 1 }));
+                events.extend(self.weigh(&Offence {
+                    sandbox,
+                    policy,
+                    kind,
+                    action,
+                    time,
+                    span: 0,
+                    count: 1,
+                }));
             }
             true
         });

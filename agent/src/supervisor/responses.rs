@@ -31,6 +31,8 @@ pub struct Offence<'a> {
     pub kind: Kind,
     pub action: Action,
     pub time: u64,
+    /// How long before `time` the first was.
+    pub span: u64,
     pub count: u64,
 }
 
@@ -62,11 +64,21 @@ impl Supervisor {
     pub(super) fn weigh(&mut self, offence: &Offence<'_>) -> Vec<Event> {
         let Some(name) = self.pipeline.name_of(offence.sandbox) else { return Vec::new() };
         let Some(policy) = self.enforcer.responder(name, offence.policy) else { return Vec::new() };
+        // What an isolation refuses must not escalate it.
+        let may_be_cut_off = matches!(offence.kind, Kind::NetworkOther | Kind::UnixSocket);
+        if may_be_cut_off && self.enforcer.is_isolated(offence.sandbox) {
+            return Vec::new();
+        }
         let watch = self.watches.entry(offence.sandbox).or_default();
         let is_tripped = |rule: &&policy::Response| {
             offence.time > watch.answered_until
                 && rule.counts(offence.kind, offence.action)
-                && watch.wires.entry(rule.as_written()).or_default().add(rule, offence.time, offence.count)
+                && watch.wires.entry(rule.as_written()).or_default().add(
+                    rule,
+                    offence.time,
+                    offence.span,
+                    offence.count,
+                )
         };
         let tripped = Vec::from_iter(policy.policy.respond.iter().filter(is_tripped).cloned());
         if tripped.is_empty() {
@@ -92,11 +104,12 @@ impl Supervisor {
             events.extend(
                 self.with_pipeline(|pipeline, in_force| pipeline.take_untold(sandbox, &untold, in_force)),
             );
-            let Untold { tally, policy_name, .. } = untold;
+            let Untold { tally, policy_name, since, until: time, .. } = untold;
+            let span = time.saturating_sub(since);
             let policy = &crate::model::until_zero(&policy_name);
             for (&kind, counts) in Kind::ALL.iter().zip(tally.violations) {
                 for (&action, count) in Action::ALL.iter().zip(counts).filter(|&(_, count)| count > 0) {
-                    events.extend(self.weigh(&Offence { sandbox, policy, kind, action, time: now(), count }));
+                    events.extend(self.weigh(&Offence { sandbox, policy, kind, action, time, span, count }));
                 }
             }
         }

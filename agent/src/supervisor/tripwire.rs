@@ -14,9 +14,11 @@ pub struct Tripwire {
 }
 
 impl Tripwire {
-    /// Returns whether that sets the rule off, and then begins anew.
-    pub fn add(&mut self, rule: &Response, time: u64, count: u64) -> bool {
+    /// Returns whether that sets the rule off, and then begins anew. Those that came in a `span` before
+    /// `time` count only as many as one window must have held.
+    pub fn add(&mut self, rule: &Response, time: u64, span: u64, count: u64) -> bool {
         let window = rule.within.as_nanos() as u64;
+        let count = count.div_ceil(span.div_ceil(window).max(1));
         self.slices.retain(|&(began, _)| time < began + window);
         match self.slices.back_mut() {
             Some((began, sum)) if time < *began + window / SLICES => *sum += count,
@@ -34,12 +36,23 @@ impl Tripwire {
 mod tests {
     use super::*;
 
-    /// The seconds at which three in a minute set it off.
-    fn trips(seconds: &[u64]) -> Vec<u64> {
+    const SECOND: u64 = 1_000_000_000;
+
+    fn three_in_a_minute() -> Response {
         let rule = r#"{ "action": "freeze", "count": 3, "within": { "secs": 60, "nanos": 0 }, "source": "",
             "position": { "line": 1, "column": 1 }, "when": { "control": [], "reason": [], "severity": [], "action": [] } }"#;
-        let (rule, mut wire) = (serde_json::from_str(rule).unwrap(), Tripwire::default());
-        seconds.iter().copied().filter(|second| wire.add(&rule, second * 1_000_000_000, 1)).collect()
+        serde_json::from_str(rule).unwrap()
+    }
+
+    fn trips(seconds: &[u64]) -> Vec<u64> {
+        let (rule, mut wire) = (three_in_a_minute(), Tripwire::default());
+        seconds.iter().copied().filter(|second| wire.add(&rule, second * SECOND, 0, 1)).collect()
+    }
+
+    #[test]
+    fn a_count_over_a_long_span_trips_only_if_some_minute_must_have_held_enough() {
+        let trips = |count| Tripwire::default().add(&three_in_a_minute(), 900 * SECOND, 900 * SECOND, count);
+        assert_eq!([30, 31].map(trips), [false, true]);
     }
 
     #[test]

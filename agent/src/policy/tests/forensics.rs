@@ -48,8 +48,11 @@ fn a_rule_counts_the_violations_that_fit_every_key() {
 fn noise_and_audited_violations_count_only_when_asked_for() {
     let all = counted("{ do: kill }", Denied);
     let noise = counted("{ when: { severity: noise }, do: kill }", Denied);
-    assert_eq!(noise, [&[Kind::ExpectedWrite][..], &Kind::ROUTINE].concat());
-    assert!(all.len() + noise.len() == Kind::COUNT && !all.iter().any(|kind| noise.contains(kind)));
+    assert_eq!(noise, [Kind::ExpectedWrite]);
+    assert!(
+        all.len() + noise.len() + Kind::ROUTINE.len() == Kind::COUNT
+            && !all.iter().any(|kind| noise.contains(kind))
+    );
 
     assert_eq!(counted("{ do: kill }", Audited), []);
     let audited = "{ when: { action: audited }, do: kill }";
@@ -104,9 +107,9 @@ fn each_fault_in_them_is_placed_and_named() {
 }
 
 #[test]
-fn they_change_no_map_entry_and_survive_being_stored() {
+fn record_reaches_the_kernel_and_both_survive_being_stored() {
     let compiled = compile("record: none\nrespond: [{ when: { reason: secret }, count: 2, do: freeze }]");
-    assert_eq!(compiled.key(), compile("").key());
+    assert_ne!(compiled.settings.flags, compile("").settings.flags);
     let stored = serde_json::to_string(&compiled.policy).unwrap();
     assert_eq!(serde_json::from_str::<Policy>(&stored).unwrap(), compiled.policy);
 }

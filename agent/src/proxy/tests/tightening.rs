@@ -19,7 +19,8 @@ async fn denial(rig: &Rig) -> String {
 
 #[tokio::test]
 async fn a_tunnel_outlasts_a_change_that_allows_it_and_no_other() {
-    let changes: [(fn(&mut World), &str); 3] = [
+    type Change = fn(&mut World);
+    let changes: [(Change, &str); 3] = [
         (|world| world.passage = None, "no host"),
         (|world| world.passage = Some(Passage::Inspected), "more closely"),
         (|world| world.refused_addresses = vec![(Ipv4Addr::LOCALHOST, Kind::Private)], "no address"),

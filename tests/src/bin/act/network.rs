@@ -35,6 +35,10 @@ pub fn attempt(words: &[&str]) -> io::Result<()> {
             let stream = UnixStream::connect(to)?;
             talk(|| (&stream).write_all(b"x"))
         }
+        ["talk", "unix-caller", at] => {
+            let (stream, _) = UnixListener::bind(at)?.accept()?;
+            talk(|| (&stream).write_all(b"x"))
+        }
         ["listen", path] => {
             let _listener = UnixListener::bind(path)?;
             println!("serving");
