@@ -284,3 +284,17 @@ fn wrong_input_is_named_and_exits_2() {
         "{draft}"
     );
 }
+
+#[test]
+fn what_isolation_stopped_is_credited_to_no_policy() {
+    let rule = json!({ "rule": agent_common::rule::Fixed::Isolated.text() });
+    let acts = ["denied network connect other 192.175.48.1:443/tcp", "denied socket connect unlisted @bus"];
+    let in_force = "network: { default: public, unixSockets: ['@bus'] }";
+    let node = Node::with(in_force, acts.map(|act| event(act, rule.clone())));
+    let (code, output) = node.replay(&policy_text(in_force), "--json");
+    let replay: Value = serde_json::from_str(&output).unwrap();
+    assert_eq!((code, &replay["totals"]["unjudged"]), (0, &json!(2)), "{output}");
+    let draft = node.learn("");
+    let (_, listed) = draft.split_once("# Stopped by isolation").unwrap();
+    assert!(listed.contains("192.175.48.1:443") && listed.contains("connect @bus"), "{draft}");
+}

@@ -15,6 +15,7 @@ use crate::{model::Event, policy::Protocol, proxy::Host};
 /// Every policy lets a container ask it.
 const DOCKERS_RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 11);
 const UNREADABLE: Doubt = "the event does not say what was asked for";
+pub const ISOLATED: Doubt = "the sandbox was isolated, so no policy was asked";
 
 /// Why an event cannot be judged.
 pub type Doubt = &'static str;
@@ -56,6 +57,7 @@ impl<'a> Act<'a> {
         Some(match (control, rule) {
             // What goes to the proxy has events of its own.
             (_, Some(Fixed::Proxy)) => return None,
+            (_, Some(Fixed::Isolated)) => Err(ISOLATED),
             (_, Some(rule @ (Fixed::PtraceDenied | Fixed::MountDenied | Fixed::UnreadableQuery))) => {
                 Ok(Self::Liftable(rule))
             }

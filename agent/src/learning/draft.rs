@@ -9,7 +9,7 @@ use agent_common::{
 
 use super::{
     Error, History, Outcome,
-    act::Act,
+    act::{Act, ISOLATED},
     bounds::{Bounds, exact},
     grants::{Grant, Grants},
     groups::Groups,
@@ -47,6 +47,9 @@ pub fn draft(
     let judge = Judge { policy: &compiled, node_addresses };
     let (mut left_out, mut uses) = (Groups::new(), HashMap::<String, u64>::new());
     history.each_act(|event, act| {
+        if act == Err(ISOLATED) {
+            return left_out.add(Objection::Isolated, event, None, None);
+        }
         let act = act.ok();
         let judged = act.as_ref().and_then(|act| Some((act, judge.rule_on(act, event).ok()?)));
         match judged {

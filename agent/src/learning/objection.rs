@@ -16,6 +16,7 @@ pub enum Objection {
     Unnameable,
     TooMany,
     WasStopped,
+    Isolated,
     Unjudged,
 }
 
@@ -35,6 +36,7 @@ impl Objection {
             Self::Unnameable => "Names that no rule can hold exactly",
             Self::TooMany => "More places than a small policy lists",
             Self::WasStopped => "Stopped at the time, and so not learned from",
+            Self::Isolated => "Stopped by isolation, whatever a policy says",
             Self::Unjudged => "Not recorded fully enough to judge",
         }
     }
