@@ -298,3 +298,13 @@ fn what_isolation_stopped_is_credited_to_no_policy() {
     let (_, listed) = draft.split_once("# Stopped by isolation").unwrap();
     assert!(listed.contains("192.175.48.1:443") && listed.contains("connect @bus"), "{draft}");
 }
+
+#[test]
+fn a_pods_termination_log_stays_allowed() {
+    let rule = json!({ "rule": agent_common::rule::Fixed::TerminationLog.text() });
+    let node = Node::with("", [event("allowed file write other /dev/termination-log", rule)]);
+    let draft = node.learn("");
+    assert!(!draft.contains("termination-log"), "{draft}");
+    let (code, output) = node.replay(&draft, "");
+    assert!(code == 0 && output.contains("Allowed then and now: 1\n"), "{output}");
+}

@@ -106,6 +106,10 @@ impl Judge<'_> {
             let rule = "built-in: a process may change a few settings of its own".to_owned();
             return Ok(Ruling { allows: true, rule, remedy: None, kind: None });
         }
+        // `explain` looks for the file on this machine, and it was the pod's.
+        if is_by(Fixed::OutsideRoots) && event.rule == Fixed::TerminationLog.text() {
+            return Ok(Ruling::as_recorded(event));
+        }
         if is_by(Fixed::HostSharedMemory) {
             return Err("whether /dev/shm was the sandbox's own was not recorded");
         }
