@@ -1,7 +1,7 @@
 //! What waits for the writer, and the count of what did not fit.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     mem,
     sync::Arc,
 };
@@ -18,6 +18,8 @@ use crate::model::{Details, Event, Health};
 /// Each class has this many bytes of its own, so activity cannot crowd out violations. That is a second of
 /// events at the writer's full speed.
 const ROOM: u64 = 24 << 20;
+/// Once violations fill half of their room, the rest is for sandboxes that have less than this in it.
+const SHARE: u64 = ROOM / 128;
 /// About what an event takes on disk, besides its target and arguments.
 const EVENT_BYTES: u64 = 400;
 /// Past this many, a loss is no longer told by sandbox.
@@ -29,6 +31,8 @@ pub type Synced = Result<(), String>;
 pub struct Queue {
     events: VecDeque<Arc<Event>>,
     bytes: [u64; Class::ALL.len()],
+    /// What each sandbox's violations take.
+    shares: HashMap<String, u64>,
     /// Gaps, by their stage and their sandbox.
     losses: BTreeMap<(&'static str, String), Event>,
     /// How many events have left the queue for good.
@@ -64,13 +68,31 @@ fn weight(event: &Event) -> u64 {
 
 impl Queue {
     pub fn push(&mut self, event: Arc<Event>) {
-        let bytes = &mut self.bytes[Class::of(&event) as usize];
-        if *bytes < ROOM {
-            *bytes += weight(&event);
-            self.events.push_back(event);
-        } else {
-            self.lose("queue", &event);
+        let (class, sandbox) = (Class::of(&event), identity(&event.sandbox));
+        let is_noisy = class == Class::Violation && self.shares.get(sandbox).is_some_and(|&own| own >= SHARE);
+        if self.bytes[class as usize] >= if is_noisy { ROOM / 2 } else { ROOM } {
+            return self.lose("queue", &event);
         }
+        self.bytes[class as usize] += weight(&event);
+        if class == Class::Violation {
+            *self.shares.entry(sandbox.to_owned()).or_default() += weight(&event);
+        }
+        self.events.push_back(event);
+    }
+
+    fn pop(&mut self) -> Option<Arc<Event>> {
+        let event = self.events.pop_front()?;
+        let (class, sandbox) = (Class::of(&event), identity(&event.sandbox));
+        self.bytes[class as usize] -= weight(&event);
+        if class == Class::Violation
+            && let Some(share) = self.shares.get_mut(sandbox)
+        {
+            *share -= weight(&event);
+            if *share == 0 {
+                self.shares.remove(sandbox);
+            }
+        }
+        Some(event)
     }
 
     fn lose(&mut self, stage: &'static str, event: &Event) {
@@ -88,7 +110,7 @@ impl Queue {
             }
             description.gap(stage, 0, event.time, event.time)
         });
-        widen(gap, count, event.time, event.time);
+        widen(gap, count, event.began(), event.time);
     }
 
     pub fn add_waiter(&mut self, waiter: oneshot::Sender<Synced>) {
@@ -111,9 +133,8 @@ impl Queue {
     pub fn take(&mut self, batch_bytes: u64) -> Batch {
         let (mut events, mut bytes) = (Vec::new(), 0);
         while bytes < batch_bytes
-            && let Some(event) = self.events.pop_front()
+            && let Some(event) = self.pop()
         {
-            self.bytes[Class::of(&event) as usize] -= weight(&event);
             bytes += weight(&event);
             events.push(event);
         }
@@ -138,7 +159,7 @@ impl Queue {
             let (count, from, until) = (earlier.count, earlier.began(), earlier.time);
             self.losses.entry(key).and_modify(|gap| widen(gap, count, from, until)).or_insert(earlier);
         }
-        (self.taken, self.bytes) = Default::default();
+        (self.taken, self.bytes, self.shares) = Default::default();
         for event in batch.events.into_iter().chain(mem::take(&mut self.events)) {
             if keeps(Class::of(&event)) { self.push(event) } else { self.lose("disk", &event) }
         }

@@ -141,3 +141,18 @@ fn activity_that_overflows_the_queue_becomes_a_gap_and_leaves_room_for_violation
     assert_eq!((gaps, queue.health.lost), (vec![("queue", "/sandboxes/noisy", 6)], 6));
     assert_eq!((batch.events.len(), batch.events[24].target.as_str()), (25, "/kept"));
 }
+
+#[test]
+fn violations_that_wait_for_the_disk_leave_room_for_another_sandboxs() {
+    let (mut queue, large) = (Queue::default(), Arc::new(denied("noisy", &"x".repeat(1 << 20))));
+    for _ in 0..2 {
+        (0..30).for_each(|_| queue.push(Arc::clone(&large)));
+        let batch = queue.take(4 << 20);
+        queue.failed(batch, "full", |_| true);
+        queue.push(Arc::new(denied("quiet", "/kept")));
+        let batch = queue.take(u64::MAX);
+        assert_eq!((batch.events.len(), batch.events[12].sandbox.id.as_str()), (13, "id-quiet"));
+        assert_eq!(Vec::from_iter(batch.gaps().map(|gap| (&*gap.sandbox.id, gap.count))), [("id-noisy", 18)]);
+        queue.stored(batch);
+    }
+}
