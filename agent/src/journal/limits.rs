@@ -51,6 +51,12 @@ impl Limits {
         self.size / 8
     }
 
+    /// Past this, starts, policies and responses go before violations do: those of one sandbox, or of all that
+    /// have no other events.
+    pub(super) fn room_for_lifecycles(&self) -> u64 {
+        self.size / 16
+    }
+
     /// About the most that one commit adds, or frees beyond that.
     pub(super) fn step(&self) -> u64 {
         (self.size / 32).min(4 * MIB)

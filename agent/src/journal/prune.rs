@@ -46,6 +46,8 @@ impl Store {
                 Self::trim_flood,
                 Self::trim_activity,
                 Self::drop_oldest_activity,
+                Self::trim_lifecycles,
+                Self::forget_blameless,
                 Self::trim_violations,
                 Self::forget_oldest,
             ] {
@@ -87,6 +89,19 @@ impl Store {
         self.trim_largest(Class::is_allowed_act, self.limits.modest_activity(), wanted)
     }
 
+    /// A sandbox can bring on a response with each of its violations.
+    fn trim_lifecycles(&mut self, wanted: u64) -> Result<u64, Error> {
+        self.trim_largest(|class| class == Class::Life, self.limits.room_for_lifecycles(), wanted)
+    }
+
+    /// Sandboxes whose end was lost seem to run until the next boot, and may be any number.
+    fn forget_blameless(&mut self, wanted: u64) -> Result<u64, Error> {
+        let mut keys = self.sandbox_keys();
+        keys.retain(|&key| self.bytes_of(key, &ACTS) == 0);
+        let bytes: u64 = keys.iter().map(|&key| self.bytes_of(key, &Class::ALL)).sum();
+        self.forget_first(keys, wanted.min(bytes.saturating_sub(self.limits.room_for_lifecycles())))
+    }
+
     fn trim_violations(&mut self, wanted: u64) -> Result<u64, Error> {
         self.trim_largest(|class| class == Class::Violation, 0, wanted)
     }
@@ -125,8 +140,12 @@ impl Store {
 
     /// The last resort, when running sandboxes fill the journal with their starts and policies alone.
     fn forget_oldest(&mut self, wanted: u64) -> Result<u64, Error> {
-        let mut keys = self.sandbox_keys().into_iter();
-        keys.try_fold(0, |freed, key| Ok(if freed < wanted { freed + self.forget(key)? } else { freed }))
+        self.forget_first(self.sandbox_keys(), wanted)
+    }
+
+    fn forget_first(&mut self, keys: Vec<SandboxKey>, wanted: u64) -> Result<u64, Error> {
+        keys.into_iter()
+            .try_fold(0, |freed, key| Ok(if freed < wanted { freed + self.forget(key)? } else { freed }))
     }
 
     /// The oldest come first.

@@ -80,6 +80,20 @@ fn when_many_share_the_room_all_activity_goes_before_the_largest_lose_violations
 }
 
 #[test]
+fn neither_sandboxes_without_an_end_nor_endless_responses_push_out_a_violation() {
+    let starts = (0..1200).map(|number| bulky(event(&number.to_string(), "noted sandbox start", "/")));
+    let kills = (0..1200).map(|_| bulky(event("noisy", "noted response kill", "/")));
+    for flood in [Vec::from_iter(starts), Vec::from_iter(kills)] {
+        let (state, quiet) = (State::empty(), [denied("quiet", "/v")]);
+        let journal = state.start(SMALL);
+        let head = store(&journal, quiet.clone().into_iter().chain([denied("noisy", "/v")]).chain(flood));
+        assert_eq!(of(&state, "quiet"), quiet);
+        assert!(pruned(&state.events(), "pruned_lifecycle") > 0);
+        assert_eq!(state.fault(Some(&head)), None);
+    }
+}
+
+#[test]
 fn old_events_go_and_a_sandbox_goes_with_its_last() {
     let old = |event: Event| Event { time: event.time - Duration::from_hours(25), ..event };
     let end = |sandbox| event(sandbox, "noted sandbox end", sandbox);
