@@ -59,6 +59,7 @@ fn verify(db: &Connection, kept: Option<&Head>) -> Result<Verdict, Error> {
     let chains = Chain::load_all(db)?;
     check_chains(&chains, &latest)?;
     check_records(db, &chains, earlier.as_ref())?;
+    earlier.iter().try_for_each(|earlier| check_forgotten(&chains, earlier))?;
     // Searches go by the indexes, which this compares with the tables.
     files::check(db, "integrity_check")?;
 
@@ -137,6 +138,23 @@ fn check_chains(chains: &BTreeMap<ChainId, Chain>, sealed: &Sealed) -> Result<()
         accounted == u128::from(written),
         "{written} records were written, and the chains account for {accounted}"
     );
+    Ok(())
+}
+
+/// A chain that is gone must be counted in its own class, or the gap would not tell that violations are missing.
+fn check_forgotten(chains: &BTreeMap<ChainId, Chain>, earlier: &Sealed) -> Result<(), Error> {
+    for class in Class::ALL {
+        let tally = SandboxKey::FORGOTTEN.chain(class);
+        let is_forgotten = |id: ChainId| id.class() == class && (id == tally || !chains.contains_key(&id));
+        let gone = earlier.tips.iter().filter(|(id, _)| is_forgotten(**id));
+        let gone: u128 = gone.map(|(_, tip)| u128::from(tip.count.get())).sum();
+        let counted = u128::from(chains.get(&tally).map_or(0, |chain| chain.pruned.count));
+        require!(
+            gone <= counted,
+            "{} records that the given head sealed were removed without a gap of their kind",
+            gone - counted
+        );
+    }
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use zerocopy::IntoBytes;
 use super::*;
 use crate::journal::{
     Error,
-    chain::{Chain, ChainId, Hash},
+    chain::{Chain, ChainId, Class, Hash, SandboxKey, Trace},
     record::Record,
     seal::{Mark, Seal, Seals},
 };
@@ -112,6 +112,25 @@ fn a_forged_seal_does_not_get_past_a_kept_head() {
     state.sql().execute_batch("DELETE FROM records WHERE id = 4").unwrap();
     forge(&state);
     assert_eq!(state.fault(None).unwrap(), "8 records were written, and the chains account for 7");
+}
+
+#[test]
+fn violations_cannot_be_passed_off_as_pruned_records_of_another_kind() {
+    // The first leaves no gap at all, and the second one that `events` does not show.
+    for class in [Class::Description, Class::Activity] {
+        let (state, head) = sample();
+        let (db, tally) = (state.sql(), SandboxKey::FORGOTTEN.chain(class));
+        db.execute_batch("DELETE FROM records WHERE chain = 10; DELETE FROM chains WHERE id = 10").unwrap();
+        let chain =
+            Chain { length: 3, pruned: Trace { count: 3, id: 6, ..Trace::default() }, ..Chain::default() };
+        chain.save(&db, tally).unwrap();
+        let marks =
+            vec![Mark::gone(ChainId(10)), Mark::tip(tally, &chain), Mark::pruned(tally, &chain).unwrap()];
+        let (header, chains) = (Seal::latest(&db).unwrap().header, Chain::load_all(&db).unwrap());
+        Seals::load(&db).unwrap().add(&db, header, marks, &chains, &Limits::default()).unwrap();
+        assert_eq!(state.fault(None), None);
+        assert!(state.fault(Some(&head)).unwrap().starts_with("3 records that the given head sealed"));
+    }
 }
 
 #[test]
