@@ -1,13 +1,13 @@
 //! The journal's folder: making the database, opening it, and setting a damaged one aside.
 //!
-//! Only SQLite opens the files. Closing any other descriptor of theirs would drop this process's locks.
+//! Only SQLite opens the database's files. Closing any other descriptor of theirs would drop this process's locks.
 
 use std::{
     fs::{self, Permissions},
     io::ErrorKind,
     os::unix::{
         ffi::OsStrExt,
-        fs::{MetadataExt, PermissionsExt},
+        fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
     },
     path::{Path, PathBuf},
 };
@@ -26,6 +26,8 @@ use crate::sys::{self, OnFile};
 const DATABASE: &str = "journal.db";
 const LOG: &str = "journal.db-wal";
 const LOG_INDEX: &str = "journal.db-shm";
+/// It is empty, so that a full disk can take it.
+const UNWRITTEN: &str = "unwritten";
 const SET_ASIDE: &str = "damaged-";
 
 #[derive(Clone)]
@@ -122,6 +124,19 @@ impl Folder {
             0 => Err(Error::Damaged("it has no version".to_owned())),
             _ => Ok(db),
         }
+    }
+
+    /// Tells the next daemon that events were not stored, where the journal itself cannot.
+    pub fn mark_unwritten(&self) {
+        let _ = fs::File::options().write(true).create_new(true).mode(0o600).open(self.0.join(UNWRITTEN));
+    }
+
+    pub fn is_marked_unwritten(&self) -> bool {
+        self.0.join(UNWRITTEN).exists()
+    }
+
+    pub fn unmark_unwritten(&self) {
+        let _ = fs::remove_file(self.0.join(UNWRITTEN));
     }
 
     /// Moves the files, as they are, into a new folder beside them.

@@ -103,6 +103,10 @@ impl Store {
         (self.seals.latest.id > 0 && is_closing == 0).then(|| timestamp(time.get()))
     }
 
+    pub fn sealed_at(&self) -> Timestamp {
+        timestamp(self.header.time.get())
+    }
+
     pub fn begin(&self) -> Result<(), Error> {
         Ok(self.db.execute_batch("BEGIN IMMEDIATE")?)
     }

@@ -1,6 +1,7 @@
 //! The thread that commits what is queued, and rides out a full disk or a damaged file.
 
 use std::{
+    mem,
     sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
@@ -55,6 +56,8 @@ pub struct Writer {
     store: Option<(Store, Option<u64>)>,
     has_opened: bool,
     has_set_aside: bool,
+    /// The daemon before this one ended while it could not write.
+    follows_failure: bool,
     /// The gaps that the next commit must tell of: their stages and beginnings.
     outages: Vec<(&'static str, Timestamp)>,
     failure: Option<String>,
@@ -66,6 +69,7 @@ pub struct Writer {
 impl Writer {
     pub fn new(shared: Arc<Shared>, folder: Folder, limits: Limits, boot: &str) -> Self {
         Self {
+            follows_failure: folder.is_marked_unwritten(),
             shared,
             folder,
             limits,
@@ -167,6 +171,10 @@ impl Writer {
         {
             self.note_outage("daemon", from);
         }
+        if mem::take(&mut self.follows_failure) {
+            self.outages.retain(|&(stage, _)| stage != "disk");
+            self.note_outage("disk", store.sealed_at());
+        }
         self.has_opened = true;
         if self.failure.is_some() {
             // The log's own room may be all that the disk has. If this fails, so will the commit.
@@ -182,7 +190,9 @@ impl Writer {
     }
 
     fn succeed(&mut self, batch: Batch) {
-        self.outages.clear();
+        if !mem::take(&mut self.outages).is_empty() {
+            self.folder.unmark_unwritten();
+        }
         if self.failure.take().is_some() {
             info!("the journal is written again");
         }
@@ -210,6 +220,7 @@ impl Writer {
     fn fail(&mut self, batch: Batch, error: &Error, is_closing: bool) {
         self.store = None;
         self.note_outage("disk", batch.events.first().map_or_else(Timestamp::now, |first| first.time));
+        self.folder.mark_unwritten();
         let cause = error.to_string();
         if self.failure.replace(cause.clone()).is_none_or(|last| last != cause) {
             error!("{cause}; events are not being stored, and enforcement goes on");

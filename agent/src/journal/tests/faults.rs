@@ -156,3 +156,19 @@ fn violations_that_wait_for_the_disk_leave_room_for_another_sandboxs() {
         queue.stored(batch);
     }
 }
+
+#[test]
+fn a_daemon_that_never_could_write_leaves_a_gap_for_the_next() {
+    let state = State::with([denied("a", "/before")]);
+    state.sql().pragma_update(None, "user_version", 99).unwrap();
+    let (journal, lost) = (state.start(Limits::default()), denied("a", "/lost"));
+    journal.append(Arc::new(lost.clone()));
+    journal.close();
+    state.sql().pragma_update(None, "user_version", 1).unwrap();
+    for target in ["/after", "/later"] {
+        store(&state.start(Limits::default()), [denied("a", target)]);
+    }
+    assert_eq!(state.targets(), ["/before", "disk", "/after", "/later"]);
+    let gap = &state.events()[1];
+    assert!((gap.began()..=gap.time).contains(&lost.time), "{gap:?}");
+}
