@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::{end_of_run, find};
+use super::{BETWEEN_ARGUMENTS, end_of_run, find};
+
+const LONGEST_LOGIN: usize = 256;
 
 /// Each prefix, the fewest characters that follow it, and those that may besides letters and digits.
 const TOKENS: &[(&str, usize, &str)] = &[
@@ -61,10 +63,14 @@ pub fn tokens(text: &[u8], secrets: &mut Vec<Range<usize>>) {
 
 /// The user and password, and the values in the query and the fragment.
 pub fn urls(text: &[u8], secrets: &mut Vec<Range<usize>>) {
-    let is_in_url = |byte: u8| byte > b' ' && !b"\"'`<>|".contains(&byte);
     let mut at = 0;
     while let Some(host) = find(text, at, b"://").map(|scheme_end| scheme_end + 3) {
-        let path = end_of_run(text, host, |byte| is_in_url(byte) && !b"/?#".contains(&byte));
+        // A quote or a bar ends a URL in a script, and belongs to one that is an argument of its own.
+        let before = text[..host - 3].iter().rfind(|&&byte| !byte.is_ascii_alphanumeric() && byte != b'+');
+        let is_argument = before == Some(&BETWEEN_ARGUMENTS);
+        let is_in_url = |byte: u8| byte > b' ' && (is_argument || !b"\"'`<>|".contains(&byte));
+        let login_end = end_of_loose_login(text, host, is_in_url).unwrap_or(host);
+        let path = end_of_run(text, login_end, |byte| is_in_url(byte) && !b"/?#".contains(&byte));
         secrets.extend(
             text[host..path].iter().rposition(|&byte| byte == b'@').map(|length| host..host + length),
         );
@@ -89,6 +95,16 @@ pub fn urls(text: &[u8], secrets: &mut Vec<Range<usize>>) {
             }
         }
     }
+}
+
+/// The `@` after a password with a `/`, `?` or `#` that nobody encoded. What follows its colon is no port.
+fn end_of_loose_login(text: &[u8], start: usize, is_in_url: impl Fn(u8) -> bool) -> Option<usize> {
+    let text = &text[..text.len().min(start + LONGEST_LOGIN)];
+    let colon = end_of_run(text, start, |byte| is_in_url(byte) && !b":/?#@[".contains(&byte));
+    let rest = text[colon..end_of_run(text, colon, is_in_url)].strip_prefix(b":")?;
+    let port = &rest[..end_of_run(rest, 0, |byte| !b"/?#".contains(&byte))];
+    let is_port = port.iter().all(u8::is_ascii_digit) || port.starts_with(b"$");
+    rest.iter().position(|&byte| byte == b'@').filter(|_| !is_port).map(|length| colon + 1 + length)
 }
 
 /// A block may have lost its end. What no block holds ends it, so that a false start hides no command.

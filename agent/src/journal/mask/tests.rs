@@ -73,6 +73,20 @@ fn secrets_go_from_scripts_and_the_commands_stay() {
 }
 
 #[test]
+fn a_url_is_masked_though_nobody_encoded_it() {
+    for (url, expected) in [
+        ("https://a.test/p?filter='x'&sig=hunter2", "https://a.test/p?filter=***&sig=***"),
+        ("https://a.test/a|b?sig=hunter2", "https://a.test/a|b?sig=***"),
+        ("postgres://me:hun'ter2@db.test/app", "postgres://***@db.test/app"),
+        ("s3://me:hun/ter#2@bucket.test/a?sig=hunter2", "s3://***@bucket.test/a?sig=***"),
+        ("https://npm.test:8443/@scope/name", "https://npm.test:8443/@scope/name"),
+        ("https://[::1]:8443/@scope/name", "https://[::1]:8443/@scope/name"),
+    ] {
+        assert_eq!(masked(&["get", url, "next"]), ["get", expected, "next"]);
+    }
+}
+
+#[test]
 fn tokens_are_known_by_their_shape_wherever_they_are() {
     let tail = "A1b2".repeat(13);
     for prefix in ["ghp_", "github_pat_", "sk-", "xoxb-", "AKIA", "eyJ", "glpat-", "npm_"] {
