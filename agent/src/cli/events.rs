@@ -43,15 +43,30 @@ pub struct Options {
 pub async fn run(mut options: Options) -> Result<()> {
     options.all |= options.filter.names_activity();
     options.filter.without_activity = !options.all;
-    let mut viewer = Viewer { options: &options, reader: None, reached: 0, last_numbered: None };
+    let wider = with_gaps(&options.filter);
+    // Only `wider` chooses sandboxes, as the journal knows each by all the names that it has had.
+    (options.filter.sandbox, options.filter.label) = Default::default();
+    let mut viewer = Viewer { options: &options, wider, reader: None, reached: 0, last_numbered: None };
     match options.place.daemon().await? {
         Some(client) => viewer.with_daemon(client).await,
         None => viewer.without_daemon().await,
     }
 }
 
+/// A gap has a control, an action and a target of its own, and may hide events with any other.
+fn with_gaps(filter: &Filter) -> Filter {
+    let mut wider = Filter { target: None, ..filter.clone() };
+    for (list, of_gaps) in [(&mut wider.control, "journal"), (&mut wider.action, Event::NOTED)] {
+        if !list.is_empty() {
+            list.push(of_gaps.to_owned());
+        }
+    }
+    wider
+}
+
 struct Viewer<'a> {
     options: &'a Options,
+    wider: Filter,
     reader: Option<Reader>,
     /// The journal has been read up to this id.
     reached: u64,
@@ -113,7 +128,7 @@ impl Viewer<'_> {
                 reader
             }
         };
-        let selection = self.reader.insert(reader).select(&self.options.filter, self.reached)?;
+        let selection = self.reader.insert(reader).select(&self.wider, self.reached)?;
         self.reached = selection.extent.last_id;
         let mut out = BufWriter::new(io::stdout().lock());
         for entry in selection {
@@ -127,7 +142,7 @@ impl Viewer<'_> {
     }
 
     async fn go_on_from_memory(&self, fault: &str) -> Result<()> {
-        let Options { follow, all, json, filter, .. } = self.options;
+        let Options { follow, all, json, .. } = self.options;
         let mut client = daemon_client().await?;
         let (activity, after) = (*all || !json, self.last_numbered);
         client.send(&Request::Events { follow: *follow, activity, after }).await?;
@@ -140,7 +155,7 @@ impl Viewer<'_> {
                 Reply::Event(event) => {
                     let mut event = Event::clone(&event);
                     journal::mask(&mut event);
-                    if filter.wants(&event) {
+                    if self.wider.wants(&event) {
                         self.options.show(&event, &mut io::stdout())?;
                     }
                 }
@@ -163,6 +178,12 @@ impl Options {
             let sandbox = if event.sandbox.is_nobody() { "(any sandbox)" } else { event.sandbox.title() };
             format!("{:.3} {} {}", event.time, Printable(sandbox), Sentence(event))
         };
+        if !self.filter.wants(event) {
+            if event.is_gap() && (self.all || is_remarkable) {
+                note(line());
+            }
+            return Ok(());
+        }
         match self.json {
             true if is_asked_for => writeln!(out, "{}", json_line(event))?,
             // Programs expect only violations and requests, and a person must still learn what is missing.

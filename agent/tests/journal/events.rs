@@ -56,6 +56,18 @@ fn each_filter_narrows_and_one_that_names_activity_shows_it() {
 }
 
 #[test]
+fn no_filter_hides_a_gap_in_what_it_looks_for() {
+    let node = Node::with(incident());
+    for flags in
+        ["--action denied,audited", "--control file --json", "--target /nowhere", "--control process"]
+    {
+        let run = node.paddock(&format!("events {flags}"));
+        assert!(run.stderr.contains("GAP: 7 events") && !run.stdout.contains("queue"), "{flags}: {run:?}");
+    }
+    assert_eq!(node.paddock("events --action denied --sandbox other").stderr, "");
+}
+
+#[test]
 fn bad_input_is_named() {
     let node = Node::empty();
     node.paddock("events").expect(1, &["there is no journal in"]);
