@@ -67,6 +67,17 @@ fn a_late_violation_keeps_its_ancestry_among_any_number_of_processes() {
 }
 
 #[test]
+fn processes_whose_exits_were_lost_leave_room_for_one_with_a_violation() {
+    let (mut tree, mut born) = (Tree::default(), fork((2, 0), (1, 0)));
+    for started in 1..=100_010 {
+        born.process.as_mut().unwrap().started = started;
+        tree.add(&born);
+    }
+    tree.add(&by(denied("a", "/x"), (2, 100_010), (1, 0)));
+    assert_eq!((shape(&tree, 1), tree.seen()), (vec![(0, 2, 100_010)], 100_010));
+}
+
+#[test]
 fn no_flood_hides_an_event_of_another_kind_and_what_is_left_out_is_counted() {
     let (noise, refusal) = (allowed("a", "/noise"), denied("a", "/refused"));
     let critical = Event { severity: "critical".to_owned(), ..denied("a", "/secret") };

@@ -13,7 +13,7 @@ use crate::model::{Details, Event};
 
 /// Past this many, a process is dropped at its exit, unless it or a descendant made a violation.
 const KEPT: usize = 20_000;
-/// Past this many, so are those whose exit has not come, or that made one.
+/// Past this many, as when exits were lost, only one that makes a violation is added, up to as many again.
 const MOST: usize = 100_000;
 /// Of each process: its first ones, and its last.
 const PROGRAMS: usize = 4;
@@ -66,9 +66,13 @@ impl Tree {
         let Some(actor) = &event.process else { return };
         let key = ProcessKey { pid: actor.pid, started: actor.started };
         if !self.processes.contains_key(&key) {
-            if self.processes.len() >= MOST {
+            if self.processes.len() >= if event.is_violation() { 2 * MOST } else { MOST } {
                 self.dropped += u64::from(is_fork(event));
                 return;
+            }
+            if self.processes.len() >= MOST {
+                // Its fork was counted as dropped.
+                self.dropped = self.dropped.saturating_sub(1);
             }
             let parent = ProcessKey { pid: actor.ppid, started: actor.parent_started };
             self.processes.entry(parent).and_modify(|parent| parent.children += 1);
