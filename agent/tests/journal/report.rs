@@ -181,3 +181,12 @@ fn nothing_is_overwritten_unasked_and_nothing_is_left_half_written() {
     assert_eq!(node.read("kept"), "kept");
     assert_eq!(fs::metadata(node.file("report.html")).unwrap().permissions().mode() & 0o777, 0o600);
 }
+
+#[test]
+fn acts_without_a_process_do_not_read_as_if_nothing_ran() {
+    for (events, is_warned) in [(vec![denied("/x")], true), (incident(), false)] {
+        let node = Node::with(events);
+        node.paddock("report build -o out.html").expect(0, &[]);
+        assert_eq!(node.read("out.html").contains("No process is in the journal"), is_warned);
+    }
+}

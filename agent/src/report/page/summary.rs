@@ -75,6 +75,10 @@ fn caveats(history: &History) -> Html {
             !unrecorded.is_empty(),
             html!("Its policy turned off the recording of allowed activity for: {}.", unrecorded.join(", ")),
         ),
+        (
+            history.tree.seen() == 0 && !history.unrecorded.contains("processes"),
+            html!("No process is in the journal. Those inside gVisor are never seen."),
+        ),
         (history.started.is_none(), html!("Its start is not in the journal.")),
         (history.ended.is_none(), html!("Its end is not in the journal: it may still be running.")),
     ]
