@@ -104,7 +104,9 @@ fn end_of_loose_login(text: &[u8], start: usize, is_in_url: impl Fn(u8) -> bool)
     let rest = text[colon..end_of_run(text, colon, is_in_url)].strip_prefix(b":")?;
     let port = &rest[..end_of_run(rest, 0, |byte| !b"/?#".contains(&byte))];
     let is_port = port.iter().all(u8::is_ascii_digit) || port.starts_with(b"$");
-    rest.iter().position(|&byte| byte == b'@').filter(|_| !is_port).map(|length| colon + 1 + length)
+    let password = &rest[..rest.iter().position(|&byte| byte == b'@')?];
+    let is_query = password.contains(&b'?') && password.contains(&b'=');
+    (!is_port && !is_query).then_some(colon + 1 + password.len())
 }
 
 /// A block may have lost its end. What no block holds ends it, so that a false start hides no command.

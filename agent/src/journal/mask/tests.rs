@@ -80,6 +80,7 @@ fn a_url_is_masked_though_nobody_encoded_it() {
         ("postgres://me:hun'ter2@db.test/app", "postgres://***@db.test/app"),
         ("s3://me:hun/ter#2@bucket.test/a?sig=hunter2", "s3://***@bucket.test/a?sig=***"),
         ("https://npm.test:8443/@scope/name", "https://npm.test:8443/@scope/name"),
+        ("http://a.test:PORT/?to=me@b.test&sig=hunter2", "http://a.test:PORT/?to=***&sig=***"),
         ("https://[::1]:8443/@scope/name", "https://[::1]:8443/@scope/name"),
     ] {
         assert_eq!(masked(&["get", url, "next"]), ["get", expected, "next"]);
