@@ -3,7 +3,7 @@
 use std::fs;
 
 use libc::EACCES;
-use paddock_tests::{BASE, Daemon, HOST, Internet, Looper, Scene, site, stored, stored_acts, wait_for};
+use paddock_tests::{BASE, Daemon, HOST, Internet, Looper, NODE, Scene, site, stored, stored_acts, wait_for};
 
 const FORBIDDEN: &str = "file create /outside/f";
 
@@ -91,6 +91,10 @@ fn a_policy_learnt_from_an_audited_build_passes_the_build_and_stops_an_exfiltrat
         echo 'int main() { return 0; }' >main.c; gcc -o out/main main.c; out/main; cat greeting";
     let daemon = scene.daemon("mode: audit");
     assert_eq!(scene.sandbox().sh(build), "hello");
+    let mut server = scene.sandbox().spawn(&format!("exec act serve 7000 {NODE}"));
+    server.wait_for("serving");
+    HOST.sh(&format!("ip netns exec peer act net connect {NODE}:7000"));
+    server.finish();
     scene.sandbox().sh("cat /home/u/.ssh/id_ed25519; act bpf-map");
 
     let draft = HOST.sh("paddock learn --sandbox a | tee /run/draft.yaml");
