@@ -262,7 +262,7 @@ fn limits_hold_and_nothing_is_left() {
     );
     let hog = "exec dd if=/dev/zero of=/dev/null bs=64M count=1";
     run_in("/ws", "--memory 16M", hog).expect(137, &["out of memory: the kernel killed a process"]);
-    run_in("/ws", "--memory lots", "true").expect(2, &["--memory", "such as 512M"]);
+    run_in("/ws", "--memory lots", "true").expect(2, &["--memory", "write a size such as"]);
 
     let without_cpu = "mount --bind /outside/controllers /sys/fs/cgroup/cgroup.controllers";
     HOST.sh("echo memory >/outside/controllers");
