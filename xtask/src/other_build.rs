@@ -33,7 +33,9 @@ pub fn make(host: &Host) -> Result<PathBuf> {
             (host.sh.read_file(&path)?, format!("pub struct {name} {{"), format!("pub {field},"));
         let (before, after) = source.split_once(&head).with_context(|| format!("{file} has no {name}"))?;
         ensure!(after.contains(&field), "{name} has no {field}");
-        host.sh.write_file(path, [before, &head, &field, &after.replacen(&field, "", 1)].concat())?;
+        // Its doc comment would be left with nothing to describe.
+        let rest = after.replacen(&field, "", 1).replace("///", "//");
+        host.sh.write_file(path, [before, &head, &field, &rest].concat())?;
     }
     let other = host.in_workspace(&copy);
     ebpf::build(&other, false)?;
