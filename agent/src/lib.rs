@@ -2,9 +2,9 @@
 //!
 //! ```text
 //! cli
-//! daemon    launcher    export      report
+//! daemon    launcher    export
 //! web       control     supervisor  metrics  otlp
-//! enforcer  pipeline    inspection  gateway  learning  post
+//! enforcer  pipeline    inspection  gateway  learning  post  report
 //! policy    kernel      discovery   proxy    journal
 //! model     sys
 //! ```

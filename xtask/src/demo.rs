@@ -8,6 +8,7 @@ use crate::{
     artifacts,
     guest::{Guest, Job, Kernel},
     host::{Host, progress},
+    lab,
 };
 
 pub fn run_script(host: &Host, kernel: Kernel, script: &str, added: &[PathBuf]) -> Result<()> {
@@ -28,4 +29,30 @@ pub fn run_script(host: &Host, kernel: Kernel, script: &str, added: &[PathBuf]) 
         limit: Duration::from_secs(900),
     };
     guest.run(&job, |line| println!("{line}"))
+}
+
+/// Ctrl-C reaches QEMU too, and ends it.
+pub fn serve(host: &Host, kernel: Kernel, minutes: u64) -> Result<()> {
+    let (guest, binaries) = (Guest::prepare(host, kernel)?, artifacts::for_guest(host)?);
+    let [_, page, _] = lab::PORTS;
+    let doors = lab::doors([page])?;
+    progress(format_args!("booting Linux {}", guest.release));
+    let job = Job {
+        name: "serve",
+        script: &format!("busy {minutes}"),
+        binaries: &binaries,
+        boot_args: "",
+        is_serial: true,
+        doors: &doors,
+        limit: Duration::from_secs(900 + minutes * 60),
+    };
+    guest.run(&job, |line| match line {
+        "the sandboxes are busy" => {
+            println!(
+                "The live page is at http://127.0.0.1:{}/ for {minutes} min. Ctrl-C ends it.",
+                doors[0].0
+            );
+        }
+        _ => println!("{line}"),
+    })
 }

@@ -17,13 +17,17 @@ use crate::{
     artifacts::Artifacts,
     guest::{Guest, Job},
     host::Host,
+    tools,
 };
 
 /// In the guest: the puppet, the relay to the daemon's usual place, and a daemon that listens on the card.
 pub const PORTS: [u16; 3] = [9700, 9745, 9746];
 
 /// Installs what the chosen observers need.
-pub fn prepare(_host: &Host, _observers: &[String]) -> Result<()> {
+pub fn prepare(host: &Host, observers: &[String]) -> Result<()> {
+    if observers.iter().any(|name| name.starts_with("page::")) {
+        tools::chromium(host)?;
+    }
     Ok(())
 }
 

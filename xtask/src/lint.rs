@@ -6,6 +6,7 @@ use xshell::cmd;
 use crate::{
     ebpf,
     host::{Host, progress},
+    tools,
 };
 
 const SHELL_SCRIPTS: &[&str] = &[
@@ -30,5 +31,8 @@ pub fn run(host: &Host) -> Result<()> {
     progress("shellcheck");
     host.install(&["shellcheck"])?;
     cmd!(sh, "shellcheck {SHELL_SCRIPTS...}").run()?;
+    progress("eslint and tsc");
+    tools::node_modules(host)?;
+    cmd!(sh, "npm run --silent lint").run()?;
     Ok(())
 }

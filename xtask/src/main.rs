@@ -12,6 +12,7 @@ mod lab;
 mod lint;
 mod other_build;
 mod test;
+mod tools;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -31,7 +32,7 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Run rustfmt, clippy and shellcheck on all code
+    /// Run rustfmt, clippy, shellcheck, eslint and tsc on all code
     Lint,
     /// Run the unit tests, then the scenarios in guests
     Test {
@@ -58,6 +59,12 @@ enum Task {
     },
     /// Boot a guest and watch Paddock confine a sandbox
     Demo {
+        /// Keep it up with a few busy sandboxes, and print the address of its live page
+        #[arg(long)]
+        serve: bool,
+        /// How long to serve for
+        #[arg(long, default_value_t = 30, requires = "serve", value_parser = clap::value_parser!(u64).range(1..=720))]
+        minutes: u64,
         #[arg(long, default_value = "6.12")]
         kernel: Kernel,
     },
@@ -84,7 +91,8 @@ fn run(task: Task) -> Result<()> {
         Task::Soak { filters, kernel } => test::soak(&host, &filters, kernel),
         Task::Bench(subject) => bench::run(&host, subject),
         Task::Fuzz { seconds } => fuzz::run(&host, seconds),
-        Task::Demo { kernel } => demo::run_script(&host, kernel, "demo", &[]),
+        Task::Demo { kernel, serve: true, minutes } => demo::serve(&host, kernel, minutes),
+        Task::Demo { kernel, .. } => demo::run_script(&host, kernel, "demo", &[]),
         Task::Guest { script, add, kernel } => {
             demo::run_script(&host, kernel, &host.sh.read_file(script)?, &add)
         }

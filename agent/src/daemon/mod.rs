@@ -57,7 +57,7 @@ pub struct Options {
     /// Apply changed policy files only on `paddock reload` or SIGHUP
     #[arg(long)]
     no_watch: bool,
-    /// Where to serve /metrics, /healthz and /readyz
+    /// Where to serve the live page, /metrics, /healthz and /readyz
     #[arg(long, default_value = "127.0.0.1:9744", value_name = "ADDR:PORT")]
     listen: SocketAddr,
     /// Where to keep the journal, and what a restarted daemon needs
@@ -76,6 +76,8 @@ pub struct Options {
     #[arg(long, default_value = "24h", value_name = "AGE", value_parser = parse_age)]
     max_age: Duration,
     #[command(flatten)]
+    page: web::Options,
+    #[command(flatten)]
     proxy: proxying::Options,
     #[command(flatten)]
     journal: journal::Limits,
@@ -92,6 +94,7 @@ struct Daemon {
     containers: Containers,
     gates: Gates,
     inspections: Inspections,
+    board: Arc<web::Board>,
     complaint: watch::Sender<Option<String>>,
     otlp: Option<Exporter>,
 }
@@ -101,6 +104,7 @@ pub async fn run(options: Options) -> Result<()> {
     let mut sources = Sources::default();
     let policies = sources.read_or_recall(&options)?;
     let otlp = options.otlp.check(&options.state_dir)?;
+    let access = options.page.check(options.listen)?;
     Requirement::Root.check()?;
     let cgroups = Requirement::cgroups()?;
     Requirement::HostNamespaces.check()?;
@@ -135,6 +139,7 @@ pub async fn run(options: Options) -> Result<()> {
         containers,
         otlp: otlp.map(Exporter::start).transpose().context("cannot start the OTLP exporter")?,
         gates: Gates::default(),
+        board: Arc::default(),
         inspections: Inspections::new(options.engine_socket.clone(), options.max_age),
         complaint: watch::Sender::new(None),
         supervisor: Supervisor::new(enforcer, Owner::Daemon)?,
@@ -143,16 +148,19 @@ pub async fn run(options: Options) -> Result<()> {
         runs,
         options,
     };
+    daemon.board.follow(daemon.outlets.subscribe().live, &daemon.options.state_dir)?;
+    daemon.board.count(daemon.supervisor.enforcer.ledgers()?);
     daemon.supervisor.gateway = gateway;
     daemon.outlets.publish(daemon.supervisor.note_upgrade());
 
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (commands, mut next_command) = mpsc::channel(QUEUED_COMMANDS);
-    let (status, mut next_scrape) = mpsc::channel(QUEUED_COMMANDS);
+    let (questions, mut next_question) = mpsc::channel(QUEUED_COMMANDS);
     let server = Server { commands, missed: daemon.outlets.missed() };
     tokio::spawn(server.serve(Server::bind()?));
     let address = http.local_addr()?;
-    tokio::spawn(web::serve(http, web::Source { status, complaint: daemon.complaint.subscribe() }));
+    let source = web::Source { questions, complaint: daemon.complaint.subscribe() };
+    tokio::spawn(web::serve(http, source, access, Arc::clone(&daemon.board), cgroups));
     daemon.announce_policies()?;
     info!("ready: every control is proven; metrics are at http://{address}/metrics");
     readiness::announce();
@@ -171,7 +179,7 @@ pub async fn run(options: Options) -> Result<()> {
                 daemon.prove();
                 prove.reset();
             }
-            Some(answer) = next_scrape.recv() => daemon.obey(Command::Status(answer)),
+            Some(question) = next_question.recv() => daemon.obey(question),
             Some(command) = next_command.recv() => match command {
                 Command::Stop => break,
                 command => daemon.obey(command),
@@ -308,6 +316,10 @@ impl Daemon {
     }
 
     fn tidy(&mut self) {
+        match self.supervisor.enforcer.ledgers() {
+            Ok(ledgers) => self.board.count(ledgers),
+            Err(error) => warn!("{error}"),
+        }
         // One that cannot be put back is tried again only at each proof.
         if self.complaint.borrow().is_none() && !self.supervisor.enforcer.lost_hooks().is_empty() {
             self.prove();

@@ -71,7 +71,8 @@ impl super::Options {
                 self.state_dir
             );
         }
-        policies.flat_map(Policy::secret_files).chain(own.unwrap_or_default()).collect()
+        let own = own.unwrap_or_default().into_iter().chain(self.page.secret_files());
+        policies.flat_map(Policy::secret_files).chain(own).collect()
     }
 }
 

@@ -4,6 +4,7 @@ mod containers;
 mod coverage;
 mod gaps;
 mod gvisor;
+mod ledgers;
 mod probe;
 mod proof;
 mod proxy;

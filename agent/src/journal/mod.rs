@@ -37,8 +37,8 @@ pub use self::{
     error::Error,
     filter::Filter,
     limits::Limits,
-    mask::mask,
-    reader::{Entry, Extent, Reader, Sandbox},
+    mask::{mask, mask_name},
+    reader::{Entry, Extent, Reader, Sandbox, handle},
     verify::Verdict,
 };
 use self::{

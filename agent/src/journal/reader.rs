@@ -53,8 +53,12 @@ pub struct Sandbox {
 impl Sandbox {
     /// `ID@BOOT`, which no other sandbox has, though names and ids repeat.
     pub fn handle(&self) -> String {
-        format!("{}@{:.8}", identity(&self.sandbox), self.boot)
+        handle(&self.sandbox, &self.boot)
     }
+}
+
+pub fn handle(sandbox: &SandboxRef, boot: &str) -> String {
+    format!("{}@{boot:.8}", identity(sandbox))
 }
 
 /// How far a journal has got.

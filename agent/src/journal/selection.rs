@@ -52,6 +52,17 @@ impl<'a> Selection<'a> {
         Ok(selection)
     }
 
+    /// Bounds the work: of the records to come, only so many at either end are read. Gives how many are not.
+    pub fn keep_ends(&mut self, first: usize, last: usize) -> usize {
+        let mut ids = Vec::from_iter(&mut self.candidates);
+        let left_out = ids.len().saturating_sub(first + last);
+        if left_out > 0 {
+            ids.drain(first..first + left_out);
+        }
+        self.candidates = ids.into_iter();
+        left_out
+    }
+
     fn find_candidates(&mut self) -> Result<Vec<u64>, Error> {
         let (db, filter, after, last) = (self.db, self.filter, self.reached, self.extent.last_id);
         if last.saturating_sub(after) <= SHORT_TAIL {

@@ -15,6 +15,7 @@ mod words;
 pub use self::{
     history::History,
     lines::{Checked, Lines, check},
-    page::page,
-    words::Sentence,
+    page::{page, policy_keys},
+    tree::{Process, ProcessKey},
+    words::{Sentence, command_line, detail},
 };

@@ -132,6 +132,12 @@ impl Tree {
         self.processes.len() as u64 + self.dropped
     }
 
+    /// The process, its parent, and so on for as long as they are known.
+    pub fn ancestry(&self, key: ProcessKey) -> impl Iterator<Item = &Process> {
+        std::iter::successors(self.processes.get(&key), |process| self.processes.get(&process.parent))
+            .take(self.processes.len())
+    }
+
     /// At most `limit`, each after its parent. Those with violations, and their ancestors, are chosen first.
     pub fn rows(&self, limit: usize) -> Vec<Row<'_>> {
         let mut all: Vec<_> = self.processes.values().collect();

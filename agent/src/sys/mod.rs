@@ -6,6 +6,7 @@ mod attempts;
 mod bpf;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod counters;
+mod diag;
 mod files;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod mounts;
@@ -27,6 +28,7 @@ pub use self::{
     attempts::{Attempt, SET_FLAGS_32, Sleeper, ioctl_as_32_bit_caller},
     bpf::RawMap,
     counters::lasting_counters,
+    diag::{SocketOwner, owner_of_peer},
     files::WholeFile,
     mounts::{enter_mount_namespace, make_read_only, map_owners, user_namespace},
     raw::{

@@ -8,8 +8,9 @@ mod runc;
 use std::{
     fs,
     io::{BufRead, BufReader},
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::{Child, Command, Stdio},
     time::Duration,
 };
 
@@ -49,6 +50,12 @@ pub struct Job<'a> {
     pub limit: Duration,
 }
 
+/// Removes the folder once it is waited for, or once this process ends, as by Ctrl-C.
+fn sweeper(folder: &Path) -> std::io::Result<Child> {
+    let mut sh = Command::new("sh");
+    sh.args(["-c", r#"read -r _; rm -rf "$0""#]).arg(folder).stdin(Stdio::piped()).process_group(0).spawn()
+}
+
 impl Guest {
     pub fn prepare(host: &Host, kernel: Kernel) -> Result<Self> {
         host.install(HOST_PACKAGES)?;
@@ -63,6 +70,7 @@ impl Guest {
     pub fn run(&self, job: &Job<'_>, mut on_line: impl FnMut(&str)) -> Result<()> {
         let share = self.folder.join(format!("{}-{}", job.name, std::process::id()));
         fs::create_dir_all(share.join("bin"))?;
+        let mut sweeper = sweeper(&share)?;
         for (name, path) in job.binaries {
             fs::copy(path, share.join("bin").join(name))?;
         }
@@ -85,7 +93,7 @@ impl Guest {
             progress(format_args!("Linux {} crashed before its job started", self.release));
         }
         let status = fs::read_to_string(share.join("status"));
-        fs::remove_dir_all(&share)?;
+        sweeper.wait()?;
         match status.as_deref().map(str::trim) {
             Ok("0") => Ok(()),
             Ok(code) => bail!("the guest's script exited with {code}"),

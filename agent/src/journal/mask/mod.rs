@@ -39,6 +39,11 @@ pub fn mask(event: &mut Event) {
     }
 }
 
+/// For a text that may quote a path or a URL.
+pub fn mask_name(text: &mut String) {
+    hide(text, IN_NAMES);
+}
+
 /// Returns whether it found anything.
 fn hide(text: &mut String, finders: &[Finder]) -> bool {
     let mut secrets = Vec::new();

@@ -6,6 +6,7 @@ mod policy;
 mod sections;
 mod summary;
 
+pub use self::policy::policy_keys;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use ring::digest::{SHA256, digest};
 

@@ -28,16 +28,7 @@ pub fn policies(history: &History) -> Html {
 
 fn policy(event: &Event) -> Html {
     let Some(Details::Policy { digest, policy }) = &event.details else { return Html::default() };
-    let rows = match Policy::deserialize(policy.as_ref()) {
-        Ok(policy) => keys(&policy).iter().map(|(key, entries)| row(key, entries)).collect(),
-        // Another build stored it.
-        Err(_) => policy
-            .as_object()
-            .into_iter()
-            .flatten()
-            .map(|(key, it)| row(key, &[it.to_string()]))
-            .collect::<Html>(),
-    };
+    let rows: Html = policy_keys(policy).iter().map(|(key, entries)| row(key, entries)).collect();
     html!(
         "<h3><code>{}</code> from {} <code class=\"host\">{}</code></h3><div class=\"sheet\"><table>\n{}</table></div>",
         event.target,
@@ -45,6 +36,17 @@ fn policy(event: &Event) -> Html {
         format!("{digest:.12}"),
         rows,
     )
+}
+
+/// Each key of a policy that the journal stored, with its entries.
+pub fn policy_keys(stored: &serde_json::Value) -> Vec<(&str, Vec<String>)> {
+    match Policy::deserialize(stored) {
+        Ok(policy) => keys(&policy),
+        // Another build stored it.
+        Err(_) => Vec::from_iter(
+            stored.as_object().into_iter().flatten().map(|(key, it)| (key.as_str(), vec![it.to_string()])),
+        ),
+    }
 }
 
 fn row(key: &str, entries: &[String]) -> Html {

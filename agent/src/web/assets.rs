@@ -1,0 +1,48 @@
+//! The page's files, which are part of the binary.
+
+use axum::{
+    extract::Path,
+    http::{StatusCode, header},
+    response::{Html, IntoResponse, Response},
+};
+
+macro_rules! embedded {
+    ($($name:literal),*) => { &[$(($name, include_str!(concat!("assets/", $name)))),*] };
+}
+
+const FILES: &[(&str, &str)] = embedded![
+    "api.js",
+    "chart.js",
+    "dom.js",
+    "drawer.js",
+    "event.js",
+    "feed.js",
+    "keys.js",
+    "link.js",
+    "main.js",
+    "overview.js",
+    "parts.js",
+    "sandbox.js",
+    "sandboxes.js",
+    "theme.js",
+    "base.css",
+    "board.css",
+    "drawer.css",
+    "icon.svg"
+];
+
+pub fn page() -> Response {
+    Html(include_str!("assets/index.html")).into_response()
+}
+
+pub async fn serve(Path(wanted): Path<String>) -> Response {
+    let Some((name, content)) = FILES.iter().find(|(name, _)| *name == wanted) else {
+        return StatusCode::NOT_FOUND.into_response();
+    };
+    let kind = match name.rsplit('.').next() {
+        Some("js") => "text/javascript; charset=utf-8",
+        Some("css") => "text/css; charset=utf-8",
+        _ => "image/svg+xml",
+    };
+    ([(header::CONTENT_TYPE, kind)], *content).into_response()
+}

@@ -1,0 +1,116 @@
+// The parts of /api/v1/ that the page reads.
+
+type Child = Node | string | number | false | null | undefined | Child[];
+type Attributes = Record<string, string | number | boolean | null | undefined>;
+type Action = "denied" | "audited" | "allowed" | "noted";
+
+interface SandboxRef {
+  id: string;
+  name: string;
+  policy: string;
+  container?: { id: string; engine: string; name: string; image: string; labels: Record<string, string> };
+  labels?: Record<string, string>;
+}
+
+interface Act {
+  seq: number;
+  time: string;
+  control: string;
+  operation: string;
+  action: Action;
+  severity: string;
+  target: string;
+  count: number;
+}
+
+interface Violation extends Act {
+  sandbox: SandboxRef;
+  reason: string;
+  host?: string;
+  rule: string;
+  remedy: string | null;
+  process: { pid: number; uid: number; comm: string } | null;
+}
+
+interface FeedItem { number: number; handle: string; event: Violation }
+interface FeedPage { started: string; last: number; missed: number; matched: number; items: FeedItem[] }
+
+interface Split { denied: number; audited: number }
+interface Leader extends Split { key: string; about: string }
+interface Step { denied: number[]; audited: number[]; noise: number; forks: number }
+interface Chart { from: number; step_seconds: number; controls: string[]; steps: (Step | null)[] }
+
+interface Status {
+  version: string;
+  node: string;
+  ready: boolean;
+  proven_at: string;
+  controls: { control: string; up: boolean; unproven_hooks: string[] }[];
+  policies: {
+    name: string;
+    matches: { cgroup: string }[];
+    container_matches: { container: string }[];
+    shadowed: { cgroup: string; by: string }[];
+  }[];
+  policy_rejected: string | null;
+  events_lost: Record<string, number>;
+  engines: { socket: string; state: string; detail: string }[];
+  not_covered: (SandboxRef & { cause: string })[];
+  gaps: (SandboxRef & { seconds: number })[];
+  journal: { fault: string | null } | null;
+}
+
+interface Overview {
+  started: string;
+  taken: string;
+  complaint: string | null;
+  status: Status;
+  sandboxes: { all: number; audited: number; frozen: number; isolated: number; processes: number };
+  chart: Chart;
+  top_sandboxes: Leader[];
+  top_targets: Leader[];
+}
+
+interface SandboxStatus extends SandboxRef {
+  modes: Record<string, "enforce" | "audit">;
+  gated: boolean;
+  unguarded_seconds: number;
+  controls: Record<string, string>;
+  kernel: string | null;
+  caveat: string | null;
+  findings: Record<string, string> | null;
+  restraints: string[];
+  processes: number;
+  forks: number;
+}
+
+interface SandboxRow extends Split { handle: string; status: SandboxStatus }
+interface SandboxPage { taken: string; matched: number; offset: number; limit: number; rows: SandboxRow[] }
+
+interface Totals { stopped: number; observed: number; allowed: number }
+interface Process { pid: number; uid: number; name: string; command: string | null; exit: string | null; acts: Totals }
+interface Moment extends Act { comm: string | null; detail: string | null }
+
+interface Past {
+  sandbox: SandboxRef;
+  first: string;
+  last: string;
+  ended: string | null;
+  unread: number;
+  gaps: number;
+  unrecorded: string[];
+  totals: Totals;
+  slices: Totals[];
+  timeline: Moment[];
+  timeline_left_out: number;
+  processes: [depth: number, Process][];
+  processes_seen: number;
+  policy: { name: string; since: string; keys: [string, string[]][] } | null;
+}
+
+interface SandboxDetails { live: SandboxRow | null; history: Past | null; fault: string | null }
+interface EventDetails { event: Violation; ancestry: Process[]; fault: string | null }
+interface Inspection {
+  findings: { check: string; severity: string; detail: string; remedy: string }[];
+  unchecked: string[];
+}

@@ -1,0 +1,95 @@
+//! What the page remembers of the recent past, so that each visitor sees the same.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    fs, io,
+    path::Path,
+    sync::{Arc, Mutex},
+    thread,
+};
+
+use agent_common::violation::{Action, Tally};
+use jiff::{SignedDuration, Timestamp};
+use tokio::sync::broadcast::{Receiver, error::RecvError};
+
+use super::{
+    feed::Feed,
+    lock,
+    trends::{Counters, Leaders},
+};
+use crate::{
+    journal::{self, Filter, Reader},
+    model::Event,
+};
+
+/// How much of the journal a new daemon's board starts with.
+const RECALLED: (usize, SignedDuration) = (10_000, SignedDuration::from_hours(24));
+
+/// The daemon's loop takes only the lock of the counters, which nobody holds for long.
+pub struct Board {
+    pub(super) boot: String,
+    pub(super) started: Timestamp,
+    pub(super) feed: Mutex<Feed>,
+    pub(super) leaders: Mutex<Leaders>,
+    pub(super) counters: Mutex<Counters>,
+}
+
+impl Default for Board {
+    fn default() -> Self {
+        Self {
+            boot: fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
+            started: Timestamp::now(),
+            feed: Mutex::default(),
+            leaders: Mutex::default(),
+            counters: Mutex::default(),
+        }
+    }
+}
+
+impl Board {
+    /// Takes the kernel's totals, which are exact even when events are lost.
+    pub fn count(&self, ledgers: BTreeMap<u64, Tally>) {
+        lock(&self.counters).add(ledgers, Timestamp::now());
+    }
+
+    /// Takes in the journal's latest violations, and then the live ones, on a thread of its own.
+    pub fn follow(self: &Arc<Self>, mut live: Receiver<Arc<Event>>, state_dir: &Path) -> io::Result<()> {
+        let (board, state_dir) = (Arc::clone(self), state_dir.to_owned());
+        let work = move || {
+            // The page tells of a journal's fault, and a first daemon has no journal yet.
+            let recalled = board.recall(&state_dir).unwrap_or_default();
+            loop {
+                match live.blocking_recv() {
+                    Ok(event) if !event.is_violation() || recalled.contains(&(event.seq, event.time)) => {}
+                    Ok(event) => board.add(Event::clone(&event), &board.boot),
+                    Err(RecvError::Lagged(count)) => lock(&board.feed).missed += count,
+                    Err(RecvError::Closed) => return,
+                }
+            }
+        };
+        thread::Builder::new().name("page".to_owned()).spawn(work).map(drop)
+    }
+
+    fn recall(&self, state_dir: &Path) -> Result<HashSet<(u64, Timestamp)>, journal::Error> {
+        let filter = Filter {
+            since: self.started.checked_sub(RECALLED.1).ok(),
+            action: Action::ALL.iter().map(|action| action.name().to_owned()).collect(),
+            ..Filter::default()
+        };
+        let reader = Reader::open(state_dir)?;
+        let (mut selection, mut recalled) = (reader.select(&filter, 0)?, HashSet::new());
+        selection.keep_ends(0, RECALLED.0);
+        for entry in selection.flatten() {
+            recalled.insert((entry.event.seq, entry.event.time));
+            self.add(entry.event, &entry.boot);
+        }
+        Ok(recalled)
+    }
+
+    pub(super) fn add(&self, mut event: Event, boot: &str) {
+        journal::mask(&mut event);
+        let handle = journal::handle(&event.sandbox, boot);
+        lock(&self.leaders).add(&event, &handle, Timestamp::now());
+        lock(&self.feed).add(event, handle);
+    }
+}

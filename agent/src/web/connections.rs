@@ -1,0 +1,49 @@
+//! Accepts connections, and bounds what slow or idle clients can hold.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use axum::{Router, http::Request};
+use hyper::{
+    body::Incoming,
+    server::conn::http1,
+    service::{Service, service_fn},
+};
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use tokio::{net::TcpListener, task::JoinHandle};
+
+use super::visitors::Visitor;
+
+/// Past this many the oldest is closed, so that no crowd keeps a scrape out or takes the daemon's descriptors.
+pub const CONNECTIONS: usize = 256;
+/// For a request's head, and so also between two requests.
+const IDLE_LIMIT: Duration = Duration::from_secs(90);
+
+pub async fn serve(listener: TcpListener, routes: Router) {
+    let mut open = VecDeque::<JoinHandle<_>>::new();
+    loop {
+        let (stream, peer) = match listener.accept().await {
+            Ok(accepted) => accepted,
+            Err(error) => {
+                tracing::warn!("cannot accept an HTTP connection: {error}");
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                continue;
+            }
+        };
+        let Ok(own) = stream.local_addr() else { continue };
+        open.retain(|connection| !connection.is_finished());
+        if open.len() >= CONNECTIONS {
+            open.pop_front().inspect(|oldest| oldest.abort());
+        }
+        let (visitor, routes) = (Arc::new(Visitor::new(own, peer)), TowerToHyperService::new(routes.clone()));
+        let answer = service_fn(move |mut request: Request<Incoming>| {
+            request.extensions_mut().insert(Arc::clone(&visitor));
+            routes.call(request)
+        });
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(IDLE_LIMIT);
+        open.push_back(tokio::spawn(http.serve_connection(TokioIo::new(stream), answer)));
+    }
+}

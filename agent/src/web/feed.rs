@@ -1,0 +1,102 @@
+//! The latest violations. Each severity has its own room, so that a flood of one leaves the others in view.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
+
+use agent_common::violation::Severity;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::model::Event;
+
+pub const ROOM: usize = 1000;
+pub const PAGE: usize = 100;
+
+#[derive(Serialize)]
+pub struct Item {
+    /// It rises from 1 with each daemon.
+    pub number: u64,
+    /// Its sandbox's.
+    pub handle: String,
+    pub event: Event,
+    #[serde(skip)]
+    words: String,
+}
+
+#[derive(Default)]
+pub struct Feed {
+    lanes: BTreeMap<String, VecDeque<Arc<Item>>>,
+    pub last: u64,
+    /// Events that came faster than the board took them.
+    pub missed: u64,
+}
+
+/// What is empty matches all, but noise comes only when it is asked for.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Wanted {
+    pub after: u64,
+    pub q: String,
+    pub control: String,
+    pub action: String,
+    pub severity: String,
+}
+
+impl Feed {
+    pub fn add(&mut self, event: Event, handle: String) {
+        let (sandbox, process) = (&event.sandbox, event.process.as_ref());
+        let words = [
+            sandbox.title(),
+            &sandbox.name,
+            &sandbox.policy,
+            &event.operation,
+            &event.target,
+            &event.reason,
+            event.host.as_deref().unwrap_or_default(),
+            process.map_or("", |process| &process.comm),
+        ];
+        let words = words.join(" ").to_lowercase();
+        let lane = self.lanes.entry(event.severity.clone()).or_default();
+        if lane.len() == ROOM {
+            lane.pop_front();
+        }
+        self.last += 1;
+        lane.push_back(Arc::new(Item { number: self.last, handle, event, words }));
+    }
+
+    pub fn after(&self, number: u64) -> Vec<Arc<Item>> {
+        let lanes = self.lanes.values();
+        lanes.flat_map(|lane| lane.iter().rev().take_while(|item| item.number > number)).cloned().collect()
+    }
+
+    pub fn find(&self, handle: &str, seq: u64, time: Timestamp) -> Option<Event> {
+        let is_it =
+            |item: &&Arc<Item>| (item.event.seq, item.event.time) == (seq, time) && item.handle == handle;
+        self.lanes.values().flatten().find(is_it).map(|item| item.event.clone())
+    }
+}
+
+impl Wanted {
+    /// A page of the newest that match, and how many match in all.
+    pub fn choose(&self, mut items: Vec<Arc<Item>>) -> (Vec<Arc<Item>>, usize) {
+        let words = self.q.to_lowercase();
+        let fits = |wanted: &str, found: &str| wanted.is_empty() || wanted == found;
+        items.retain(|item| {
+            let is_grave_enough = match self.severity.as_str() {
+                "" => item.event.severity != Severity::Noise.name(),
+                wanted => wanted == "all" || wanted == item.event.severity,
+            };
+            is_grave_enough
+                && fits(&self.control, &item.event.control)
+                && fits(&self.action, &item.event.action)
+                && words.split_whitespace().all(|word| item.words.contains(word))
+        });
+        let matched = items.len();
+        items.sort_unstable_by_key(|item| Reverse(item.number));
+        items.truncate(PAGE);
+        (items, matched)
+    }
+}

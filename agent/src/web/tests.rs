@@ -1,0 +1,172 @@
+use std::{
+    collections::BTreeMap,
+    fs,
+    os::unix::fs::PermissionsExt,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use agent_common::violation::{Action, Control, Kind, Tally};
+use axum::{Router, http::HeaderMap, routing::get};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::json;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+    sync::{mpsc, watch},
+    task::JoinSet,
+};
+
+use super::{
+    Board, Options, Source,
+    connections::{self, CONNECTIONS},
+    feed::{PAGE, ROOM, Wanted},
+    lock,
+    snapshot::Snapshots,
+    trends::{Counters, Range},
+    visitors::Origin,
+};
+use crate::{control::Command, model::Event};
+
+const TOKEN: &str = "0123456789abcdef";
+
+fn event(target: &str, severity: &str, count: u64) -> Event {
+    serde_json::from_value(json!({
+        "version": 1, "seq": 1, "time": Timestamp::now(), "node": "n", "control": "file", "operation": "write",
+        "sandbox": { "id": "7", "name": "/sandboxes/a", "policy": "p" }, "action": "denied", "reason": "other",
+        "severity": severity, "target": target, "rule": "", "count": count,
+    }))
+    .unwrap()
+}
+
+fn with_token(content: &str, mode: u32) -> (tempfile::NamedTempFile, Options) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, content).unwrap();
+    fs::set_permissions(&file, fs::Permissions::from_mode(mode)).unwrap();
+    let options = Options { page_token_file: Some(file.path().to_owned()), ..Options::default() };
+    (file, options)
+}
+
+fn status(options: &Options, listen: &str, headers: &[(&'static str, &str)]) -> u16 {
+    let headers =
+        HeaderMap::from_iter(headers.iter().map(|(name, it)| (name.parse().unwrap(), it.parse().unwrap())));
+    let verdict = options.check(listen.parse().unwrap()).unwrap().check_request(&headers);
+    verdict.map_or_else(|problem| problem.0.as_u16(), |()| 200)
+}
+
+#[test]
+fn only_addresses_localhost_and_named_hosts_get_the_page() {
+    let options = Options { page_host: vec!["node.test".to_owned()], ..Options::default() };
+    for host in ["localhost:1", "LOCALHOST.", "127.0.0.1:9744", "[::1]:80", "Node.test:8443"] {
+        assert_eq!(status(&options, "[::1]:1", &[("host", host)]), 200, "{host}");
+    }
+    for host in ["other.test", "localhost.other.test", "127.0.0.1.other.test", "other.test@localhost", ""] {
+        assert_eq!(status(&options, "[::1]:1", &[("host", host)]), 403, "{host}");
+    }
+    assert_eq!(status(&options, "[::1]:1", &[]), 403);
+}
+
+#[test]
+fn a_token_is_needed_off_loopback_and_wherever_one_is_given() {
+    let host = ("host", "localhost");
+    assert_eq!(status(&Options::default(), "0.0.0.0:1", &[host]), 403);
+    let (_file, options) = with_token(&format!("{TOKEN}\n"), 0o600);
+    for listen in ["0.0.0.0:1", "127.0.0.1:1"] {
+        let with = |value: String| status(&options, listen, &[host, ("authorization", &value)]);
+        assert_eq!([with(format!("Bearer {TOKEN}")), with(format!("bearer {TOKEN}"))], [200; 2]);
+        assert_eq!([with(format!("Bearer {TOKEN}0")), with(format!("Basic {TOKEN}"))], [401; 2]);
+        assert_eq!(status(&options, listen, &[host]), 401);
+    }
+}
+
+#[test]
+fn only_a_token_admits_a_visitor_that_cannot_be_placed() {
+    let admits = |options: &Options| {
+        let access = options.check("127.0.0.1:1".parse().unwrap()).unwrap();
+        [Origin::Host, Origin::Unknown(String::new()), Origin::Sandbox]
+            .map(|it| access.check_origin(it).is_ok())
+    };
+    assert_eq!(admits(&Options::default()), [true, false, false]);
+    assert_eq!(admits(&with_token(TOKEN, 0o600).1), [true, true, false]);
+}
+
+#[test]
+fn an_unfit_token_file_is_refused_with_the_cause() {
+    for (content, mode, cause) in [("short", 0o600, "at least 16"), (TOKEN, 0o644, "chmod it to 0600")] {
+        let error = with_token(content, mode).1.check("127.0.0.1:1".parse().unwrap()).err().unwrap();
+        assert!(format!("{error:#}").contains(cause), "{error:#}");
+    }
+}
+
+#[test]
+fn a_flood_hides_neither_a_critical_event_nor_the_top_target() {
+    let board = Board::default();
+    board.add(event("/root/.ssh/key", "critical", 9), "boot");
+    (0..3 * ROOM).for_each(|index| board.add(event(&format!("/flood/{index}"), "warning", 1), "boot"));
+    board.add(event("/cache.pyc", "noise", 50), "boot");
+    let choose = |wanted: Wanted| wanted.choose(lock(&board.feed).after(wanted.after));
+
+    let (page, matched) = choose(Wanted::default());
+    assert_eq!((page.len(), matched, page[0].event.target.as_str()), (PAGE, ROOM + 1, "/flood/2999"));
+    assert_eq!(choose(Wanted { q: "SSH sandboxes/a".to_owned(), ..Wanted::default() }).1, 1);
+    assert_eq!(choose(Wanted { after: 3000, severity: "all".to_owned(), ..Wanted::default() }).1, 2);
+    let [sandboxes, targets] = lock(&board.leaders).of(Range::Hour, Timestamp::now());
+    assert_eq!((sandboxes[0].key.as_str(), sandboxes[0].denied), ("7@boot", 3009));
+    assert_eq!((targets[0].key.as_str(), targets[0].denied), ("/root/.ssh/key", 9));
+}
+
+#[test]
+fn the_chart_holds_what_the_counters_rose_by_while_it_watched() {
+    let tally = |count| {
+        let mut tally = Tally { forks: 2 * count, ..Tally::ZERO };
+        tally.violations[Kind::Secret as usize][Action::Audited as usize] = count;
+        tally.violations[Kind::ProcessPeek as usize][Action::Denied as usize] = 3 * count;
+        tally
+    };
+    let at = |minutes: i64| Timestamp::UNIX_EPOCH + SignedDuration::from_mins(100_000 + minutes);
+    let mut counters = Counters::default();
+    counters.add(BTreeMap::from([(1, tally(100)), (2, tally(100))]), at(0));
+    counters.add(BTreeMap::from([(1, tally(104)), (3, tally(1))]), at(1));
+    let seen = |minutes| {
+        let steps = counters.chart(Range::Hour, at(minutes)).steps.into_iter().flatten();
+        Vec::from_iter(
+            steps.map(|it| (it.audited[Control::File as usize], it.denied.iter().sum(), it.noise, it.forks)),
+        )
+    };
+    assert_eq!(seen(1), [(0, 0_u64, 0, 0), (5, 0, 15, 10)]);
+    assert_eq!(seen(60), [(5, 0, 15, 10)]);
+}
+
+#[tokio::test]
+async fn many_pages_share_one_status() {
+    let (questions, mut asked) = mpsc::channel(1);
+    let snapshots = Arc::new(Snapshots::start(Source { questions, complaint: watch::channel(None).1 }));
+    let statuses = Arc::new(AtomicUsize::new(0));
+    let made = Arc::clone(&statuses);
+    tokio::spawn(async move {
+        while let Some(Command::Status(to)) = asked.recv().await {
+            drop(to.send(Err(made.fetch_add(1, Ordering::SeqCst).to_string())));
+        }
+    });
+    let pages = (0..50).map(|_| Arc::clone(&snapshots)).map(async |it| it.get().await.err().unwrap().1);
+    assert_eq!(JoinSet::from_iter(pages).join_all().await, ["0"; 50]);
+    assert_eq!(statuses.load(Ordering::SeqCst), 1);
+}
+
+#[tokio::test]
+async fn idle_clients_give_way_to_a_new_one() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    tokio::spawn(connections::serve(listener, Router::new().route("/", get(|| async { "here" }))));
+    let mut clients = Vec::new();
+    for _ in 0..=CONNECTIONS {
+        clients.push(TcpStream::connect(address).await.unwrap());
+    }
+    let mut answer = String::new();
+    clients[CONNECTIONS].write_all(b"GET / HTTP/1.0\r\n\r\n").await.unwrap();
+    clients[CONNECTIONS].read_to_string(&mut answer).await.unwrap();
+    assert!(answer.ends_with("here"), "{answer}");
+    assert_eq!(clients[0].read(&mut [0]).await.unwrap(), 0);
+}

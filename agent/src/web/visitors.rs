@@ -1,0 +1,115 @@
+//! Tells whether a connection comes from a sandbox. The kernel lets one through in audit mode, where its
+//! policy lists this address, and by way of the proxy.
+
+use std::{collections::HashMap, fs, io, net::SocketAddr, path::Path, sync::Arc};
+
+use tokio::sync::{Mutex, OnceCell};
+
+use super::Source;
+use crate::{
+    control::Command,
+    discovery::Cgroups,
+    sys::{self, SocketOwner},
+};
+
+const REMEMBERED_CGROUPS: usize = 1024;
+
+pub enum Origin {
+    Host,
+    Sandbox,
+    /// With the cause. Another machine is always this.
+    Unknown(String),
+}
+
+enum Socket {
+    /// The daemon connects to itself only as the proxy.
+    Own,
+    InCgroup(String),
+}
+
+/// One connection.
+pub struct Visitor {
+    own: SocketAddr,
+    peer: SocketAddr,
+    socket: OnceCell<Result<Socket, String>>,
+}
+
+impl Visitor {
+    pub fn new(own: SocketAddr, peer: SocketAddr) -> Self {
+        Self { own, peer, socket: OnceCell::new() }
+    }
+}
+
+pub struct Visitors {
+    source: Source,
+    /// Its lock keeps a crowd of connections to one thread.
+    finder: Arc<Mutex<Finder>>,
+}
+
+impl Visitors {
+    pub fn new(cgroups: Cgroups, source: Source) -> Self {
+        Self { source, finder: Arc::new(Mutex::new(Finder { cgroups, paths: HashMap::new() })) }
+    }
+
+    /// The daemon is asked each time, as a reload may have made a sandbox of the cgroup.
+    pub async fn origin(&self, visitor: &Visitor) -> Origin {
+        let (own, peer) = (visitor.own, visitor.peer);
+        let find = async || {
+            let mut finder = Arc::clone(&self.finder).lock_owned().await;
+            let found = tokio::task::spawn_blocking(move || finder.socket(own, peer)).await;
+            found.unwrap_or_else(|error| Err(error.into())).map_err(|error| error.to_string())
+        };
+        match visitor.socket.get_or_init(find).await {
+            Ok(Socket::Own) => Origin::Sandbox,
+            Ok(Socket::InCgroup(path)) => {
+                match self.source.ask(|answer| Command::IsSandboxed(path.clone(), answer)).await {
+                    Ok(true) => Origin::Sandbox,
+                    Ok(false) => Origin::Host,
+                    Err(cause) => Origin::Unknown(cause),
+                }
+            }
+            Err(cause) => Origin::Unknown(cause.clone()),
+        }
+    }
+}
+
+struct Finder {
+    cgroups: Cgroups,
+    /// A cgroup cannot be renamed, and its id is not used again.
+    paths: HashMap<u64, String>,
+}
+
+impl Finder {
+    fn socket(&mut self, own: SocketAddr, peer: SocketAddr) -> io::Result<Socket> {
+        let SocketOwner { cgroup, inode } = sys::owner_of_peer(own, peer)
+            .map_err(|error| io::Error::other(format!("sock_diag does not find its socket ({error})")))?;
+        if is_own_socket(inode)? { Ok(Socket::Own) } else { self.path(cgroup).map(Socket::InCgroup) }
+    }
+
+    fn path(&mut self, id: u64) -> io::Result<String> {
+        if let Some(path) = self.paths.get(&id) {
+            return Ok(path.clone());
+        }
+        let all = self.cgroups.get("").map_err(io::Error::other)?.map(|root| self.cgroups.tree(&root));
+        let found = all.into_iter().flatten().find(|cgroup| cgroup.id == id);
+        let path = found.ok_or_else(|| io::Error::other("its cgroup is gone"))?.path;
+        let path = if path.is_empty() { "/".to_owned() } else { path };
+        if self.paths.len() >= REMEMBERED_CGROUPS {
+            self.paths.clear();
+        }
+        self.paths.insert(id, path.clone());
+        Ok(path)
+    }
+}
+
+fn is_own_socket(inode: u32) -> io::Result<bool> {
+    let name = format!("socket:[{inode}]");
+    for descriptor in fs::read_dir("/proc/self/fd")? {
+        match fs::read_link(descriptor?.path()) {
+            Ok(target) if target == Path::new(&name) => return Ok(true),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(false)
+}

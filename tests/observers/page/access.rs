@@ -1,0 +1,90 @@
+//! Who gets the page and its data.
+
+use std::net::SocketAddr;
+
+use paddock_tests::{BASE, Lab};
+
+use super::{
+    browser::{Browser, ENTER},
+    http::{self, Reply},
+};
+
+const TOKEN: &str = "0123456789abcdef0123";
+const TOKEN_FILE: &str = "/etc/paddock/token";
+const LOCAL: &str = "Host: localhost:1234";
+const FOREIGN: &str = "Host: rebound.test";
+const GUARDED: [&str; 4] = ["/", "/api/v1/overview", "/api/v1/events", "/api/v1/sandboxes"];
+
+fn get(from: SocketAddr, path: &str, headers: &[&str]) -> Reply {
+    http::send(from, &format!("GET {path}"), headers, "").unwrap()
+}
+
+/// The health routes and the metrics must answer whatever the others do.
+#[track_caller]
+fn expect(from: SocketAddr, headers: &[&str], status: u16, words: &str) {
+    for reply in GUARDED.map(|path| get(from, path, headers)) {
+        assert!(reply.status == status && reply.body.contains(words), "{reply:#?}");
+        assert!(reply.head.contains("content-security-policy: default-src 'none'"), "{reply:#?}");
+    }
+    assert_eq!(["/metrics", "/healthz", "/readyz"].map(|path| get(from, path, headers).status), [200; 3]);
+}
+
+#[test]
+fn on_loopback_it_checks_the_host_and_no_sandbox_gets_it() {
+    let policies = format!(
+        "{BASE}network: {{ allow: [{{ cidr: 127.0.0.1/32, ports: [9744] }}] }}
+---\nversion: 1\nname: trial\nmode: audit\nmatch: [{{ cgroup: /trials/* }}]
+---\nversion: 1\nname: proxied\nmatch: [{{ cgroup: /proxied/* }}]
+network: {{ allow: [{{ host: page.test, ports: [9744], within: [127.0.0.1/32], proxy: true }}] }}"
+    );
+    let lab = Lab::start(&policies, "--page-host page.test");
+    expect(lab.page, &[LOCAL], 200, "");
+    expect(lab.page, &[FOREIGN], 403, "--page-host");
+    assert_eq!(http::send(lab.page, "POST /api/v1/sandboxes", &[LOCAL], "").unwrap().status, 405);
+    assert_eq!(get(lab.page, "/api/v1/events", &[LOCAL, "Sec-Fetch-Site: cross-site"]).status, 403);
+    assert_eq!(get(lab.page, "/api/v1/overview?range=1y", &[LOCAL]).status, 400);
+    assert_eq!(get(lab.page, "/api/v1/sandboxes/1@0", &[LOCAL]).status, 404);
+
+    lab.sh("", "grep -q page.test /etc/hosts || echo 127.0.0.1 page.test >>/etc/hosts");
+    let proxy = lab.sh("", "paddock env /proxied/a | sed 's/^/export /'");
+    let fetch = |cgroup: &str, setup: &str, host: &str| {
+        let urls = format!("'http://{host}:9744/{{healthz,,api/v1/events}}'");
+        lab.sh(cgroup, &format!("{setup}\ncurl -sS -m 60 -o /dev/null -w '%{{http_code}} ' {urls}"))
+    };
+    assert_eq!(fetch("/others/a", "", "page.test"), "200 200 200");
+    for (cgroup, setup, host) in [
+        ("/sandboxes/a", "", "127.0.0.1"),
+        ("/trials/a/below", "", "127.0.0.1"),
+        ("/trials/b", "", "\\[::ffff:127.0.0.1\\]"),
+        ("/proxied/a", &proxy, "page.test"),
+    ] {
+        assert_eq!(fetch(cgroup, setup, host), "200 403 403", "{cgroup}");
+    }
+}
+
+#[test]
+fn on_another_address_it_needs_the_token() {
+    let listen = format!("--listen {}", Lab::EXPOSED);
+    let lab = Lab::start(BASE, &listen);
+    expect(lab.exposed, &[FOREIGN], 403, "--page-token-file");
+
+    lab.sh("", &format!("umask 77; echo {TOKEN} >{TOKEN_FILE}"));
+    lab.kill_daemon();
+    lab.start_daemon(BASE, &format!("{listen} --page-token-file {TOKEN_FILE}"));
+    let bearer = format!("Authorization: Bearer {TOKEN}");
+    expect(lab.exposed, &[LOCAL], 401, "token");
+    expect(lab.exposed, &[LOCAL, &format!("{bearer}4")], 401, "token");
+    expect(lab.exposed, &[FOREIGN, &bearer], 403, "--page-host");
+    expect(lab.exposed, &[LOCAL, &bearer], 200, "");
+    assert_eq!(lab.sh("/sandboxes/a", &format!("act file read {TOKEN_FILE}")), "13");
+
+    let browser = Browser::start();
+    browser.open(&format!("http://{}/#q=token", lab.exposed));
+    browser.sees("#sign-in", "asks for its token");
+    browser.press(&format!("wrong{ENTER}"));
+    browser.sees("#refused", "not the daemon's token");
+    browser.press(&format!("{TOKEN}{ENTER}"));
+    browser.sees("#feed", TOKEN_FILE);
+    assert_eq!(browser.value("location.hash + document.cookie"), "#q=token");
+    assert!(!browser.requests().concat().contains(TOKEN));
+}
