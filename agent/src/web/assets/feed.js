@@ -15,6 +15,7 @@ let feed = afresh();
 /** What is on the screen, which falls behind while it is paused. */
 let shown = feed;
 let isPaused = false;
+let missed = 0;
 let drawnFor = "";
 
 /** @param {FeedItem} item */
@@ -62,6 +63,7 @@ function render() {
     "feed-note",
     isPaused && tag(`Paused · ${number(waiting)} new`, "held"),
     shown.matched > ROWS ? `The newest ${ROWS}. Filter to reach further back.` : counted(shown.matched, "event"),
+    missed > 0 && tag(`${counted(missed, "event")} came too fast for this feed`, "warn"),
   );
 }
 
@@ -83,6 +85,7 @@ async function update() {
     known = afresh(filter);
     page = await get("events", query);
   }
+  missed = page.missed;
   const items = [...page.items, ...known.items].slice(0, ROWS);
   feed = { filter, started: page.started, last: page.last, matched: known.matched + page.matched, items };
   render();

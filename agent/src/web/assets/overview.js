@@ -75,7 +75,7 @@ function figures({ status, sandboxes, chart }) {
       sparkline(counts),
     );
   const states = Object.entries({ audit: sandboxes.audited, frozen: sandboxes.frozen, isolated: sandboxes.isolated });
-  const links = states.map(
+  const tags = states.map(
     ([state, count]) =>
       count > 0 && h(`span.tag.${state === "audit" ? "warn" : "held"}`, {}, `${number(count)} ${state}`),
   );
@@ -86,7 +86,7 @@ function figures({ status, sandboxes, chart }) {
       {},
       h("h2", {}, "Sandboxes", h("span", {}, counted(sandboxes.processes, "process", "processes"))),
       h("p.count", {}, number(sandboxes.all)),
-      h("p.tags", {}, links),
+      h("p.tags", {}, tags),
     ),
     trend("stopped", outcome("denied"), series((step) => sum(step.denied))),
     trend("observed", outcome("audited"), series((step) => sum(step.audited))),
