@@ -16,6 +16,7 @@ const FLAGS: &str = "--headless --disable-gpu --disable-quic --no-first-run --di
                      --disable-component-update --disable-sync --no-proxy-server --window-size=1440,900";
 /// No name resolves, so nothing can leave the machine.
 const NO_NAMES: &str = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1";
+pub const TAB: char = '\u{e004}';
 pub const ENTER: char = '\u{e007}';
 pub const ESCAPE: char = '\u{e00c}';
 

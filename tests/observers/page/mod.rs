@@ -6,7 +6,7 @@ mod http;
 
 use paddock_tests::Lab;
 
-use self::browser::{Browser, ENTER, ESCAPE};
+use self::browser::{Browser, ENTER, ESCAPE, TAB};
 
 const POLICIES: &str = "version: 1\nname: strict\nmatch: [{ cgroup: /sandboxes/* }]\nfiles: { write: [/ws] }
 ---\nversion: 1\nname: trial\nmode: audit\nmatch: [{ cgroup: /trials/* }]\n";
@@ -65,7 +65,7 @@ fn violations_arrive(lab: &Lab, browser: &Browser) {
 fn the_feed_filters_and_pauses(lab: &Lab, browser: &Browser) {
     browser.press("/onerror");
     browser.sees_exactly(TARGETS, &[FILE]);
-    browser.click("#action option", "Only observed");
+    browser.press(&format!("{TAB}Only"));
     browser.click("#feed a", "Clear the filters");
     browser.sees("#feed-note", "2 events");
 
@@ -95,7 +95,7 @@ fn an_event_opens(browser: &Browser) -> String {
     browser.sees(".meaning", "Paddock refused this");
     assert_eq!(browser.texts(".rule"), ["files.write: no root covers it"]);
     assert_eq!(browser.texts(".remedy"), [format!("files: {{ write: [\"{FILE}\"] }}")]);
-    assert_eq!(browser.texts(".ancestry b"), ["sh", "sh", COMMAND]);
+    assert_eq!(browser.texts(".ancestry b"), ["sh", COMMAND]);
     browser.value("location.href").as_str().unwrap().to_owned()
 }
 
