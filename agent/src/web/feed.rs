@@ -1,4 +1,5 @@
-//! The latest violations. Each severity has its own room, so that a flood of one leaves the others in view.
+//! The latest violations. Each severity has its own room, in which the sandbox that holds most gives way, so
+//! that a flood leaves the rest in view.
 
 use std::{
     cmp::Reverse,
@@ -26,9 +27,45 @@ pub struct Item {
     words: String,
 }
 
+impl Item {
+    /// A leading minus asks for its absence.
+    fn fits(&self, word: &str) -> bool {
+        match word.strip_prefix('-').filter(|rest| !rest.is_empty()) {
+            Some(unwanted) => !self.words.contains(unwanted),
+            None => self.words.contains(word),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Lane {
+    by_sandbox: BTreeMap<String, VecDeque<Arc<Item>>>,
+    held: usize,
+}
+
+impl Lane {
+    fn push(&mut self, item: Item) {
+        if self.held < ROOM {
+            self.held += 1;
+        } else {
+            let oldest = |queue: &VecDeque<Arc<Item>>| Reverse(queue.front().map(|item| item.number));
+            let fullest = self.by_sandbox.values_mut().max_by_key(|queue| (queue.len(), oldest(queue)));
+            if let Some(queue) = fullest
+                && let Some(gone) = queue.pop_front()
+            {
+                queue.shrink_to(2 * queue.len());
+                if queue.is_empty() {
+                    self.by_sandbox.remove(&gone.handle);
+                }
+            }
+        }
+        self.by_sandbox.entry(item.handle.clone()).or_default().push_back(Arc::new(item));
+    }
+}
+
 #[derive(Default)]
 pub struct Feed {
-    lanes: BTreeMap<String, VecDeque<Arc<Item>>>,
+    lanes: BTreeMap<String, Lane>,
     pub last: u64,
     /// Events that came faster than the board took them.
     pub missed: u64,
@@ -59,23 +96,25 @@ impl Feed {
             process.map_or("", |process| &process.comm),
         ];
         let words = words.join(" ").to_lowercase();
-        let lane = self.lanes.entry(event.severity.clone()).or_default();
-        if lane.len() == ROOM {
-            lane.pop_front();
-        }
         self.last += 1;
-        lane.push_back(Arc::new(Item { number: self.last, handle, event, words }));
+        let lane = self.lanes.entry(event.severity.clone()).or_default();
+        lane.push(Item { number: self.last, handle, event, words });
+    }
+
+    fn queues(&self) -> impl Iterator<Item = &VecDeque<Arc<Item>>> {
+        self.lanes.values().flat_map(|lane| lane.by_sandbox.values())
     }
 
     pub fn after(&self, number: u64) -> Vec<Arc<Item>> {
-        let lanes = self.lanes.values();
-        lanes.flat_map(|lane| lane.iter().rev().take_while(|item| item.number > number)).cloned().collect()
+        let newer =
+            self.queues().flat_map(|queue| queue.iter().rev().take_while(|item| item.number > number));
+        newer.cloned().collect()
     }
 
     pub fn find(&self, handle: &str, seq: u64, time: Timestamp) -> Option<Event> {
         let is_it =
             |item: &&Arc<Item>| (item.event.seq, item.event.time) == (seq, time) && item.handle == handle;
-        self.lanes.values().flatten().find(is_it).map(|item| item.event.clone())
+        self.queues().flatten().find(is_it).map(|item| item.event.clone())
     }
 }
 
@@ -92,7 +131,7 @@ impl Wanted {
             is_grave_enough
                 && fits(&self.control, &item.event.control)
                 && fits(&self.action, &item.event.action)
-                && words.split_whitespace().all(|word| item.words.contains(word))
+                && words.split_whitespace().all(|word| item.fits(word))
         });
         let matched = items.len();
         items.sort_unstable_by_key(|item| Reverse(item.number));

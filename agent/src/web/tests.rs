@@ -101,9 +101,10 @@ fn an_unfit_token_file_is_refused_with_the_cause() {
 }
 
 #[test]
-fn a_flood_hides_neither_a_critical_event_nor_the_top_target() {
+fn a_flood_hides_no_critical_event_no_other_sandbox_and_no_top_target() {
     let board = Board::default();
     board.add(event("/root/.ssh/key", "critical", 9), "boot");
+    board.add(event("/quiet", "warning", 1), "other");
     (0..3 * ROOM).for_each(|index| board.add(event(&format!("/flood/{index}"), "warning", 1), "boot"));
     board.add(event("/cache.pyc", "noise", 50), "boot");
     let choose = |wanted: Wanted| wanted.choose(lock(&board.feed).after(wanted.after));
@@ -111,7 +112,8 @@ fn a_flood_hides_neither_a_critical_event_nor_the_top_target() {
     let (page, matched) = choose(Wanted::default());
     assert_eq!((page.len(), matched, page[0].event.target.as_str()), (PAGE, ROOM + 1, "/flood/2999"));
     assert_eq!(choose(Wanted { q: "SSH sandboxes/a".to_owned(), ..Wanted::default() }).1, 1);
-    assert_eq!(choose(Wanted { after: 3000, severity: "all".to_owned(), ..Wanted::default() }).1, 2);
+    assert_eq!(choose(Wanted { after: 3001, severity: "all".to_owned(), ..Wanted::default() }).1, 2);
+    assert_eq!(choose(Wanted { q: "-flood -ssh".to_owned(), ..Wanted::default() }).0[0].handle, "7@other");
     let [sandboxes, targets] = lock(&board.leaders).of(Range::Hour, Timestamp::now());
     assert_eq!((sandboxes[0].key.as_str(), sandboxes[0].denied), ("7@boot", 3009));
     assert_eq!((targets[0].key.as_str(), targets[0].denied), ("/root/.ssh/key", 9));
