@@ -2,7 +2,7 @@
 
 import { element, h, show } from "./dom.js";
 import { href, linked } from "./link.js";
-import { clock, number, sum, swatch } from "./parts.js";
+import { clock, compact, number, sum, swatch } from "./parts.js";
 
 const MARGIN = { left: 46, right: 14, top: 22, bottom: 22 };
 /** Each side keeps room for its label. */
@@ -75,7 +75,7 @@ export function showChart(chart) {
   });
   const level = (/** @type {number} */ count, /** @type {number} */ y) => [
     h(count ? "line.grid" : "line.axis", { x1: left, x2: right, y1: y, y2: y }),
-    (!count || Math.abs(y - axis) > 12) && h("text.end", { x: left - 8, y: y + 4 }, number(count)),
+    (!count || Math.abs(y - axis) > 12) && h("text.end", { x: left - 8, y: y + 4 }, compact.format(count)),
   ];
   const every = (step_seconds * (steps.length % 5 ? 8 : 10)) * (width < 520 ? 2 : 1);
   const times = steps.map((_, index) => {

@@ -62,7 +62,7 @@ function render() {
   show(
     "feed-note",
     isPaused && tag(`Paused · ${number(waiting)} new`, "held"),
-    shown.matched > ROWS ? `The newest ${ROWS}. Filter to reach further back.` : counted(shown.matched, "event"),
+    shown.matched > ROWS ? `The newest ${ROWS}, thinned in a flood. Filter to reach further back.` : counted(shown.matched, "event"),
     missed > 0 && tag(`${counted(missed, "event")} came too fast for this feed`, "warn"),
   );
 }
