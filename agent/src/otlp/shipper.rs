@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    hash::{BuildHasher, RandomState},
     mem,
     path::{Path, PathBuf},
     time::Duration,
@@ -24,13 +23,11 @@ use super::{
 use crate::{
     journal::{self, Filter, Reader},
     model::{Details, Event, OtlpStatus, Printable, SandboxRef},
-    post::Poster,
+    post::{Poster, pause},
     sys,
 };
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
-const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_mins(5);
 /// How many entries are given up to get past a damaged one. The journal reads that many at a time.
 const PAST_DAMAGE: u64 = 512;
 
@@ -247,11 +244,4 @@ fn add_gap(batch: &mut Batch, cursor: &Cursor, count: u64) {
         details: Some(Details::Gap { from: cursor.time }),
     };
     batch.add(&gap, &format!("{}-{}-gap", cursor.journal.as_nanosecond(), cursor.id));
-}
-
-/// It doubles, less up to a quarter by chance, so that a fleet does not come back all at once.
-pub(super) fn pause(failures: u32, retry_after: Option<Duration>) -> Duration {
-    let full = LOOK_EVERY.saturating_mul(2_u32.saturating_pow(failures - 1)).min(LONGEST_BACK_OFF);
-    let chance = (RandomState::new().hash_one(failures) % 250) as u32;
-    (full - full / 1000 * chance).max(retry_after.unwrap_or_default().min(LONGEST_RETRY_AFTER))
 }

@@ -4,7 +4,8 @@ use std::{fs, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::{shipper::pause, *};
+use super::*;
+use crate::post::pause;
 use crate::{
     journal::{
         Limits,

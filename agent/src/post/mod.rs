@@ -1,6 +1,7 @@
 //! Posts JSON to one URL that the operator gave, over HTTP/1.1. Whether to try again is the caller's choice.
 
 mod headers;
+mod pause;
 #[cfg(test)]
 pub mod tests;
 mod url;
@@ -21,7 +22,7 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
-pub use self::url::Url;
+pub use self::{pause::pause, url::Url};
 use crate::proxy;
 
 const TIME_LIMIT: Duration = Duration::from_secs(10);
