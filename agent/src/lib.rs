@@ -3,12 +3,13 @@
 //! ```text
 //! cli
 //! daemon    launcher    export
-//! web       control     supervisor  metrics  otlp
+//! web       control     supervisor  metrics  otlp  alerts
 //! enforcer  pipeline    inspection  gateway  learning  post  report
 //! policy    kernel      discovery   proxy    journal
 //! model     sys
 //! ```
 
+mod alerts;
 pub mod cli;
 mod control;
 mod daemon;

@@ -1,26 +1,39 @@
 //! Prometheus metrics. Each scrape is made afresh from a status, so a series goes with its sandbox.
 
+#[cfg(test)]
+mod reference;
+
 use std::cmp::Reverse;
 
 use agent_common::limits;
 use bytes::Bytes;
+use jiff::Timestamp;
 use prometheus::{
     CounterVec, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder, core::Collector,
 };
 
 use crate::{
     inspection::CHECKS,
-    model::{EngineState, Health, OtlpStatus, Response, Restraint, Series, Status},
+    model::{AlertStatus, EngineState, Health, OtlpStatus, Response, Restraint, Series, Status},
+    sys,
 };
 
 /// Only this many sandboxes get series of their own: those with the most violations.
 const SANDBOXES_WITH_SERIES: usize = 200;
 
-struct Families(Registry);
+#[derive(Default)]
+struct Families {
+    registry: Registry,
+    /// For the reference. A registry gives back only the families that have a series.
+    #[cfg(test)]
+    registered: std::cell::RefCell<Vec<Box<dyn Collector>>>,
+}
 
 impl Families {
     fn register<C: Collector + Clone + 'static>(&self, family: C) -> Result<C> {
-        self.0.register(Box::new(family.clone()))?;
+        self.registry.register(Box::new(family.clone()))?;
+        #[cfg(test)]
+        self.registered.borrow_mut().push(Box::new(family.clone()));
         Ok(family)
     }
 
@@ -42,7 +55,11 @@ fn add_violations(family: &IntCounterVec, owner: &[&str], violations: &[Series])
 }
 
 pub fn render(status: &Status) -> Result<Bytes> {
-    let families = Families(Registry::new());
+    Ok(TextEncoder::new().encode_to_string(&families(status)?.registry.gather())?.into())
+}
+
+fn families(status: &Status) -> Result<Families> {
+    let families = Families::default();
     add_health(&families, status)?;
     status.journal.iter().try_for_each(|health| add_journal(&families, health))?;
     add_policies(&families, status)?;
@@ -50,16 +67,23 @@ pub fn render(status: &Status) -> Result<Bytes> {
     add_responses(&families, status)?;
     add_sandboxes(&families, status)?;
     status.otlp.iter().try_for_each(|otlp| add_otlp(&families, otlp))?;
-    Ok(TextEncoder::new().encode_to_string(&families.0.gather())?.into())
+    status.alerts.iter().try_for_each(|alerts| add_alerts(&families, alerts))?;
+    Ok(families)
 }
 
 fn add_health(families: &Families, status: &Status) -> Result<()> {
     let build = families.gauge(
         "build_info",
-        "The agent's version and how it counts forks.",
+        "Always 1, with the agent's version and how it counts forks.",
         &["version", "fork_counter"],
     )?;
     build.with_label_values(&[&status.version, &status.fork_counter]).set(1);
+    let boot = families.gauge(
+        "boot_time_seconds",
+        "When the node booted, in Unix time. A reboot starts every counter at zero.",
+        &[],
+    )?;
+    boot.with_label_values::<&str>(&[]).set((Timestamp::now() - sys::time_since_boot()).as_second());
     let up = families.gauge(
         "control_up",
         "1 if each hook of the control refused its last probe.",
@@ -70,7 +94,7 @@ fn add_health(families: &Families, status: &Status) -> Result<()> {
     }
     let repaired = families.counter(
         "hooks_repaired_total",
-        "Hooks that were removed or fell silent, and were attached anew.",
+        "Hooks that were removed or fell silent, and that this daemon attached anew.",
         &[],
     )?;
     repaired.with_label_values::<&str>(&[]).inc_by(status.hooks_repaired);
@@ -90,7 +114,7 @@ fn add_health(families: &Families, status: &Status) -> Result<()> {
         .set(status.sandboxes.len().saturating_sub(limits::SANDBOXES) as i64);
     let lost = families.counter(
         "events_lost_total",
-        "Violations that were counted but not itemised, and acts that the journal could not store.",
+        "Violations that were counted but not itemised, and acts of any kind that the journal could not store.",
         &["stage"],
     )?;
     for (stage, count) in &status.events_lost {
@@ -116,7 +140,11 @@ fn add_journal(families: &Families, health: &Health) -> Result<()> {
         ),
         ("journal_events", "Events that are stored and not yet pruned.", health.stored),
         ("journal_bytes", "The room that the journal takes on disk.", health.bytes),
-        ("journal_head", "The number of the journal's latest seal. It falls only if seals are lost.", head),
+        (
+            "journal_head",
+            "The number of the journal's latest seal. It falls only if the journal is cut short or replaced.",
+            head,
+        ),
     ] {
         families.gauge(name, help, &[])?.with_label_values::<&str>(&[]).set(value.cast_signed());
     }
@@ -134,15 +162,37 @@ fn add_otlp(families: &Families, otlp: &OtlpStatus) -> Result<()> {
     Ok(())
 }
 
+fn add_alerts(families: &Families, alerts: &AlertStatus) -> Result<()> {
+    let up = families.gauge("alerts_up", "0 if the latest attempt to post alerts went wrong.", &[])?;
+    up.with_label_values::<&str>(&[]).set(alerts.fault.is_none().into());
+    let firing =
+        families.gauge("alerts_firing", "The daemon's own alerts that are not yet resolved.", &[])?;
+    firing.with_label_values::<&str>(&[]).set(alerts.firing.cast_signed());
+    let abandoned = families.counter(
+        "alerts_abandoned_total",
+        "Alerts, or their ends, that the receiver never took.",
+        &[],
+    )?;
+    abandoned.with_label_values::<&str>(&[]).inc_by(alerts.abandoned);
+    Ok(())
+}
+
 fn add_policies(families: &Families, status: &Status) -> Result<()> {
     let labels = [&["policy"][..], &SERIES_LABELS].concat();
-    let violations =
-        families.counter("violations_total", "Acts that a policy refused, or would have.", &labels)?;
-    let forks = families.counter("forks_total", "Processes made in the policy's sandboxes.", &["policy"])?;
+    let violations = families.counter(
+        "violations_total",
+        "Acts that a policy refused, or would have, counted exactly in the kernel or by the proxy.",
+        &labels,
+    )?;
+    let forks = families.counter(
+        "forks_total",
+        "Processes made in the policy's sandboxes. Threads do not count.",
+        &["policy"],
+    )?;
     let sandboxes = families.gauge("sandboxes", "Sandboxes that the policy governs.", &["policy", "mode"])?;
     let not_gated = families.gauge(
         "sandboxes_not_gated",
-        "Sandboxes that ran before they were confined.",
+        "Live sandboxes that ran before they were confined.",
         &["policy"],
     )?;
     let shadowed = families.gauge(
@@ -152,7 +202,7 @@ fn add_policies(families: &Families, status: &Status) -> Result<()> {
     )?;
     let requests = families.counter(
         "proxy_requests_total",
-        "Requests and tunnels that came to the proxy.",
+        "Requests and tunnels that came to the proxy, for policies that need it.",
         &["policy", "action"],
     )?;
     for policy in &status.policies {
@@ -186,7 +236,7 @@ fn add_coverage(families: &Families, status: &Status) -> Result<()> {
     )?;
     let starts = families.counter(
         "unguarded_starts_total",
-        "Sandboxes that ran before they were confined.",
+        "Sandboxes that ran before they were confined, ended ones included.",
         &["policy"],
     )?;
     let seconds = Opts::new("unguarded_seconds_total", "How long sandboxes ran before they were confined.");
@@ -253,8 +303,11 @@ fn add_sandboxes(families: &Families, status: &Status) -> Result<()> {
     let forks = families.counter("sandbox_forks_total", "Processes made in one sandbox.", &labels)?;
     let processes = families.gauge("sandbox_processes", "Live processes in one sandbox.", &labels)?;
     let with_container = [&labels[..], &["container", "image"]].concat();
-    let info =
-        families.gauge("sandbox_container_info", "The container that a sandbox is.", &with_container)?;
+    let info = families.gauge(
+        "sandbox_container_info",
+        "Always 1, with the container that a sandbox is.",
+        &with_container,
+    )?;
     let with_check = [&labels[..], &["check", "severity"]].concat();
     let findings = families.gauge(
         "sandbox_findings",

@@ -80,6 +80,14 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
         writeln!(out, "\nOTLP to {}: {} events sent, {} waiting", otlp.endpoint, otlp.sent, otlp.backlog)?;
         otlp.fault.iter().try_for_each(|fault| writeln!(out, "  FAILING: {}", Printable(fault)))?;
     }
+    if let Some(alerts) = &status.alerts {
+        writeln!(
+            out,
+            "\nAlerts to {}: {} firing, {} given up",
+            alerts.endpoint, alerts.firing, alerts.abandoned
+        )?;
+        alerts.fault.iter().try_for_each(|fault| writeln!(out, "  FAILING: {}", Printable(fault)))?;
+    }
     for (stage, count) in status.events_lost.iter().filter(|(_, count)| **count > 0) {
         writeln!(out, "\nEvents lost at the stage `{stage}`: {count}")?;
     }

@@ -31,6 +31,7 @@ use self::{
 };
 pub use self::{lock::Lock, outlets::Accounts};
 use crate::{
+    alerts::{self, Alerter},
     control::{Command, Server},
     discovery::{self, Cgroup, News},
     enforcer::{self, Enforcer, Owner},
@@ -83,6 +84,8 @@ pub struct Options {
     journal: journal::Limits,
     #[command(flatten)]
     otlp: otlp::Options,
+    #[command(flatten)]
+    alerts: alerts::Options,
 }
 
 struct Daemon {
@@ -105,6 +108,7 @@ pub async fn run(options: Options) -> Result<()> {
     let policies = sources.read_or_recall(&options)?;
     let otlp = options.otlp.check(&options.state_dir)?;
     let access = options.page.check(options.listen)?;
+    let alerts = options.alerts.check(&options.state_dir)?;
     Requirement::Root.check()?;
     let cgroups = Requirement::cgroups()?;
     Requirement::HostNamespaces.check()?;
@@ -156,6 +160,8 @@ pub async fn run(options: Options) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (commands, mut next_command) = mpsc::channel(QUEUED_COMMANDS);
     let (questions, mut next_question) = mpsc::channel(QUEUED_COMMANDS);
+    let alerter = alerts.map(|courier| Alerter::start(courier, questions.clone()));
+    daemon.outlets.alerter = alerter.transpose().context("cannot start posting alerts")?;
     let server = Server { commands, missed: daemon.outlets.missed() };
     tokio::spawn(server.serve(Server::bind()?));
     let address = http.local_addr()?;

@@ -1,4 +1,4 @@
-//! Where events go: the journal, standard output, subscribers, and a short memory. None can hold the daemon up.
+//! Where events go: the journal, standard output, alerts, subscribers, and a short memory. None can hold the daemon up.
 
 #[cfg(test)]
 mod tests;
@@ -20,6 +20,7 @@ use bytes::Bytes;
 use tokio::sync::broadcast;
 
 use crate::{
+    alerts::Alerter,
     control::{Answer, Subscription},
     journal::{self, Journal, Limits},
     model::{Event, Status, Synced, json_line},
@@ -68,6 +69,7 @@ impl Accounts {
 }
 
 pub struct Outlets {
+    pub alerter: Option<Alerter>,
     journal: Journal,
     state_dir: PathBuf,
     lines: mpsc::SyncSender<(Bytes, u64)>,
@@ -97,6 +99,7 @@ impl Outlets {
             }
         });
         Self {
+            alerter: None,
             journal: Journal::start(state_dir, limits),
             state_dir: std::path::absolute(state_dir).unwrap_or_else(|_| state_dir.to_owned()),
             lines,
@@ -112,6 +115,7 @@ impl Outlets {
     pub fn publish(&mut self, events: Vec<Event>) {
         for event in events.into_iter().map(Arc::new) {
             self.journal.append(Arc::clone(&event));
+            self.alerter.iter().for_each(|alerter| alerter.note(&event));
             if event.is_activity() {
                 self.show_activity(&event);
                 continue;
@@ -166,6 +170,7 @@ impl Outlets {
         status.events_lost.extend(self.losses());
         status.events_lost.insert("journal".to_owned(), health.lost);
         status.journal = Some(health);
+        self.alerter.iter().for_each(|alerter| alerter.add_to(status));
     }
 
     fn losses(&self) -> [(String, u64); 3] {

@@ -53,6 +53,7 @@ impl Enforcer {
             events_lost: self.losses()?,
             activity_lost: 0,
             otlp: None,
+            alerts: None,
             engines: Vec::new(),
             not_covered,
             gaps: self.gaps.recent.iter().cloned().collect(),

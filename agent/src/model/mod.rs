@@ -21,8 +21,9 @@ pub use self::{
     journal::{Head, Health, Synced},
     response::{Response, Restraint},
     status::{
-        ContainerMatchStatus, ControlStatus, Counts, EngineState, EngineStatus, Gap, GapTotals, Holds,
-        MatchStatus, NotCovered, OtlpStatus, PolicyStatus, SandboxStatus, Series, ShadowStatus, Status,
+        AlertStatus, ContainerMatchStatus, ControlStatus, Counts, EngineState, EngineStatus, Gap, GapTotals,
+        Holds, MatchStatus, NotCovered, OtlpStatus, PolicyStatus, SandboxStatus, Series, ShadowStatus,
+        Status,
     },
     text::{Printable, from_bytes, hex, json_line, padded, until_zero},
     units::{parse_age, parse_size},

@@ -44,6 +44,19 @@ pub struct Status {
     /// Only with `--otlp-endpoint`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub otlp: Option<OtlpStatus>,
+    /// Only with `--alertmanager` or `--alert-webhook`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub alerts: Option<AlertStatus>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct AlertStatus {
+    pub endpoint: String,
+    pub firing: u64,
+    /// Alerts, or their ends, that the receiver never took, since the daemon started.
+    pub abandoned: u64,
+    /// What went wrong with the latest post.
+    pub fault: Option<String>,
 }
 
 /// The counts are of events, since the daemon started.

@@ -1,0 +1,127 @@
+//! Posts what is due, in rounds, and keeps the memory on disk.
+
+use std::{
+    fs,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use tokio::{sync::oneshot, time::timeout};
+use tracing::{info, warn};
+
+use super::{format::Format, memory::Shared};
+use crate::{
+    journal,
+    model::{Printable, json_line},
+    post::{self, Answer, Poster},
+    sys::{self, WholeFile},
+};
+
+const ROUND_EVERY: Duration = Duration::from_millis(500);
+/// Keeps a post under 200 KiB.
+pub(super) const ALERTS_IN_A_POST: usize = 50;
+
+#[derive(Debug)]
+pub(super) struct Setback {
+    cause: String,
+    retry_after: Option<Duration>,
+}
+
+pub struct Courier {
+    pub(super) shared: Shared,
+    pub(super) poster: Poster,
+    format: Format,
+    /// It lies with the journal, which no sandbox can read.
+    file: PathBuf,
+    saved: String,
+    cannot_save: bool,
+}
+
+impl Courier {
+    pub(super) fn new(poster: Poster, format: Format, state_dir: &Path, hold: Duration) -> Self {
+        let file = journal::folder(state_dir).join("alerts.json");
+        Self { shared: Shared::new(hold), poster, format, file, saved: String::new(), cannot_save: false }
+    }
+
+    pub(super) fn recall(&mut self) {
+        match fs::read(&self.file).and_then(|json| Ok(serde_json::from_slice(&json)?)) {
+            Ok(stored) => self.shared.lock().restore(stored),
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) => {
+                warn!("cannot read {:?}, so the last daemon's alerts are forgotten: {error}", self.file)
+            }
+        }
+    }
+
+    pub(super) fn save(&mut self) {
+        let stored = self.shared.lock().stored();
+        let json = json_line(&stored);
+        if json == self.saved {
+            return;
+        }
+        let outcome = sys::make_private_folder(self.file.parent().unwrap_or(&self.file))
+            .and_then(|()| WholeFile::UNSYNCED.replace(&self.file, json.as_bytes()));
+        match &outcome {
+            Ok(()) => self.saved = json,
+            Err(error) if !self.cannot_save => warn!("a restart would forget the open alerts: {error}"),
+            Err(_) => {}
+        }
+        self.cannot_save = outcome.is_err();
+    }
+
+    pub(super) async fn run(mut self, mut stop: oneshot::Receiver<()>) {
+        let (mut failures, mut next_try) = (0_u32, Instant::now());
+        while timeout(ROUND_EVERY, &mut stop).await.is_err() {
+            self.save();
+            if Instant::now() < next_try {
+                continue;
+            }
+            let outcome = tokio::select! {
+                outcome = self.round(false, Timestamp::now()) => outcome,
+                _ = &mut stop => break,
+            };
+            failures = if outcome.is_ok() { 0 } else { failures.saturating_add(1) };
+            if let Err(setback) = outcome {
+                next_try = Instant::now() + post::pause(failures, setback.retry_after);
+            }
+        }
+        self.save();
+        if failures == 0 && self.round(true, Timestamp::now()).await.is_ok() {
+            self.save();
+        }
+    }
+
+    pub(super) async fn round(&self, is_last: bool, now: Timestamp) -> Result<(), Setback> {
+        let due = self.shared.lock().book.due(self.format.pace(), is_last, now);
+        for alerts in due.chunks(ALERTS_IN_A_POST) {
+            let outcome = self.deliver(json_line(&self.format.encode(alerts, &sys::node_name(), now))).await;
+            self.set_fault(outcome.as_ref().err().map(|setback| setback.cause.clone()));
+            outcome?;
+            let mut memory = self.shared.lock();
+            alerts.iter().for_each(|alert| memory.book.settle(alert, now));
+        }
+        Ok(())
+    }
+
+    /// Every refusal is tried again: a wrong token or path can be mended while the alerts wait.
+    async fn deliver(&self, json: String) -> Result<(), Setback> {
+        match self.poster.post(json.into()).await {
+            Ok(Answer { status, .. }) if status.is_success() => Ok(()),
+            Ok(Answer { status, retry_after, .. }) => {
+                Err(Setback { cause: format!("the receiver answered {status}"), retry_after })
+            }
+            Err(error) => Err(Setback { cause: error.to_string(), retry_after: None }),
+        }
+    }
+
+    fn set_fault(&self, fault: Option<String>) {
+        let earlier = std::mem::replace(&mut self.shared.lock().fault, fault.clone());
+        match &fault {
+            _ if fault == earlier => {}
+            Some(fault) => warn!("posting alerts to {}: {}", self.poster.url, Printable(fault)),
+            None => info!("alerts reach {} again", self.poster.url),
+        }
+    }
+}

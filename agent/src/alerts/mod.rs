@@ -1,0 +1,136 @@
+//! Posts alerts to an Alertmanager or a webhook, for nodes that no Prometheus watches.
+//!
+//! Events and statuses raise alerts in a bounded `book`, which is the only queue. A thread of its own posts what is
+//! due, so neither the receiver nor the disk can hold the daemon up.
+
+mod book;
+mod catalogue;
+mod courier;
+mod format;
+mod memory;
+mod sighting;
+#[cfg(test)]
+mod tests;
+mod watch;
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use tokio::sync::{mpsc, oneshot};
+
+use self::{courier::Courier, format::Format, memory::Shared};
+use crate::{
+    model::{AlertStatus, Event, Status, parse_age},
+    post::{self, Poster, Url},
+    sys,
+};
+
+const CLOSE_LIMIT: Duration = Duration::from_secs(2);
+/// Longer than a container's first event waits for its name.
+const LOOK_EVERY: Duration = Duration::from_secs(10);
+const STATUS_LIMIT: Duration = Duration::from_secs(30);
+
+type StatusRequests = mpsc::Sender<oneshot::Sender<Result<Status, String>>>;
+
+#[derive(clap::Args)]
+#[group(id = "alerts")]
+pub struct Options {
+    /// Post alerts to this Alertmanager; without a path, to /api/v2/alerts
+    #[arg(long, value_name = "URL", group = "alert_receiver")]
+    alertmanager: Option<Url>,
+    /// Post alerts to this URL instead, as Alertmanager posts to a webhook
+    #[arg(long, value_name = "URL", group = "alert_receiver")]
+    alert_webhook: Option<Url>,
+    /// Headers for the receiver, a `Name: value` on each line, in a file for root alone
+    #[arg(long, value_name = "FILE", requires = "alert_receiver")]
+    alert_headers: Option<PathBuf>,
+    /// How long an alert fires after its last violation
+    #[arg(long, default_value = "5m", value_name = "AGE", value_parser = parse_hold, requires = "alert_receiver")]
+    alert_hold: Duration,
+}
+
+fn parse_hold(text: &str) -> Result<Duration, &'static str> {
+    let hold = parse_age(text)?;
+    let is_sound = (Duration::from_secs(5)..=Duration::from_hours(24)).contains(&hold);
+    is_sound.then_some(hold).ok_or("expected an age from 5s to 24h")
+}
+
+impl Options {
+    /// Finds what is wrong with them, and starts nothing.
+    pub fn check(&self, state_dir: &Path) -> Result<Option<Courier>, post::Error> {
+        let (url, format) = match (self.alertmanager.clone(), self.alert_webhook.clone()) {
+            (Some(url), _) => (url.or_path("/api/v2/alerts"), Format::Alertmanager),
+            (_, Some(url)) => (url, Format::Webhook),
+            (None, None) => return Ok(None),
+        };
+        let poster = Poster::new(url, self.alert_headers.clone())?;
+        Ok(Some(Courier::new(poster, format, state_dir, self.alert_hold)))
+    }
+}
+
+pub struct Alerter {
+    shared: Shared,
+    endpoint: String,
+    stop: Option<oneshot::Sender<()>>,
+    thread: JoinHandle<()>,
+}
+
+impl Alerter {
+    pub fn start(mut courier: Courier, requests: StatusRequests) -> io::Result<Self> {
+        courier.recall();
+        let (shared, endpoint) = (courier.shared.clone(), courier.poster.url.to_string());
+        let (watched, (stop, stopped)) = (shared.clone(), oneshot::channel());
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let thread = thread::Builder::new().name("alerts".to_owned()).spawn(move || {
+            runtime.spawn(keep_watch(watched, requests));
+            runtime.block_on(courier.run(stopped));
+        })?;
+        Ok(Self { shared, endpoint, stop: Some(stop), thread })
+    }
+
+    pub fn note(&self, event: &Event) {
+        self.shared.note(event, Timestamp::now());
+    }
+
+    pub fn add_to(&self, status: &mut Status) {
+        let memory = self.shared.lock();
+        let stopped = self.thread.is_finished().then(|| "the sender has stopped".to_owned());
+        status.alerts = Some(AlertStatus {
+            endpoint: self.endpoint.clone(),
+            firing: memory.book.firing(),
+            abandoned: memory.book.abandoned,
+            fault: stopped.or_else(|| memory.fault.clone()),
+        });
+    }
+}
+
+/// Gives the last alerts a moment to leave. The next daemon posts those that did not.
+impl Drop for Alerter {
+    fn drop(&mut self) {
+        self.stop = None;
+        sys::wait_until(CLOSE_LIMIT, || self.thread.is_finished());
+    }
+}
+
+async fn keep_watch(shared: Shared, requests: StatusRequests) {
+    loop {
+        let (answer, answered) = oneshot::channel();
+        let ask = async {
+            requests.send(answer).await.ok()?;
+            answered.await.ok()
+        };
+        let status = match tokio::time::timeout(STATUS_LIMIT, ask).await {
+            Ok(Some(status)) => status,
+            Ok(None) => return,
+            Err(_) => Err(format!("it gave no status in {} s", STATUS_LIMIT.as_secs())),
+        };
+        shared.lock().look(status.as_ref(), Timestamp::now());
+        drop(status);
+        tokio::time::sleep(LOOK_EVERY).await;
+    }
+}

@@ -1,0 +1,98 @@
+//! One reason to raise an alert. Labels hold only Paddock's words, numbers and policies' names; all else is an annotation.
+
+use std::collections::BTreeMap;
+
+use super::catalogue::Name;
+use crate::{
+    journal,
+    model::{Details, Event, Printable, Response, SandboxRef, Series},
+};
+
+const TEXT_BYTES: usize = 256;
+
+pub type Pairs = BTreeMap<String, String>;
+
+#[derive(Clone)]
+pub struct Sighting {
+    pub name: Name,
+    pub labels: Pairs,
+    pub annotations: Pairs,
+    pub count: u64,
+}
+
+impl Sighting {
+    pub fn new(name: Name, count: u64) -> Self {
+        Self { name, labels: Pairs::new(), annotations: Pairs::new(), count }
+    }
+
+    pub fn label(mut self, key: &str, value: &str) -> Self {
+        if !value.is_empty() {
+            self.labels.insert(key.to_owned(), value.to_owned());
+        }
+        self
+    }
+
+    pub fn annotate<'a>(mut self, key: &str, text: impl Into<Option<&'a str>>) -> Self {
+        if let Some(text) = text.into().filter(|text| !text.is_empty()) {
+            self.annotations.insert(key.to_owned(), harmless(text));
+        }
+        self
+    }
+
+    pub fn in_sandbox(self, sandbox: &SandboxRef) -> Self {
+        self.label("policy", &sandbox.policy)
+            .label("sandbox", &sandbox.id)
+            .annotate("sandbox", sandbox.title())
+            .annotate("image", sandbox.container.as_ref().map(|container| container.image.as_str()))
+    }
+}
+
+/// Short, on one line, and without what opens a tag, a mention in Slack, or a code span or a link in Markdown.
+fn harmless(text: &str) -> String {
+    let cut = |text: &str| text[..text.floor_char_boundary(TEXT_BYTES)].to_owned();
+    let escaped = Printable(&cut(text)).to_string();
+    let escaped = escaped.replace('<', r"\u{3c}").replace('`', r"\u{60}").replace("](", r"]\u{28}");
+    if text.len().max(escaped.len()) > TEXT_BYTES { cut(&escaped) + "..." } else { escaped }
+}
+
+pub fn of_series(policy: &str, series: &Series) -> Vec<Sighting> {
+    let Series { control, action, reason, severity, count } = series;
+    let sighting = |&name| {
+        let sighting = Sighting::new(name, *count).label("policy", policy).label("action", action);
+        // A burst adds up both reasons for which a write is refused.
+        if name == Name::WriteBurst {
+            sighting
+        } else {
+            sighting.label("control", control).label("reason", reason)
+        }
+    };
+    Name::of_violation(control, reason, severity).iter().map(sighting).collect()
+}
+
+pub fn of_event(event: &Event) -> Vec<Sighting> {
+    let is_response = matches!(event.details, Some(Details::Response { .. }))
+        && event.operation != Response::Release.name();
+    if !event.is_violation() && !is_response {
+        return Vec::new();
+    }
+    let mut event = event.clone();
+    journal::mask(&mut event);
+    let Event { control, action, reason, severity, count, .. } = event;
+    if let Some(Details::Response { by, note }) = &event.details {
+        let sighting = Sighting::new(Name::ResponseTaken, count).label("response", &event.operation);
+        return vec![
+            sighting.in_sandbox(&event.sandbox).annotate("by", &**by).annotate("note", note.as_deref()),
+        ];
+    }
+    let describe = |sighting: Sighting| {
+        sighting
+            .in_sandbox(&event.sandbox)
+            .annotate("command", event.process.as_ref().map(|process| process.comm.as_str()))
+            .annotate("operation", &*event.operation)
+            .annotate("target", &*event.target)
+            .annotate("host", event.host.as_deref())
+            .annotate("rule", &*event.rule)
+    };
+    let series = Series { control, action, reason, severity, count };
+    of_series(&event.sandbox.policy, &series).into_iter().map(describe).collect()
+}
