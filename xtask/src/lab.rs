@@ -28,7 +28,7 @@ pub fn prepare(host: &Host, observers: &[String]) -> Result<()> {
     if observers.iter().any(|name| name.starts_with("page::")) {
         tools::chromium(host)?;
     }
-    Ok(())
+    crate::monitoring::prepare(host, observers)
 }
 
 pub fn doors<const N: usize>(ports: [u16; N]) -> io::Result<Vec<(u16, u16)>> {

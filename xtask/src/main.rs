@@ -10,6 +10,7 @@ mod guest;
 mod host;
 mod lab;
 mod lint;
+mod monitoring;
 mod other_build;
 mod test;
 mod tools;

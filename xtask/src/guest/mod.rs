@@ -56,6 +56,14 @@ fn sweeper(folder: &Path) -> std::io::Result<Child> {
     sh.args(["-c", r#"read -r _; rm -rf "$0""#]).arg(folder).stdin(Stdio::piped()).process_group(0).spawn()
 }
 
+/// Unpacks packages of the guests' Debian into `tree`, without their dependencies.
+pub fn unpack(host: &Host, packages: &[&str], tree: &Path) -> Result<()> {
+    host.install(HOST_PACKAGES)?;
+    let (root, scratch) = (root::prepare(host, &host.target.join("guest"))?, host.sh.create_temp_dir()?);
+    let packages = Vec::from_iter(packages.iter().map(|&name| name.to_owned()));
+    apt::Apt::new(host, &root, root::SUITE, scratch.path())?.extract(&packages, tree)
+}
+
 impl Guest {
     pub fn prepare(host: &Host, kernel: Kernel) -> Result<Self> {
         host.install(HOST_PACKAGES)?;

@@ -10,7 +10,7 @@ use xshell::cmd;
 
 use crate::host::{Host, progress};
 
-const SUITE: &str = "trixie";
+pub const SUITE: &str = "trixie";
 const PACKAGES: &str = "bind9-dnsutils,bpftool,btrfs-progs,bubblewrap,busybox-static,cargo,containerd,crun,curl,dbus,\
                         docker-cli,docker.io,gcc,gdb,git,iproute2,iptables,kmod,libc6-dev,mount,musl-tools,netavark,\
                         nftables,npm,podman,procps,python3,python3-pip,runc,runsc,strace,systemd,tmux";

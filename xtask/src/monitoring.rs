@@ -1,0 +1,34 @@
+//! What `dashboards/` is checked with.
+
+use anyhow::Result;
+use xshell::cmd;
+
+use crate::{
+    guest,
+    host::{Host, progress},
+};
+
+const PACKAGES: [&str; 3] = ["prometheus", "promtool", "prometheus-alertmanager"];
+
+/// They are unpacked, as installing them would start services.
+pub fn prepare(host: &Host, observers: &[String]) -> Result<()> {
+    let folder = host.target.join("monitoring");
+    if folder.exists() || !observers.iter().any(|name| name.starts_with("monitoring::")) {
+        return Ok(());
+    }
+    progress("fetching Prometheus and Alertmanager (once)");
+    let draft = folder.with_extension("new");
+    host.sh.remove_path(&draft)?;
+    guest::unpack(host, &PACKAGES, &draft)?;
+    Ok(std::fs::rename(draft, folder)?)
+}
+
+pub fn lint(host: &Host) -> Result<()> {
+    progress("the boards, against Grafana's schema");
+    if cmd!(host.sh, "npm --version").quiet().read().is_err() {
+        host.install(&["npm"])?;
+    }
+    let _inside = host.sh.push_dir("dashboards/generator");
+    cmd!(host.sh, "npm ci").run()?;
+    Ok(cmd!(host.sh, "npm run check").run()?)
+}
