@@ -2,5 +2,6 @@
 
 #![cfg(test)]
 
+mod monitoring;
 mod page;
 mod routes;

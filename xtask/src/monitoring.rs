@@ -20,6 +20,9 @@ pub fn prepare(host: &Host, observers: &[String]) -> Result<()> {
     let draft = folder.with_extension("new");
     host.sh.remove_path(&draft)?;
     guest::unpack(host, &PACKAGES, &draft)?;
+    // Debian's Alertmanager wants its templates in /usr, and has no flag for that. This relative path is as long.
+    let relocate = "s,/usr/share/prometheus/alertmanager,usr//share/prometheus/alertmanager,g";
+    cmd!(host.sh, "sed -i {relocate} {draft}/usr/bin/prometheus-alertmanager").env("LC_ALL", "C").run()?;
     Ok(std::fs::rename(draft, folder)?)
 }
 

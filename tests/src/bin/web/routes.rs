@@ -1,6 +1,7 @@
 //! One request on each connection.
 
 use std::{
+    fs::File,
     io::{self, BufRead, BufReader, Read, Write},
     path::Path,
     process::{Command, Stdio},
@@ -48,6 +49,10 @@ pub fn answer(stream: &mut (impl Read + Write)) -> io::Result<()> {
             .spawn()?;
         io::copy(&mut body, &mut git.stdin.take().expect("a pipe"))?;
         return reader.get_mut().write_all(&[OK.as_bytes(), &git.wait_with_output()?.stdout].concat());
+    }
+    if path.ends_with("/alerts") {
+        let line = io::read_to_string(&mut body)? + "\n";
+        File::options().create(true).append(true).open("/ws/alerts")?.write_all(line.as_bytes())?;
     }
     let received = io::copy(&mut body, &mut io::sink())?;
     let out = reader.get_mut();
