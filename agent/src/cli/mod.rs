@@ -54,7 +54,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Confine every cgroup that a policy matches. Stopping it leaves enforcement on
-    Daemon(daemon::Options),
+    Daemon(Box<daemon::Options>),
     /// Run one command in a new sandbox, with or without a daemon
     Run(run::Options),
     /// Prove each control on this machine, or print the remedy
@@ -150,7 +150,7 @@ fn start_logging(level: LevelFilter) {
 
 async fn execute(command: Command) -> Result<u8> {
     match command {
-        Command::Daemon(options) => daemon::run(options).await?,
+        Command::Daemon(options) => daemon::run(*options).await?,
         Command::Run(options) => return run::run(options).await,
         Command::Doctor => return doctor::run(),
         Command::Status { json } => return status::run(json).await,
