@@ -141,6 +141,7 @@ verified_once! {
 
 verified_once! {
     /// Copies the name that last led to the address, if any did.
+    #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would fill the stack")]
     pub fn spell_host(text: &mut Text, address: &mut Address; sandbox: u64) -> u32 {
         let key = &mut LeaseKey { sandbox, address: address.unwrapped(), slot: 0 };
         let mut least_age = u32::MAX;

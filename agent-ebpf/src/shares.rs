@@ -39,7 +39,6 @@ static NO_NOTES: Notes = Notes { window: Window { started: 0, used: 0 }, entries
 static NOBODY: Occupant = [0; _];
 
 #[inline(always)]
-#[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would fill the stack")]
 fn notes_of(sandbox: u64) -> Option<Shared<Notes>> {
     Shared::in_lru(&NOTES, &sandbox).or_else(|| {
         // Losing a race to another CPU is as good as winning it.

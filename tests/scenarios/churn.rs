@@ -1,6 +1,6 @@
 //! Sandboxes come and go in numbers, and leave only their totals behind.
 
-use std::{collections::BTreeSet, fs};
+use std::collections::BTreeSet;
 
 use libc::{EACCES, EPERM};
 use paddock_tests::{Daemon, HOST, Looper, PRIVATE, Peer, Scene, is_soak, pinned, wait_for};
@@ -9,7 +9,8 @@ const FORBIDDEN: &str = "file create /outside/f";
 
 #[derive(Debug, PartialEq)]
 struct Holdings {
-    descriptors: usize,
+    /// What each leads to, without numbers.
+    descriptors: String,
     series: usize,
     entries: Vec<(String, usize)>,
 }
@@ -19,7 +20,9 @@ impl Holdings {
         let entries =
             pinned::maps_that_can_fill().into_iter().map(|map| (map.clone(), pinned::entries(&map)));
         Self {
-            descriptors: fs::read_dir(format!("/proc/{}/fd", daemon.process.pid())).unwrap().count(),
+            descriptors: HOST
+                .run(&format!("readlink /proc/{}/fd/* | tr -d 0-9 | sort | uniq -c", daemon.process.pid()))
+                .stdout,
             entries: entries.collect(),
             series: daemon.metrics().0.lines().count(),
         }
@@ -37,6 +40,7 @@ fn each_is_confined_from_its_first_act_and_all_returns_to_its_baseline() {
     scene.cgroup("/sandboxes");
     let daemon = scene.daemon(Looper::WRITES);
     assert_eq!(HOST.act(&format!("crowd pass 1 {FORBIDDEN}")), EACCES);
+    HOST.sh("paddock events");
     let (baseline, arrivals) = (Holdings::of(&daemon), peer.arrivals());
     assert!(baseline.entries.iter().any(|(map, _)| map == "PROCESSES"), "{baseline:?}");
     let (mut refused, mut memory) = (1, vec![kibibytes(&daemon)]);
@@ -53,13 +57,11 @@ fn each_is_confined_from_its_first_act_and_all_returns_to_its_baseline() {
         refused += passing + at_once + looper.stop() * Looper::WRITES_PER_ROUND;
         HOST.sh("rm /ws/*; rmdir /sys/fs/cgroup/sandboxes/a");
 
-        let mut holdings = Holdings::of(&daemon);
-        for _ in 0..5 {
-            if holdings != baseline {
-                holdings = Holdings::of(&daemon);
-            }
+        // A proof or a scrape holds some for a moment.
+        let mut holdings = std::iter::repeat_with(|| Holdings::of(&daemon)).take(5);
+        if !holdings.any(|holdings| holdings == baseline) {
+            assert_eq!(Holdings::of(&daemon), baseline);
         }
-        assert_eq!(holdings, baseline);
         memory.push(kibibytes(&daemon));
     }
 

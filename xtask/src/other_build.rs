@@ -38,6 +38,11 @@ pub fn make(host: &Host) -> Result<PathBuf> {
         host.sh.write_file(path, [before, &head, &field, &rest].concat())?;
     }
     let other = host.in_workspace(&copy);
+    // With the same version, cargo would take either build's files for the other's.
+    let version = concat!("version = \"", env!("CARGO_PKG_VERSION"));
+    let manifest = other.sh.read_file("Cargo.toml")?.replacen(version, &format!("{version}+other"), 1);
+    other.sh.write_file("Cargo.toml", manifest)?;
+    cmd!(other.sh, "cargo update --workspace --offline --quiet").run()?;
     ebpf::build(&other, false)?;
     // The next build takes the binary's place.
     let kept = copy.join("paddock");

@@ -25,6 +25,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use self::{courier::Courier, format::Format, memory::Shared};
 use crate::{
+    control::Command,
     model::{AlertStatus, Event, Status, parse_age},
     post::{self, Poster, Url},
     sys,
@@ -35,7 +36,7 @@ const CLOSE_LIMIT: Duration = Duration::from_secs(2);
 const LOOK_EVERY: Duration = Duration::from_secs(10);
 const STATUS_LIMIT: Duration = Duration::from_secs(30);
 
-type StatusRequests = mpsc::Sender<oneshot::Sender<Result<Status, String>>>;
+type StatusRequests = mpsc::Sender<Command>;
 
 #[derive(clap::Args)]
 #[group(id = "alerts")]
@@ -121,7 +122,7 @@ async fn keep_watch(shared: Shared, requests: StatusRequests) {
     loop {
         let (answer, answered) = oneshot::channel();
         let ask = async {
-            requests.send(answer).await.ok()?;
+            requests.send(Command::Status(answer)).await.ok()?;
             answered.await.ok()
         };
         let status = match tokio::time::timeout(STATUS_LIMIT, ask).await {

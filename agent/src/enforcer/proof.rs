@@ -132,6 +132,7 @@ pub fn run(set: &ProgramSet, rules: &mut Rules, cgroups: &Cgroups) -> Result<Pro
     cgroups.remove(&path)?;
     rules.forget(&path)?;
     rules.uninstall(&policy)?;
+    rules.maps.totals.remove(policy.settings.ledger)?;
     let out_of_reach = outcome?;
 
     let after = rules.maps.proofs.read()?;

@@ -196,8 +196,12 @@ impl Supervisor {
     pub fn review(&mut self) -> Vec<Event> {
         self.callers.forget();
         self.gateway.iter().for_each(Gateway::judge_again);
-        let events =
-            [self.catch_up(), self.with_pipeline(|pipeline, in_force| pipeline.review(in_force))].concat();
+        let events = [
+            self.catch_up(),
+            self.take_untold(None),
+            self.with_pipeline(|pipeline, in_force| pipeline.review(in_force)),
+        ]
+        .concat();
         self.watches.retain(|&sandbox, _| self.pipeline.name_of(sandbox).is_some());
         events
     }
