@@ -175,9 +175,14 @@ verified_once! {
         if Kind::ROUTINE.iter().any(|&kind| verdict.is(kind)) {
             return NO_RECORD;
         }
-        if is_within_budget(state) {
+        let is_noise = verdict.is(Kind::ExpectedWrite);
+        if is_within_budget(state, is_noise) {
             return RECORD;
         }
+        if is_noise {
+            return NO_RECORD;
+        }
+        lose(Loss::Budget);
         note_untold(sandbox.policy_pointer(), id, verdict.bits(), action);
         NO_RECORD
     }
@@ -212,21 +217,22 @@ verified_once! {
     }
 }
 
+/// Noise gets only the first half, and is not missed.
 #[inline(always)]
-fn is_within_budget(state: Option<Shared<SandboxState>>) -> bool {
+fn is_within_budget(state: Option<Shared<SandboxState>>, is_noise: bool) -> bool {
     // SAFETY: the pointer is that of a ring buffer map.
     let waiting =
         unsafe { helper::bpf_ringbuf_query((&raw const EVENTS).cast_mut().cast(), BPF_RB_AVAIL_DATA.into()) };
     let is_busy = waiting > limits::EVENT_RING_BYTES as u64 / 2;
     let share = if is_busy { limits::EVENTS_PER_SECOND_WHEN_BUSY } else { limits::EVENTS_PER_SECOND };
-    let fits = match state {
-        Some(state) => take_turn(state.part(|state| &mut state.event_window), kernel::now(), share),
+    match state {
+        Some(state) => take_turn(
+            state.part(|state| &mut state.event_window),
+            kernel::now(),
+            share >> u32::from(is_noise),
+        ),
         None => !is_busy,
-    };
-    if !fits {
-        lose(Loss::Budget);
     }
-    fits
 }
 
 #[inline(always)]

@@ -68,3 +68,12 @@ tests:
           - { labels: '{alertname="PaddockUnguardedStart"}', value: 2 }
           - { labels: '{alertname="PaddockResponseTaken"}', value: 2 }
       - { eval_time: 39m, expr: 'count_over_time(ALERTS[24m])', exp_samples: [] }
+
+  - name: a counter fires when it rose while the agent was down
+    interval: 1m
+    input_series:
+      - { series: 'up{job="paddock"}', values: 1x40 }
+      - { series: 'paddock_events_lost_total{stage="ring"}', values: 0x9 stale _x9 5x15 }
+    promql_expr_test:
+      - { eval_time: 21m, expr: *firing, exp_samples: [{ labels: '{alertname="PaddockEventsLost"}', value: 1 }] }
+      - { eval_time: 30m, expr: *firing, exp_samples: [] }

@@ -113,12 +113,12 @@ groups:
           summary: No control holds for a matched sandbox
           description: "{{ $value }} under policy {{ $labels.policy }} on {{ $labels.instance }}."
           runbook: dashboards/runbooks.md#paddocksandboxnotcovered
-      # The second half of this rule and its like is for a counter that is above zero at its first scrape.
+      # The second half of this rule and its like is for a counter that is above zero at its first scrape, or rose during an outage.
       - alert: PaddockHookRepaired
         expr: |
           increase(paddock_hooks_repaired_total[5m]) > 0
           or (paddock_hooks_repaired_total > 0
-            unless last_over_time(paddock_hooks_repaired_total[6h] offset 5m))
+            unless paddock_hooks_repaired_total == last_over_time(paddock_hooks_repaired_total[6h] offset 5m))
         labels: { severity: critical }
         annotations:
           summary: A hook was off until the agent put it back
@@ -128,7 +128,7 @@ groups:
         expr: |
           increase(paddock_responses_total{response!="release"}[5m]) > 0
           or (paddock_responses_total{response!="release"} > 0
-            unless last_over_time(paddock_responses_total{response!="release"}[6h] offset 5m))
+            unless paddock_responses_total{response!="release"} == last_over_time(paddock_responses_total{response!="release"}[6h] offset 5m))
         labels: { severity: warning }
         annotations:
           summary: A sandbox was frozen, isolated or killed
@@ -138,7 +138,7 @@ groups:
         expr: |
           increase(paddock_unguarded_starts_total[5m]) > 0
           or (paddock_unguarded_starts_total > 0
-            unless last_over_time(paddock_unguarded_starts_total[6h] offset 5m))
+            unless paddock_unguarded_starts_total == last_over_time(paddock_unguarded_starts_total[6h] offset 5m))
         labels: { severity: warning }
         annotations:
           summary: A sandbox ran before it was confined
@@ -156,7 +156,7 @@ groups:
         expr: |
           increase(paddock_events_lost_total{stage!="subscriber"}[5m]) > 0
           or (paddock_events_lost_total{stage!="subscriber"} > 0
-            unless last_over_time(paddock_events_lost_total{stage!="subscriber"}[6h] offset 5m))
+            unless paddock_events_lost_total{stage!="subscriber"} == last_over_time(paddock_events_lost_total{stage!="subscriber"}[6h] offset 5m))
         labels: { severity: warning }
         annotations:
           summary: Some events were lost

@@ -86,3 +86,19 @@ fn the_programs_own_logs_reach_standard_error() {
     daemon.process.wait_for(&format!("cgroup {id} is confined from its start"));
     assert_eq!(daemon.process.stdout(), "");
 }
+
+#[test]
+fn a_flood_of_noise_loses_no_event_that_matters() {
+    let scene = Scene::warm();
+    let daemon = scene.daemon("");
+    let lost = daemon.metrics().sum("paddock_events_lost_total");
+    HOST.sh("mkdir /outside/__pycache__");
+    assert_eq!(scene.sandbox().act("repeat 3000 file create /outside/__pycache__/f"), EACCES);
+    assert_eq!(scene.sandbox().act("file create /outside/f"), EACCES);
+    HOST.run("paddock events").expect(0, &["denied create /outside/f "]);
+    let metrics = daemon.metrics();
+    assert_eq!(
+        [metrics.sum("paddock_violations_total"), metrics.sum("paddock_events_lost_total")],
+        [3001, lost]
+    );
+}

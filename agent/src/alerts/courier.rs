@@ -40,6 +40,14 @@ pub struct Courier {
 }
 
 impl Courier {
+    /// Many webhooks have their key in the path.
+    pub(super) fn endpoint(&self) -> String {
+        match self.format {
+            Format::Alertmanager => self.poster.url.to_string(),
+            Format::Webhook => self.poster.url.origin(),
+        }
+    }
+
     pub(super) fn new(poster: Poster, format: Format, state_dir: &Path, hold: Duration) -> Self {
         let file = journal::folder(state_dir).join("alerts.json");
         Self { shared: Shared::new(hold), poster, format, file, saved: String::new(), cannot_save: false }
@@ -120,8 +128,8 @@ impl Courier {
         let earlier = std::mem::replace(&mut self.shared.lock().fault, fault.clone());
         match &fault {
             _ if fault == earlier => {}
-            Some(fault) => warn!("posting alerts to {}: {}", self.poster.url, Printable(fault)),
-            None => info!("alerts reach {} again", self.poster.url),
+            Some(fault) => warn!("posting alerts to {}: {}", self.endpoint(), Printable(fault)),
+            None => info!("alerts reach {} again", self.endpoint()),
         }
     }
 }

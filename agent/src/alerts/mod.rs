@@ -84,7 +84,7 @@ pub struct Alerter {
 impl Alerter {
     pub fn start(mut courier: Courier, requests: StatusRequests) -> io::Result<Self> {
         courier.recall();
-        let (shared, endpoint) = (courier.shared.clone(), courier.poster.url.to_string());
+        let (shared, endpoint) = (courier.shared.clone(), courier.endpoint());
         let (watched, (stop, stopped)) = (shared.clone(), oneshot::channel());
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let thread = thread::Builder::new().name("alerts".to_owned()).spawn(move || {

@@ -57,10 +57,16 @@ impl FromStr for Url {
     }
 }
 
+impl Url {
+    /// For a URL whose path may be a secret.
+    pub fn origin(&self) -> String {
+        format!("{}://{}", if self.tls_name.is_some() { "https" } else { "http" }, self.authority)
+    }
+}
+
 /// Without the query, which may hold a token.
 impl fmt::Display for Url {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let scheme = if self.tls_name.is_some() { "https" } else { "http" };
-        write!(f, "{scheme}://{}{}", self.authority, self.target.path())
+        write!(f, "{}{}", self.origin(), self.target.path())
     }
 }

@@ -79,7 +79,7 @@ fn a_violation_goes_through_prometheus_and_alertmanager_to_a_receiver_and_every_
 /// A guest has no way out, so the test carries each post from a mock in there to the real Alertmanager.
 #[test]
 fn the_daemons_own_alert_waits_for_its_receiver_and_the_next_daemon_resolves_it() {
-    const FLAGS: &str = "--alertmanager http://127.0.0.1 --alert-hold 5s";
+    const FLAGS: &str = "--alertmanager http://127.0.0.1 --alert-hold 20s";
     let (lab, alertmanager, mut carried) = (Lab::start(BASE, FLAGS), Alertmanager::start(), 0);
     let mut wait_for_news = |news: &str| {
         wait_for(news, || {

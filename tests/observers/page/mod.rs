@@ -59,7 +59,7 @@ fn violations_arrive(lab: &Lab, browser: &Browser) {
     browser.open(browser.value("location.href").as_str().unwrap());
     browser.sees_exactly(".stopped .count, .observed .count", &["1", "1"]);
     assert_eq!(browser.texts("#legend a"), ["file 2"]);
-    assert_ne!(browser.texts(".forks .count"), ["0"]);
+    assert!(browser.texts(".forks .count")[0].parse::<u32>().unwrap() > 0);
 }
 
 fn the_feed_filters_and_pauses(lab: &Lab, browser: &Browser) {

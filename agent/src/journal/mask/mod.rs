@@ -21,6 +21,10 @@ const IN_COMMANDS: &[Finder] = &[shapes::tokens, shapes::urls, shapes::pem_block
 
 /// It is safe to call twice.
 pub fn mask(event: &mut Event) {
+    // The proxy's own rules quote what the sandbox sent.
+    if event.rule.starts_with("proxy:") {
+        hide(&mut event.rule, IN_NAMES);
+    }
     let failure = event.proxy.as_mut().and_then(|proxied| proxied.failure.as_mut());
     for text in
         [Some(&mut event.target), event.host.as_mut(), event.remedy.as_mut(), failure].into_iter().flatten()

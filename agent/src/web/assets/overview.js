@@ -48,7 +48,8 @@ function notices({ status, complaint }) {
 /** @param {Status} status */
 function proof({ controls, ready, proven_at }) {
   const down = controls.filter(({ up }) => !up).length;
-  const verdict = ready ? "Every control is proven" : `${counted(down, "control is", "controls are")} not proven`;
+  const failure = down ? `${counted(down, "control is", "controls are")} not proven` : "The latest proof failed";
+  const verdict = ready ? "Every control is proven" : failure;
   const chips = controls.map(({ control, up, unproven_hooks }) =>
     h(up ? "li.up" : "li.down", { title: up ? "Proven" : `Unproven: ${unproven_hooks.join(", ")}` }, control),
   );
@@ -115,6 +116,8 @@ function ranking(leaders, describe) {
 
 /** @param {Overview} overview */
 function render(overview) {
+  // The complaint is newer than the status.
+  overview.status.ready &&= !overview.complaint;
   const { node, version, ready } = overview.status;
   document.title = printable(`${ready ? "" : "NOT ENFORCING · "}${node} · Paddock`);
   show("node", `${node} · v${version}`);
