@@ -202,12 +202,14 @@ async fn neither_a_damaged_record_nor_a_damaged_cursor_blocks_later_events() {
 #[tokio::test]
 async fn its_thread_sends_the_last_events_as_it_stops() {
     let (mock, state) = (Mock::start(None).await, State::empty());
+    deny(&state, &["/first"]);
     let exporter = Exporter::start(shipper(&mock.url, &state, false)).unwrap();
     let mut status = exporter.status.clone();
+    status.wait_for(|status| status.sent == 1).await.unwrap();
     deny(&state, &["/last"]);
     tokio::task::spawn_blocking(|| drop(exporter)).await.unwrap();
-    status.wait_for(|status| status.sent == 1).await.unwrap();
-    assert_eq!(targets(&mock), ["/last"]);
+    status.wait_for(|status| status.sent == 2).await.unwrap();
+    assert_eq!(targets(&mock), ["/first", "/last"]);
 }
 
 #[test]
