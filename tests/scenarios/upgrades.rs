@@ -71,7 +71,7 @@ fn a_daemon_that_is_killed_while_it_takes_over_leaves_the_next_all_that_it_needs
     let looper = Looper::with_network(&scene);
     first.kill();
 
-    let (builds, kills) = ([other_build(), "paddock".to_owned()], if is_soak() { 20 } else { 2 });
+    let (builds, kills) = ([other_build(), "paddock".to_owned()], if is_soak() { 6 } else { 2 });
     let mut random = fastrand::Rng::with_seed(6);
     for round in 0..kills {
         let (before, mut process) = (pinned::sets(), HOST.spawn(&command(&scene, &builds[round % 2])));

@@ -2,6 +2,7 @@
 
 use crate::guest::Kernel;
 
+#[derive(Clone, Copy)]
 pub struct Kind {
     pub name: &'static str,
     /// The scenarios of these modules; none stands for all the rest.

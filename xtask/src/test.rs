@@ -1,6 +1,13 @@
 //! Runs the unit tests and the scenarios, and counts them. A test that reports nothing has failed.
 
-use std::{collections::BTreeSet, fmt, path::Path, sync::Mutex, thread, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    path::Path,
+    sync::Mutex,
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use xshell::cmd;
@@ -8,7 +15,7 @@ use xshell::cmd;
 use crate::{
     artifacts::{self, Artifacts},
     boots::{KINDS, Kind, LAB, SOAKS},
-    guest::{Guest, Job, Kernel},
+    guest::{BOOTS, Guest, Job, Kernel},
     host::{Host, progress},
     lab, other_build,
 };
@@ -161,33 +168,40 @@ fn run_scenarios(boots: Vec<Boot<'_>>, binaries: &Artifacts, tally: &mut Tally) 
     });
 }
 
+/// Gives those that passed. If the emulator crashes the kernel, another boot goes on with those that have no verdict.
 fn run_boot(boot: &Boot<'_>, binaries: &Artifacts) -> BTreeSet<String> {
-    let release = &boot.guest.release;
-    progress(format_args!(
-        "booting Linux {release} for {} scenarios {}",
-        boot.scenarios.len(),
-        boot.kind.args
-    ));
-    if boot.kind.name == LAB.name {
-        return lab::run(boot.guest, binaries, &boot.scenarios);
+    let (release, mut passed, mut left) = (&boot.guest.release, BTreeSet::new(), boot.scenarios.clone());
+    for _ in 0..BOOTS {
+        progress(format_args!("booting Linux {release} for {} scenarios {}", left.len(), boot.kind.args));
+        let verdicts = if boot.kind.name == LAB.name {
+            lab::run(boot.guest, binaries, &left).into_iter().map(|name| (name, true)).collect()
+        } else {
+            run_in_guest(boot, binaries, &left)
+        };
+        left.retain(|name| !verdicts.contains_key(name));
+        passed.extend(verdicts.into_iter().filter_map(|(name, has_passed)| has_passed.then_some(name)));
+        if left.is_empty() || !boot.guest.met_stale_breakpoint(boot.kind.name) {
+            break;
+        }
+        println!("[{release}] the emulator crashed the kernel while that patched its own code");
     }
-    let script = format!("set -- {}\n{}", boot.scenarios.join(" "), include_str!("../guest/scenarios.sh"));
-    let job = Job {
-        name: boot.kind.name,
-        script: &script,
-        binaries,
-        boot_args: boot.kind.args,
-        is_serial: boot.kind.is_serial,
-        doors: &[],
-        limit: BOOT_LIMIT,
-    };
-    let mut passed = BTreeSet::new();
+    passed
+}
+
+/// Whether each passed, for those that came to an end.
+fn run_in_guest(boot: &Boot<'_>, binaries: &Artifacts, scenarios: &[String]) -> BTreeMap<String, bool> {
+    let (release, Kind { name, args, is_serial, .. }) = (&boot.guest.release, *boot.kind);
+    let script = &format!("set -- {}\n{}", scenarios.join(" "), include_str!("../guest/scenarios.sh"));
+    let job = Job { name, script, binaries, boot_args: args, is_serial, doors: &[], limit: BOOT_LIMIT };
+    let mut verdicts = BTreeMap::new();
     let outcome = boot.guest.run(&job, |line| {
         println!("[{release}] {line}");
-        passed.extend(line.strip_prefix("ok ").and_then(|rest| rest.split(' ').next()).map(str::to_owned));
+        if let [verdict @ ("ok" | "FAILED"), scenario, ..] = Vec::from_iter(line.split(' '))[..] {
+            verdicts.insert(scenario.to_owned(), verdict == "ok");
+        }
     });
     if let Err(error) = outcome {
         println!("[{release}] {error:#}");
     }
-    passed
+    verdicts
 }

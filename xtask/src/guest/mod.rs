@@ -28,7 +28,7 @@ const HOST_PACKAGES: &[&str] =
 /// With addresses that stay the same, the emulator need not translate a program anew at each start.
 const FOR_SPEED: &str = "mitigations=off norandmaps init_on_alloc=0 rcupdate.rcu_expedited=1";
 
-const BOOTS: usize = 3;
+pub const BOOTS: usize = 3;
 
 pub struct Guest {
     pub kernel: Kernel,
@@ -107,6 +107,12 @@ impl Guest {
             Ok(code) => bail!("the guest's script exited with {code}"),
             Err(_) => bail!("the guest crashed or ran out of time; its console is in {}", console.display()),
         }
+    }
+
+    /// Whether the job's last boot ended on a breakpoint that the kernel had already removed, as only the emulator makes it.
+    pub fn met_stale_breakpoint(&self, job: &str) -> bool {
+        let console = fs::read(self.folder.join(format!("{job}.log"))).unwrap_or_default();
+        String::from_utf8_lossy(&console).contains("int3: 0000 [#1]")
     }
 
     fn qemu(&self, job: &Job<'_>, share: &Path, console: &Path) -> Command {
