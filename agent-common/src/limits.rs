@@ -26,6 +26,8 @@ pub const RESOLVERS: usize = 64;
 pub const PORT_ENTRIES_PER_POLICY: usize = 1 << 16;
 /// One for each length of an IPv6 prefix.
 pub const NESTED_PREFIXES: usize = 129;
+/// Addresses that the API server has had. The oldest is forgotten first.
+pub const API_SERVERS: usize = 64;
 pub const NODE_ADDRESSES: usize = 4096;
 /// Recently seen peers of sandboxed sockets, host-wide. The least recent is forgotten first.
 pub const FLOWS: usize = 8192;

@@ -39,7 +39,8 @@ plain! {
         pub parent_pid: u32,
         pub uid: u32,
         pub comm: [u8; 16],
-        pub spare: u32,
+        /// The low half of its cgroup's id, which tells a pod's containers apart.
+        pub cgroup: u32,
     }
 }
 
@@ -97,6 +98,8 @@ plain! {
     pub struct Birth {
         pub time: u64,
         pub sandbox: u64,
+        /// The sandbox that it is in, or its own id.
+        pub within: u64,
         /// `NO_POLICY` for a cgroup inside.
         pub policy: PolicyKey,
         pub policy_name: PolicyName,

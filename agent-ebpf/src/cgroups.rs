@@ -38,6 +38,7 @@ fn cgroup_made(context: BtfTracePointContext) -> i32 {
         // If this is lost, the agent finds the name in the cgroup file system.
         emit(|birth: &mut Birth| {
             (birth.time, birth.sandbox, birth.policy_name) = (kernel::now(), id, sandbox.policy.name);
+            birth.within = sandbox.id;
             birth.policy = if sandbox.id == id { sandbox.policy.key } else { NO_POLICY };
             kernel::copy_string(&mut birth.path, path);
         });

@@ -98,6 +98,7 @@ fn event(number: u64) -> Event {
             id: name,
             policy: "coding-agent".to_owned(),
             container: None,
+            pod: None,
             labels: BTreeMap::new(),
         },
         control: control.to_owned(),

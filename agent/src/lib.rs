@@ -3,7 +3,7 @@
 //! ```text
 //! cli
 //! daemon    launcher    export
-//! web       control     supervisor  metrics  otlp  alerts
+//! web       control     supervisor  metrics  otlp  alerts  kubernetes
 //! enforcer  pipeline    inspection  gateway  learning  post  report
 //! policy    kernel      discovery   proxy    journal
 //! model     sys
@@ -20,6 +20,7 @@ mod gateway;
 mod inspection;
 pub mod journal;
 mod kernel;
+mod kubernetes;
 mod launcher;
 mod learning;
 mod metrics;

@@ -2,8 +2,7 @@
 
 #[cfg(test)]
 mod reference;
-
-use std::cmp::Reverse;
+mod sandboxes;
 
 use agent_common::limits;
 use bytes::Bytes;
@@ -14,12 +13,11 @@ use prometheus::{
 
 use crate::{
     inspection::CHECKS,
-    model::{AlertStatus, EngineState, Health, OtlpStatus, Response, Restraint, Series, Status},
+    model::{
+        AlertStatus, ClusterStatus, EngineState, Health, OtlpStatus, Response, Restraint, Series, Status,
+    },
     sys,
 };
-
-/// Only this many sandboxes get series of their own: those with the most violations.
-const SANDBOXES_WITH_SERIES: usize = 200;
 
 #[derive(Default)]
 struct Families {
@@ -65,9 +63,10 @@ fn families(status: &Status) -> Result<Families> {
     add_policies(&families, status)?;
     add_coverage(&families, status)?;
     add_responses(&families, status)?;
-    add_sandboxes(&families, status)?;
+    sandboxes::add(&families, status)?;
     status.otlp.iter().try_for_each(|otlp| add_otlp(&families, otlp))?;
     status.alerts.iter().try_for_each(|alerts| add_alerts(&families, alerts))?;
+    status.kubernetes.iter().try_for_each(|cluster| add_cluster(&families, cluster))?;
     Ok(families)
 }
 
@@ -100,7 +99,7 @@ fn add_health(families: &Families, status: &Status) -> Result<()> {
     repaired.with_label_values::<&str>(&[]).inc_by(status.hooks_repaired);
     let rejected = families.gauge(
         "policy_rejected",
-        "1 while the policy files are wrong, and the last good policies are in force.",
+        "1 while the policy files or a resource are wrong, and the last good policies are in force.",
         &[],
     )?;
     rejected.with_label_values::<&str>(&[]).set(status.policy_rejected.is_some().into());
@@ -174,6 +173,37 @@ fn add_alerts(families: &Families, alerts: &AlertStatus) -> Result<()> {
         &[],
     )?;
     abandoned.with_label_values::<&str>(&[]).inc_by(alerts.abandoned);
+    Ok(())
+}
+
+fn add_cluster(families: &Families, cluster: &ClusterStatus) -> Result<()> {
+    let up =
+        families.gauge("kubernetes_up", "1 while the daemon follows this watch, or NRI.", &["source"])?;
+    for (source, fault) in &cluster.sources {
+        up.with_label_values(&[source]).set(fault.is_none().into());
+    }
+    let requests = families.counter(
+        "kubernetes_requests_total",
+        "Requests to the API server.",
+        &["resource", "verb"],
+    )?;
+    for (resource, verbs) in &cluster.requests {
+        verbs.iter().for_each(|(verb, &count)| requests.with_label_values(&[resource, verb]).inc_by(count));
+    }
+    for (name, help, count) in [
+        (
+            "kubernetes_watches_expired_total",
+            "Watches that could not resume, and were listed anew.",
+            cluster.watches_expired,
+        ),
+        (
+            "kubernetes_events_withheld_total",
+            "Events on pods that were over the rate, or could not be posted.",
+            cluster.events_withheld,
+        ),
+    ] {
+        families.counter(name, help, &[])?.with_label_values::<&str>(&[]).inc_by(count);
+    }
     Ok(())
 }
 
@@ -291,44 +321,6 @@ fn add_responses(families: &Families, status: &Status) -> Result<()> {
             .restraints
             .iter()
             .for_each(|restraint| held.with_label_values(&[&entry.sandbox.policy, restraint.name()]).inc());
-    }
-    Ok(())
-}
-
-fn add_sandboxes(families: &Families, status: &Status) -> Result<()> {
-    let labels = ["policy", "sandbox", "name"];
-    let with_series = [&labels[..], &SERIES_LABELS].concat();
-    let violations =
-        families.counter("sandbox_violations_total", "Violations of one sandbox.", &with_series)?;
-    let forks = families.counter("sandbox_forks_total", "Processes made in one sandbox.", &labels)?;
-    let processes = families.gauge("sandbox_processes", "Live processes in one sandbox.", &labels)?;
-    let with_container = [&labels[..], &["container", "image"]].concat();
-    let info = families.gauge(
-        "sandbox_container_info",
-        "Always 1, with the container that a sandbox is.",
-        &with_container,
-    )?;
-    let with_check = [&labels[..], &["check", "severity"]].concat();
-    let findings = families.gauge(
-        "sandbox_findings",
-        "1 for each check of `inspect` that found something.",
-        &with_check,
-    )?;
-
-    let mut sandboxes: Vec<_> = status.sandboxes.iter().collect();
-    sandboxes.sort_by_cached_key(|entry| Reverse(entry.counts.total()));
-    for entry in sandboxes.into_iter().take(SANDBOXES_WITH_SERIES) {
-        let short_name = entry.sandbox.name.rsplit('/').next().unwrap_or_default();
-        let owner = [entry.sandbox.policy.as_str(), &entry.sandbox.id, short_name];
-        add_violations(&violations, &owner, &entry.counts.violations);
-        for (check, severity) in entry.findings.iter().flatten() {
-            findings.with_label_values(&[&owner[..], &[check, severity.name()]].concat()).set(1);
-        }
-        if let Some(container) = &entry.sandbox.container {
-            info.with_label_values(&[&owner[..], &[&container.name, &container.image]].concat()).set(1);
-        }
-        forks.with_label_values(&owner).inc_by(entry.counts.forks);
-        processes.with_label_values(&owner).set(entry.processes.cast_signed());
     }
     Ok(())
 }

@@ -15,12 +15,19 @@ fn paddock(arguments: &str) -> (i32, String) {
 
 #[test]
 fn every_example_is_valid() {
-    let (code, output) = paddock("check .");
-    assert_eq!(
-        (code, output.matches("is valid").count()),
-        (0, fs::read_dir(EXAMPLES).unwrap().count()),
-        "{output}"
-    );
+    let (code, output) = paddock("check . kubernetes");
+    assert_eq!(code, 0, "{output}");
+    for folder in [".", "kubernetes"] {
+        for file in fs::read_dir(format!("{EXAMPLES}/{folder}"))
+            .unwrap()
+            .flatten()
+            .filter(|file| file.path().is_file())
+        {
+            let is_valid =
+                |line: &str| line.contains(file.file_name().to_str().unwrap()) && line.ends_with("is valid");
+            assert!(output.lines().any(is_valid), "{output}");
+        }
+    }
 }
 
 #[test]
@@ -146,5 +153,14 @@ fn the_published_schema_is_what_the_types_give() {
     assert!(
         code == 0 && schema == include_str!("../../docs/policy.schema.json"),
         "run `cargo run -- schema >docs/policy.schema.json`"
+    );
+}
+
+#[test]
+fn the_charts_resource_is_what_the_types_give() {
+    let (code, definition) = paddock("schema --crd");
+    assert!(
+        code == 0 && definition == include_str!("../../deploy/chart/files/crd.json"),
+        "run `cargo run -- schema --crd >deploy/chart/files/crd.json`, and `cargo xtask generate`"
     );
 }

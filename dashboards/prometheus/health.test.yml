@@ -10,6 +10,7 @@ tests:
       - { series: 'paddock_control_up{control="bpf"}', values: 1x30 }
       - { series: paddock_journal_up, values: *down }
       - { series: paddock_otlp_up, values: *down }
+      - { series: paddock_kubernetes_up, values: *down }
       - { series: paddock_policy_rejected, values: &raised 0x9 1x10 0x9 }
       - { series: paddock_sandboxes_not_covered, values: *raised }
       - { series: paddock_sandboxes_over_limit, values: *raised }
@@ -34,6 +35,7 @@ tests:
           - { labels: '{alertname="PaddockJournalFault"}', value: 1 }
           - { labels: '{alertname="PaddockOtlpFailing"}', value: 1 }
           - { labels: '{alertname="PaddockEngineFailing"}', value: 1 }
+          - { labels: '{alertname="PaddockKubernetesFailing"}', value: 1 }
       - { eval_time: 21m, expr: *firing, exp_samples: [] }
 
   - name: a restart is no outage, and a job without targets is

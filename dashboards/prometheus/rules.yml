@@ -186,6 +186,14 @@ groups:
           summary: A container engine does not answer, so its new containers are not matched
           description: "`paddock status` on {{ $labels.instance }} says which."
           runbook: dashboards/runbooks.md#paddockenginefailing
+      - alert: PaddockKubernetesFailing
+        expr: paddock_kubernetes_up == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The agent does not follow the API server or NRI, so new pods may start unconfined
+          description: "The source is {{ $labels.source }}; `paddock status` on {{ $labels.instance }} says why."
+          runbook: dashboards/runbooks.md#paddockkubernetesfailing
       - alert: PaddockSandboxesOverLimit
         expr: paddock_sandboxes_over_limit > 0
         labels: { severity: warning }

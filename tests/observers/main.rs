@@ -5,3 +5,5 @@
 mod monitoring;
 mod page;
 mod routes;
+mod with_nri;
+mod without_nri;

@@ -1,4 +1,4 @@
-//! Runs the commands in the manual's page on runtimes, so that it cannot go stale.
+//! Runs the commands in the manual's pages on runtimes and on Kubernetes, so that they cannot go stale.
 
 use crate::HOST;
 
@@ -10,7 +10,17 @@ pub struct HowTo(&'static str);
 impl HowTo {
     #[track_caller]
     pub fn on(heading: &str) -> Self {
-        Self(PAGE.split("\n## ").find(|section| section.lines().next() == Some(heading)).expect("a section"))
+        Self::section(PAGE, heading)
+    }
+
+    #[track_caller]
+    pub fn on_kubernetes(heading: &str) -> Self {
+        Self::section(include_str!("../../docs/kubernetes.md"), heading)
+    }
+
+    #[track_caller]
+    fn section(page: &'static str, heading: &str) -> Self {
+        Self(page.split("\n## ").find(|section| section.lines().next() == Some(heading)).expect("a section"))
     }
 
     pub fn policy() -> String {

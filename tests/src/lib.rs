@@ -1,6 +1,7 @@
 //! The harness of the scenarios and the demo. It changes the machine, so it runs only in a guest.
 
 mod bundle;
+mod cluster;
 mod daemon;
 mod doors;
 mod engines;
@@ -12,6 +13,7 @@ mod looper;
 mod peer;
 pub mod pinned;
 mod process;
+mod puppet;
 mod scene;
 mod soak;
 mod table;
@@ -19,6 +21,7 @@ mod talk;
 
 pub use self::{
     bundle::{BUNDLE, Bundle},
+    cluster::{API_SERVICE, Cluster, Node, TOOLS},
     daemon::{Daemon, Metrics},
     doors::{CARD, open_doors},
     engines::{AGENT, AGENTS, Engine, ROOTFS, errnos},
@@ -29,6 +32,7 @@ pub use self::{
     looper::Looper,
     peer::{LINK_LOCAL, NODE, PRIVATE, PRIVATE_V6, PUBLIC, PUBLIC_V6, Peer},
     process::{Background, Place, Run, wait_for},
+    puppet::Puppet,
     scene::{BASE, HOST, Scene},
     soak::{altered_build, is_soak, other_build},
     table::{Case, case, routine},

@@ -35,6 +35,12 @@ pub const KINDS: [Kind; 8] = [
 /// Its tests run on the host.
 pub const LAB: Kind = on(Kernel::Oldest, "lab", &[]);
 
+/// The same, with the guest as a cluster's node.
+pub const CLUSTERS: [Kind; 2] = [
+    on(Kernel::Stable, "with-nri", &["with_nri"]),
+    Kind { args: "paddock.systemd=1", ..on(Kernel::Oldest, "without-nri", &["without_nri"]) },
+];
+
 /// What `soak` runs, a boot for each.
 pub const SOAKS: [Kind; 3] =
     [soak("churn", &["churn"]), soak("upgrades", &["upgrades"]), soak("crashes", &["crashes"])];
@@ -50,6 +56,10 @@ const fn on(kernel: Kernel, name: &'static str, modules: &'static [&'static str]
 impl Kind {
     pub fn runs(&self, scenario: &str) -> bool {
         let is_listed = |kind: &Self| kind.modules.contains(&scenario.split("::").next().unwrap_or_default());
-        if self.modules.is_empty() { !KINDS.iter().any(is_listed) } else { is_listed(self) }
+        if self.modules.is_empty() { !KINDS.iter().chain(&CLUSTERS).any(is_listed) } else { is_listed(self) }
+    }
+
+    pub fn is_cluster(&self) -> bool {
+        CLUSTERS.iter().any(|cluster| cluster.name == self.name)
     }
 }

@@ -26,6 +26,7 @@ pub fn run_script(host: &Host, kernel: Kernel, script: &str, added: &[PathBuf]) 
         boot_args: "",
         is_serial: true,
         doors: &[],
+        api_server: None,
         limit: Duration::from_secs(900),
     };
     guest.run(&job, |line| println!("{line}"))
@@ -44,6 +45,7 @@ pub fn serve(host: &Host, kernel: Kernel, minutes: u64) -> Result<()> {
         boot_args: "",
         is_serial: true,
         doors: &doors,
+        api_server: None,
         limit: Duration::from_secs(900 + minutes * 60),
     };
     guest.run(&job, |line| match line {

@@ -5,7 +5,6 @@ use std::{
     hash::{BuildHasher, RandomState},
     io::{self, Write},
     net::{Ipv4Addr, TcpListener, TcpStream},
-    path::Path,
     process::Command,
     thread,
     time::{Duration, Instant},
@@ -15,6 +14,7 @@ use anyhow::Result;
 
 use crate::{
     artifacts::Artifacts,
+    boots::Kind,
     guest::{Guest, Job},
     host::Host,
     tools,
@@ -39,22 +39,43 @@ pub fn doors<const N: usize>(ports: [u16; N]) -> io::Result<Vec<(u16, u16)>> {
 }
 
 /// Gives those that passed.
-pub fn run(guest: &Guest, binaries: &Artifacts, observers: &[String]) -> BTreeSet<String> {
+pub fn run(guest: &Guest, kind: &Kind, binaries: &Artifacts, observers: &[String]) -> BTreeSet<String> {
     let release = &guest.release;
-    try_run(guest, binaries, observers)
+    try_run(guest, kind, binaries, observers)
         .inspect_err(|error| println!("[{release}] {error:#}"))
         .unwrap_or_default()
 }
 
-fn try_run(guest: &Guest, binaries: &Artifacts, observers: &[String]) -> Result<BTreeSet<String>> {
+fn try_run(
+    guest: &Guest,
+    kind: &Kind,
+    binaries: &Artifacts,
+    observers: &[String],
+) -> Result<BTreeSet<String>> {
     // The puppet runs whatever it is sent, and any user of the host can reach its port.
-    let (doors, key) = (doors(PORTS)?, format!("{:x}", RandomState::new().hash_one(0)));
+    let (mut doors, key) = (doors(PORTS)?, format!("{:x}", RandomState::new().hash_one(0)));
     let address = doors.iter().fold(key.clone(), |address, (outer, _)| format!("{address} {outer}"));
     let (release, script) = (&guest.release, &format!("puppet {key}"));
-    let limit = Duration::from_secs(1800);
-    let job = Job { name: "lab", script, binaries, boot_args: "", is_serial: false, doors: &doors, limit };
+    // In a cluster the other two ports are the kubelet's, which must be the same inside, and the API server's.
+    let relay = kind.is_cluster().then(|| {
+        let api_server = doors.remove(2).0;
+        doors[1].1 = doors[1].0;
+        format!("'{}' {api_server}", binaries["relay"].display())
+    });
+    let Kind { name, args: boot_args, is_serial, .. } = *kind;
+    let limit = Duration::from_secs(2700);
+    let job = Job {
+        name,
+        script,
+        binaries,
+        boot_args,
+        is_serial,
+        doors: &doors,
+        api_server: relay.as_deref(),
+        limit,
+    };
     let work = || {
-        let passes = |name: &&String| observe(&binaries["observers"], name, &address, release);
+        let passes = |name: &&String| observe(binaries, name, &address, release);
         let passed = observers.iter().filter(passes).cloned().collect();
         write!(
             TcpStream::connect((Ipv4Addr::LOCALHOST, doors[0].0))?,
@@ -65,16 +86,24 @@ fn try_run(guest: &Guest, binaries: &Artifacts, observers: &[String]) -> Result<
     thread::scope(|scope| {
         let mut worker = None;
         guest.run(&job, |line| match line {
-            "the lab is open" => worker = Some(scope.spawn(work)),
+            // It comes again after a reboot.
+            "the lab is open" => drop(worker.get_or_insert_with(|| scope.spawn(work))),
             _ => println!("[{release}] {line}"),
         })?;
         worker.map_or(Ok(BTreeSet::new()), |worker| worker.join().expect("the observers' thread panicked"))
     })
 }
 
-fn observe(binary: &Path, name: &str, lab: &str, release: &str) -> bool {
+fn observe(binaries: &Artifacts, name: &str, lab: &str, release: &str) -> bool {
     let (started, mut command) = (Instant::now(), Command::new("timeout"));
-    command.arg("900").arg(binary).args(["--exact", "--include-ignored", name]).env("PADDOCK_LAB", lab);
+    command.arg("2400").arg(&binaries["observers"]).args([
+        "--exact",
+        "--show-output",
+        "--include-ignored",
+        name,
+    ]);
+    let programs = binaries.get("kubelet").and_then(|kubelet| kubelet.parent());
+    command.env("PADDOCK_LAB", lab).envs(programs.map(|folder| ("PADDOCK_KUBERNETES", folder)));
     let output = command.output().map_or_else(
         |error| error.to_string(),
         |output| String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(),
@@ -82,6 +111,10 @@ fn observe(binary: &Path, name: &str, lab: &str, release: &str) -> bool {
     let has_passed = output.contains("ok. 1 passed");
     if has_passed {
         println!("[{release}] ok {name} ({} s)", started.elapsed().as_secs());
+        output
+            .lines()
+            .filter_map(|line| line.strip_prefix("measured: "))
+            .for_each(|line| println!("[{release}]     {line}"));
     } else {
         println!("[{release}] FAILED {name}\n{output}");
     }

@@ -29,6 +29,7 @@ pub fn run(host: &Host) -> Result<()> {
     progress("clippy, for the BPF target");
     ebpf::cargo(host, "clippy")?.args(["--", "-D", "warnings"]).run()?;
     crate::monitoring::lint(host)?;
+    crate::kubernetes::lint(host)?;
     progress("shellcheck");
     host.install(&["shellcheck"])?;
     cmd!(sh, "shellcheck {SHELL_SCRIPTS...}").run()?;

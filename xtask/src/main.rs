@@ -4,10 +4,13 @@ mod artifacts;
 mod bench;
 mod boots;
 mod demo;
+mod dist;
 mod ebpf;
 mod fuzz;
 mod guest;
 mod host;
+mod image;
+mod kubernetes;
 mod lab;
 mod lint;
 mod monitoring;
@@ -33,8 +36,12 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Run rustfmt, clippy, shellcheck, eslint and tsc on all code
+    /// Run rustfmt, clippy, shellcheck, eslint, tsc and Helm's checks on all code
     Lint,
+    /// Write the plain manifests anew from the chart
+    Generate,
+    /// Make the image and the chart's package, in target/dist
+    Dist,
     /// Run the unit tests, then the scenarios in guests
     Test {
         /// Run only tests whose name contains one of these
@@ -88,6 +95,8 @@ fn run(task: Task) -> Result<()> {
         }
         Task::Ebpf { check } => ebpf::build(&host, check),
         Task::Lint => lint::run(&host),
+        Task::Generate => kubernetes::generate(&host),
+        Task::Dist => dist::run(&host),
         Task::Test { filters, kernel } => test::run(&host, &filters, &kernel),
         Task::Soak { filters, kernel } => test::soak(&host, &filters, kernel),
         Task::Bench(subject) => bench::run(&host, subject),

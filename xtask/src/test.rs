@@ -14,10 +14,10 @@ use xshell::cmd;
 
 use crate::{
     artifacts::{self, Artifacts},
-    boots::{KINDS, Kind, LAB, SOAKS},
+    boots::{CLUSTERS, KINDS, Kind, LAB, SOAKS},
     guest::{BOOTS, Guest, Job, Kernel},
     host::{Host, progress},
-    lab, other_build,
+    kubernetes, lab, other_build,
 };
 
 const BOOT_LIMIT: Duration = Duration::from_secs(3600);
@@ -62,6 +62,7 @@ impl Tally {
 struct Boot<'a> {
     guest: &'a Guest,
     kind: &'a Kind,
+    binaries: &'a Artifacts,
     scenarios: Vec<String>,
 }
 
@@ -86,12 +87,19 @@ pub fn run(host: &Host, filters: &[String], chosen: &[Kernel]) -> Result<()> {
     }
     if !scenarios.is_empty() || !observers.is_empty() {
         let guests = prepare(host)?;
-        let mut boots = plan(&KINDS, &guests, &scenarios, !chosen.is_empty());
-        let watched = guests.iter().filter(|guest| {
-            !observers.is_empty() && (!chosen.is_empty() || LAB.kernel == Some(guest.kernel))
-        });
-        boots.extend(watched.map(|guest| Boot { guest, kind: &LAB, scenarios: observers.clone() }));
-        run_scenarios(boots, &binaries, &mut tally);
+        let is_for_cluster = |name: &String| CLUSTERS.iter().any(|kind| kind.runs(name));
+        let for_node =
+            observers.iter().any(is_for_cluster).then(|| kubernetes::for_node(host, &guests[0], &binaries));
+        let for_node = for_node.transpose()?.unwrap_or_default();
+        let boots = [
+            (&CLUSTERS[..], &observers, &for_node),
+            (&KINDS, &scenarios, &binaries),
+            (&[LAB], &observers, &binaries),
+        ];
+        let boots = boots
+            .into_iter()
+            .flat_map(|(kinds, names, binaries)| plan(kinds, &guests, binaries, names, !chosen.is_empty()));
+        run_scenarios(boots.collect(), &mut tally);
     }
     tally.conclude(filters)
 }
@@ -102,7 +110,7 @@ pub fn soak(host: &Host, filters: &[String], kernel: Kernel) -> Result<()> {
     let mut binaries = artifacts::for_guest(host)?;
     binaries.insert("paddock-other".to_owned(), other);
     let scenarios = list(host, binaries.get("scenarios").context("the scenarios were not built")?, filters)?;
-    run_scenarios(plan(&SOAKS, &guests, &scenarios, true), &binaries, &mut tally);
+    run_scenarios(plan(&SOAKS, &guests, &binaries, &scenarios, true), &mut tally);
     tally.conclude(filters)
 }
 
@@ -134,6 +142,7 @@ fn run_unit_tests(host: &Host, filters: &[String], tally: &mut Tally) -> Result<
 fn plan<'a>(
     kinds: &'a [Kind],
     guests: &'a [Guest],
+    binaries: &'a Artifacts,
     scenarios: &[String],
     on_every_guest: bool,
 ) -> Vec<Boot<'a>> {
@@ -145,6 +154,7 @@ fn plan<'a>(
             boots.extend(guests.iter().filter(fits).map(|guest| Boot {
                 guest,
                 kind,
+                binaries,
                 scenarios: scenarios.clone(),
             }));
         }
@@ -152,14 +162,13 @@ fn plan<'a>(
     boots
 }
 
-fn run_scenarios(boots: Vec<Boot<'_>>, binaries: &Artifacts, tally: &mut Tally) {
+fn run_scenarios(boots: Vec<Boot<'_>>, tally: &mut Tally) {
     // A guest mostly keeps one core busy, and waits now and then.
     let workers = thread::available_parallelism().map_or(1, |cores| cores.get() + 1).min(boots.len());
     let queue = Mutex::new(boots.into_iter());
     let next = || queue.lock().ok()?.next();
     thread::scope(|scope| {
-        let work =
-            || std::iter::from_fn(next).map(|boot| (run_boot(&boot, binaries), boot)).collect::<Vec<_>>();
+        let work = || std::iter::from_fn(next).map(|boot| (run_boot(&boot), boot)).collect::<Vec<_>>();
         for worker in (0..workers).map(|_| scope.spawn(work)).collect::<Vec<_>>() {
             for (passed, boot) in worker.join().expect("a guest's thread panicked") {
                 tally.add(&boot.guest.release, &boot.scenarios, &passed);
@@ -169,14 +178,17 @@ fn run_scenarios(boots: Vec<Boot<'_>>, binaries: &Artifacts, tally: &mut Tally) 
 }
 
 /// Gives those that passed. If the emulator crashes the kernel, another boot goes on with those that have no verdict.
-fn run_boot(boot: &Boot<'_>, binaries: &Artifacts) -> BTreeSet<String> {
+fn run_boot(boot: &Boot<'_>) -> BTreeSet<String> {
     let (release, mut passed, mut left) = (&boot.guest.release, BTreeSet::new(), boot.scenarios.clone());
     for _ in 0..BOOTS {
         progress(format_args!("booting Linux {release} for {} scenarios {}", left.len(), boot.kind.args));
-        let verdicts = if boot.kind.name == LAB.name {
-            lab::run(boot.guest, binaries, &left).into_iter().map(|name| (name, true)).collect()
+        let verdicts = if boot.kind.name == LAB.name || boot.kind.is_cluster() {
+            lab::run(boot.guest, boot.kind, boot.binaries, &left)
+                .into_iter()
+                .map(|name| (name, true))
+                .collect()
         } else {
-            run_in_guest(boot, binaries, &left)
+            run_in_guest(boot, &left)
         };
         left.retain(|name| !verdicts.contains_key(name));
         passed.extend(verdicts.into_iter().filter_map(|(name, has_passed)| has_passed.then_some(name)));
@@ -189,10 +201,19 @@ fn run_boot(boot: &Boot<'_>, binaries: &Artifacts) -> BTreeSet<String> {
 }
 
 /// Whether each passed, for those that came to an end.
-fn run_in_guest(boot: &Boot<'_>, binaries: &Artifacts, scenarios: &[String]) -> BTreeMap<String, bool> {
+fn run_in_guest(boot: &Boot<'_>, scenarios: &[String]) -> BTreeMap<String, bool> {
     let (release, Kind { name, args, is_serial, .. }) = (&boot.guest.release, *boot.kind);
     let script = &format!("set -- {}\n{}", scenarios.join(" "), include_str!("../guest/scenarios.sh"));
-    let job = Job { name, script, binaries, boot_args: args, is_serial, doors: &[], limit: BOOT_LIMIT };
+    let job = Job {
+        name,
+        script,
+        binaries: boot.binaries,
+        boot_args: args,
+        is_serial,
+        doors: &[],
+        api_server: None,
+        limit: BOOT_LIMIT,
+    };
     let mut verdicts = BTreeMap::new();
     let outcome = boot.guest.run(&job, |line| {
         println!("[{release}] {line}");

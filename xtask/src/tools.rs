@@ -5,7 +5,7 @@ use xshell::cmd;
 
 use crate::host::Host;
 
-fn has(host: &Host, program: &str) -> bool {
+pub fn has(host: &Host, program: &str) -> bool {
     cmd!(host.sh, "{program} --version").quiet().ignore_stderr().read().is_ok()
 }
 

@@ -113,6 +113,7 @@ impl Task {
         process.started = self.leader().started();
         process.parent_started = self.parent().leader().started();
         process.uid = read(read(self.0, Field::TaskRealCred), Field::CredUid);
+        process.cgroup = self.cgroup().id() as u32;
         copy(&mut process.comm, usize::MAX, self.comm());
     }
 }

@@ -68,6 +68,7 @@ catalogue! {
     JournalFault: "warning", minutes(1), "The journal has a fault";
     OtlpFailing: "warning", minutes(10), "Events do not reach the OTLP collector";
     EngineFailing: "warning", minutes(2), "A container engine does not answer, so its new containers are not matched";
+    KubernetesFailing: "warning", minutes(5), "The agent does not follow the API server or NRI, so new pods may start unconfined";
     SandboxesOverLimit: "warning", minutes(0), "The node has too many sandboxes, and the extra ones cannot fork";
     PolicyViolation: "info", ONCE, "A sandbox broke its policy";
 }

@@ -40,9 +40,13 @@ impl Sighting {
     }
 
     pub fn in_sandbox(self, sandbox: &SandboxRef) -> Self {
+        let pod = sandbox.pod.clone().unwrap_or_default();
         self.label("policy", &sandbox.policy)
+            .label("namespace", &pod.namespace)
+            .label("pod", &pod.name)
+            .annotate("owner", pod.owner.as_str())
             .label("sandbox", &sandbox.id)
-            .annotate("sandbox", sandbox.title())
+            .annotate("sandbox", &*sandbox.title())
             .annotate("image", sandbox.container.as_ref().map(|container| container.image.as_str()))
     }
 }

@@ -90,7 +90,7 @@ impl Watch {
             if let Some(rise) = own.rise(format!("unguarded {}", policy.name), policy.gaps.unguarded_starts) {
                 let latest = status.gaps.iter().rfind(|gap| gap.sandbox.policy == policy.name);
                 let sighting = Sighting::new(Name::UnguardedStart, rise).label("policy", &policy.name);
-                found.push(sighting.annotate("sandbox", latest.map(|gap| gap.sandbox.title())));
+                found.push(sighting.annotate("sandbox", latest.map(|gap| gap.sandbox.title()).as_deref()));
             }
             for series in &policy.counts.violations {
                 if let Some(count) = lasting.rise(key_of_series(&policy.name, series), series.count) {
@@ -127,14 +127,17 @@ fn states(status: &Status) -> Vec<Sighting> {
     }
     for (policy, (first, count)) in not_covered {
         let sighting = Sighting { count, ..fault(Name::SandboxNotCovered, &first.cause) };
-        found.push(sighting.label("policy", policy).annotate("sandbox", first.sandbox.title()));
+        found.push(sighting.label("policy", policy).annotate("sandbox", &*first.sandbox.title()));
     }
     let failing = status.engines.iter().find(|engine| engine.state == EngineState::Failing);
+    let mut sources = status.kubernetes.iter().flat_map(|cluster| &cluster.sources);
+    let unfollowed = sources.find_map(|(name, fault)| Some(format!("{name}: {}", fault.as_ref()?)));
     let faults = [
         (Name::PolicyRejected, status.policy_rejected.clone()),
         (Name::JournalFault, status.journal.as_ref().and_then(|journal| journal.fault.clone())),
         (Name::OtlpFailing, status.otlp.as_ref().and_then(|otlp| otlp.fault.clone())),
         (Name::EngineFailing, failing.map(ToString::to_string)),
+        (Name::KubernetesFailing, unfollowed),
     ];
     found.extend(faults.into_iter().filter_map(|(name, cause)| Some(fault(name, &cause?))));
     if let excess @ 1.. = status.sandboxes.len().saturating_sub(limits::SANDBOXES) {

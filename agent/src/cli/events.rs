@@ -175,8 +175,9 @@ impl Options {
             _ => false,
         };
         let line = || {
-            let sandbox = if event.sandbox.is_nobody() { "(any sandbox)" } else { event.sandbox.title() };
-            format!("{:.3} {} {}", event.time, Printable(sandbox), Sentence(event))
+            let sandbox =
+                if event.sandbox.is_nobody() { "(any sandbox)".into() } else { event.sandbox.title() };
+            format!("{:.3} {} {}", event.time, Printable(&sandbox), Sentence(event))
         };
         if !self.filter.wants(event) {
             if event.is_gap() && (self.all || is_remarkable) {

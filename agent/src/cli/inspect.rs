@@ -63,7 +63,7 @@ pub async fn run(options: Options) -> Result<u8> {
 
 fn print(out: &mut impl Write, inspection: &Inspection) -> io::Result<()> {
     let sandbox = &inspection.sandbox;
-    writeln!(out, "{} (id {}, policy {})", Printable(sandbox.title()), sandbox.id, sandbox.policy)?;
+    writeln!(out, "{} (id {}, policy {})", Printable(&sandbox.title()), sandbox.id, sandbox.policy)?;
     for finding in &inspection.findings {
         writeln!(out, "  {:<8} {}: {}", finding.severity.name(), finding.check, Printable(&finding.detail))?;
         writeln!(out, "           Remedy: {}", Printable(&finding.remedy))?;

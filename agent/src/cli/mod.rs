@@ -24,12 +24,13 @@ use std::{
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
 use crate::{
     control::{Client, ClientError, Newcomer, Reply, Request},
-    daemon, enforcer,
+    daemon, discovery, enforcer,
     kernel::Pins,
     model::Response,
     policy,
@@ -70,7 +71,11 @@ enum Command {
         files: Vec<PathBuf>,
     },
     /// Print the JSON Schema of policies, for editors
-    Schema,
+    Schema {
+        /// Print the CustomResourceDefinition of SandboxPolicy instead
+        #[arg(long)]
+        crd: bool,
+    },
     /// Give a verdict and its rule, without root or a kernel. Exits 0 if allowed, 1 if denied
     Explain(explain::Options),
     /// Show what sandboxes did, from the journal, with or without a daemon
@@ -109,6 +114,9 @@ enum Command {
         #[arg(long)]
         dry_run: bool,
     },
+    /// Wait for SIGTERM, as a pod must that has nothing left to do
+    #[command(hide = true)]
+    Idle,
     /// The process that a proof starts
     #[command(hide = true)]
     Probe { cgroup: String, set: String },
@@ -120,6 +128,11 @@ pub fn main() -> ExitCode {
         if matches!(command, Command::Daemon(_)) { LevelFilter::INFO } else { LevelFilter::WARN };
     start_logging(log_level.unwrap_or(usual_level));
 
+    if matches!(command, Command::Daemon(_) | Command::Doctor | Command::Unload { .. })
+        && let Err(error) = discovery::join_host_cgroups()
+    {
+        tracing::warn!("cannot join the host's cgroup namespace: {error}");
+    }
     let failure_code = match command {
         Command::Run(_) => Some(RUN_FAILED),
         Command::Verify(_) | Command::Learn(_) | Command::Replay(_) => Some(BAD_INPUT),
@@ -155,7 +168,8 @@ async fn execute(command: Command) -> Result<u8> {
         Command::Doctor => return doctor::run(),
         Command::Status { json } => return status::run(json).await,
         Command::Check { files } => return offline::check(&files),
-        Command::Schema => write!(io::stdout(), "{}", policy::json_schema())?,
+        Command::Schema { crd: false } => write!(io::stdout(), "{}", policy::json_schema())?,
+        Command::Schema { crd: true } => write!(io::stdout(), "{}", policy::resource::definition())?,
         Command::Explain(options) => return explain::run(options),
         Command::Events(options) => match events::run(options).await {
             // The reader has seen enough, as `head` does.
@@ -191,6 +205,7 @@ async fn execute(command: Command) -> Result<u8> {
         }
         Command::Unload { dry_run: false } => unload::run().await?,
         Command::Unload { dry_run: true } => unload::preview().await?,
+        Command::Idle => drop(signal(SignalKind::terminate())?.recv().await),
         Command::Probe { cgroup, set } => {
             for hook in enforcer::attempt_everything(&cgroup, &set)? {
                 writeln!(io::stdout(), "{}", hook.facts().program)?;

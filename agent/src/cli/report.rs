@@ -72,7 +72,7 @@ pub async fn run(options: Options) -> Result<()> {
     writeln!(
         io::stdout(),
         "{}: {} stopped, {} only observed, {} allowed; gaps: {}\nwrote {} and {}\nchecksum: {checksum}",
-        Printable(history.title()),
+        Printable(&history.title()),
         totals.stopped,
         totals.observed,
         totals.allowed,
@@ -113,7 +113,7 @@ fn choose(reader: &Reader, wanted: &str) -> Result<Sandbox> {
         [] if all.is_empty() => bail!("the journal holds no sandbox"),
         [] => {
             let is_alike = |sandbox: &&Sandbox| {
-                [sandbox.sandbox.title(), &sandbox.sandbox.name].iter().any(|name| name.contains(wanted))
+                [&*sandbox.sandbox.title(), &sandbox.sandbox.name].iter().any(|name| name.contains(wanted))
             };
             let alike: Vec<_> = all.iter().filter(is_alike).cloned().collect();
             let candidates = if alike.is_empty() { &all } else { &alike };

@@ -37,7 +37,7 @@ pub async fn run(response: Response, options: Options) -> Result<()> {
         (Response::Release, true) => "is released",
         (Response::Release, false) => "was neither frozen nor isolated",
     };
-    writeln!(io::stdout(), "{} {outcome}", Printable(sandbox.title()))?;
+    writeln!(io::stdout(), "{} {outcome}", Printable(&sandbox.title()))?;
     if let Some(fault) = fault.filter(|_| is_news) {
         note(format_args!("that is not in the journal yet: {}", Printable(&fault)));
     }

@@ -59,6 +59,12 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
     let engines =
         status.engines.iter().filter(|engine| needs_engines || engine.state != EngineState::Missing);
     print_section(out, "Container engines", engines.map(ToString::to_string))?;
+    let sources = status.kubernetes.iter().flat_map(|cluster| &cluster.sources);
+    let source = |(name, fault): (&String, &Option<String>)| match fault {
+        Some(fault) => format!("{name} is NOT followed: {fault}"),
+        None => format!("{name} is followed"),
+    };
+    print_section(out, "Kubernetes", sources.map(source))?;
     let not_covered = status.not_covered.iter();
     print_section(
         out,
@@ -122,9 +128,9 @@ fn print_policy(out: &mut impl Write, policy: &PolicyStatus) -> io::Result<()> {
         counts.total()
     )?;
     let by_path = policy.matches.iter().map(|entry| (&entry.cgroup, entry.sandboxes));
-    for (selector, count) in
-        by_path.chain(policy.container_matches.iter().map(|entry| (&entry.container, entry.sandboxes)))
-    {
+    let by_container = policy.container_matches.iter().map(|entry| (&entry.container, entry.sandboxes));
+    let by_pod = policy.pod_matches.iter().map(|entry| (&entry.pod, entry.sandboxes));
+    for (selector, count) in by_path.chain(by_container).chain(by_pod) {
         match count {
             0 => writeln!(out, "    {selector} matches nothing now")?,
             count => writeln!(out, "    {selector} matches {count}")?,
@@ -144,6 +150,15 @@ fn print_sandbox(out: &mut impl Write, entry: &SandboxStatus) -> io::Result<()> 
         if !container.labels.is_empty() {
             writeln!(out, "    labels: {}", json_line(&container.labels))?;
         }
+    }
+    if let Some(pod) = &sandbox.pod {
+        let owner = if pod.owner.is_empty() { String::new() } else { format!(" of {}", pod.owner) };
+        let containers = Vec::from_iter(entry.containers.iter().map(|entry| entry.container.name.as_str()));
+        writeln!(
+            out,
+            "    {}",
+            Printable(&format!("pod {pod}{owner}, containers: {}", containers.join(", ")))
+        )?;
     }
     for state in entry.controls.values().collect::<BTreeSet<_>>() {
         let controls: Vec<_> =

@@ -41,7 +41,7 @@ pub async fn preview() -> Result<()> {
         };
         writeln!(out, "would stop the daemon")?;
         for sandbox in status.sandboxes.iter().map(|entry| &entry.sandbox) {
-            writeln!(out, "would release {} from policy {}", Printable(sandbox.title()), sandbox.policy)?;
+            writeln!(out, "would release {} from policy {}", Printable(&sandbox.title()), sandbox.policy)?;
         }
     } else if sets.is_empty() {
         writeln!(out, "nothing is loaded")?;

@@ -171,7 +171,7 @@ impl Containers {
             Change::Died => {
                 enforcer.note_stopped(id);
                 if let Some(unguarded) = life.note_end(time)
-                    && let Some(policy) = enforcer.policy_of_container(id)
+                    && let Some(policy) = enforcer.policy_of_tenant(id)
                 {
                     enforcer.note_gap(
                         SandboxRef::without_cgroup(&policy.policy.name, enforcer.container_ref(id)),
@@ -194,7 +194,7 @@ impl Containers {
         if due.is_empty() {
             return;
         }
-        for id in enforcer.forget_containers(due).inspect_err(|error| warn!("{error}")).unwrap_or_default() {
+        for id in enforcer.forget_tenants(due).inspect_err(|error| warn!("{error}")).unwrap_or_default() {
             self.lives.remove(&id);
             self.records.remove(&id);
         }

@@ -46,6 +46,19 @@ fn verdict(
     if !enforcer.proof().is_complete() {
         return Some(Err(format!("the daemon is not enforcing: {}", enforcer.proof().complaint())));
     }
+    if enforcer.selection().for_pods().next().is_some() {
+        let Some(pid) = waiting.start.pid else {
+            return Some(Err("the wrapper cannot tell which pod it is in; use `paddock hook`".to_owned()));
+        };
+        match discovery::cgroup_of(pid) {
+            Ok(cgroup) => {
+                if let Some(uid) = discovery::lineage(&cgroup).find_map(discovery::pod_uid) {
+                    return pod_verdict(&uid, &cgroup, waiting, enforcer);
+                }
+            }
+            Err(error) => return Some(Err(error.to_string())),
+        }
+    }
     if !enforcer.selection().matches_containers() {
         return Some(Ok(()));
     }
@@ -66,6 +79,24 @@ fn verdict(
     (waiting.since.elapsed() > WAIT_LIMIT).then(|| {
         let engines: Vec<_> = engines.iter().map(ToString::to_string).collect();
         Err(format!("no engine has told the daemon of it ({})", engines.join("; ")))
+    })
+}
+
+fn pod_verdict(
+    uid: &str,
+    cgroup: &str,
+    waiting: &Waiting,
+    enforcer: &Enforcer,
+) -> Option<Result<(), String>> {
+    if !enforcer.pods.known.contains_key(uid) {
+        return (waiting.since.elapsed() > WAIT_LIMIT)
+            .then(|| Err("the daemon has not heard of its pod".to_owned()));
+    }
+    Some(match enforcer.policy_for(uid) {
+        Some(policy) if !enforcer.is_sandboxed(cgroup) => {
+            Err(format!("policy {policy} matches its pod, which is not confined"))
+        }
+        _ => Ok(()),
     })
 }
 

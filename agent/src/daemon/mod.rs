@@ -1,5 +1,6 @@
 //! The host agent: one loop that owns the enforcer, with the servers as tasks around it.
 
+mod cluster;
 mod containers;
 mod gates;
 mod inspections;
@@ -26,8 +27,8 @@ use tokio::{
 use tracing::{error, info, warn};
 
 use self::{
-    containers::Containers, gates::Gates, inspections::Inspections, outlets::Outlets, records::Records,
-    runs::Runs, sources::Sources,
+    cluster::Cluster, containers::Containers, gates::Gates, inspections::Inspections, outlets::Outlets,
+    records::Records, runs::Runs, sources::Sources,
 };
 pub use self::{lock::Lock, outlets::Accounts};
 use crate::{
@@ -38,6 +39,7 @@ use crate::{
     gateway::{self, Variables},
     journal,
     kernel::Requirement,
+    kubernetes,
     model::{Printable, Status, parse_age},
     otlp::{self, Exporter},
     policy::{Compiled, Policy},
@@ -53,7 +55,7 @@ const QUEUED_COMMANDS: usize = 64;
 #[derive(clap::Args)]
 pub struct Options {
     /// A policy file, or a folder of them; repeatable
-    #[arg(long, required = true, value_name = "PATH")]
+    #[arg(long, required_unless_present = "kubernetes_node", value_name = "PATH")]
     policy: Vec<PathBuf>,
     /// Apply changed policy files only on `paddock reload` or SIGHUP
     #[arg(long)]
@@ -86,6 +88,8 @@ pub struct Options {
     otlp: otlp::Options,
     #[command(flatten)]
     alerts: alerts::Options,
+    #[command(flatten)]
+    kubernetes: kubernetes::Options,
 }
 
 struct Daemon {
@@ -95,6 +99,7 @@ struct Daemon {
     runs: Runs,
     outlets: Outlets,
     containers: Containers,
+    cluster: Option<Cluster>,
     gates: Gates,
     inspections: Inspections,
     board: Arc<web::Board>,
@@ -105,7 +110,7 @@ struct Daemon {
 pub async fn run(options: Options) -> Result<()> {
     // Whatever can be wrong without the kernel is found first, so that nothing is half applied.
     let mut sources = Sources::default();
-    let policies = sources.read_or_recall(&options)?;
+    sources.good = sources.read_or_recall(&options)?;
     let otlp = options.otlp.check(&options.state_dir)?;
     let access = options.page.check(options.listen)?;
     let alerts = options.alerts.check(&options.state_dir)?;
@@ -120,6 +125,9 @@ pub async fn run(options: Options) -> Result<()> {
     let (runs, surviving_runs) = Runs::recover(&options.state_dir, &cgroups)?;
     let records = Records::open(&options.state_dir)?;
     let known_containers = records.read_all()?;
+    let mut cluster = Cluster::join(&options).await?;
+    let proposal = cluster.as_ref().map(|cluster| cluster.propose(&sources.good, &options)).transpose()?;
+    let policies = proposal.as_ref().map_or(&sources.good, |proposal| &proposal.policies);
     let mut compiled = policies.iter().map(Arc::as_ref).chain(surviving_runs.iter().map(|(_, run)| run));
     let gateway =
         compiled.any(|compiled| compiled.policy.needs_proxy()).then(|| options.start_proxy()).transpose()?;
@@ -132,8 +140,11 @@ pub async fn run(options: Options) -> Result<()> {
     enforcer.recall(known_containers);
     // Sandboxes that use the proxy already must not lose their way to it for a moment.
     enforcer.open_proxy(gateway.as_ref().map_or(&[], |gateway| &gateway.addresses))?;
-    enforcer.take_over(policies, surviving_runs)?;
-    sources::remember(enforcer.policies(), &options);
+    match &mut cluster {
+        Some(cluster) => cluster.take_over(&mut enforcer, &sources.good, surviving_runs, &options)?,
+        None => enforcer.take_over(sources.good.clone(), surviving_runs)?,
+    }
+    sources::remember(&sources.good, &options);
     let lost = accounts.write_off(enforcer.leftovers.unreadable_violations) + lost;
     if lost > 0 {
         warn!("{lost} violations were counted, but their events went with the last daemon or its programs");
@@ -141,6 +152,7 @@ pub async fn run(options: Options) -> Result<()> {
     let (containers, mut next_news) = Containers::follow(&options.engine_socket, records, &enforcer);
     let mut daemon = Daemon {
         containers,
+        cluster,
         otlp: otlp.map(Exporter::start).transpose().context("cannot start the OTLP exporter")?,
         gates: Gates::default(),
         board: Arc::default(),
@@ -162,11 +174,13 @@ pub async fn run(options: Options) -> Result<()> {
     let (questions, mut next_question) = mpsc::channel(QUEUED_COMMANDS);
     let alerter = alerts.map(|courier| Alerter::start(courier, questions.clone()));
     daemon.outlets.alerter = alerter.transpose().context("cannot start posting alerts")?;
+    daemon.outlets.notices = daemon.cluster.as_ref().map(|cluster| cluster.notices.clone());
     let server = Server { commands, missed: daemon.outlets.missed() };
     tokio::spawn(server.serve(Server::bind()?));
     let address = http.local_addr()?;
     let source = web::Source { questions, complaint: daemon.complaint.subscribe() };
     tokio::spawn(web::serve(http, source, access, Arc::clone(&daemon.board), cgroups));
+    daemon.cluster.iter().for_each(|cluster| cluster.plug_in(&daemon.options));
     daemon.announce_policies()?;
     info!("ready: every control is proven; metrics are at http://{address}/metrics");
     readiness::announce();
@@ -178,6 +192,7 @@ pub async fn run(options: Options) -> Result<()> {
         daemon.gates.settle(&mut daemon.supervisor.enforcer, &daemon.containers.engines);
         tokio::select! {
             Some((source, news)) = next_news.recv() => daemon.hear(source, news),
+            Some(news) = async { daemon.cluster.as_mut()?.next_news.recv().await } => daemon.hear_of_cluster(news),
             events = daemon.supervisor.next_events() => daemon.outlets.publish(events),
             _ = flush.tick() => daemon.outlets.publish(daemon.supervisor.flush_due()),
             _ = tidy.tick() => daemon.tidy(),
@@ -255,6 +270,7 @@ impl Daemon {
         status.activity_lost = self.supervisor.activity_lost;
         self.otlp.iter().for_each(|exporter| exporter.add_to(&mut status));
         status.engines.clone_from(&self.containers.engines);
+        self.cluster.iter().for_each(|cluster| cluster.add_to(&mut status));
         self.outlets.add_to(&mut status);
         Ok(status)
     }
@@ -282,18 +298,29 @@ impl Daemon {
     }
 
     fn reload(&mut self) -> Result<()> {
-        // Records that are waiting name rules of the policies that are about to go.
-        self.outlets.publish(self.supervisor.catch_up());
-        let outcome = self.sources.read(&self.options).and_then(|policies| {
-            self.start_proxy_for(policies.iter().map(|compiled| &compiled.policy))?;
-            anyhow::Ok(self.supervisor.enforcer.apply(policies)?)
-        });
+        let outcome = self.sources.read(&self.options).and_then(|files| self.apply(files));
         self.sources.rejection = outcome.as_ref().err().map(|error| format!("{error:#}"));
         outcome.inspect_err(|error| error!("not reloaded: {error}"))?;
-        sources::remember(self.supervisor.enforcer.policies(), &self.options);
+        sources::remember(&self.sources.good, &self.options);
         self.supervisor.enforcer.set_runtimes(&self.options.runtime)?;
-        self.outlets.publish(self.supervisor.review());
         self.announce_policies()
+    }
+
+    /// Puts these in force, with the cluster's.
+    fn apply(&mut self, files: Vec<Arc<Compiled>>) -> Result<()> {
+        // Records that are waiting name rules of the policies that are about to go.
+        self.outlets.publish(self.supervisor.catch_up());
+        let proposal =
+            self.cluster.as_ref().map(|cluster| cluster.propose(&files, &self.options)).transpose()?;
+        let policies = proposal.as_ref().map_or(&files, |proposal| &proposal.policies).clone();
+        self.start_proxy_for(policies.iter().map(|compiled| &compiled.policy))?;
+        self.supervisor.enforcer.apply(policies)?;
+        self.sources.good = files;
+        if let Some((cluster, proposal)) = self.cluster.as_mut().zip(proposal) {
+            cluster.accept(proposal, &mut self.supervisor.enforcer);
+        }
+        self.outlets.publish(self.supervisor.review());
+        Ok(())
     }
 
     fn start_run(&mut self, policy: Policy) -> Result<(Cgroup, Variables)> {
@@ -302,7 +329,8 @@ impl Daemon {
         }
         let hidden =
             self.options.secrets(self.supervisor.enforcer.policies().iter().map(|compiled| &compiled.policy));
-        let policy = Policy { selectors: Vec::new(), containers: Vec::new(), hidden, ..policy };
+        let policy =
+            Policy { selectors: Vec::new(), containers: Vec::new(), pods: Vec::new(), hidden, ..policy };
         let compiled = Compiled::new(policy.clone())?;
         self.start_proxy_for([&policy].into_iter())?;
         let name = self.runs.record(&policy)?;
@@ -336,6 +364,7 @@ impl Daemon {
         }
         self.containers.note_births(std::mem::take(&mut self.supervisor.born_containers));
         self.containers.tidy(&mut self.supervisor.enforcer);
+        self.cluster.iter_mut().for_each(|cluster| cluster.tidy(&mut self.supervisor.enforcer));
         if let Err(error) = self.supervisor.enforcer.refresh_node_addresses() {
             warn!("{error}");
         }
@@ -362,6 +391,9 @@ impl Daemon {
             Ok(true) => self.prove_once(),
             Ok(false) => {}
             Err(error) => error!("cannot put a hook back: {error}"),
+        }
+        if self.cluster.as_ref().is_some_and(|cluster| cluster.failure.is_some()) {
+            self.apply_cluster();
         }
         self.outlets.publish(self.supervisor.review());
         let enforcer = &mut self.supervisor.enforcer;

@@ -1,4 +1,4 @@
-//! Where events go: the journal, standard output, alerts, subscribers, and a short memory. None can hold the daemon up.
+//! Where events go: the journal, standard output, alerts, Kubernetes, subscribers, and a short memory. None can hold the daemon up.
 
 #[cfg(test)]
 mod tests;
@@ -23,6 +23,7 @@ use crate::{
     alerts::Alerter,
     control::{Answer, Subscription},
     journal::{self, Journal, Limits},
+    kubernetes::Notices,
     model::{Event, Status, Synced, json_line},
     sys::{self, FileError, OnFile},
 };
@@ -70,6 +71,7 @@ impl Accounts {
 
 pub struct Outlets {
     pub alerter: Option<Alerter>,
+    pub notices: Option<Notices>,
     journal: Journal,
     state_dir: PathBuf,
     lines: mpsc::SyncSender<(Bytes, u64)>,
@@ -100,6 +102,7 @@ impl Outlets {
         });
         Self {
             alerter: None,
+            notices: None,
             journal: Journal::start(state_dir, limits),
             state_dir: std::path::absolute(state_dir).unwrap_or_else(|_| state_dir.to_owned()),
             lines,
@@ -116,6 +119,7 @@ impl Outlets {
         for event in events.into_iter().map(Arc::new) {
             self.journal.append(Arc::clone(&event));
             self.alerter.iter().for_each(|alerter| alerter.note(&event));
+            self.notices.iter().for_each(|notices| notices.note(&event));
             if event.is_activity() {
                 self.show_activity(&event);
                 continue;

@@ -41,6 +41,8 @@ struct Stored {
 pub struct Sources {
     /// Why the files are not what is in force.
     pub rejection: Option<String>,
+    /// Those in force.
+    pub good: Vec<Arc<Compiled>>,
     read: Stamp,
     seen: Stamp,
 }
@@ -80,6 +82,12 @@ impl Sources {
 }
 
 fn compile(policies: Vec<Policy>, options: &Options) -> Result<Vec<Arc<Compiled>>> {
+    let mut for_pods = policies.iter().filter_map(|policy| Some((policy, policy.pods.first()?)));
+    if let (Some((policy, first)), None) = (for_pods.next(), &options.kubernetes.kubernetes_node) {
+        return Err(policy
+            .error(first.position, "only a daemon with --kubernetes-node can match pods")
+            .into());
+    }
     let hidden = options.secrets(policies.iter());
     let compiled = policies
         .into_iter()

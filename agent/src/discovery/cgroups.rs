@@ -11,7 +11,7 @@ use std::{
 
 use agent_common::limits;
 
-use super::container_id;
+use super::tenant;
 use crate::{
     model,
     sys::{self, FileError, OnFile},
@@ -102,12 +102,12 @@ impl Cgroups {
         found
     }
 
-    /// The cgroups of the wanted containers, wherever they are, as deep as the kernel looks for a sandbox.
-    pub fn of_containers(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<Cgroup> {
+    /// The cgroups of the wanted containers and pods, wherever they are, as deep as the kernel looks for a sandbox.
+    pub fn of_tenants(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<Cgroup> {
         let (mut found, mut level) = (Vec::new(), self.children(""));
         for _ in 0..limits::CGROUP_DEPTH {
             let (wanted, others): (Vec<_>, Vec<_>) =
-                level.into_iter().partition(|cgroup| container_id(&cgroup.path).is_some_and(&is_wanted));
+                level.into_iter().partition(|cgroup| tenant(&cgroup.path).is_some_and(|id| is_wanted(&id)));
             found.extend(wanted);
             level = others.iter().flat_map(|cgroup| self.children(&cgroup.path)).collect();
         }

@@ -72,11 +72,14 @@ impl Container {
         names.map(|(_, before, after)| format!("{before}{}{after}", self.now.id))
     }
 
-    /// Its workload runs in a virtual machine, whose calls and packets the host's hooks never see.
     pub fn is_virtual_machine(&self) -> bool {
-        let runtime = self.declared.as_ref().map_or("", |declared| &declared.runtime);
-        ["kata", "krun", "firecracker"].iter().any(|name| runtime.contains(name))
+        self.declared.as_ref().is_some_and(|declared| is_virtual_machine(&declared.runtime))
     }
+}
+
+/// Whether the runtime of this name makes a virtual machine, whose calls and packets the host's hooks never see.
+pub fn is_virtual_machine(runtime: &str) -> bool {
+    ["kata", "krun", "firecracker"].iter().any(|name| runtime.contains(name))
 }
 
 pub fn is_container_id(text: &str) -> bool {

@@ -9,7 +9,7 @@ use std::{
 
 use agent_common::{limits, runtime::Family};
 
-use super::{Cgroup, Cgroups, cgroup_of, pids};
+use super::{Cgroup, Cgroups, cgroup_of, host, pids};
 
 const FOLDERS: [&str; 6] = ["/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin", "/bin", "/sbin"];
 const PROGRAMS: [&str; 4] = ["runc", "crun", "runsc", "bwrap"];
@@ -49,7 +49,7 @@ pub fn runtimes(extra: &[PathBuf]) -> BTreeMap<PathBuf, Family> {
     let mut found = BTreeMap::new();
     for path in usual.chain(SYSTEMD.map(PathBuf::from)).chain(extra.iter().cloned()) {
         let listed = family(&path).unwrap_or(Family::Plain);
-        if let Ok(real) = path.canonicalize() {
+        if let Ok(real) = host::real_path(&path) {
             found.insert(real.clone(), family(&real).unwrap_or(listed));
         }
         found.entry(path).or_insert(listed);
@@ -62,6 +62,7 @@ pub fn running_gvisors(cgroups: &Cgroups, runtimes: &BTreeMap<PathBuf, Family>) 
     let identity = |path: PathBuf| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
     let mut programs = Vec::new();
     for (runsc, _) in runtimes.iter().filter(|(_, family)| **family == Family::Runsc) {
+        let runsc = &host::reach(runsc);
         let companions = fs::read_dir(runsc.with_file_name("gvisor-bin")).into_iter().flatten().flatten();
         programs.extend(companions.map(|entry| entry.path()).chain([runsc.clone()]).filter_map(identity));
     }
@@ -88,7 +89,7 @@ pub fn running_gvisors(cgroups: &Cgroups, runtimes: &BTreeMap<PathBuf, Family>) 
 
 /// Whether a program is installed in one of the usual folders.
 pub fn is_installed(program: &str) -> bool {
-    FOLDERS.iter().any(|folder| Path::new(folder).join(program).exists())
+    FOLDERS.iter().any(|folder| host::real_path(&Path::new(folder).join(program)).is_ok())
 }
 
 #[cfg(test)]

@@ -32,7 +32,9 @@ impl Enforcer {
             cgroup.path.rsplit('/').next().is_some_and(|name| name.starts_with("kata_"))
                 || self.container_in(&cgroup.path).is_some_and(Container::is_virtual_machine)
         };
-        is_one(sandbox) || self.cgroups.children(&sandbox.path).iter().any(is_one)
+        self.pods.at(&sandbox.path).is_some_and(|pod| discovery::is_virtual_machine(&pod.runtime_class))
+            || is_one(sandbox)
+            || self.cgroups.children(&sandbox.path).iter().any(is_one)
     }
 
     pub(super) fn coverage(
@@ -75,7 +77,7 @@ impl Enforcer {
             let is_conmon = name == "conmon" || name.starts_with("libpod-conmon-");
             (None, is_conmon.then(|| "this is Podman's monitor. Remedy: pass --cgroups=no-conmon".to_owned()))
         };
-        Coverage { kernel, controls, caveat }
+        Coverage { kernel, controls, caveat: caveat.or_else(|| self.pods.caveat(&sandbox.path)) }
     }
 
     /// Running containers that a policy matches, and whose first process is in no sandbox.
@@ -94,6 +96,6 @@ impl Enforcer {
             let sandbox = SandboxRef::without_cgroup(&policy.policy.name, container.now.clone());
             (!is_inside).then_some(NotCovered { sandbox, cause })
         };
-        self.containers().filter_map(stray).collect()
+        self.containers().filter_map(stray).chain(self.stray_pods(sandboxes)).collect()
     }
 }

@@ -5,8 +5,12 @@ use std::{
     time::Duration,
 };
 
-use super::{Enforcer, Error};
-use crate::model::{Gap, GapTotals, Printable, SandboxRef};
+use super::{Enforcer, Error, Notice};
+use crate::{
+    discovery::Cgroup,
+    model::{Gap, GapTotals, Printable, SandboxRef},
+};
+use jiff::Timestamp;
 
 const REMEMBERED: usize = 100;
 
@@ -22,12 +26,16 @@ impl Enforcer {
     /// Finishes confining sandboxes that were enrolled while they existed.
     pub(super) fn adopt(&mut self) -> Result<(), Error> {
         self.set.take_census()?;
+        let sandboxes =
+            self.sandboxes().into_iter().map(|(cgroup, policy)| (self.reference(&cgroup, policy), cgroup));
         let mut late = Vec::new();
-        for (cgroup, policy) in self.sandboxes() {
-            let nanoseconds = self.state(cgroup.id)?.ran_unconfined;
-            if nanoseconds > 0 {
-                late.push((cgroup.id, self.reference(&cgroup, policy), Duration::from_nanos(nanoseconds)));
+        for (sandbox, cgroup) in Vec::from_iter(sandboxes) {
+            let measured = self.state(cgroup.id)?.ran_unconfined;
+            if measured > 0 && !self.gaps.counted.contains(&cgroup.id) {
+                self.excuse_pause(&cgroup, measured)?;
             }
+            let unguarded = self.unguarded(&cgroup, measured);
+            late.extend((!unguarded.is_zero()).then_some((cgroup.id, sandbox, unguarded)));
         }
         let counted = std::mem::replace(&mut self.gaps.counted, late.iter().map(|found| found.0).collect());
         for (_, sandbox, unguarded) in late.into_iter().filter(|found| !counted.contains(&found.0)) {
@@ -36,13 +44,25 @@ impl Enforcer {
         self.guard_gvisors()
     }
 
+    /// Takes what the kernel measured.
+    pub(super) fn unguarded(&self, sandbox: &Cgroup, nanoseconds: u64) -> Duration {
+        let is_excused = self.pods.at(&sandbox.path).is_some_and(|pod| pod.excused == nanoseconds);
+        Duration::from_nanos(if is_excused { 0 } else { nanoseconds })
+    }
+
     pub fn note_gap(&mut self, sandbox: SandboxRef, unguarded: Duration) {
         let seconds = unguarded.as_secs_f64();
         tracing::warn!(
             "{} ran unguarded by policy {} for {seconds:.3} s",
-            Printable(sandbox.title()),
+            Printable(&sandbox.title()),
             sandbox.policy
         );
+        if let Some(pod) = sandbox.pod.as_ref().and_then(|pod| self.pods.known.get_mut(&pod.uid)) {
+            // So that the end of the same run is no second gap.
+            pod.confined_since = Some(Timestamp::MIN);
+            let message = format!("ran for {seconds:.3} s before policy {} confined it", sandbox.policy);
+            self.pods.notices.push(Notice { pod: pod.now.clone(), reason: "NotGated", message });
+        }
         let totals = self.gaps.by_policy.entry(sandbox.policy.clone()).or_default();
         (totals.unguarded_starts, totals.unguarded_seconds) =
             (totals.unguarded_starts + 1, totals.unguarded_seconds + seconds);

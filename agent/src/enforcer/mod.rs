@@ -5,9 +5,12 @@ mod coverage;
 mod gaps;
 mod gvisor;
 mod ledgers;
+mod placement;
+mod pods;
 mod probe;
 mod proof;
 mod proxy;
+mod registry;
 mod repair;
 mod restraints;
 mod rules;
@@ -32,8 +35,9 @@ use agent_common::{
     violation::{ProxyTally, Tally},
 };
 
-use self::{containers::Registry, gaps::Gaps, gvisor::Guards, rules::Rules, sets::Proven};
+use self::{gaps::Gaps, gvisor::Guards, pods::Pods, registry::Registry, rules::Rules, sets::Proven};
 pub use self::{
+    pods::Notice,
     probe::attempt_everything,
     proof::Proof,
     sets::{remove_abandoned, remove_solo, unload},
@@ -90,9 +94,10 @@ pub struct Enforcer {
     past_runs: BTreeMap<String, Arc<Compiled>>,
     /// All that an engine has told of, by id.
     containers: BTreeMap<String, Container>,
+    pub pods: Pods,
     registry: Registry,
     registered_at: BTreeMap<String, Instant>,
-    spared: Vec<String>,
+    own_cgroup: String,
     guards: Guards,
     gaps: Gaps,
     node_addresses: Vec<IpAddr>,
@@ -117,7 +122,6 @@ impl Enforcer {
         let Proven { set, rules, cgroups, proof } = sets::establish(owner)?;
         let (policies, selection, runs, past_runs, containers, registry, registered_at, guards, gaps) =
             Default::default();
-        let spared = containers::spared()?;
         Ok(Self {
             set,
             rules,
@@ -130,7 +134,8 @@ impl Enforcer {
             containers,
             registry,
             registered_at,
-            spared,
+            pods: Pods::default(),
+            own_cgroup: discovery::cgroup_of("self")?,
             guards,
             gaps,
             node_addresses: Vec::new(),
@@ -148,9 +153,12 @@ impl Enforcer {
     /// Checks policies against each other and against this host, without touching the kernel.
     pub fn select(policies: &[Arc<Compiled>]) -> Result<Selection, Error> {
         let selection = Selection::new(policies)?;
+        Self::spare_the_host(&selection).map(|()| selection)
+    }
+
+    pub fn spare_the_host(selection: &Selection) -> Result<(), Error> {
         selection.spare(&discovery::cgroup_of(1)?, "PID 1")?;
-        selection.spare(&discovery::cgroup_of("self")?, "Paddock itself")?;
-        Ok(selection)
+        Ok(selection.spare(&discovery::cgroup_of("self")?, "Paddock itself")?)
     }
 
     /// Takes over from the last daemon: its `runs` stay confined, and all else that it left goes.
@@ -189,10 +197,11 @@ impl Enforcer {
         let registry = self.registry_for(&selection);
         let names = registry
             .iter()
-            .flat_map(|(id, &own)| self.containers[id].cgroup_names().map(move |name| (name, own)));
+            .flat_map(|(id, &own)| self.cgroup_names(id).into_iter().map(move |name| (name, own)));
         let selectors = enrolments.clone().into_iter().chain(names).collect();
-        self.rules.enrol_only(&selectors, || containers::existing(&self.cgroups, &enrolments, &registry))?;
+        self.rules.enrol_only(&selectors, || registry::existing(&self.cgroups, &enrolments, &registry))?;
         (self.policies, self.selection, self.registry) = (policies, selection, registry);
+        self.note_placements();
         Ok(())
     }
 
@@ -320,7 +329,7 @@ impl Enforcer {
             found
                 .extend(self.cgroups.get(path).ok().flatten().map(|cgroup| (cgroup.id, (cgroup, &**policy))));
         }
-        let containers = self.container_sandboxes();
+        let containers = self.tenant_sandboxes();
         let outer: BTreeSet<_> = containers.iter().map(|(cgroup, _)| cgroup.path.as_str()).collect();
         found.retain(|_, (cgroup, _)| !discovery::lineage(&cgroup.path).any(|path| outer.contains(path)));
         found.extend(containers.iter().map(|sandbox| (sandbox.0.id, sandbox.clone())));
@@ -332,8 +341,8 @@ impl Enforcer {
         self.selection.covering(cgroup).next().is_some()
             || cgroup.starts_with(&format!("{OWN_CGROUP}/"))
             || discovery::lineage(cgroup)
-                .filter_map(discovery::container_id)
-                .any(|id| self.registry.contains_key(id))
+                .filter_map(discovery::tenant)
+                .any(|id| self.registry.contains_key(&id))
     }
 
     /// A sandbox's processes, without those of a runtime that is setting it up.
@@ -361,6 +370,7 @@ impl Enforcer {
             name: sandbox.path.clone(),
             policy: policy.policy.name.clone(),
             container: discovery::container_id(&sandbox.path).map(|id| self.container_ref(id)),
+            pod: self.pods.at(&sandbox.path).map(|pod| Box::new(pod.now.clone())),
             labels: policy.policy.labels.clone(),
         }
     }

@@ -37,6 +37,7 @@ pub fn establish(owner: Owner) -> Result<Proven, Error> {
     let cgroups = Requirement::cgroups()?;
     remove_abandoned(&cgroups);
     if owner == Owner::Daemon {
+        kernel::Missing::lasting_pins()?;
         remove_unfinished()?;
     }
 

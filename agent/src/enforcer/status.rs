@@ -1,15 +1,15 @@
 //! Gathers a status from the policies, the cgroup file system and the kernel's counters.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
 
 use agent_common::violation::{Action, Kind, ProxyTally};
 
-use super::{Enforcer, Error, coverage::Coverage};
+use super::{Enforcer, Error, coverage::Coverage, registry};
 use crate::{
     discovery::{self, Cgroup},
     model::{
-        ContainerMatchStatus, Counts, Event, Holds, MatchStatus, Mode, NotCovered, PolicyStatus,
-        SandboxStatus, ShadowStatus, Status,
+        ContainerMatchStatus, Counts, Event, Holds, MatchStatus, Mode, NotCovered, PodMatchStatus,
+        PolicyStatus, SandboxStatus, ShadowStatus, Status,
     },
     policy::{Compiled, Shadow},
     sys,
@@ -21,7 +21,7 @@ impl Enforcer {
         let mut names = BTreeSet::new();
         let policies =
             self.in_force().chain(self.past_runs.values()).filter(|policy| names.insert(&policy.policy.name));
-        let (gvisors, shadows) = (self.rules.maps.gvisors.keys()?, self.container_shadows(&sandboxes));
+        let (gvisors, shadows) = (self.rules.maps.gvisors.keys()?, self.tenant_shadows(&sandboxes));
         let (mut entries, mut not_covered) = (Vec::new(), self.strays(&sandboxes));
         for (cgroup, policy) in &sandboxes {
             let entry = self.sandbox_status(
@@ -54,6 +54,7 @@ impl Enforcer {
             activity_lost: 0,
             otlp: None,
             alerts: None,
+            kubernetes: None,
             engines: Vec::new(),
             not_covered,
             gaps: self.gaps.recent.iter().cloned().collect(),
@@ -61,21 +62,22 @@ impl Enforcer {
         })
     }
 
-    /// Where a container's match meets another, only a running container shows which policy loses.
-    fn container_shadows(&self, sandboxes: &[(Cgroup, &Compiled)]) -> Vec<Shadow> {
+    /// Where the match of a container or a pod meets another, only a running one shows which policy loses.
+    fn tenant_shadows(&self, sandboxes: &[(Cgroup, &Compiled)]) -> Vec<Shadow> {
         let mut shadows = Vec::new();
-        let is_matched = |id: &str| self.registry.contains_key(id);
-        for cgroup in
-            if self.registry.is_empty() { Vec::new() } else { self.cgroups.of_containers(is_matched) }
-        {
+        for (id, cgroup) in registry::cgroups_of(&self.cgroups, &self.registry) {
             let governing = discovery::lineage(&cgroup.path)
                 .find_map(|path| sandboxes.iter().find(|found| found.0.path == path));
-            let container = discovery::container_id(&cgroup.path).and_then(|id| self.container(id));
-            let (Some((_, winner)), Some(container)) = (governing, container) else { continue };
-            let guises = container.guises();
+            let Some((_, winner)) = governing else { continue };
+            let guises = self.container(&id).map(|container| container.guises()).unwrap_or_default();
+            let pod = self.pods.known.get(&id).into_iter();
+            let by_labels =
+                pod.flat_map(|pod| self.selection.claims_on_pod(&pod.now.namespace, &pod.now.labels));
             let by_path = self.selection.covering(&cgroup.path).map(|(_, owner)| owner);
-            let losers: BTreeSet<_> =
-                self.selection.claims_on(&guises).chain(by_path).map(|owner| &owner.policy.name).collect();
+            let claims = self.selection.claims_on(&guises).chain(by_labels).chain(by_path);
+            // One that has handed a pod over means to lose it.
+            let losers = claims.filter(|owner| !owner.policy.hand_over_to.contains(&winner.policy.name));
+            let losers: BTreeSet<_> = losers.map(|owner| &owner.policy.name).collect();
             shadows.extend(losers.into_iter().filter(|&name| *name != winner.policy.name).map(|name| {
                 Shadow { policy: name.clone(), cgroup: cgroup.path.clone(), by: winner.policy.name.clone() }
             }));
@@ -87,7 +89,7 @@ impl Enforcer {
         &self,
         compiled: &Compiled,
         sandboxes: &[(Cgroup, &Compiled)],
-        container_shadows: &[Shadow],
+        tenant_shadows: &[Shadow],
     ) -> Result<PolicyStatus, Error> {
         let policy = &compiled.policy;
         let governed: Vec<_> = sandboxes.iter().filter(|(_, owner)| owner.key() == compiled.key()).collect();
@@ -105,12 +107,21 @@ impl Enforcer {
                 .filter(|guises| guises.iter().any(|guise| wanted.value.matches(guise)))
                 .count(),
         });
-        let shadows = self
-            .selection
-            .shadows
-            .iter()
-            .chain(container_shadows)
-            .filter(|shadow| shadow.policy == policy.name);
+        let pods = Vec::from_iter(governed.iter().filter_map(|(cgroup, _)| self.pods.at(&cgroup.path)));
+        let pod_matches = policy.pods.iter().map(|wanted| PodMatchStatus {
+            pod: wanted.value.to_string(),
+            sandboxes: pods
+                .iter()
+                .filter(|pod| {
+                    pod.placed_by
+                        .iter()
+                        .chain([&pod.now.labels])
+                        .any(|labels| wanted.value.matches(&pod.now.namespace, labels))
+                })
+                .count(),
+        });
+        let shadows =
+            self.selection.shadows.iter().chain(tenant_shadows).filter(|shadow| shadow.policy == policy.name);
         let tally = self.totals(compiled.settings.ledger)?;
         let proxied = self.rules.maps.proxy_totals.get(compiled.settings.ledger)?.unwrap_or(ProxyTally::ZERO);
         let refused = |&action: &Action| {
@@ -127,6 +138,7 @@ impl Enforcer {
             modes: policy.modes,
             matches: matches.collect(),
             container_matches: container_matches.collect(),
+            pod_matches: pod_matches.collect(),
             gaps: self.gaps.by_policy.get(&policy.name).copied().unwrap_or_default(),
             shadowed: shadows
                 .map(|shadow| ShadowStatus { cgroup: shadow.cgroup.clone(), by: shadow.by.clone() })
@@ -147,16 +159,18 @@ impl Enforcer {
         coverage: Coverage,
     ) -> Result<SandboxStatus, Error> {
         let state = self.state(cgroup.id)?;
+        let unguarded = self.unguarded(cgroup, state.ran_unconfined);
         Ok(SandboxStatus {
             sandbox: self.reference(cgroup, compiled),
             modes: compiled.policy.modes,
-            gated: state.ran_unconfined == 0,
-            unguarded_seconds: Duration::from_nanos(state.ran_unconfined).as_secs_f64(),
+            gated: unguarded.is_zero(),
+            unguarded_seconds: unguarded.as_secs_f64(),
             controls: coverage.controls,
             kernel: coverage.kernel.map(str::to_owned),
             caveat: coverage.caveat,
             findings: None,
             restraints: self.restraints(cgroup)?,
+            containers: self.pods.containers(&cgroup.path),
             processes: state.processes,
             counts: Counts::new(&self.with_proxied(cgroup.id, state.tally), |_, _| false),
         })

@@ -38,7 +38,7 @@ impl View {
 impl Source {
     pub fn in_sandbox(entry: &SandboxStatus, from: &Path, view: &View) -> Result<Self, Error> {
         let sandbox = &entry.sandbox;
-        let unreachable = |why| Error::Sandbox { sandbox: sandbox.title().to_owned(), why };
+        let unreachable = |why| Error::Sandbox { sandbox: sandbox.title().into_owned(), why };
         if let Some(kernel) = &entry.kernel {
             return Err(unreachable(Unreachable::OwnKernel(kernel.clone())));
         }
@@ -65,6 +65,7 @@ impl Source {
 fn oldest_first(cgroups: &Cgroups, sandbox: &SandboxRef) -> Result<Vec<u32>, Error> {
     let tree = cgroups.get(&sandbox.name)?.map(|top| cgroups.tree(&top)).unwrap_or_default();
     let pids = tree.iter().flat_map(|cgroup| cgroups.processes(&cgroup.path));
+    let pids = pids.filter(|&pid| sandbox.pod.is_none() || !discovery::is_pause(pid));
     let mut by_age: Vec<_> = pids.filter_map(|pid| Some((start_tick(pid)?, pid))).collect();
     by_age.sort_unstable();
     Ok(by_age.into_iter().map(|(_, pid)| pid).collect())
@@ -92,8 +93,9 @@ fn hold(pid: u32, cgroups: &Cgroups, sandbox: &SandboxRef) -> Result<Option<(Han
     // A cgroup's path can be used again too.
     let is_same_sandbox = cgroups.get(&sandbox.name)?.is_some_and(|now| now.id.to_string() == sandbox.id);
     // A runtime works in a container's cgroup before it leaves the host's root.
-    let is_runtime =
-        sandbox.container.is_some() && root.is_same_as(&Handle::trusted_folder("/").on_file("open", "/")?);
+    let host = discovery::reach("/".as_ref());
+    let is_runtime = (sandbox.container.is_some() || sandbox.pod.is_some())
+        && root.is_same_as(&Handle::trusted_folder(&host).on_file("open", &host)?);
     Ok((is_inside && is_same_sandbox && !is_runtime).then_some((process, root)))
 }
 

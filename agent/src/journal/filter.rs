@@ -102,7 +102,8 @@ impl Filter {
     pub fn wants_sandbox(&self, sandbox: &SandboxRef) -> bool {
         let has_label = |(key, value): &(String, String)| {
             let of_container = sandbox.container.as_ref().and_then(|container| container.labels.get(key));
-            [sandbox.labels.get(key), of_container].contains(&Some(value))
+            let of_pod = sandbox.pod.as_ref().and_then(|pod| pod.labels.get(key));
+            [sandbox.labels.get(key), of_container, of_pod].contains(&Some(value))
         };
         self.sandbox.as_ref().is_none_or(|wanted| sandbox.is_called(wanted))
             && self.label.iter().all(has_label)

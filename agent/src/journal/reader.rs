@@ -122,6 +122,8 @@ impl Reader {
                 let end: Option<i64> = end_of_chain.query_row([key.chain(class).0], |row| row.get(0))?;
                 last = end.unwrap_or(last).max(last);
             }
+            let sandbox =
+                SandboxRef { container: sandbox.container.filter(|_| sandbox.pod.is_none()), ..sandbox };
             found.push(Sandbox { key, boot, node, sandbox, first: timestamp(first), last: timestamp(last) });
         }
         Ok(found)
@@ -159,6 +161,7 @@ pub fn fullest(descriptions: &[(u64, Description)]) -> Option<&Description> {
     descriptions.iter().map(|(_, known)| known).max_by_key(|known| container_detail(&known.sandbox))
 }
 
+/// `None` for a pod, which is no one container.
 pub fn container_detail(sandbox: &SandboxRef) -> Option<bool> {
-    sandbox.container.as_ref().map(|container| !container.engine.is_empty())
+    sandbox.container.as_ref().filter(|_| sandbox.pod.is_none()).map(|container| !container.engine.is_empty())
 }

@@ -1,7 +1,5 @@
 //! An event as it is stored. What repeats, its sandbox and a policy's text, is kept once and referred to.
 
-use std::collections::BTreeMap;
-
 use jiff::Timestamp;
 use rusqlite::{Connection, Row, params};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -92,9 +90,7 @@ pub struct Description {
 impl Description {
     /// For what may concern any sandbox.
     pub fn of_node(boot: &str, node: &str) -> Self {
-        let (id, name, policy) = Default::default();
-        let sandbox = SandboxRef { id, name, policy, container: None, labels: BTreeMap::new() };
-        Self { boot: boot.to_owned(), node: node.to_owned(), sandbox }
+        Self { boot: boot.to_owned(), node: node.to_owned(), sandbox: SandboxRef::default() }
     }
 
     pub fn gap(&self, stage: &str, count: u64, from: Timestamp, until: Timestamp) -> Event {

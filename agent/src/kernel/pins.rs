@@ -33,8 +33,12 @@ impl Pins {
         sys::folders_in(FOLDER.as_ref()).iter().map(|entry| ProgramSet { folder: entry.path() }).collect()
     }
 
+    pub fn is_mounted() -> bool {
+        sys::mount_points("bpf").contains(&BPF_FS.into())
+    }
+
     pub fn create(name: &str) -> Result<ProgramSet, Error> {
-        if !sys::mount_points("bpf").contains(&BPF_FS.into()) {
+        if !Self::is_mounted() {
             let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
             mount("bpf", BPF_FS, "bpf", flags, c"mode=700")
                 .on_file("mount the BPF file system at", BPF_FS)?;

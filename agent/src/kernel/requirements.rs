@@ -1,9 +1,12 @@
 //! What Paddock needs of a machine, and what to do where it is missing.
 
-use std::{fs, os::unix::fs::MetadataExt, path::Path};
+use std::{fs, path::Path};
 
-use super::btf::VMLINUX;
-use crate::{discovery::Cgroups, sys};
+use super::{Pins, btf::VMLINUX};
+use crate::{
+    discovery::{self, Cgroups},
+    sys,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Requirement {
@@ -49,10 +52,12 @@ impl Requirement {
                 "boot a kernel built with CONFIG_DEBUG_INFO_BTF=y, as those of current distributions are",
             )),
             Self::CgroupV2 => Self::cgroups().map(|_| true),
-            Self::HostNamespaces if !is_in_host_namespaces() => Err(missing(
-                "Paddock is in a PID or cgroup namespace of its own, and would mistake it for the host",
-                "give it the host's, as with `docker run --pid=host --cgroupns=host`",
-            )),
+            Self::HostNamespaces if !["pid", "cgroup"].into_iter().all(discovery::is_in_first_namespace) => {
+                Err(missing(
+                    "Paddock is in a PID or cgroup namespace of its own, and would mistake it for the host",
+                    "give it the host's, as with `docker run --pid=host --cgroupns=host`, or `hostPID: true` in a pod",
+                ))
+            }
             Self::BpfLsm => match active_security_modules() {
                 Some(active) if !active.split(',').any(|module| module == "bpf") => {
                     Err(Missing::bpf_lsm(Some(&active)))
@@ -75,6 +80,17 @@ impl Requirement {
 }
 
 impl Missing {
+    /// A file system that the daemon mounted inside its container would go with it, and all enforcement too.
+    pub fn lasting_pins() -> Result<(), Self> {
+        if discovery::is_in_container() && !Pins::is_mounted() {
+            return Err(missing(
+                "the host's BPF file system is not at /sys/fs/bpf, so enforcement would end with this container",
+                "run `mount -t bpf bpf /sys/fs/bpf` on the host, as systemd does, and mount that here",
+            ));
+        }
+        Ok(())
+    }
+
     pub fn bpf_lsm(active: Option<&str>) -> Self {
         let change = match active {
             Some(active) => format!("put lsm={active},bpf"),
@@ -85,13 +101,6 @@ impl Missing {
             format!("{change} on the kernel's command line and reboot; the kernel needs CONFIG_BPF_LSM=y"),
         )
     }
-}
-
-fn is_in_host_namespaces() -> bool {
-    // The kernel's first namespaces have fixed inode numbers.
-    [("pid", 0xefff_fffc), ("cgroup", 0xefff_fffb)].iter().all(|(kind, first)| {
-        fs::metadata(format!("/proc/self/ns/{kind}")).is_ok_and(|own| own.ino() == *first)
-    })
 }
 
 fn active_security_modules() -> Option<String> {

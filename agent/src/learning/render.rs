@@ -109,8 +109,13 @@ pub fn rules(policy: &Policy, uses: &HashMap<String, u64>) -> String {
 fn matches(policy: &Policy) -> String {
     let cgroups =
         policy.selectors.iter().map(|it| item(format_args!("cgroup: {}", json_line(&it.value.to_string()))));
-    let containers = policy.containers.iter().map(|it| item(it.value.to_string().replacen(' ', ": ", 1)));
-    let text = block("match", cgroups.chain(containers));
+    let others = policy
+        .containers
+        .iter()
+        .map(|it| it.value.to_string())
+        .chain(policy.pods.iter().map(|it| it.value.to_string()));
+    let text = block("match", cgroups.chain(others.map(|text| item(text.replacen(' ', ": ", 1)))))
+        + &block("handOverTo", policy.hand_over_to.iter().map(|name| item(json_line(name))));
     if text.is_empty() {
         comment("With no `match` it serves `paddock run --policy`. Add one for the daemon.")
     } else {

@@ -14,6 +14,7 @@ fn table() -> String {
         "version": "", "node": "", "ready": true, "proven_at": Timestamp::UNIX_EPOCH, "fork_counter": "",
         "controls": [], "policies": [], "sandboxes": [], "events_lost": {},
         "journal": Health::default(), "otlp": OtlpStatus::default(), "alerts": AlertStatus::default(),
+        "kubernetes": ClusterStatus::default(),
     });
     let registered = families(&serde_json::from_value(status).unwrap()).unwrap().registered.take();
     let mut rows = Vec::from_iter(registered.iter().map(|family| {

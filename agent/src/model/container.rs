@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ContainerRef {
     pub id: String,
-    /// `docker` or `podman`. This and the rest are empty while no engine has answered for the id.
+    /// `docker`, `podman` or `kubernetes`. This and the rest are empty while no engine has answered for the id.
     pub engine: String,
     pub name: String,
     pub image: String,

@@ -1,12 +1,12 @@
 //! One violation or proxied request, or a run of the same one.
 
-use std::{collections::BTreeMap, fmt};
+use std::{borrow::Cow, collections::BTreeMap, fmt};
 
 use agent_common::violation::Action;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{ContainerRef, Details, Printable};
+use super::{ContainerRef, Details, PodRef, Printable};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
@@ -43,8 +43,11 @@ pub struct SandboxRef {
     /// Its cgroup's path.
     pub name: String,
     pub policy: String,
+    /// In a pod, the one whose process acted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub container: Option<ContainerRef>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<Box<PodRef>>,
     /// Those of `run --label`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
@@ -109,30 +112,35 @@ impl Event {
 impl SandboxRef {
     /// For a container that has no sandbox, or had none.
     pub fn without_cgroup(policy: &str, container: ContainerRef) -> Self {
-        Self {
-            id: String::new(),
-            name: String::new(),
-            policy: policy.to_owned(),
-            container: Some(container),
-            labels: BTreeMap::new(),
-        }
+        Self { policy: policy.to_owned(), container: Some(container), ..Self::default() }
+    }
+
+    /// The same for a pod.
+    pub fn of_pod(policy: &str, pod: &PodRef) -> Self {
+        Self { policy: policy.to_owned(), pod: Some(Box::new(pod.clone())), ..Self::default() }
     }
 
     /// As in a gap that may concern any sandbox.
     pub fn is_nobody(&self) -> bool {
-        self.id.is_empty() && self.container.is_none()
+        self.id.is_empty() && self.container.is_none() && self.pod.is_none()
     }
 
+    /// Only if the sandbox is that container. Those of a pod have names that other pods use too.
     pub fn container_name(&self) -> Option<&str> {
-        self.container.as_ref().map(|container| container.name.as_str()).filter(|name| !name.is_empty())
+        let container = self.container.as_ref().filter(|_| self.pod.is_none());
+        container.map(|container| container.name.as_str()).filter(|name| !name.is_empty())
     }
 
     /// What a person would call it.
-    pub fn title(&self) -> &str {
-        self.container_name().unwrap_or(&self.name)
+    pub fn title(&self) -> Cow<'_, str> {
+        match &self.pod {
+            Some(pod) => pod.to_string().into(),
+            None => self.container_name().unwrap_or(&self.name).into(),
+        }
     }
 
-    /// By id, by name, by the end of its name, or by its container's name or id, as engines shorten it.
+    /// By id, by name, by the end of its name, by its container's name or id, as engines shorten it,
+    /// or by its pod's uid or name, with or without the namespace.
     pub fn is_called(&self, wanted: &str) -> bool {
         const SHORT_ID_DIGITS: usize = 12;
         let has_id =
@@ -142,6 +150,9 @@ impl SandboxRef {
             || self.name.strip_suffix(wanted).is_some_and(|rest| rest.ends_with('/'))
             || self.container_name() == Some(wanted)
             || self.container.as_ref().is_some_and(has_id)
+            || self.pod.as_ref().is_some_and(|pod| {
+                [&pod.uid, &pod.name, &pod.to_string()].map(String::as_str).contains(&wanted)
+            })
     }
 }
 

@@ -5,6 +5,7 @@ mod container;
 mod event;
 mod inspection;
 mod journal;
+mod pod;
 mod response;
 mod status;
 mod text;
@@ -19,11 +20,12 @@ pub use self::{
     event::{Event, ProcessRef, Proxied, SandboxRef},
     inspection::{Finding, Gravity, Inspection},
     journal::{Head, Health, Synced},
+    pod::{ClusterStatus, Labels, PodRef},
     response::{Response, Restraint},
     status::{
         AlertStatus, ContainerMatchStatus, ControlStatus, Counts, EngineState, EngineStatus, Gap, GapTotals,
-        Holds, MatchStatus, NotCovered, OtlpStatus, PolicyStatus, SandboxStatus, Series, ShadowStatus,
-        Status,
+        Holds, MatchStatus, NotCovered, OtlpStatus, PodContainerStatus, PodMatchStatus, PolicyStatus,
+        SandboxStatus, Series, ShadowStatus, Status,
     },
     text::{Printable, from_bytes, hex, json_line, padded, until_zero},
     units::{parse_age, parse_size},

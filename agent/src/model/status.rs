@@ -6,7 +6,7 @@ use agent_common::violation::{Action, Kind, Tally};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Gravity, Health, Modes, Response, Restraint, SandboxRef};
+use super::{ClusterStatus, ContainerRef, Gravity, Health, Modes, Response, Restraint, SandboxRef};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -22,7 +22,7 @@ pub struct Status {
     #[serde(default)]
     pub hooks_repaired: u64,
     pub policies: Vec<PolicyStatus>,
-    /// What is wrong with the policy files, while the last good policies stay in force.
+    /// What is wrong with the policy files or resources, while the last good policies stay in force.
     #[serde(default)]
     pub policy_rejected: Option<String>,
     pub sandboxes: Vec<SandboxStatus>,
@@ -47,6 +47,9 @@ pub struct Status {
     /// Only with `--alertmanager` or `--alert-webhook`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub alerts: Option<AlertStatus>,
+    /// Only with `--kubernetes-node`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubernetes: Option<ClusterStatus>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -179,6 +182,8 @@ pub struct PolicyStatus {
     pub matches: Vec<MatchStatus>,
     #[serde(default)]
     pub container_matches: Vec<ContainerMatchStatus>,
+    #[serde(default)]
+    pub pod_matches: Vec<PodMatchStatus>,
     pub shadowed: Vec<ShadowStatus>,
     /// Since the daemon started.
     #[serde(default)]
@@ -205,6 +210,20 @@ pub struct ContainerMatchStatus {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PodMatchStatus {
+    pub pod: String,
+    pub sandboxes: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PodContainerStatus {
+    #[serde(flatten)]
+    pub container: ContainerRef,
+    /// Those that this daemon has made events of.
+    pub violations: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ShadowStatus {
     pub cgroup: String,
     pub by: String,
@@ -228,6 +247,9 @@ pub struct SandboxStatus {
     pub findings: Option<BTreeMap<String, Gravity>>,
     #[serde(default)]
     pub restraints: Vec<Restraint>,
+    /// A pod's containers, the latest of each name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub containers: Vec<PodContainerStatus>,
     pub processes: u64,
     #[serde(flatten)]
     pub counts: Counts,

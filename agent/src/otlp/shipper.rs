@@ -227,6 +227,7 @@ fn add_gap(batch: &mut Batch, cursor: &Cursor, count: u64) {
             name: none(),
             policy: none(),
             container: None,
+            pod: None,
             labels: BTreeMap::new(),
         },
         control: "journal".to_owned(),

@@ -1,7 +1,6 @@
 //! Puts one act into words, whether it was refused or not.
 
 use std::{
-    collections::BTreeMap,
     net::{IpAddr, SocketAddr},
     os::unix::process::ExitStatusExt,
     process::ExitStatus,
@@ -90,8 +89,7 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
             id: record.sandbox.to_string(),
             name: sandbox.to_owned(),
             policy: until_zero(&record.policy_name),
-            container: None,
-            labels: BTreeMap::new(),
+            ..SandboxRef::default()
         },
         control: control.name().to_owned(),
         operation: operation.to_owned(),

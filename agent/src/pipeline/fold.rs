@@ -28,10 +28,11 @@ pub struct Folder {
 impl Folder {
     /// Gives the event back if it is to go out now.
     pub fn add(&mut self, mut event: Event, now: Instant) -> Option<Event> {
+        let container = event.sandbox.container.as_ref().map_or("", |container| &container.id);
         let actor = event
             .process
             .as_ref()
-            .map(|process| format!("{} {}", process.uid, process.comm))
+            .map(|process| format!("{container} {} {}", process.uid, process.comm))
             .unwrap_or_default();
         let act = [&event.operation, &event.action, &event.target, &event.rule, &actor].map(String::clone);
         let sameness = (event.sandbox.id.clone(), act, event.host.clone(), event.proxy.clone());

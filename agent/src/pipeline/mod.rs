@@ -20,7 +20,7 @@ use jiff::Timestamp;
 pub use self::{describe::time, notes::Note};
 use self::{fold::Folder, waiting::WaitingRoom};
 use crate::{
-    discovery::Cgroup,
+    discovery::{self, Cgroup, Pod},
     kernel::Record,
     model::{ContainerRef, Details, Event, SandboxRef, until_zero},
     policy::Compiled,
@@ -33,6 +33,9 @@ pub trait Context {
     fn policy(&self, sandbox: &str, key: PolicyKey) -> Option<&Compiled>;
     fn sandboxes(&self) -> Vec<(Cgroup, &Compiled)>;
     fn container(&self, id: &str) -> Option<&ContainerRef>;
+    /// The one whose own cgroup this is.
+    fn pod(&self, sandbox: &str) -> Option<&Pod>;
+    fn cgroups_in(&self, sandbox: &Cgroup) -> Vec<Cgroup>;
     /// Whether an engine may yet tell of one that is unknown.
     fn expects_containers(&self) -> bool;
 }
@@ -44,6 +47,30 @@ struct Known {
     labels: BTreeMap<String, String>,
     /// The digest of the last policy that was noted for it.
     policy: String,
+    /// In a pod, the container of each cgroup, by the low half of its id.
+    containers: BTreeMap<u32, Option<String>>,
+}
+
+impl Known {
+    /// A cgroup that is gone is soon asked for no more, and ids only grow.
+    const CGROUPS: usize = 256;
+
+    fn add_cgroup(&mut self, id: u32, path: &str) {
+        if self.containers.len() == Self::CGROUPS {
+            self.containers.pop_first();
+        }
+        self.containers.insert(id, discovery::container_in_pod(path).map(str::to_owned));
+    }
+
+    fn container(&mut self, sandbox: u64, cgroup: u32, context: &impl Context) -> Option<ContainerRef> {
+        context.pod(&self.name)?;
+        if !self.containers.contains_key(&cgroup) {
+            let inside = context.cgroups_in(&Cgroup { id: sandbox, path: self.name.clone() });
+            let found = inside.into_iter().find(|found| found.id as u32 == cgroup);
+            self.add_cgroup(cgroup, &found.map(|found| found.path).unwrap_or_default());
+        }
+        self.containers.get(&cgroup)?.as_deref().map(ContainerRef::unknown)
+    }
 }
 
 /// Activity has its own, so that it takes no room from violations.
@@ -91,7 +118,7 @@ impl Pipeline {
         time: Timestamp,
     ) -> Vec<Event> {
         let labels = policy.map(|policy| policy.policy.labels.clone()).unwrap_or_default();
-        self.known.insert(sandbox.id, Known { name: sandbox.path, labels, policy: String::new() });
+        self.known.insert(sandbox.id, Known { name: sandbox.path, labels, ..Known::default() });
         let start = self.note(Note::Start, sandbox.id, name, time);
         start
             .into_iter()
@@ -111,10 +138,10 @@ impl Pipeline {
         let (mut earlier, now) = (std::mem::take(&mut self.known), Timestamp::now());
         let mut events = Vec::new();
         for (cgroup, policy) in context.sandboxes() {
-            let noted = earlier.remove(&cgroup.id).unwrap_or_default().policy;
+            let known = earlier.remove(&cgroup.id).unwrap_or_default();
             self.known.insert(
                 cgroup.id,
-                Known { name: cgroup.path, labels: policy.policy.labels.clone(), policy: noted },
+                Known { name: cgroup.path, labels: policy.policy.labels.clone(), ..known },
             );
             events.extend(self.note_policy(cgroup.id, policy, now));
         }
@@ -128,7 +155,7 @@ impl Pipeline {
         self.send(Vec::new(), events, context)
     }
 
-    fn know(&mut self, sandbox: u64, context: &impl Context) -> &Known {
+    fn know(&mut self, sandbox: u64, context: &impl Context) -> &mut Known {
         if !self.known.contains_key(&sandbox) {
             self.learn_names(context);
         }
@@ -143,8 +170,8 @@ impl Pipeline {
             id: sandbox.to_string(),
             name: known.map_or_else(|| format!("cgroup-{sandbox}"), |known| known.name.clone()),
             policy: policy.to_owned(),
-            container: None,
             labels: known.map(|known| known.labels.clone()).unwrap_or_default(),
+            ..SandboxRef::default()
         };
         self.takes_notes.then(|| notes::event(note, sandbox, &self.node, time))
     }
@@ -168,7 +195,13 @@ impl Pipeline {
                 let policy = context.policy(&sandbox.path, birth.policy);
                 self.begin(sandbox, &until_zero(&birth.policy_name), policy, time(birth.time))
             }
-            Record::Birth(_) | Record::Unguarded => Vec::new(),
+            Record::Birth(birth) => {
+                if let Some(known) = self.known.get_mut(&birth.within) {
+                    known.add_cgroup(birth.sandbox as u32, &until_zero(&birth.path));
+                }
+                Vec::new()
+            }
+            Record::Unguarded => Vec::new(),
             Record::End(end) => {
                 let mut events = self.take_repeats(Some(end.sandbox));
                 events.extend(self.note(
@@ -187,10 +220,13 @@ impl Pipeline {
     }
 
     fn take_act(&mut self, act: &Violation, arguments: &[u8], context: &impl Context) -> Vec<Event> {
-        let Known { name, labels, .. } = self.know(act.sandbox, context);
-        let (name, labels, policy) = (name.clone(), labels.clone(), context.policy(name, act.policy));
+        let known = self.know(act.sandbox, context);
+        let container =
+            (act.process.pid != 0).then(|| known.container(act.sandbox, act.process.cgroup, context));
+        let (name, labels, policy) =
+            (known.name.clone(), known.labels.clone(), context.policy(&known.name, act.policy));
         let Some(mut event) = describe::event(act, &self.node, &name, policy) else { return Vec::new() };
-        event.sandbox.labels = labels;
+        (event.sandbox.labels, event.sandbox.container) = (labels, container.flatten());
         describe::add_process(&mut event, act, arguments);
         let change = policy.and_then(|policy| self.note_policy(act.sandbox, policy, event.time));
         let event = if event.control == describe::PROCESS { Some(event) } else { self.fold(event) };

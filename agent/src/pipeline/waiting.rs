@@ -1,4 +1,4 @@
-//! Holds an event back for a moment if its container's engine has not told of it yet.
+//! Holds an event back for a moment if no engine or kubelet has told of its container yet.
 
 use std::{
     collections::BTreeMap,
@@ -8,7 +8,7 @@ use std::{
 use super::Context;
 use crate::{
     discovery,
-    model::{ContainerRef, Event},
+    model::{ContainerRef, Event, SandboxRef},
 };
 
 /// From a container's first event. Later ones go out at once, with its id alone if need be.
@@ -22,17 +22,34 @@ pub struct WaitingRoom {
     count: usize,
 }
 
+fn container_id(sandbox: &SandboxRef) -> Option<&str> {
+    discovery::container_id(&sandbox.name).or_else(|| Some(&sandbox.container.as_ref()?.id))
+}
+
+fn described<'a>(sandbox: &SandboxRef, context: &'a impl Context) -> Option<&'a ContainerRef> {
+    let id = container_id(sandbox)?;
+    context.pod(&sandbox.name).map_or_else(|| context.container(id), |pod| pod.container(id))
+}
+
+/// Whether a description may yet come.
+fn is_awaited(sandbox: &SandboxRef, context: &impl Context) -> bool {
+    described(sandbox, context).is_none()
+        && (context.expects_containers() || context.pod(&sandbox.name).is_some())
+}
+
 pub fn completed(mut event: Event, context: &impl Context) -> Event {
-    event.sandbox.container = discovery::container_id(&event.sandbox.name)
-        .map(|id| context.container(id).cloned().unwrap_or_else(|| ContainerRef::unknown(id)));
+    let sandbox = &mut event.sandbox;
+    sandbox.container =
+        described(sandbox, context).cloned().or_else(|| container_id(sandbox).map(ContainerRef::unknown));
+    sandbox.pod = context.pod(&sandbox.name).map(|pod| Box::new(pod.now.clone()));
     event
 }
 
 impl WaitingRoom {
     /// Adds the events that go out now to `ready`, with what is known of their containers.
     pub fn pass(&mut self, event: Event, ready: &mut Vec<Event>, context: &impl Context, now: Instant) {
-        if let Some(id) = discovery::container_id(&event.sandbox.name) {
-            if context.container(id).is_none() && context.expects_containers() && self.count < MAX_HELD {
+        if let Some(id) = container_id(&event.sandbox) {
+            if is_awaited(&event.sandbox, context) && self.count < MAX_HELD {
                 let (since, held) = self.held.entry(id.to_owned()).or_insert((now, Vec::new()));
                 if now < *since + PATIENCE {
                     self.count += 1;
@@ -51,12 +68,12 @@ impl WaitingRoom {
     pub fn release(&mut self, context: &impl Context, now: Option<Instant>) -> Vec<Event> {
         const FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
         let mut ready = Vec::new();
-        self.held.retain(|id, (since, held)| {
-            let is_known = context.container(id).is_some();
-            if is_known || !context.expects_containers() || now.is_none_or(|now| now >= *since + PATIENCE) {
+        self.held.retain(|_, (since, held)| {
+            let is_over = held.first().is_some_and(|first| !is_awaited(&first.sandbox, context));
+            if is_over || now.is_none_or(|now| now >= *since + PATIENCE) {
                 ready.append(held);
             }
-            !is_known && now.is_some_and(|now| now < *since + FORGOTTEN_AFTER)
+            !is_over && now.is_some_and(|now| now < *since + FORGOTTEN_AFTER)
         });
         self.count -= ready.len();
         ready.sort_by_key(|event| event.time);
@@ -69,7 +86,10 @@ mod tests {
     use agent_common::sandbox::PolicyKey;
 
     use super::*;
-    use crate::{discovery::Cgroup, policy::Compiled};
+    use crate::{
+        discovery::{Cgroup, Pod},
+        policy::Compiled,
+    };
 
     impl Context for Option<ContainerRef> {
         fn policy(&self, _: &str, _: PolicyKey) -> Option<&Compiled> {
@@ -82,6 +102,14 @@ mod tests {
 
         fn container(&self, _: &str) -> Option<&ContainerRef> {
             self.as_ref()
+        }
+
+        fn pod(&self, _: &str) -> Option<&Pod> {
+            None
+        }
+
+        fn cgroups_in(&self, _: &Cgroup) -> Vec<Cgroup> {
+            Vec::new()
         }
 
         fn expects_containers(&self) -> bool {

@@ -82,6 +82,20 @@ pub fn is_metadata(address: IpAddr) -> bool {
 pub const OWN_SECRETS: [&str; 3] =
     ["/etc/paddock/secrets", "/var/lib/paddock/proxy", "/var/lib/paddock/journal"];
 
+/// Where a pod finds its credentials, below each of `POD_SECRET_FOLDERS`: the name that programs open, and the
+/// file that it leads to, as the kubelet keeps a volume's files in a dated folder.
+pub const POD_SECRETS: [(&str, &str); 4] = [
+    ("kubernetes.io/serviceaccount/token", "kubernetes.io/serviceaccount/*/token"),
+    ("eks.amazonaws.com/serviceaccount/token", "eks.amazonaws.com/serviceaccount/*/token"),
+    (
+        "pods.eks.amazonaws.com/serviceaccount/eks-pod-identity-token",
+        "pods.eks.amazonaws.com/serviceaccount/*/eks-pod-identity-token",
+    ),
+    ("azure/tokens/azure-identity-token", "azure/tokens/*/azure-identity-token"),
+];
+/// In most images the first leads to the second.
+pub const POD_SECRET_FOLDERS: [&str; 2] = ["/var/run/secrets", "/run/secrets"];
+
 pub const HOMES: [&str; 2] = ["/root", "/home/*"];
 
 /// Below each of `HOMES`. Files that tools read at every start, such as `.npmrc`, are left out.

@@ -15,7 +15,7 @@ pub struct ContainerMatch {
     pub labels: BTreeMap<String, String>,
 }
 
-fn fits(pattern: &str, text: &str) -> bool {
+pub(super) fn fits(pattern: &str, text: &str) -> bool {
     WildMatch::new(pattern).matches(text)
 }
 

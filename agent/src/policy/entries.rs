@@ -46,7 +46,8 @@ pub fn gather(policy: &Policy, rules: &mut Rules) -> Result<Vec<Entry>, Error> {
 
     add("/dev/shm", Effect::WriteIfOwn, Fixed::OwnSharedMemory.id())?;
     add("/dev/termination-log", Effect::WriteIfOwn, Fixed::TerminationLog.id())?;
-    for path in below(&homes, builtin::SECRETS).chain(builtin::OWN_SECRETS.map(str::to_owned)) {
+    let secrets = below(&homes, builtin::SECRETS).chain(builtin::OWN_SECRETS.map(str::to_owned));
+    for path in secrets.chain(pod_secrets(policy)) {
         add(&path, Effect::DefaultSecret, rules.add(None, format_args!("{path} is secret")))?;
     }
     let hidden = policy.secret_files().chain(policy.hidden.iter().cloned()).map(|file| file.to_string());
@@ -81,6 +82,20 @@ pub fn gather(policy: &Policy, rules: &mut Rules) -> Result<Vec<Entry>, Error> {
         }
     }
     Ok(entries)
+}
+
+/// An `allowRead` on any name of one lifts it under all.
+fn pod_secrets(policy: &Policy) -> Vec<String> {
+    let is_lifted = |name: &String| {
+        policy.listed(PathList::AllowRead).any(|lifted| Path::new(name).starts_with(lifted.to_string()))
+    };
+    let names = |(opened, real): (&str, &str)| {
+        builtin::POD_SECRET_FOLDERS
+            .map(|folder| [format!("{folder}/{opened}"), format!("{folder}/{real}")])
+            .concat()
+    };
+    let secrets = builtin::POD_SECRETS.into_iter().filter(|_| !policy.pods.is_empty()).map(names);
+    secrets.filter(|names| !names.iter().any(is_lifted)).flatten().collect()
 }
 
 fn below<'a>(folders: &'a BTreeSet<String>, names: &'a [&str]) -> impl Iterator<Item = String> + 'a {

@@ -12,11 +12,13 @@ mod host;
 mod hosts;
 mod names;
 mod pattern;
+mod pods;
 mod prefix;
 mod presets;
 mod record;
 mod requests;
 mod resolvers;
+pub mod resource;
 mod respond;
 mod routes;
 mod schema;
@@ -28,6 +30,7 @@ mod warnings;
 
 use std::{collections::BTreeMap, fmt, net::IpAddr};
 
+use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -39,7 +42,8 @@ pub use self::{
     explain::{Explanation, Question, SOME_PUBLIC_ADDRESS},
     host::{Credential, HostPattern, HostRule},
     pattern::PathPattern,
-    prefix::{AddressRule, PortRange, Protocol},
+    pods::PodMatch,
+    prefix::{AddressRule, PortRange, Protocol, parse as parse_prefix},
     presets::{Preset, STARTUP_FILES},
     record::Record,
     requests::Scrutiny,
@@ -62,6 +66,10 @@ pub struct Policy {
     pub selectors: Vec<Located<Selector>>,
     #[serde(default)]
     pub containers: Vec<Located<ContainerMatch>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pods: Vec<Located<PodMatch>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hand_over_to: Vec<String>,
     pub paths: Vec<Located<PathRule>>,
     pub presets: Vec<Preset>,
     /// Of Unix sockets, without the `@`.
@@ -84,6 +92,12 @@ pub struct Policy {
     /// The journal, and secrets of the proxy that this policy does not name itself.
     #[serde(default)]
     pub hidden: Vec<PathPattern>,
+    /// A cluster's own addresses, which count as private wherever they lie, each with what it is.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cluster_networks: Vec<(IpNet, String)>,
+    /// Those of its pods on this node, each of which has a search suffix of its own.
+    #[serde(skip)]
+    pub namespaces: Vec<String>,
     /// Those of `run --label`.
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
@@ -108,6 +122,8 @@ impl Policy {
             modes: Modes { files: Mode::Enforce, network: Mode::Enforce, process: Mode::Enforce },
             selectors: Vec::new(),
             containers: Vec::new(),
+            pods: Vec::new(),
+            hand_over_to: Vec::new(),
             paths: Vec::new(),
             presets: Vec::new(),
             abstract_names: Vec::new(),
@@ -121,6 +137,8 @@ impl Policy {
             lookups: Lookups::Listed,
             credentials: Vec::new(),
             hidden: Vec::new(),
+            cluster_networks: Vec::new(),
+            namespaces: Vec::new(),
             labels: BTreeMap::new(),
             ptrace: Ptrace::Deny,
             mount: Mount::Deny,
@@ -142,6 +160,11 @@ impl Policy {
         }
     }
 
+    /// Whether it lets a query leave only with a search suffix that it knows.
+    pub fn needs_suffixes(&self) -> bool {
+        self.lookups == Lookups::Listed && !(self.hosts.is_empty() && self.credentials.is_empty())
+    }
+
     pub fn needs_proxy(&self) -> bool {
         !self.credentials.is_empty() || self.hosts.iter().any(|rule| rule.value.needs_proxy)
     }
@@ -155,7 +178,7 @@ impl Policy {
         self.credentials.iter().flat_map(|credential| credential.value.file.with_real_name())
     }
 
-    fn error(&self, position: Option<Position>, cause: impl fmt::Display) -> Error {
+    pub fn error(&self, position: Option<Position>, cause: impl fmt::Display) -> Error {
         Error::new(&self.source, position, cause)
     }
 }

@@ -22,13 +22,27 @@ pub struct Resolution {
 impl Resolution {
     pub fn of(policy: &Policy, names: &Names) -> Result<Self, Error> {
         let mut found = match &policy.resolvers {
+            // Whichever servers a pod asks, the kubelet gives it the cluster's suffixes.
+            Resolvers::Listed(addresses) if !policy.namespaces.is_empty() => {
+                Self { addresses: addresses.clone(), ..Self::of_host(names).unwrap_or_default() }
+            }
             Resolvers::Listed(addresses) => Self { addresses: addresses.clone(), search: Vec::new() },
             Resolvers::Auto(position) => {
                 Self::of_host(names).map_err(|cause| policy.error(*position, cause))?
             }
         };
         found.search.extend(policy.search.iter().cloned());
+        found.add_namespaces(&policy.namespaces);
         Ok(found)
+    }
+
+    /// A pod's first suffix is its namespace before `svc.` and the cluster's domain.
+    fn add_namespaces(&mut self, namespaces: &[String]) {
+        let services = self.search.iter().map(ToString::to_string).find(|suffix| suffix.starts_with("svc."));
+        if let Some(services) = services {
+            self.search
+                .extend(namespaces.iter().flat_map(|namespace| format!("{namespace}.{services}").parse()));
+        }
     }
 
     fn of_host(names: &Names) -> Result<Self, String> {

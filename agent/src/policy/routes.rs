@@ -71,11 +71,12 @@ impl RouteTables {
             let key = (PrefixKey::ALL_BITS, PrefixKey::new(table::RESOLVERS.into(), address));
             tables.prefixes.insert(key, Route { verdict, table: Route::FINAL, exact: 1 });
         }
-        for block in BLOCKS.iter() {
-            let rule = rules.add(None, format_args!("{} ({})", block.prefix, block.purpose));
-            tables
-                .built_in
-                .push((AddressRule::everything_at(block.prefix), Verdict::refuse(block.kind, rule)));
+        let usual = BLOCKS.iter().map(|block| (block.prefix, block.purpose, block.kind));
+        let of_cluster =
+            policy.cluster_networks.iter().map(|(prefix, purpose)| (*prefix, &**purpose, Kind::Private));
+        for (prefix, purpose, kind) in usual.chain(of_cluster) {
+            let rule = rules.add(None, format_args!("{prefix} ({purpose})"));
+            tables.built_in.push((AddressRule::everything_at(prefix), Verdict::refuse(kind, rule)));
         }
 
         let default = match policy.default {

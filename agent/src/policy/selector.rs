@@ -6,7 +6,7 @@ use agent_common::{limits, sandbox::Enrolment};
 use serde::{Deserialize, Serialize};
 
 use super::{Compiled, Error};
-use crate::model::ContainerRef;
+use crate::model::{ContainerRef, Labels};
 
 /// Holds the sandboxes of `run` and of the proofs. No policy may match it, so none can shadow them.
 pub const OWN_CGROUP: &str = "/paddock";
@@ -175,6 +175,22 @@ impl Selection {
                 .iter()
                 .any(|wanted| guises.iter().any(|guise| wanted.value.matches(guise)))
         })
+    }
+
+    /// The strongest first.
+    pub fn for_pods(&self) -> impl Iterator<Item = &Arc<Compiled>> {
+        self.ranked.iter().filter(|owner| !owner.policy.pods.is_empty())
+    }
+
+    /// The policies that match a pod, the strongest first.
+    pub fn claims_on_pod<'a>(
+        &'a self,
+        namespace: &str,
+        labels: &Labels,
+    ) -> impl Iterator<Item = &'a Arc<Compiled>> {
+        self.ranked
+            .iter()
+            .filter(|owner| owner.policy.pods.iter().any(|wanted| wanted.value.matches(namespace, labels)))
     }
 
     /// The policies whose paths reach a cgroup.

@@ -9,9 +9,10 @@ use std::{
 };
 
 use agent_common::limits;
+use serde::de::DeserializeOwned;
 use serde_saphyr::{MessageFormatter, UserMessageFormatter};
 
-use super::{Error, Policy, Position, check, folder::Listing, schema::Document};
+use super::{Error, Policy, Position, check, folder::Listing, resource::Manifest, schema::Document};
 
 /// Changes whenever a policy file does, or a link on the way to one.
 #[derive(Debug, Default, PartialEq)]
@@ -63,26 +64,37 @@ pub fn load_one(path: &Path) -> Result<Policy, Error> {
 
 /// The policies in one file's text: a YAML document each.
 pub fn parse(text: &str, source: &str) -> Result<Vec<Policy>, Error> {
+    if Manifest::is_in(text) {
+        return documents::<Manifest>(text, source)?.iter().map(|manifest| manifest.policy(source)).collect();
+    }
+    parse_documents(text, source)
+}
+
+pub(super) fn parse_documents(text: &str, source: &str) -> Result<Vec<Policy>, Error> {
+    documents::<Document>(text, source)?.into_iter().map(|document| check::policy(document, source)).collect()
+}
+
+/// At least one.
+fn documents<T: DeserializeOwned>(text: &str, source: &str) -> Result<Vec<T>, Error> {
     let options = serde_saphyr::options! {
         // Another tool's `!include` or `!env` must not pass for the text after it.
         reject_unsupported_tags: true,
         // Every rule may share one list of ports. A bomb is stopped by the cap on what aliases expand to.
         budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
     };
-    let documents: Vec<Document> =
-        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
-            let error = error.without_snippet();
-            let position = error.location().map(|at| Position { line: at.line(), column: at.column() });
-            // Quoting the line shows what an editor hides, such as a tab or a no-break space.
-            let line = position.and_then(|at| text.lines().nth(at.line.checked_sub(1)? as usize));
-            let quote = line.map(|line| format!(", in {:?}", format!("{line:.80}"))).unwrap_or_default();
-            let hint = spelling_hint(error);
-            Error::new(
-                source,
-                position,
-                format_args!("{}{quote}{hint}", UserMessageFormatter.format_message(error)),
-            )
-        })?;
+    let documents: Vec<T> = serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+        let error = error.without_snippet();
+        let position = error.location().map(|at| Position { line: at.line(), column: at.column() });
+        // Quoting the line shows what an editor hides, such as a tab or a no-break space.
+        let line = position.and_then(|at| text.lines().nth(at.line.checked_sub(1)? as usize));
+        let quote = line.map(|line| format!(", in {:?}", format!("{line:.80}"))).unwrap_or_default();
+        let hint = spelling_hint(error);
+        Error::new(
+            source,
+            position,
+            format_args!("{}{quote}{hint}", UserMessageFormatter.format_message(error)),
+        )
+    })?;
     if documents.is_empty() {
         return Err(Error::new(
             source,
@@ -90,7 +102,7 @@ pub fn parse(text: &str, source: &str) -> Result<Vec<Policy>, Error> {
             "there is no policy here; one needs at least `version` and `name`",
         ));
     }
-    documents.into_iter().map(|document| check::policy(document, source)).collect()
+    Ok(documents)
 }
 
 fn spelling_hint(error: &serde_saphyr::Error) -> String {

@@ -13,7 +13,7 @@ impl Policy {
         }
         if needs_match {
             warnings.extend(self.absent_roots());
-            if self.selectors.is_empty() && self.containers.is_empty() {
+            if self.selectors.is_empty() && !self.matches_images() {
                 warnings.push(self.error(None, "with no `match`, it confines nothing"));
             }
         }
@@ -28,9 +28,14 @@ impl Policy {
         warnings
     }
 
+    /// Whether it matches sandboxes that bring their own files.
+    fn matches_images(&self) -> bool {
+        !(self.containers.is_empty() && self.pods.is_empty())
+    }
+
     /// `run` leaves these out: its command often makes the root, and it explains each refusal at once.
     pub fn absent_roots(&self) -> impl Iterator<Item = Error> {
-        let may_share_files = !self.selectors.is_empty() || self.containers.is_empty();
+        let may_share_files = !self.selectors.is_empty() || !self.matches_images();
         let roots =
             self.paths.iter().filter(move |rule| may_share_files && rule.value.list == PathList::Write);
         roots.filter_map(|rule| {
@@ -50,7 +55,8 @@ impl Policy {
     fn through_symlink(&self, rule: &Located<PathRule>) -> Option<Error> {
         let path = PathBuf::from(rule.value.pattern.to_string());
         let (link, real) = path.ancestors().find_map(|folder| Some((folder, folder.canonicalize().ok()?)))?;
-        (path.is_absolute() && link != real).then(|| {
+        // A pod has files of its own, and its policy is often checked on a laptop.
+        (path.is_absolute() && link != real && self.pods.is_empty()).then(|| {
             let cause =
                 format!("on this machine {link:?} leads to {real:?}, and files are judged after symlinks");
             self.error(rule.position, format_args!("{cause}; list the real path too"))

@@ -103,7 +103,7 @@ impl Poster {
     }
 }
 
-fn connector(roots: Vec<CertificateDer<'static>>) -> Result<TlsConnector, rustls::Error> {
+pub fn connector(roots: Vec<CertificateDer<'static>>) -> Result<TlsConnector, rustls::Error> {
     let mut store = RootCertStore::empty();
     store.add_parsable_certificates(roots);
     let config = ClientConfig::builder_with_provider(proxy::tls_provider())

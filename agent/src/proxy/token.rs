@@ -72,7 +72,7 @@ impl Signer {
             let signed = [&expiry[..], &nonce[..], subject.as_bytes()].concat();
             !subject.is_empty() && hmac::verify(&self.0, &signed, signature).is_ok()
         };
-        let is_genuine = is_for(&sandbox.name) || sandbox.container_name().is_some_and(is_for);
+        let is_genuine = is_for(&sandbox.name) || is_for(&sandbox.title());
         is_genuine.then(|| Terms { expiry: u64::from_be_bytes(*expiry), nonce: u64::from_be_bytes(*nonce) })
     }
 }

@@ -61,10 +61,10 @@ impl History {
         }
     }
 
-    pub fn title(&self) -> &str {
+    pub fn title(&self) -> String {
         let sandbox = &self.sandbox.sandbox;
         let id = sandbox.container.as_ref().map_or(&sandbox.id, |container| &container.id);
-        if sandbox.title().is_empty() { id } else { sandbox.title() }
+        if sandbox.title().is_empty() { id.clone() } else { sandbox.title().into_owned() }
     }
 
     /// A gap of the whole node does only if the sandbox may have been running then.

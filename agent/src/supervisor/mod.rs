@@ -16,7 +16,7 @@ use self::{
     responses::{Offence, Watch},
 };
 use crate::{
-    discovery::{self, Cgroup},
+    discovery::{self, Cgroup, Pod},
     enforcer::{Enforcer, Error, Owner},
     gateway::Gateway,
     kernel::{Leftovers, Record, Stream},
@@ -61,6 +61,14 @@ impl Context for InForce<'_> {
         self.0.container(id).map(|container| &container.now)
     }
 
+    fn pod(&self, sandbox: &str) -> Option<&Pod> {
+        self.0.pods.at(sandbox)
+    }
+
+    fn cgroups_in(&self, sandbox: &Cgroup) -> Vec<Cgroup> {
+        self.0.cgroups().tree(sandbox)
+    }
+
     fn expects_containers(&self) -> bool {
         self.1
     }
@@ -81,7 +89,7 @@ impl Supervisor {
             expects_containers: false,
             born_containers: Vec::new(),
         };
-        supervisor.with_pipeline(|pipeline, in_force| pipeline.learn_names(in_force));
+        supervisor.pipeline.learn_names(&InForce(&supervisor.enforcer, false));
         Ok(supervisor)
     }
 
@@ -100,8 +108,10 @@ impl Supervisor {
         self.with_pipeline(|pipeline, in_force| pipeline.take_note(gap, None, in_force))
     }
 
-    fn with_pipeline<T>(&mut self, work: impl FnOnce(&mut Pipeline, &InForce<'_>) -> T) -> T {
-        work(&mut self.pipeline, &InForce(&self.enforcer, self.expects_containers))
+    fn with_pipeline(&mut self, work: impl FnOnce(&mut Pipeline, &InForce<'_>) -> Vec<Event>) -> Vec<Event> {
+        let events = work(&mut self.pipeline, &InForce(&self.enforcer, self.expects_containers));
+        events.iter().for_each(|event| self.enforcer.pods.count(event));
+        events
     }
 
     /// Waits for records, and gives the events that they make, which may be none. Safe to cancel.

@@ -53,7 +53,7 @@ impl Supervisor {
         if !self.enforcer.respond(&cgroup, &sandbox.policy, response)? {
             return Ok(Vec::new());
         }
-        tracing::warn!("{} of {}, by {}", response.name(), Printable(sandbox.title()), Printable(&by));
+        tracing::warn!("{} of {}, by {}", response.name(), Printable(&sandbox.title()), Printable(&by));
         if matches!(response, Response::Release | Response::Kill) {
             self.watches.insert(cgroup.id, Watch { answered_until: now(), ..Watch::default() });
         }

@@ -173,7 +173,8 @@ async fn sandboxes(State(api): Shared, Query(Search { q, offset }): Query<Search
         let q = q.to_lowercase();
         let found = Vec::from_iter(snapshot.sandboxes.iter().filter(|entry| {
             let sandbox = &entry.sandbox;
-            let names = [sandbox.title(), &sandbox.name, &sandbox.policy, entry.modes.summary()];
+            let title = sandbox.title();
+            let names = [&*title, &sandbox.name, &sandbox.policy, entry.modes.summary()];
             let mut words = names.into_iter().chain(entry.restraints.iter().map(|it| it.name()));
             words.any(|word| word.to_lowercase().contains(&q))
         }));

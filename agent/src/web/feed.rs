@@ -85,8 +85,9 @@ pub struct Wanted {
 impl Feed {
     pub fn add(&mut self, event: Event, handle: String) {
         let (sandbox, process) = (&event.sandbox, event.process.as_ref());
+        let title = sandbox.title();
         let words = [
-            sandbox.title(),
+            &*title,
             &sandbox.name,
             &sandbox.policy,
             &event.operation,

@@ -44,7 +44,7 @@ impl Snapshot {
         sandboxes.sort_by_cached_key(|entry| {
             let is_open = entry.controls.values().any(|it| matches!(it, Holds::NotCovered | Holds::Unproven));
             let count: u64 = Action::ALL.iter().map(|&action| violations(entry, action)).sum();
-            (Reverse((is_open, !entry.restraints.is_empty(), count)), entry.sandbox.title().to_owned())
+            (Reverse((is_open, !entry.restraints.is_empty(), count)), entry.sandbox.title().into_owned())
         });
         Self { taken: Timestamp::now(), rest, status, sandboxes }
     }

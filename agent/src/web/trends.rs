@@ -177,7 +177,7 @@ impl Leaders {
         if event.severity != Severity::Noise.name() {
             let [sandboxes, targets] = &mut self.0;
             let target = event.host.as_ref().unwrap_or(&event.target);
-            sandboxes.update(event.time, now, |step| step.add(handle, event.sandbox.title(), event));
+            sandboxes.update(event.time, now, |step| step.add(handle, &event.sandbox.title(), event));
             targets.update(event.time, now, |step| step.add(target, &event.control, event));
         }
     }

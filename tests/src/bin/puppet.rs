@@ -7,13 +7,14 @@ use std::{
     time::Duration,
 };
 
-use paddock_tests::{CARD, Daemon, HOST, Peer, Scene, open_doors};
+use paddock_tests::{CARD, Daemon, HOST, Node, Peer, Scene, open_doors};
 use serde_json::{Value, json};
 
 #[derive(Default)]
 struct Stage {
     daemon: Option<Daemon>,
     scene: Option<(Scene, Peer)>,
+    node: Option<Node>,
 }
 
 impl Stage {
@@ -22,17 +23,20 @@ impl Stage {
             *self = Self::default();
             self.scene = Some((Scene::warm(), Peer::start()));
         }
-        let (scene, _) = self.scene.as_ref().expect("a reset comes first");
+        if order["node"].is_object() {
+            self.node = Some(Node::start(&order["node"]));
+        }
+        let scene = || &self.scene.as_ref().expect("a reset comes first").0;
         if let Some(daemon) = self.daemon.take_if(|_| order["kill"] == true) {
             daemon.kill();
         }
         if let (Some(policy), Some(flags)) = (order["policy"].as_str(), order["flags"].as_str()) {
-            self.daemon = Some(scene.daemon_with(policy, flags));
+            self.daemon = Some(scene().daemon_with(policy, flags));
         }
         let (Some(cgroup), Some(script)) = (order["cgroup"].as_str(), order["script"].as_str()) else {
             return json!({});
         };
-        let run = if cgroup.is_empty() { HOST } else { scene.cgroup(cgroup) }.run(script);
+        let run = if cgroup.is_empty() { HOST } else { scene().cgroup(cgroup) }.run(script);
         json!({ "code": run.code, "stdout": run.stdout, "stderr": run.stderr })
     }
 }

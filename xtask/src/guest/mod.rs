@@ -33,6 +33,7 @@ pub const BOOTS: usize = 3;
 pub struct Guest {
     pub kernel: Kernel,
     pub release: String,
+    pub busybox: PathBuf,
     folder: PathBuf,
     disk: PathBuf,
     runc: PathBuf,
@@ -47,6 +48,8 @@ pub struct Job<'a> {
     pub is_serial: bool,
     /// Ports of the host's loopback, and the ports in the guest that they lead to. With none, it has no network card.
     pub doors: &'a [(u16, u16)],
+    /// For a node of Kubernetes: the command that stands for the API server's service. Such a guest may also reboot.
+    pub api_server: Option<&'a str>,
     pub limit: Duration,
 }
 
@@ -71,7 +74,14 @@ impl Guest {
         let root = root::prepare(host, &cache)?;
         let folder = cache.join(kernel.suite());
         let release = kernel::prepare(host, kernel, &root, &folder)?;
-        Ok(Self { kernel, release, folder, disk: root.disk(), runc: runc::prepare(host, &root, &cache)? })
+        Ok(Self {
+            kernel,
+            release,
+            folder,
+            busybox: root.busybox(),
+            disk: root.disk(),
+            runc: runc::prepare(host, &root, &cache)?,
+        })
     }
 
     /// Boots, runs the job and hands over each line that it prints. Succeeds only if the script does.
@@ -131,7 +141,8 @@ impl Guest {
             "qemu-system-x86_64",
         ])
         .args(["-accel", accelerator, "-cpu", "max,la57=off", "-smp", "2", "-m", "1536"])
-        .args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"])
+        .args(["-nodefaults", "-nic", "none", "-display", "none"])
+        .args(job.api_server.is_none().then_some("-no-reboot"))
         .args(["-chardev", &format!("file,id=console,path={}", option(console))])
         .args(["-serial", "chardev:console", "-serial", "stdio"])
         .args(["-drive", &format!("file={},format=raw,if=virtio,snapshot=on", option(&self.disk))])
@@ -148,7 +159,13 @@ impl Guest {
         if !job.doors.is_empty() {
             let doors =
                 job.doors.iter().map(|(outer, inner)| format!(",hostfwd=tcp:127.0.0.1:{outer}-:{inner}"));
-            qemu.args(["-netdev", &format!("user,id=card,restrict=on,ipv6=off{}", String::from_iter(doors))]);
+            let service = job
+                .api_server
+                .map(|relay| format!(",guestfwd=tcp:10.0.2.97:443-cmd:{}", relay.replace(',', ",,")));
+            qemu.args([
+                "-netdev",
+                &format!("user,id=card,restrict=on,ipv6=off{}", String::from_iter(doors.chain(service))),
+            ]);
             qemu.args(["-device", "virtio-net-pci,netdev=card,romfile="]);
         }
         qemu

@@ -3,6 +3,7 @@
 use agent_common::violation::{Kind, Severity};
 
 use super::*;
+use crate::model::ClusterStatus;
 use crate::{alerts::book::DETAILED, model::Details};
 
 #[tokio::test]
@@ -92,6 +93,11 @@ async fn a_wrong_state_fires_once_it_has_lasted_and_is_resolved_after_it() {
         ("PolicyRejected", 0, json!({ "policy_rejected": "line 3" })),
         ("SandboxNotCovered", 60, json!({ "not_covered": stray })),
         ("JournalFault", 60, json!({ "journal": { "stored": 0, "bytes": 0, "lost": 0, "fault": "full" } })),
+        (
+            "KubernetesFailing",
+            300,
+            json!({ "kubernetes": ClusterStatus { sources: [("nri".to_owned(), Some(String::new()))].into(), ..ClusterStatus::default() } }),
+        ),
         ("EngineFailing", 120, json!({ "engines": [{ "socket": "/s", "state": "failing", "detail": "" }] })),
         (
             "OtlpFailing",

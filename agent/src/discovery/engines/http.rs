@@ -57,7 +57,7 @@ fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Error> {
     })
 }
 
-/// A response of one JSON value a line, which never ends.
+/// A response of one JSON value a line.
 pub struct Lines {
     body: Incoming,
     unread: Vec<u8>,
@@ -69,14 +69,19 @@ impl Lines {
     }
 
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
+        parse(&self.next_line().await?.ok_or_else(|| broken("it closed the connection"))?)
+    }
+
+    /// `None` at the response's proper end.
+    pub async fn next_line(&mut self) -> Result<Option<Vec<u8>>, Error> {
         loop {
             if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
-                return parse(self.unread.drain(..=end).as_slice());
+                return Ok(Some(self.unread.drain(..=end).collect()));
             }
             if self.unread.len() > ANSWER_BYTES {
                 return Err(broken("it sent an endless line"));
             }
-            let frame = self.body.frame().await.ok_or_else(|| broken("it closed the connection"))?;
+            let Some(frame) = self.body.frame().await else { return Ok(None) };
             self.unread.extend(frame.map_err(broken)?.data_ref().into_iter().flatten());
         }
     }

@@ -13,7 +13,8 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use self::http::{Error, Lines, within};
+pub use self::http::Lines;
+use self::http::{Error, within};
 use super::{Container, DOCKER, PODMAN, is_container_id};
 use crate::model::EngineState;
 

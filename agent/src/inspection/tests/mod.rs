@@ -40,6 +40,7 @@ impl World {
                 name: "/agents/a".into(),
                 policy: "test".into(),
                 container: None,
+                pod: None,
             },
             cgroup_root: folder.path().join("cgroup"),
             pids: Vec::new(),

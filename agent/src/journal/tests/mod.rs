@@ -36,6 +36,7 @@ pub fn event(sandbox: &str, act: &str, target: &str) -> Event {
             name: format!("/sandboxes/{sandbox}"),
             policy: "agent".to_owned(),
             container: None,
+            pod: None,
             labels: BTreeMap::new(),
         },
         process: (action != Event::NOTED).then_some(process),

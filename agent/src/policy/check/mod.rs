@@ -3,6 +3,7 @@
 mod credentials;
 mod forensics;
 mod network;
+mod pods;
 
 use std::{collections::BTreeMap, fmt::Display, str::FromStr};
 
@@ -19,6 +20,10 @@ struct Fault(Position, String);
 
 fn position<T>(value: &Spanned<T>) -> Position {
     Position { line: value.defined.line(), column: value.defined.column() }
+}
+
+fn located<T, U>(value: T, written: &Spanned<U>) -> Located<T> {
+    Located { value, position: Some(position(written)) }
 }
 
 fn fault<T, U>(value: &Spanned<T>, cause: impl Display) -> Result<U, Fault> {
@@ -45,8 +50,12 @@ fn items<T>(list: &Narrowing, key: &str, item: impl Fn(&Text) -> Result<T, Fault
     }
 }
 
-fn unsupported<T>(value: Option<&Spanned<T>>, what: &str, instead: &str) -> Result<(), Fault> {
-    value.map_or(Ok(()), |value| fault(value, format_args!("this version cannot enforce {what}; {instead}")))
+fn policy_name(name: &Text) -> Result<&str, Fault> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    if !(1..=limits::POLICY_NAME_BYTES).contains(&name.value.len()) || !name.value.chars().all(is_plain) {
+        return fault(name, "a name is 1 to 63 letters, digits, `-`, `_` or `.`");
+    }
+    Ok(&name.value)
 }
 
 pub fn policy(document: Document, source: &str) -> Result<Policy, Error> {
@@ -60,6 +69,7 @@ fn build(document: Document, source: &str) -> Result<Policy, Fault> {
         priority,
         mode,
         matches,
+        hand_over_to,
         files,
         network,
         credentials,
@@ -74,15 +84,11 @@ fn build(document: Document, source: &str) -> Result<Policy, Fault> {
             format_args!("version `{}` is unknown; this Paddock reads version 1", version.value),
         );
     }
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    if !(1..=limits::POLICY_NAME_BYTES).contains(&name.value.len()) || !name.value.chars().all(is_plain) {
-        return fault(&name, "a name is 1 to 63 letters, digits, `-`, `_` or `.`");
-    }
     let (files, network, process) =
         (files.unwrap_or_default(), network.unwrap_or_default(), process.unwrap_or_default());
     let mode_of = |section: Option<Mode>| section.or(mode).unwrap_or(Mode::Enforce);
 
-    let mut policy = Policy::named(&name.value, source);
+    let mut policy = Policy::named(policy_name(&name)?, source);
     policy.position = Some(position(&name));
     if let Some(priority) = &priority {
         policy.priority = match &priority.value {
@@ -95,6 +101,7 @@ fn build(document: Document, source: &str) -> Result<Policy, Fault> {
     policy.modes =
         Modes { files: mode_of(files.mode), network: mode_of(network.mode), process: mode_of(process.mode) };
     add_matches(&mut policy, matches)?;
+    pods::add_heirs(&mut policy, hand_over_to)?;
     add_files(&mut policy, files)?;
     network::add(&mut policy, network)?;
     credentials.iter().flatten().try_for_each(|entry| credentials::add(&mut policy, entry))?;
@@ -106,20 +113,18 @@ fn build(document: Document, source: &str) -> Result<Policy, Fault> {
 
 fn add_matches(policy: &mut Policy, matches: List<Spanned<schema::Match>>) -> Result<(), Fault> {
     for entry in matches.unwrap_or_default() {
-        unsupported(entry.value.pod.as_ref(), "`pod` matches", "match by `cgroup`")?;
-        match (&entry.value.cgroup, &entry.value.container) {
-            (Some(cgroup), None) => {
-                policy.selectors.push(Located { value: parsed(cgroup)?, position: Some(position(cgroup)) });
+        match (&entry.value.cgroup, &entry.value.container, &entry.value.pod) {
+            (Some(cgroup), None, None) => policy.selectors.push(located(parsed(cgroup)?, cgroup)),
+            (None, Some(container), None) => {
+                policy.containers.push(located(container_match(container)?, container))
             }
-            (None, Some(container)) => {
-                policy.containers.push(Located {
-                    value: container_match(container)?,
-                    position: Some(position(container)),
-                });
-            }
-            (None, None) => return fault(&entry, "a match needs `cgroup` or `container`"),
-            (Some(_), Some(_)) => {
-                return fault(&entry, "a match has `cgroup` or `container`, not both; list two for either");
+            (None, None, Some(pod)) => policy.pods.push(located(pods::pod_match(pod)?, pod)),
+            (None, None, None) => return fault(&entry, "a match needs `cgroup`, `container` or `pod`"),
+            _ => {
+                return fault(
+                    &entry,
+                    "a match has one of `cgroup`, `container` and `pod`; list two for either",
+                );
             }
         }
     }
@@ -194,7 +199,7 @@ fn add_path(policy: &mut Policy, list: PathList, text: &Text) -> Result<(), Faul
             format_args!("`**/` would open that name everywhere; {} needs a full path", list.key()),
         );
     }
-    policy.paths.push(Located { value: PathRule { list, pattern }, position: Some(position(text)) });
+    policy.paths.push(located(PathRule { list, pattern }, text));
     Ok(())
 }
 

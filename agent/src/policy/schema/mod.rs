@@ -1,6 +1,8 @@
 //! A policy file as it is written. A section with nothing in it is the same as none.
 
 pub mod forensics;
+pub mod pods;
+pub mod structural;
 
 use std::{borrow::Cow, collections::BTreeMap, fmt};
 
@@ -10,7 +12,7 @@ use schemars::{
 };
 use serde::{
     Deserialize, Deserializer,
-    de::{self, IgnoredAny, SeqAccess, Visitor},
+    de::{self, SeqAccess, Visitor},
 };
 use serde_saphyr::Spanned;
 
@@ -21,8 +23,6 @@ pub type Text = Spanned<String>;
 pub type List<T> = Option<Vec<T>>;
 /// A list whose absence means "all".
 pub type Narrowing = Option<Spanned<List<Text>>>;
-/// A key of the format that this version cannot enforce, and so refuses.
-pub type Unsupported = Option<Spanned<IgnoredAny>>;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -46,6 +46,10 @@ pub struct Document {
     #[serde(rename = "match")]
     #[schemars(with = "List<Match>")]
     pub matches: List<Spanned<Match>>,
+    /// The policies that a change of its labels may move a pod to.
+    #[serde(rename = "handOverTo")]
+    #[schemars(with = "List<Scalar>")]
+    pub hand_over_to: List<Text>,
     pub files: Option<Files>,
     pub network: Option<Network>,
     /// Secrets that the proxy adds to requests.
@@ -69,8 +73,10 @@ pub struct Match {
     #[serde(default, deserialize_with = "not_null")]
     #[schemars(with = "Container")]
     pub container: Option<Spanned<Option<Container>>>,
-    #[schemars(skip)]
-    pub pod: Unsupported,
+    /// Pods of Kubernetes for which all the given parts hold.
+    #[serde(default, deserialize_with = "not_null")]
+    #[schemars(with = "pods::Pod")]
+    pub pod: Option<Spanned<Option<pods::Pod>>>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

@@ -5,6 +5,7 @@ mod forensics;
 mod hosts;
 mod limits;
 mod paths;
+mod pods;
 mod selection;
 
 use proptest::test_runner::{Config, RngSeed};

@@ -60,6 +60,7 @@ pub fn sandbox(id: u64) -> SandboxRef {
         name: format!("/sandboxes/{id}"),
         policy: "p".to_owned(),
         container: None,
+        pod: None,
     }
 }
 

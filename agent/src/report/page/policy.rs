@@ -74,6 +74,7 @@ fn keys(policy: &Policy) -> Vec<(&'static str, Vec<String>)> {
     let modes = [("files", modes.files), ("network", modes.network), ("process", modes.process)];
     let cgroups = policy.selectors.iter().map(|it| format!("cgroup: {}", it.value));
     let containers = policy.containers.iter().map(|it| format!("container: {}", it.value));
+    let containers = containers.chain(policy.pods.iter().map(|it| it.value.to_string()));
     let (sockets_key, sockets) = paths(PathList::UnixSockets);
     let parts = [
         ("processes", record.processes),

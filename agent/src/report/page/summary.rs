@@ -19,7 +19,8 @@ pub fn header(history: &History) -> Html {
     let (found, sandbox) = (&history.sandbox, &history.sandbox.sandbox);
     let code = |text: &str| html!("<code>{}</code>", text).only_if(!text.is_empty());
     let container = sandbox.container.clone().unwrap_or_default();
-    let labels = Vec::from_iter(sandbox.labels.iter().chain(&container.labels));
+    let pod = sandbox.pod.clone().unwrap_or_default();
+    let labels = Vec::from_iter(sandbox.labels.iter().chain(&container.labels).chain(&pod.labels));
     let more_labels =
         html!("and {} more", labels.len().saturating_sub(LABELS)).only_if(labels.len() > LABELS);
     let labels = labels
@@ -40,6 +41,8 @@ pub fn header(history: &History) -> Html {
         ("Cgroup", code(&sandbox.name)),
         ("Id", code(&found.handle())),
         ("Container", code(format!("{} {:.12}", container.engine, container.id).trim())),
+        ("Pod", code(&pod.uid)),
+        ("Owner", code(&pod.owner)),
         ("Image", code(&container.image)),
         ("Labels", labels.chain([more_labels]).collect()),
     ];

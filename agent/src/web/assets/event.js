@@ -21,6 +21,7 @@ export function eventView(handle, { event, ancestry, fault }) {
     fault && notice("warn", "The journal may lack some of this.", fault),
     facts([
       ["Sandbox", h("a", { href: sandboxHref(handle) }, nameOf(sandbox))],
+      ["Container", sandbox.pod && sandbox.container?.name],
       ["Time", [dateAndTime(event.time), event.count > 1 && `, the last of ${counted(event.count, "time")}`]],
       ["Control", [swatch(event.control), `${event.control} · ${event.reason.replace("_", " ")}`]],
       ["Severity", tag(event.severity, event.severity === "critical" ? "bad" : "plain")],

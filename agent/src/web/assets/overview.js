@@ -33,6 +33,9 @@ function notices({ status, complaint }) {
     policy_rejected && notice("bad", "A policy was rejected; the last good ones stay in force.", policy_rejected),
     journal?.fault && notice("bad", "The journal is not being written.", journal.fault),
     failing.map(({ socket, detail }) => notice("warn", "A container engine is failing.", `${socket}: ${detail}`)),
+    Object.entries(status.kubernetes?.sources ?? {}).map(
+      ([source, fault]) => fault && notice("warn", "New pods may start before they are confined.", `${source}: ${fault}`),
+    ),
     gaps.length > 0 &&
       notice("warn", "Ran unconfined at first.", some(gaps.toReversed().map((it) => `${nameOf(it)} for ${it.seconds.toFixed(1)} s`))),
     shadows.length > 0 && notice("warn", "A policy is shadowed.", some(shadows)),

@@ -117,8 +117,8 @@ function controls(status) {
 export function sandboxView(handle, { live, history, fault }, inspection) {
   const sandbox = live?.status ?? history?.sandbox;
   if (!sandbox) return none("Nothing is known of this sandbox.");
-  const { container } = sandbox;
-  const labels = Object.entries({ ...container?.labels, ...sandbox.labels }).slice(0, ENTRIES);
+  const { container, pod } = sandbox;
+  const labels = Object.entries({ ...container?.labels, ...pod?.labels, ...sandbox.labels }).slice(0, ENTRIES);
   const counts = live ?? { denied: history?.totals.stopped ?? 0, audited: history?.totals.observed ?? 0 };
   const tab = Object.hasOwn(TABS, linked("tab")) ? linked("tab") : "";
   const body = () => {
@@ -137,6 +137,7 @@ export function sandboxView(handle, { live, history, fault }, inspection) {
     facts([
       ["Policy", sandbox.policy],
       ["Container", container && `${container.engine} ${container.id.slice(0, 12)} ${container.image}`],
+      ["Owner", pod?.owner],
       ["Labels", labels.length > 0 && labels.map(([key, value]) => h("code.entry", {}, `${key}=${value}`))],
       ["First seen", history && dateAndTime(history.first)],
       ["Ended", history?.ended && dateAndTime(history.ended)],

@@ -33,14 +33,14 @@ function row(entry) {
 
 function nothing() {
   if (linked("find")) return empty("No sandbox matches", h("a", { href: href({ find: "" }) }, "Show them all"));
-  const matches = policies.flatMap(({ name, matches: cgroups, container_matches }) =>
-    [...cgroups.map((it) => it.cgroup), ...container_matches.map((it) => it.container)].map((match) =>
+  const matches = policies.flatMap(({ name, matches: cgroups, container_matches, pod_matches }) =>
+    [...cgroups.map((it) => it.cgroup), ...container_matches.map((it) => it.container), ...pod_matches.map((it) => it.pod)].map((match) =>
       h("p", {}, h("code", {}, match), ` under ${name}`),
     ),
   );
   return empty(
     "No sandbox is running",
-    h("p", {}, matches.length > 0 ? "Paddock will confine what starts here:" : "No policy matches a cgroup or a container."),
+    h("p", {}, matches.length > 0 ? "Paddock will confine what starts here:" : "No policy matches a cgroup, a container or a pod."),
     matches.slice(0, 6),
     h("p", {}, "To start one by hand:"),
     h("code.block", {}, "sudo paddock run -- bash"),

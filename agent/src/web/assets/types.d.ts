@@ -9,6 +9,7 @@ interface SandboxRef {
   name: string;
   policy: string;
   container?: { id: string; engine: string; name: string; image: string; labels: Record<string, string> };
+  pod?: { uid: string; namespace: string; name: string; owner: string; labels: Record<string, string> };
   labels?: Record<string, string>;
 }
 
@@ -50,11 +51,13 @@ interface Status {
     name: string;
     matches: { cgroup: string }[];
     container_matches: { container: string }[];
+    pod_matches: { pod: string }[];
     shadowed: { cgroup: string; by: string }[];
   }[];
   policy_rejected: string | null;
   events_lost: Record<string, number>;
   engines: { socket: string; state: string; detail: string }[];
+  kubernetes?: { sources: Record<string, string | null> };
   not_covered: (SandboxRef & { cause: string })[];
   gaps: (SandboxRef & { seconds: number })[];
   journal: { fault: string | null } | null;

@@ -80,6 +80,8 @@ fn attempt(words: &[&str]) -> io::Result<()> {
             let arguments: Vec<_> = arguments.iter().map(|word| number::<isize>(word) as usize).collect();
             system_call(number(call), &arguments).map(drop)
         }
+        // As a pod's first process.
+        ["pause"] => call!(SYS_pause).map(drop),
         ["late", act @ ..] => attempt(act),
         ["nested", mounts, act @ ..] => nest(mounts).and_then(|()| attempt(act)),
         ["attribute", act @ ..] => attributes::attempt(act),

@@ -1,0 +1,151 @@
+{{- $hasFiles := or .Values.policies .Values.policyConfigMaps }}
+{{- if and .Values.pageTokenKey (not .Values.secret) }}{{ fail "pageTokenKey names a key of `secret`, which is not set" }}{{ end -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "paddock.metadata" (list . .Release.Name) | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "paddock.selector" . | nindent 6 }}
+  minReadySeconds: {{ .Values.minReadySeconds }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: {{ .Values.unload | ternary "100%" .Values.maxUnavailable }}
+      maxSurge: 0
+  template:
+    metadata:
+      labels:
+        {{- include "paddock.selector" . | nindent 8 }}
+        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+      annotations:
+        # For a runtime that requires the plugin: this pod is what brings it.
+        paddock.internal/may-start-without-nri: "true"
+        {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+    spec:
+      serviceAccountName: {{ .Release.Name }}
+      # The kernel's process ids are the node's, and so are the addresses to refuse.
+      hostPID: true
+      hostNetwork: true
+      # `resolvers: auto` then gives the cluster's DNS.
+      dnsPolicy: ClusterFirstWithHostNet
+      enableServiceLinks: false
+      {{- range $key, $value := pick .Values "priorityClassName" "imagePullSecrets" "nodeSelector" "affinity" }}
+      {{- with $value }}{{ dict $key . | toYaml | nindent 6 }}{{ end }}
+      {{- end }}
+      tolerations:
+        - { key: {{ .Values.startupTaint.key | quote }}, operator: Exists }
+        {{- with .Values.tolerations }}{{ toYaml . | nindent 8 }}{{ end }}
+      {{- if .Values.unload }}
+      # The pod is ready only once this has succeeded.
+      initContainers:
+        - name: unload
+          {{- include "paddock.image" . | nindent 10 }}
+          args: [unload]
+          {{- include "paddock.access" . | nindent 10 }}
+      containers:
+        - name: unloaded
+          {{- include "paddock.image" . | nindent 10 }}
+          args: [idle]
+          securityContext: { runAsUser: 65534, readOnlyRootFilesystem: true, capabilities: { drop: [ALL] } }
+      {{- else }}
+      containers:
+        - name: paddock
+          {{- include "paddock.image" . | nindent 10 }}
+          args:
+            - daemon
+            - --kubernetes-node=$(NODE_NAME)
+            - --listen={{ .Values.listen.address }}:{{ .Values.listen.port }}
+            {{- if $hasFiles }}
+            - --policy=/etc/paddock/policies
+            {{- end }}
+            {{- if .Values.nri.enabled }}
+            - --nri-socket=/run/nri/{{ base .Values.nri.socket }}
+            {{- end }}
+            {{- if .Values.startupTaint.enabled }}
+            - --startup-taint={{ .Values.startupTaint.key }}
+            {{- end }}
+            {{- with .Values.pageTokenKey }}
+            - --page-token-file=/etc/paddock/secrets/{{ . }}
+            {{- end }}
+            {{- range .Values.clusterNetworks }}
+            - {{ print "--cluster-network=" . | quote }}
+            {{- end }}
+            {{- range .Values.runtimes }}
+            - {{ print "--runtime=" . | quote }}
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom: { fieldRef: { fieldPath: spec.nodeName } }
+          ports:
+            - { name: http, containerPort: {{ .Values.listen.port }} }
+          {{- with .Values.probes }}
+          {{- $timing := pick . "periodSeconds" "timeoutSeconds" }}
+          startupProbe:
+            httpGet: { path: /healthz, port: http }
+            failureThreshold: {{ .startupFailures }}
+            {{- toYaml $timing | nindent 12 }}
+          livenessProbe:
+            httpGet: { path: /healthz, port: http }
+            failureThreshold: {{ .livenessFailures }}
+            {{- toYaml $timing | nindent 12 }}
+          readinessProbe:
+            httpGet: { path: /readyz, port: http }
+            {{- toYaml $timing | nindent 12 }}
+          {{- end }}
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          {{- include "paddock.access" . | nindent 10 }}
+            - { name: state, mountPath: /var/lib/paddock }
+            - { name: trust, mountPath: /run/paddock-trust }
+            {{- if .Values.nri.enabled }}
+            - { name: nri, mountPath: /run/nri, readOnly: true }
+            {{- end }}
+            {{- if $hasFiles }}
+            - { name: policies, mountPath: /etc/paddock/policies, readOnly: true }
+            {{- end }}
+            {{- if .Values.secret }}
+            - { name: secrets, mountPath: /etc/paddock/secrets, readOnly: true }
+            {{- end }}
+      {{- end }}
+      volumes:
+        # The pins, which keep enforcement on while there is no pod.
+        - name: bpf
+          hostPath: { path: /sys/fs/bpf, type: Directory }
+        # Finding sandboxes, freezing them, and the proof.
+        - name: cgroup
+          hostPath: { path: /sys/fs/cgroup, type: Directory }
+        # The lock that keeps a node to one daemon, and the socket of `paddock hook`.
+        - name: run
+          hostPath: { path: /run/paddock, type: DirectoryOrCreate }
+        {{- if not .Values.unload }}
+        # The journal, the last good policies, and the labels that confined each pod.
+        - name: state
+          hostPath: { path: {{ quote .Values.stateDir }}, type: DirectoryOrCreate }
+        - name: trust
+          emptyDir: { medium: Memory, sizeLimit: 4Mi }
+        {{- if .Values.nri.enabled }}
+        # The folder, as the runtime makes its socket anew at each start.
+        - name: nri
+          hostPath: { path: {{ dir .Values.nri.socket | quote }}, type: DirectoryOrCreate }
+        {{- end }}
+        {{- if $hasFiles }}
+        - name: policies
+          projected:
+            sources:
+              {{- if .Values.policies }}
+              - configMap: { name: {{ .Release.Name }}-policies }
+              {{- end }}
+              {{- range .Values.policyConfigMaps }}
+              - configMap: { name: {{ quote . }} }
+              {{- end }}
+        {{- end }}
+        {{- with .Values.secret }}
+        - name: secrets
+          secret: { secretName: {{ quote . }}, defaultMode: 256 }
+        {{- end }}
+        {{- end }}

@@ -1,0 +1,180 @@
+//! A cluster of one node, as a test on the host sees it.
+
+mod node;
+mod plane;
+
+use std::{
+    panic::{self, AssertUnwindSafe},
+    thread,
+    time::{Duration, Instant},
+};
+
+use serde_json::{Map, Value, json};
+
+pub use self::node::Node;
+use self::plane::Plane;
+use crate::{Metrics, Puppet, Run, errnos};
+
+/// The address of the `kubernetes` service. It is the guest's only way out, and leads to the host's loopback.
+pub const API_SERVICE: &str = "10.0.2.97";
+/// busybox and `act`. It is the pause image too.
+pub const TOOLS: &str = "registry.example.org/tools:1";
+/// Under emulation a pod takes a while, and Paddock's first takes longer.
+const PATIENCE: Duration = Duration::from_secs(420);
+
+pub struct Cluster {
+    pub plane: Plane,
+    puppet: Puppet,
+    kubelet_port: u16,
+    failed: Vec<&'static str>,
+}
+
+impl Cluster {
+    /// With a namespace `agents`.
+    pub fn start() -> Self {
+        let (puppet, [kubelet, api_server]) = Puppet::find();
+        let cluster = Self {
+            plane: Plane::start(api_server.port()),
+            puppet,
+            kubelet_port: kubelet.port(),
+            failed: Vec::new(),
+        };
+        cluster.sh("kubectl create namespace agents");
+        cluster.start_node();
+        cluster.until("kubectl wait --for=condition=Ready node/localhost");
+        cluster
+    }
+
+    fn start_node(&self) {
+        let files =
+            ["ca.pem", "admin.pem", "admin.key"].map(|name| (name.to_owned(), self.plane.file(name).into()));
+        self.puppet.ask(json!({ "node": { "files": Map::from_iter(files), "port": self.kubelet_port } }));
+    }
+
+    /// With no shutdown but a sync, so the kubelet stops no pod.
+    pub fn reboot(&self) {
+        let boot = || {
+            let order = json!({ "cgroup": "", "script": "cat /proc/sys/kernel/random/boot_id" });
+            self.puppet.try_ask(order, Some(Duration::from_secs(5))).ok()
+        };
+        let before = self.wait("the node", boot);
+        self.on_node("sync; (sleep 2; busybox reboot -f) >/dev/null 2>&1 &");
+        self.wait("the reboot", || boot().filter(|after| *after != before));
+        self.start_node();
+    }
+
+    /// A boot is too dear for each to have its own. One that fails does not hide the next.
+    pub fn step(&mut self, name: &'static str, work: impl FnOnce(&mut Self)) {
+        let began = Instant::now();
+        if panic::catch_unwind(AssertUnwindSafe(|| work(self))).is_err() {
+            self.failed.push(name);
+            let cluster = self.plane.run("kubectl get pods -A; kubectl get events -A | tail -n 30");
+            let node = self.puppet.run("", "tail -n 40 /var/log/pods/paddock_*/*/*.log | grep -v ' stdout '; paddock status; tail /run/*let.log /run/containerd.log");
+            eprintln!("{name} FAILED\n{}\n{}", cluster.stdout, node.stdout);
+        }
+        println!("measured: {name}: {} s", began.elapsed().as_secs());
+    }
+
+    pub fn finish(self) {
+        assert!(self.failed.is_empty(), "these steps failed: {:?}", self.failed);
+    }
+
+    #[track_caller]
+    pub fn wait<T>(&self, what: &str, mut condition: impl FnMut() -> Option<T>) -> T {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            if let Some(value) = condition() {
+                return value;
+            }
+            assert!(Instant::now() < deadline, "gave up waiting for {what}");
+            thread::sleep(Duration::from_secs(2));
+        }
+    }
+
+    /// Runs a script on the host until it succeeds, and gives its output.
+    #[track_caller]
+    pub fn until(&self, script: &str) -> String {
+        self.wait(script, || Some(self.plane.run(script)).filter(|run| run.code == Some(0))).stdout
+    }
+
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        let run = self.plane.run(script);
+        assert_eq!(run.code, Some(0), "{script}\n{run:#?}");
+        run.stdout
+    }
+
+    #[track_caller]
+    pub fn on_node(&self, script: &str) -> String {
+        self.puppet.sh("", script)
+    }
+
+    pub fn try_on_node(&self, script: &str) -> Run {
+        self.puppet.run("", script)
+    }
+
+    /// A namespace's service account comes a moment after it.
+    #[track_caller]
+    pub fn apply(&self, yaml: &str) {
+        self.wait("the service account", || {
+            let run = self.plane.run(&format!("kubectl apply -f - <<'END'\n{yaml}\nEND"));
+            assert!(
+                run.code == Some(0) || run.stderr.contains("error looking up service account"),
+                "{run:#?}"
+            );
+            (run.code == Some(0)).then_some(())
+        });
+    }
+
+    /// It prints the errno of a forbidden write, and waits. `more` adds to its spec, and `container` to its container.
+    #[track_caller]
+    pub fn add_pod(&self, metadata: &str, more: &str, container: &str) {
+        self.apply(&format!(
+            "{{ apiVersion: v1, kind: Pod, metadata: {{ {metadata} }}, spec: {{ terminationGracePeriodSeconds: 0, containers: \
+             [{{ name: main, image: '{TOOLS}', command: [sh, -c, 'act file create /outside/f; exec act pause'], {container} }}], {more} }} }}"
+        ));
+    }
+
+    /// Waits for the first line of a container's log. `pod` is as kubectl takes it, in `agents` unless it says otherwise.
+    #[track_caller]
+    pub fn first_line(&self, pod: &str) -> String {
+        self.until(&format!("kubectl -n agents logs {pod} | grep -m1 -x '[0-9 ]*[0-9]'"))
+    }
+
+    /// Gives the errno of each act, made through `kubectl exec`.
+    #[track_caller]
+    pub fn acts<const N: usize>(&self, pod: &str, acts: [&str; N]) -> [i32; N] {
+        let script = acts.map(|act| format!("act {act}")).join("; ");
+        errnos(&self.sh(&format!("kubectl -n agents exec {pod} -c main -- sh -c '{script}'")))
+    }
+
+    /// Waits for a status that `pick` finds something in.
+    #[track_caller]
+    pub fn status<T>(&self, what: &str, pick: impl Fn(&Value) -> Option<T>) -> T {
+        self.wait(what, || {
+            pick(&serde_json::from_str(&self.try_on_node("paddock status --json").stdout).ok()?)
+        })
+    }
+
+    /// Waits until the pod is under the policy, and gives its entry in the status.
+    #[track_caller]
+    pub fn sandbox(&self, pod: &str, policy: &str) -> Value {
+        let is_it = |entry: &&Value| entry["pod"]["name"] == pod && entry["policy"] == policy;
+        self.status(&format!("{pod} under {policy}"), |status| {
+            status["sandboxes"].as_array()?.iter().find(is_it).cloned()
+        })
+    }
+
+    pub fn metrics(&self) -> Metrics {
+        Metrics(self.on_node("curl -sf http://127.0.0.1:9744/metrics"))
+    }
+
+    /// Waits until the node has only Paddock's latest pod, and that is ready.
+    #[track_caller]
+    pub fn await_paddock(&self) {
+        self.until(
+            "kubectl -n paddock rollout status daemonset/paddock --timeout=20s
+            kubectl -n paddock wait --for=condition=Ready pod --all --timeout=20s",
+        );
+    }
+}

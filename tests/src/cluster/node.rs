@@ -1,0 +1,102 @@
+//! The guest as a node: containerd, the kubelet, a bridge for pods, and a peer with the cluster's name server.
+
+use std::{fs, path::Path};
+
+use serde_json::{Value, json};
+
+use super::{API_SERVICE, TOOLS, plane::kubeconfig};
+use crate::{Background, CARD, HOST, HowTo, Internet, NODE, RESOLVER, wait_for};
+
+const FOLDER: &str = "/etc/kubernetes";
+const PODS: &str = "10.244.0.0/24";
+
+pub struct Node {
+    _internet: Internet,
+    _programs: [Background; 2],
+}
+
+fn write(path: &str, text: impl ToString) {
+    fs::create_dir_all(Path::new(path).parent().expect("a folder"))
+        .and_then(|()| fs::write(path, text.to_string()))
+        .expect("a file");
+}
+
+impl Node {
+    /// With systemd it uses that cgroup driver, no NRI and no taint. It also brings a node back after a reboot.
+    pub fn start(order: &Value) -> Self {
+        let (internet, has_systemd) = (Internet::start(), Path::new("/run/systemd/system").exists());
+        HOST.sh(&format!(
+            "mount --make-rshared /; sysctl -q net.ipv4.ip_forward=1; ip -netns peer route add {PODS} via {NODE}
+            nft 'table ip node {{ chain out {{ type nat hook postrouting priority 100; oif eth0 masquerade; }}; }}'
+            mkdir -p /opt/cni/bin; cd /usr/local/bin; for plugin in cni-*; do ln -sf $PWD/$plugin /opt/cni/bin/${{plugin#cni-}}; done"
+        ));
+        let ipam = json!({ "type": "host-local", "subnet": PODS, "dataDir": "/run/cni-addresses" });
+        let bridge = json!({ "type": "bridge", "isDefaultGateway": true, "ipam": ipam });
+        write(
+            "/etc/cni/net.d/pods.conflist",
+            json!({ "cniVersion": "0.4.0", "name": "pods", "plugins": [bridge] }),
+        );
+        let containerd = start_containerd(has_systemd);
+
+        for (name, text) in order["files"].as_object().expect("the certificates") {
+            write(&format!("{FOLDER}/{name}"), text.as_str().expect("text"));
+        }
+        write(&format!("{FOLDER}/kubeconfig"), kubeconfig(&format!("https://{API_SERVICE}"), FOLDER));
+        let taints = (!has_systemd)
+            .then(|| json!([{ "key": "paddock.internal/not-enforcing", "effect": "NoSchedule" }]));
+        let settings = json!({
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            "port": order["port"],
+            "authentication": { "webhook": { "enabled": false }, "x509": { "clientCAFile": format!("{FOLDER}/ca.pem") } },
+            "authorization": { "mode": "AlwaysAllow" },
+            "cgroupDriver": if has_systemd { "systemd" } else { "cgroupfs" },
+            "clusterDNS": [RESOLVER],
+            "clusterDomain": "cluster.local",
+            "registerWithTaints": taints,
+            "evictionHard": { "memory.available": "1Mi" },
+            "imageGCHighThresholdPercent": 100,
+            "localStorageCapacityIsolation": false,
+            "makeIPTablesUtilChains": false,
+            "featureGates": { "KubeletCrashLoopBackOffMax": true },
+            "crashLoopBackOff": { "maxContainerRestartPeriod": "10s" },
+        });
+        write(&format!("{FOLDER}/kubelet.json"), settings);
+        // The API server reaches it by this name, on the host's loopback.
+        let kubelet = HOST.spawn(&format!(
+            "exec kubelet --config {FOLDER}/kubelet.json --kubeconfig {FOLDER}/kubeconfig --hostname-override localhost \
+                --node-ip {CARD} --housekeeping-interval 5m 2>/run/kubelet.log"
+        ));
+        Self { _internet: internet, _programs: [containerd, kubelet] }
+    }
+}
+
+/// It has the manual's runtime that waits for the hook.
+fn start_containerd(has_systemd: bool) -> Background {
+    let how_to = HowTo::on_kubernetes("Failing closed");
+    let gated =
+        how_to.block("toml").replace("SystemdCgroup = true", &format!("SystemdCgroup = {has_systemd}"));
+    write(
+        "/etc/containerd/config.toml",
+        format!(
+            r#"version = 2
+            [plugins."io.containerd.nri.v1.nri"]
+            disable = {has_systemd}
+            plugin_registration_timeout = "2m"
+            plugin_request_timeout = "2m"
+            [plugins."io.containerd.grpc.v1.cri"]
+            sandbox_image = "{TOOLS}"
+            cni = {{ bin_dir = "/opt/cni/bin" }}
+            [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+            runtime_type = "io.containerd.runc.v2"
+            options = {{ SystemdCgroup = {has_systemd} }}
+            {gated}"#
+        ),
+    );
+    HOST.sh(&how_to.block("sh"));
+    let containerd = HOST.spawn("exec containerd 2>/run/containerd.log");
+    wait_for("containerd", || Path::new("/run/containerd/containerd.sock").exists().then_some(()));
+    HOST.sh("test -e /root/imported && exit
+        for image in paddock tools; do ctr -n k8s.io images import /usr/local/bin/$image.tar; done; touch /root/imported");
+    containerd
+}

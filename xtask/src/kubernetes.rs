@@ -1,0 +1,97 @@
+//! The programs of Kubernetes, the manifests that the chart gives, and what a guest needs to be a node.
+
+use std::{os::unix::fs::symlink, path::PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use xshell::cmd;
+
+use crate::{
+    artifacts::Artifacts,
+    guest::Guest,
+    host::{Host, progress},
+    image, tools,
+};
+
+/// Debian has no API server, kubelet or Helm.
+const PACKAGES: [&str; 5] =
+    ["kubernetes-server=1.34", "kubernetes-client=1.34", "kubernetes-helm=4", "etcd", "cni-plugins"];
+const CHART: &str = "deploy/chart";
+const MANIFESTS: &str = "deploy/kubernetes.yaml";
+const PREAMBLE: &str = "\
+# Made from deploy/chart by `cargo xtask generate`.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: paddock
+  labels: { pod-security.kubernetes.io/enforce: privileged }
+";
+
+/// Gives the folder that they are in.
+pub fn programs(host: &Host) -> Result<PathBuf> {
+    let folder = host.target.join("kubernetes");
+    let stamp = folder.join("packages");
+    if !host.sh.read_file(&stamp).is_ok_and(|installed| installed == PACKAGES.join(" ")) {
+        if !tools::has(host, "micromamba") {
+            host.install(&["micromamba"])
+                .context("Kubernetes comes from conda-forge; put micromamba on the PATH")?;
+        }
+        progress("fetching Kubernetes and Helm (once)");
+        host.sh.remove_path(&folder)?;
+        cmd!(host.sh, "micromamba create -qy -p {folder} --override-channels -c conda-forge {PACKAGES...}")
+            .run()?;
+        host.sh.write_file(stamp, PACKAGES.join(" "))?;
+    }
+    Ok(folder)
+}
+
+pub fn helm(host: &Host) -> Result<PathBuf> {
+    Ok(programs(host)?.join("bin/helm"))
+}
+
+fn manifests(host: &Host) -> Result<String> {
+    let helm = helm(host)?;
+    let output = cmd!(host.sh, "{helm} template paddock {CHART} --namespace paddock").quiet().output()?;
+    let text = String::from_utf8(output.stdout)?;
+    let lines = text.lines().filter(|line| !line.trim().is_empty() && !line.starts_with("# Source:"));
+    Ok(lines.fold(PREAMBLE.to_owned(), |all, line| all + line + "\n"))
+}
+
+pub fn generate(host: &Host) -> Result<()> {
+    Ok(host.sh.write_file(MANIFESTS, manifests(host)?)?)
+}
+
+pub fn lint(host: &Host) -> Result<()> {
+    progress("the chart");
+    let helm = helm(host)?;
+    cmd!(host.sh, "{helm} lint --strict --quiet {CHART}").run()?;
+    ensure!(
+        host.sh.read_file(MANIFESTS)? == manifests(host)?,
+        "{MANIFESTS} is stale; run `cargo xtask generate`"
+    );
+    Ok(())
+}
+
+/// Adds the kubelet, the network plugins and two images.
+pub fn for_node(host: &Host, guest: &Guest, binaries: &Artifacts) -> Result<Artifacts> {
+    let (sh, programs, mut all) = (&host.sh, programs(host)?, binaries.clone());
+    all.insert("kubelet".to_owned(), programs.join("bin/kubelet"));
+    for plugin in ["bridge", "host-local", "loopback"] {
+        all.insert(format!("cni-{plugin}"), programs.join("lib/cni").join(plugin));
+    }
+    let root = sh.create_temp_dir()?;
+    let [bin, ..] =
+        ["usr/bin", "run", "var", "outside", "tmp"].map(|folder| sh.create_dir(root.path().join(folder)));
+    let bin = bin?;
+    sh.copy_file(&guest.busybox, bin.join("busybox"))?;
+    sh.copy_file(&binaries["act"], root.path().join("pause"))?;
+    sh.copy_file(&binaries["act"], bin.join("act"))?;
+    symlink("/run", root.path().join("var/run"))?;
+    for tool in ["cat", "httpd", "seq", "setsid", "sh", "sleep", "wget"] {
+        symlink("busybox", bin.join(tool))?;
+    }
+    let [paddock, tools] = ["paddock.tar", "tools.tar"]
+        .map(|name| all.entry(name.to_owned()).or_insert(programs.join(name)).clone());
+    image::of_paddock(host, &binaries["paddock"], &paddock)?;
+    image::pack(host, root.path(), "registry.example.org/tools:1", &["/pause", "pause"], &tools)?;
+    Ok(all)
+}
