@@ -49,6 +49,9 @@ enum Task {
         /// Run every chosen scenario on this kernel and no other; repeatable
         #[arg(long)]
         kernel: Vec<Kernel>,
+        /// Neither build nor run the unit tests
+        #[arg(long)]
+        guests_only: bool,
     },
     /// Run the scenarios of churn, upgrades and crashes at full size
     Soak {
@@ -97,7 +100,7 @@ fn run(task: Task) -> Result<()> {
         Task::Lint => lint::run(&host),
         Task::Generate => kubernetes::generate(&host),
         Task::Dist => dist::run(&host),
-        Task::Test { filters, kernel } => test::run(&host, &filters, &kernel),
+        Task::Test { filters, kernel, guests_only } => test::run(&host, &filters, &kernel, guests_only),
         Task::Soak { filters, kernel } => test::soak(&host, &filters, kernel),
         Task::Bench(subject) => bench::run(&host, subject),
         Task::Fuzz { seconds } => fuzz::run(&host, seconds),

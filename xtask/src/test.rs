@@ -67,7 +67,7 @@ struct Boot<'a> {
 }
 
 /// With no `chosen` kernel, each scenario runs on its usual ones.
-pub fn run(host: &Host, filters: &[String], chosen: &[Kernel]) -> Result<()> {
+pub fn run(host: &Host, filters: &[String], chosen: &[Kernel], guests_only: bool) -> Result<()> {
     let mut tally = Tally::default();
     let kernels = if chosen.is_empty() { &Kernel::ALL } else { chosen };
     let prepare =
@@ -75,7 +75,9 @@ pub fn run(host: &Host, filters: &[String], chosen: &[Kernel]) -> Result<()> {
     let binaries = thread::scope(|scope| {
         // Making the guests leaves a core idle. With a filter, it is not yet known whether any is needed.
         let guests = filters.is_empty().then(|| scope.spawn(|| prepare(&Host::new()?)));
-        run_unit_tests(host, filters, &mut tally)?;
+        if !guests_only {
+            run_unit_tests(host, filters, &mut tally)?;
+        }
         let binaries = artifacts::for_guest(host)?;
         guests.map(|guests| guests.join().expect("making the guests panicked")).transpose()?;
         anyhow::Ok(binaries)
