@@ -82,7 +82,7 @@ fn add_health(families: &Families, status: &Status) -> Result<()> {
         "When the node booted, in Unix time. A reboot starts every counter at zero.",
         &[],
     )?;
-    boot.with_label_values::<&str>(&[]).set((Timestamp::now() - sys::time_since_boot()).as_second());
+    boot.with_label_values::<&str>(&[]).set(sys::booted_at().as_second());
     let up = families.gauge(
         "control_up",
         "1 if each hook of the control refused its last probe.",

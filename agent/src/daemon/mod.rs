@@ -126,11 +126,17 @@ pub async fn run(options: Options) -> Result<()> {
     let records = Records::open(&options.state_dir)?;
     let known_containers = records.read_all()?;
     let mut cluster = Cluster::join(&options).await?;
-    let proposal = cluster.as_ref().map(|cluster| cluster.propose(&sources.good, &options)).transpose()?;
-    let policies = proposal.as_ref().map_or(&sources.good, |proposal| &proposal.policies);
-    let mut compiled = policies.iter().map(Arc::as_ref).chain(surviving_runs.iter().map(|(_, run)| run));
-    let gateway =
-        compiled.any(|compiled| compiled.policy.needs_proxy()).then(|| options.start_proxy()).transpose()?;
+    let start_proxy = |policies: &[Arc<Compiled>]| {
+        let mut all = policies.iter().map(Arc::as_ref).chain(surviving_runs.iter().map(|(_, run)| run));
+        anyhow::Ok(
+            all.any(|compiled| compiled.policy.needs_proxy()).then(|| options.start_proxy()).transpose()?,
+        )
+    };
+    let gateway = match &mut cluster {
+        Some(cluster) => cluster
+            .with_fallback(|cluster| start_proxy(&cluster.propose(&sources.good, &options)?.policies))?,
+        None => start_proxy(&sources.good)?,
+    };
     let mut hangup = signal(SignalKind::hangup())?;
 
     let mut enforcer = Enforcer::start(Owner::Daemon)?;
@@ -138,11 +144,12 @@ pub async fn run(options: Options) -> Result<()> {
     enforcer.taken = Some(accounts.unwritten);
     enforcer.set_runtimes(&options.runtime)?;
     enforcer.recall(known_containers);
+    enforcer.recall_runs(surviving_runs);
     // Sandboxes that use the proxy already must not lose their way to it for a moment.
     enforcer.open_proxy(gateway.as_ref().map_or(&[], |gateway| &gateway.addresses))?;
     match &mut cluster {
-        Some(cluster) => cluster.take_over(&mut enforcer, &sources.good, surviving_runs, &options)?,
-        None => enforcer.take_over(sources.good.clone(), surviving_runs)?,
+        Some(cluster) => cluster.take_over(&mut enforcer, &sources.good, &options)?,
+        None => enforcer.take_over(sources.good.clone())?,
     }
     sources::remember(&sources.good, &options);
     let lost = accounts.write_off(enforcer.leftovers.unreadable_violations) + lost;
@@ -180,7 +187,9 @@ pub async fn run(options: Options) -> Result<()> {
     let address = http.local_addr()?;
     let source = web::Source { questions, complaint: daemon.complaint.subscribe() };
     tokio::spawn(web::serve(http, source, access, Arc::clone(&daemon.board), cgroups));
-    daemon.cluster.iter().for_each(|cluster| cluster.plug_in(&daemon.options));
+    if daemon.cluster.as_mut().is_some_and(|cluster| cluster.plug_in(&daemon.options)) {
+        daemon.apply_cluster();
+    }
     daemon.announce_policies()?;
     info!("ready: every control is proven; metrics are at http://{address}/metrics");
     readiness::announce();

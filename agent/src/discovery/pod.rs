@@ -6,7 +6,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{is_container_id, lineage};
-use crate::model::{ContainerRef, Labels, PodRef};
+use crate::{
+    model::{ContainerRef, Labels, PodRef},
+    sys,
+};
 
 const ENGINE: &str = "kubernetes";
 /// What runtimes put before a container's id.
@@ -30,6 +33,8 @@ pub struct Pod {
     pub is_static: bool,
     /// How long the kernel found it to have run unconfined, if only its pause container had.
     pub excused: u64,
+    /// When it was found that more than that had.
+    pub ran_free_at: Option<Timestamp>,
     /// Up to when the ends of its containers have been looked at.
     pub reviewed_until: Option<Timestamp>,
     /// `None` while no policy has it.
@@ -74,6 +79,9 @@ impl Pod {
     }
 
     pub fn update(&mut self, news: &PodNews) {
+        if self.confined_since.is_none() && news.runs.iter().any(|&(start, _)| start >= sys::booted_at()) {
+            self.ran_free_at = Some(Timestamp::now());
+        }
         let is_starting_free = news.source == PodSource::Start && self.confined_since.is_none();
         if news.source == PodSource::ApiServer {
             self.now.clone_from(&news.pod);
@@ -94,6 +102,11 @@ impl Pod {
                 self.containers.iter().position(is_namesake).map(|oldest| self.containers.remove(oldest));
             }
         }
+    }
+
+    /// A reboot gives it a new cgroup, and a new chance.
+    pub fn has_run_free(&self) -> bool {
+        self.ran_free_at.is_some_and(|at| at >= sys::booted_at())
     }
 
     pub fn container(&self, id: &str) -> Option<&ContainerRef> {
@@ -169,6 +182,20 @@ mod tests {
             assert_eq!(container_in_pod(&format!("/kubepods/pod{UID}/{name}")), Some(id.as_str()));
         }
         assert_eq!(container_in_pod(&format!("/kubepods/pod{UID}/crio-conmon-{id}.scope")), None);
+    }
+
+    #[test]
+    fn only_a_run_of_this_boot_that_ended_unconfined_counts_as_free() {
+        let after = |start, confined_since| {
+            let mut pod = Pod { confined_since, ..Pod::default() };
+            pod.update(&PodNews { runs: vec![(start, start)], ..PodNews::default() });
+            pod.has_run_free()
+        };
+        let (now, long_ago) = (Timestamp::now(), Timestamp::UNIX_EPOCH);
+        assert_eq!(
+            [after(now, None), after(long_ago, None), after(now, Some(long_ago))],
+            [true, false, false]
+        );
     }
 
     #[test]

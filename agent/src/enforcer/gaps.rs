@@ -5,12 +5,13 @@ use std::{
     time::Duration,
 };
 
+use jiff::Timestamp;
+
 use super::{Enforcer, Error, Notice};
 use crate::{
     discovery::Cgroup,
     model::{Gap, GapTotals, Printable, SandboxRef},
 };
-use jiff::Timestamp;
 
 const REMEMBERED: usize = 100;
 
@@ -34,8 +35,13 @@ impl Enforcer {
             if measured > 0 && !self.gaps.counted.contains(&cgroup.id) {
                 self.excuse_pause(&cgroup, measured)?;
             }
-            let unguarded = self.unguarded(&cgroup, measured);
-            late.extend((!unguarded.is_zero()).then_some((cgroup.id, sandbox, unguarded)));
+            // If an excused pod turns out to have run, the review of its containers counts that.
+            let is_excused = self.pods.at(&cgroup.path).is_some_and(|pod| pod.excused == measured);
+            late.extend((measured > 0 && !is_excused).then_some((
+                cgroup.id,
+                sandbox,
+                Duration::from_nanos(measured),
+            )));
         }
         let counted = std::mem::replace(&mut self.gaps.counted, late.iter().map(|found| found.0).collect());
         for (_, sandbox, unguarded) in late.into_iter().filter(|found| !counted.contains(&found.0)) {
@@ -46,7 +52,8 @@ impl Enforcer {
 
     /// Takes what the kernel measured.
     pub(super) fn unguarded(&self, sandbox: &Cgroup, nanoseconds: u64) -> Duration {
-        let is_excused = self.pods.at(&sandbox.path).is_some_and(|pod| pod.excused == nanoseconds);
+        let is_excused =
+            self.pods.at(&sandbox.path).is_some_and(|pod| pod.excused == nanoseconds && !pod.has_run_free());
         Duration::from_nanos(if is_excused { 0 } else { nanoseconds })
     }
 
@@ -59,7 +66,7 @@ impl Enforcer {
         );
         if let Some(pod) = sandbox.pod.as_ref().and_then(|pod| self.pods.known.get_mut(&pod.uid)) {
             // So that the end of the same run is no second gap.
-            pod.confined_since = Some(Timestamp::MIN);
+            (pod.confined_since, pod.ran_free_at) = (Some(Timestamp::MIN), Some(Timestamp::now()));
             let message = format!("ran for {seconds:.3} s before policy {} confined it", sandbox.policy);
             self.pods.notices.push(Notice { pod: pod.now.clone(), reason: "NotGated", message });
         }

@@ -161,13 +161,13 @@ impl Enforcer {
         Ok(selection.spare(&discovery::cgroup_of("self")?, "Paddock itself")?)
     }
 
-    /// Takes over from the last daemon: its `runs` stay confined, and all else that it left goes.
-    pub fn take_over(
-        &mut self,
-        policies: Vec<Arc<Compiled>>,
-        runs: Vec<(String, Compiled)>,
-    ) -> Result<(), Error> {
+    /// The last daemon's, which stay confined. Call it before `take_over`.
+    pub fn recall_runs(&mut self, runs: Vec<(String, Compiled)>) {
         self.runs = runs.into_iter().map(|(cgroup, policy)| (cgroup, Arc::new(policy))).collect();
+    }
+
+    /// Takes over from the last daemon. Whatever it left that has not been recalled goes.
+    pub fn take_over(&mut self, policies: Vec<Arc<Compiled>>) -> Result<(), Error> {
         self.prepare_succession()?;
         self.enrol(policies)?;
         self.succeed()?;

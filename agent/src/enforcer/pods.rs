@@ -155,7 +155,7 @@ impl Enforcer {
     /// Reports the containers that came and went before the pod was confined, which the kernel never saw.
     fn review_runs(&mut self, news: &PodNews) {
         let Some(pod) = self.pods.known.get_mut(&news.pod.uid) else { return };
-        let (booted, reviewed) = (Timestamp::now() - sys::time_since_boot(), pod.reviewed_until);
+        let (booted, reviewed) = (sys::booted_at(), pod.reviewed_until);
         pod.reviewed_until = news.runs.iter().map(|run| run.1).max().max(reviewed);
         let was_unguarded = |&&(start, end): &&(Timestamp, Timestamp)| {
             let began_before = |since| start + Duration::from_secs(1) <= since;
@@ -176,6 +176,7 @@ impl Enforcer {
     /// A gate holds back a pod's containers, but not its pause container, which is none of the workload.
     pub(super) fn excuse_pause(&mut self, sandbox: &Cgroup, ran_unconfined: u64) -> Result<(), Error> {
         if let Some(uid) = discovery::pod_uid(&sandbox.path)
+            && !self.pods.known.get(&uid).is_some_and(Pod::has_run_free)
             && let [only] = self.workload(&sandbox.path)?[..]
             && discovery::is_pause(only)
         {

@@ -13,6 +13,7 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::{Method, Request, Response, StatusCode, body::Incoming, client::conn::http1, header};
 use hyper_util::rt::TokioIo;
+use rustix::net::sockopt;
 use rustls::pki_types::{CertificateDer, ServerName, pem::PemObject};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -53,6 +54,8 @@ pub enum Error {
     Silent(Duration),
     #[error("cannot talk to the API server: {0}")]
     Broken(String),
+    #[error("the API server's answer is not what was asked for, at byte {0}")]
+    Unreadable(usize),
 }
 
 pub fn broken(cause: impl ToString) -> Error {
@@ -176,6 +179,7 @@ impl Api {
         );
 
         let stream = TcpStream::connect((&*self.host, self.port)).await.map_err(broken)?;
+        notice_loss(&stream).map_err(broken)?;
         let stream = tls.connect(server, stream).await.map_err(broken)?;
         let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(broken)?;
         // It ends when the response is dropped, and the response reports its errors.
@@ -191,6 +195,14 @@ impl Api {
     }
 }
 
+/// Otherwise a watch on a connection that is gone would look like a quiet one.
+fn notice_loss(stream: &TcpStream) -> rustix::io::Result<()> {
+    sockopt::set_tcp_keepidle(stream, Duration::from_secs(30))?;
+    sockopt::set_tcp_keepintvl(stream, Duration::from_secs(10))?;
+    sockopt::set_tcp_keepcnt(stream, 3)?;
+    sockopt::set_socket_keepalive(stream, true)
+}
+
 fn read(name: &str) -> Result<Vec<u8>, FileError> {
     let file = Path::new(ACCOUNT).join(name);
     fs::read(&file).on_file("read", file)
@@ -203,5 +215,5 @@ async fn whole(response: Response<Incoming>) -> Result<Bytes, Error> {
 
 /// It leaves out the text, which may hold a pod's environment.
 pub fn unreadable(error: serde_json::Error) -> Error {
-    broken(format_args!("its answer is not what was asked for, at byte {}", error.column()))
+    Error::Unreadable(error.column())
 }

@@ -18,8 +18,8 @@ use super::{
 };
 use crate::{discovery::Lines, post};
 
-/// The server sends a bookmark each minute, so a watch that is silent for longer has lost its connection.
-const SILENCE_LIMIT: Duration = Duration::from_secs(150);
+/// A quiet watch may get no bookmark, so silence is no fault. It is renewed, in case a proxy has lost its other end.
+const SILENCE_LIMIT: Duration = Duration::from_secs(600);
 /// A watch that ends sooner than this counts as a failure, so that no fault can make a tight loop.
 const STEADY_AFTER: Duration = Duration::from_secs(5);
 
@@ -67,20 +67,24 @@ impl Follower {
         loop {
             let (began, was_resuming) = (Instant::now(), version.is_some());
             let outcome = self.list_and_watch(&mut version, &as_news).await;
+            let was_watching = version.is_some();
             failures = if began.elapsed() < STEADY_AFTER { failures + 1 } else { 0 };
-            match outcome {
-                Ok(()) => {}
+            if let Err(error) = outcome {
                 // A server whose store was restored says that the version is too large, as a timeout.
-                Err(error) if error.is(StatusCode::GONE) || error.is(StatusCode::GATEWAY_TIMEOUT) => {
+                let has_expired =
+                    was_watching && (error.is(StatusCode::GONE) || error.is(StatusCode::GATEWAY_TIMEOUT));
+                // An unreadable event would only come again.
+                if has_expired || matches!(error, Error::Unreadable(_)) {
+                    version = None;
+                }
+                if has_expired {
                     tracing::info!("listing {} again: {error}", self.resource.name);
                     self.api.counts().watches_expired += 1;
-                    version = None;
                     // The server is back, and a pod may be about to start.
-                    if was_resuming {
-                        failures = 0;
-                    }
+                    failures = if was_resuming { 0 } else { failures };
+                } else {
+                    self.tell(News::State(self.resource.name, Some(error.to_string()))).await;
                 }
-                Err(error) => self.tell(News::State(self.resource.name, Some(error.to_string()))).await,
             }
             if failures > 0 {
                 sleep(post::pause(failures, None)).await;
@@ -121,10 +125,8 @@ impl Follower {
         );
         let mut lines = Lines::new(self.api.open(name, Verb::Watch, &self.route(&query)).await?);
         self.tell(News::State(name, None)).await;
-        while let Some(line) = timeout(SILENCE_LIMIT, lines.next_line())
-            .await
-            .or(Err(Error::Silent(SILENCE_LIMIT)))?
-            .map_err(broken)?
+        while let Some(line) =
+            timeout(SILENCE_LIMIT, lines.next_line()).await.unwrap_or(Ok(None)).map_err(broken)?
         {
             let Happening { kind, object } = serde_json::from_slice(&line).map_err(unreadable)?;
             let reached = object["metadata"]["resourceVersion"].as_str().map(str::to_owned);

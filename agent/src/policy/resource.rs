@@ -91,16 +91,19 @@ pub(super) struct Manifest {
     _status: Value,
 }
 
+/// Any document, for telling a manifest from a policy.
+#[derive(Deserialize)]
+pub(super) struct Heading {
+    #[serde(rename = "apiVersion")]
+    pub api_version: Option<String>,
+}
+
 #[derive(Deserialize)]
 struct Metadata {
     name: String,
 }
 
 impl Manifest {
-    pub(super) fn is_in(text: &str) -> bool {
-        text.lines().any(|line| line.trim_start_matches([' ', '"']).starts_with("apiVersion"))
-    }
-
     pub(super) fn policy(&self, file: &str) -> Result<Policy, Error> {
         if self.kind != KIND || self.api_version != format!("{GROUP}/{VERSION}") {
             let cause = format!("a {} of {} is no {KIND} of {GROUP}/{VERSION}", self.kind, self.api_version);

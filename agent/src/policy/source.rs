@@ -12,7 +12,12 @@ use agent_common::limits;
 use serde::de::DeserializeOwned;
 use serde_saphyr::{MessageFormatter, UserMessageFormatter};
 
-use super::{Error, Policy, Position, check, folder::Listing, resource::Manifest, schema::Document};
+use super::{
+    Error, Policy, Position, check,
+    folder::Listing,
+    resource::{Heading, Manifest},
+    schema::Document,
+};
 
 /// Changes whenever a policy file does, or a link on the way to one.
 #[derive(Debug, Default, PartialEq)]
@@ -64,7 +69,8 @@ pub fn load_one(path: &Path) -> Result<Policy, Error> {
 
 /// The policies in one file's text: a YAML document each.
 pub fn parse(text: &str, source: &str) -> Result<Vec<Policy>, Error> {
-    if Manifest::is_in(text) {
+    let has_manifest = |all: Vec<Heading>| all.iter().any(|heading| heading.api_version.is_some());
+    if text.contains("apiVersion") && documents(text, source).is_ok_and(has_manifest) {
         return documents::<Manifest>(text, source)?.iter().map(|manifest| manifest.policy(source)).collect();
     }
     parse_documents(text, source)

@@ -125,6 +125,10 @@ pub fn node_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
+pub fn booted_at() -> jiff::Timestamp {
+    jiff::Timestamp::now() - time_since_boot()
+}
+
 pub fn time_since_boot() -> Duration {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
     Duration::new(now.tv_sec.cast_unsigned(), now.tv_nsec as u32)

@@ -91,14 +91,17 @@ fn load(cluster: &mut Cluster) {
     }
     println!("measured: requests of three daemons, with two outages: {counts:?}");
 
-    let before = cluster.metrics().sum("paddock_kubernetes_requests_total");
+    // A quiet watch may be renewed at any time.
+    let asked = || requests().iter().filter(|request| request["verb"] != "watch").count();
+    let before = asked();
     cluster.sh(
         "for round in $(seq 20); do kubectl -n agents annotate pod agent-0 --overwrite round=$round; done
         kubectl -n agents label pod agent-0 seen=yes",
     );
     cluster.status("the last change", |status| status.to_string().contains(r#""seen":"yes""#).then_some(()));
     let metrics = cluster.metrics();
-    assert_eq!((metrics.sum("paddock_kubernetes_requests_total"), requests().len()), (before, all.len()));
+    assert_eq!(asked(), before);
+    assert!(metrics.sum("paddock_kubernetes_requests_total verb=watch") >= 3);
     let series = |has: &dyn Fn(&str) -> bool| {
         metrics.0.lines().filter(|line| !line.starts_with('#') && has(line)).count()
     };

@@ -23,7 +23,7 @@ use super::Options;
 use crate::{
     discovery::PodNews,
     enforcer::{self, Enforcer},
-    kubernetes::{self, Api, Change, NRI, News, Notices, Sources},
+    kubernetes::{self, Api, Change, NRI, News, Notices, PolicyObject, Sources},
     model::{ClusterStatus, Printable, Status},
     policy::{self, Compiled, Policy, Selection},
     sys::WholeFile,
@@ -54,6 +54,8 @@ pub struct Cluster {
     /// The pods that were listed before the programs were there.
     listed: Vec<PodNews>,
     is_first_start: bool,
+    /// Resources that the daemon could not start with.
+    held_back: Vec<PolicyObject>,
     /// When each pod was found to be gone from the API server.
     removed: HashMap<String, Instant>,
     /// Those whose search suffixes the policies know.
@@ -85,6 +87,7 @@ impl Cluster {
             taint: options.kubernetes.startup_taint.clone(),
             failure: None,
             listed: Vec::new(),
+            held_back: Vec::new(),
             removed: HashMap::new(),
             namespaces: BTreeSet::new(),
             api,
@@ -110,6 +113,19 @@ impl Cluster {
             }
         }
         Ok(Some(cluster))
+    }
+
+    /// Tries a step of the start again with only the last good specs, since a daemon that exits confines no new pod.
+    pub fn with_fallback<T>(&mut self, mut step: impl FnMut(&Self) -> Result<T>) -> Result<T> {
+        step(self).or_else(|error| {
+            let pending = self.stored.resources.take_pending();
+            if pending.is_empty() {
+                return Err(error);
+            }
+            warn!("starting with the last good policies: {error:#}");
+            self.held_back.extend(pending);
+            step(self)
+        })
     }
 
     fn is_current(&self) -> bool {
@@ -200,8 +216,11 @@ impl Cluster {
         self.record(enforcer);
     }
 
-    pub fn plug_in(&self, options: &Options) {
+    /// Call it once the daemon can answer. Returns whether the policies must be made anew.
+    pub fn plug_in(&mut self, options: &Options) -> bool {
         options.kubernetes.nri_socket.iter().for_each(|socket| self.sources.plug_in(socket.clone()));
+        let held_back = std::mem::take(&mut self.held_back).into_iter();
+        held_back.fold(false, |is_due, object| self.stored.resources.take(Change::Put(object)) | is_due)
     }
 
     fn write_states(&mut self) {

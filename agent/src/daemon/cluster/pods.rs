@@ -27,7 +27,6 @@ impl Cluster {
         &mut self,
         enforcer: &mut Enforcer,
         files: &[Arc<Compiled>],
-        runs: Vec<(String, Compiled)>,
         options: &Options,
     ) -> anyhow::Result<()> {
         let recorded: Vec<Pod> = self.pod_store.read().unwrap_or_default();
@@ -37,8 +36,11 @@ impl Cluster {
             enforcer.pods.known.values_mut().for_each(|pod| pod.reviewed_until = Some(Timestamp::now()));
         }
         self.note_namespaces(enforcer);
-        let proposal = self.propose(files, options)?;
-        enforcer.take_over(proposal.policies.clone(), runs)?;
+        let proposal = self.with_fallback(|cluster| {
+            let proposal = cluster.propose(files, options)?;
+            enforcer.take_over(proposal.policies.clone())?;
+            Ok(proposal)
+        })?;
 
         let listed = std::mem::take(&mut self.listed);
         if self.is_current() {

@@ -115,6 +115,18 @@ impl Resources {
         next
     }
 
+    /// Leaves only the last good specs, and gives the resources whose present one has not been in force.
+    pub fn take_pending(&mut self) -> Vec<PolicyObject> {
+        let take = |entry: &mut Resource| {
+            let of_cluster = entry.object.as_ref()?.status.last_good.clone();
+            let good = entry.last_good.take().or(of_cluster);
+            let generation = good.as_ref().map(|good| good.generation);
+            entry.last_good = good;
+            entry.object.take_if(|object| Some(object.metadata.generation) != generation)
+        };
+        self.0.values_mut().filter_map(take).collect()
+    }
+
     /// For a set that the kernel did not take.
     pub fn reject_pending(&mut self, cause: &str) {
         for entry in self.0.values_mut() {
@@ -224,6 +236,18 @@ mod tests {
             "{message}"
         );
         assert_eq!(hear("two", &mut Resources::default(), object(2, &bad, &rejected)), (Some(7), None));
+    }
+
+    #[test]
+    fn a_spec_that_was_never_in_force_can_be_held_back() {
+        let (mut resources, state) = (Resources::default(), PolicyState::default());
+        hear("one", &mut resources, object(1, &json!({ "priority": 7 }), &state));
+        assert!(resources.take_pending().is_empty());
+        resources.take(Change::Put(object(2, &json!({ "priority": 8 }), &state)));
+        let (mut pending, mut policies) = (resources.take_pending(), Vec::new());
+        resources.add_to(&mut policies, |_, policy| Compiled::new(policy).map(Arc::new));
+        assert_eq!(policies[0].policy.priority, 7);
+        assert_eq!(hear("one", &mut resources, pending.remove(0)).0, Some(8));
     }
 
     #[test]

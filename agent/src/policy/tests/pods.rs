@@ -104,3 +104,9 @@ fn a_manifest_is_read_as_its_spec_and_a_fault_names_its_field() {
         assert!(message.starts_with("p.yaml: SandboxPolicy/a: ") && message.contains(cause), "{message}");
     }
 }
+
+#[test]
+fn a_label_called_api_version_makes_no_manifest() {
+    let text = "version: 1\nname: a\nmatch:\n  - container:\n      labels:\n        apiVersion: v1";
+    assert_eq!(source::parse(text, "p.yaml").unwrap()[0].containers.len(), 1);
+}
