@@ -15,13 +15,43 @@ pub const CHUNK_BYTES: usize = 32;
 pub const CHUNKS: usize = limits::NAME_BYTES.div_ceil(CHUNK_BYTES);
 
 plain! {
-    /// An edge of an automaton.
+    /// An edge of an automaton, as a key of a trie whose every bit counts. A hash table's buckets would take 4 MiB.
     pub struct NameKey {
+        bits: u32,
+        /// The state that it leaves, above the length of the whole name. A length of 0 stands for `*`.
+        pub source: u32,
         pub policy: PolicyKey,
-        pub parent: u32,
-        /// Of the whole name; 0 stands for `*`.
-        pub length: u32,
         pub chunk: [u8; CHUNK_BYTES],
+    }
+}
+
+impl NameKey {
+    /// A longer name than any rule's gets a length that none has.
+    const LONGEST: u32 = 2 * limits::NAME_BYTES as u32 + 1;
+
+    #[inline(always)]
+    pub const fn source(parent: u32, length: u32) -> u32 {
+        parent * (Self::LONGEST + 1) + if length < Self::LONGEST { length } else { Self::LONGEST }
+    }
+
+    #[inline(always)]
+    pub const fn new(policy: PolicyKey, parent: u32, length: u32) -> Self {
+        let bits = 8 * (size_of::<Self>() - size_of::<u32>()) as u32;
+        Self { bits, source: Self::source(parent, length), policy, chunk: [0; CHUNK_BYTES] }
+    }
+
+    #[inline(always)]
+    pub const fn length(&self) -> u32 {
+        self.source & Self::LONGEST
+    }
+
+    pub const fn parent(&self) -> u32 {
+        self.source / (Self::LONGEST + 1)
+    }
+
+    #[must_use]
+    pub const fn under(self, policy: PolicyKey) -> Self {
+        Self { policy, ..self }
     }
 }
 
@@ -101,7 +131,7 @@ pub trait Component {
     fn wildcard_child(&mut self, parent: u32) -> Option<Node>;
 }
 
-/// Follows a name's chunks from `key.parent`. `fill` copies the name's bytes from an offset.
+/// Follows a name's chunks from the key's state. `fill` copies the name's bytes from an offset.
 #[inline(always)]
 pub fn follow(
     key: &mut NameKey,
@@ -112,10 +142,10 @@ pub fn follow(
         key.chunk = [0; CHUNK_BYTES];
         fill(offset, &mut key.chunk);
         let node = lookup(key)?;
-        if key.length as usize <= offset + CHUNK_BYTES {
+        if key.length() as usize <= offset + CHUNK_BYTES {
             return Some(node);
         }
-        key.parent = node.id;
+        key.source = NameKey::source(node.id, key.length());
     }
     None
 }

@@ -127,3 +127,10 @@ plain! {
         pub host_shared_memory: u32,
     }
 }
+
+/// aya cannot link a call to a kernel function. The direct object has these numbers for `bpf_rdonly_cast` and for a
+/// struct that begins with a plain word, and the agent puts the running kernel's in their place.
+pub mod placeholder {
+    pub const CAST: u32 = 0x7ca5_7001;
+    pub const WORD_TYPE: u32 = 0x7ca5_7002;
+}

@@ -18,6 +18,7 @@ pub mod record;
 pub mod rule;
 pub mod runtime;
 pub mod sandbox;
+pub mod shortcuts;
 pub mod sockets;
 pub mod succession;
 pub mod violation;

@@ -20,6 +20,8 @@ pub const NAME_ENTRIES_PER_POLICY: usize = 1 << 16;
 pub const ABSTRACT_NAME_BYTES: usize = 107;
 /// Threads that are writing, and standard streams that are being passed. The least recent is forgotten first.
 pub const RECENT: usize = 8192;
+/// Threads that are between two hooks of one refused open.
+pub const REFUSED_CREATIONS: usize = 1024;
 
 pub const PREFIXES: usize = 4096;
 pub const RESOLVERS: usize = 64;
@@ -71,6 +73,8 @@ pub const CALLS: usize = 4096;
 pub const CGROUP_DEPTH: u32 = 16;
 /// Leaves room for the terminator, and for telling a longer path from a match.
 pub const CGROUP_PATH_BYTES: usize = 254;
+/// Cgroups whose sandbox is remembered. Those whose ids share a place take turns in it.
+pub const RECENT_CGROUPS: usize = 4096;
 pub const SELECTORS: usize = 4096;
 /// Containers that a policy matches, stopped ones included.
 pub const CONTAINERS: usize = SANDBOXES;
@@ -88,6 +92,9 @@ pub const AUDITED_EXCESS: u64 = 256;
 
 /// Entries of all policies together. The maps allocate them on demand.
 pub const NAME_ENTRIES: usize = 1 << 18;
+/// A power of two.
+pub const NAME_BITS: usize = 1 << 19;
+pub const SHORT_EDGES: usize = 4096;
 pub const PREFIX_ENTRIES: usize = 1 << 22;
 pub const HOST_ENTRIES: usize = 1 << 20;
 pub const PORT_ENTRIES: usize = 1 << 21;

@@ -41,6 +41,7 @@ impl Enrolment {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
 pub struct Membership {
     /// The id of the sandbox's own cgroup.
     pub sandbox: u64,
@@ -91,7 +92,6 @@ impl Settings {
     pub const AUDIT_NETWORK: u64 = 1 << 1;
     pub const AUDIT_PROCESS: u64 = 1 << 2;
     pub const PTRACE_INSIDE: u64 = 1 << 3;
-    pub const FLOATING_NAMES: u64 = 1 << 4;
     /// The agent's own proof: refusals count towards their hook, and are not violations.
     pub const PROBE: u64 = 1 << 5;
     pub const MOUNT_NESTED: u64 = 1 << 6;
@@ -113,6 +113,17 @@ impl Settings {
         forks_per_second: 0,
         flags: 0,
     };
+
+    /// The flag that some `**/` pattern ends in a name of about this length.
+    #[inline(always)]
+    pub const fn floating_length(length: u32) -> u64 {
+        1 << (32 + length % 32)
+    }
+
+    #[inline(always)]
+    pub const fn floating_lengths(&self) -> u32 {
+        (self.flags >> 32) as u32
+    }
 
     #[inline(always)]
     pub const fn has(&self, flag: u64) -> bool {

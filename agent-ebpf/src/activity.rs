@@ -279,16 +279,33 @@ pub fn answer(sandbox: &Sandbox, peer: &Endpoint, sender: impl FnOnce() -> u64) 
 const RECORD: u32 = 0;
 pub const REFUSAL: u32 = 1;
 
+#[inline(always)]
+fn was_noted_lately(flow: &FlowKey, now: u64) -> bool {
+    Shared::in_lru(&RECORDED_FLOWS, flow).is_some_and(|at| now < at.get() + limits::SEND_SECONDS * SECOND)
+}
+
 verified_once! {
     /// Returns 1 once a minute for each socket, peer and purpose.
     pub fn is_first_lately(peer: &mut Endpoint; sender: u64, purpose: u32) -> u32 {
         let (flow, now) = (&FlowKey { socket_cookie: sender, peer: *peer, own_port: purpose }, kernel::now());
-        if Shared::in_lru(&RECORDED_FLOWS, flow).is_some_and(|at| now < at.get() + limits::SEND_SECONDS * SECOND) {
+        if was_noted_lately(flow, now) {
             return 0;
         }
         // A failure only means another record.
         let _ = RECORDED_FLOWS.insert(flow, now, 0);
         1
+    }
+}
+
+/// Whether `packet` would make a record.
+#[inline(always)]
+pub fn is_due(sandbox: &Sandbox, peer: &mut Endpoint, sender: impl FnOnce() -> u64) -> bool {
+    sandbox.policy.has(Settings::RECORD_NETWORK) && was_recorded_lately(peer, sender()) == 0
+}
+
+verified_once! {
+    fn was_recorded_lately(peer: &mut Endpoint; sender: u64) -> u32 {
+        was_noted_lately(&FlowKey { socket_cookie: sender, peer: *peer, own_port: RECORD }, kernel::now()).into()
     }
 }
 

@@ -15,7 +15,7 @@ use aya_ebpf::{
 
 use crate::{
     kernel::{self, Dentry, File, Mount, Path, S_IFCHR, S_IFDIR, S_IFREG, Task, argument},
-    maps::CLAIMED_MOUNTS,
+    maps::{CLAIMED_MOUNTS, Shared},
     privileges,
     report::{FileAccess, Number},
     sandbox::Sandbox,
@@ -113,9 +113,17 @@ fn note_claim(hook: Hook, mount: impl FnOnce() -> Mount) -> i32 {
     let Some(sandbox) = Sandbox::current() else { return 0 };
     let mount = mount();
     // A layer shares its file system with named files, which must not pass for internal ones.
-    if !mount.is_layer() && CLAIMED_MOUNTS.insert(Task::current().thread_id(), mount.0, 0).is_ok() {
-        sandbox.proves(hook);
+    if mount.is_layer() {
+        return 0;
     }
+    let thread = Task::current().thread_id();
+    // Every open for writing comes here, and an insertion costs several times as much.
+    match Shared::in_lru(&CLAIMED_MOUNTS, &thread) {
+        Some(claimed) => claimed.set(mount.0),
+        None if CLAIMED_MOUNTS.insert(thread, mount.0, 0).is_ok() => {}
+        None => return 0,
+    }
+    sandbox.proves(hook);
     0
 }
 

@@ -12,6 +12,7 @@ use aya_log_ebpf::{debug, error};
 use crate::{
     kernel::{self, Cgroup, Task, argument},
     maps::{ENROLLED, GVISORS, PAST_SANDBOXES, RESTRAINTS, SANDBOXES, SELECTORS, Shared},
+    recent,
     report::emit,
     sandbox::Sandbox,
     succession,
@@ -81,7 +82,10 @@ fn cgroup_removed(context: BtfTracePointContext) -> i32 {
     // Most cgroups have none of these entries.
     let _ = GVISORS.remove(id);
     let _ = RESTRAINTS.remove(id);
-    let _ = ENROLLED.remove(id);
+    // Its sockets may outlive it.
+    if ENROLLED.remove(id).is_ok() {
+        recent::begin_epoch();
+    }
     let _ = SANDBOXES.remove(id);
     let _ = PAST_SANDBOXES.remove(id);
     0

@@ -3,8 +3,9 @@
 use agent_common::{
     hosts::{self, table},
     leases::Lease,
-    network::{Endpoint, TCP},
+    network::{Address, Endpoint, TCP},
     sandbox::{PolicyKey, Settings},
+    sockets::AF_INET,
     succession::Role,
 };
 use aya_ebpf::{
@@ -17,12 +18,14 @@ use crate::{
     leases,
     maps::CONNECTIONS,
     packets::{Skb, judge_in_table},
+    recent,
     sandbox::Sandbox,
     sockets, succession,
 };
 
 #[repr(C)]
 pub struct Connection {
+    /// For UDP, as `stamp` gives it.
     judged_under: PolicyKey,
     /// Of a UDP socket, the latest.
     peer: Endpoint,
@@ -107,6 +110,37 @@ verified_once! {
     }
 }
 
+/// A datagram is judged again once the node has another address, too.
+#[inline(always)]
+fn stamp(policy: PolicyKey) -> PolicyKey {
+    policy ^ recent::epoch()
+}
+
+verified_once! {
+    /// Returns 1 if the last datagram of this socket went to the same peer, and nothing has changed since it was allowed.
+    pub fn is_settled(to: &mut Endpoint; context: *mut __sk_buff, policy: u64) -> u32 {
+        let holds = |known: &Connection| known.standing == OPEN && known.judged_under == stamp(policy) && known.was_opened_to(to);
+        stored(Skb::<0>(context).sock(), 0).is_some_and(|known| holds(known)).into()
+    }
+}
+
+verified_once! {
+    /// Returns 1 if a UDP socket is connected to a peer that it spoke to first. It gets datagrams from no other.
+    pub fn hears_only_answers(; context: *mut __sk_buff) -> u32 {
+        let sock = Skb::<0>(context).sock();
+        // SAFETY: the verifier tracks `sock`, and allows these reads once it is known not to be null.
+        let Some(full) = (unsafe { sock.as_ref() }) else { return 0 };
+        let Some(known) = stored(sock, 0) else { return 0 };
+        // SAFETY: a reference is valid to read. Volatile, so that each word is one plain load.
+        let load = |word: &u32| unsafe { core::ptr::read_volatile(word) };
+        let [a, b, c, d] = &full.dst_ip6;
+        let v6 = Address { words: [load(a), load(b), load(c), load(d)] };
+        let v4 = Address::v4(load(&full.dst_ip4));
+        let address = if full.family == AF_INET { v4 } else { v6 };
+        known.was_opened_to(&Endpoint { address, port: u16::from_be(full.dst_port), protocol: 0 }).into()
+    }
+}
+
 /// A socket inherits its listener's backlog. That may be 0, and then the listener must still be there.
 #[inline(always)]
 fn was_accepted(context: *mut __sk_buff, sock: *mut bpf_sock, own: &Endpoint) -> bool {
@@ -151,6 +185,7 @@ verified_once! {
         if connection.standing == INBOUND && !is_tcp {
             return SAME;
         }
+        let policy = if is_tcp { policy } else { stamp(policy) };
         let is_same = connection.was_opened_to(to) && connection.standing == standing;
         if !connection.was_opened_to(to) {
             connection.lease.expires = 0;

@@ -25,11 +25,12 @@ const O_CREAT: u32 = 0o100;
 fn file_open(context: LsmContext) -> i32 {
     let Some(sandbox) = Sandbox::current() else { return 0 };
     let file = File(argument(context.as_ptr(), 0));
-    if file.mode() & (FMODE_CREATED | FMODE_NOACCOUNT) != 0 {
+    let mode = file.wanted_mode();
+    if mode & (FMODE_CREATED | FMODE_NOACCOUNT) != 0 {
         return 0;
     }
     let mut path = file.path();
-    let (access, verdict) = judge_file(&sandbox, file, &mut path);
+    let (access, verdict) = judge_file(&sandbox, file, mode, &mut path);
     if verdict.allows() && access == Access::Write {
         activity::change(&sandbox, Hook::Open, verdict, &path);
     }

@@ -11,7 +11,7 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 
 use crate::{
     kernel::{self, Dentry, Path, Task},
-    maps::{GVISORS, Shared},
+    maps::{GVISORS, MAY_BE_GVISOR, Shared},
     names::{self, Climb, Progress},
     nesting::Origin,
     runtimes::family_in,
@@ -20,9 +20,17 @@ use crate::{
 /// Notes the cgroup of a process that has become gVisor.
 #[inline(always)]
 pub fn note_start(task: Task) {
+    if let Some(flag) = Shared::in_array(&MAY_BE_GVISOR, 0) {
+        flag.set(1);
+    }
     // A failure leaves it confined, and unable to start.
     let _ =
         GVISORS.insert(task.cgroup().id(), Gvisor { awaits_census: 0, has_served: 0 }, BPF_NOEXIST.into());
+}
+
+#[inline(always)]
+fn may_be_any() -> bool {
+    Shared::in_array(&MAY_BE_GVISOR, 0).is_some_and(|flag| flag.get() != 0)
 }
 
 /// A cgroup that is used again for something else is no longer gVisor's.
@@ -35,7 +43,7 @@ pub fn note_arrival(task: Task, mark: Option<&Mark>) {
 
 #[inline(always)]
 pub fn is_in_its_cgroup(task: Task) -> bool {
-    GVISORS.get_ptr(task.cgroup().id()).is_some()
+    may_be_any() && GVISORS.get_ptr(task.cgroup().id()).is_some()
 }
 
 /// Only the kernel and the gofer are marked; the processes that stand in for the workload's are their children.
@@ -53,7 +61,10 @@ pub fn is_gvisor(task: Task, sandbox: u64) -> bool {
 /// `None` unless the current task is gVisor.
 #[inline(always)]
 pub fn origin(path: &Path, sandbox: u64) -> Option<Origin> {
-    // Every open in a sandbox comes here, so the cheap question goes first.
+    // Every open in a sandbox comes here, so the cheap questions go first.
+    if !may_be_any() {
+        return None;
+    }
     let gvisor = Shared::in_map(&GVISORS, &kernel::current_cgroup_id())?;
     if !is_gvisor(Task::current(), sandbox) {
         return None;
@@ -73,7 +84,9 @@ pub fn origin(path: &Path, sandbox: u64) -> Option<Origin> {
 /// Whether a report should leave out the path's first component.
 #[inline(always)]
 pub fn is_served(mount: u64, dentry: u64) -> bool {
-    GVISORS.get_ptr(kernel::current_cgroup_id()).is_some() && place_of(mount, dentry) == Origin::Served as u32
+    may_be_any()
+        && GVISORS.get_ptr(kernel::current_cgroup_id()).is_some()
+        && place_of(mount, dentry) == Origin::Served as u32
 }
 
 struct Search {

@@ -52,6 +52,7 @@ mod packets;
 mod privileges;
 mod programs;
 mod proxy;
+mod recent;
 mod report;
 mod runtimes;
 mod sandbox;

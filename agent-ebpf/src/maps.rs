@@ -3,7 +3,7 @@
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
 use agent_common::{
-    files::{NameKey, Node},
+    files::Node,
     hook::Hook,
     hosts::{CallKey, HostKey},
     leases::{Lease, LeaseKey},
@@ -12,6 +12,7 @@ use agent_common::{
     record::{Untold, Violation},
     runtime::{GuardedNetwork, Gvisor, Mark, ProgramKey, ProgramStep},
     sandbox::{CgroupPath, Enrolment, PolicyKey, SandboxState, Settings},
+    shortcuts::ShortEdge,
     succession::{Inherited, Standing},
     violation::{Loss, ProxyTally, Tally},
 };
@@ -26,6 +27,7 @@ use crate::{
     answers::Framing,
     connections::Connection,
     lookups::QueryKey,
+    recent::Recent,
     shares::{Notes, Occupant, Place},
 };
 
@@ -34,7 +36,14 @@ type OnDemand<K, V, const MAX: usize> = HashMap<K, V, MAX, { BPF_F_NO_PREALLOC a
 #[btf_map]
 pub static POLICIES: OnDemand<PolicyKey, Settings, { limits::POLICY_ENTRIES }> = HashMap::new();
 #[btf_map]
-pub static NAMES: OnDemand<NameKey, Node, { limits::NAME_ENTRIES }> = HashMap::new();
+pub static SETTINGS_COPIES: Array<Settings, { limits::POLICIES }> = Array::new();
+/// The key is a `NameKey`, whose first field the trie adds.
+#[btf_map]
+pub static NAMES: LpmTrie<[u32; 11], Node, { limits::NAME_ENTRIES }> = LpmTrie::new();
+#[btf_map]
+pub static SHORT_EDGES: Array<ShortEdge, { limits::SHORT_EDGES }> = Array::new();
+#[btf_map]
+pub static NAME_BITS: Array<u64, { limits::NAME_BITS / 64 }> = Array::new();
 #[btf_map]
 pub static PREFIXES: LpmTrie<PrefixKey, Route, { limits::PREFIX_ENTRIES }> = LpmTrie::new();
 #[btf_map]
@@ -83,11 +92,15 @@ pub static PAST_LOSSES: Array<u64, { Loss::COUNT }> = Array::new();
 /// Allocated ahead, as that program runs with interrupts off and must not fail.
 #[btf_map]
 pub static ENROLLED: HashMap<u64, Enrolment, { 2 * limits::SELECTORS + limits::CONTAINERS }> = HashMap::new();
+#[btf_map]
+pub static EPOCH: Array<u64, 1> = Array::new();
 
+#[btf_map]
+pub static RECENT_CGROUPS: Array<Recent, { limits::RECENT_CGROUPS }> = Array::new();
 #[btf_map]
 pub static TOTALS: OnDemand<u64, Tally, { limits::POLICY_ENTRIES }> = HashMap::new();
 #[btf_map]
-pub static SANDBOXES: HashMap<u64, SandboxState, { limits::SANDBOXES }> = HashMap::new();
+pub static SANDBOXES: OnDemand<u64, SandboxState, { limits::SANDBOXES }> = HashMap::new();
 /// The sandbox that each live process is charged to.
 #[btf_map]
 pub static PROCESSES: OnDemand<u32, Charge, { limits::PROCESSES }> = HashMap::new();
@@ -97,6 +110,9 @@ pub static MARKS: HashMap<u32, Mark, { limits::MARKS }> = HashMap::new();
 /// By cgroup. The agent adds those that gVisor entered before the programs came.
 #[btf_map]
 pub static GVISORS: OnDemand<u64, Gvisor, { limits::SANDBOXES }> = HashMap::new();
+/// 0 saves a search of `GVISORS` for each open and fork.
+#[btf_map]
+pub static MAY_BE_GVISOR: Array<u64, 1> = Array::new();
 #[btf_map]
 pub static FLOWS: LruHashMap<FlowKey, Flow, { limits::FLOWS }> = LruHashMap::new();
 #[btf_map]
@@ -124,7 +140,7 @@ pub static CALLS: LruHashMap<CallKey, u64, { limits::CALLS }> = LruHashMap::new(
 pub static CLAIMED_MOUNTS: LruHashMap<u32, u64, { limits::RECENT }> = LruHashMap::new();
 /// The dentry that each sandboxed thread was last refused to create.
 #[btf_map]
-pub static REFUSED_CREATIONS: LruHashMap<u32, u64, { limits::RECENT }> = LruHashMap::new();
+pub static REFUSED_CREATIONS: LruHashMap<u32, u64, { limits::REFUSED_CREATIONS }> = LruHashMap::new();
 #[btf_map]
 pub static GIVEN_STREAMS: LruHashMap<GivenStream, u8, { limits::RECENT }> = LruHashMap::new();
 #[btf_map]

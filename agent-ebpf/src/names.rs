@@ -9,13 +9,14 @@ use agent_common::{
     record::Text,
     rule::{Fixed, NO_RULE, Verdict},
     sandbox::{NO_POLICY, PolicyKey, Settings},
+    shortcuts::{Place, ShortEdge, trimmed},
     violation::Kind,
 };
 
 use crate::{
     gvisor,
     kernel::{self, Dentry, Mount, Path},
-    maps::{NAMES, Shared},
+    maps::{NAME_BITS, NAMES, SHORT_EDGES, Shared},
     sandbox::Sandbox,
 };
 
@@ -80,6 +81,7 @@ struct Walk {
     top: [Dentry; PATH_COMPONENTS],
     anchored: Node,
     floating: Node,
+    floating_lengths: u32,
     reader: Reader,
 }
 
@@ -90,8 +92,37 @@ struct Reader {
     found: Node,
 }
 
+const ABSENT: u32 = 0;
+const FOUND: u32 = 1;
+const UNDECIDED: u32 = 2;
+
 verified_once! {
-    /// Returns 1 if the reader's dentry names a child of `parent`, which is then in `found`.
+    /// As `follow_name`, by the shortcuts alone.
+    fn follow_shortcut(reader: &mut Reader; parent: u32) -> u32 {
+        let (name, length) = (reader.dentry.name(), reader.dentry.name_length());
+        let start = trimmed(kernel::word_at(name), length);
+        // A name that could not be read is left to the search, which refuses it.
+        if start == 0 {
+            return UNDECIDED;
+        }
+        let source = NameKey::source(parent, length);
+        let place = Place::new(reader.policy, source, start);
+        let has_name = |copy: &&ShortEdge| {
+            copy.name[0] == start && (length <= 8 || copy.name[1] == trimmed(kernel::word_at(name + 8), length - 8))
+        };
+        match short_edge(place, reader.policy, source).filter(has_name) {
+            Some(copy) => {
+                reader.found = copy.node;
+                FOUND
+            }
+            None if Shared::in_array(&NAME_BITS, place.word()).is_some_and(|bits| bits.get() & place.mask() == 0) => ABSENT,
+            None => UNDECIDED,
+        }
+    }
+}
+
+verified_once! {
+    /// Returns `FOUND` if the reader's dentry names a child of `parent`, which is then in `found`.
     fn follow_name(reader: &mut Reader; parent: u32) -> u32 {
         let (name, length) = (reader.dentry.name(), reader.dentry.name_length());
         let found = follow(&mut reader.policy, parent, name, length);
@@ -102,8 +133,9 @@ verified_once! {
 verified_once! {
     /// Apart from its caller, so that two keys are never on the stack at once.
     fn follow_wildcard(reader: &mut Reader; parent: u32) -> u32 {
-        let key = NameKey { policy: reader.policy, parent, length: 0, chunk: [0; CHUNK_BYTES] };
-        lookup(&key).map(|node| reader.found = node).is_some().into()
+        let source = NameKey::source(parent, 0);
+        let copy = short_edge(Place::new(reader.policy, source, 0), reader.policy, source).map(|copy| copy.node);
+        copy.or_else(|| lookup(&NameKey::new(reader.policy, parent, 0))).map(|node| reader.found = node).is_some().into()
     }
 }
 
@@ -119,7 +151,7 @@ verified_once! {
 #[inline(always)]
 fn follow(policy: &mut PolicyKey, parent: u32, name: u64, length: u32) -> Option<Node> {
     // Linux 6.1 takes a key only from the stack.
-    let mut key = NameKey { policy: *policy, parent, length, chunk: [0; CHUNK_BYTES] };
+    let mut key = NameKey::new(*policy, parent, length);
     let fill = |offset: usize, chunk: &mut [u8; CHUNK_BYTES]| {
         if !kernel::copy(chunk, (length as usize).wrapping_sub(offset), name + offset as u64) {
             *policy = NO_POLICY;
@@ -130,31 +162,52 @@ fn follow(policy: &mut PolicyKey, parent: u32, name: u64, length: u32) -> Option
 
 #[inline(always)]
 fn lookup(key: &NameKey) -> Option<Node> {
-    Shared::in_map(&NAMES, key).map(Shared::get)
+    // SAFETY: both are the same 48 plain bytes, and the reference is the more aligned.
+    NAMES.get(unsafe { &*core::ptr::from_ref(key).cast() }).copied()
+}
+
+/// Its name is still to be compared. An empty place has no policy, and a reader without one is refused anyway.
+#[inline(always)]
+fn short_edge(place: Place, policy: PolicyKey, source: u32) -> Option<&'static ShortEdge> {
+    SHORT_EDGES.get(place.copy()).filter(|copy| copy.policy == policy && copy.source == source.into())
 }
 
 impl Component for Reader {
     #[inline(always)]
     fn exact_child(&mut self, parent: u32) -> Option<Node> {
-        (follow_name(self, parent) == 1).then_some(self.found)
+        let outcome = follow_shortcut(self, parent);
+        if outcome == FOUND || (outcome != ABSENT && follow_name(self, parent) == FOUND) {
+            Some(self.found)
+        } else {
+            None
+        }
     }
 
     #[inline(always)]
     fn wildcard_child(&mut self, parent: u32) -> Option<Node> {
-        (follow_wildcard(self, parent) == 1).then_some(self.found)
+        if follow_wildcard(self, parent) == FOUND { Some(self.found) } else { None }
     }
 }
 
 verified_once! {
     /// Returns 1 if there is further to go.
     fn walk_up(walk: &mut Walk;) -> u32 {
-        if let Some(component) = walk.climb.step() {
+        /// A round of the kernel's loop costs as much as a step.
+        const STEPS: u32 = 4;
+        for _ in 0..STEPS {
+            let Some(component) = walk.climb.step() else {
+                if walk.climb.progress == Progress::Climbing { continue } else { break }
+            };
             walk.top[walk.climb.depth as usize % PATH_COMPONENTS] = component;
-            if walk.floating.id != Node::SETTLED {
-                walk.reader.dentry = component;
-                files::ascend(&mut walk.floating, walk.climb.depth, &mut walk.reader);
-            }
             walk.climb.depth += 1;
+            // From its root, only a name of a listed length moves the floating automaton.
+            if walk.floating.id != Node::SETTLED
+                && (walk.floating.id != Node::FLOATING_ROOT || walk.floating_lengths >> (component.name_length() % 32) & 1 == 1)
+            {
+                walk.reader.dentry = component;
+                files::ascend(&mut walk.floating, walk.climb.depth - 1, &mut walk.reader);
+                break;
+            }
         }
         (walk.climb.progress == Progress::Climbing).into()
     }
@@ -194,12 +247,13 @@ pub fn judge_served(sandbox: &Sandbox, path: &Path, access: Access) -> Verdict {
 verified_once! {
     fn judge_name(policy: &mut Settings; mount: u64, dentry: u64, access: u32) -> u32 {
         let refuse = |rule: Fixed| Verdict::refuse(Kind::FileOther, rule.id()).bits();
-        let floating = if policy.has(Settings::FLOATING_NAMES) { Node::FLOATING_ROOT } else { Node::SETTLED };
+        let floating = if policy.floating_lengths() == 0 { Node::SETTLED } else { Node::FLOATING_ROOT };
         let walk = &mut Walk {
             climb: Climb::from(mount, dentry),
             top: [Dentry(0); PATH_COMPONENTS],
             anchored: policy.root,
             floating: Node::plain(floating),
+            floating_lengths: policy.floating_lengths(),
             reader: Reader {
                 policy: policy.key,
                 dentry: Dentry(0),

@@ -89,13 +89,10 @@ pub fn trace_origin(sandbox: &Sandbox, path: &mut Path) -> Origin {
 
 verified_once! {
     fn find_origin(path: &mut Path; sandbox: u64) -> u32 {
-        if path.mount.is_internal() {
-            return Origin::Internal as u32;
-        }
+        let Some(namespace) = path.mount.visible_namespace() else { return Origin::Internal as u32 };
         if let Some(origin) = gvisor::origin(path, sandbox) {
             return origin as u32;
         }
-        let namespace = path.mount.namespace();
         let as_it_stands = match namespace {
             // The top of a detached tree would pass for `/`, and hide the secrets below it.
             MountNamespace(0) => Origin::Unknown,

@@ -3,6 +3,7 @@
 use agent_common::{
     hook::Hook,
     sandbox::{self, Membership, NO_POLICY, SandboxState, Settings, Window},
+    shortcuts,
     violation::Tally,
 };
 use aya_ebpf::{
@@ -11,8 +12,9 @@ use aya_ebpf::{
 };
 
 use crate::{
-    kernel::Cgroup,
-    maps::{ENROLLED, GUARDED_NETWORKS, POLICIES, PROOFS, SANDBOXES, Shared, TOTALS},
+    kernel::{self, Cgroup, Task},
+    maps::{ENROLLED, GUARDED_NETWORKS, POLICIES, PROOFS, SANDBOXES, SETTINGS_COPIES, Shared, TOTALS},
+    recent,
 };
 
 pub const SECOND: u64 = 1_000_000_000;
@@ -38,8 +40,13 @@ fn search(ancestor: impl Fn(u32) -> u64, found: &mut Membership) -> u32 {
 
 verified_once! {
     fn search_current(found: &mut Membership;) -> u32 {
-        // SAFETY: the helper accepts any level.
-        search(|level| unsafe { helper::bpf_get_current_ancestor_cgroup_id(level.cast_signed()) }, found)
+        recent::membership(kernel::current_cgroup_id(), found, |found| {
+            // The helper for a task's ancestors would look its cgroup up anew for each.
+            let cgroup = Task::current().cgroup();
+            search_cgroup(found, cgroup.0);
+            cgroup.id()
+        });
+        0
     }
 }
 
@@ -56,10 +63,17 @@ verified_once! {
     }
 }
 
-#[inline(never)]
-fn search_packet(found: &mut Membership, packet: *mut __sk_buff) -> u32 {
-    // SAFETY: `packet` is the program's context, and the helper accepts any level.
-    search(|level| unsafe { helper::bpf_skb_ancestor_cgroup_id(packet, level.cast_signed()) }, found)
+verified_once! {
+    fn search_packet(found: &mut Membership; packet: *mut __sk_buff) -> u32 {
+        // SAFETY: `packet` is the program's context. A socket never changes its cgroup.
+        let cgroup = unsafe { helper::bpf_skb_cgroup_id(packet) };
+        recent::membership(cgroup, found, |found| {
+            // SAFETY: the same, and the helper accepts any level.
+            search(|level| unsafe { helper::bpf_skb_ancestor_cgroup_id(packet, level.cast_signed()) }, found);
+            cgroup
+        });
+        0
+    }
 }
 
 impl Sandbox<'_> {
@@ -70,8 +84,11 @@ impl Sandbox<'_> {
         if found.sandbox == 0 {
             return None;
         }
+        let copy = SETTINGS_COPIES
+            .get(shortcuts::place_of_settings(found.policy))
+            .filter(|copy| copy.key == found.policy);
         // SAFETY: the agent never changes an entry, and removes one only after all its readers are done.
-        let policy = unsafe { POLICIES.get(found.policy) }.unwrap_or(&MISSING_POLICY);
+        let policy = copy.or_else(|| unsafe { POLICIES.get(found.policy) }).unwrap_or(&MISSING_POLICY);
         Some(Self { id: found.sandbox, policy })
     }
 
@@ -106,7 +123,7 @@ impl Sandbox<'_> {
         core::ptr::from_ref(self.policy).cast_mut()
     }
 
-    /// `None` only if the node has too many sandboxes.
+    /// `None` only if the node has too many sandboxes, or no memory.
     #[inline(always)]
     pub fn state(&self) -> Option<Shared<SandboxState>> {
         Shared::in_map(&SANDBOXES, &self.id).or_else(|| {

@@ -15,6 +15,7 @@ use crate::{
     device_hooks,
     escape_hooks::IO_URING,
     gvisor::is_gvisor,
+    isolation,
     kernel::{self, File, S_IFSOCK, Sock, Task, argument},
     maps::{GIVEN_STREAMS, GivenStream},
     names, privileges,
@@ -82,22 +83,26 @@ fn socket_setsockopt(context: LsmContext) -> i32 {
 fn socket_sendmsg(context: LsmContext) -> i32 {
     let Some(sandbox) = Sandbox::current() else { return 0 };
     let sock = Sock::of(argument(context.as_ptr(), 0));
-    if u32::from(sock.family()) == AF_UNIX && kernel::has_control_data(argument(context.as_ptr(), 1)) {
+    let family = u32::from(sock.family());
+    let is_tcp_or_udp = matches!(family, AF_INET | AF_INET6)
+        && u32::from(sock.kind()) != SOCK_RAW
+        && [TCP.into(), UDP.into()].contains(&sock.protocol());
+    if is_tcp_or_udp && !isolation::may_be_any() {
+        return 0;
+    }
+    if family == AF_UNIX && kernel::has_control_data(argument(context.as_ptr(), 1)) {
         note_given_streams(&sandbox);
     }
     if sandbox.is_isolated() && leads_outside(sock.0, sandbox.id) == 1 {
         sandbox.report_isolated(Hook::SocketSend, Kind::UnixSocket, &describe(sock));
         return EPERM;
     }
-    let has_other_hooks = match sock.family().into() {
+    let has_other_hooks = match family {
         AF_UNIX | AF_NETLINK => true,
-        AF_INET | AF_INET6 => {
-            u32::from(sock.kind()) != SOCK_RAW && [TCP.into(), UDP.into()].contains(&sock.protocol())
-        }
         AF_PACKET if is_gvisor(Task::current(), sandbox.id) => {
             return device_hooks::hold_until_guarded(&sandbox, sock);
         }
-        _ => false,
+        _ => is_tcp_or_udp,
     };
     // The kernel sends for whoever is current, as a network file system does.
     if has_other_hooks || sock.belongs_to_kernel() || sandbox.contains(sock.cgroup()) {
@@ -183,7 +188,7 @@ fn file_receive(context: LsmContext) -> i32 {
         if is_gvisor(Task::current(), sandbox.id) {
             return 0;
         }
-        let (access, verdict) = verdicts::judge_file(&sandbox, file, &mut path);
+        let (access, verdict) = verdicts::judge_file(&sandbox, file, file.wanted_mode(), &mut path);
         return verdicts::refuse(&sandbox, Hook::Receive, verdict, &FileAccess(&path, access));
     }
     if file.inode().kind() == S_IFSOCK

@@ -10,7 +10,7 @@ use agent_common::{
 
 use crate::{
     activity,
-    kernel::{Dentry, FMODE_READ, FMODE_WRITE, File, Path, S_IFBLK, S_IFCHR, S_IFREG, Task},
+    kernel::{Dentry, FMODE_READ, FMODE_WRITE, File, PROC_MAGIC, Path, S_IFBLK, S_IFCHR, S_IFREG, Task},
     names::{self, is_named},
     nesting::{self, Origin},
     report::{EACCES, FileAccess, Target},
@@ -58,11 +58,11 @@ pub fn judge(sandbox: &Sandbox, path: &mut Path, access: Access) -> Verdict {
     Verdict::from_bits(refine_write(sandbox.id, path.dentry.0, by_name.bits()))
 }
 
-/// Judges an open file, at `path`, by its kind and by how it was opened.
+/// Judges an open file, at `path`, by its kind and by its `wanted_mode`.
 #[inline(always)]
-pub fn judge_file(sandbox: &Sandbox, file: File, path: &mut Path) -> (Access, Verdict) {
+pub fn judge_file(sandbox: &Sandbox, file: File, mode: u32, path: &mut Path) -> (Access, Verdict) {
     let inode = file.inode();
-    let access = if file.wanted_mode() & FMODE_WRITE == 0 { Access::Read } else { Access::Write };
+    let access = if mode & FMODE_WRITE == 0 { Access::Read } else { Access::Write };
     let verdict = match inode.kind() {
         // Reading a disk reads every secret on it.
         S_IFBLK => DEVICE_NODE,
@@ -87,7 +87,7 @@ verified_once! {
         let (dentry, by_name) = (Dentry(dentry), Verdict::from_bits(by_name));
         let file_system = dentry.file_system();
         let magic = file_system.magic();
-        let verdict = if file_system.is_proc() && is_own_process_setting(sandbox, dentry) {
+        let verdict = if magic == PROC_MAGIC && is_own_process_setting(sandbox, dentry) {
             Verdict::allow(Fixed::Readable.id())
         } else if KERNEL_FILE_SYSTEMS.iter().any(|&(_, known)| magic == known) {
             Verdict::refuse(Kind::FileOther, Fixed::KernelFileSystem.id())

@@ -6,7 +6,6 @@ mod sandboxes;
 
 use agent_common::limits;
 use bytes::Bytes;
-use jiff::Timestamp;
 use prometheus::{
     CounterVec, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder, core::Collector,
 };

@@ -7,7 +7,9 @@ use xshell::{Cmd, cmd};
 
 use crate::host::{Host, progress};
 
-const OBJECT: &str = "agent/bpf/paddock.bpf.o";
+/// Each with its features.
+pub const OBJECTS: [(&str, &str); 2] =
+    [("agent/bpf/paddock.bpf.o", ""), ("agent/bpf/paddock-direct.bpf.o", "direct")];
 const TARGET: &str = "bpfel-unknown-none";
 // The object's bytes depend on these three.
 const RUST: &str = "1.95.0";
@@ -16,20 +18,24 @@ const LLVM: &str = "22";
 
 pub fn build(host: &Host, check: bool) -> Result<()> {
     install_linker(host)?;
-    progress("building the BPF object");
-    cargo(host, "build")?.run()?;
+    OBJECTS.iter().try_for_each(|(object, features)| build_one(host, object, features, check))
+}
+
+fn build_one(host: &Host, object: &str, features: &str, check: bool) -> Result<()> {
+    progress(format_args!("building {object}"));
+    cargo(host, "build")?.args(["--features", features]).run()?;
     let built = host.target.join(TARGET).join("bpf/libagent_ebpf.so");
     let stripped = built.with_file_name("paddock.bpf.o");
     cmd!(host.sh, "llvm-objcopy-{LLVM} --strip-debug {built} {stripped}").quiet().run()?;
 
     let fresh = host.sh.read_binary_file(&stripped)?;
-    if host.sh.read_binary_file(OBJECT).is_ok_and(|checked_in| checked_in == fresh) {
-        progress(format_args!("{OBJECT} is what the source builds"));
+    if host.sh.read_binary_file(object).is_ok_and(|checked_in| checked_in == fresh) {
+        progress(format_args!("{object} is what the source builds"));
         return Ok(());
     }
-    ensure!(!check, "{OBJECT} is not what the source builds: run `cargo xtask ebpf` and commit it");
-    host.sh.write_file(OBJECT, fresh)?;
-    progress(format_args!("wrote {OBJECT}"));
+    ensure!(!check, "{object} is not what the source builds: run `cargo xtask ebpf` and commit it");
+    host.sh.write_file(object, fresh)?;
+    progress(format_args!("wrote {object}"));
     Ok(())
 }
 

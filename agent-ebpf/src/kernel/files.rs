@@ -15,7 +15,7 @@ pub const S_IFDIR: u16 = 0o040_000;
 pub const S_IFCHR: u16 = 0o020_000;
 
 const TMPFS_MAGIC: u64 = 0x0102_1994;
-const PROC_MAGIC: u64 = 0x9fa0;
+pub const PROC_MAGIC: u64 = 0x9fa0;
 const DEVPTS_MAGIC: u64 = 0x1cd1;
 const MQUEUE_MAGIC: u64 = 0x1980_0202;
 
@@ -130,7 +130,14 @@ impl Mount {
     /// Pipes, memfds and the layers under an overlay lie on mounts that no process can name.
     #[inline(always)]
     pub fn is_internal(self) -> bool {
-        self.namespace() == MNT_NS_INTERNAL || self.flags() & MNT_INTERNAL != 0
+        self.visible_namespace().is_none()
+    }
+
+    /// `None` if it is internal.
+    #[inline(always)]
+    pub fn visible_namespace(self) -> Option<MountNamespace> {
+        Some(self.namespace())
+            .filter(|&namespace| namespace != MNT_NS_INTERNAL && self.flags() & MNT_INTERNAL == 0)
     }
 
     #[inline(always)]

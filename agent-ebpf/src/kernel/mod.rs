@@ -61,7 +61,28 @@ pub fn is_text<const N: usize>(address: u64, expected: &[u8; N]) -> bool {
         && actual.iter().zip(expected).fold(0, |differences, (a, b)| differences | (a ^ b)) == 0
 }
 
+/// Only for integers. The kernel turns the call into a move, and guards the load as it would the helper's.
+#[cfg(feature = "direct")]
+#[inline(always)]
+fn read_at<T: Copy>(address: u64) -> T {
+    use agent_common::layout::placeholder;
+    const { assert!(size_of::<T>() <= size_of::<u64>()) };
+    // SAFETY: this is how every helper is called. A load that faults gives zero, and any bits are a valid integer.
+    unsafe {
+        let cast: unsafe extern "C" fn(u64, u32) -> *const T =
+            core::mem::transmute(placeholder::CAST as usize);
+        cast(address, placeholder::WORD_TYPE).read_volatile()
+    }
+}
+
+/// The first eight bytes there.
+#[inline(always)]
+pub fn word_at(address: u64) -> u64 {
+    read_at(address)
+}
+
 /// Only for integers.
+#[cfg(not(feature = "direct"))]
 #[inline(always)]
 fn read_at<T: Copy>(address: u64) -> T {
     let mut value = core::mem::MaybeUninit::<T>::uninit();

@@ -6,6 +6,7 @@ mod gates;
 mod inspections;
 mod life;
 mod lock;
+mod options;
 mod orders;
 mod outlets;
 mod privileges;
@@ -14,8 +15,9 @@ mod readiness;
 mod records;
 mod runs;
 mod sources;
+mod upkeep;
 
-use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use tokio::{
@@ -30,67 +32,25 @@ use self::{
     cluster::Cluster, containers::Containers, gates::Gates, inspections::Inspections, outlets::Outlets,
     records::Records, runs::Runs, sources::Sources,
 };
-pub use self::{lock::Lock, outlets::Accounts};
+pub use self::{lock::Lock, options::Options, outlets::Accounts};
 use crate::{
-    alerts::{self, Alerter},
+    alerts::Alerter,
     control::{Command, Server},
-    discovery::{self, Cgroup, News},
-    enforcer::{self, Enforcer, Owner},
+    discovery::{Cgroup, News},
+    enforcer::{Enforcer, Owner},
     gateway::{self, Variables},
-    journal,
     kernel::Requirement,
-    kubernetes,
-    model::{Printable, Status, parse_age},
-    otlp::{self, Exporter},
+    model::{Printable, Status},
+    otlp::Exporter,
     policy::{Compiled, Policy},
     supervisor::Supervisor,
-    web,
+    sys, web,
 };
 
 const FLUSH_EVERY: Duration = Duration::from_millis(500);
 /// Also how long a new address of the node may go unnoticed.
 const TIDY_EVERY: Duration = Duration::from_secs(2);
 const QUEUED_COMMANDS: usize = 64;
-
-#[derive(clap::Args)]
-pub struct Options {
-    /// A policy file, or a folder of them; repeatable
-    #[arg(long, required_unless_present = "kubernetes_node", value_name = "PATH")]
-    policy: Vec<PathBuf>,
-    /// Apply changed policy files only on `paddock reload` or SIGHUP
-    #[arg(long)]
-    no_watch: bool,
-    /// Where to serve the live page, /metrics, /healthz and /readyz
-    #[arg(long, default_value = "127.0.0.1:9744", value_name = "ADDR:PORT")]
-    listen: SocketAddr,
-    /// Where to keep the journal, and what a restarted daemon needs
-    #[arg(long, default_value = journal::USUAL_STATE_DIR, value_name = "DIR")]
-    state_dir: PathBuf,
-    /// How often to prove the controls again
-    #[arg(long, default_value_t = 60, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=86_400))]
-    prove_every: u64,
-    /// A program that may set a sandbox up, besides runc, crun, runsc, bwrap and systemd in their usual places; repeatable
-    #[arg(long, value_name = "PATH", value_parser = discovery::runtime_path)]
-    runtime: Vec<PathBuf>,
-    /// Where Docker or Podman listens, in place of the usual sockets; repeatable
-    #[arg(long, value_name = "PATH", default_values = discovery::USUAL_SOCKETS)]
-    engine_socket: Vec<PathBuf>,
-    /// How long a sandbox may live before `inspect` finds fault with it
-    #[arg(long, default_value = "24h", value_name = "AGE", value_parser = parse_age)]
-    max_age: Duration,
-    #[command(flatten)]
-    page: web::Options,
-    #[command(flatten)]
-    proxy: proxying::Options,
-    #[command(flatten)]
-    journal: journal::Limits,
-    #[command(flatten)]
-    otlp: otlp::Options,
-    #[command(flatten)]
-    alerts: alerts::Options,
-    #[command(flatten)]
-    kubernetes: kubernetes::Options,
-}
 
 struct Daemon {
     options: Options,
@@ -108,6 +68,8 @@ struct Daemon {
 }
 
 pub async fn run(options: Options) -> Result<()> {
+    // Huge pages would fill in again what the heap gives back. A kernel without them has nothing to turn off.
+    let _ = rustix::thread::disable_transparent_huge_pages(true);
     // Whatever can be wrong without the kernel is found first, so that nothing is half applied.
     let mut sources = Sources::default();
     sources.good = sources.read_or_recall(&options)?;
@@ -191,6 +153,7 @@ pub async fn run(options: Options) -> Result<()> {
         daemon.apply_cluster();
     }
     daemon.announce_policies()?;
+    sys::return_free_memory();
     info!("ready: every control is proven; metrics are at http://{address}/metrics");
     readiness::announce();
 
@@ -356,61 +319,5 @@ impl Daemon {
         self.supervisor.enforcer.end_run(&cgroup.path)?;
         self.runs.forget(&cgroup.path);
         Ok(violations)
-    }
-
-    fn tidy(&mut self) {
-        match self.supervisor.enforcer.ledgers() {
-            Ok(ledgers) => self.board.count(ledgers),
-            Err(error) => warn!("{error}"),
-        }
-        // One that cannot be put back is tried again only at each proof.
-        if self.complaint.borrow().is_none() && !self.supervisor.enforcer.lost_hooks().is_empty() {
-            self.prove();
-        }
-        if !self.options.no_watch && self.sources.have_changed(&self.options) {
-            info!("the policy files have changed");
-            drop(self.reload());
-        }
-        self.containers.note_births(std::mem::take(&mut self.supervisor.born_containers));
-        self.containers.tidy(&mut self.supervisor.enforcer);
-        self.cluster.iter_mut().for_each(|cluster| cluster.tidy(&mut self.supervisor.enforcer));
-        if let Err(error) = self.supervisor.enforcer.refresh_node_addresses() {
-            warn!("{error}");
-        }
-        for cgroup in self.runs.ended(self.supervisor.enforcer.cgroups()) {
-            if let Err(error) = self.finish_run(&cgroup) {
-                warn!("{error:#}");
-            }
-        }
-    }
-
-    fn prove_once(&mut self) {
-        let proof = self.supervisor.enforcer.prove_again();
-        let complaint = (!proof.is_complete()).then(|| proof.complaint());
-        match (&complaint, self.complaint.send_replace(complaint.clone())) {
-            (Some(complaint), _) => error!("NOT enforcing: {complaint}"),
-            (None, Some(_)) => info!("every control is proven again"),
-            (None, None) => {}
-        }
-    }
-
-    fn prove(&mut self) {
-        self.prove_once();
-        match self.supervisor.enforcer.repair() {
-            Ok(true) => self.prove_once(),
-            Ok(false) => {}
-            Err(error) => error!("cannot put a hook back: {error}"),
-        }
-        if self.cluster.as_ref().is_some_and(|cluster| cluster.failure.is_some()) {
-            self.apply_cluster();
-        }
-        self.outlets.publish(self.supervisor.review());
-        let enforcer = &mut self.supervisor.enforcer;
-        if let Err(error) =
-            enforcer.set_runtimes(&self.options.runtime).and_then(|()| enforcer.guard_gvisors())
-        {
-            warn!("{error}");
-        }
-        enforcer::remove_abandoned(self.supervisor.enforcer.cgroups());
     }
 }

@@ -5,6 +5,7 @@ mod coverage;
 mod gaps;
 mod gvisor;
 mod ledgers;
+mod names;
 mod placement;
 mod pods;
 mod probe;

@@ -40,7 +40,7 @@ impl Enforcer {
             };
             wanted.extend(addresses.into_iter().map(endpoint));
         }
-        Ok(self.rules.maps.proxies.set_keys(&wanted)?)
+        Ok(self.rules.maps.proxies.set_keys(&wanted).map(drop)?)
     }
 
     pub fn node_addresses(&self) -> &[IpAddr] {

@@ -7,13 +7,14 @@ use std::{
 };
 
 use agent_common::{
-    files::NameKey,
     hosts::{HostKey, table},
     network::{Address, PortKey, PrefixKey},
-    sandbox::{CgroupPath, Enrolment, PolicyKey},
+    sandbox::{CgroupPath, Enrolment, NO_POLICY, PolicyKey, Settings},
+    shortcuts::place_of_settings,
     violation::Tally,
 };
 
+use super::names;
 use crate::{
     kernel::{Error, Maps},
     model::padded,
@@ -34,9 +35,7 @@ impl Rules {
         if maps.policies.get(key)?.is_some() {
             return Ok(());
         }
-        for (&edge, &node) in &policy.names.edges {
-            maps.names.insert(NameKey { policy: key, ..edge }, node)?;
-        }
+        names::add(maps, policy)?;
         for (&(bits, prefix), &route) in &policy.routes.prefixes {
             maps.prefixes.insert(bits, PrefixKey { policy: under(key, prefix.policy), ..prefix }, route)?;
         }
@@ -47,16 +46,26 @@ impl Rules {
             maps.hosts.insert(bits, HostKey { policy: key.to_ne_bytes(), ..host }, route)?;
         }
         // Written last and removed first, so that it vouches for the rest after a crash.
-        maps.policies.insert(key, policy.settings)
+        maps.policies.insert(key, policy.settings)?;
+        let place = place_of_settings(key);
+        if maps.settings_copies.get(place)?.key == NO_POLICY {
+            maps.settings_copies.set(place, policy.settings)?;
+        }
+        Ok(())
+    }
+
+    fn remove_settings(&mut self, key: PolicyKey) -> Result<(), Error> {
+        if self.maps.settings_copies.get(place_of_settings(key))?.key == key {
+            self.maps.settings_copies.set(place_of_settings(key), Settings::NOTHING_ALLOWED)?;
+        }
+        self.maps.policies.remove(key)
     }
 
     /// For a policy that no cgroup has any more. Its totals stay.
     pub fn uninstall(&mut self, policy: &Compiled) -> Result<(), Error> {
+        self.remove_settings(policy.key())?;
         let (maps, key) = (&mut self.maps, policy.key());
-        maps.policies.remove(key)?;
-        for &edge in policy.names.edges.keys() {
-            maps.names.remove(NameKey { policy: key, ..edge })?;
-        }
+        policy.names.edges.keys().try_for_each(|edge| names::remove(maps, edge.under(key)))?;
         for &(bits, prefix) in policy.routes.prefixes.keys() {
             maps.prefixes.remove(bits, PrefixKey { policy: under(key, prefix.policy), ..prefix })?;
         }
@@ -81,17 +90,23 @@ impl Rules {
         let is_kept = |key: [u8; 8]| keys.contains(&(PolicyKey::from_ne_bytes(key) & !table::MASK));
         // A program that read an old key just now must still find its rules.
         sys::wait_for_running_programs();
-        self.maps.policies.retain(|key| keys.contains(key))?;
-        self.maps.names.retain(|edge| keys.contains(&edge.policy))?;
+        let stale = self.maps.policies.keys()?.into_iter().filter(|key| !keys.contains(key));
+        Vec::from_iter(stale).into_iter().try_for_each(|key| self.remove_settings(key))?;
+        names::retain(&mut self.maps, |policy| keys.contains(&policy))?;
         self.maps.hosts.retain(|host| is_kept(host.policy))?;
         self.maps.prefixes.retain(|prefix| is_kept(prefix.policy))?;
         self.maps.ports.retain(|ports| is_kept(ports.policy))
     }
 
+    /// Has the programs forget what they remember of cgroups and of datagrams' peers.
+    fn begin_epoch(&mut self) -> Result<(), Error> {
+        self.maps.epoch.set(0, sys::time_since_boot().as_nanos() as u64)
+    }
+
     /// Enrols a path, and the cgroup that is there now, if any.
     pub fn enrol(&mut self, path: &str, enrolment: Enrolment, id: Option<u64>) -> Result<(), Error> {
         self.maps.selectors.insert(padded(path), enrolment)?;
-        id.map_or(Ok(()), |id| self.maps.enrolled.insert(id, enrolment))
+        id.map_or(Ok(()), |id| self.enrol_existing(id, enrolment))
     }
 
     /// For a path whose cgroup has been removed.
@@ -100,7 +115,8 @@ impl Rules {
     }
 
     pub fn enrol_existing(&mut self, id: u64, enrolment: Enrolment) -> Result<(), Error> {
-        self.maps.enrolled.insert(id, enrolment)
+        self.maps.enrolled.insert(id, enrolment)?;
+        self.begin_epoch()
     }
 
     /// `existing` finds the cgroups that the wanted selectors name.
@@ -113,12 +129,12 @@ impl Rules {
         for (path, &enrolment) in wanted {
             self.maps.selectors.insert(padded(path), enrolment)?;
         }
-        let search = |maps: &mut Maps| -> Result<BTreeSet<u64>, super::Error> {
+        let search = |rules: &mut Self| -> Result<BTreeSet<u64>, super::Error> {
             let found = existing()?;
-            found.iter().try_for_each(|(&id, &enrolment)| maps.enrolled.insert(id, enrolment))?;
+            found.iter().try_for_each(|(&id, &enrolment)| rules.enrol_existing(id, enrolment))?;
             Ok(found.into_keys().collect())
         };
-        search(&mut self.maps)?;
+        search(self)?;
 
         // Only now does anything old go. Once the kernel adds no more entries from old paths, they
         // are listed, and before the second search, so that no new one is taken for stale.
@@ -126,14 +142,21 @@ impl Rules {
         self.maps.selectors.retain(|path| paths.contains(path))?;
         sys::wait_for_running_programs();
         let listed = BTreeSet::from_iter(self.maps.enrolled.keys()?);
-        let ids = search(&mut self.maps)?;
-        Ok(listed.difference(&ids).try_for_each(|&id| self.maps.enrolled.remove(id))?)
+        let ids = search(self)?;
+        listed.difference(&ids).try_for_each(|&id| self.maps.enrolled.remove(id))?;
+        Ok(self.begin_epoch()?)
     }
 
     pub fn set_node_addresses(&mut self, addresses: &[IpAddr]) -> Result<(), Error> {
         let wanted: BTreeSet<_> =
             addresses.iter().map(|&address| Address::from(address).unwrapped()).collect();
-        self.maps.node_addresses.set_keys(&wanted)
+        let has_changed = self.maps.node_addresses.set_keys(&wanted);
+        if !matches!(has_changed, Ok(false)) {
+            // A program that judged by the old addresses must not note its verdict under the new epoch.
+            sys::wait_for_running_programs();
+            self.begin_epoch()?;
+        }
+        has_changed.map(drop)
     }
 }
 

@@ -50,6 +50,9 @@ impl Enforcer {
                     .map(|cgroup| cgroup.id),
             );
         }
+        if !earlier.is_empty() || !maps.gvisors.keys()?.is_empty() {
+            maps.may_be_gvisor.set(0, 1)?;
+        }
         if !earlier.is_empty() {
             let mut list = |awaits_census| {
                 earlier.iter().try_for_each(|&cgroup| {

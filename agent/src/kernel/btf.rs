@@ -26,16 +26,32 @@ pub struct Layout {
     pub offsets: [u32; Field::COUNT],
     /// How many arguments each LSM hook takes.
     pub hooks: HashMap<String, usize>,
+    /// Linux 6.1 has none.
+    pub cast: Option<Cast>,
 }
+
+/// The ids that the direct object needs.
+#[derive(Clone, Copy)]
+pub struct Cast {
+    pub function: u32,
+    pub word_type: u32,
+}
+
+/// It begins with a 64-bit number on every architecture.
+const WORD_TYPE: &str = "timespec64";
 
 pub fn layout() -> Result<Layout, Error> {
     let blob = Blob(fs::read(VMLINUX).on_file("read", VMLINUX)?);
     let types = TypeInformation::new(&blob)
         .map_err(|error| Error::Unsupported(format!("its BTF is unreadable ({error:?})")))?;
     // Functions and other structs may share a struct's name.
-    let mut structs: HashMap<&str, Vec<u32>> =
-        Field::ALL.iter().map(|field| (field.source().0, Vec::new())).collect();
-    let mut hooks = HashMap::new();
+    let mut structs: HashMap<&str, Vec<u32>> = Field::ALL
+        .iter()
+        .map(|field| field.source().0)
+        .chain([WORD_TYPE])
+        .map(|name| (name, Vec::new()))
+        .collect();
+    let (mut hooks, mut cast) = (HashMap::new(), None);
     for (&id, variant) in types.get() {
         match variant {
             TypeVariant::Struct(found) => {
@@ -45,6 +61,9 @@ pub fn layout() -> Result<Layout, Error> {
                     .and_then(|name| structs.get_mut(name))
                     .into_iter()
                     .for_each(|ids| ids.push(id));
+            }
+            TypeVariant::Func(function) if function.name().as_deref() == Some("bpf_rdonly_cast") => {
+                cast = Some(id)
             }
             TypeVariant::Func(function) => {
                 if let Some(hook) = function.name().as_deref().and_then(|name| name.strip_prefix("bpf_lsm_"))
@@ -72,5 +91,7 @@ pub fn layout() -> Result<Layout, Error> {
             Error::Unsupported(format!("its `struct {name}` has no `{members}` of the expected size"))
         })?;
     }
-    Ok(Layout { offsets, hooks })
+    let cast =
+        cast.zip(structs[WORD_TYPE].first()).map(|(function, &word_type)| Cast { function, word_type });
+    Ok(Layout { offsets, hooks, cast })
 }

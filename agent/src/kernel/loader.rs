@@ -20,19 +20,14 @@ use aya::{
         KProbe, Lsm, Program, ProgramError, SchedClassifier, links::FdLink,
     },
 };
-use sha2::{Digest, Sha256};
 
-use super::{During, Error, Plain, ProgramSet, btf, causes, pins::CENSUS, succession::SHARED};
+use super::{
+    During, Error, Plain, ProgramSet, btf, causes, object::object, pins::CENSUS, succession::SHARED,
+};
 use crate::sys::{self, OnFile};
 
-static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/paddock.bpf.o");
 /// The verifier's last lines say why it refused.
 const LOG_LINES: usize = 25;
-
-/// Equal for two builds only if their programs and maps are the same.
-pub fn object_id() -> String {
-    Sha256::digest(OBJECT)[..6].iter().map(|byte| format!("{byte:02x}")).collect()
-}
 
 pub struct Loader<'a> {
     set: &'a ProgramSet,
@@ -86,8 +81,10 @@ impl<'a> Loader<'a> {
         for (name, pin) in pinned {
             builder.map_pin_path(name, pin);
         }
-        let object =
-            builder.override_global("MACHINE", &machine, true).load(OBJECT).during("make the BPF maps")?;
+        let object = builder
+            .override_global("MACHINE", &machine, true)
+            .load(&object(layout.cast))
+            .during("make the BPF maps")?;
         let cgroup_root = File::open(cgroup_root).on_file("open", cgroup_root)?;
         Ok(Self { set, object, btf, layout, cgroup_root })
     }

@@ -14,6 +14,7 @@ use agent_common::{
     record::Untold,
     runtime::{GuardedNetwork, Gvisor, Mark, ProgramKey, ProgramStep},
     sandbox::{CgroupPath, Enrolment, PolicyKey, PolicyName, SandboxState, Settings},
+    shortcuts::ShortEdge,
     succession::{Inherited, Standing},
     violation::{ProxyTally, Tally},
 };
@@ -40,7 +41,10 @@ macro_rules! declare_maps {
 
 declare_maps! {
     policies: Hash<PolicyKey, Settings> = "POLICIES",
-    names: Hash<NameKey, Node> = "NAMES",
+    settings_copies: List<Settings> = "SETTINGS_COPIES",
+    names: Edges = "NAMES",
+    short_edges: List<ShortEdge> = "SHORT_EDGES",
+    name_bits: List<u64> = "NAME_BITS",
     prefixes: Trie<PrefixKey> = "PREFIXES",
     ports: Trie<PortKey> = "PORTS",
     hosts: Trie<HostKey> = "HOSTS",
@@ -50,9 +54,11 @@ declare_maps! {
     node_addresses: Hash<Address, u8> = "NODE_ADDRESSES",
     selectors: Hash<CgroupPath, Enrolment> = "SELECTORS",
     enrolled: Hash<u64, Enrolment> = "ENROLLED",
+    epoch: List<u64> = "EPOCH",
     runtimes: Hash<ProgramKey, ProgramStep> = "RUNTIMES",
     marks: Hash<u32, Mark> = "MARKS",
     gvisors: Hash<u64, Gvisor> = "GVISORS",
+    may_be_gvisor: List<u64> = "MAY_BE_GVISOR",
     guarded_networks: Hash<u32, GuardedNetwork> = "GUARDED_NETWORKS",
     totals: Hash<u64, Tally> = "TOTALS",
     sandboxes: Hash<u64, SandboxState> = "SANDBOXES",
@@ -124,6 +130,8 @@ pub struct Named<M> {
 
 pub type Hash<K, V> = Named<maps::HashMap<MapData, Plain<K>, Plain<V>>>;
 pub type Trie<K> = Named<maps::LpmTrie<MapData, Plain<K>, Plain<Route>>>;
+/// A `NameKey` begins with the number of bits, as each key of a trie does.
+pub type Edges = Named<maps::LpmTrie<MapData, Plain<[u32; 11]>, Plain<Node>>>;
 pub type List<V> = Named<maps::Array<MapData, Plain<V>>>;
 
 impl<M> Named<M> {
@@ -197,11 +205,12 @@ impl<K: Bytes, V: Bytes> Hash<K, V> {
 }
 
 impl<K: Bytes + Ord> Hash<K, u8> {
-    /// For a map that is a set.
-    pub fn set_keys(&mut self, wanted: &BTreeSet<K>) -> Result<(), Error> {
+    /// For a map that is a set. Returns whether it has changed.
+    pub fn set_keys(&mut self, wanted: &BTreeSet<K>) -> Result<bool, Error> {
         let present = BTreeSet::from_iter(self.keys()?);
         present.difference(wanted).try_for_each(|&key| self.remove(key))?;
-        wanted.difference(&present).try_for_each(|&key| self.insert(key, 1))
+        wanted.difference(&present).try_for_each(|&key| self.insert(key, 1))?;
+        Ok(present != *wanted)
     }
 }
 
@@ -224,9 +233,39 @@ impl<K: Bytes> Trie<K> {
     }
 }
 
+impl Edges {
+    fn key(edge: NameKey) -> Key<Plain<[u32; 11]>> {
+        let [bits, rest @ ..]: [u32; 12] = zerocopy::transmute!(edge);
+        Key::new(bits, Plain(rest))
+    }
+
+    pub fn insert(&mut self, edge: NameKey, node: Node) -> Result<(), Error> {
+        let outcome = self.map.insert(&Self::key(edge), Plain(node), 0);
+        self.writing(outcome)
+    }
+
+    pub fn remove(&mut self, edge: NameKey) -> Result<(), Error> {
+        let outcome = self.map.remove(&Self::key(edge));
+        self.removing(outcome)
+    }
+
+    pub fn keys(&self) -> Result<Vec<NameKey>, Error> {
+        let edge = |key: Key<Plain<[u32; 11]>>| {
+            let mut words = [key.prefix_len(); 12];
+            words[1..].copy_from_slice(&key.data().0);
+            zerocopy::transmute!(words)
+        };
+        self.reading(self.map.keys().map(|key| key.map(edge)).collect())
+    }
+}
+
 impl<V: Bytes> List<V> {
     pub fn read(&self) -> Result<Vec<V>, Error> {
         self.reading(self.map.iter().map(|value| Ok(value?.0)).collect())
+    }
+
+    pub fn get(&self, index: u32) -> Result<V, Error> {
+        self.reading(self.map.get(&index, 0)).map(|value| value.0)
     }
 
     pub fn set(&mut self, index: u32, value: V) -> Result<(), Error> {

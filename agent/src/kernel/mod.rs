@@ -5,6 +5,7 @@ mod devices;
 mod layouts;
 mod loader;
 mod maps;
+mod object;
 mod pins;
 mod records;
 mod requirements;
@@ -15,8 +16,9 @@ use std::error::Error as StdError;
 
 pub use self::{
     devices::{DEVICE_HOOKS, detach_from_device},
-    loader::{Loader, object_id},
+    loader::Loader,
     maps::Maps,
+    object::object_id,
     pins::{Pins, ProgramSet},
     records::{Record, vocabulary},
     requirements::{Missing, Requirement},

@@ -15,7 +15,7 @@ use super::{
     Error, Lookups, Mount, PathList, Policy, Ptrace, hosts::HostTables, names::Names, resolvers::Resolution,
     routes::RouteTables,
 };
-use crate::model::{Details, Mode, json_line, padded};
+use crate::model::{Details, Mode, hex, json_line, padded};
 
 #[derive(Debug)]
 pub struct Compiled {
@@ -70,7 +70,7 @@ impl Compiled {
             (Settings::AUDIT_PROCESS, policy.modes.process == Mode::Audit),
             (Settings::PTRACE_INSIDE, policy.ptrace == Ptrace::Inside),
             (Settings::MOUNT_NESTED, policy.mount == Mount::Nested),
-            (Settings::FLOATING_NAMES, names.has_floating),
+            (names.floating_lengths, true),
             (Settings::HOSTS, !hosts.routes.is_empty()),
             (Settings::LISTED_LOOKUPS, policy.lookups == Lookups::Listed),
             (Settings::PROXY, policy.needs_proxy()),
@@ -107,8 +107,7 @@ impl Compiled {
     pub fn details(&self) -> &Details {
         self.details.get_or_init(|| {
             let policy = serde_json::to_value(&self.policy).unwrap_or_default();
-            let digest =
-                Sha256::digest(policy.to_string()).iter().map(|byte| format!("{byte:02x}")).collect();
+            let digest = hex(&Sha256::digest(policy.to_string()));
             Details::Policy { digest, policy: policy.into() }
         })
     }

@@ -9,7 +9,7 @@ use agent_common::{
     files::{self, Access, CHUNK_BYTES, Component, NameKey, Node},
     limits,
     rule::{NO_RULE, RuleId, Verdict},
-    sandbox::NO_POLICY,
+    sandbox::{NO_POLICY, Settings},
 };
 
 use super::{
@@ -24,7 +24,8 @@ use super::{
 pub struct Names {
     pub root: Node,
     pub edges: BTreeMap<NameKey, Node>,
-    pub has_floating: bool,
+    /// Flags of `Settings`.
+    pub floating_lengths: u64,
     last_id: u32,
 }
 
@@ -69,12 +70,8 @@ impl Names {
             entries.iter().partition(|entry| entry.pattern.is_floating());
 
         let root = Node::plain(Node::ANCHORED_ROOT);
-        let mut names = Self {
-            root,
-            edges: BTreeMap::new(),
-            has_floating: !floating.is_empty(),
-            last_id: Node::ABSTRACT_ROOT,
-        };
+        let mut names =
+            Self { root, edges: BTreeMap::new(), floating_lengths: 0, last_id: Node::ABSTRACT_ROOT };
         let too_large =
             |TooLarge| policy.error(None, "the paths overlap in too many ways; use fewer patterns with `*`");
         names.root = names.add_anchored(root, &anchored, Inherited::default()).map_err(too_large)?;
@@ -152,6 +149,9 @@ impl Names {
             }
         }
 
+        self.floating_lengths =
+            children[0].keys().fold(0, |all, name| all | Settings::floating_length(name.len() as u32));
+
         // Each state takes on the matches and edges of the longest state that its names end with.
         let mut queue: VecDeque<(usize, usize)> = children[0].values().map(|&child| (child, 0)).collect();
         while let Some((at, fallback)) = queue.pop_front() {
@@ -219,7 +219,7 @@ impl Names {
 }
 
 fn key_for(parent: u32, name: &[u8]) -> NameKey {
-    NameKey { policy: NO_POLICY, parent, length: name.len() as u32, chunk: [0; CHUNK_BYTES] }
+    NameKey::new(NO_POLICY, parent, name.len() as u32)
 }
 
 fn fill(name: &[u8], offset: usize, chunk: &mut [u8; CHUNK_BYTES]) {

@@ -69,8 +69,9 @@ pub fn load_one(path: &Path) -> Result<Policy, Error> {
 
 /// The policies in one file's text: a YAML document each.
 pub fn parse(text: &str, source: &str) -> Result<Vec<Policy>, Error> {
-    let has_manifest = |all: Vec<Heading>| all.iter().any(|heading| heading.api_version.is_some());
-    if text.contains("apiVersion") && documents(text, source).is_ok_and(has_manifest) {
+    if text.contains("apiVersion")
+        && documents::<Heading>(text, source)?.iter().any(|it| it.api_version.is_some())
+    {
         return documents::<Manifest>(text, source)?.iter().map(|manifest| manifest.policy(source)).collect();
     }
     parse_documents(text, source)

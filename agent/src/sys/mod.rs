@@ -32,8 +32,8 @@ pub use self::{
     files::WholeFile,
     mounts::{enter_mount_namespace, make_read_only, map_owners, user_namespace},
     raw::{
-        Arrival, SignalQueue, enter_private_namespaces, set_up_loopback, survive_file_size_limit,
-        watch_readable,
+        Arrival, SignalQueue, enter_private_namespaces, return_free_memory, set_up_loopback,
+        survive_file_size_limit, watch_readable,
     },
     start::{Confinement, StartError, become_user, start_confined},
     tcp::{listen_keeping_syns, saved_syn},

@@ -126,3 +126,12 @@ extern "C" fn note_arrival(number: c_int, details: *mut libc::siginfo_t, _: *mut
         *libc::__errno_location() = errno;
     }
 }
+
+/// The C library keeps what was freed, and reading the kernel's BTF frees a great deal.
+pub fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call takes no pointer.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}

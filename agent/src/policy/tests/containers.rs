@@ -75,7 +75,7 @@ fn a_match_that_would_say_more_or_less_than_it_seems_to_is_refused() {
         ("{ container: { name: '' } }", "is empty"),
         ("{ container: { labels: { name: a } } }", "cannot be seen ahead"),
         ("{ container: { label: { a: b } } }", "label"),
-        ("{ container: { name: a }, cgroup: /a }", "not both"),
+        ("{ container: { name: a }, cgroup: /a }", "list two for either"),
     ] {
         let error = try_compile(&format!("match: [{entry}]")).expect_err(entry).to_string();
         assert!(error.starts_with("p.yaml:3:") && error.contains(cause), "{entry}: {error}");

@@ -1,33 +1,31 @@
-//! The hooks on the network. `egress` is the authority; the others make a refusal instant.
+//! The authority on every IP packet that a sandbox's socket sends.
 
 use agent_common::{
     dns,
     hook::Hook,
-    limits,
-    network::{Address, Endpoint, Flow, TCP, UDP},
+    network::{Endpoint, UDP},
     packet::Packet,
     rule::{Fixed, Verdict},
     sandbox::Settings,
-    sockets::{SOCK_RAW, SOCK_STREAM},
+    sockets::SOCK_RAW,
     succession::Role,
     violation::Kind,
 };
 use aya_ebpf::{
     bindings::{__sk_buff, BPF_TCP_SYN_SENT},
     helpers::generated as helper,
-    macros::{cgroup_skb, cgroup_sock_addr},
-    programs::{SkBuffContext, SockAddrContext},
+    macros::cgroup_skb,
+    programs::SkBuffContext,
 };
 
+use super::{PASS, REFUSE, refuse, stays_inside};
 use crate::{
     activity::{self, REFUSAL},
-    answers::{self, Delivery},
     connections::{self, ACCEPTED, AUDITED, CUT, DUE},
     flows::History,
-    isolation,
     kernel::{self, Task},
     lookups::{self, Exchange, Query},
-    packets::{DISGUISED, NOWHERE, Skb, TcpHeader, UNREAD, by_names, judge, judge_sender},
+    packets::{DISGUISED, Skb, TcpHeader, UNREAD, by_names, judge},
     proxy,
     report::{Destination, Target},
     sandbox::Sandbox,
@@ -35,8 +33,6 @@ use crate::{
     succession,
 };
 
-const PASS: i32 = 1;
-const REFUSE: i32 = 0;
 /// TCP takes this for congestion in its own host, and gives up within seconds.
 const DROP_AS_CONGESTED: i32 = 2;
 /// No verdict yet: the address may be reached, but the packet may be DNS.
@@ -44,20 +40,6 @@ const REACHABLE: i32 = -1;
 const QUERY: i32 = -2;
 const AUDITED_QUERY: i32 = -3;
 const UNNOTED: Verdict = Verdict::refuse(Kind::NetworkOther, Fixed::Internal.id());
-const LOOPBACK_INTERFACE: u32 = 1;
-
-impl Skb {
-    #[inline(always)]
-    fn socket(self) -> Option<Socket> {
-        Socket::new(self.0.cast(), self.sock())
-    }
-
-    #[inline(always)]
-    fn is_on_loopback(self) -> bool {
-        // SAFETY: this is the program's context.
-        unsafe { (*self.0).ifindex == LOOPBACK_INTERFACE }
-    }
-}
 
 /// Each step reads the packet for itself, as the stack has no room for both at once.
 #[cgroup_skb(egress)]
@@ -100,7 +82,11 @@ fn check_destination(sandbox: &Sandbox, skb: Skb) -> i32 {
     if standing == ACCEPTED && !packet.to.address.is_loopback() {
         activity::answer(sandbox, &packet.to, || socket.cookie());
     }
-    if standing == DUE {
+    let is_settled = is_plain
+        && socket.is_udp()
+        && connections::is_settled(&raw mut packet.to, skb.0, sandbox.policy.key) == 1
+        && !activity::is_due(sandbox, &mut packet.to, || socket.cookie());
+    if standing == DUE && !is_settled {
         let outcome = judge_destination(sandbox, &socket, skb, &mut packet, is_open);
         if outcome == PASS && socket.is_udp() && packet.to.port == dns::PORT {
             return AUDITED_QUERY;
@@ -294,181 +280,4 @@ fn refuse_packet(
         return enforced(sandbox);
     }
     refuse(sandbox, socket, Hook::Egress, verdict, to, target)
-}
-
-/// Learns from a resolver's answers, and notes who sends datagrams to a sandbox, so that it may answer them.
-#[cgroup_skb(ingress)]
-fn ingress(context: SkBuffContext) -> i32 {
-    let skb: Skb = Skb(context.skb.skb);
-    if isolation::may_be_any() && Sandbox::of_packet(skb.0).is_some_and(|sandbox| sandbox.is_isolated()) {
-        return REFUSE;
-    }
-    let Some(socket) = skb.socket() else { return PASS };
-    let is_udp = socket.is_udp();
-    if !(is_udp || (socket.is_tcp() && socket.peer_port == dns::PORT)) {
-        return PASS;
-    }
-    let Some(sandbox) = Sandbox::of_packet(skb.0) else { return PASS };
-    sandbox.proves(Hook::Ingress);
-    let mut packet = UNREAD;
-    if !skb.parse(&mut packet) {
-        return PASS;
-    }
-    // A sandbox can send itself a datagram from any source that it likes.
-    let is_local = packet.from.address.is_loopback() || packet.from.address.same(&packet.to.address);
-    let is_trusted = (is_local || !skb.is_on_loopback()) && lookups::is_resolver(&sandbox, &packet.from);
-    if is_trusted || (is_udp && packet.from.port == dns::PORT && sandbox.policy.has(Settings::AUDIT_NETWORK))
-    {
-        let transport = Packet::transport(&skb);
-        let exchange = Exchange::new(sandbox.id, socket.cookie(), skb.0, transport, packet.from.protocol);
-        let delivery = &mut Delivery::new(&sandbox, exchange, skb.is_on_loopback());
-        delivery.opens &= u32::from(is_trusted);
-        if is_udp {
-            answers::learn_answer(delivery, skb.0);
-        } else {
-            answers::learn_segment(delivery, skb.0, &skb.tcp_header(transport));
-        }
-    }
-    let answers = |from: &mut Endpoint| from.port != dns::PORT && connections::hear(from, skb.0) == 1;
-    if !is_udp || answers(&mut packet.from) || judge_sender(&sandbox, &packet.from).allows() {
-        return PASS;
-    }
-    if skb.is_on_loopback()
-        && !(is_local && socket.receiver(&sandbox, &packet.to, &packet.from) == Receiver::Outside)
-    {
-        return PASS;
-    }
-    if socket.history(&packet.from) != History::Refused {
-        socket.remember(&packet.from, Flow { heard_at: kernel::now() }, sandbox.id);
-    }
-    PASS
-}
-
-/// Whether a packet for this machine reaches only what the sandbox may call its own.
-#[inline(always)]
-fn stays_inside(sandbox: &Sandbox, socket: &Socket, from: &Endpoint, to: &Endpoint) -> bool {
-    if !to.address.is_loopback() {
-        return false;
-    }
-    if !socket.sock.is_on_host_network() {
-        return true;
-    }
-    match to.protocol as u8 {
-        _ if to.is_echo_request() => true,
-        _ if socket.kind == SOCK_RAW => false,
-        // A closed port answers as it would without Paddock, so waiting for one's own server works.
-        // The connect hook cannot see a listener that is tied to the device, as systemd-resolved's
-        // is on 127.0.0.53, so only the two usual addresses get that benefit.
-        TCP => match socket.receiver(sandbox, from, to) {
-            Receiver::Nobody => to.address.same(&Address::V4_LOOPBACK) || !to.address.is_v4(),
-            receiver => receiver == Receiver::Inside,
-        },
-        // Posing as an outsider would earn the right to answer it.
-        UDP => {
-            socket.receiver(sandbox, from, to) != Receiver::Outside
-                && socket.receiver(sandbox, to, from) != Receiver::Outside
-        }
-        _ => false,
-    }
-}
-
-#[inline(always)]
-fn refuse(
-    sandbox: &Sandbox,
-    socket: &Socket,
-    hook: Hook,
-    verdict: Verdict,
-    to: &Endpoint,
-    target: &impl Target,
-) -> i32 {
-    let refused = sandbox.reports(Settings::AUDIT_NETWORK, hook, verdict, target);
-    // Only these come back: a segment as a retransmission, and what was let through as an answer.
-    if (!refused || (hook == Hook::Egress && socket.is_tcp())) && succession::role() != Role::Heir {
-        socket.remember(to, Flow::OUTBOUND, sandbox.id);
-    }
-    if refused { REFUSE } else { PASS }
-}
-
-#[cgroup_sock_addr(connect4)]
-fn connect4(context: SockAddrContext) -> i32 {
-    check_address(&context, Hook::Connect4, v4_address(&context))
-}
-
-#[cgroup_sock_addr(connect6)]
-fn connect6(context: SockAddrContext) -> i32 {
-    check_address(&context, Hook::Connect6, v6_address(&context))
-}
-
-#[cgroup_sock_addr(sendmsg4)]
-fn sendmsg4(context: SockAddrContext) -> i32 {
-    check_address(&context, Hook::Sendmsg4, v4_address(&context))
-}
-
-#[cgroup_sock_addr(sendmsg6)]
-fn sendmsg6(context: SockAddrContext) -> i32 {
-    check_address(&context, Hook::Sendmsg6, v6_address(&context))
-}
-
-#[inline(always)]
-fn v4_address(context: &SockAddrContext) -> Address {
-    // SAFETY: this is the program's context.
-    Address::v4(unsafe { (*context.sock_addr).user_ip4 })
-}
-
-#[inline(always)]
-fn v6_address(context: &SockAddrContext) -> Address {
-    // SAFETY: this is the program's context. Volatile, so that each word is one plain load.
-    let word = |index: usize| unsafe { (&raw const (*context.sock_addr).user_ip6[index]).read_volatile() };
-    Address { words: [word(0), word(1), word(2), word(3)] }
-}
-
-#[inline(always)]
-fn check_address(context: &SockAddrContext, hook: Hook, address: Address) -> i32 {
-    let Some(sandbox) = Sandbox::current() else { return PASS };
-    // SAFETY: this is the program's context.
-    let (sock, port) = unsafe { ((*context.sock_addr).__bindgen_anon_1.sk, (*context.sock_addr).user_port) };
-    let Some(socket) = Socket::new(context.sock_addr.cast(), sock) else { return REFUSE };
-    let protocol = if socket.kind == SOCK_STREAM { TCP.into() } else { socket.protocol };
-    let to = Endpoint { address: address.routed(), port: u16::from_be(port as u16), protocol };
-    if sandbox.is_isolated() {
-        sandbox.report_isolated(hook, Kind::NetworkOther, &Destination { to: &to, sent_by_current: true });
-        return REFUSE;
-    }
-    let verdict = judge(&sandbox, &to);
-    let connects = matches!(hook, Hook::Connect4 | Hook::Connect6);
-    if connects && socket.is_tcp() && lookups::holds_back(&sandbox) && lookups::is_name_server(&to) {
-        give_up_when_stuck(context);
-    }
-    if verdict.allows() || stays_inside(&sandbox, &socket, &NOWHERE, &to) {
-        return PASS;
-    }
-    if socket.kind != SOCK_STREAM {
-        // Connecting a datagram socket sends nothing, and resolvers do it to choose a source address.
-        // An audited datagram goes on to `egress`, which counts it. That hook never sees a socket
-        // that was made outside the sandbox.
-        let egress_decides =
-            connects || sandbox.policy.has(Settings::AUDIT_NETWORK) || connections::was_opened_to(sock, &to);
-        if (egress_decides && sandbox.contains(socket.sock.cgroup())) || socket.history(&to) == History::Heard
-        {
-            return PASS;
-        }
-    }
-    refuse(&sandbox, &socket, hook, verdict, &to, &Destination { to: &to, sent_by_current: true })
-}
-
-/// A refused segment brings its sender no error, and TCP would go on trying for minutes.
-#[inline(always)]
-fn give_up_when_stuck(context: &SockAddrContext) {
-    const TCP_USER_TIMEOUT: i32 = 18;
-    let mut limit = limits::STUCK_QUERY_MILLISECONDS;
-    // SAFETY: this is the program's context, and the size is that of the value.
-    unsafe {
-        helper::bpf_setsockopt(
-            context.sock_addr.cast(),
-            TCP.into(),
-            TCP_USER_TIMEOUT,
-            (&raw mut limit).cast(),
-            4,
-        )
-    };
 }

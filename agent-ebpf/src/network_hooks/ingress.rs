@@ -1,0 +1,73 @@
+//! Learns from a resolver's answers, and notes who sends datagrams to a sandbox, so that it may answer them.
+
+use agent_common::{
+    dns,
+    hook::Hook,
+    network::{Endpoint, Flow},
+    packet::Packet,
+    sandbox::Settings,
+};
+use aya_ebpf::{bindings::BPF_TCP_ESTABLISHED, macros::cgroup_skb, programs::SkBuffContext};
+
+use super::{PASS, REFUSE};
+use crate::{
+    answers::{self, Delivery},
+    connections,
+    flows::History,
+    kernel,
+    lookups::{self, Exchange},
+    packets::{Skb, UNREAD, judge_sender},
+    sandbox::Sandbox,
+    sockets::Receiver,
+};
+
+#[cgroup_skb(ingress)]
+fn ingress(context: SkBuffContext) -> i32 {
+    let skb: Skb = Skb(context.skb.skb);
+    let Some(sandbox) = Sandbox::of_packet(skb.0) else { return PASS };
+    if sandbox.is_isolated() {
+        return REFUSE;
+    }
+    let Some(socket) = skb.socket() else { return PASS };
+    let is_udp = socket.is_udp();
+    if !(is_udp || (socket.is_tcp() && socket.peer_port == dns::PORT)) {
+        return PASS;
+    }
+    let is_connected = is_udp && socket.state == BPF_TCP_ESTABLISHED as u16 && socket.peer_port != dns::PORT;
+    if is_connected && connections::hears_only_answers(skb.0) == 1 {
+        return PASS;
+    }
+    sandbox.proves(Hook::Ingress);
+    let mut packet = UNREAD;
+    if !skb.parse(&mut packet) {
+        return PASS;
+    }
+    // A sandbox can send itself a datagram from any source that it likes.
+    let is_local = packet.from.address.is_loopback() || packet.from.address.same(&packet.to.address);
+    let is_trusted = (is_local || !skb.is_on_loopback()) && lookups::is_resolver(&sandbox, &packet.from);
+    if is_trusted || (is_udp && packet.from.port == dns::PORT && sandbox.policy.has(Settings::AUDIT_NETWORK))
+    {
+        let transport = Packet::transport(&skb);
+        let exchange = Exchange::new(sandbox.id, socket.cookie(), skb.0, transport, packet.from.protocol);
+        let delivery = &mut Delivery::new(&sandbox, exchange, skb.is_on_loopback());
+        delivery.opens &= u32::from(is_trusted);
+        if is_udp {
+            answers::learn_answer(delivery, skb.0);
+        } else {
+            answers::learn_segment(delivery, skb.0, &skb.tcp_header(transport));
+        }
+    }
+    let answers = |from: &mut Endpoint| from.port != dns::PORT && connections::hear(from, skb.0) == 1;
+    if !is_udp || answers(&mut packet.from) || judge_sender(&sandbox, &packet.from).allows() {
+        return PASS;
+    }
+    if skb.is_on_loopback()
+        && !(is_local && socket.receiver(&sandbox, &packet.to, &packet.from) == Receiver::Outside)
+    {
+        return PASS;
+    }
+    if socket.history(&packet.from) != History::Refused {
+        socket.remember(&packet.from, Flow { heard_at: kernel::now() }, sandbox.id);
+    }
+    PASS
+}

@@ -1,0 +1,46 @@
+//! The flags of `paddock daemon`.
+
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+
+use super::proxying;
+use crate::{alerts, discovery, journal, kubernetes, model::parse_age, otlp, web};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A policy file, or a folder of them; repeatable
+    #[arg(long, required_unless_present = "kubernetes_node", value_name = "PATH")]
+    pub(super) policy: Vec<PathBuf>,
+    /// Apply changed policy files only on `paddock reload` or SIGHUP
+    #[arg(long)]
+    pub(super) no_watch: bool,
+    /// Where to serve the live page, /metrics, /healthz and /readyz
+    #[arg(long, default_value = "127.0.0.1:9744", value_name = "ADDR:PORT")]
+    pub(super) listen: SocketAddr,
+    /// Where to keep the journal, and what a restarted daemon needs
+    #[arg(long, default_value = journal::USUAL_STATE_DIR, value_name = "DIR")]
+    pub(super) state_dir: PathBuf,
+    /// How often to prove the controls again
+    #[arg(long, default_value_t = 60, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=86_400))]
+    pub(super) prove_every: u64,
+    /// A program that may set a sandbox up, besides runc, crun, runsc, bwrap and systemd in their usual places; repeatable
+    #[arg(long, value_name = "PATH", value_parser = discovery::runtime_path)]
+    pub(super) runtime: Vec<PathBuf>,
+    /// Where Docker or Podman listens, in place of the usual sockets; repeatable
+    #[arg(long, value_name = "PATH", default_values = discovery::USUAL_SOCKETS)]
+    pub(super) engine_socket: Vec<PathBuf>,
+    /// How long a sandbox may live before `inspect` finds fault with it
+    #[arg(long, default_value = "24h", value_name = "AGE", value_parser = parse_age)]
+    pub(super) max_age: Duration,
+    #[command(flatten)]
+    pub(super) page: web::Options,
+    #[command(flatten)]
+    pub(super) proxy: proxying::Options,
+    #[command(flatten)]
+    pub(super) journal: journal::Limits,
+    #[command(flatten)]
+    pub(super) otlp: otlp::Options,
+    #[command(flatten)]
+    pub(super) alerts: alerts::Options,
+    #[command(flatten)]
+    pub(super) kubernetes: kubernetes::Options,
+}
