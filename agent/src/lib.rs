@@ -23,6 +23,8 @@ mod kernel;
 mod kubernetes;
 mod launcher;
 mod learning;
+#[cfg(test)]
+mod manual;
 mod metrics;
 pub mod model;
 mod otlp;

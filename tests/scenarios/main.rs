@@ -18,6 +18,7 @@ mod file_systems;
 mod files;
 mod forks;
 mod gvisor;
+mod installing;
 mod journal;
 mod lifecycle;
 mod limits;

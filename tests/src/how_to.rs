@@ -1,4 +1,4 @@
-//! Runs the commands in the manual's pages on runtimes and on Kubernetes, so that they cannot go stale.
+//! Runs the commands in the manual's pages, so that they cannot go stale.
 
 use crate::HOST;
 
@@ -19,7 +19,7 @@ impl HowTo {
     }
 
     #[track_caller]
-    fn section(page: &'static str, heading: &str) -> Self {
+    pub fn section(page: &'static str, heading: &str) -> Self {
         Self(page.split("\n## ").find(|section| section.lines().next() == Some(heading)).expect("a section"))
     }
 

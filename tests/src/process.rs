@@ -58,7 +58,12 @@ pub struct Place<'a> {
     pub(crate) cgroup: Option<&'a str>,
 }
 
-impl Place<'_> {
+impl<'a> Place<'a> {
+    /// The cgroup must exist by the time that something runs.
+    pub const fn at(cgroup: &'a str) -> Self {
+        Self { cgroup: Some(cgroup) }
+    }
+
     fn command(self, script: &str) -> Command {
         let enter = self.cgroup.map(|path| format!("echo 0 >'/sys/fs/cgroup{path}/cgroup.procs' || exit\n"));
         let mut command = Command::new("sh");

@@ -1,13 +1,33 @@
 //! Runs the benchmarks.
 
-use anyhow::Result;
+use std::{env, time::Duration};
+
+use anyhow::{Context, Result};
 use xshell::cmd;
 
-use crate::host::{Host, progress};
+use crate::{
+    artifacts,
+    guest::{self, Emulation, Guest, Job, Kernel},
+    host::{Host, progress},
+};
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(subcommand)]
+    subject: Option<Subject>,
+    /// Measure time on this machine, which must be able to enforce and have nothing of Paddock's loaded
+    #[arg(long)]
+    native: bool,
+    /// Leave out the workloads and the 1,000 sandboxes
+    #[arg(long)]
+    quick: bool,
+    #[arg(long, default_value = "6.12", conflicts_with = "native")]
+    kernel: Kernel,
+}
 
 #[derive(clap::Subcommand)]
-pub enum Subject {
-    /// Events a second into the journal, and the time for a sandbox's timeline. Fails if a target is missed
+enum Subject {
+    /// Events a second into the journal, and the time for a sandbox's timeline
     Journal {
         /// The sizes to measure at; ten million events take some 4 GiB in `target`
         #[arg(long, default_value = "1000000,10000000", value_name = "N,N")]
@@ -15,8 +35,32 @@ pub enum Subject {
     },
 }
 
-pub fn run(host: &Host, subject: Subject) -> Result<()> {
-    let Subject::Journal { events } = subject;
-    progress("building the benchmark");
-    Ok(cmd!(host.sh, "cargo bench --locked -p paddock --bench journal -- --events {events}").run()?)
+pub fn run(host: &Host, Options { subject, native, quick, kernel }: Options) -> Result<()> {
+    if let Some(Subject::Journal { events }) = subject {
+        progress("building the benchmark");
+        return Ok(
+            cmd!(host.sh, "cargo bench --locked -p paddock --bench journal -- --events {events}").run()?
+        );
+    }
+    let (guest, mut binaries) = (Guest::prepare(host, kernel)?, artifacts::for_guest(host)?);
+    // Installing the package would start its service.
+    let apparmor = host.target.join("apparmor");
+    if !apparmor.exists() {
+        guest::unpack(host, &["apparmor"], &apparmor)?;
+    }
+    let script = format!("unshare --mount --net bench compare {}", if quick { "quickly" } else { "" });
+    if native {
+        host.install(&["bpftool", "gcc", "git", "iproute2", "nftables"])?;
+        progress("figures are nanoseconds");
+        let own = binaries["bench"].parent().context("a program has a folder")?.display().to_string();
+        let path = format!("PATH={own}:{}:/usr/sbin:{}/usr/sbin", env::var("PATH")?, apparmor.display());
+        return Ok(host.as_root("env").arg(path).args(script.split_whitespace()).run()?);
+    }
+    binaries.insert("apparmor_parser".to_owned(), apparmor.join("usr/sbin/apparmor_parser"));
+    progress(format_args!("booting Linux {}; figures are instructions", guest.release));
+    let job = Job {
+        emulation: Emulation::Counted,
+        ..Job::new("bench", &script, &binaries, Duration::from_secs(3600))
+    };
+    guest.run(&job, |line| println!("{line}"))
 }

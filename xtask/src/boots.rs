@@ -1,6 +1,6 @@
 //! Which scenarios run in which boot.
 
-use crate::guest::Kernel;
+use crate::guest::{Emulation, Kernel};
 
 #[derive(Clone, Copy)]
 pub struct Kind {
@@ -8,29 +8,36 @@ pub struct Kind {
     /// The scenarios of these modules; none stands for all the rest.
     modules: &'static [&'static str],
     pub args: &'static str,
-    pub is_serial: bool,
+    pub emulation: Emulation,
     /// What is slow under emulation, and rests little on the kernel, gets only one. `None` stands for all.
     pub kernel: Option<Kernel>,
 }
 
 /// The longest come first, so that the short ones fill the gaps.
 pub const KINDS: [Kind; 8] = [
-    Kind { name: "scenarios", modules: &[], args: "", is_serial: false, kernel: None },
+    Kind { name: "scenarios", modules: &[], args: "", emulation: Emulation::Parallel, kernel: None },
     // Debian's runsc gets its network only on 6.1.
     on(Kernel::Oldest, "docker", &["docker", "egress_of_containers", "gvisor"]),
     on(Kernel::Oldest, "commands", &["commands", "reporting", "run"]),
     on(Kernel::Stable, "tools", &["crashes", "export", "journal", "presets", "proxy"]),
-    Kind { is_serial: true, ..on(Kernel::Oldest, "endurance", &["churn", "limits", "upgrades"]) },
+    Kind {
+        emulation: Emulation::Serial,
+        ..on(Kernel::Oldest, "endurance", &["churn", "limits", "upgrades"])
+    },
     on(Kernel::Newest, "podman", &["engine_limits", "podman"]),
     Kind { args: "paddock.systemd=1", ..on(Kernel::Stable, "systemd", &["systemd"]) },
     Kind {
         name: "without-lsm",
         modules: &["without_lsm"],
         args: "lsm=landlock,lockdown,yama",
-        is_serial: false,
+        emulation: Emulation::Parallel,
         kernel: None,
     },
 ];
+
+/// Its guest has no Paddock but what a scenario installs.
+pub const INSTALLING: Kind =
+    Kind { args: "paddock.systemd=1", ..on(Kernel::Newest, "installing", &["installing"]) };
 
 /// Its tests run on the host.
 pub const LAB: Kind = on(Kernel::Oldest, "lab", &[]);
@@ -46,17 +53,21 @@ pub const SOAKS: [Kind; 3] =
     [soak("churn", &["churn"]), soak("upgrades", &["upgrades"]), soak("crashes", &["crashes"])];
 
 const fn soak(name: &'static str, modules: &'static [&'static str]) -> Kind {
-    Kind { args: "paddock.soak=1", is_serial: true, ..on(Kernel::Stable, name, modules) }
+    Kind { args: "paddock.soak=1", emulation: Emulation::Serial, ..on(Kernel::Stable, name, modules) }
 }
 
 const fn on(kernel: Kernel, name: &'static str, modules: &'static [&'static str]) -> Kind {
-    Kind { name, modules, args: "", is_serial: false, kernel: Some(kernel) }
+    Kind { name, modules, args: "", emulation: Emulation::Parallel, kernel: Some(kernel) }
 }
 
 impl Kind {
     pub fn runs(&self, scenario: &str) -> bool {
         let is_listed = |kind: &Self| kind.modules.contains(&scenario.split("::").next().unwrap_or_default());
-        if self.modules.is_empty() { !KINDS.iter().chain(&CLUSTERS).any(is_listed) } else { is_listed(self) }
+        if self.modules.is_empty() {
+            !KINDS.iter().chain(&CLUSTERS).chain([&INSTALLING]).any(is_listed)
+        } else {
+            is_listed(self)
+        }
     }
 
     pub fn is_cluster(&self) -> bool {

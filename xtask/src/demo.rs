@@ -6,12 +6,18 @@ use anyhow::{Context, Result};
 
 use crate::{
     artifacts,
-    guest::{Guest, Job, Kernel},
+    guest::{Emulation, Guest, Job, Kernel},
     host::{Host, progress},
     lab,
 };
 
-pub fn run_script(host: &Host, kernel: Kernel, script: &str, added: &[PathBuf]) -> Result<()> {
+pub fn run_script(
+    host: &Host,
+    kernel: Kernel,
+    emulation: Emulation,
+    script: &str,
+    added: &[PathBuf],
+) -> Result<()> {
     let guest = Guest::prepare(host, kernel)?;
     let mut binaries = artifacts::for_guest(host)?;
     for path in added {
@@ -19,16 +25,7 @@ pub fn run_script(host: &Host, kernel: Kernel, script: &str, added: &[PathBuf]) 
         binaries.insert(name.to_string_lossy().into_owned(), path.clone());
     }
     progress(format_args!("booting Linux {}", guest.release));
-    let job = Job {
-        name: "script",
-        script,
-        binaries: &binaries,
-        boot_args: "",
-        is_serial: true,
-        doors: &[],
-        api_server: None,
-        limit: Duration::from_secs(900),
-    };
+    let job = Job { emulation, ..Job::new("script", script, &binaries, Duration::from_secs(900)) };
     guest.run(&job, |line| println!("{line}"))
 }
 
@@ -38,16 +35,8 @@ pub fn serve(host: &Host, kernel: Kernel, minutes: u64) -> Result<()> {
     let [_, page, _] = lab::PORTS;
     let doors = lab::doors([page])?;
     progress(format_args!("booting Linux {}", guest.release));
-    let job = Job {
-        name: "serve",
-        script: &format!("busy {minutes}"),
-        binaries: &binaries,
-        boot_args: "",
-        is_serial: true,
-        doors: &doors,
-        api_server: None,
-        limit: Duration::from_secs(900 + minutes * 60),
-    };
+    let (script, limit) = (format!("busy {minutes}"), Duration::from_secs(900 + minutes * 60));
+    let job = Job { doors: &doors, ..Job::new("serve", &script, &binaries, limit) };
     guest.run(&job, |line| match line {
         "the sandboxes are busy" => {
             println!(

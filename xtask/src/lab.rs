@@ -62,14 +62,14 @@ fn try_run(
         doors[1].1 = doors[1].0;
         format!("'{}' {api_server}", binaries["relay"].display())
     });
-    let Kind { name, args: boot_args, is_serial, .. } = *kind;
+    let Kind { name, args: boot_args, emulation, .. } = *kind;
     let limit = Duration::from_secs(2700);
     let job = Job {
         name,
         script,
         binaries,
         boot_args,
-        is_serial,
+        emulation,
         doors: &doors,
         api_server: relay.as_deref(),
         limit,

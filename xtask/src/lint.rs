@@ -11,6 +11,9 @@ use crate::{
 
 const SHELL_SCRIPTS: &[&str] = &[
     ".ci/run",
+    "deploy/debian/postinst",
+    "deploy/debian/postrm",
+    "deploy/debian/prerm",
     "xtask/stable-rustc.sh",
     "xtask/guest/initramfs.sh",
     "xtask/guest/init.sh",
@@ -27,9 +30,12 @@ pub fn run(host: &Host) -> Result<()> {
     cmd!(sh, "cargo clippy --locked -p paddock-tests --test scenarios --test observers -- -D warnings")
         .run()?;
     progress("clippy, for the BPF target");
-    ebpf::cargo(host, "clippy")?.args(["--", "-D", "warnings"]).run()?;
+    for (_, features) in ebpf::OBJECTS {
+        ebpf::cargo(host, "clippy")?.args(["--features", features, "--", "-D", "warnings"]).run()?;
+    }
     crate::monitoring::lint(host)?;
     crate::kubernetes::lint(host)?;
+    crate::licences::check(host)?;
     progress("shellcheck");
     host.install(&["shellcheck"])?;
     cmd!(sh, "shellcheck {SHELL_SCRIPTS...}").run()?;

@@ -12,6 +12,7 @@ mod host;
 mod image;
 mod kubernetes;
 mod lab;
+mod licences;
 mod lint;
 mod monitoring;
 mod other_build;
@@ -23,7 +24,10 @@ use std::{path::PathBuf, process::ExitCode};
 use anyhow::Result;
 use clap::Parser;
 
-use crate::{guest::Kernel, host::Host};
+use crate::{
+    guest::{Emulation, Kernel},
+    host::Host,
+};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -40,7 +44,7 @@ enum Task {
     Lint,
     /// Write the plain manifests anew from the chart
     Generate,
-    /// Make the image and the chart's package, in target/dist
+    /// Make the archive, the Debian package, the image and the chart's package, in target/dist
     Dist,
     /// Run the unit tests, then the scenarios in guests
     Test {
@@ -60,9 +64,8 @@ enum Task {
         #[arg(long, default_value = "6.12")]
         kernel: Kernel,
     },
-    /// Measure a part of Paddock in a release build
-    #[command(subcommand)]
-    Bench(bench::Subject),
+    /// Count the instructions that Paddock adds, beside Landlock, AppArmor and nftables. Fails if a target is missed
+    Bench(bench::Options),
     /// Fuzz the parsing of DNS
     Fuzz {
         #[arg(long, default_value_t = 60)]
@@ -85,6 +88,9 @@ enum Task {
         /// A static program to put there too, such as an earlier release; repeatable
         #[arg(long, value_name = "FILE")]
         add: Vec<PathBuf>,
+        /// With one CPU, whose clock ticks a nanosecond for each instruction
+        #[arg(long)]
+        counted: bool,
         #[arg(long, default_value = "6.12")]
         kernel: Kernel,
     },
@@ -102,12 +108,13 @@ fn run(task: Task) -> Result<()> {
         Task::Dist => dist::run(&host),
         Task::Test { filters, kernel, guests_only } => test::run(&host, &filters, &kernel, guests_only),
         Task::Soak { filters, kernel } => test::soak(&host, &filters, kernel),
-        Task::Bench(subject) => bench::run(&host, subject),
+        Task::Bench(options) => bench::run(&host, options),
         Task::Fuzz { seconds } => fuzz::run(&host, seconds),
         Task::Demo { kernel, serve: true, minutes } => demo::serve(&host, kernel, minutes),
-        Task::Demo { kernel, .. } => demo::run_script(&host, kernel, "demo", &[]),
-        Task::Guest { script, add, kernel } => {
-            demo::run_script(&host, kernel, &host.sh.read_file(script)?, &add)
+        Task::Demo { kernel, .. } => demo::run_script(&host, kernel, Emulation::Serial, "demo", &[]),
+        Task::Guest { script, add, counted, kernel } => {
+            let emulation = if counted { Emulation::Counted } else { Emulation::Serial };
+            demo::run_script(&host, kernel, emulation, &host.sh.read_file(script)?, &add)
         }
     }
 }

@@ -22,7 +22,7 @@ pub fn make(host: &Host) -> Result<PathBuf> {
     let copy = host.target.join("other-build");
     host.sh.remove_path(&copy)?;
     for file in cmd!(host.sh, "git ls-files --cached --others --exclude-standard").read()?.lines() {
-        if host.sh.path_exists(file) {
+        if host.workspace.join(file).is_file() {
             host.sh.create_dir(copy.join(file).parent().context("a file has a folder")?)?;
             host.sh.copy_file(file, copy.join(file))?;
         }

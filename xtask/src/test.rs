@@ -14,7 +14,8 @@ use xshell::cmd;
 
 use crate::{
     artifacts::{self, Artifacts},
-    boots::{CLUSTERS, KINDS, Kind, LAB, SOAKS},
+    boots::{CLUSTERS, INSTALLING, KINDS, Kind, LAB, SOAKS},
+    dist,
     guest::{BOOTS, Guest, Job, Kernel},
     host::{Host, progress},
     kubernetes, lab, other_build,
@@ -93,10 +94,14 @@ pub fn run(host: &Host, filters: &[String], chosen: &[Kernel], guests_only: bool
         let for_node =
             observers.iter().any(is_for_cluster).then(|| kubernetes::for_node(host, &guests[0], &binaries));
         let for_node = for_node.transpose()?.unwrap_or_default();
+        let packages =
+            scenarios.iter().any(|name| INSTALLING.runs(name)).then(|| dist::for_guest(host, &binaries));
+        let packages = packages.transpose()?.unwrap_or_default();
         let boots = [
             (&CLUSTERS[..], &observers, &for_node),
             (&KINDS, &scenarios, &binaries),
             (&[LAB], &observers, &binaries),
+            (&[INSTALLING], &scenarios, &packages),
         ];
         let boots = boots
             .into_iter()
@@ -108,10 +113,16 @@ pub fn run(host: &Host, filters: &[String], chosen: &[Kernel], guests_only: bool
 
 pub fn soak(host: &Host, filters: &[String], kernel: Kernel) -> Result<()> {
     let (mut tally, guests) = (Tally::default(), [Guest::prepare(host, kernel)?]);
-    let other = other_build::make(host)?;
+    let built = artifacts::for_guest(host)?;
+    let scenarios = list(host, built.get("scenarios").context("the scenarios were not built")?, filters)?;
+    let other = scenarios
+        .iter()
+        .any(|name| name.starts_with("upgrades::"))
+        .then(|| other_build::make(host))
+        .transpose()?;
+    // The other build has taken this one's place.
     let mut binaries = artifacts::for_guest(host)?;
-    binaries.insert("paddock-other".to_owned(), other);
-    let scenarios = list(host, binaries.get("scenarios").context("the scenarios were not built")?, filters)?;
+    binaries.extend(other.map(|other| ("paddock-other".to_owned(), other)));
     run_scenarios(plan(&SOAKS, &guests, &binaries, &scenarios, true), &mut tally);
     tally.conclude(filters)
 }
@@ -204,14 +215,14 @@ fn run_boot(boot: &Boot<'_>) -> BTreeSet<String> {
 
 /// Whether each passed, for those that came to an end.
 fn run_in_guest(boot: &Boot<'_>, scenarios: &[String]) -> BTreeMap<String, bool> {
-    let (release, Kind { name, args, is_serial, .. }) = (&boot.guest.release, *boot.kind);
+    let (release, Kind { name, args, emulation, .. }) = (&boot.guest.release, *boot.kind);
     let script = &format!("set -- {}\n{}", scenarios.join(" "), include_str!("../guest/scenarios.sh"));
     let job = Job {
         name,
         script,
         binaries: boot.binaries,
         boot_args: args,
-        is_serial,
+        emulation,
         doors: &[],
         api_server: None,
         limit: BOOT_LIMIT,

@@ -20,6 +20,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Options {
+    /// The policy to ask, whatever its `match` says
     #[arg(long, value_name = "FILE")]
     policy: PathBuf,
     #[command(subcommand)]
@@ -29,13 +30,21 @@ pub struct Options {
 #[derive(clap::Subcommand)]
 enum Act {
     /// May a sandbox write, create or remove this path?
-    Write { path: PathBuf },
+    Write {
+        /// It need not exist
+        path: PathBuf,
+    },
     /// May a sandbox read this path?
-    Read { path: PathBuf },
+    Read {
+        /// It need not exist
+        path: PathBuf,
+    },
     /// May a sandbox reach this address or host? An IPv6 one goes in brackets: [fd00::1]:443
     Connect {
+        /// A name is not looked up
         #[arg(value_name = "HOST:PORT")]
         to: String,
+        /// tcp, udp or icmp
         #[arg(long, default_value = "tcp")]
         protocol: Protocol,
         /// Where the host's name leads [default: to a public address]
@@ -43,9 +52,17 @@ enum Act {
         address: Option<IpAddr>,
     },
     /// May a sandbox's query for this name leave?
-    Lookup { name: String },
+    Lookup {
+        /// As the resolver would be asked for it
+        name: String,
+    },
     /// Would the proxy pass this request on?
-    Request { method: String, url: String },
+    Request {
+        /// Such as GET
+        method: String,
+        /// With http:// or https://
+        url: String,
+    },
 }
 
 pub fn run(options: Options) -> Result<u8> {

@@ -31,6 +31,7 @@ const FLAGS_WITH_VALUES: [&str; 6] =
 pub struct WrapOptions {
     /// The real runtime, such as /usr/bin/runc
     runtime: PathBuf,
+    /// What the engine passes to its runtime
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     arguments: Vec<OsString>,
 }

@@ -20,6 +20,7 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(120);
 pub struct Options {
     /// Its id or name, or its container's [default: every sandbox with a process]
     sandbox: Option<String>,
+    /// Print the findings as JSON
     #[arg(long)]
     json: bool,
     /// Exit 1 on a finding of this severity or a graver one

@@ -8,6 +8,8 @@ mod gate;
 mod inspect;
 mod learn;
 mod offline;
+#[cfg(test)]
+mod reference;
 mod report;
 mod respond;
 mod run;
@@ -23,7 +25,7 @@ use std::{
 };
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, prelude::*};
@@ -62,11 +64,13 @@ enum Command {
     Doctor,
     /// Show the policies, the sandboxes and the controls that hold for each
     Status {
+        /// Print one JSON object
         #[arg(long)]
         json: bool,
     },
     /// Validate policies, without root or a kernel
     Check {
+        /// A policy file, or a folder of them
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
     },
@@ -114,6 +118,14 @@ enum Command {
         #[arg(long)]
         dry_run: bool,
     },
+    /// Print the script that completes commands and flags in a shell
+    Completions {
+        /// Whose script to print
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
     /// Wait for SIGTERM, as a pod must that has nothing left to do
     #[command(hide = true)]
     Idle,
@@ -205,6 +217,13 @@ async fn execute(command: Command) -> Result<u8> {
         }
         Command::Unload { dry_run: false } => unload::run().await?,
         Command::Unload { dry_run: true } => unload::preview().await?,
+        Command::Completions { shell } => {
+            // The library panics if a write fails.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "paddock", &mut script);
+            io::stdout().write_all(&script)?;
+        }
+        Command::Manual { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
         Command::Idle => drop(signal(SignalKind::terminate())?.recv().await),
         Command::Probe { cgroup, set } => {
             for hook in enforcer::attempt_everything(&cgroup, &set)? {

@@ -76,6 +76,7 @@ pub struct Options {
     /// End it after this long, as in 30s or 5m, and exit 124
     #[arg(long, value_name = "TIME", value_parser = launcher::parse_timeout)]
     timeout: Option<Duration>,
+    /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
 }

@@ -1,12 +1,11 @@
 //! Makes the table in `docs/metrics.md` from the registry.
 
-use std::{env, fs};
-
+use jiff::Timestamp;
 use serde_json::json;
 
 use super::*;
+use crate::manual;
 
-const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/metrics.md");
 const HEAD: &str = "| name | type | labels | meaning |\n| --- | --- | --- | --- |\n";
 
 fn table() -> String {
@@ -29,13 +28,8 @@ fn table() -> String {
 
 #[test]
 fn the_page_of_metrics_is_what_the_registry_holds() {
-    let page = fs::read_to_string(PAGE).unwrap();
+    let page = manual::page("metrics.md");
     let (before, rest) = page.split_once(HEAD).unwrap();
     let after = String::from_iter(rest.split_inclusive('\n').skip_while(|line| line.starts_with('|')));
-    let current = [before, HEAD, &table(), &after].concat();
-    if env::var_os("PADDOCK_REWRITE").is_some() {
-        fs::write(PAGE, current).unwrap();
-    } else {
-        assert!(page == current, "run `PADDOCK_REWRITE=1 cargo test --lib metrics::reference`");
-    }
+    manual::hold("metrics.md", &[before, HEAD, &table(), &after].concat());
 }

@@ -9,6 +9,8 @@ use crate::{Background, CARD, HOST, HowTo, Internet, NODE, RESOLVER, wait_for};
 
 const FOLDER: &str = "/etc/kubernetes";
 const PODS: &str = "10.244.0.0/24";
+/// Go's spinning threads and its collector are dear under emulation.
+const THRIFTY: &str = "export GOMAXPROCS=1 GOGC=300;";
 
 pub struct Node {
     _internet: Internet,
@@ -30,10 +32,11 @@ impl Node {
             nft 'table ip node {{ chain out {{ type nat hook postrouting priority 100; oif eth0 masquerade; }}; }}'
             mkdir -p /opt/cni/bin; cd /usr/local/bin; for plugin in cni-*; do ln -sf $PWD/$plugin /opt/cni/bin/${{plugin#cni-}}; done"
         ));
+        // The first file by name counts, and Podman has one there.
         let ipam = json!({ "type": "host-local", "subnet": PODS, "dataDir": "/run/cni-addresses" });
         let bridge = json!({ "type": "bridge", "isDefaultGateway": true, "ipam": ipam });
         write(
-            "/etc/cni/net.d/pods.conflist",
+            "/etc/cni/net.d/00-pods.conflist",
             json!({ "cniVersion": "0.4.0", "name": "pods", "plugins": [bridge] }),
         );
         let containerd = start_containerd(has_systemd);
@@ -64,7 +67,7 @@ impl Node {
         write(&format!("{FOLDER}/kubelet.json"), settings);
         // The API server reaches it by this name, on the host's loopback.
         let kubelet = HOST.spawn(&format!(
-            "exec kubelet --config {FOLDER}/kubelet.json --kubeconfig {FOLDER}/kubeconfig --hostname-override localhost \
+            "{THRIFTY} exec kubelet --config {FOLDER}/kubelet.json --kubeconfig {FOLDER}/kubeconfig --hostname-override localhost \
                 --node-ip {CARD} --housekeeping-interval 5m 2>/run/kubelet.log"
         ));
         Self { _internet: internet, _programs: [containerd, kubelet] }
@@ -94,7 +97,7 @@ fn start_containerd(has_systemd: bool) -> Background {
         ),
     );
     HOST.sh(&how_to.block("sh"));
-    let containerd = HOST.spawn("exec containerd 2>/run/containerd.log");
+    let containerd = HOST.spawn(&format!("{THRIFTY} exec containerd 2>/run/containerd.log"));
     wait_for("containerd", || Path::new("/run/containerd/containerd.sock").exists().then_some(()));
     HOST.sh("test -e /root/imported && exit
         for image in paddock tools; do ctr -n k8s.io images import /usr/local/bin/$image.tar; done; touch /root/imported");

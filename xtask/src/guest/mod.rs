@@ -25,8 +25,9 @@ use crate::{
 const HOST_PACKAGES: &[&str] =
     &["qemu-system-x86", "mmdebstrap", "debian-archive-keyring", "e2fsprogs", "kmod", "cpio", "xz-utils"];
 
-/// With addresses that stay the same, the emulator need not translate a program anew at each start.
-const FOR_SPEED: &str = "mitigations=off norandmaps init_on_alloc=0 rcupdate.rcu_expedited=1";
+/// With addresses that stay the same, the emulator need not translate a program anew at each start. Linux 6.1 would
+/// distrust the TSC, and read a clock that is far slower to emulate.
+const FOR_SPEED: &str = "mitigations=off tsc=reliable norandmaps init_on_alloc=0 rcupdate.rcu_expedited=1";
 
 pub const BOOTS: usize = 3;
 
@@ -39,18 +40,41 @@ pub struct Guest {
     runc: PathBuf,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Emulation {
+    /// With a thread for each CPU, the emulator can crash a kernel that attaches a hook to a function in use.
+    Parallel,
+    Serial,
+    /// One CPU, whose clock ticks a nanosecond for each instruction.
+    Counted,
+}
+
 pub struct Job<'a> {
     pub name: &'a str,
     pub script: &'a str,
     pub binaries: &'a Artifacts,
     pub boot_args: &'a str,
-    /// With a thread for each CPU, the emulator can crash a kernel that attaches a hook to a function in use.
-    pub is_serial: bool,
+    pub emulation: Emulation,
     /// Ports of the host's loopback, and the ports in the guest that they lead to. With none, it has no network card.
     pub doors: &'a [(u16, u16)],
     /// For a node of Kubernetes: the command that stands for the API server's service. Such a guest may also reboot.
     pub api_server: Option<&'a str>,
     pub limit: Duration,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(name: &'a str, script: &'a str, binaries: &'a Artifacts, limit: Duration) -> Self {
+        Self {
+            name,
+            script,
+            binaries,
+            boot_args: "",
+            emulation: Emulation::Serial,
+            doors: &[],
+            api_server: None,
+            limit,
+        }
+    }
 }
 
 /// Removes the folder once it is waited for, or once this process ends, as by Ctrl-C.
@@ -129,8 +153,14 @@ impl Guest {
         let option = |path: &Path| path.display().to_string().replace(',', ",,");
         let export = |tag, path| format!("local,mount_tag={tag},security_model=none,path={}", option(path));
         // KVM opens on some nested hosts and then hangs, so it is the user's choice.
-        let emulator = if job.is_serial { "tcg,thread=single" } else { "tcg,thread=multi" };
-        let accelerator = if std::env::var_os("PADDOCK_KVM").is_some() { "kvm" } else { emulator };
+        let machine = match job.emulation {
+            Emulation::Counted => "-accel tcg -icount shift=0,sleep=off -smp 1",
+            _ if std::env::var_os("PADDOCK_KVM").is_some() => "-accel kvm -smp 2",
+            Emulation::Serial => "-accel tcg,thread=single -smp 2",
+            Emulation::Parallel => "-accel tcg,thread=multi -smp 2",
+        };
+        // A count should be of the kernel as it is shipped.
+        let tuning = if job.emulation == Emulation::Counted { "mitigations=off" } else { FOR_SPEED };
         let modules = self.folder.join("modules");
 
         let mut qemu = Command::new("timeout");
@@ -140,7 +170,8 @@ impl Guest {
             &job.limit.as_secs().to_string(),
             "qemu-system-x86_64",
         ])
-        .args(["-accel", accelerator, "-cpu", "max,la57=off", "-smp", "2", "-m", "1536"])
+        .args(machine.split(' '))
+        .args(["-cpu", "max,la57=off", "-m", "1536"])
         .args(["-nodefaults", "-nic", "none", "-display", "none"])
         .args(job.api_server.is_none().then_some("-no-reboot"))
         .args(["-chardev", &format!("file,id=console,path={}", option(console))])
@@ -153,7 +184,7 @@ impl Guest {
         .arg("-initrd")
         .arg(self.folder.join("initramfs"))
         .arg("-append")
-        .arg(format!("console=ttyS0 panic=-1 quiet {FOR_SPEED} paddock.guest=1 {}", job.boot_args))
+        .arg(format!("console=ttyS0 panic=-1 quiet {tuning} paddock.guest=1 {}", job.boot_args))
         .stdin(Stdio::null())
         .stdout(Stdio::piped());
         if !job.doors.is_empty() {
