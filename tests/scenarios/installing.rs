@@ -19,7 +19,9 @@ fn forbidden_act() -> [i32; 1] {
 fn assert_nothing_is_loaded() {
     assert_eq!(forbidden_act(), [0]);
     assert_eq!(
-        HOST.sh("rm /root/f; bpftool link show | grep lsm || true; find /sys/fs/bpf -path '*paddock/*'"),
+        HOST.sh(
+            "rm /root/f; bpftool prog show | grep -w path_mknod || true; find /sys/fs/bpf -path '*paddock/*'"
+        ),
         ""
     );
     assert_eq!(HOST.run("command -v paddock; systemctl is-active paddock").stdout, "inactive");
@@ -31,7 +33,7 @@ fn the_package_enforces_from_its_install_through_an_upgrade_to_its_removal() {
     assert_nothing_is_loaded();
     assert!(follow(PAGE, "Debian and Ubuntu").contains("example (enforce"));
     assert_eq!(forbidden_act(), [EACCES]);
-    HOST.sh("systemctl is-enabled paddock; zcat /usr/share/man/man1/paddock-run.1.gz | grep -q timeout
+    HOST.sh("bpftool prog show | grep -w path_mknod; systemctl is-enabled paddock; zcat /usr/share/man/man1/paddock-run.1.gz | grep -q timeout
         grep -q 'tokio v' /usr/share/doc/paddock/copyright");
     let complete = ". /usr/share/bash-completion/completions/paddock; COMP_WORDS=(paddock doc) COMP_CWORD=1; _paddock paddock doc paddock; echo $COMPREPLY";
     assert_eq!(HOST.sh(&format!("bash -c '{complete}'")), "doctor");

@@ -18,26 +18,21 @@ pub const KINDS: [Kind; 8] = [
     Kind { name: "scenarios", modules: &[], args: "", emulation: Emulation::Parallel, kernel: None },
     // Debian's runsc gets its network only on 6.1.
     on(Kernel::Oldest, "docker", &["docker", "egress_of_containers", "gvisor"]),
-    on(Kernel::Oldest, "commands", &["commands", "reporting", "run"]),
+    // These load the programs again and again, which takes 6.12 half as long as the others.
+    on(Kernel::Stable, "commands", &["commands", "lifecycle", "reporting", "run", "run_defaults"]),
     on(Kernel::Stable, "tools", &["crashes", "export", "journal", "presets", "proxy"]),
     Kind {
         emulation: Emulation::Serial,
-        ..on(Kernel::Oldest, "endurance", &["churn", "limits", "upgrades"])
+        ..on(Kernel::Stable, "endurance", &["churn", "limits", "upgrades"])
     },
     on(Kernel::Newest, "podman", &["engine_limits", "podman"]),
     Kind { args: "paddock.systemd=1", ..on(Kernel::Stable, "systemd", &["systemd"]) },
-    Kind {
-        name: "without-lsm",
-        modules: &["without_lsm"],
-        args: "lsm=landlock,lockdown,yama",
-        emulation: Emulation::Parallel,
-        kernel: None,
-    },
+    Kind { args: "lsm=landlock,lockdown,yama", ..on(Kernel::Stable, "without-lsm", &["without_lsm"]) },
 ];
 
 /// Its guest has no Paddock but what a scenario installs.
 pub const INSTALLING: Kind =
-    Kind { args: "paddock.systemd=1", ..on(Kernel::Newest, "installing", &["installing"]) };
+    Kind { args: "paddock.systemd=1", ..on(Kernel::Stable, "installing", &["installing"]) };
 
 /// Its tests run on the host.
 pub const LAB: Kind = on(Kernel::Oldest, "lab", &[]);
