@@ -85,9 +85,9 @@ fn assert_says(output: &str, parts: &[&str]) {
 fn roll_out() {
     let step = |heading| follow(include_str!("../../docs/rollout.md"), heading);
     assert_says(&step("1. Audit"), &["audited (not stopped) mkdir /srv/build/project"]);
-    assert_says(&step("2. Draft"), &["/srv/build", "name: builds"]);
+    assert_says(&step("2. Draft"), &["/srv/build", "NEWLY STOPPED: 0"]);
     assert_says(&step("3. Enforce"), &["builds (enforce"]);
-    HOST.sh("test -s /srv/build/project/stamp");
+    HOST.sh("test -s /srv/build/next/stamp");
     let outside = HOST.sh("systemd-run --quiet --pipe --collect --slice builds act file create /root/f");
     assert_eq!(errnos(&outside), [EACCES]);
 }
