@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use libc::{EACCES, EPERM};
-use paddock_tests::{Daemon, HOST, Looper, PRIVATE, Peer, Scene, is_soak, pinned, wait_for};
+use paddock_tests::{BASE, Daemon, HOST, Looper, PRIVATE, Peer, Scene, is_soak, pinned, wait_for};
 
 const FORBIDDEN: &str = "file create /outside/f";
 
@@ -38,7 +38,8 @@ fn each_is_confined_from_its_first_act_and_all_returns_to_its_baseline() {
     let (scene, peer) = (Scene::warm(), Peer::start());
     let (passing, at_once) = if is_soak() { (5000, 1000) } else { (200, 250) };
     scene.cgroup("/sandboxes");
-    let daemon = scene.daemon(Looper::WRITES);
+    let daemon =
+        scene.daemon_with(&[BASE, Looper::WRITES].concat(), if is_soak() { "--prove-every 15" } else { "" });
     assert_eq!(HOST.act(&format!("crowd pass 1 {FORBIDDEN}")), EACCES);
     HOST.sh("paddock events");
     let (baseline, arrivals) = (Holdings::of(&daemon), peer.arrivals());
@@ -62,7 +63,17 @@ fn each_is_confined_from_its_first_act_and_all_returns_to_its_baseline() {
         if !holdings.any(|holdings| holdings == baseline) {
             assert_eq!(Holdings::of(&daemon), baseline);
         }
-        memory.push(kibibytes(&daemon));
+        if is_soak() {
+            // Freed memory goes back to the kernel after a proof.
+            for _ in 0..2 {
+                let last = daemon.status()["proven_at"].clone();
+                wait_for("a proof", || {
+                    HOST.sh("sleep 2");
+                    (daemon.status()["proven_at"] != last).then_some(())
+                });
+            }
+            memory.push(kibibytes(&daemon));
+        }
     }
 
     assert_eq!((daemon.metrics().sum("paddock_violations_total"), peer.arrivals()), (refused, arrivals));
@@ -74,6 +85,7 @@ fn each_is_confined_from_its_first_act_and_all_returns_to_its_baseline() {
     assert_eq!(named, BTreeSet::from_iter((0..passing).map(|index| format!(r#""/sandboxes/{index}""#))));
     if is_soak() {
         println!("measured: the daemon's anonymous memory at first and after each round, in KiB: {memory:?}");
-        assert!(memory[3] < memory[1] + 1024, "{memory:?}");
+        // The first round fills what is bounded. The journal keeps about a kibibyte for each sandbox that it still holds.
+        assert!(memory[3] < memory[1] + 2 * (passing + at_once) * 5 / 4, "{memory:?}");
     }
 }

@@ -19,7 +19,10 @@ pub const KINDS: [Kind; 8] = [
     // Debian's runsc gets its network only on 6.1.
     on(Kernel::Oldest, "docker", &["docker", "egress_of_containers", "gvisor"]),
     // These load the programs again and again, which takes 6.12 half as long as the others.
-    on(Kernel::Stable, "commands", &["commands", "lifecycle", "reporting", "run", "run_defaults"]),
+    Kind {
+        emulation: Emulation::Serial,
+        ..on(Kernel::Stable, "commands", &["commands", "lifecycle", "reporting", "run", "run_defaults"])
+    },
     on(Kernel::Stable, "tools", &["crashes", "export", "journal", "presets", "proxy"]),
     Kind {
         emulation: Emulation::Serial,

@@ -43,6 +43,7 @@ pub struct Store {
 
 pub struct Known {
     pub key: SandboxKey,
+    /// Read when they are needed, and dropped at its end. They are most of what a sandbox takes in memory.
     descriptions: Vec<(u64, Description)>,
 }
 
@@ -60,7 +61,8 @@ impl Store {
         for key in chains.keys().filter(|id| id.class() == Class::Description).map(|id| id.sandbox()) {
             let descriptions = descriptions(&db, key)?;
             if let Some((_, first)) = descriptions.first().filter(|(_, first)| first.boot == boot) {
-                sandboxes.insert(identity(&first.sandbox).to_owned(), Known { key, descriptions });
+                sandboxes
+                    .insert(identity(&first.sandbox).to_owned(), Known { key, descriptions: Vec::new() });
             }
         }
 
@@ -115,6 +117,12 @@ impl Store {
         mask(&mut event);
         let (class, time) = (Class::of(&event), nanoseconds(event.time));
         let (key, description) = self.describe(&event)?;
+        if class == Class::Life
+            && event.operation == "end"
+            && let Some(known) = self.sandboxes.get_mut(identity(&event.sandbox))
+        {
+            known.descriptions = Vec::new();
+        }
         let mut body = Body::of(event);
         let policy = match &mut body.details {
             Some(Details::Policy { digest, policy }) => Some(self.keep_policy(digest, mem::take(policy))?),
@@ -151,10 +159,13 @@ impl Store {
     fn describe(&mut self, event: &Event) -> Result<(SandboxKey, u64), Error> {
         let fits =
             |(_, known): &&(u64, Description)| known.sandbox == event.sandbox && known.node == event.node;
-        if let Some(known) = self.sandboxes.get(identity(&event.sandbox))
-            && let Some((id, _)) = known.descriptions.iter().rfind(fits)
-        {
-            return Ok((known.key, *id));
+        if let Some(known) = self.sandboxes.get_mut(identity(&event.sandbox)) {
+            if known.descriptions.is_empty() {
+                known.descriptions = descriptions(&self.db, known.key)?;
+            }
+            if let Some(&(id, _)) = known.descriptions.iter().rfind(fits) {
+                return Ok((known.key, id));
+            }
         }
         let id = self.next_id();
         let description =
@@ -211,6 +222,12 @@ impl Store {
             self.header = self.seals.latest.header;
         }
         Ok(self.db.execute_batch("COMMIT")?)
+    }
+
+    /// The cache of pages is worth its room only while commits follow each other.
+    pub fn rest(&self) {
+        // A failure only leaves it as it is.
+        let _ = self.db.execute_batch("PRAGMA shrink_memory");
     }
 
     /// Moves the log into the database, unless a reader is in the way.

@@ -24,6 +24,7 @@ use crate::{
 
 /// How long an event waits for company. Each commit costs a flush of the disk and a seal.
 const LINGER: Duration = Duration::from_millis(200);
+const REST_AFTER: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LAST_RETRY: Duration = Duration::from_secs(5);
 /// Each look at the ages visits every sandbox.
@@ -102,6 +103,10 @@ impl Writer {
                         break;
                     }
                     if !self.is_oversized {
+                        let until_due = self.ages_due.saturating_duration_since(Instant::now());
+                        self.shared.wait_while(REST_AFTER.min(until_due), |queue| queue.is_idle());
+                        let is_idle = self.shared.lock().is_idle();
+                        self.store.iter().filter(|_| is_idle).for_each(|(store, _)| store.rest());
                         self.shared
                             .wait_while(self.ages_due.saturating_duration_since(Instant::now()), |queue| {
                                 queue.is_idle()
