@@ -85,7 +85,7 @@ fn each_is_confined_from_its_first_act_and_all_returns_to_its_baseline() {
     assert_eq!(named, BTreeSet::from_iter((0..passing).map(|index| format!(r#""/sandboxes/{index}""#))));
     if is_soak() {
         println!("measured: the daemon's anonymous memory at first and after each round, in KiB: {memory:?}");
-        // The first round fills what is bounded. The journal keeps about a kibibyte for each sandbox that it still holds.
-        assert!(memory[3] < memory[1] + 2 * (passing + at_once) * 5 / 4, "{memory:?}");
+        // The first round fills what is bounded.
+        assert!(memory[3] < memory[1] + 1024, "{memory:?}");
     }
 }
