@@ -79,9 +79,10 @@ pub fn for_node(host: &Host, guest: &Guest, binaries: &Artifacts) -> Result<Arti
         all.insert(format!("cni-{plugin}"), programs.join("lib/cni").join(plugin));
     }
     let root = sh.create_temp_dir()?;
-    let [bin, ..] =
-        ["usr/bin", "run", "var", "outside", "tmp"].map(|folder| sh.create_dir(root.path().join(folder)));
-    let bin = bin?;
+    for folder in ["run", "var", "outside", "tmp"] {
+        sh.create_dir(root.path().join(folder))?;
+    }
+    let bin = sh.create_dir(root.path().join("usr/bin"))?;
     sh.copy_file(&guest.busybox, bin.join("busybox"))?;
     sh.copy_file(&binaries["act"], root.path().join("pause"))?;
     sh.copy_file(&binaries["act"], bin.join("act"))?;

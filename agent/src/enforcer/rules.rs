@@ -90,8 +90,8 @@ impl Rules {
         let is_kept = |key: [u8; 8]| keys.contains(&(PolicyKey::from_ne_bytes(key) & !table::MASK));
         // A program that read an old key just now must still find its rules.
         sys::wait_for_running_programs();
-        let stale = self.maps.policies.keys()?.into_iter().filter(|key| !keys.contains(key));
-        Vec::from_iter(stale).into_iter().try_for_each(|key| self.remove_settings(key))?;
+        let mut stale = self.maps.policies.keys()?.into_iter().filter(|key| !keys.contains(key));
+        stale.try_for_each(|key| self.remove_settings(key))?;
         names::retain(&mut self.maps, |policy| keys.contains(&policy))?;
         self.maps.hosts.retain(|host| is_kept(host.policy))?;
         self.maps.prefixes.retain(|prefix| is_kept(prefix.policy))?;
