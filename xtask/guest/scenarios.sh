@@ -8,6 +8,6 @@ for scenario in "$@"; do
         sed -n 's/^measured: /    /p' /run/scenario.log
     else
         echo "FAILED $scenario"
-        sed 's/^/    /' /run/scenario.log
+        sed 's/^/  | /' /run/scenario.log
     fi
 done

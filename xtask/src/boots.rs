@@ -68,6 +68,10 @@ impl Kind {
         }
     }
 
+    pub fn under(self, emulation: Emulation) -> Self {
+        Self { emulation, ..self }
+    }
+
     pub fn is_cluster(&self) -> bool {
         CLUSTERS.iter().any(|cluster| cluster.name == self.name)
     }

@@ -1,7 +1,6 @@
 //! Runs the observers: tests on the host that watch a daemon in a guest.
 
 use std::{
-    collections::BTreeSet,
     hash::{BuildHasher, RandomState},
     io::{self, Write},
     net::{Ipv4Addr, TcpListener, TcpStream},
@@ -18,6 +17,7 @@ use crate::{
     guest::{Guest, Job},
     host::Host,
     tools,
+    verdicts::Verdicts,
 };
 
 /// In the guest: the puppet, the relay to the daemon's usual place, and a daemon that listens on the card.
@@ -38,20 +38,14 @@ pub fn doors<const N: usize>(ports: [u16; N]) -> io::Result<Vec<(u16, u16)>> {
     free.iter().zip(ports).map(|(outer, inner)| Ok((outer.local_addr()?.port(), inner))).collect()
 }
 
-/// Gives those that passed.
-pub fn run(guest: &Guest, kind: &Kind, binaries: &Artifacts, observers: &[String]) -> BTreeSet<String> {
-    let release = &guest.release;
-    try_run(guest, kind, binaries, observers)
-        .inspect_err(|error| println!("[{release}] {error:#}"))
-        .unwrap_or_default()
-}
-
-fn try_run(
+/// An observer cannot tell a dead guest from a fault. So a death voids the failures that no pass came after.
+pub fn run(
     guest: &Guest,
     kind: &Kind,
     binaries: &Artifacts,
     observers: &[String],
-) -> Result<BTreeSet<String>> {
+    verdicts: &mut Verdicts,
+) -> Result<()> {
     // The puppet runs whatever it is sent, and any user of the host can reach its port.
     let (mut doors, key) = (doors(PORTS)?, format!("{:x}", RandomState::new().hash_one(0)));
     let address = doors.iter().fold(key.clone(), |address, (outer, _)| format!("{address} {outer}"));
@@ -65,36 +59,45 @@ fn try_run(
     let Kind { name, args: boot_args, emulation, .. } = *kind;
     let limit = Duration::from_secs(2700);
     let job = Job {
-        name,
-        script,
-        binaries,
         boot_args,
         emulation,
         doors: &doors,
         api_server: relay.as_deref(),
-        limit,
+        ..Job::new(name, script, binaries, limit)
     };
     let work = || {
-        let passes = |name: &&String| observe(binaries, name, &address, release);
-        let passed = observers.iter().filter(passes).cloned().collect();
-        write!(
-            TcpStream::connect((Ipv4Addr::LOCALHOST, doors[0].0))?,
-            r#"{{ "key": "{key}", "quit": true }}"#
-        )?;
-        anyhow::Ok(passed)
+        let outcomes =
+            Vec::from_iter(observers.iter().map(|name| observe(binaries, name, &address, release)));
+        let quit = TcpStream::connect((Ipv4Addr::LOCALHOST, doors[0].0))
+            .and_then(|mut puppet| write!(puppet, r#"{{ "key": "{key}", "quit": true }}"#));
+        (outcomes, quit)
     };
-    thread::scope(|scope| {
+    let (ended, (outcomes, quit)) = thread::scope(|scope| {
         let mut worker = None;
-        guest.run(&job, |line| match line {
+        let ended = guest.run(&job, |line| match line {
             // It comes again after a reboot.
             "the lab is open" => drop(worker.get_or_insert_with(|| scope.spawn(work))),
             _ => println!("[{release}] {line}"),
-        })?;
-        worker.map_or(Ok(BTreeSet::new()), |worker| worker.join().expect("the observers' thread panicked"))
-    })
+        });
+        (
+            ended,
+            worker.map_or((Vec::new(), Ok(())), |worker| {
+                worker.join().expect("the observers' thread panicked")
+            }),
+        )
+    });
+    let last_pass = outcomes.iter().rposition(Result::is_ok);
+    for (place, (name, outcome)) in observers.iter().zip(outcomes).enumerate() {
+        if ended.is_ok() || Some(place) <= last_pass {
+            verdicts.of.insert(name.clone(), outcome.is_ok());
+        }
+        verdicts.causes.extend(outcome.err());
+    }
+    ended?;
+    Ok(quit?)
 }
 
-fn observe(binaries: &Artifacts, name: &str, lab: &str, release: &str) -> bool {
+fn observe(binaries: &Artifacts, name: &str, lab: &str, release: &str) -> Result<(), String> {
     let (started, mut command) = (Instant::now(), Command::new("timeout"));
     command.arg("2400").arg(&binaries["observers"]).args([
         "--exact",
@@ -108,15 +111,14 @@ fn observe(binaries: &Artifacts, name: &str, lab: &str, release: &str) -> bool {
         |error| error.to_string(),
         |output| String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(),
     );
-    let has_passed = output.contains("ok. 1 passed");
-    if has_passed {
-        println!("[{release}] ok {name} ({} s)", started.elapsed().as_secs());
-        output
-            .lines()
-            .filter_map(|line| line.strip_prefix("measured: "))
-            .for_each(|line| println!("[{release}]     {line}"));
-    } else {
+    if !output.contains("ok. 1 passed") {
         println!("[{release}] FAILED {name}\n{output}");
+        return Err(format!("FAILED {name}\n{output}"));
     }
-    has_passed
+    println!("[{release}] ok {name} ({} s)", started.elapsed().as_secs());
+    output
+        .lines()
+        .filter_map(|line| line.strip_prefix("measured: "))
+        .for_each(|line| println!("[{release}]     {line}"));
+    Ok(())
 }

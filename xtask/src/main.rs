@@ -18,6 +18,7 @@ mod monitoring;
 mod other_build;
 mod test;
 mod tools;
+mod verdicts;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -34,9 +35,9 @@ use crate::{
 enum Task {
     /// Install the host's packages and make the guests, which the other tasks do on demand
     Setup,
-    /// Rebuild the checked-in BPF object
+    /// Rebuild the checked-in BPF objects
     Ebpf {
-        /// Change nothing, and fail if the object is not what the source builds
+        /// Change nothing, and fail if they are not what the source builds
         #[arg(long)]
         check: bool,
     },
@@ -122,7 +123,7 @@ fn run(task: Task) -> Result<()> {
 fn main() -> ExitCode {
     match run(Task::parse()) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) if error.is::<test::Failed>() => ExitCode::FAILURE,
+        Err(error) if error.is::<verdicts::Failed>() => ExitCode::FAILURE,
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE

@@ -1,64 +1,23 @@
-//! Runs the unit tests and the scenarios, and counts them. A test that reports nothing has failed.
+//! Runs the unit tests and the scenarios.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt,
-    path::Path,
-    sync::Mutex,
-    thread,
-    time::Duration,
-};
+use std::{path::Path, sync::Mutex, thread, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use xshell::cmd;
 
 use crate::{
     artifacts::{self, Artifacts},
     boots::{CLUSTERS, INSTALLING, KINDS, Kind, LAB, SOAKS},
     dist,
-    guest::{BOOTS, Guest, Job, Kernel},
+    guest::{Emulation, Guest, Job, Kernel},
     host::{Host, progress},
     kubernetes, lab, other_build,
+    verdicts::{Tally, Verdicts},
 };
 
 const BOOT_LIMIT: Duration = Duration::from_secs(3600);
-
-/// The summary line has said it all.
-#[derive(Debug)]
-pub struct Failed;
-
-impl fmt::Display for Failed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("tests failed")
-    }
-}
-
-impl std::error::Error for Failed {}
-
-#[derive(Default)]
-struct Tally {
-    passed: usize,
-    failed: Vec<String>,
-}
-
-impl Tally {
-    fn add(&mut self, place: &str, expected: &[String], passed: &BTreeSet<String>) {
-        for name in expected {
-            if passed.contains(name) {
-                self.passed += 1;
-            } else {
-                self.failed.push(format!("[{place}] {name}"));
-            }
-        }
-    }
-
-    fn conclude(self, filters: &[String]) -> Result<()> {
-        ensure!(self.passed + self.failed.len() > 0, "no test's name contains {filters:?}");
-        self.failed.iter().for_each(|name| println!("FAILED {name}"));
-        println!("{} passed, {} failed", self.passed, self.failed.len());
-        if self.failed.is_empty() { Ok(()) } else { Err(Failed.into()) }
-    }
-}
+/// A false alarm costs only a boot.
+const LONGEST_PARALLEL_SCENARIO: Duration = Duration::from_secs(600);
 
 struct Boot<'a> {
     guest: &'a Guest,
@@ -139,15 +98,16 @@ fn run_unit_tests(host: &Host, filters: &[String], tally: &mut Tally) -> Result<
             continue;
         }
         let output = cmd!(host.sh, "{binary} --include-ignored {filters...}").ignore_status().read()?;
-        let passed: BTreeSet<_> = output
-            .lines()
-            .filter_map(|line| Some(line.strip_prefix("test ")?.strip_suffix(" ... ok")?.to_owned()))
-            .collect();
-        if passed.len() < expected.len() {
-            println!("{output}");
+        let passed = output.lines().filter_map(|line| line.strip_prefix("test ")?.strip_suffix(" ... ok"));
+        let mut verdicts = Verdicts::default();
+        verdicts.of.extend(passed.map(|name| (name.to_owned(), true)));
+        println!("[{name}] {} of {} ok", verdicts.of.len(), expected.len());
+        if verdicts.of.len() < expected.len() {
+            let failures = output.split_once("\nfailures:\n").map_or(&*output, |(_, failures)| failures);
+            println!("{failures}");
+            verdicts.causes.push(failures.to_owned());
         }
-        println!("[{name}] {} of {} ok", passed.len(), expected.len());
-        tally.add(&name, &expected, &passed);
+        tally.add(&name, &expected, &verdicts);
     }
     Ok(())
 }
@@ -183,59 +143,47 @@ fn run_scenarios(boots: Vec<Boot<'_>>, tally: &mut Tally) {
     thread::scope(|scope| {
         let work = || std::iter::from_fn(next).map(|boot| (run_boot(&boot), boot)).collect::<Vec<_>>();
         for worker in (0..workers).map(|_| scope.spawn(work)).collect::<Vec<_>>() {
-            for (passed, boot) in worker.join().expect("a guest's thread panicked") {
-                tally.add(&boot.guest.release, &boot.scenarios, &passed);
+            for (verdicts, boot) in worker.join().expect("a guest's thread panicked") {
+                tally.add(&boot.guest.release, &boot.scenarios, &verdicts);
             }
         }
     });
 }
 
-/// Gives those that passed. If the emulator crashes the kernel, another boot goes on with those that have no verdict.
-fn run_boot(boot: &Boot<'_>) -> BTreeSet<String> {
-    let (release, mut passed, mut left) = (&boot.guest.release, BTreeSet::new(), boot.scenarios.clone());
-    for _ in 0..BOOTS {
+fn run_boot(boot: &Boot<'_>) -> Verdicts {
+    let release = &boot.guest.release;
+    Verdicts::of_boots(&boot.scenarios, boot.kind.emulation, |left, emulation, verdicts| {
         progress(format_args!("booting Linux {release} for {} scenarios {}", left.len(), boot.kind.args));
-        let verdicts = if boot.kind.name == LAB.name || boot.kind.is_cluster() {
-            lab::run(boot.guest, boot.kind, boot.binaries, &left)
-                .into_iter()
-                .map(|name| (name, true))
-                .collect()
+        let kind = boot.kind.under(emulation);
+        let outcome = if kind.name == LAB.name || kind.is_cluster() {
+            lab::run(boot.guest, &kind, boot.binaries, left, verdicts)
         } else {
-            run_in_guest(boot, &left)
+            run_in_guest(boot.guest, &kind, boot.binaries, left, verdicts)
         };
-        left.retain(|name| !verdicts.contains_key(name));
-        passed.extend(verdicts.into_iter().filter_map(|(name, has_passed)| has_passed.then_some(name)));
-        if left.is_empty() || !boot.guest.met_stale_breakpoint(boot.kind.name) {
-            break;
-        }
-        println!("[{release}] the emulator crashed the kernel while that patched its own code");
-    }
-    passed
+        outcome.inspect_err(|error| println!("[{release}] {error:#}"))
+    })
 }
 
-/// Whether each passed, for those that came to an end.
-fn run_in_guest(boot: &Boot<'_>, scenarios: &[String]) -> BTreeMap<String, bool> {
-    let (release, Kind { name, args, emulation, .. }) = (&boot.guest.release, *boot.kind);
-    let script = &format!("set -- {}\n{}", scenarios.join(" "), include_str!("../guest/scenarios.sh"));
+fn run_in_guest(
+    guest: &Guest,
+    kind: &Kind,
+    binaries: &Artifacts,
+    scenarios: &[String],
+    verdicts: &mut Verdicts,
+) -> Result<()> {
+    let script = format!("set -- {}\n{}", scenarios.join(" "), include_str!("../guest/scenarios.sh"));
     let job = Job {
-        name,
-        script,
-        binaries: boot.binaries,
-        boot_args: args,
-        emulation,
-        doors: &[],
-        api_server: None,
-        limit: BOOT_LIMIT,
+        boot_args: kind.args,
+        emulation: kind.emulation,
+        longest_silence: if kind.emulation == Emulation::Parallel {
+            LONGEST_PARALLEL_SCENARIO
+        } else {
+            BOOT_LIMIT
+        },
+        ..Job::new(kind.name, &script, binaries, BOOT_LIMIT)
     };
-    let mut verdicts = BTreeMap::new();
-    let outcome = boot.guest.run(&job, |line| {
-        println!("[{release}] {line}");
-        if let [verdict @ ("ok" | "FAILED"), scenario, ..] = Vec::from_iter(line.split(' '))[..] {
-            verdicts.insert(scenario.to_owned(), verdict == "ok");
-        }
-    });
-    if let Err(error) = outcome {
-        println!("[{release}] {error:#}");
-    }
-    verdicts
+    guest.run(&job, |line| {
+        println!("[{}] {line}", guest.release);
+        verdicts.hear(line);
+    })
 }

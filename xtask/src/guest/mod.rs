@@ -4,10 +4,10 @@ mod apt;
 mod kernel;
 mod root;
 mod runc;
+mod watch;
 
 use std::{
     fs,
-    io::{BufRead, BufReader},
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
@@ -16,7 +16,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 
-pub use self::kernel::Kernel;
+pub use self::{kernel::Kernel, watch::Died};
 use crate::{
     artifacts::Artifacts,
     host::{Host, progress},
@@ -29,7 +29,7 @@ const HOST_PACKAGES: &[&str] =
 /// distrust the TSC, and read a clock that is far slower to emulate.
 const FOR_SPEED: &str = "mitigations=off tsc=reliable norandmaps init_on_alloc=0 rcupdate.rcu_expedited=1";
 
-pub const BOOTS: usize = 3;
+const BOOTS: usize = 3;
 
 pub struct Guest {
     pub kernel: Kernel,
@@ -40,7 +40,7 @@ pub struct Guest {
     runc: PathBuf,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Emulation {
     /// With a thread for each CPU, the emulator can crash a kernel that attaches a hook to a function in use.
     Parallel,
@@ -60,6 +60,8 @@ pub struct Job<'a> {
     /// For a node of Kubernetes: the command that stands for the API server's service. Such a guest may also reboot.
     pub api_server: Option<&'a str>,
     pub limit: Duration,
+    /// It counts as hung once it has printed nothing for so long.
+    pub longest_silence: Duration,
 }
 
 impl<'a> Job<'a> {
@@ -73,6 +75,7 @@ impl<'a> Job<'a> {
             doors: &[],
             api_server: None,
             limit,
+            longest_silence: limit,
         }
     }
 }
@@ -108,7 +111,7 @@ impl Guest {
         })
     }
 
-    /// Boots, runs the job and hands over each line that it prints. Succeeds only if the script does.
+    /// Boots, runs the job and hands over each line that it prints. Succeeds only if the script does; see [`Died`].
     pub fn run(&self, job: &Job<'_>, mut on_line: impl FnMut(&str)) -> Result<()> {
         let share = self.folder.join(format!("{}-{}", job.name, std::process::id()));
         fs::create_dir_all(share.join("bin"))?;
@@ -125,9 +128,7 @@ impl Guest {
         // Nothing of the job has run by then, so another boot hides no failure.
         for _ in 0..BOOTS {
             let mut qemu = self.qemu(job, &share, &console).spawn().context("cannot start QEMU")?;
-            for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
-                on_line(String::from_utf8_lossy(&line?).trim_end());
-            }
+            watch::follow(&mut qemu, job.longest_silence, &mut on_line)?;
             // `timeout` fails if the guest hung, and another boot would wait as long again.
             if !qemu.wait()?.success() || share.join("started").exists() {
                 break;
@@ -139,14 +140,8 @@ impl Guest {
         match status.as_deref().map(str::trim) {
             Ok("0") => Ok(()),
             Ok(code) => bail!("the guest's script exited with {code}"),
-            Err(_) => bail!("the guest crashed or ran out of time; its console is in {}", console.display()),
+            Err(_) => Err(Died::with_end_of(&console).into()),
         }
-    }
-
-    /// Whether the job's last boot ended on a breakpoint that the kernel had already removed, as only the emulator makes it.
-    pub fn met_stale_breakpoint(&self, job: &str) -> bool {
-        let console = fs::read(self.folder.join(format!("{job}.log"))).unwrap_or_default();
-        String::from_utf8_lossy(&console).contains("int3: 0000 [#1]")
     }
 
     fn qemu(&self, job: &Job<'_>, share: &Path, console: &Path) -> Command {
@@ -184,7 +179,7 @@ impl Guest {
         .arg("-initrd")
         .arg(self.folder.join("initramfs"))
         .arg("-append")
-        .arg(format!("console=ttyS0 panic=-1 quiet {tuning} paddock.guest=1 {}", job.boot_args))
+        .arg(format!("console=ttyS0 oops=panic panic=-1 quiet {tuning} paddock.guest=1 {}", job.boot_args))
         .stdin(Stdio::null())
         .stdout(Stdio::piped());
         if !job.doors.is_empty() {

@@ -1,0 +1,79 @@
+//! Follows a guest's output, and tells when and how the guest died.
+
+use std::{
+    fmt, fs,
+    io::{BufRead, BufReader},
+    path::{Path, PathBuf},
+    process::{Child, Command},
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+
+const CONSOLE_LINES: usize = 60;
+
+/// The kernel crashed or hung before the job's end.
+#[derive(Debug)]
+pub struct Died {
+    console: PathBuf,
+    last_words: String,
+}
+
+impl Died {
+    pub fn with_end_of(console: &Path) -> Self {
+        let text = String::from_utf8_lossy(&fs::read(console).unwrap_or_default()).into_owned();
+        let lines = Vec::from_iter(text.lines());
+        let last_words = lines[lines.len().saturating_sub(CONSOLE_LINES)..].join("\n");
+        Self { console: console.to_owned(), last_words }
+    }
+}
+
+impl fmt::Display for Died {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the guest crashed or hung; {} ends with:\n{}", self.console.display(), self.last_words)
+    }
+}
+
+impl std::error::Error for Died {}
+
+/// Returns when the child's output ends, or ends the child once that has paused for too long.
+pub fn follow(child: &mut Child, longest_silence: Duration, mut on_line: impl FnMut(&str)) -> Result<()> {
+    let (output, (sender, lines)) = (child.stdout.take().context("QEMU has no output")?, mpsc::channel());
+    thread::spawn(move || BufReader::new(output).split(b'\n').try_for_each(|line| sender.send(line)));
+    loop {
+        match lines.recv_timeout(longest_silence) {
+            Ok(line) => on_line(String::from_utf8_lossy(&line?).trim_end()),
+            Err(RecvTimeoutError::Disconnected) => return Ok(()),
+            Err(RecvTimeoutError::Timeout) => break,
+        }
+    }
+    // `Child::kill` would end only `timeout`, which passes this signal on.
+    let told = Command::new("sh").args(["-c", r#"kill "$0""#, &child.id().to_string()]).status()?;
+    ensure!(told.success(), "cannot end a guest that hangs");
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{os::unix::process::ExitStatusExt, process::Stdio};
+
+    use super::*;
+
+    fn followed(script: &str, longest_silence: Duration) -> (Vec<String>, Option<i32>) {
+        let mut child = Command::new("sh").args(["-c", script]).stdout(Stdio::piped()).spawn().expect("sh");
+        let mut lines = Vec::new();
+        follow(&mut child, longest_silence, |line| lines.push(line.to_owned())).expect("followed");
+        (lines, child.wait().expect("ended").signal())
+    }
+
+    #[test]
+    fn a_child_that_talks_is_heard_out_and_a_silent_one_is_ended() {
+        assert_eq!(
+            followed("echo a; echo b", Duration::from_secs(600)),
+            (vec!["a".into(), "b".into()], None)
+        );
+        assert_eq!(followed("exec sleep 600", Duration::from_millis(10)), (vec![], Some(15)));
+    }
+}
