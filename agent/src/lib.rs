@@ -3,9 +3,11 @@
 //! ```text
 //! cli
 //! daemon    launcher    export
-//! web       control     supervisor  metrics  otlp  alerts  kubernetes
+//! web       alerts
+//! control   supervisor  metrics     otlp     kubernetes
 //! enforcer  pipeline    inspection  gateway  learning  post  report
-//! policy    kernel      discovery   proxy    journal
+//! kernel
+//! policy    discovery   proxy       journal
 //! model     sys
 //! ```
 

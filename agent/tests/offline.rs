@@ -73,6 +73,20 @@ fn a_path_through_a_symlink_is_reported_with_its_real_name() {
 }
 
 #[test]
+fn explain_judges_a_write_through_a_dangling_link_by_the_file_that_it_would_make() {
+    let folder = tempfile::tempdir().unwrap();
+    let explain = |name: &str, target: &str| {
+        let link = folder.path().join(name);
+        std::os::unix::fs::symlink(target, &link).unwrap();
+        paddock(&format!("explain --policy coding-agent.yaml write {}", link.display()))
+    };
+    let (code, output) = explain("dangling", "/opt/missing/new");
+    assert!(code == 1 && output.starts_with("denied: write /opt/missing/new\n"), "{output}");
+    let (code, output) = explain("loop", "loop");
+    assert!(code == 2 && output.contains("too many symlinks"), "{output}");
+}
+
+#[test]
 fn a_closed_output_does_not_turn_a_denial_into_success() {
     let closed = std::io::pipe().unwrap().1;
     let mut command = Command::new(env!("CARGO_BIN_EXE_paddock"));

@@ -1,7 +1,7 @@
 //! All that alerting knows. It outlasts the daemon, so that the next one posts and resolves this one's alerts.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
@@ -14,7 +14,10 @@ use super::{
     sighting,
     watch::{self, Watch},
 };
-use crate::model::{Event, Status};
+use crate::{
+    model::{Event, Status},
+    sys,
+};
 
 pub struct Memory {
     pub book: Book,
@@ -68,6 +71,6 @@ impl Shared {
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Memory> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        sys::lock(&self.0)
     }
 }

@@ -16,7 +16,6 @@ mod watch;
 use std::{
     io,
     path::{Path, PathBuf},
-    thread::{self, JoinHandle},
     time::Duration,
 };
 
@@ -27,11 +26,9 @@ use self::{courier::Courier, format::Format, memory::Shared};
 use crate::{
     control::Command,
     model::{AlertStatus, Event, Status, parse_age},
-    post::{self, Poster, Url},
-    sys,
+    post::{self, Poster, Url, Worker},
 };
 
-const CLOSE_LIMIT: Duration = Duration::from_secs(2);
 /// Longer than a container's first event waits for its name.
 const LOOK_EVERY: Duration = Duration::from_secs(10);
 const STATUS_LIMIT: Duration = Duration::from_secs(30);
@@ -77,21 +74,19 @@ impl Options {
 pub struct Alerter {
     shared: Shared,
     endpoint: String,
-    stop: Option<oneshot::Sender<()>>,
-    thread: JoinHandle<()>,
+    worker: Worker,
 }
 
 impl Alerter {
     pub fn start(mut courier: Courier, requests: StatusRequests) -> io::Result<Self> {
         courier.recall();
         let (shared, endpoint) = (courier.shared.clone(), courier.endpoint());
-        let (watched, (stop, stopped)) = (shared.clone(), oneshot::channel());
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let thread = thread::Builder::new().name("alerts".to_owned()).spawn(move || {
-            runtime.spawn(keep_watch(watched, requests));
-            runtime.block_on(courier.run(stopped));
+        let watched = shared.clone();
+        let worker = Worker::start("alerts", async move |stopped| {
+            tokio::spawn(keep_watch(watched, requests));
+            courier.run(stopped).await;
         })?;
-        Ok(Self { shared, endpoint, stop: Some(stop), thread })
+        Ok(Self { shared, endpoint, worker })
     }
 
     pub fn note(&self, event: &Event) {
@@ -100,21 +95,13 @@ impl Alerter {
 
     pub fn add_to(&self, status: &mut Status) {
         let memory = self.shared.lock();
-        let stopped = self.thread.is_finished().then(|| "the sender has stopped".to_owned());
+        let stopped = self.worker.has_stopped().then(|| "the sender has stopped".to_owned());
         status.alerts = Some(AlertStatus {
             endpoint: self.endpoint.clone(),
             firing: memory.book.firing(),
             abandoned: memory.book.abandoned,
             fault: stopped.or_else(|| memory.fault.clone()),
         });
-    }
-}
-
-/// Gives the last alerts a moment to leave. The next daemon posts those that did not.
-impl Drop for Alerter {
-    fn drop(&mut self) {
-        self.stop = None;
-        sys::wait_until(CLOSE_LIMIT, || self.thread.is_finished());
     }
 }
 

@@ -10,12 +10,13 @@ use agent_common::files::Access;
 use anyhow::{Context, Result, bail, ensure};
 use hyper::Uri;
 
-use super::{FAILED, offline::real_path};
+use super::FAILED;
 use crate::{
     discovery,
     model::{Mode, Printable},
     policy::{self, Compiled, Protocol, Question, SOME_PUBLIC_ADDRESS},
     proxy::{self, Host},
+    sys,
 };
 
 #[derive(clap::Args)]
@@ -65,11 +66,21 @@ enum Act {
     },
 }
 
+/// The name that the kernel would judge: absolute, and after the symlinks that exist on this machine.
+fn real_path(path: &Path) -> Result<PathBuf> {
+    let mut real = PathBuf::new();
+    std::path::absolute(path)
+        .and_then(|path| sys::follow_links(&mut real, &path, &mut Vec::new()))
+        .with_context(|| format!("cannot resolve {path:?}"))?;
+    Ok(real)
+}
+
 pub fn run(options: Options) -> Result<u8> {
     let policy = Compiled::new(policy::load_one(&options.policy)?)?;
     let about_file = |verb: &str, path: &Path, access| -> Result<_> {
         // These lead to wherever this process's own streams go.
-        let is_stream = ["/dev/stdout", "/dev/stderr"].iter().any(|stream| path == Path::new(stream));
+        let is_stream =
+            ["/dev/stdin", "/dev/stdout", "/dev/stderr"].iter().any(|stream| path == Path::new(stream));
         let real = if is_stream { path.to_owned() } else { real_path(path)? };
         Ok((format!("{verb} {}", real.display()), Question::File(real, access)))
     };

@@ -3,11 +3,11 @@
 use std::{
     collections::HashSet,
     io::{self, Write},
-    path::{self, Path, PathBuf},
+    path::PathBuf,
     sync::Arc,
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::BAD_INPUT;
 use crate::{
@@ -59,18 +59,4 @@ pub fn check(files: &[PathBuf]) -> Result<u8> {
         }
     }
     Ok(code)
-}
-
-/// The name that the kernel would judge: absolute, and after the symlinks that exist on this machine.
-pub fn real_path(path: &Path) -> Result<PathBuf> {
-    let mut real = PathBuf::new();
-    for component in path::absolute(path).with_context(|| format!("cannot resolve {path:?}"))?.components() {
-        if component == path::Component::ParentDir {
-            real.pop();
-        } else {
-            real.push(component);
-            real = real.canonicalize().unwrap_or(real);
-        }
-    }
-    Ok(real)
 }

@@ -16,6 +16,7 @@ mod records;
 mod runs;
 mod sources;
 mod upkeep;
+mod versioned;
 
 use std::{sync::Arc, time::Duration};
 

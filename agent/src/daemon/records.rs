@@ -7,10 +7,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::versioned;
 use crate::{
     discovery::{Container, is_container_id},
     model::json_line,
@@ -88,9 +89,7 @@ impl Records {
 }
 
 fn read(file: &Path) -> Result<Container> {
-    let stored: Stored = serde_json::from_slice(&fs::read(file)?)?;
-    ensure!(stored.format == FORMAT, "it has format {}", stored.format);
-    Ok(stored.container)
+    Ok(versioned::read::<Stored>(file, FORMAT)?.container)
 }
 
 #[cfg(test)]

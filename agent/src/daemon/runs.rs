@@ -5,10 +5,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::versioned;
 use crate::{
     discovery::{Cgroup, Cgroups},
     policy::{Compiled, OWN_CGROUP, Policy},
@@ -85,9 +86,7 @@ impl Runs {
     }
 
     fn read(&self, run: &str) -> Result<Compiled> {
-        let stored: Stored =
-            serde_json::from_slice(&fs::read(self.file(run)).on_file("read", self.file(run))?)?;
-        ensure!(stored.format == FORMAT, "it has format {}", stored.format);
+        let stored: Stored = versioned::read(&self.file(run), FORMAT)?;
         Ok(Compiled::new(stored.policy)?)
     }
 

@@ -1,33 +1,27 @@
 //! Where the daemon's policies come from: the files, or the last good set while the files are wrong.
 
 use std::{
-    fs,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tracing::{error, warn};
 
-use super::Options;
+use super::{Options, versioned};
 use crate::{
     discovery::Cgroups,
     enforcer::Enforcer,
     kernel::Requirement,
     policy::{self, Compiled, Policy, Stamp},
-    sys::{self, OnFile, WholeFile},
+    sys::{self, WholeFile},
 };
 
 const FILE: &str = "policies.json";
 const FORMAT: u32 = 1;
 /// A ConfigMap's files change all at once, but are read one by one.
 const READINGS: usize = 3;
-
-#[derive(Deserialize)]
-struct Versioned {
-    format: u32,
-}
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
@@ -116,10 +110,7 @@ fn recall(options: &Options) -> Result<Option<Vec<Arc<Compiled>>>> {
     if !file.exists() {
         return Ok(None);
     }
-    let json = fs::read(&file).on_file("read", &file)?;
-    let Versioned { format } = serde_json::from_slice(&json).on_file("understand", &file)?;
-    ensure!(format == FORMAT, "{file:?} has format {format}");
-    let stored: Stored = serde_json::from_slice(&json).on_file("understand", &file)?;
+    let stored: Stored = versioned::read(&file, FORMAT)?;
     (stored.paths == absolute_paths(options)).then(|| compile(stored.policies, options)).transpose()
 }
 

@@ -7,7 +7,7 @@ use std::{
     mem,
     os::unix::fs::{MetadataExt, PermissionsExt, chown},
     path::{Path, PathBuf},
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
 };
 
 use rustix::{
@@ -21,6 +21,7 @@ use super::{
     error::{Unfit, text_of},
     handle::{Handle, NO_LINKS},
 };
+use crate::sys;
 
 const FILE_MODE: u32 = 0o644;
 const FOLDER_MODE: u32 = 0o755;
@@ -56,7 +57,7 @@ impl Staging {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        sys::lock(&self.state)
     }
 
     fn unfit(&self, why: Unfit) -> Error {

@@ -12,8 +12,8 @@ use super::{
     process::{Details, Process},
     report::{Report, shown_path},
 };
+use crate::policy::POD_SECRET_FOLDERS;
 
-const SECRET_FOLDERS: [&str; 2] = ["/run/secrets", "/var/run/secrets"];
 /// Podman may mount this folder of its own unasked. What `--secret` adds is a mount below it.
 const PODMAN_DEFAULT: &str = "userdata/run/secrets";
 
@@ -78,7 +78,7 @@ pub fn mounts(
         }
     }
     for mount in table.visible() {
-        if SECRET_FOLDERS.iter().any(|folder| mount.point.starts_with(folder))
+        if POD_SECRET_FOLDERS.iter().any(|folder| mount.point.starts_with(folder))
             && !mount.source.path.ends_with(PODMAN_DEFAULT)
         {
             report.add(&checks::CREDENTIALS_MOUNTED, shown_path(&mount.point));

@@ -4,7 +4,7 @@ use std::{
     env, fs,
     net::IpAddr,
     path::Path,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
     time::Duration,
 };
 
@@ -24,7 +24,7 @@ use crate::{
     model::{ClusterStatus, Printable, from_bytes},
     policy::resource,
     post,
-    sys::{FileError, OnFile},
+    sys::{self, FileError, OnFile},
 };
 
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -108,7 +108,7 @@ impl Api {
     }
 
     pub fn counts(&self) -> MutexGuard<'_, ClusterStatus> {
-        self.counts.lock().unwrap_or_else(PoisonError::into_inner)
+        sys::lock(&self.counts)
     }
 
     /// It fails with a conflict if the resource has changed since `version`.

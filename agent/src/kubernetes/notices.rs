@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -15,6 +15,7 @@ use super::api::{Api, Verb};
 use crate::{
     journal,
     model::{Details, Event, PodRef, Printable},
+    sys,
 };
 
 /// How many may go at once, and how long each takes to come back.
@@ -102,8 +103,7 @@ impl Notices {
     }
 
     pub fn post(&self, pod: &PodRef, reason: &str, message: impl FnOnce() -> String) {
-        let withheld =
-            self.limiter.lock().unwrap_or_else(PoisonError::into_inner).admit(&pod.uid, Instant::now());
+        let withheld = sys::lock(&self.limiter).admit(&pod.uid, Instant::now());
         let is_queued = withheld.filter(|_| !pod.name.is_empty()).is_some_and(|withheld| {
             let mut message = message();
             message.truncate(message.floor_char_boundary(MESSAGE_BYTES));

@@ -5,15 +5,13 @@ use std::{
     ffi::OsStr,
     fs,
     os::unix::{ffi::OsStrExt, process::parent_id},
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
 use super::width::is_closed_to_runs;
-
-/// As in the kernel.
-const MOST_LINKS: usize = 40;
+use crate::sys;
 
 /// Where a path leads, whether or not that exists yet.
 #[derive(Debug, PartialEq)]
@@ -37,27 +35,9 @@ impl Route {
     pub fn then(&self, path: &Path) -> Result<Self> {
         let links = if path.is_absolute() { Vec::new() } else { self.links.clone() };
         let mut route = Self { real: self.real.clone(), links };
-        route.follow(path).with_context(|| format!("cannot resolve {path:?}"))?;
+        sys::follow_links(&mut route.real, path, &mut route.links)
+            .with_context(|| format!("cannot resolve {path:?}"))?;
         Ok(route)
-    }
-
-    fn follow(&mut self, path: &Path) -> Result<()> {
-        for component in path.components() {
-            match component {
-                Component::CurDir => {}
-                Component::ParentDir => drop(self.real.pop()),
-                name => {
-                    self.real.push(name);
-                    if let Ok(target) = fs::read_link(&self.real) {
-                        ensure!(self.links.len() < MOST_LINKS, "it passes through too many symlinks");
-                        self.links.push(self.real.clone());
-                        self.real.pop();
-                        self.follow(&target)?;
-                    }
-                }
-            }
-        }
-        Ok(())
     }
 
     /// A link's owner proves nothing: one that a sandbox makes in a lent folder can be root's.

@@ -13,21 +13,17 @@ mod tests;
 use std::{
     io,
     path::{Path, PathBuf},
-    thread::{self, JoinHandle},
-    time::Duration,
 };
 
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 
 use self::shipper::Shipper;
 use crate::{
     model::{OtlpStatus, Status},
-    post::{self, Poster, Url},
-    sys,
+    post::{self, Poster, Url, Worker},
 };
 
 const STAGE: &str = "otlp";
-const CLOSE_LIMIT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 #[group(id = "otlp")]
@@ -54,34 +50,21 @@ impl Options {
 
 pub struct Exporter {
     status: watch::Receiver<OtlpStatus>,
-    stop: Option<oneshot::Sender<()>>,
-    thread: JoinHandle<()>,
+    worker: Worker,
 }
 
 impl Exporter {
     pub fn start(shipper: Shipper) -> io::Result<Self> {
-        let (status, (stop, stopped)) = (shipper.status.subscribe(), oneshot::channel());
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let thread = thread::Builder::new()
-            .name(STAGE.to_owned())
-            .spawn(move || runtime.block_on(shipper.run(stopped)))?;
-        Ok(Self { status, stop: Some(stop), thread })
+        let status = shipper.status.subscribe();
+        Ok(Self { status, worker: Worker::start(STAGE, async move |stopped| shipper.run(stopped).await)? })
     }
 
     pub fn add_to(&self, status: &mut Status) {
         let mut own = self.status.borrow().clone();
-        if self.thread.is_finished() {
+        if self.worker.has_stopped() {
             own.fault = Some("the exporter has stopped".to_owned());
         }
         status.events_lost.insert(STAGE.to_owned(), own.lost);
         status.otlp = Some(own);
-    }
-}
-
-/// Gives the last events a moment to leave. The next daemon sends those that did not.
-impl Drop for Exporter {
-    fn drop(&mut self) {
-        self.stop = None;
-        sys::wait_until(CLOSE_LIMIT, || self.thread.is_finished());
     }
 }

@@ -1,6 +1,6 @@
 //! Real journals, and a mock collector.
 
-use std::{fs, time::Duration};
+use std::{fs, thread, time::Duration};
 
 use serde_json::{Value, json};
 

@@ -36,7 +36,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     advice::Refused,
-    builtin::{HOMES, SECRETS, is_metadata},
+    builtin::{HOMES, POD_SECRET_FOLDERS, SECRETS, is_metadata},
     compiled::Compiled,
     containers::ContainerMatch,
     explain::{Explanation, Question, SOME_PUBLIC_ADDRESS},

@@ -5,6 +5,7 @@ mod pause;
 #[cfg(test)]
 pub mod tests;
 mod url;
+mod worker;
 
 use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
@@ -13,7 +14,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::{HeaderMap, Request, StatusCode, client::conn::http1, header};
 use hyper_util::rt::TokioIo;
 use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
-use rustls::{ClientConfig, RootCertStore, pki_types::CertificateDer};
+use rustls::pki_types::CertificateDer;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
@@ -22,7 +23,7 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
-pub use self::{pause::pause, url::Url};
+pub use self::{pause::pause, url::Url, worker::Worker};
 use crate::proxy;
 
 const TIME_LIMIT: Duration = Duration::from_secs(10);
@@ -104,13 +105,7 @@ impl Poster {
 }
 
 pub fn connector(roots: Vec<CertificateDer<'static>>) -> Result<TlsConnector, rustls::Error> {
-    let mut store = RootCertStore::empty();
-    store.add_parsable_certificates(roots);
-    let config = ClientConfig::builder_with_provider(proxy::tls_provider())
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(store)
-        .with_no_client_auth();
-    Ok(Arc::new(config).into())
+    Ok(Arc::new(proxy::client_trusting(roots)?).into())
 }
 
 async fn exchange(

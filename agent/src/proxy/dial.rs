@@ -3,20 +3,13 @@
 use std::{io, net::SocketAddr, pin::Pin, sync::Arc, time::Duration};
 
 use agent_common::violation::Kind;
-use rustls::{
-    ClientConfig, RootCertStore,
-    pki_types::{CertificateDer, ServerName},
-};
+use rustls::pki_types::{CertificateDer, ServerName};
 use tokio::{net::TcpStream, task::JoinSet, time::timeout};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use super::{
-    Error, Host, Refusal, Report, Rules,
-    admission::Seat,
-    authority::{HTTP_1, provider},
-    host::Endpoint,
-    limits::ADDRESSES,
-    problem::Problem,
+    Error, Host, Refusal, Report, Rules, admission::Seat, authority::HTTP_1, host::Endpoint,
+    limits::ADDRESSES, problem::Problem, roots::client_trusting,
 };
 
 /// How long one address is tried alone, as RFC 8305 advises.
@@ -41,12 +34,7 @@ impl Dialer {
         roots: Vec<CertificateDer<'static>>,
         limit: Duration,
     ) -> Result<Self, Error> {
-        let mut store = RootCertStore::empty();
-        store.add_parsable_certificates(roots);
-        let mut config = ClientConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(store)
-            .with_no_client_auth();
+        let mut config = client_trusting(roots)?;
         config.alpn_protocols = vec![HTTP_1.to_vec()];
         Ok(Self { resolver, tls: Arc::new(config).into(), limit })
     }

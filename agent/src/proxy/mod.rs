@@ -39,23 +39,18 @@ mod tunnel;
 mod upstream;
 mod wire;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
+#[cfg(test)]
+pub use self::authority::provider as tls_provider;
 pub use self::{
-    authority::provider as tls_provider,
     error::Error,
     files::read_private,
     host::Host,
     keys::Keys,
     path::normalise as normalise_path,
     report::{Outcome, Report},
-    roots::of_system as system_roots,
+    roots::{client_trusting, of_system as system_roots},
     rules::{Caller, Credential, Keeper, Passage, Refusal, Rules, Ruling},
     secret::read_secret,
     server::Proxy,
 };
-
-/// A panic in one connection must not take the others with it.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use crate::sys::lock;

@@ -2,8 +2,10 @@
 
 use std::{env, path::Path};
 
-use rustls::pki_types::CertificateDer;
+use rustls::{ClientConfig, RootCertStore, pki_types::CertificateDer};
 use rustls_native_certs::{load_certs_from_paths, load_native_certs};
+
+use super::authority::provider;
 
 const SYSTEM_FOLDER: &str = "/etc/ssl/certs";
 
@@ -19,4 +21,11 @@ pub fn of_system() -> Vec<CertificateDer<'static>> {
     found.certs.sort_by(|a, b| a[..].cmp(&b[..]));
     found.certs.dedup();
     found.certs
+}
+
+pub fn client_trusting(roots: Vec<CertificateDer<'static>>) -> Result<ClientConfig, rustls::Error> {
+    let mut store = RootCertStore::empty();
+    store.add_parsable_certificates(roots);
+    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    Ok(builder.with_root_certificates(store).with_no_client_auth())
 }

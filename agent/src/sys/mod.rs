@@ -8,6 +8,7 @@ mod bpf;
 mod counters;
 mod diag;
 mod files;
+mod links;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod mounts;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
@@ -20,6 +21,7 @@ mod tcp;
 use std::{
     fs, io,
     path::{Path, PathBuf},
+    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
     thread,
     time::{Duration, Instant},
 };
@@ -30,6 +32,7 @@ pub use self::{
     counters::lasting_counters,
     diag::{SocketOwner, owner_of_peer},
     files::WholeFile,
+    links::follow_links,
     mounts::{enter_mount_namespace, make_read_only, map_owners, user_namespace},
     raw::{
         Arrival, SignalQueue, enter_private_namespaces, return_free_memory, set_up_loopback,
@@ -132,4 +135,18 @@ pub fn booted_at() -> jiff::Timestamp {
 pub fn time_since_boot() -> Duration {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
     Duration::new(now.tv_sec.cast_unsigned(), now.tv_nsec as u32)
+}
+
+/// Without the boot's id, it is safer to split a sandbox in two than to merge two into one.
+pub fn boot_id() -> &'static str {
+    static ID: LazyLock<String> = LazyLock::new(|| {
+        fs::read_to_string("/proc/sys/kernel/random/boot_id")
+            .unwrap_or_else(|_| jiff::Timestamp::now().to_string())
+    });
+    ID.trim()
+}
+
+/// A panic in one thread must not take the others with it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    fs, io,
+    io,
     path::Path,
     sync::{Arc, Mutex},
     thread,
@@ -20,6 +20,7 @@ use super::{
 use crate::{
     journal::{self, Filter, Reader},
     model::Event,
+    sys,
 };
 
 /// How much of the journal a new daemon's board starts with.
@@ -37,7 +38,7 @@ pub struct Board {
 impl Default for Board {
     fn default() -> Self {
         Self {
-            boot: fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
+            boot: sys::boot_id().to_owned(),
             started: Timestamp::now(),
             feed: Mutex::default(),
             leaders: Mutex::default(),

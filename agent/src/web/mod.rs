@@ -17,7 +17,7 @@ mod tests;
 mod trends;
 mod visitors;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use axum::{
     Router,
@@ -38,6 +38,7 @@ use crate::{
     control::{Answer, Command},
     discovery::Cgroups,
     metrics,
+    sys::lock,
 };
 
 /// How the routes reach the daemon.
@@ -95,9 +96,4 @@ async fn scrape(State(source): State<Source>) -> Response {
         Ok(text) => ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
         Err(cause) => (StatusCode::INTERNAL_SERVER_ERROR, cause).into_response(),
     }
-}
-
-/// A panic in one request must not take the others with it.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,6 +1,7 @@
 //! What is posted, when, and what happens when it is not taken.
 
 use super::*;
+use crate::sys;
 
 #[tokio::test]
 async fn alertmanager_gets_one_grouped_alert_that_is_renewed_and_then_resolved() {
@@ -89,8 +90,7 @@ async fn a_daemon_that_stops_posts_what_it_has_whatever_state_its_file_was_in() 
     alerter.note(&event(7, SECRET, 1));
     let stop = move || {
         let mut alerter = alerter;
-        alerter.stop = None;
-        sys::wait_until(Duration::from_secs(60), || alerter.thread.is_finished());
+        alerter.worker.close(Duration::from_secs(60));
     };
     tokio::task::spawn_blocking(stop).await.unwrap();
     assert_eq!(rig.mock.requests().len(), 1);

@@ -1,15 +1,15 @@
 //! Keeps the policies and the confined pods on disk, so that a daemon can start while the API server is away.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use crate::sys::{self, FileError, WholeFile};
+use crate::{
+    daemon::versioned,
+    sys::{self, FileError, WholeFile},
+};
 
 const FORMAT: u32 = 1;
 
@@ -29,8 +29,7 @@ impl Store {
     /// The API server and the kernel have most of what a damaged file held.
     pub fn read<T: DeserializeOwned>(&self) -> Option<T> {
         let read = || -> Result<T> {
-            let mut stored: Value = serde_json::from_slice(&fs::read(&self.file)?)?;
-            ensure!(stored["format"] == FORMAT, "it has format {}", stored["format"]);
+            let mut stored: Value = versioned::read(&self.file, FORMAT)?;
             Ok(serde_json::from_value(stored["content"].take())?)
         };
         let outcome = self.file.exists().then(read)?;
@@ -51,6 +50,8 @@ impl Store {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
     use crate::discovery::Pod;
 
