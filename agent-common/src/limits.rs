@@ -24,6 +24,8 @@ pub const RECENT: usize = 8192;
 pub const REFUSED_CREATIONS: usize = 1024;
 
 pub const PREFIXES: usize = 4096;
+/// Addresses whose route is remembered, host-wide. A power of two.
+pub const RECENT_ROUTES: usize = 1024;
 pub const RESOLVERS: usize = 64;
 pub const PORT_ENTRIES_PER_POLICY: usize = 1 << 16;
 /// One for each length of an IPv6 prefix.

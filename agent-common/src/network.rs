@@ -170,6 +170,12 @@ plain! {
 
 impl Route {
     pub const FINAL: u32 = 0;
+    /// Stands for one that the tables lack.
+    pub const MISSING: Self = Self {
+        verdict: Verdict::refuse(Kind::NetworkOther, Fixed::Internal.id()),
+        table: Self::FINAL,
+        exact: 0,
+    };
 }
 
 pub trait Routes {
@@ -197,7 +203,7 @@ pub fn verdict(routes: &impl Routes, policy: PolicyKey, to: &Endpoint) -> Verdic
         }
         next = routes.by_port(PortKey::new(policy, route.table, to.protocol, to.port));
     }
-    Verdict::refuse(Kind::NetworkOther, Fixed::Internal.id())
+    Route::MISSING.verdict
 }
 
 plain! {

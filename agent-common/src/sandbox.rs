@@ -148,6 +148,9 @@ plain! {
         pub event_window: Window,
         /// Of births and exits, files, the network and executions: a flood of one must not hide another.
         pub activity_windows: [Window; 4],
+        /// Stands for the file that it last created, and the thread that did, until it changes another.
+        pub new_file: u64,
+        pub new_file_at: u64,
         /// The address and the id of the mount namespace that it nested from; 0 until it does.
         pub first_namespace: u64,
         pub first_namespace_id: u64,
@@ -163,6 +166,8 @@ impl SandboxState {
         fork_window: Window { started: 0, used: 0 },
         event_window: Window { started: 0, used: 0 },
         activity_windows: [Window { started: 0, used: 0 }; _],
+        new_file: 0,
+        new_file_at: 0,
         first_namespace: 0,
         first_namespace_id: 0,
         ran_unconfined: 0,

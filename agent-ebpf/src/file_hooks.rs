@@ -27,6 +27,9 @@ fn file_open(context: LsmContext) -> i32 {
     let file = File(argument(context.as_ptr(), 0));
     let mode = file.wanted_mode();
     if mode & (FMODE_CREATED | FMODE_NOACCOUNT) != 0 {
+        if mode & FMODE_NOACCOUNT == 0 {
+            activity::created(&sandbox, file.path().dentry);
+        }
         return 0;
     }
     let mut path = file.path();

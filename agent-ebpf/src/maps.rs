@@ -96,7 +96,9 @@ pub static ENROLLED: HashMap<u64, Enrolment, { 2 * limits::SELECTORS + limits::C
 pub static EPOCH: Array<u64, 1> = Array::new();
 
 #[btf_map]
-pub static RECENT_CGROUPS: Array<Recent, { limits::RECENT_CGROUPS }> = Array::new();
+pub static RECENT_CGROUPS: Array<Recent<2>, { limits::RECENT_CGROUPS }> = Array::new();
+#[btf_map]
+pub static RECENT_ROUTES: Array<Recent<4>, { limits::RECENT_ROUTES }> = Array::new();
 #[btf_map]
 pub static TOTALS: OnDemand<u64, Tally, { limits::POLICY_ENTRIES }> = HashMap::new();
 #[btf_map]

@@ -17,7 +17,7 @@ use aya_ebpf::{
 use crate::{
     leases,
     maps::{NODE_ADDRESSES, PORTS, PREFIXES},
-    proxy,
+    proxy, recent,
     sandbox::Sandbox,
 };
 
@@ -25,12 +25,18 @@ pub const DISGUISED: Verdict = Verdict::refuse(Kind::NetworkOther, Fixed::Disgui
 pub const NOWHERE: Endpoint = Endpoint { address: Address { words: [0; 4] }, port: 0, protocol: 0 };
 pub const UNREAD: Packet = Packet { from: NOWHERE, to: NOWHERE, disguised: true };
 
+#[inline(always)]
+fn longest_prefix(key: PrefixKey) -> Option<Route> {
+    PREFIXES.get(&Key::new(PrefixKey::ALL_BITS, key)).copied()
+}
+
 struct Maps;
 
 impl Routes for Maps {
     #[inline(always)]
     fn by_prefix(&self, key: PrefixKey) -> Option<Route> {
-        PREFIXES.get(&Key::new(PrefixKey::ALL_BITS, key)).copied()
+        // For a `None`, LLVM would save a register that holds nothing, which the verifier refuses.
+        Some(recent::route(&key, || longest_prefix(key)))
     }
 
     #[inline(always)]
@@ -52,7 +58,7 @@ verified_once! {
 
 #[inline(always)]
 pub fn has_prefix(table: u64, address: Address) -> bool {
-    Maps.by_prefix(PrefixKey::new(table, address)).is_some()
+    longest_prefix(PrefixKey::new(table, address)).is_some()
 }
 
 #[inline(always)]

@@ -1,22 +1,48 @@
-//! Remembers the sandbox of the cgroups that were last at work, since every hook on the host begins with that question.
+//! Remembers the answers to two frequent questions: a cgroup's sandbox, and an address's route.
 
 use core::ptr;
 
-use agent_common::{limits, sandbox::Membership};
+use agent_common::{
+    limits,
+    network::{PrefixKey, Route},
+    rule::Verdict,
+    sandbox::Membership,
+};
 
 use crate::{
     kernel,
-    maps::{EPOCH, RECENT_CGROUPS, Shared},
+    maps::{EPOCH, RECENT_CGROUPS, RECENT_ROUTES, Shared},
 };
 
 /// A reader that finds the two counts equal has seen no write in between.
 #[repr(C)]
-pub struct Recent {
+pub struct Recent<const WORDS: usize> {
     begun: u64,
     ended: u64,
-    cgroup: u64,
-    epoch: u64,
-    found: Membership,
+    question: [u64; WORDS],
+    answer: [u64; 2],
+}
+
+impl<const WORDS: usize> Shared<Recent<WORDS>> {
+    #[inline(always)]
+    fn recall(self, question: [u64; WORDS]) -> Option<[u64; 2]> {
+        let seen = self.view();
+        let (ended, answer) = (load(&seen.ended), [load(&seen.answer[0]), load(&seen.answer[1])]);
+        let difference =
+            (0..WORDS).fold(0, |bits, index| bits | (load(&seen.question[index]) ^ question[index]));
+        (difference == 0 && load(&seen.begun) == ended).then_some(answer)
+    }
+
+    #[inline(always)]
+    fn remember(self, question: [u64; WORDS], answer: [u64; 2]) {
+        let ended = load(&self.view().ended);
+        // Only a writer that began after all the others had ended may write.
+        if self.part(|entry| &mut entry.begun).fetch_add(1) == ended {
+            (0..WORDS).for_each(|index| self.part(|entry| &mut entry.question[index]).set(question[index]));
+            (0..2).for_each(|index| self.part(|entry| &mut entry.answer[index]).set(answer[index]));
+        }
+        self.part(|entry| &mut entry.ended).fetch_add(1);
+    }
 }
 
 /// The time of the last change that could give a cgroup another sandbox or policy, or the node another address.
@@ -38,30 +64,54 @@ fn load(word: &u64) -> u64 {
     unsafe { ptr::read_volatile(word) }
 }
 
-/// `search` is called only if nothing is remembered. It fills `found`, and gives the cgroup that it searched from.
 #[inline(always)]
-pub fn membership(cgroup: u64, found: &mut Membership, search: impl FnOnce(&mut Membership) -> u64) {
-    let (epoch, place) = (epoch(), (cgroup % limits::RECENT_CGROUPS as u64) as u32);
-    let Some(entry) = Shared::in_array(&RECENT_CGROUPS, place) else {
-        search(found);
-        return;
+fn entry_of(cgroup: u64) -> Option<Shared<Recent<2>>> {
+    Shared::in_array(&RECENT_CGROUPS, (cgroup % limits::RECENT_CGROUPS as u64) as u32)
+}
+
+/// Returns whether it has filled `found`.
+#[inline(always)]
+pub fn recall(cgroup: u64, found: &mut Membership) -> bool {
+    let question = [cgroup, epoch()];
+    let Some([sandbox, policy]) = entry_of(cgroup).and_then(|entry| entry.recall(question)) else {
+        return false;
     };
-    let seen = entry.view();
-    let ended = load(&seen.ended);
-    *found = Membership { sandbox: load(&seen.found.sandbox), policy: load(&seen.found.policy) };
-    if load(&seen.cgroup) == cgroup && load(&seen.epoch) == epoch && load(&seen.begun) == ended {
-        return;
+    *found = Membership { sandbox, policy };
+    true
+}
+
+/// `search` fills `found`, and gives the cgroup that it searched from: a task may have been moved meanwhile.
+#[inline(always)]
+pub fn learn(cgroup: u64, found: &mut Membership, search: impl FnOnce(&mut Membership) -> u64) {
+    let question = [cgroup, epoch()];
+    if search(found) == cgroup
+        && let Some(entry) = entry_of(cgroup)
+    {
+        entry.remember(question, [found.sandbox, found.policy]);
     }
-    // The task may have been moved meanwhile.
-    if search(found) != cgroup {
-        return;
+}
+
+/// A search of the trie costs more the more prefixes it has. Those under a key never change while it is in use.
+#[inline(always)]
+pub fn route(key: &PrefixKey, search: impl FnOnce() -> Option<Route>) -> Route {
+    let join = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
+    let ([a, b, c, d], policy) = (key.address.words, u64::from_ne_bytes(key.policy));
+    let question = [policy, join(a, b), join(c, d), epoch()];
+    let mixed = (policy ^ question[1] ^ question[2]).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let Some(entry) =
+        Shared::in_array(&RECENT_ROUTES, (mixed >> (u64::BITS - limits::RECENT_ROUTES.ilog2())) as u32)
+    else {
+        return Route::MISSING;
+    };
+    // An entry that was never filled would allow.
+    if let Some([both, exact]) = entry.recall(question).filter(|&[_, exact]| exact >> 32 == 1) {
+        return Route {
+            verdict: Verdict::from_bits((both >> 32) as u32),
+            table: both as u32,
+            exact: exact as u32,
+        };
     }
-    // Only a writer that began after all the others had ended may write.
-    if entry.part(|entry| &mut entry.begun).fetch_add(1) == ended {
-        entry.part(|entry| &mut entry.cgroup).set(cgroup);
-        entry.part(|entry| &mut entry.epoch).set(epoch);
-        entry.part(|entry| &mut entry.found.sandbox).set(found.sandbox);
-        entry.part(|entry| &mut entry.found.policy).set(found.policy);
-    }
-    entry.part(|entry| &mut entry.ended).fetch_add(1);
+    let Some(route) = search() else { return Route::MISSING };
+    entry.remember(question, [join(route.verdict.bits(), route.table), join(1, route.exact)]);
+    route
 }

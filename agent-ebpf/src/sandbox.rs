@@ -40,7 +40,11 @@ fn search(ancestor: impl Fn(u32) -> u64, found: &mut Membership) -> u32 {
 
 verified_once! {
     fn search_current(found: &mut Membership;) -> u32 {
-        recent::membership(kernel::current_cgroup_id(), found, |found| {
+        let current = kernel::current_cgroup_id();
+        if recent::recall(current, found) {
+            return 0;
+        }
+        recent::learn(current, found, |found| {
             // The helper for a task's ancestors would look its cgroup up anew for each.
             let cgroup = Task::current().cgroup();
             search_cgroup(found, cgroup.0);
@@ -64,11 +68,9 @@ verified_once! {
 }
 
 verified_once! {
-    fn search_packet(found: &mut Membership; packet: *mut __sk_buff) -> u32 {
-        // SAFETY: `packet` is the program's context. A socket never changes its cgroup.
-        let cgroup = unsafe { helper::bpf_skb_cgroup_id(packet) };
-        recent::membership(cgroup, found, |found| {
-            // SAFETY: the same, and the helper accepts any level.
+    fn search_packet(found: &mut Membership; packet: *mut __sk_buff, cgroup: u64) -> u32 {
+        recent::learn(cgroup, found, |found| {
+            // SAFETY: `packet` is the program's context, and the helper accepts any level.
             search(|level| unsafe { helper::bpf_skb_ancestor_cgroup_id(packet, level.cast_signed()) }, found);
             cgroup
         });
@@ -99,7 +101,12 @@ impl Sandbox<'_> {
 
     #[inline(always)]
     pub fn of_packet(packet: *mut __sk_buff) -> Option<Self> {
-        Self::found_by(|found| search_packet(found, packet))
+        // SAFETY: `packet` is the program's context. A socket never changes its cgroup.
+        let cgroup = unsafe { helper::bpf_skb_cgroup_id(packet) };
+        // Every packet of the host comes here twice, so the usual case makes no call.
+        Self::found_by(
+            |found| if recent::recall(cgroup, found) { 0 } else { search_packet(found, packet, cgroup) },
+        )
     }
 
     #[inline(always)]

@@ -81,7 +81,6 @@ fn socket_setsockopt(context: LsmContext) -> i32 {
 /// The egress hook goes by a socket's own cgroup. For TCP and UDP the address hooks make up for that.
 #[lsm(hook = "socket_sendmsg")]
 fn socket_sendmsg(context: LsmContext) -> i32 {
-    let Some(sandbox) = Sandbox::current() else { return 0 };
     let sock = Sock::of(argument(context.as_ptr(), 0));
     let family = u32::from(sock.family());
     let is_tcp_or_udp = matches!(family, AF_INET | AF_INET6)
@@ -90,6 +89,7 @@ fn socket_sendmsg(context: LsmContext) -> i32 {
     if is_tcp_or_udp && !isolation::may_be_any() {
         return 0;
     }
+    let Some(sandbox) = Sandbox::current() else { return 0 };
     if family == AF_UNIX && kernel::has_control_data(argument(context.as_ptr(), 1)) {
         note_given_streams(&sandbox);
     }

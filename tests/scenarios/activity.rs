@@ -72,6 +72,24 @@ fn a_sandboxs_whole_life_is_there_after_it_and_its_daemon_have_gone() {
 }
 
 #[test]
+fn each_file_of_an_archive_is_one_event_and_a_later_change_of_its_mode_is_another() {
+    let scene = Scene::warm();
+    HOST.sh("cd /outside; touch $(seq 300); tar -cf all.tar $(seq 300)");
+    let _daemon = scene.daemon(Looper::WRITES);
+    scene.sandbox().sh(r#"cd /ws; tar -xf /outside/all.tar; chmod 755 300; python3 -c 'if 1:
+        import os
+        make = lambda name: os.open(name, os.O_CREAT | os.O_WRONLY)
+        make("a"); make("b"); os.chmod("b", 0); os.chmod("a", 0); os.chown("b", 1, 1)
+        make("c"); os.link("c", "d"); os.chmod("c", 0)'"#);
+    let unpacked = (1..=300).map(|number| format!("create /ws/{number}"));
+    let later = ["chmod /ws/300", "create /ws/a", "create /ws/b", "chmod /ws/a", "chown /ws/b"];
+    let later = [&later[..], &["create /ws/c", "link /ws/c -> /ws/d", "chmod /ws/c"]].concat();
+    let expected = unpacked.chain(later.into_iter().map(str::to_owned)).map(|act| format!("allowed {act}"));
+    assert_eq!(stored_acts("--control file --action allowed"), Vec::from_iter(expected));
+    HOST.sh("paddock verify");
+}
+
+#[test]
 fn a_policy_turns_recording_down_and_a_change_of_policy_is_noted() {
     let scene = Scene::warm();
     let _daemon = scene.daemon(Looper::WRITES);

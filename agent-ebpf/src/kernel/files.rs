@@ -50,6 +50,16 @@ object!(MountNamespace {
     id: u64 = MountNamespaceId,
 });
 
+impl Dentry {
+    /// Its address may be used again, but hardly for a name with the same hash, which covers the folder too.
+    #[inline(always)]
+    pub fn fingerprint(self) -> u64 {
+        // A `struct qstr` has the hash right before the length.
+        let hash: u32 = read_at(self.0 + offset(Field::DentryNameLength) - 4);
+        self.0.rotate_left(32) ^ u64::from(hash)
+    }
+}
+
 /// The bits of a `struct iattr` that say what is to change.
 #[inline(always)]
 pub fn changed_attributes(attributes: u64) -> u32 {

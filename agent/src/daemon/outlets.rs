@@ -141,7 +141,7 @@ impl Outlets {
         if self.activity.receiver_count() > 0 {
             let mut masked = event.clone();
             journal::mask(&mut masked);
-            let _ = self.activity.send(Arc::new(masked));
+            masked.unfold().into_iter().for_each(|event| _ = self.activity.send(Arc::new(event)));
         }
     }
 

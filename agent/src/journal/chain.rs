@@ -4,8 +4,9 @@
 use std::collections::BTreeMap;
 
 use ring::digest;
-use rusqlite::{Connection, Row, params};
+use rusqlite::{Connection, OptionalExtension, Row, params};
 
+use super::record::Record;
 use crate::model::Event;
 
 pub type Hash = [u8; 32];
@@ -91,7 +92,7 @@ impl ChainId {
 
 #[derive(Clone, Copy, Default)]
 pub struct Chain {
-    /// Pruned records count too.
+    /// In events, the pruned ones too.
     pub length: u64,
     pub tip: Hash,
     /// The room that its records take.
@@ -135,13 +136,31 @@ impl Chain {
         self.length.saturating_sub(self.pruned.count)
     }
 
+    pub fn add(&mut self, record: &Record) {
+        self.tip = record.hash_after(&self.tip);
+        self.length += record.span;
+        self.bytes += record.bytes();
+    }
+
     pub fn from_row(row: &Row) -> rusqlite::Result<(ChainId, Self)> {
         let (id, length, tip, bytes, count, last, hash, from, until) = row.try_into()?;
         Ok((ChainId(id), Self { length, tip, bytes, pruned: Trace { count, id: last, hash, from, until } }))
     }
 
+    pub fn load(db: &Connection, id: ChainId) -> rusqlite::Result<Option<Self>> {
+        let mut query = db.prepare_cached("SELECT * FROM chains WHERE id = ?")?;
+        Ok(query.query_row([id.0], Self::from_row).optional()?.map(|(_, chain)| chain))
+    }
+
+    pub fn each(db: &Connection, mut visit: impl FnMut(ChainId, Self)) -> rusqlite::Result<()> {
+        db.prepare("SELECT * FROM chains ORDER BY id")?
+            .query_map([], Self::from_row)?
+            .try_for_each(|row| row.map(|(id, chain)| visit(id, chain)))
+    }
+
     pub fn load_all(db: &Connection) -> rusqlite::Result<BTreeMap<ChainId, Self>> {
-        db.prepare("SELECT * FROM chains")?.query_map([], Self::from_row)?.collect()
+        let mut chains = BTreeMap::new();
+        Self::each(db, |id, chain| _ = chains.insert(id, chain)).map(|()| chains)
     }
 
     pub fn save(&self, db: &Connection, id: ChainId) -> rusqlite::Result<()> {

@@ -3,7 +3,9 @@
 //! Events pass from `queue` through `writer` into `store`. `chain` and `seal` say how they are hashed, and
 //! `verify` checks that. A [`Reader`] needs only the files.
 
+mod candidates;
 mod chain;
+mod directory;
 mod error;
 mod files;
 mod filter;
@@ -23,14 +25,12 @@ mod verify;
 mod writer;
 
 use std::{
-    fs,
     path::{Path, PathBuf},
     sync::Arc,
     thread::{self, JoinHandle},
     time::Duration,
 };
 
-use jiff::Timestamp;
 use tokio::sync::oneshot;
 
 pub use self::{
@@ -69,10 +69,7 @@ pub struct Journal {
 impl Journal {
     /// Returns at once. Whatever goes wrong shows in [`Self::health`] and the log.
     pub fn start(state_dir: &Path, limits: Limits) -> Self {
-        // Without the boot's id, it is safer to split a sandbox in two than to merge two into one.
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")
-            .unwrap_or_else(|_| Timestamp::now().to_string());
-        Self::start_in_boot(state_dir, limits, boot.trim())
+        Self::start_in_boot(state_dir, limits, sys::boot_id())
     }
 
     fn start_in_boot(state_dir: &Path, limits: Limits, boot: &str) -> Self {

@@ -1,46 +1,48 @@
 //! Keeps the journal within its age and its size, a bounded step in each commit.
 
-use std::collections::HashSet;
-
 use jiff::Timestamp;
 use rusqlite::params;
 
 use super::{
     Error,
-    chain::{ChainId, Class, SandboxKey, Trace},
+    chain::{Chain, ChainId, Class, SandboxKey, Trace},
     record::{Record, nanoseconds},
     store::{PAGE_BYTES, Store},
 };
+use crate::model::Change;
 
 const ACTS: [Class; 3] = [Class::Activity, Class::Request, Class::Violation];
+
+/// The room that each chain of a sandbox took when a step began.
+#[derive(Clone, Copy)]
+struct Holding {
+    key: SandboxKey,
+    bytes: [u64; Class::ALL.len()],
+}
+
+impl Holding {
+    fn of(&self, classes: &[Class]) -> u64 {
+        classes.iter().map(|&class| self.bytes[class as usize]).sum()
+    }
+}
 
 impl Store {
     /// Returns whether more is due.
     pub fn prune_by_age(&mut self, now: Timestamp) -> Result<bool, Error> {
         let oldest = nanoseconds(now).saturating_sub(self.limits.age_in_nanoseconds());
-        let (wanted, mut freed) = (self.limits.step(), 0);
-        let of_this_boot = self.of_this_boot();
-        for key in self.sandbox_keys() {
-            for class in ACTS {
-                freed += self.cut(key.chain(class), wanted.saturating_sub(freed), oldest)?;
-            }
-            if self.bytes_of(key, &ACTS) == 0 && self.was_over_by(key, oldest, &of_this_boot)? {
-                freed += self.forget(key)?;
-            }
-            if freed >= wanted {
-                break;
-            }
-        }
+        let (wanted, holdings) = (self.limits.step(), self.holdings()?);
+        let freed = self.drop_oldest(&holdings, &ACTS, wanted, oldest)?;
         self.drop_leftovers()?;
         Ok(freed >= wanted)
     }
 
     /// Returns whether more is due.
     pub fn prune_by_size(&mut self) -> Result<bool, Error> {
+        self.save_chains()?;
         let (room, step) = (self.limits.room_for_database(), self.limits.step());
         let mut freed = 0;
         if let Some(excess) = self.used()?.checked_sub(room) {
-            let wanted = excess.min(2 * step) + step;
+            let (wanted, holdings) = (excess.min(2 * step) + step, self.holdings()?);
             // A later one is tried only when those before it have nothing left to give.
             for way in [
                 Self::trim_flood,
@@ -51,7 +53,7 @@ impl Store {
                 Self::trim_violations,
                 Self::forget_oldest,
             ] {
-                freed = way(self, wanted)?;
+                freed = way(self, &holdings, wanted)?;
                 if freed > 0 {
                     break;
                 }
@@ -74,42 +76,73 @@ impl Store {
         Ok(self.pages("page_count")?.saturating_sub(self.pages("freelist_count")?))
     }
 
-    /// One sandbox's violations must not leave the whole node without room for activity.
-    fn trim_flood(&mut self, wanted: u64) -> Result<u64, Error> {
-        let half = self.limits.room_for_database() / 2;
-        let flood =
-            self.chains.iter().find(|(id, chain)| id.class() == Class::Violation && chain.bytes > half);
-        let Some(key) = flood.map(|(id, _)| id.sandbox()) else { return Ok(0) };
-        ACTS.iter().try_fold(0, |freed, &class| {
-            Ok(freed + self.cut(key.chain(class), wanted.saturating_sub(freed), i64::MAX)?)
-        })
+    /// The oldest come first.
+    fn holdings(&mut self) -> Result<Vec<Holding>, Error> {
+        self.save_chains()?;
+        let mut holdings = Vec::<Holding>::new();
+        let mut query = self.db.prepare_cached("SELECT id, bytes FROM chains ORDER BY id")?;
+        for row in query.query_map([], |row| Ok((ChainId(row.get(0)?), row.get(1)?)))? {
+            let (id, bytes) = row?;
+            if id.class() == Class::Description && id.sandbox() != SandboxKey::FORGOTTEN {
+                holdings.push(Holding { key: id.sandbox(), bytes: [0; _] });
+            }
+            if let Some(holding) = holdings.last_mut().filter(|holding| holding.key == id.sandbox()) {
+                holding.bytes[id.class() as usize] = bytes;
+            }
+        }
+        Ok(holdings)
     }
 
-    fn trim_activity(&mut self, wanted: u64) -> Result<u64, Error> {
-        self.trim_largest(Class::is_allowed_act, self.limits.modest_activity(), wanted)
+    /// One sandbox's violations must not leave the whole node without room for activity.
+    fn trim_flood(&mut self, holdings: &[Holding], wanted: u64) -> Result<u64, Error> {
+        let half = self.limits.room_for_database() / 2;
+        let flood = holdings.iter().find(|holding| holding.of(&[Class::Violation]) > half);
+        flood.map_or(Ok(0), |flood| self.cut_each(flood, &ACTS, wanted, i64::MAX))
+    }
+
+    fn trim_activity(&mut self, holdings: &[Holding], wanted: u64) -> Result<u64, Error> {
+        self.trim_largest(holdings, &[Class::Request, Class::Activity], self.limits.modest_activity(), wanted)
+    }
+
+    fn drop_oldest_activity(&mut self, holdings: &[Holding], wanted: u64) -> Result<u64, Error> {
+        self.drop_oldest(holdings, &[Class::Activity, Class::Request], wanted, i64::MAX)
     }
 
     /// A sandbox can bring on a response with each of its violations.
-    fn trim_lifecycles(&mut self, wanted: u64) -> Result<u64, Error> {
-        self.trim_largest(|class| class == Class::Life, self.limits.room_for_lifecycles(), wanted)
+    fn trim_lifecycles(&mut self, holdings: &[Holding], wanted: u64) -> Result<u64, Error> {
+        self.trim_largest(holdings, &[Class::Life], self.limits.room_for_lifecycles(), wanted)
     }
 
     /// Sandboxes whose end was lost seem to run until the next boot, and may be any number.
-    fn forget_blameless(&mut self, wanted: u64) -> Result<u64, Error> {
-        let mut keys = self.sandbox_keys();
-        keys.retain(|&key| self.bytes_of(key, &ACTS) == 0);
-        let bytes: u64 = keys.iter().map(|&key| self.bytes_of(key, &Class::ALL)).sum();
-        self.forget_first(keys, wanted.min(bytes.saturating_sub(self.limits.room_for_lifecycles())))
+    fn forget_blameless(&mut self, holdings: &[Holding], wanted: u64) -> Result<u64, Error> {
+        let blameless = Vec::from_iter(holdings.iter().copied().filter(|holding| holding.of(&ACTS) == 0));
+        let bytes: u64 = blameless.iter().map(|holding| holding.of(&Class::ALL)).sum();
+        self.forget_oldest(&blameless, wanted.min(bytes.saturating_sub(self.limits.room_for_lifecycles())))
     }
 
-    fn trim_violations(&mut self, wanted: u64) -> Result<u64, Error> {
-        self.trim_largest(|class| class == Class::Violation, 0, wanted)
+    fn trim_violations(&mut self, holdings: &[Holding], wanted: u64) -> Result<u64, Error> {
+        self.trim_largest(holdings, &[Class::Violation], 0, wanted)
+    }
+
+    /// The last resort, when running sandboxes fill the journal with their starts and policies alone.
+    fn forget_oldest(&mut self, holdings: &[Holding], wanted: u64) -> Result<u64, Error> {
+        holdings.iter().try_fold(0, |freed, holding| {
+            Ok(if freed < wanted { freed + self.forget(holding.key)? } else { freed })
+        })
     }
 
     /// Cuts the largest chains down to one size, which is no less than `floor`.
-    fn trim_largest(&mut self, is_chosen: fn(Class) -> bool, floor: u64, wanted: u64) -> Result<u64, Error> {
-        let large = self.chains.iter().filter(|(id, chain)| is_chosen(id.class()) && chain.bytes > floor);
-        let mut sizes: Vec<_> = large.map(|(&id, chain)| (chain.bytes, id)).collect();
+    fn trim_largest(
+        &mut self,
+        holdings: &[Holding],
+        classes: &[Class],
+        floor: u64,
+        wanted: u64,
+    ) -> Result<u64, Error> {
+        let sizes = holdings.iter().flat_map(|holding| {
+            classes.iter().map(|&class| (holding.of(&[class]), holding.key.chain(class)))
+        });
+        let mut sizes = Vec::from_iter(sizes.filter(|&(bytes, _)| bytes > floor));
         sizes.sort_by_key(|&(bytes, _)| std::cmp::Reverse(bytes));
         let level = level(sizes.iter().map(|&(bytes, _)| bytes), wanted).max(floor);
         let mut freed = 0;
@@ -122,14 +155,20 @@ impl Store {
         Ok(freed)
     }
 
-    fn drop_oldest_activity(&mut self, wanted: u64) -> Result<u64, Error> {
-        let (of_this_boot, mut freed) = (self.of_this_boot(), 0);
-        for key in self.sandbox_keys() {
-            for class in [Class::Activity, Class::Request] {
-                freed += self.cut(key.chain(class), wanted.saturating_sub(freed), i64::MAX)?;
-            }
-            if self.bytes_of(key, &ACTS) == 0 && self.was_over_by(key, i64::MAX, &of_this_boot)? {
-                freed += self.forget(key)?;
+    /// Cuts these chains from the oldest sandbox on, and forgets one that is over and has no acts left.
+    fn drop_oldest(
+        &mut self,
+        holdings: &[Holding],
+        classes: &[Class],
+        wanted: u64,
+        before: i64,
+    ) -> Result<u64, Error> {
+        let mut freed = 0;
+        for holding in holdings {
+            let cut = self.cut_each(holding, classes, wanted - freed, before)?;
+            freed += cut;
+            if cut >= holding.of(&ACTS) && self.was_over_by(holding.key, before)? {
+                freed += self.forget(holding.key)?;
             }
             if freed >= wanted {
                 break;
@@ -138,93 +177,85 @@ impl Store {
         Ok(freed)
     }
 
-    /// The last resort, when running sandboxes fill the journal with their starts and policies alone.
-    fn forget_oldest(&mut self, wanted: u64) -> Result<u64, Error> {
-        self.forget_first(self.sandbox_keys(), wanted)
-    }
-
-    fn forget_first(&mut self, keys: Vec<SandboxKey>, wanted: u64) -> Result<u64, Error> {
-        keys.into_iter()
-            .try_fold(0, |freed, key| Ok(if freed < wanted { freed + self.forget(key)? } else { freed }))
-    }
-
-    /// The oldest come first.
-    fn sandbox_keys(&self) -> Vec<SandboxKey> {
-        let described = self.chains.keys().filter(|id| id.class() == Class::Description);
-        described.map(|id| id.sandbox()).filter(|&key| key != SandboxKey::FORGOTTEN).collect()
-    }
-
-    fn of_this_boot(&self) -> HashSet<SandboxKey> {
-        self.sandboxes.values().map(|known| known.key).collect()
-    }
-
-    fn bytes_of(&self, key: SandboxKey, classes: &[Class]) -> u64 {
-        classes.iter().filter_map(|&class| self.chains.get(&key.chain(class))).map(|chain| chain.bytes).sum()
-    }
-
     /// One that still runs will have more events, which need its start and its policy.
-    fn was_over_by(
-        &self,
-        key: SandboxKey,
-        time: i64,
-        of_this_boot: &HashSet<SandboxKey>,
-    ) -> Result<bool, Error> {
+    fn was_over_by(&self, key: SandboxKey, time: i64) -> Result<bool, Error> {
         let (last, has_ended): (Option<i64>, Option<bool>) = self
             .db
             .prepare_cached(
                 r#"SELECT max(time), max(instr(body, '"operation":"end"') > 0) FROM records WHERE chain = ?"#,
             )?
             .query_row([key.chain(Class::Life).0], |row| row.try_into())?;
-        Ok(last.is_none_or(|last| last < time && (has_ended == Some(true) || !of_this_boot.contains(&key))))
+        match last {
+            None => Ok(true),
+            Some(last) if last >= time => Ok(false),
+            Some(_) => Ok(has_ended == Some(true) || !self.directory.is_of_this_boot(&self.db, key)?),
+        }
+    }
+
+    fn cut_each(
+        &mut self,
+        holding: &Holding,
+        classes: &[Class],
+        wanted: u64,
+        before: i64,
+    ) -> Result<u64, Error> {
+        classes.iter().filter(|&&class| holding.of(&[class]) > 0).try_fold(0, |freed, &class| {
+            Ok(freed + self.cut(holding.key.chain(class), wanted.saturating_sub(freed), before)?)
+        })
     }
 
     /// Removes records from a chain's start, until `wanted` bytes are freed or one is not from `before`.
     fn cut(&mut self, id: ChainId, wanted: u64, before: i64) -> Result<u64, Error> {
-        let Some(chain) = self.chains.get_mut(&id).filter(|chain| chain.kept() > 0) else { return Ok(0) };
         let (mut trace, mut freed) = (Trace::default(), 0);
         let mut query = self.db.prepare_cached(
-            "SELECT id, time, hash, octet_length(body) FROM records WHERE chain = ? ORDER BY id",
+            "SELECT id, time, hash, octet_length(body), span FROM records WHERE chain = ? ORDER BY id",
         )?;
-        for row in query.query_map([id.0], |row| <(u64, i64, _, u64)>::try_from(row))? {
-            let (id, time, hash, body_bytes) = row?;
+        for row in query.query_map([id.0], |row| <(u64, i64, _, u64, u16)>::try_from(row))? {
+            let (id, time, hash, body_bytes, span) = row?;
             if freed >= wanted || time >= before {
                 break;
             }
-            trace.add(Trace { count: 1, id, hash, from: time, until: time });
+            let from = time.saturating_sub(if span > 1 { Change::EARLIEST.into() } else { 0 });
+            trace.add(Trace { count: span.into(), id, hash, from, until: time });
             freed += body_bytes + Record::OVERHEAD;
         }
-        if trace.count > 0 {
+        if trace.count > 0
+            && let Some(mut chain) = Chain::load(&self.db, id)?
+        {
             self.db
                 .prepare_cached("DELETE FROM records WHERE chain = ? AND id <= ?")?
                 .execute(params![id.0, trace.id])?;
             chain.pruned.add(trace);
             chain.bytes = chain.bytes.saturating_sub(freed);
+            chain.save(&self.db, id)?;
             self.pruned_events += if id.class() == Class::Description { 0 } else { trace.count };
             self.cut.insert(id);
+            return Ok(freed);
         }
-        Ok(freed)
+        Ok(0)
     }
 
     /// Removes all of a sandbox, and adds its records to the count of the forgotten.
     fn forget(&mut self, key: SandboxKey) -> Result<u64, Error> {
         let mut freed = 0;
         for class in Class::ALL {
-            freed += self.cut(key.chain(class), u64::MAX, i64::MAX)?;
-            let Some(chain) = self.chains.remove(&key.chain(class)) else { continue };
-            let tally_id = SandboxKey::FORGOTTEN.chain(class);
-            let tally = self.chains.entry(tally_id).or_default();
+            let (id, tally_id) = (key.chain(class), SandboxKey::FORGOTTEN.chain(class));
+            freed += self.cut(id, u64::MAX, i64::MAX)?;
+            let Some(chain) = Chain::load(&self.db, id)? else { continue };
+            self.db.prepare_cached("DELETE FROM chains WHERE id = ?")?.execute([id.0])?;
+            let mut tally = Chain::load(&self.db, tally_id)?.unwrap_or_default();
             tally.pruned.add(Trace { hash: tally.tip, ..chain.pruned });
             tally.length = tally.pruned.count;
+            tally.save(&self.db, tally_id)?;
             self.grown.insert(tally_id);
-            self.cut.extend([key.chain(class), tally_id]);
+            self.cut.extend([id, tally_id]);
         }
-        Ok(freed)
+        self.directory.remove(&self.db, key).map(|()| freed)
     }
 
     /// Those of sandboxes that were just forgotten.
     fn drop_leftovers(&mut self) -> Result<(), Error> {
         if self.cut.contains(&SandboxKey::FORGOTTEN.chain(Class::Description)) {
-            self.sandboxes.retain(|_, known| self.chains.contains_key(&known.key.chain(Class::Description)));
             self.policies.clear();
             self.db.execute_batch(
                 "DELETE FROM policies WHERE NOT EXISTS (SELECT 1 FROM records WHERE policy = policies.hash)",

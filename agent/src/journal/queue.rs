@@ -22,6 +22,8 @@ const ROOM: u64 = 24 << 20;
 const SHARE: u64 = ROOM / 128;
 /// About what an event takes on disk, besides its target and arguments.
 const EVENT_BYTES: u64 = 400;
+/// What each further change of a burst takes in memory, besides its target.
+const CHANGE_BYTES: usize = 80;
 /// Past this many, a loss is no longer told by sandbox.
 const LOSSES: usize = 1024;
 
@@ -61,6 +63,9 @@ impl Batch {
 fn weight(event: &Event) -> u64 {
     let arguments = match &event.details {
         Some(Details::Exec { args, .. }) => args.iter().map(|argument| argument.len() + 3).sum(),
+        Some(Details::Burst { earlier }) => {
+            earlier.iter().map(|change| change.target.len() + CHANGE_BYTES).sum()
+        }
         _ => 0,
     };
     EVENT_BYTES + (event.target.len() + arguments) as u64
@@ -96,7 +101,7 @@ impl Queue {
     }
 
     fn lose(&mut self, stage: &'static str, event: &Event) {
-        let count = event.count.max(1);
+        let count = event.count.max(event.span());
         self.health.lost = self.health.lost.saturating_add(count);
         let mut key = (stage, identity(&event.sandbox).to_owned());
         if self.losses.len() >= LOSSES && !self.losses.contains_key(&key) {
@@ -141,6 +146,9 @@ impl Queue {
         self.taken = events.len();
         let reached = self.settled + self.taken as u64;
         let waiters = self.waiters.extract_if(.., |(number, _)| *number <= reached).collect();
+        if self.events.is_empty() {
+            (self.events, self.shares) = Default::default();
+        }
         Batch { events, losses: mem::take(&mut self.losses), waiters }
     }
 

@@ -19,6 +19,8 @@ pub struct Record<'a> {
     pub description: u64,
     pub policy: Option<Hash>,
     pub body: &'a str,
+    /// How many events it holds, which is more than one for a burst. They have the ids up to its own.
+    pub span: u64,
 }
 
 impl<'a> Record<'a> {
@@ -33,11 +35,12 @@ impl<'a> Record<'a> {
             description: row.get(3)?,
             policy: row.get(4)?,
             body: row.get_ref(5)?.as_str()?,
+            span: row.get::<_, u16>(7)?.into(),
         })
     }
 
     pub fn insert(&self, db: &Connection, hash: &Hash) -> rusqlite::Result<()> {
-        db.prepare_cached("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)")?
+        db.prepare_cached("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?
             .execute(params![
                 self.id,
                 self.chain.0,
@@ -45,15 +48,16 @@ impl<'a> Record<'a> {
                 self.description,
                 self.policy,
                 self.body,
-                hash
+                hash,
+                self.span
             ])
             .map(drop)
     }
 
     /// It covers every column.
     pub fn hash_after(&self, previous: &Hash) -> Hash {
-        let numbers =
-            [self.id, self.chain.0, self.time.cast_unsigned(), self.description].map(u64::to_le_bytes);
+        let numbers = [self.id, self.chain.0, self.time.cast_unsigned(), self.description, self.span]
+            .map(u64::to_le_bytes);
         let policy = self.policy.as_ref().map_or(&[][..], |hash| hash);
         hash_of(&[previous, numbers.as_flattened(), policy, self.body.as_bytes()])
     }

@@ -1,7 +1,7 @@
 //! The seals: one hash chain over all the others. Each commit adds a seal that marks the chains which it
 //! changed. Now and then a whole seal marks every chain, so that those before it can go.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
 use rusqlite::{Connection, OptionalExtension, Row, params};
 use zerocopy::{
@@ -133,13 +133,12 @@ impl Seals {
         }
     }
 
-    /// `header` has the time and the counts, and `marks` what has changed.
+    /// `header` has the time and the counts, and `marks` what has changed. The chains must have been saved.
     pub fn add(
         &mut self,
         db: &Connection,
         mut header: Header,
         mut marks: Vec<Mark>,
-        chains: &BTreeMap<ChainId, Chain>,
         limits: &Limits,
     ) -> Result<(), Error> {
         let (id, now) = (self.latest.id + 1, header.time.get());
@@ -149,8 +148,10 @@ impl Seals {
         });
         if is_whole {
             marks.retain(|mark| mark.kind == Mark::GONE);
-            marks.extend(chains.iter().map(|(&id, chain)| Mark::tip(id, chain)));
-            marks.extend(chains.iter().filter_map(|(&id, chain)| Mark::pruned(id, chain)));
+            Chain::each(db, |id, chain| {
+                marks.push(Mark::tip(id, &chain));
+                marks.extend(Mark::pruned(id, &chain));
+            })?;
         }
         while let Some(second) = self.epochs.get(1)
             && (now.saturating_sub(second.time) > limits.age_in_nanoseconds()

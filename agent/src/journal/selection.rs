@@ -4,18 +4,18 @@
 use std::{
     collections::{HashMap, VecDeque, hash_map},
     sync::Arc,
-    vec,
 };
 
 use rusqlite::{Connection, params};
 
 use super::{
     Entry, Error, Filter, Reader,
+    candidates::Candidates,
     chain::{Chain, ChainId, Class, Hash, SandboxKey},
     reader::{Extent, container_detail, descriptions, fullest, sandbox_keys},
     record::{Body, Description, Record, nanoseconds, timestamp},
 };
-use crate::model::Details;
+use crate::model::{Change, Details};
 
 const SLICE: usize = 512;
 /// Reading this many of the latest records is cheaper than looking at every sandbox.
@@ -26,7 +26,7 @@ pub struct Selection<'a> {
     pub extent: Extent,
     db: &'a Connection,
     filter: &'a Filter,
-    candidates: vec::IntoIter<u64>,
+    candidates: Candidates,
     /// Everything up to this id has been read.
     reached: u64,
     ready: VecDeque<Entry>,
@@ -42,53 +42,53 @@ impl<'a> Selection<'a> {
             extent: reader.extent()?,
             db: &reader.db,
             filter,
-            candidates: Vec::new().into_iter(),
+            candidates: Candidates::default(),
             reached: after,
             ready: VecDeque::new(),
             sandboxes: HashMap::new(),
             policies: HashMap::new(),
         };
-        selection.candidates = selection.find_candidates()?.into_iter();
+        selection.candidates = selection.find_candidates()?;
         Ok(selection)
     }
 
-    /// Bounds the work: of the records to come, only so many at either end are read. Gives how many are not.
+    /// Bounds the work: of the events to come, only so many at either end are read. Gives how many are not.
     pub fn keep_ends(&mut self, first: usize, last: usize) -> usize {
-        let mut ids = Vec::from_iter(&mut self.candidates);
-        let left_out = ids.len().saturating_sub(first + last);
-        if left_out > 0 {
-            ids.drain(first..first + left_out);
-        }
-        self.candidates = ids.into_iter();
-        left_out
+        self.candidates.keep_ends(first, last)
     }
 
-    fn find_candidates(&mut self) -> Result<Vec<u64>, Error> {
+    fn find_candidates(&mut self) -> Result<Candidates, Error> {
         let (db, filter, after, last) = (self.db, self.filter, self.reached, self.extent.last_id);
         if last.saturating_sub(after) <= SHORT_TAIL {
-            return Ok((after.saturating_add(1)..=last).collect());
+            return Ok(Candidates::new([after.saturating_add(1)..last.saturating_add(1)].into()));
         }
-        let mut query =
-            db.prepare_cached("SELECT id FROM records WHERE chain = ? AND id > ? AND time BETWEEN ? AND ?")?;
+        let mut query = db.prepare_cached(
+            "SELECT id, span FROM records WHERE chain = ? AND id > ? AND time BETWEEN ? AND ?",
+        )?;
         let (since, until) =
             (filter.since.map_or(i64::MIN, nanoseconds), filter.until.map_or(i64::MAX, nanoseconds));
-        let mut ids = Vec::new();
+        let mut runs = Vec::new();
         for key in sandbox_keys(db)? {
             if self.descriptions(key)?.is_empty() {
                 continue;
             }
             for class in Class::ALL.into_iter().filter(|&class| filter.may_want(class)) {
-                // A gap is stored under the time of its end, and may have begun in time.
-                let until = if class == Class::Violation { i64::MAX } else { until };
-                for id in
-                    query.query_map(params![key.chain(class).0, after, since, until], |row| row.get(0))?
+                // A gap and a burst are stored under the time of their end, and may have begun in time.
+                let until = match class {
+                    Class::Violation => i64::MAX,
+                    Class::Activity => until.saturating_add(Change::EARLIEST.into()),
+                    _ => until,
+                };
+                for row in
+                    query.query_map(params![key.chain(class).0, after, since, until], |row| row.try_into())?
                 {
-                    ids.push(id?);
+                    let (id, span): (u64, u16) = row?;
+                    // A record has the id of its last event.
+                    runs.push(id.saturating_sub(span.max(1).into()).max(after) + 1..id + 1);
                 }
             }
         }
-        ids.sort_unstable();
-        Ok(ids)
+        Ok(Candidates::new(runs))
     }
 
     /// A sandbox is wanted as a whole if any of its descriptions is.
@@ -122,12 +122,23 @@ impl<'a> Selection<'a> {
         let db = self.db;
         let _snapshot = db.unchecked_transaction()?;
         let ids: Vec<_> = self.candidates.by_ref().take(SLICE).collect();
-        let end = ids.last().copied().filter(|_| self.candidates.len() > 0);
-        let mut query = db.prepare_cached("SELECT * FROM records WHERE id = ?")?;
-        let mut entries = Vec::new();
-        for id in ids {
-            if let Some(row) = query.query([id])?.next()? {
-                entries.extend(self.entry(&Record::from_row(row)?)?);
+        let end = ids.last().copied().filter(|_| !self.candidates.is_empty());
+        let mut query = db.prepare_cached("SELECT * FROM records WHERE id >= ? ORDER BY id LIMIT 1")?;
+        let (mut entries, mut left) = (Vec::new(), &ids[..]);
+        while let Some(first) = left.first() {
+            let mut rows = query.query([first])?;
+            let Some(record) = rows.next()?.map(Record::from_row).transpose()? else { break };
+            if record.id < *first {
+                return Err(Error::Damaged(format!("record {} is out of order", record.id)));
+            }
+            let wanted;
+            (wanted, left) = left.split_at(left.partition_point(|&id| id <= record.id));
+            if wanted.last().is_some_and(|&last| last + record.span.max(1) > record.id) {
+                entries.extend(
+                    self.entries(&record)?
+                        .into_iter()
+                        .filter(|entry| wanted.binary_search(&entry.id).is_ok()),
+                );
             }
         }
         // The last slice also takes in what was pruned since the selection was made.
@@ -145,11 +156,11 @@ impl<'a> Selection<'a> {
         Ok(())
     }
 
-    fn entry(&mut self, record: &Record) -> Result<Option<Entry>, Error> {
+    fn entries(&mut self, record: &Record) -> Result<Vec<Entry>, Error> {
         if !self.filter.may_want(record.chain.class())
             || self.descriptions(record.chain.sandbox())?.is_empty()
         {
-            return Ok(None);
+            return Ok(Vec::new());
         }
         let damaged = |part| Error::Damaged(format!("the {part} of record {} is missing", record.id));
         let mut body: Body = record.parse()?;
@@ -160,7 +171,8 @@ impl<'a> Selection<'a> {
             self.descriptions(record.chain.sandbox())?.iter().find(|(id, _)| *id == record.description);
         let (_, description) = known.ok_or_else(|| damaged("sandbox"))?;
         let event = body.join(timestamp(record.time), description);
-        Ok(Some(Entry { id: record.id, boot: description.boot.clone(), event }))
+        let events = event.unfold().into_iter().rev().zip((0..=record.id).rev());
+        Ok(events.map(|(event, id)| Entry { id, boot: description.boot.clone(), event }).collect())
     }
 
     fn policy(&mut self, hash: Hash) -> Result<Option<Arc<serde_json::Value>>, Error> {

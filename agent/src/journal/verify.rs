@@ -177,9 +177,7 @@ fn check_records(
         let damaged = |fault| Error::Damaged(format!("record {id} {fault}"));
         let record = Record::from_row(row).map_err(|_| damaged("is unreadable"))?;
         let (chain, last) = regrown.get_mut(&record.chain).ok_or_else(|| damaged("is in no sealed chain"))?;
-        chain.tip = record.hash_after(&chain.tip);
-        chain.length += 1;
-        chain.bytes += record.bytes();
+        chain.add(&record);
         *last = record.id;
         let is_linked = row.get::<_, Hash>(6).is_ok_and(|hash| hash == chain.tip);
         require!(is_linked, "record {id} was edited or moved, or the one before it in its chain was removed");

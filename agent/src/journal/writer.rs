@@ -2,7 +2,7 @@
 
 use std::{
     mem,
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Condvar, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
 
@@ -40,7 +40,7 @@ pub struct Shared {
 
 impl Shared {
     pub fn lock(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+        sys::lock(&self.queue)
     }
 
     fn wait_while(&self, limit: Duration, condition: impl FnMut(&mut Queue) -> bool) {
@@ -106,7 +106,7 @@ impl Writer {
                         let until_due = self.ages_due.saturating_duration_since(Instant::now());
                         self.shared.wait_while(REST_AFTER.min(until_due), |queue| queue.is_idle());
                         let is_idle = self.shared.lock().is_idle();
-                        self.store.iter().filter(|_| is_idle).for_each(|(store, _)| store.rest());
+                        self.store.iter_mut().filter(|_| is_idle).for_each(|(store, _)| store.rest());
                         self.shared
                             .wait_while(self.ages_due.saturating_duration_since(Instant::now()), |queue| {
                                 queue.is_idle()

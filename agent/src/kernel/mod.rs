@@ -1,5 +1,6 @@
 //! Everything that touches BPF: loading, pinning, maps and the ring buffer. Only this imports aya.
 
+mod act;
 mod btf;
 mod devices;
 mod layouts;
@@ -15,6 +16,7 @@ mod succession;
 use std::error::Error as StdError;
 
 pub use self::{
+    act::{Act, Names},
     devices::{DEVICE_HOOKS, detach_from_device},
     loader::Loader,
     maps::Maps,

@@ -7,12 +7,13 @@ use agent_common::{
     violation::Kind,
 };
 use sha2::{Digest, Sha256};
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
+use zerocopy::FromBytes;
+
+use super::Act;
 
 pub enum Record {
     Violation(Box<Violation>),
-    /// An allowed act, and the arguments of an execution.
-    Activity(Box<Violation>, Vec<u8>),
+    Activity(Act),
     Birth(Box<Birth>),
     End(End),
     Unguarded,
@@ -29,21 +30,11 @@ impl Record {
             .ok()
     }
 
-    pub(super) fn of_activity(bytes: &[u8]) -> Self {
-        let mut act = Box::new(Violation::new_zeroed());
-        let length = bytes.len().min(size_of::<Violation>());
-        act.as_mut_bytes()[..length].copy_from_slice(&bytes[..length]);
-        let mut arguments = Vec::new();
-        if act.hook == Hook::Executed as u8 {
-            arguments.extend(bytes.iter().skip(Violation::TEXTS[0] + act.texts[0].length as usize));
-        }
-        Self::Activity(act, arguments)
-    }
-
     /// In nanoseconds since boot.
     pub(super) fn time(&self) -> u64 {
         match self {
-            Self::Violation(act) | Self::Activity(act, _) => act.time,
+            Self::Violation(act) => act.time,
+            Self::Activity(act) => act.time(),
             Self::Birth(birth) => birth.time,
             Self::End(end) => end.time,
             Self::Unguarded => 0,

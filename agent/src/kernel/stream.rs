@@ -11,7 +11,7 @@ use aya::maps::{MapData, RingBuf};
 use aya_log::EbpfLogger;
 use tokio::io::unix::AsyncFd;
 
-use super::{During, Error, ProgramSet, Record, maps};
+use super::{Act, During, Error, ProgramSet, Record, maps};
 use crate::sys;
 
 /// One ring, behind what earlier sets left in theirs.
@@ -87,7 +87,7 @@ impl Stream {
 
     /// Merges the rings by time, so that a sandbox's birth comes before its acts, and its end after them.
     pub fn next(&mut self) -> Option<Record> {
-        let parse_activity = |bytes: &[u8]| Some(Record::of_activity(bytes));
+        let parse_activity = |bytes: &[u8]| Some(Record::Activity(Act::new(bytes)));
         // Each ring is looked at after the other's record was seen, or an earlier one could be missed.
         self.activity.fill(parse_activity);
         if self.events.fill(Record::of_event) {

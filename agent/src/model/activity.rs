@@ -19,6 +19,8 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::Change;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Details {
@@ -45,5 +47,9 @@ pub enum Details {
     /// It lasts until the event's time.
     Gap {
         from: Timestamp,
+    },
+    /// Only on the way into the journal. See [`Event::unfold`](super::Event::unfold).
+    Burst {
+        earlier: Vec<Change>,
     },
 }

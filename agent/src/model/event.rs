@@ -100,10 +100,13 @@ impl Event {
         self.is_gap() && (self.target.contains("activity") || self.target == "pruned_lifecycle")
     }
 
-    /// Only a gap begins before its `time`.
+    /// Only a gap and a burst begin before their `time`.
     pub fn began(&self) -> Timestamp {
-        match self.details {
-            Some(Details::Gap { from }) => from,
+        match &self.details {
+            Some(Details::Gap { from }) => *from,
+            Some(Details::Burst { earlier }) => {
+                earlier.first().map_or(self.time, |first| self.time_of(first))
+            }
             _ => self.time,
         }
     }

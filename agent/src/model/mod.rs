@@ -1,6 +1,7 @@
 //! What Paddock tells the world: events and status, and how to show a sandbox's text safely.
 
 mod activity;
+mod burst;
 mod container;
 mod event;
 mod inspection;
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     activity::Details,
+    burst::Change,
     container::{ContainerRef, Declared},
     event::{Event, ProcessRef, Proxied, SandboxRef},
     inspection::{Finding, Gravity, Inspection},

@@ -6,7 +6,12 @@ use serde::Serialize;
 
 /// Bytes that are not UTF-8 become `\xNN`.
 pub fn from_bytes(bytes: &[u8]) -> String {
-    bytes.utf8_chunks().map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
+    let mut text = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        text.push_str(chunk.valid());
+        text.extend(chunk.invalid().escape_ascii().map(char::from));
+    }
+    text
 }
 
 /// A string from the kernel.

@@ -1,7 +1,6 @@
 //! Works through the journal in rounds. A round that fails is made again from the cursor, after a pause.
 
 use std::{
-    collections::BTreeMap,
     mem,
     path::{Path, PathBuf},
     time::Duration,
@@ -23,6 +22,7 @@ use super::{
 use crate::{
     journal::{self, Filter, Reader},
     model::{Details, Event, OtlpStatus, Printable, SandboxRef},
+    pipeline::Note,
     post::{Poster, pause},
     sys,
 };
@@ -216,33 +216,7 @@ impl Shipper {
 
 /// Tells the collector of events after `cursor` that it will never get.
 fn add_gap(batch: &mut Batch, cursor: &Cursor, count: u64) {
-    let none = String::new;
-    let gap = Event {
-        version: Event::VERSION,
-        seq: 0,
-        time: Timestamp::now(),
-        node: sys::node_name(),
-        sandbox: SandboxRef {
-            id: none(),
-            name: none(),
-            policy: none(),
-            container: None,
-            pod: None,
-            labels: BTreeMap::new(),
-        },
-        control: "journal".to_owned(),
-        operation: "gap".to_owned(),
-        action: Event::NOTED.to_owned(),
-        reason: "other".to_owned(),
-        severity: "warning".to_owned(),
-        target: STAGE.to_owned(),
-        host: None,
-        proxy: None,
-        rule: none(),
-        remedy: None,
-        count,
-        process: None,
-        details: Some(Details::Gap { from: cursor.time }),
-    };
+    let gap = Note::Gap { stage: STAGE, count, from: cursor.time };
+    let gap = gap.event(SandboxRef::default(), &sys::node_name(), Timestamp::now());
     batch.add(&gap, &format!("{}-{}-gap", cursor.journal.as_nanosecond(), cursor.id));
 }

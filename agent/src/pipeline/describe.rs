@@ -20,6 +20,7 @@ use agent_common::{
 use jiff::Timestamp;
 
 use crate::{
+    kernel::{Act, Names},
     model::{self, Details, Event, ProcessRef, SandboxRef, until_zero},
     policy::{Compiled, Protocol, Refused},
     sys,
@@ -34,8 +35,7 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
         None => (hook.facts().control.unwrap_or(Control::Fork), Reason::Other, Severity::Noise),
     };
     let access = if record.access == Access::Read as u8 { Access::Read } else { Access::Write };
-    let paths = [path(&record.texts[0]), path(&record.texts[1])];
-    let shown = |index: usize| model::from_bytes(&paths[index]);
+    let paths = record.texts.each_ref().map(|text| path(text.into()));
 
     let rule = Fixed::from_id(record.verdict.rule());
     let is_lookup = control == Control::Network && record.number == record::LOOKUP;
@@ -48,7 +48,7 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
 
     let target = match hook {
         Hook::ProcessBorn | Hook::ProcessExited => until_zero(&record.process.comm),
-        Hook::Link | Hook::Rename => format!("{} -> {}", shown(0), shown(1)),
+        Hook::Link | Hook::Rename => two_names(&paths),
         Hook::PtraceAccess | Hook::PtraceMe | Hook::Signal => {
             format!("{} (pid {})", until_zero(&record.texts[0].bytes), record.number)
         }
@@ -62,7 +62,7 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
         _ if control == Control::Socket => socket(record.number),
         _ if is_lookup && let Some(name) = &host => name.clone(),
         _ if control == Control::Network => endpoint(&record.endpoint),
-        _ => shown(0),
+        _ => model::from_bytes(&paths[0]),
     };
     let refused = match control {
         Control::File => Refused::File(&paths[usize::from(record.refused_text != 0)], access),
@@ -114,6 +114,22 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
     })
 }
 
+/// The operation and the target that `event` would give, if the act is a change to a file.
+pub fn change(act: &Act) -> Option<(&'static str, String)> {
+    let hook = act.hook().filter(|hook| hook.facts().control == Some(Control::File))?;
+    let target = match hook {
+        Hook::Link | Hook::Rename => two_names(&[0, 1].map(|index| path(act.names(index)))),
+        _ => {
+            String::from_utf8(path(act.names(0))).unwrap_or_else(|error| model::from_bytes(error.as_bytes()))
+        }
+    };
+    Some((hook.facts().operation, target))
+}
+
+fn two_names([old, new]: &[Vec<u8>; 2]) -> String {
+    format!("{} -> {}", model::from_bytes(old), model::from_bytes(new))
+}
+
 /// Takes an event that `event` made of the same record.
 pub fn add_process(event: &mut Event, record: &Violation, arguments: &[u8]) {
     let (operation, details) = match Hook::from_index(record.hook) {
@@ -139,7 +155,7 @@ pub fn time(moment: u64) -> Timestamp {
 }
 
 fn bytes(text: &Text) -> &[u8] {
-    &text.bytes[..Text::CAPACITY.min(text.length as usize)]
+    Names::from(text).bytes
 }
 
 /// A name that did not fit its lease starts with `...`.
@@ -156,11 +172,17 @@ fn host(text: &Text, is_question: bool) -> Option<String> {
 }
 
 /// A path whose top is unknown, or did not fit, starts with `...`.
-fn path(text: &Text) -> Vec<u8> {
-    let names = bytes(text).rsplit(|&byte| byte == 0);
-    let names: Vec<_> =
-        names.filter(|name| !name.is_empty()).skip((text.served != 0 && text.partial == 0).into()).collect();
-    [if text.partial == 0 { &b"/"[..] } else { b".../" }, &names.join(&b'/')].concat()
+fn path(Names { bytes, is_partial, is_served }: Names<'_>) -> Vec<u8> {
+    let mut path = Vec::with_capacity(bytes.len() + 4);
+    path.extend_from_slice(if is_partial { b".../" } else { b"/" });
+    let names = bytes.rsplit(|&byte| byte == 0).filter(|name| !name.is_empty());
+    for (index, name) in names.skip((is_served && !is_partial).into()).enumerate() {
+        if index > 0 {
+            path.push(b'/');
+        }
+        path.extend_from_slice(name);
+    }
+    path
 }
 
 fn endpoint(to: &Endpoint) -> String {

@@ -7,9 +7,9 @@ use std::{
 
 use crate::model::{Event, Proxied};
 
-const WINDOW: Duration = Duration::from_secs(1);
+pub const WINDOW: Duration = Duration::from_secs(1);
 /// Past this many different events in one window, more go out unfolded.
-const MAX_OPEN: usize = 4096;
+pub const MAX_OPEN: usize = 4096;
 
 /// The sandbox's id, and all else that must be equal. The pid need not be: shells fork for each try.
 type Sameness = (String, [String; 5], Option<String>, Option<Proxied>);
@@ -27,7 +27,16 @@ pub struct Folder {
 
 impl Folder {
     /// Gives the event back if it is to go out now.
-    pub fn add(&mut self, mut event: Event, now: Instant) -> Option<Event> {
+    pub fn add(&mut self, event: Event, now: Instant) -> Option<Event> {
+        self.fold(event, now, false)
+    }
+
+    /// For an event whose first has gone out another way.
+    pub fn add_repeat(&mut self, event: Event, now: Instant) -> Option<Event> {
+        self.fold(event, now, true)
+    }
+
+    fn fold(&mut self, mut event: Event, now: Instant, is_repeat: bool) -> Option<Event> {
         let container = event.sandbox.container.as_ref().map_or("", |container| &container.id);
         let actor = event
             .process
@@ -41,10 +50,12 @@ impl Folder {
             open.repeats = Some(event);
             return None;
         }
-        if self.open.len() < MAX_OPEN {
-            self.open.insert(sameness, Open { since: now, repeats: None });
+        if self.open.len() == MAX_OPEN {
+            return Some(event);
         }
-        Some(event)
+        let (first, repeats) = if is_repeat { (None, Some(event)) } else { (Some(event), None) };
+        self.open.insert(sameness, Open { since: now, repeats });
+        first
     }
 
     pub fn take_due(&mut self, now: Instant) -> Vec<Event> {
@@ -59,6 +70,7 @@ impl Folder {
     fn take(&mut self, is_taken: impl Fn(&Sameness, &Open) -> bool) -> Vec<Event> {
         let taken = self.open.extract_if(|sameness, open| is_taken(sameness, open));
         let mut events: Vec<_> = taken.filter_map(|(_, open)| open.repeats).collect();
+        self.open.shrink_to(2 * self.open.len());
         events.sort_by_key(|event| event.time);
         events
     }

@@ -1,15 +1,16 @@
 //! Turns the kernel's records into events: names the sandbox, spells out the act, folds repeats.
 
+mod bursts;
 mod describe;
 mod fold;
+mod known;
 mod notes;
 mod requests;
+#[cfg(test)]
+mod tests;
 mod waiting;
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    time::Instant,
-};
+use std::{collections::HashMap, time::Instant};
 
 use agent_common::{
     record::{Untold, Violation},
@@ -17,11 +18,16 @@ use agent_common::{
 };
 use jiff::Timestamp;
 
+use self::{
+    bursts::{Burst, Bursts},
+    fold::Folder,
+    known::Known,
+    waiting::WaitingRoom,
+};
 pub use self::{describe::time, notes::Note};
-use self::{fold::Folder, waiting::WaitingRoom};
 use crate::{
-    discovery::{self, Cgroup, Pod},
-    kernel::Record,
+    discovery::{Cgroup, Pod},
+    kernel::{Act, Record},
     model::{ContainerRef, Details, Event, SandboxRef, until_zero},
     policy::Compiled,
     proxy::Report,
@@ -40,39 +46,6 @@ pub trait Context {
     fn expects_containers(&self) -> bool;
 }
 
-/// Kept until a sandbox's end has come through, which may be after its cgroup and its policy are gone.
-#[derive(Default)]
-struct Known {
-    name: String,
-    labels: BTreeMap<String, String>,
-    /// The digest of the last policy that was noted for it.
-    policy: String,
-    /// In a pod, the container of each cgroup, by the low half of its id.
-    containers: BTreeMap<u32, Option<String>>,
-}
-
-impl Known {
-    /// A cgroup that is gone is soon asked for no more, and ids only grow.
-    const CGROUPS: usize = 256;
-
-    fn add_cgroup(&mut self, id: u32, path: &str) {
-        if self.containers.len() == Self::CGROUPS {
-            self.containers.pop_first();
-        }
-        self.containers.insert(id, discovery::container_in_pod(path).map(str::to_owned));
-    }
-
-    fn container(&mut self, sandbox: u64, cgroup: u32, context: &impl Context) -> Option<ContainerRef> {
-        context.pod(&self.name)?;
-        if !self.containers.contains_key(&cgroup) {
-            let inside = context.cgroups_in(&Cgroup { id: sandbox, path: self.name.clone() });
-            let found = inside.into_iter().find(|found| found.id as u32 == cgroup);
-            self.add_cgroup(cgroup, &found.map(|found| found.path).unwrap_or_default());
-        }
-        self.containers.get(&cgroup)?.as_deref().map(ContainerRef::unknown)
-    }
-}
-
 /// Activity has its own, so that it takes no room from violations.
 #[derive(Default)]
 struct Lane {
@@ -86,6 +59,7 @@ pub struct Pipeline {
     takes_notes: bool,
     known: HashMap<u64, Known>,
     lanes: [Lane; 2],
+    bursts: Bursts,
     last_seq: u64,
 }
 
@@ -96,6 +70,7 @@ impl Pipeline {
             takes_notes,
             known: HashMap::new(),
             lanes: Default::default(),
+            bursts: Bursts::default(),
             last_seq: 0,
         }
     }
@@ -173,7 +148,7 @@ impl Pipeline {
             labels: known.map(|known| known.labels.clone()).unwrap_or_default(),
             ..SandboxRef::default()
         };
-        self.takes_notes.then(|| notes::event(note, sandbox, &self.node, time))
+        self.takes_notes.then(|| note.event(sandbox, &self.node, time))
     }
 
     fn note_policy(&mut self, sandbox: u64, policy: &Compiled, time: Timestamp) -> Option<Event> {
@@ -188,6 +163,7 @@ impl Pipeline {
         self.note(Note::Policy(policy.details().clone()), sandbox, &policy.policy.name, time)
     }
 
+    /// Changes to files may be held back until `end_bursts`.
     pub fn take(&mut self, record: Record, context: &impl Context) -> Vec<Event> {
         let events = match record {
             Record::Birth(birth) if birth.policy != NO_POLICY => {
@@ -203,7 +179,8 @@ impl Pipeline {
             }
             Record::Unguarded => Vec::new(),
             Record::End(end) => {
-                let mut events = self.take_repeats(Some(end.sandbox));
+                let mut events = self.end_burst(end.sandbox, context);
+                events.extend(self.take_repeats(Some(end.sandbox)));
                 events.extend(self.note(
                     Note::End,
                     end.sandbox,
@@ -213,13 +190,62 @@ impl Pipeline {
                 self.known.remove(&end.sandbox);
                 events
             }
-            Record::Violation(act) => self.take_act(&act, &[], context),
-            Record::Activity(act, arguments) => self.take_act(&act, &arguments, context),
+            Record::Violation(act) => {
+                let mut events = self.end_burst(act.sandbox, context);
+                events.extend(self.tell(&act, context, Self::fold));
+                events
+            }
+            Record::Activity(act) => self.take_allowed(act, context),
         };
         self.send(Vec::new(), events, context)
     }
 
-    fn take_act(&mut self, act: &Violation, arguments: &[u8], context: &impl Context) -> Vec<Event> {
+    fn take_allowed(&mut self, act: Act, context: &impl Context) -> Vec<Event> {
+        match describe::change(&act) {
+            Some((_, target)) if self.bursts.is_repeat(&act, &target) => {
+                self.tell(&act.whole(), context, |this, event| {
+                    this.lane(&event).folder.add_repeat(event, Instant::now())
+                })
+            }
+            Some((operation, target)) => {
+                let ended = self.bursts.add(act, operation, target);
+                ended.map(|burst| self.tell_burst(burst, context)).unwrap_or_default()
+            }
+            None => {
+                let (mut events, whole) = (self.end_burst(act.sandbox(), context), act.whole());
+                events.extend(self.tell(&whole, context, |this, mut event| {
+                    describe::add_process(&mut event, &whole, act.arguments());
+                    if event.control == describe::PROCESS { Some(event) } else { this.fold(event) }
+                }));
+                events
+            }
+        }
+    }
+
+    /// Call it after each run of `take`.
+    pub fn end_bursts(&mut self, context: &impl Context) -> Vec<Event> {
+        let events =
+            self.bursts.end_all().into_iter().flat_map(|burst| self.tell_burst(burst, context)).collect();
+        self.send(Vec::new(), events, context)
+    }
+
+    fn end_burst(&mut self, sandbox: u64, context: &impl Context) -> Vec<Event> {
+        self.bursts.end(sandbox).map(|burst| self.tell_burst(burst, context)).unwrap_or_default()
+    }
+
+    fn tell_burst(&mut self, mut burst: Burst, context: &impl Context) -> Vec<Event> {
+        let earlier = burst.take_earlier();
+        let details = (!earlier.is_empty()).then_some(Details::Burst { earlier });
+        self.tell(&burst.last.whole(), context, |_, event| Some(Event { details, ..event }))
+    }
+
+    /// Gives what `finish` leaves of the act's event, behind a note of its policy if that is new.
+    fn tell(
+        &mut self,
+        act: &Violation,
+        context: &impl Context,
+        finish: impl FnOnce(&mut Self, Event) -> Option<Event>,
+    ) -> Vec<Event> {
         let known = self.know(act.sandbox, context);
         let container =
             (act.process.pid != 0).then(|| known.container(act.sandbox, act.process.cgroup, context));
@@ -227,10 +253,10 @@ impl Pipeline {
             (known.name.clone(), known.labels.clone(), context.policy(&known.name, act.policy));
         let Some(mut event) = describe::event(act, &self.node, &name, policy) else { return Vec::new() };
         (event.sandbox.labels, event.sandbox.container) = (labels, container.flatten());
-        describe::add_process(&mut event, act, arguments);
-        let change = policy.and_then(|policy| self.note_policy(act.sandbox, policy, event.time));
-        let event = if event.control == describe::PROCESS { Some(event) } else { self.fold(event) };
-        change.into_iter().chain(event).collect()
+        let (time, told) = (event.time, finish(self, event));
+        let began = told.as_ref().map_or(time, Event::began);
+        let change = policy.and_then(|policy| self.note_policy(act.sandbox, policy, began));
+        change.into_iter().chain(told).collect()
     }
 
     pub fn take_request(&mut self, report: Report, context: &impl Context) -> Vec<Event> {
@@ -259,7 +285,7 @@ impl Pipeline {
         sandbox: Option<SandboxRef>,
         context: &impl Context,
     ) -> Vec<Event> {
-        let event = notes::event(note, sandbox.unwrap_or_default(), &self.node, Timestamp::now());
+        let event = note.event(sandbox.unwrap_or_default(), &self.node, Timestamp::now());
         // Whoever made a response is waiting for it to be stored.
         self.send(vec![waiting::completed(event, context)], Vec::new(), context)
     }
@@ -280,6 +306,7 @@ impl Pipeline {
     /// The repeats and the nameless events that have waited long enough.
     pub fn flush_due(&mut self, context: &impl Context) -> Vec<Event> {
         let now = Instant::now();
+        self.bursts.forget_firsts(sys::time_since_boot().as_nanos() as u64);
         let released =
             self.lanes.iter_mut().flat_map(|lane| lane.waiting.release(context, Some(now))).collect();
         let repeats = self.lanes.iter_mut().flat_map(|lane| lane.folder.take_due(now)).collect();

@@ -13,35 +13,37 @@ pub enum Note {
     Gap { stage: &'static str, count: u64, from: Timestamp },
 }
 
-pub fn event(note: Note, sandbox: SandboxRef, node: &str, time: Timestamp) -> Event {
-    let name = sandbox.name.as_str();
-    let (control, operation, target, count, details) = match note {
-        Note::Start => ("sandbox", "start", name, 1, None),
-        Note::End => ("sandbox", "end", name, 1, None),
-        Note::Policy(details) => ("sandbox", "policy", sandbox.policy.as_str(), 1, Some(details)),
-        Note::Response(response, details) => ("response", response.name(), name, 1, Some(details)),
-        Note::Gap { stage, count, from } => ("journal", "gap", stage, count, Some(Details::Gap { from })),
-    };
-    let severity = if control == "sandbox" { Severity::Noise } else { Severity::Warning };
-    Event {
-        version: Event::VERSION,
-        seq: 0,
-        time,
-        node: node.to_owned(),
-        control: control.to_owned(),
-        operation: operation.to_owned(),
-        action: Event::NOTED.to_owned(),
-        reason: Reason::Other.name().to_owned(),
-        severity: severity.name().to_owned(),
-        target: target.to_owned(),
-        sandbox,
-        host: None,
-        proxy: None,
-        rule: String::new(),
-        remedy: None,
-        count,
-        process: None,
-        details,
+impl Note {
+    pub fn event(self, sandbox: SandboxRef, node: &str, time: Timestamp) -> Event {
+        let name = sandbox.name.as_str();
+        let (control, operation, target, count, details) = match self {
+            Self::Start => ("sandbox", "start", name, 1, None),
+            Self::End => ("sandbox", "end", name, 1, None),
+            Self::Policy(details) => ("sandbox", "policy", sandbox.policy.as_str(), 1, Some(details)),
+            Self::Response(response, details) => ("response", response.name(), name, 1, Some(details)),
+            Self::Gap { stage, count, from } => ("journal", "gap", stage, count, Some(Details::Gap { from })),
+        };
+        let severity = if control == "sandbox" { Severity::Noise } else { Severity::Warning };
+        Event {
+            version: Event::VERSION,
+            seq: 0,
+            time,
+            node: node.to_owned(),
+            control: control.to_owned(),
+            operation: operation.to_owned(),
+            action: Event::NOTED.to_owned(),
+            reason: Reason::Other.name().to_owned(),
+            severity: severity.name().to_owned(),
+            target: target.to_owned(),
+            sandbox,
+            host: None,
+            proxy: None,
+            rule: String::new(),
+            remedy: None,
+            count,
+            process: None,
+            details,
+        }
     }
 }
 

@@ -13,13 +13,13 @@ use crate::{
 
 /// From a container's first event. Later ones go out at once, with its id alone if need be.
 const PATIENCE: Duration = Duration::from_secs(5);
-const MAX_HELD: usize = 4096;
+const MAX_HELD: u64 = 4096;
 
 #[derive(Default)]
 pub struct WaitingRoom {
     /// By the container's id.
     held: BTreeMap<String, (Instant, Vec<Event>)>,
-    count: usize,
+    count: u64,
 }
 
 fn container_id(sandbox: &SandboxRef) -> Option<&str> {
@@ -52,12 +52,12 @@ impl WaitingRoom {
             if is_awaited(&event.sandbox, context) && self.count < MAX_HELD {
                 let (since, held) = self.held.entry(id.to_owned()).or_insert((now, Vec::new()));
                 if now < *since + PATIENCE {
-                    self.count += 1;
+                    self.count += event.span();
                     return held.push(event);
                 }
             }
             if let Some((_, earlier)) = self.held.get_mut(id) {
-                self.count -= earlier.len();
+                self.count -= earlier.iter().map(Event::span).sum::<u64>();
                 ready.extend(earlier.drain(..).map(|event| completed(event, context)));
             }
         }
@@ -75,7 +75,7 @@ impl WaitingRoom {
             }
             !is_over && now.is_some_and(|now| now < *since + FORGOTTEN_AFTER)
         });
-        self.count -= ready.len();
+        self.count -= ready.iter().map(Event::span).sum::<u64>();
         ready.sort_by_key(|event| event.time);
         ready.into_iter().map(|event| completed(event, context)).collect()
     }

@@ -26,6 +26,7 @@ impl fmt::Display for Sentence<'_> {
 /// What its `details` say. It is not escaped.
 pub fn detail(event: &Event) -> Option<String> {
     match event.details.as_ref()? {
+        Details::Burst { .. } => None,
         Details::Exec { args, .. } if args.is_empty() => None,
         Details::Exec { args, truncated } => Some(command_line(args, *truncated)),
         Details::Exit { code, signal } => Some(Exit { code: *code, signal: *signal }.to_string()),

@@ -171,6 +171,7 @@ impl Supervisor {
             }
             true
         });
+        events.extend(self.with_pipeline(|pipeline, in_force| pipeline.end_bursts(in_force)));
         if gvisor_waits && let Err(error) = self.enforcer.guard_gvisors() {
             tracing::error!("{error}");
         }

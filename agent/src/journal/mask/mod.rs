@@ -38,6 +38,9 @@ pub fn mask(event: &mut Event) {
                 *args = line.split('\0').map(str::to_owned).collect();
             }
         }
+        Some(Details::Burst { earlier }) => {
+            earlier.iter_mut().for_each(|change| mask_name(&mut change.target))
+        }
         Some(Details::Response { note: Some(note), .. }) => drop(hide(note, IN_COMMANDS)),
         _ => {}
     }
@@ -75,5 +78,6 @@ fn end_of_run(text: &[u8], start: usize, belongs: impl Fn(u8) -> bool) -> usize 
 }
 
 fn find(text: &[u8], start: usize, wanted: &[u8]) -> Option<usize> {
-    (start..text.len()).find(|&at| text[at] == wanted[0] && text[at..].starts_with(wanted))
+    let rest = text.get(start..)?;
+    memchr::memchr_iter(wanted[0], rest).find(|&at| rest[at..].starts_with(wanted)).map(|at| start + at)
 }

@@ -39,14 +39,31 @@ const TOKENS: &[(&str, usize, &str)] = &[
     ("ya29.", 20, "_-."),
 ];
 
+/// For each first byte of a prefix, a bit for each second one. It spares most words the search.
+static OPENINGS: [u128; 128] = {
+    let (mut openings, mut index) = ([0; 128], 0);
+    while index < TOKENS.len() {
+        let prefix = TOKENS[index].0.as_bytes();
+        openings[prefix[0] as usize] |= 1 << prefix[1];
+        index += 1;
+    }
+    openings
+};
+
+fn token_at(text: &[u8]) -> Option<&'static (&'static str, usize, &'static str)> {
+    let &[first, second, ..] = text else { return None };
+    if OPENINGS[usize::from(first % 128)] >> (second % 128) & 1 == 0 {
+        return None;
+    }
+    let next = TOKENS.partition_point(|(prefix, ..)| prefix.as_bytes() <= text);
+    TOKENS[..next].last().filter(|(prefix, ..)| text.starts_with(prefix.as_bytes()))
+}
+
 /// The prefix stays, and tells which kind of key to revoke.
 pub fn tokens(text: &[u8], secrets: &mut Vec<Range<usize>>) {
     let mut at = 0;
     while at < text.len() {
-        let next = TOKENS.partition_point(|(prefix, ..)| prefix.as_bytes() <= &text[at..]);
-        if let Some((prefix, fewest, others)) =
-            TOKENS[..next].last().filter(|(prefix, ..)| text[at..].starts_with(prefix.as_bytes()))
-        {
+        if let Some((prefix, fewest, others)) = token_at(&text[at..]) {
             let start = at + prefix.len();
             let end = end_of_run(text, start, |byte| {
                 byte.is_ascii_alphanumeric() || others.as_bytes().contains(&byte)

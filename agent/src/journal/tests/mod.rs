@@ -1,5 +1,7 @@
 //! Journals in temporary folders, and events to fill them with.
 
+mod bursts;
+mod directory;
 mod faults;
 mod pruning;
 mod reading;

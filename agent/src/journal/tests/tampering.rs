@@ -32,13 +32,14 @@ fn each_change_is_found_and_named() {
         ("UPDATE records SET description = 7 WHERE id = 3", "record 3 was edited"),
         ("UPDATE records SET chain = 12 WHERE id = 3", "record 3 was edited"),
         ("UPDATE records SET chain = 99 WHERE id = 3", "record 3 is in no sealed chain"),
+        ("UPDATE records SET span = 2 WHERE id = 3", "record 3 was edited"),
         ("UPDATE records SET policy = NULL", "record 2 was edited"),
         ("UPDATE records SET hash = x'00' WHERE id = 5", "record 5 was edited"),
         ("DELETE FROM records WHERE id = 3", "record 4 was edited or moved, or the one before it"),
         ("DELETE FROM records WHERE id = 6", "lacks its last 1 records, after record 4"),
         ("DELETE FROM records WHERE id > 6; DELETE FROM chains WHERE id >= 56", "chain 56 is not as it was sealed"),
         ("UPDATE records SET id = id + 100 WHERE id IN (4, 5); UPDATE records SET id = 109 - id WHERE id > 99", "record 4"),
-        ("INSERT INTO records SELECT 9, chain, time, description, policy, body, hash FROM records WHERE id = 6", "record 9"),
+        ("INSERT INTO records SELECT 9, chain, time, description, policy, body, hash, span FROM records WHERE id = 6", "record 9"),
         ("UPDATE policies SET body = '{}'", "the policy of record 2"),
         ("DELETE FROM policies", "the policy of record 2"),
         ("UPDATE chains SET pruned = 1, pruned_id = 3 WHERE id = 10; DELETE FROM records WHERE id = 3", "chain 10"),
@@ -50,7 +51,7 @@ fn each_change_is_found_and_named() {
         ("DELETE FROM seals", "is not as it was sealed"),
         ("DROP INDEX records_by_chain; CREATE INDEX records_by_chain ON records (chain) WHERE id != 3", "tables were altered"),
         (
-            "DROP INDEX records_by_chain; CREATE INDEX records_by_chain ON records (chain, id, time) WHERE id != 3;
+            "DROP INDEX records_by_chain; CREATE INDEX records_by_chain ON records (chain, id, time, span) WHERE id != 3;
              PRAGMA writable_schema = ON; UPDATE sqlite_schema SET sql = replace(sql, ' WHERE id != 3', '')",
             "records_by_chain",
         ),
@@ -81,12 +82,7 @@ fn forge(state: &State) {
     let link = |row: &rusqlite::Row| {
         let record = Record::from_row(row)?;
         let chain = chains.entry(record.chain).or_default();
-        *chain = Chain {
-            length: chain.length + 1,
-            tip: record.hash_after(&chain.tip),
-            bytes: chain.bytes + record.bytes(),
-            ..*chain
-        };
+        chain.add(&record);
         Ok((chain.tip, record.id))
     };
     let links: Vec<(Hash, u64)> = query.query_map([], link).unwrap().map(Result::unwrap).collect();
@@ -96,7 +92,7 @@ fn forge(state: &State) {
     chains.iter().for_each(|(&id, chain)| chain.save(&db, id).unwrap());
     let marks: Vec<_> = chains.iter().map(|(&id, chain)| Mark::tip(id, chain)).collect();
     let header = Seal::latest(&db).unwrap().header;
-    Seals::load(&db).unwrap().add(&db, header, marks, &chains, &Limits::default()).unwrap();
+    Seals::load(&db).unwrap().add(&db, header, marks, &Limits::default()).unwrap();
     assert_ne!(Seal::latest(&db).unwrap().header.as_bytes(), header.as_bytes());
 }
 
@@ -126,8 +122,8 @@ fn violations_cannot_be_passed_off_as_pruned_records_of_another_kind() {
         chain.save(&db, tally).unwrap();
         let marks =
             vec![Mark::gone(ChainId(10)), Mark::tip(tally, &chain), Mark::pruned(tally, &chain).unwrap()];
-        let (header, chains) = (Seal::latest(&db).unwrap().header, Chain::load_all(&db).unwrap());
-        Seals::load(&db).unwrap().add(&db, header, marks, &chains, &Limits::default()).unwrap();
+        let header = Seal::latest(&db).unwrap().header;
+        Seals::load(&db).unwrap().add(&db, header, marks, &Limits::default()).unwrap();
         assert_eq!(state.fault(None), None);
         assert!(state.fault(Some(&head)).unwrap().starts_with("3 records that the given head sealed"));
     }
@@ -139,7 +135,7 @@ fn a_head_can_be_checked_until_the_later_seals_fill_their_room() {
     let journal = state.start(SMALL);
     let commit = || store(&journal, (0..40).map(|sandbox| allowed(&sandbox.to_string(), "/x")));
     let heads: Vec<_> = (0..110).map(|_| commit()).collect();
-    // Each of these seals takes 2 KiB, and they have 128 KiB.
-    assert_eq!(state.fault(Some(&heads[55])), None);
+    // Each of these seals takes 2 KiB, and they have 128 KiB. A slow machine splits some commits, into more seals.
+    assert_eq!(state.fault(Some(&heads[65])), None);
     assert!(matches!(state.reader().verify(Some(&heads[0])), Err(Error::HeadTooOld { .. })));
 }

@@ -24,6 +24,7 @@ fn a_journal_of_version_1_opens_whole_and_goes_on() {
         at(1, exec("a", &["git", "status"])),
         at(2, denied("a", "/etc/motd")),
     ];
+    events.extend(at(3, burst_of_two()).unfold());
     assert_eq!(state.events(), events);
     let head = state.reader().extent().unwrap().head;
 
@@ -46,7 +47,7 @@ fn a_migration_takes_all_its_steps_or_none() {
     assert_eq!(schema::version(&db, &later).unwrap(), 2);
     assert_eq!(
         db.query_row("SELECT count(*) FROM records WHERE note = 'migrated'", [], |row| row.get(0)),
-        Ok(4)
+        Ok(5)
     );
 }
 
@@ -63,4 +64,10 @@ fn a_newer_journal_is_refused_and_left_untouched() {
     assert_eq!(journal.health().lost, 1);
     journal.close();
     assert!(fs::read(state.file()).unwrap() == before);
+}
+
+fn burst_of_two() -> Event {
+    let first =
+        crate::model::Change { before: 1000, operation: "create".into(), target: "/workspace/a".to_owned() };
+    Event { details: Some(Details::Burst { earlier: vec![first] }), ..allowed("a", "/workspace/b") }
 }

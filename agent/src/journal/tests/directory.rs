@@ -1,0 +1,20 @@
+use super::*;
+
+fn handles(state: &State) -> Vec<String> {
+    state.reader().sandboxes(&Filter::default()).unwrap().iter().map(|sandbox| sandbox.handle()).collect()
+}
+
+#[test]
+fn a_sandbox_stays_one_however_many_come_between_its_events() {
+    let others = (0..2100).map(|index| denied(&index.to_string(), "/x"));
+    let state = State::with([denied("a", "/first")].into_iter().chain(others).chain([denied("a", "/last")]));
+    assert_eq!((handles(&state).len(), state.fault(None)), (2101, None));
+}
+
+#[test]
+fn a_false_entry_sends_no_event_to_another_sandbox() {
+    let state = State::with([denied("a", "/x")]);
+    state.sql().execute_batch("UPDATE sandboxes SET identity = 'id-b'").unwrap();
+    store(&state.start(Limits::default()), [denied("b", "/y")]);
+    assert_eq!(Vec::from_iter(handles(&state).iter().map(|handle| &handle[..4])), ["id-a", "id-b"]);
+}

@@ -1,0 +1,58 @@
+//! One process's changes to files in quick succession travel, and are stored, as one event. Whoever shows
+//! them gets an event for each.
+
+use std::{borrow::Cow, time::Duration};
+
+use serde::{Deserialize, Serialize, Serializer};
+
+use super::{Details, Event};
+
+/// All else about it is as in the event that holds it.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct Change {
+    /// In nanoseconds, before that event's time.
+    pub before: u32,
+    pub operation: Cow<'static, str>,
+    pub target: String,
+}
+
+impl Change {
+    /// The most for `before`.
+    pub const EARLIEST: u32 = 1_000_000_000;
+}
+
+/// Without the fields' names, which would take more room than their values.
+impl Serialize for Change {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (self.before, &self.operation, &self.target).serialize(serializer)
+    }
+}
+
+impl Event {
+    /// How many events it unfolds into.
+    pub fn span(&self) -> u64 {
+        match &self.details {
+            Some(Details::Burst { earlier }) => earlier.len() as u64 + 1,
+            _ => 1,
+        }
+    }
+
+    /// The earliest come first.
+    pub fn unfold(mut self) -> Vec<Self> {
+        let is_burst = |details: &mut Details| matches!(details, Details::Burst { .. });
+        let Some(Details::Burst { earlier }) = self.details.take_if(is_burst) else { return vec![self] };
+        let event_of = |change: Change| Self {
+            time: self.time_of(&change),
+            operation: change.operation.into_owned(),
+            target: change.target,
+            ..self.clone()
+        };
+        let mut events = Vec::from_iter(earlier.into_iter().map(event_of));
+        events.push(self);
+        events
+    }
+
+    pub(super) fn time_of(&self, change: &Change) -> jiff::Timestamp {
+        self.time.checked_sub(Duration::from_nanos(change.before.into())).unwrap_or(self.time)
+    }
+}
