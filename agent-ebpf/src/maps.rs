@@ -161,6 +161,9 @@ pub static RECORDED_FLOWS: LruHashMap<FlowKey, u64, { limits::HINTS }> = LruHash
 /// By sandbox. The agent takes the entries out.
 #[btf_map]
 pub static UNTOLD: OnDemand<u64, Untold, { limits::SANDBOXES }> = HashMap::new();
+/// How many entries that has had. It spares the agent a search of its empty buckets.
+#[btf_map]
+pub static UNTOLD_MADE: Array<u64, 1> = Array::new();
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]

@@ -19,7 +19,7 @@ use aya_ebpf::{
 use crate::{
     kernel::{self, Path, Task},
     leases,
-    maps::{EVENTS, LOSSES, Shared, UNTOLD},
+    maps::{EVENTS, LOSSES, Shared, UNTOLD, UNTOLD_MADE},
     names, runtimes,
     sandbox::{Sandbox, take_turn},
     succession,
@@ -207,6 +207,9 @@ verified_once! {
         if is_new {
             untold.change(|untold| _ = kernel::copy(&mut untold.policy_name, usize::MAX, kernel::address_of(&raw const policy.name)));
             untold.part(|untold| &mut untold.since).set(kernel::now());
+            if let Some(made) = Shared::in_array(&UNTOLD_MADE, 0) {
+                made.add(1);
+            }
         }
         untold.part(|untold| &mut untold.until).set(kernel::now());
         if verdict.allows() {

@@ -113,6 +113,8 @@ pub struct Enforcer {
     pub taken: Option<&'static AtomicU64>,
     /// By sandbox, from earlier sets.
     untold: Vec<(u64, Untold)>,
+    /// How many entries the kernel had made when all were last taken.
+    untold_made: Option<u64>,
     /// How often each was made, by policy.
     responses: BTreeMap<String, BTreeMap<Response, u64>>,
 }
@@ -147,6 +149,7 @@ impl Enforcer {
             leftovers: Leftovers::default(),
             taken: None,
             untold: Vec::new(),
+            untold_made: None,
             responses: BTreeMap::new(),
         })
     }

@@ -170,9 +170,13 @@ impl Enforcer {
     pub fn take_untold(&mut self, only: Option<u64>) -> Result<Vec<(u64, Untold)>, Error> {
         let mut untold =
             Vec::from_iter(self.untold.extract_if(.., |(id, _)| only.is_none_or(|only| only == *id)));
-        for sandbox in only.map_or_else(|| self.rules.maps.untold.keys(), |only| Ok(vec![only]))? {
-            untold.extend(self.rules.maps.untold.take(sandbox)?.map(|entry| (sandbox, entry)));
+        let maps = &mut self.rules.maps;
+        let made = if only.is_none() { maps.untold_made.read()?.pop() } else { self.untold_made };
+        let sandboxes = if made == self.untold_made { Vec::from_iter(only) } else { maps.untold.keys()? };
+        for sandbox in sandboxes {
+            untold.extend(maps.untold.take(sandbox)?.map(|entry| (sandbox, entry)));
         }
+        self.untold_made = made;
         Ok(untold)
     }
 

@@ -60,7 +60,8 @@ impl<'a> Selection<'a> {
     fn find_candidates(&mut self) -> Result<Candidates, Error> {
         let (db, filter, after, last) = (self.db, self.filter, self.reached, self.extent.last_id);
         if last.saturating_sub(after) <= SHORT_TAIL {
-            return Ok(Candidates::new([after.saturating_add(1)..last.saturating_add(1)].into()));
+            let all = after.saturating_add(1)..last.saturating_add(1);
+            return Ok(Candidates::new([all].into()));
         }
         let mut query = db.prepare_cached(
             "SELECT id, span FROM records WHERE chain = ? AND id > ? AND time BETWEEN ? AND ?",

@@ -66,6 +66,7 @@ declare_maps! {
     restraints: Hash<u64, u64> = "RESTRAINTS",
     may_be_isolated: List<u64> = "MAY_BE_ISOLATED",
     untold: Hash<u64, Untold> = "UNTOLD",
+    untold_made: List<u64> = "UNTOLD_MADE",
     proofs: List<u64> = "PROOFS",
     losses: List<u64> = "LOSSES",
     standing: List<Standing> = "STANDING",

@@ -2,8 +2,10 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    hash::{BuildHasher, RandomState},
+    hash::BuildHasher,
 };
+
+use foldhash::quality::RandomState;
 
 use super::fold::{MAX_OPEN, WINDOW};
 use crate::{kernel::Act, model::Change};
@@ -47,7 +49,7 @@ pub struct Bursts {
     /// By sandbox.
     open: BTreeMap<u64, Burst>,
     /// When each act was first made, by its hash. Two acts with one hash only make the second wait.
-    firsts: HashMap<u64, u64>,
+    firsts: HashMap<u64, u64, RandomState>,
     hasher: RandomState,
 }
 

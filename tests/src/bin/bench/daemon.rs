@@ -24,9 +24,10 @@ impl Daemon {
         (daemon, spent)
     }
 
-    pub fn apply(&self, policy: &str) {
+    /// Gives what it cost. The daemon's later work is over by then, and is in no other figure.
+    pub fn apply(&self, policy: &str) -> f64 {
         fs::write(format!("{TOP}/policy.yaml"), policy).expect("a file");
-        HOST.sh("paddock reload");
+        spent_on(|| drop(HOST.sh("paddock reload")))
     }
 
     fn read(&self, name: &str) -> String {

@@ -161,21 +161,24 @@ fn compare(is_whole: bool) -> bool {
         }
         targets.row("idle daemon", "% of a core", daemon.idle_share(), [0.5, 0.1]);
         notes.push(format!("a refusal in a flood, with the daemon's work: {:.0}", daemon::refusal()));
-        at_scale(&daemon, &mut targets, &paddock, of_paddock);
+        let reload = at_scale(&daemon, &mut targets, &paddock, of_paddock);
+        notes
+            .push(format!("a reload of the largest policy for 1,000 sandboxes: {:.0} million", reload / 1e6));
         notes.push(format!("added to a request by the proxy: {:.0}", daemon::proxied_request(&daemon)));
     }
     println!("\n- {}", notes.join("\n- "));
     targets.are_met
 }
 
-fn at_scale(daemon: &Daemon, targets: &mut Targets, small: &Costs, measure: impl Fn() -> Costs) {
+/// Gives the cost of the reload.
+fn at_scale(daemon: &Daemon, targets: &mut Targets, small: &Costs, measure: impl Fn() -> Costs) -> f64 {
     let crowd = HOST.sh(&format!(
         "cd /sys/fs/cgroup{TOP}/sandboxes; mkdir $(seq 999)
         for sandbox in $(seq 999); do (echo 0 >$sandbox/cgroup.procs; exec act pause) >/dev/null 2>&1 & done; sleep 65; paddock status --json"
     ));
     assert!(crowd.matches(r#""processes":1,"#).count() == 999, "{crowd:.2000}");
     targets.row("memory, 1,000 sandboxes", " MiB", daemon.memory().iter().sum(), [64.0, 40.0]);
-    daemon.apply(&policy(Rules::AtLimits));
+    let reload = daemon.apply(&policy(Rules::AtLimits));
     let large = measure();
     // What is added to the others is nothing, or less than they vary by.
     let steady = OPERATIONS.iter().filter(|(name, _)| !["io", "fork", "exec"].contains(name));
@@ -187,4 +190,5 @@ fn at_scale(daemon: &Daemon, targets: &mut Targets, small: &Costs, measure: impl
         ratio,
         [1.25, 1.05],
     );
+    reload
 }
