@@ -103,7 +103,7 @@ fn compare(is_whole: bool) -> bool {
     let (daemon, start) = Daemon::start(&policy(Rules::Plain));
     let of_paddock = || added(SANDBOX, "Paddock", "write secret send");
     let (idle_memory, paddock, outsider) = (daemon.memory(), of_paddock(), added(OUTSIDER, "Paddock", ""));
-    let [floating, recording] = [Rules::Floating, Rules::Recording].map(|rules| {
+    let [floating, named, recording] = [Rules::Floating, Rules::Named, Rules::Recording].map(|rules| {
         daemon.apply(&policy(rules));
         of_paddock()
     });
@@ -144,6 +144,7 @@ fn compare(is_whole: bool) -> bool {
     let mut notes = vec![
         format!("start-up to ready: {:.0} million", start / 1e6),
         format!("idle memory: {:.1} MiB resident, {:.1} MiB of maps", idle_memory[0], idle_memory[1]),
+        format!("two peers in turn, with one rule on a name: {:+}", named["turns"]),
     ];
     if let Some(bare) = bare_workloads {
         let recorded = workloads::measure();

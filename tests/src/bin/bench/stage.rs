@@ -67,6 +67,8 @@ pub enum Rules {
     Recording,
     /// With a secret that is looked for in every folder.
     Floating,
+    /// With one rule on a host's name.
+    Named,
     AtLimits,
 }
 
@@ -78,7 +80,8 @@ pub fn policy(rules: Rules) -> String {
     };
     let paths = many(1020, &|index| format!(", /other/{index}/3/4/5/6/7/8/9/10/11/12/13/14/15/16"));
     let prefixes = many(4091, &|index| format!(", cidr: 10.{}.{}.0/24", 100 + index / 256, index % 256));
-    let hosts = many(1024, &|index| format!(", host: name-{index}.test"));
+    let host = |index| format!(", host: name-{index}.test");
+    let hosts = if rules == Rules::Named { host(0) } else { many(1024, &host) };
     format!(
         "version: 1\nname: bench\nmatch: [cgroup: {TOP}/sandboxes/*]
 files: {{ write: [{ROOT}, {WORK}, /tmp{paths}], secret: [{SECRET}{floating}] }}
