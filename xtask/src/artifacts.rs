@@ -16,23 +16,34 @@ use crate::host::{Host, progress};
 /// Executables by name.
 pub type Artifacts = BTreeMap<String, PathBuf>;
 
-/// Links statically, so that the host's C library need not match the guest's.
+const TARGET: &str = "x86_64-unknown-linux-gnu";
+/// So that the host's C library need not match the guest's.
+const STATIC: &str = "-Ctarget-feature=+crt-static";
+
 pub fn for_guest(host: &Host) -> Result<Artifacts> {
     progress("building Paddock and its scenarios");
-    let build = cmd!(host.sh, "cargo build --locked --release --target x86_64-unknown-linux-gnu")
-        .args([
-            "-p",
-            "paddock",
-            "-p",
-            "paddock-tests",
-            "--bins",
-            "--test",
-            "scenarios",
-            "--test",
-            "observers",
-        ])
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static");
+    let build = cmd!(host.sh, "cargo build --locked --release --target {TARGET} -p paddock -p paddock-tests")
+        .args(["--bins", "--test", "scenarios", "--test", "observers"])
+        .env("CARGO_ENCODED_RUSTFLAGS", STATIC);
     executables(build, |_| true).map(Artifacts::from_iter)
+}
+
+/// The binary as it is shipped.
+pub fn for_release(host: &Host) -> Result<PathBuf> {
+    progress("building Paddock for release");
+    let mut flags = vec![STATIC];
+    if reads_packed_relocations(&cmd!(host.sh, "getconf GNU_LIBC_VERSION").read()?) {
+        flags.push("-Clink-arg=-Wl,-z,pack-relative-relocs");
+    }
+    let build = cmd!(host.sh, "cargo build --locked --profile dist --target {TARGET} -p paddock")
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+    Ok(executables(build, |_| true)?.pop().context("Paddock was not built")?.1)
+}
+
+/// A static binary with an older C library would crash as it starts.
+fn reads_packed_relocations(library: &str) -> bool {
+    let minor = library.strip_prefix("glibc 2.").and_then(|rest| rest.split('.').next()?.parse::<u32>().ok());
+    minor.is_some_and(|minor| minor >= 36)
 }
 
 pub fn unit_tests(host: &Host) -> Result<Vec<(String, PathBuf)>> {
@@ -56,4 +67,15 @@ fn executables(build: Cmd<'_>, wanted: fn(&Value) -> bool) -> Result<Vec<(String
     }
     ensure!(cargo.wait()?.success(), "the build failed");
     Ok(found)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn relocations_are_packed_only_for_a_library_that_reads_them() {
+        let libraries = ["glibc 2.9", "glibc 2.35", "glibc 2.36", "glibc 2.41.9000", "another"];
+        assert_eq!(libraries.map(reads_packed_relocations), [false, false, true, true, false]);
+    }
 }

@@ -1,6 +1,6 @@
 //! Runs the benchmarks.
 
-use std::{env, time::Duration};
+use std::{env, path::Path, time::Duration};
 
 use anyhow::{Context, Result};
 use xshell::cmd;
@@ -43,6 +43,7 @@ pub fn run(host: &Host, Options { subject, native, quick, kernel }: Options) -> 
         );
     }
     let (guest, mut binaries) = (Guest::prepare(host, kernel)?, artifacts::for_guest(host)?);
+    binaries.insert("paddock".to_owned(), artifacts::for_release(host)?);
     // Installing the package would start its service.
     let apparmor = host.target.join("apparmor");
     if !apparmor.exists() {
@@ -52,7 +53,9 @@ pub fn run(host: &Host, Options { subject, native, quick, kernel }: Options) -> 
     if native {
         host.install(&["bpftool", "gcc", "git", "iproute2", "nftables"])?;
         progress("figures are nanoseconds");
-        let own = binaries["bench"].parent().context("a program has a folder")?.display().to_string();
+        let folder =
+            |name: &str| binaries[name].parent().map(Path::display).context("a program has a folder");
+        let own = format!("{}:{}", folder("paddock")?, folder("bench")?);
         let path = format!("PATH={own}:{}:/usr/sbin:{}/usr/sbin", env::var("PATH")?, apparmor.display());
         return Ok(host.as_root("env").arg(path).args(script.split_whitespace()).run()?);
     }

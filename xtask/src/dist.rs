@@ -14,7 +14,7 @@ use crate::{
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub fn run(host: &Host) -> Result<()> {
-    let (sh, binary, folder) = (&host.sh, &artifacts::for_guest(host)?["paddock"], host.target.join("dist"));
+    let (sh, binary, folder) = (&host.sh, &artifacts::for_release(host)?, host.target.join("dist"));
     sh.remove_path(&folder)?;
     sh.create_dir(&folder)?;
     archive(host, binary, &folder)?;
