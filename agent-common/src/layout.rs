@@ -133,4 +133,17 @@ plain! {
 pub mod placeholder {
     pub const CAST: u32 = 0x7ca5_7001;
     pub const WORD_TYPE: u32 = 0x7ca5_7002;
+
+    /// Arrays of one element, which the programs reach by its address. In both objects, `of_array` stands for their descriptors.
+    pub const ARRAYS: [&str; 6] =
+        ["EPOCH", "LEADER", "MAY_BE_GVISOR", "MAY_BE_ISOLATED", "RECENT_CGROUPS", "STANDING"];
+
+    /// Panics, and so does not compile, for a name that is not in `ARRAYS`.
+    pub const fn of_array(name: &str) -> u32 {
+        let mut index = 0;
+        while !ARRAYS[index].eq_ignore_ascii_case(name) {
+            index += 1;
+        }
+        0x7ca5_7100 + index as u32
+    }
 }

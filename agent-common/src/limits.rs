@@ -103,7 +103,7 @@ pub const PORT_ENTRIES: usize = 1 << 21;
 /// Room for the old and the new policies while they change places, and for those of `run`.
 pub const POLICY_ENTRIES: usize = 4 * POLICIES;
 
-pub const EVENT_RING_BYTES: usize = 4 << 20;
+pub const EVENT_RING_BYTES: usize = 2 << 20;
 /// A sandbox's share of the ring each second. Violations beyond it are counted, not itemised.
 pub const EVENTS_PER_SECOND: u64 = 1000;
 /// Its share once the ring is half full, which keeps the rest for quiet neighbours.

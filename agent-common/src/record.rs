@@ -77,7 +77,11 @@ impl Violation {
         let first = offset_of!(Self, texts) + offset_of!(Text, bytes);
         [first, first + size_of::<Text>()]
     };
+    /// The size of most in the ring of events: only a link or a rename needs its second text's bytes.
+    pub const WITH_ONE_TEXT: usize = Self::TEXTS[1];
 }
+
+const _: () = assert!(Violation::WITH_ONE_TEXT > size_of::<Birth>(), "other builds count violations by size");
 
 /// The number of an execution whose arguments did not all fit. They follow its path, each ending in a zero byte.
 pub const TRUNCATED: u64 = 1;

@@ -154,12 +154,10 @@ pub fn admit(sandbox: &Sandbox, skb: Skb, to: &Endpoint) -> bool {
     match note(to, skb.0, sandbox.policy.key, OPEN) {
         FAILED => return false,
         CHANGED if sandbox.policy.has(Settings::HOSTS) => {
-            _ = keep_name(
-                to,
-                skb.0,
-                sandbox.id,
-                leases::admitting_slot(to, sandbox.policy_pointer(), sandbox.id),
-            );
+            let slot = leases::admitting_slot(to, sandbox.policy_pointer(), sandbox.id);
+            if slot != leases::NO_SLOT {
+                keep_name(to, skb.0, sandbox.id, slot);
+            }
         }
         _ => {}
     }

@@ -11,7 +11,7 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 
 use crate::{
     kernel::{self, Dentry, Path, Task},
-    maps::{GVISORS, MAY_BE_GVISOR, Shared},
+    maps::{GVISORS, Shared, sole},
     names::{self, Climb, Progress},
     nesting::Origin,
     runtimes::family_in,
@@ -20,9 +20,7 @@ use crate::{
 /// Notes the cgroup of a process that has become gVisor.
 #[inline(always)]
 pub fn note_start(task: Task) {
-    if let Some(flag) = Shared::in_array(&MAY_BE_GVISOR, 0) {
-        flag.set(1);
-    }
+    sole!(MAY_BE_GVISOR).set(1);
     // A failure leaves it confined, and unable to start.
     let _ =
         GVISORS.insert(task.cgroup().id(), Gvisor { awaits_census: 0, has_served: 0 }, BPF_NOEXIST.into());
@@ -30,7 +28,7 @@ pub fn note_start(task: Task) {
 
 #[inline(always)]
 fn may_be_any() -> bool {
-    Shared::in_array(&MAY_BE_GVISOR, 0).is_some_and(|flag| flag.get() != 0)
+    sole!(MAY_BE_GVISOR).get() != 0
 }
 
 /// A cgroup that is used again for something else is no longer gVisor's.

@@ -8,14 +8,14 @@ use agent_common::{
 };
 
 use crate::{
-    maps::{MAY_BE_ISOLATED, RESTRAINTS, Shared},
+    maps::{RESTRAINTS, Shared, sole},
     report::Target,
     sandbox::Sandbox,
 };
 
 #[inline(always)]
 pub fn may_be_any() -> bool {
-    Shared::in_array(&MAY_BE_ISOLATED, 0).is_some_and(|flag| flag.get() != 0)
+    sole!(MAY_BE_ISOLATED).get() != 0
 }
 
 verified_once! {

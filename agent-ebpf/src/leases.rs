@@ -19,6 +19,8 @@ use crate::{
     shares::{self, Store},
 };
 
+pub const NO_SLOT: u32 = u32::MAX;
+
 #[inline(always)]
 pub fn host(lease: &Lease) -> Option<&'static Route> {
     // SAFETY: `Key` is packed, and has the layout of the three fields from `bits` on.
@@ -127,15 +129,20 @@ verified_once! {
 }
 
 verified_once! {
-    /// The slot of a lease that opens `to`, or one that is never used.
+    /// The slot of a lease that opens `to`, or `NO_SLOT`.
     pub fn admitting_slot(to: &mut Endpoint, policy: &mut Settings; sandbox: u64) -> u32 {
+        // Slots fill from the first. Should that one have been evicted, a peer that needs no name goes without.
+        if in_slot(sandbox, &to.address, 0).is_none() && judge_in_table(policy.key, to).allows() {
+            return NO_SLOT;
+        }
+        let now = seconds();
         for slot in 0..limits::NAMES_PER_ADDRESS as u32 {
-            let of_host = table_of(&raw mut to.address, policy, sandbox, slot, seconds());
+            let of_host = table_of(&raw mut to.address, policy, sandbox, slot, now);
             if hosts::verdict(policy.key, of_host, |table| judge_in_table(table, to)).is_some_and(Verdict::allows) {
                 return slot;
             }
         }
-        u32::MAX
+        NO_SLOT
     }
 }
 

@@ -4,7 +4,7 @@
 
 #![cfg(target_arch = "bpf")]
 #![no_std]
-#![feature(core_intrinsics)]
+#![feature(asm_experimental_arch, core_intrinsics)]
 #![expect(internal_features, reason = "the target has no other atomic addition")]
 #![expect(unsafe_code, reason = "kernel helpers are foreign functions")]
 

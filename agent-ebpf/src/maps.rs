@@ -1,6 +1,9 @@
 //! The maps. The agent alone writes the first group, and the programs the second.
 
-use core::intrinsics::{AtomicOrdering, atomic_xadd};
+use core::{
+    arch::asm,
+    intrinsics::{AtomicOrdering, atomic_xadd},
+};
 
 use agent_common::{
     files::Node,
@@ -17,7 +20,7 @@ use agent_common::{
     violation::{Loss, ProxyTally, Tally},
 };
 use aya_ebpf::{
-    bindings::BPF_F_NO_PREALLOC,
+    bindings::{BPF_F_NO_PREALLOC, BPF_PSEUDO_MAP_VALUE},
     btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, SkStorage},
     macros::btf_map,
 };
@@ -96,7 +99,7 @@ pub static ENROLLED: HashMap<u64, Enrolment, { 2 * limits::SELECTORS + limits::C
 pub static EPOCH: Array<u64, 1> = Array::new();
 
 #[btf_map]
-pub static RECENT_CGROUPS: Array<Recent<2>, { limits::RECENT_CGROUPS }> = Array::new();
+pub static RECENT_CGROUPS: Array<[Recent<2>; limits::RECENT_CGROUPS], 1> = Array::new();
 #[btf_map]
 pub static RECENT_ROUTES: Array<Recent<4>, { limits::RECENT_ROUTES }> = Array::new();
 #[btf_map]
@@ -193,7 +196,34 @@ impl<T> Clone for Shared<T> {
 
 impl<T> Copy for Shared<T> {}
 
+/// The one element of an array, without a lookup.
+macro_rules! sole {
+    ($array:ident) => {
+        $crate::maps::Shared::sole::<{ agent_common::layout::placeholder::of_array(stringify!($array)) }>(
+            &$crate::maps::$array,
+        )
+    };
+}
+pub(crate) use sole;
+
 impl<T> Shared<T> {
+    /// Call it through `sole!`.
+    #[inline(always)]
+    pub fn sole<const PLACEHOLDER: u32>(_array: &Array<T, 1>) -> Self {
+        let value;
+        // SAFETY: the instruction only sets a register, to the address of the value of the map that the agent puts in.
+        unsafe {
+            asm!(
+                "ld_pseudo {}, {}, {}",
+                out(reg) value,
+                const BPF_PSEUDO_MAP_VALUE,
+                const PLACEHOLDER,
+                options(nomem, nostack, preserves_flags)
+            );
+        }
+        Self(value)
+    }
+
     #[inline(always)]
     pub fn in_map<K, const MAX: usize, const FLAGS: usize>(
         map: &HashMap<K, T, MAX, FLAGS>,

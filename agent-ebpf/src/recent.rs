@@ -11,7 +11,7 @@ use agent_common::{
 
 use crate::{
     kernel,
-    maps::{EPOCH, RECENT_CGROUPS, RECENT_ROUTES, Shared},
+    maps::{RECENT_ROUTES, Shared, sole},
 };
 
 /// A reader that finds the two counts equal has seen no write in between.
@@ -48,14 +48,12 @@ impl<const WORDS: usize> Shared<Recent<WORDS>> {
 /// The time of the last change that could give a cgroup another sandbox or policy, or the node another address.
 #[inline(always)]
 pub fn epoch() -> u64 {
-    Shared::in_array(&EPOCH, 0).map_or(0, |epoch| load(epoch.view()))
+    load(sole!(EPOCH).view())
 }
 
 #[inline(always)]
 pub fn begin_epoch() {
-    if let Some(epoch) = Shared::in_array(&EPOCH, 0) {
-        epoch.set(kernel::now());
-    }
+    sole!(EPOCH).set(kernel::now());
 }
 
 #[inline(always)]
@@ -65,15 +63,15 @@ fn load(word: &u64) -> u64 {
 }
 
 #[inline(always)]
-fn entry_of(cgroup: u64) -> Option<Shared<Recent<2>>> {
-    Shared::in_array(&RECENT_CGROUPS, (cgroup % limits::RECENT_CGROUPS as u64) as u32)
+fn entry_of(cgroup: u64) -> Shared<Recent<2>> {
+    sole!(RECENT_CGROUPS).part(|entries| &mut entries[cgroup as usize % limits::RECENT_CGROUPS])
 }
 
 /// Returns whether it has filled `found`.
 #[inline(always)]
 pub fn recall(cgroup: u64, found: &mut Membership) -> bool {
     let question = [cgroup, epoch()];
-    let Some([sandbox, policy]) = entry_of(cgroup).and_then(|entry| entry.recall(question)) else {
+    let Some([sandbox, policy]) = entry_of(cgroup).recall(question) else {
         return false;
     };
     *found = Membership { sandbox, policy };
@@ -84,10 +82,8 @@ pub fn recall(cgroup: u64, found: &mut Membership) -> bool {
 #[inline(always)]
 pub fn learn(cgroup: u64, found: &mut Membership, search: impl FnOnce(&mut Membership) -> u64) {
     let question = [cgroup, epoch()];
-    if search(found) == cgroup
-        && let Some(entry) = entry_of(cgroup)
-    {
-        entry.remember(question, [found.sandbox, found.policy]);
+    if search(found) == cgroup {
+        entry_of(cgroup).remember(question, [found.sandbox, found.policy]);
     }
 }
 

@@ -31,6 +31,8 @@ pub const EACCES: i32 = -13;
 
 /// What a violation was aimed at.
 pub trait Target {
+    const HAS_TWO_TEXTS: bool = false;
+
     fn describe(&self, record: &mut Violation);
 }
 
@@ -85,6 +87,8 @@ impl Target for FileAccess<'_> {
 }
 
 impl Target for TwoNames<'_> {
+    const HAS_TWO_TEXTS: bool = true;
+
     #[inline(always)]
     fn describe(&self, record: &mut Violation) {
         record.refused_text = self.new_is_refused.into();
@@ -246,8 +250,9 @@ fn lose(loss: Loss) {
 }
 
 #[inline(never)]
-fn send(sandbox: &Sandbox, hook: Hook, verdict: Verdict, action: Action, target: &impl Target) {
-    let sent = emit(|record: &mut Violation| {
+fn send<T: Target>(sandbox: &Sandbox, hook: Hook, verdict: Verdict, action: Action, target: &T) {
+    let length = if T::HAS_TWO_TEXTS { size_of::<Violation>() } else { Violation::WITH_ONE_TEXT };
+    let sent = emit_start(length, |record: &mut Violation| {
         sandbox.begin(record, hook as u8, verdict);
         record.action = action as u8;
         Task::current().describe(&mut record.process);
@@ -261,10 +266,19 @@ fn send(sandbox: &Sandbox, hook: Hook, verdict: Verdict, action: Action, target:
 
 /// Fills a record in place. What `fill` leaves alone holds bytes of earlier records.
 #[inline(always)]
-pub fn emit<R: 'static>(fill: impl FnOnce(&mut R)) -> bool {
-    let Some(mut entry) = EVENTS.reserve_untyped::<R>(0) else { return false };
-    // SAFETY: the ring starts zeroed, and records are plain bytes for which any value is valid.
-    fill(unsafe { entry.assume_init_mut() });
-    entry.submit(0);
+pub fn emit<R>(fill: impl FnOnce(&mut R)) -> bool {
+    emit_start(size_of::<R>(), fill)
+}
+
+/// As `emit`, for the first `length` bytes. The verifier refuses a `fill` that touches any other.
+#[inline(always)]
+fn emit_start<R>(length: usize, fill: impl FnOnce(&mut R)) -> bool {
+    // SAFETY: the pointer is that of a ring buffer map. It starts zeroed, and any bytes make a valid record.
+    unsafe {
+        let entry = helper::bpf_ringbuf_reserve((&raw const EVENTS).cast_mut().cast(), length as u64, 0);
+        let Some(record) = entry.cast::<R>().as_mut() else { return false };
+        fill(record);
+        helper::bpf_ringbuf_submit(entry, 0);
+    }
     true
 }

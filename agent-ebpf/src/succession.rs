@@ -2,12 +2,9 @@
 
 use agent_common::succession::Role;
 
-use crate::maps::{LEADER, STANDING, Shared};
+use crate::maps::sole;
 
 #[inline(always)]
 pub fn role() -> Role {
-    match (Shared::in_array(&STANDING, 0), Shared::in_array(&LEADER, 0)) {
-        (Some(standing), Some(leader)) => Role::of(standing.view().generation, leader.get()),
-        _ => Role::Leader,
-    }
+    Role::of(sole!(STANDING).view().generation, sole!(LEADER).get())
 }

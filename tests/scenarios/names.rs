@@ -269,3 +269,20 @@ fn expiry_cuts_no_live_connection_and_a_reload_judges_what_was_learned_afresh() 
     HOST.sh("paddock reload");
     assert_eq!((ports(), Talk::turn([&mut open])), ([EPERM, 0], [EPERM]));
 }
+
+#[test]
+fn a_connection_that_a_name_and_an_address_both_allow_outlasts_the_address_rule() {
+    let (scene, _internet) = (Scene::warm(), Internet::start());
+    let mut echo = HOST.spawn(&format!("exec ip netns exec peer act serve 7000 {} {}", site(1), site(3)));
+    echo.wait_for("serving");
+    let policy = |more: &str| format!("network: {{ allow: [{{ host: at3.test, ports: [7000] }}, {more}] }}");
+    let _daemon = scene.daemon(&policy(&format!("cidr: {}, cidr: {}", site(1), site(3))));
+    scene.sandbox().sh(&format!("dns udp {RESOLVER}:53 at3.test"));
+    let [mut named, mut unnamed] =
+        [3, 1].map(|last| Talk::open(scene.sandbox(), &format!("udp {}:7000", site(last))));
+
+    expire_leases();
+    scene.write_policy(&format!("{BASE}{}", policy("")));
+    HOST.sh("paddock reload");
+    assert_eq!(Talk::turn([&mut named, &mut unnamed]), [0, EPERM]);
+}

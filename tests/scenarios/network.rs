@@ -97,6 +97,20 @@ fn default_deny_opens_only_the_listed_prefixes_ports_and_protocols() {
     check(&policy, "", &cases, &allowed);
 }
 
+/// Some thirty pairs of these share a place among the remembered routes.
+#[test]
+fn each_of_many_addresses_keeps_its_own_verdict() {
+    let (scene, _peer) = (Scene::warm(), Peer::start());
+    let _daemon = scene.daemon("network: { allow: [{ cidr: 93.184.0.0/17 }] }");
+    let mut random = fastrand::Rng::with_seed(10);
+    let addresses = (0..=255).map(|third| format!("93.184.{third}.{}", random.u8(1..255)));
+    let addresses = Vec::from_iter(addresses).join(" ");
+    let sent = scene.sandbox().sh(&format!(
+        "exec bash -c 'for to in {addresses} {addresses}; do echo >/dev/udp/$to/9 && printf y || printf n; done 2>/dev/null'"
+    ));
+    assert_eq!(sent, ["y", "n", "y", "n"].map(|outcome| outcome.repeat(128)).concat());
+}
+
 #[test]
 fn listed_resolvers_are_open_on_port_53_only() {
     let mut cases = contacts(LINK_LOCAL, "private");

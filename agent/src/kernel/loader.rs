@@ -3,14 +3,17 @@
 use std::{
     fs::{self, File},
     io,
-    os::unix::fs::MetadataExt,
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
     path::{Path, PathBuf},
 };
 
 use agent_common::{
     capabilities::Call,
     hook::{Attach, Hook},
-    layout::Machine,
+    layout::{Machine, placeholder},
 };
 use aya::{
     Btf, Ebpf, EbpfLoader,
@@ -20,6 +23,7 @@ use aya::{
         KProbe, Lsm, Program, ProgramError, SchedClassifier, links::FdLink,
     },
 };
+use rustix::io::{DupFlags, dup3};
 
 use super::{
     During, Error, Plain, ProgramSet, btf, causes, object::object, pins::CENSUS, succession::SHARED,
@@ -28,6 +32,7 @@ use crate::sys::{self, OnFile};
 
 /// The verifier's last lines say why it refused.
 const LOG_LINES: usize = 25;
+const MAKE_MAPS: &str = "make the BPF maps";
 
 pub struct Loader<'a> {
     set: &'a ProgramSet,
@@ -35,6 +40,8 @@ pub struct Loader<'a> {
     btf: Btf,
     layout: btf::Layout,
     cgroup_root: File,
+    /// Open until the last program that names them is loaded.
+    _arrays: Vec<OwnedFd>,
 }
 
 impl<'a> Loader<'a> {
@@ -81,12 +88,21 @@ impl<'a> Loader<'a> {
         for (name, pin) in pinned {
             builder.map_pin_path(name, pin);
         }
+        let cgroup_root = File::open(cgroup_root).on_file("open", cgroup_root)?;
+        // The object must name these descriptors before their maps exist, so another file keeps the numbers.
+        let reserved = placeholder::ARRAYS.iter().map(|_| cgroup_root.as_fd().try_clone_to_owned());
+        let mut arrays = reserved.collect::<io::Result<Vec<_>>>().during(MAKE_MAPS)?;
         let object = builder
             .override_global("MACHINE", &machine, true)
-            .load(&object(layout.cast))
-            .during("make the BPF maps")?;
-        let cgroup_root = File::open(cgroup_root).on_file("open", cgroup_root)?;
-        Ok(Self { set, object, btf, layout, cgroup_root })
+            .load(&object(layout.cast, &Vec::from_iter(arrays.iter().map(AsRawFd::as_raw_fd))))
+            .during(MAKE_MAPS)?;
+        for (name, descriptor) in placeholder::ARRAYS.into_iter().zip(&mut arrays) {
+            let Some(Map::Array(map)) = object.map(name) else {
+                return Err(io::Error::other(format!("{name} is no array of the object"))).during(MAKE_MAPS);
+            };
+            dup3(map.fd(), descriptor, DupFlags::CLOEXEC).map_err(io::Error::from).during(MAKE_MAPS)?;
+        }
+        Ok(Self { set, object, btf, layout, cgroup_root, _arrays: arrays })
     }
 
     /// The others hold constants.

@@ -1,6 +1,6 @@
 //! The programs' object, which is built twice: for kernels that let it read their memory with plain loads, and for 6.1.
 
-use std::borrow::Cow;
+use std::os::fd::RawFd;
 
 use agent_common::layout::placeholder;
 use sha2::{Digest, Sha256};
@@ -12,6 +12,7 @@ static PORTABLE: &[u8] = aya::include_bytes_aligned!("../../bpf/paddock.bpf.o");
 static DIRECT: &[u8] = aya::include_bytes_aligned!("../../bpf/paddock-direct.bpf.o");
 
 const CALL: u8 = 0x85;
+const WIDE_MOVE: u8 = 0x18;
 const MOVES: [u8; 2] = [0xb4, 0xb7];
 /// In a call's registers: its number is a kernel function's BTF id.
 const KERNEL_FUNCTION: u8 = 0x20;
@@ -21,20 +22,28 @@ pub fn object_id() -> String {
     hex(&Sha256::new_with_prefix(PORTABLE).chain_update(DIRECT).finalize()[..6])
 }
 
-pub fn object(cast: Option<Cast>) -> Cow<'static, [u8]> {
-    let Some(Cast { function, word_type }) = cast else { return PORTABLE.into() };
-    let mut bytes = DIRECT.to_vec();
+/// `arrays` has a descriptor for each of `placeholder::ARRAYS`.
+pub fn object(cast: Option<Cast>, arrays: &[RawFd]) -> Vec<u8> {
+    let mut bytes = if cast.is_some() { DIRECT } else { PORTABLE }.to_vec();
+    let descriptors = Vec::from_iter(placeholder::ARRAYS.map(placeholder::of_array).into_iter().zip(arrays));
     // An object's sections of code begin at whole instructions.
     for [code, registers, _, _, number @ ..] in bytes.as_chunks_mut::<8>().0 {
-        match u32::from_le_bytes(*number) {
-            placeholder::CAST if *code == CALL => {
-                (*registers, *number) = (KERNEL_FUNCTION, function.to_le_bytes())
+        match (u32::from_le_bytes(*number), cast) {
+            (placeholder::CAST, Some(cast)) if *code == CALL => {
+                (*registers, *number) = (KERNEL_FUNCTION, cast.function.to_le_bytes())
             }
-            placeholder::WORD_TYPE if MOVES.contains(code) => *number = word_type.to_le_bytes(),
+            (placeholder::WORD_TYPE, Some(cast)) if MOVES.contains(code) => {
+                *number = cast.word_type.to_le_bytes()
+            }
+            (found, _) if *code == WIDE_MOVE => {
+                if let Some((_, descriptor)) = descriptors.iter().find(|(array, _)| *array == found) {
+                    *number = descriptor.to_le_bytes();
+                }
+            }
             _ => {}
         }
     }
-    bytes.into()
+    bytes
 }
 
 #[cfg(test)]
@@ -46,12 +55,12 @@ mod tests {
         let count = |bytes: &[u8], number: u32| {
             bytes.windows(4).filter(|found| *found == number.to_le_bytes()).count()
         };
-        for number in [placeholder::CAST, placeholder::WORD_TYPE] {
-            assert!(count(DIRECT, number) > 100);
-            assert_eq!(
-                [Some(Cast { function: 1, word_type: 2 }), None].map(|cast| count(&object(cast), number)),
-                [0, 0]
-            );
+        let objects = [Some(Cast { function: 1, word_type: 2 }), None]
+            .map(|cast| object(cast, &[3; placeholder::ARRAYS.len()]));
+        let arrays = placeholder::ARRAYS.map(placeholder::of_array);
+        for number in [placeholder::CAST, placeholder::WORD_TYPE].into_iter().chain(arrays) {
+            assert!(count(DIRECT, number) > 0);
+            assert_eq!(objects.each_ref().map(|object| count(object, number)), [0, 0]);
         }
     }
 }

@@ -7,7 +7,7 @@ use agent_common::{
     violation::Kind,
 };
 use sha2::{Digest, Sha256};
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::Act;
 
@@ -21,9 +21,13 @@ pub enum Record {
 
 impl Record {
     pub(super) fn of_event(bytes: &[u8]) -> Option<Self> {
-        Violation::read_from_bytes(bytes)
-            .map(|violation| Self::Violation(Box::new(violation)))
-            .or_else(|_| Birth::read_from_bytes(bytes).map(|birth| Self::Birth(Box::new(birth))))
+        if [Violation::WITH_ONE_TEXT, size_of::<Violation>()].contains(&bytes.len()) {
+            let mut violation = Box::new(Violation::new_zeroed());
+            violation.as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
+            return Some(Self::Violation(violation));
+        }
+        Birth::read_from_bytes(bytes)
+            .map(|birth| Self::Birth(Box::new(birth)))
             .or_else(|_| End::read_from_bytes(bytes).map(Self::End))
             .or_else(|_| Unguarded::read_from_bytes(bytes).map(|_| Self::Unguarded))
             .inspect_err(|_| tracing::error!("the programs sent a record of unknown size {}", bytes.len()))
@@ -53,4 +57,20 @@ pub fn vocabulary() -> u64 {
     let digest: [u8; 32] = Sha256::digest(words.concat()).into();
     let [first, ..]: [u64; 4] = zerocopy::transmute!(digest);
     first
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_violation_is_read_with_one_text_or_two_and_at_no_other_size() {
+        let ends_of_texts = |length: usize| match Record::of_event(&vec![7; length])? {
+            Record::Violation(violation) => Some(violation.texts.map(|text| text.bytes.last().copied())),
+            _ => panic!("{length} bytes are read as another record"),
+        };
+        assert_eq!(ends_of_texts(size_of::<Violation>()), Some([Some(7), Some(7)]));
+        assert_eq!(ends_of_texts(Violation::WITH_ONE_TEXT), Some([Some(7), Some(0)]));
+        assert_eq!(ends_of_texts(Violation::WITH_ONE_TEXT + 8), None);
+    }
 }
