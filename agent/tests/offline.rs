@@ -116,6 +116,8 @@ fn explain_gives_the_verdict_its_rule_and_the_remedy() {
         ("write /opt/a", 1, "to allow it, add files: { write: [\"/opt/a\"] }"),
         ("write /opt/a*b/c", 1, "to allow it, add files: { write: [\"/opt\"] }"),
         ("write /workspace/deploy/a", 1, "to allow it, remove /workspace/deploy from files.readOnly"),
+        ("write /dev/stdout", 0, "allowed: write /dev/stdout\n"),
+        ("read /dev/stdin", 0, "allowed: read /dev/stdin\n"),
         ("read /workspace/a/.env", 1, "rule: files.secret: **/.env"),
         ("read /home/u/.ssh/id", 1, "to allow it, add files: { allowRead: [\"/home/u/.ssh/id\"] }"),
         ("connect example.org", 2, "neither ADDR:PORT nor HOST:PORT"),

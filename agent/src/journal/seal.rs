@@ -16,7 +16,7 @@ use super::{
 use crate::model::{Head, hex};
 
 /// What a row takes besides its marks.
-const SEAL_BYTES: u64 = size_of::<Header>() as u64 + 50;
+pub const SEAL_BYTES: u64 = size_of::<Header>() as u64 + 50;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

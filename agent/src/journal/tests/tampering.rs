@@ -7,7 +7,7 @@ use crate::journal::{
     Error,
     chain::{Chain, ChainId, Class, Hash, SandboxKey, Trace},
     record::Record,
-    seal::{Mark, Seal, Seals},
+    seal::{Mark, SEAL_BYTES, Seal, Seals},
 };
 
 /// Record 1 describes the sandbox. Its violations are chain 10, and its activity chain 12.
@@ -135,7 +135,13 @@ fn a_head_can_be_checked_until_the_later_seals_fill_their_room() {
     let journal = state.start(SMALL);
     let commit = || store(&journal, (0..40).map(|sandbox| allowed(&sandbox.to_string(), "/x")));
     let heads: Vec<_> = (0..110).map(|_| commit()).collect();
-    // Each of these seals takes 2 KiB, and they have 128 KiB. A slow machine splits some commits, into more seals.
-    assert_eq!(state.fault(Some(&heads[65])), None);
-    assert!(matches!(state.reader().verify(Some(&heads[0])), Err(Error::HeadTooOld { .. })));
+    let later_bytes = |head: &Head| -> u64 {
+        let sum = "SELECT coalesce(sum(? + length(marks)), 0) FROM seals WHERE id > ?";
+        state.sql().query_row(sum, [SEAL_BYTES, head.id], |row| row.get(0)).unwrap()
+    };
+    let (gone, kept): (Vec<_>, Vec<_>) = heads
+        .iter()
+        .partition(|head| matches!(state.reader().verify(Some(head)), Err(Error::HeadTooOld { .. })));
+    assert!(later_bytes(gone.last().unwrap()) >= SMALL.room_for_seals());
+    assert_eq!(state.fault(Some(kept[0])), None);
 }
