@@ -22,7 +22,8 @@ use std::{
 use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
 
-use self::{courier::Courier, format::Format, memory::Shared};
+pub use self::courier::Courier;
+use self::{format::Format, memory::Shared};
 use crate::{
     control::Command,
     model::{AlertStatus, Event, Status, parse_age},

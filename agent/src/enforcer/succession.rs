@@ -171,8 +171,13 @@ impl Enforcer {
         let mut untold =
             Vec::from_iter(self.untold.extract_if(.., |(id, _)| only.is_none_or(|only| only == *id)));
         let maps = &mut self.rules.maps;
-        let made = if only.is_none() { maps.untold_made.read()?.pop() } else { self.untold_made };
-        let sandboxes = if made == self.untold_made { Vec::from_iter(only) } else { maps.untold.keys()? };
+        let (sandboxes, made) = match only {
+            Some(sandbox) => (vec![sandbox], self.untold_made),
+            None => match maps.untold_made.read()?.pop() {
+                made if made == self.untold_made => (Vec::new(), made),
+                made => (maps.untold.keys()?, made),
+            },
+        };
         for sandbox in sandboxes {
             untold.extend(maps.untold.take(sandbox)?.map(|entry| (sandbox, entry)));
         }

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     discovery::{self, Cgroups},
     model::{SandboxRef, SandboxStatus},
-    sys::OnFile,
+    sys::{OnFile, ProcessStat},
 };
 
 /// Whose sight of the files counts.
@@ -66,16 +66,10 @@ fn oldest_first(cgroups: &Cgroups, sandbox: &SandboxRef) -> Result<Vec<u32>, Err
     let tree = cgroups.get(&sandbox.name)?.map(|top| cgroups.tree(&top)).unwrap_or_default();
     let pids = tree.iter().flat_map(|cgroup| cgroups.processes(&cgroup.path));
     let pids = pids.filter(|&pid| sandbox.pod.is_none() || !discovery::is_pause(pid));
-    let mut by_age: Vec<_> = pids.filter_map(|pid| Some((start_tick(pid)?, pid))).collect();
+    let stat = |pid| ProcessStat::parse(&fs::read(format!("/proc/{pid}/stat")).ok()?);
+    let mut by_age: Vec<_> = pids.filter_map(|pid| Some((stat(pid)?.started, pid))).collect();
     by_age.sort_unstable();
     Ok(by_age.into_iter().map(|(_, pid)| pid).collect())
-}
-
-fn start_tick(pid: u32) -> Option<u64> {
-    /// The 22nd field in proc_pid_stat(5), counted from the one after the name.
-    const START_TIME: usize = 19;
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_ascii_whitespace().nth(START_TIME)?.parse().ok()
 }
 
 /// The process's folder in /proc and its root; `None` if it has ended or is not the sandbox's.

@@ -14,12 +14,7 @@ use super::{
     read,
     report::{Report, shown},
 };
-use crate::model;
-
-/// The kernel's USER_HZ is 100 on every architecture that Paddock runs on.
-const MILLISECONDS_PER_TICK: u64 = 10;
-/// Set before a process lets go of its memory and namespaces, and so before it is a zombie.
-const PF_EXITING: u64 = 4;
+use crate::{model, sys::ProcessStat};
 
 pub struct Process {
     folder: PathBuf,
@@ -56,12 +51,6 @@ pub struct Namespaces {
     uts: PathBuf,
 }
 
-struct Stat {
-    name: String,
-    started: Duration,
-    is_live: bool,
-}
-
 /// The subject's live processes.
 pub fn oldest_first(proc: &Path, subject: &Subject, report: &mut Report) -> Vec<Process> {
     let mut processes = Vec::new();
@@ -79,7 +68,7 @@ pub fn oldest_first(proc: &Path, subject: &Subject, report: &mut Report) -> Vec<
 impl Process {
     fn find(proc: &Path, pid: u32, sandbox: &str) -> io::Result<Option<Self>> {
         let folder = proc.join(pid.to_string());
-        let Stat { name, started, is_live } = read::parsed(&folder.join("stat"), Stat::parse)?;
+        let ProcessStat { name, started, is_live } = read::parsed(&folder.join("stat"), ProcessStat::parse)?;
         if !is_live {
             return Ok(None);
         }
@@ -88,7 +77,13 @@ impl Process {
         })?;
         // Elsewhere, the number has passed to a stranger.
         let is_inside = Path::new(&model::from_bytes(&cgroup)).starts_with(sandbox);
-        Ok(is_inside.then(|| Self { folder, pid, name, started, cgroup: read::path_from(&cgroup) }))
+        Ok(is_inside.then(|| Self {
+            folder,
+            pid,
+            name: shown(&name),
+            started,
+            cgroup: read::path_from(&cgroup),
+        }))
     }
 
     /// `None` if it has ended. Leaves out the mounts of the namespaces in `known_mounts`.
@@ -103,7 +98,7 @@ impl Process {
             mounts: (!is_known).then(|| read::parsed(&file("mountinfo"), MountTable::parse)),
         };
         // A dying process gives all kinds of errors and empty files, so ask afterwards.
-        let has_ended = match read::parsed(&file("stat"), Stat::parse) {
+        let has_ended = match read::parsed(&file("stat"), ProcessStat::parse) {
             Ok(stat) => !stat.is_live || stat.started != self.started,
             Err(error) => read::is_gone(&error),
         };
@@ -114,23 +109,6 @@ impl Process {
 impl fmt::Display for Process {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} (pid {})", self.name, self.pid)
-    }
-}
-
-impl Stat {
-    fn parse(text: &[u8]) -> Option<Self> {
-        // The name is not escaped, and may hold parentheses itself.
-        let open = text.iter().position(|&byte| byte == b'(')?;
-        let close = text.iter().rposition(|&byte| byte == b')')?;
-        let fields: Vec<_> = str::from_utf8(&text[close + 1..]).ok()?.split_ascii_whitespace().collect();
-        // Numbered as in proc_pid_stat(5).
-        let field = |number: usize| fields.get(number - 3).copied();
-        let (state, flags, ticks) = (field(3)?, field(9)?.parse::<u64>().ok()?, field(22)?.parse().ok()?);
-        Some(Self {
-            name: shown(text.get(open + 1..close)?),
-            started: Duration::from_millis(MILLISECONDS_PER_TICK.saturating_mul(ticks)),
-            is_live: !matches!(state, "Z" | "X") && flags & PF_EXITING == 0,
-        })
     }
 }
 

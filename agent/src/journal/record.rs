@@ -8,7 +8,7 @@ use super::{
     Error,
     chain::{ChainId, Hash, hash_of},
 };
-use crate::model::{Details, Event, ProcessRef, Proxied, SandboxRef};
+use crate::model::{Details, Event, Note, ProcessRef, Proxied, SandboxRef};
 
 pub struct Record<'a> {
     pub id: u64,
@@ -98,19 +98,7 @@ impl Description {
     }
 
     pub fn gap(&self, stage: &str, count: u64, from: Timestamp, until: Timestamp) -> Event {
-        let body = Body {
-            control: "journal".to_owned(),
-            operation: "gap".to_owned(),
-            action: Event::NOTED.to_owned(),
-            reason: "other".to_owned(),
-            severity: "warning".to_owned(),
-            target: stage.to_owned(),
-            details: Some(Details::Gap { from }),
-            version: Event::VERSION,
-            count,
-            ..Body::default()
-        };
-        body.join(until, self)
+        Note::Gap { stage, count, from }.event(self.sandbox.clone(), &self.node, until)
     }
 }
 
@@ -122,7 +110,7 @@ pub fn identity(sandbox: &SandboxRef) -> &str {
     }
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Body {
     version: u32,
     seq: u64,

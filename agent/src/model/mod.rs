@@ -6,6 +6,7 @@ mod container;
 mod event;
 mod inspection;
 mod journal;
+mod note;
 mod pod;
 mod response;
 mod status;
@@ -22,6 +23,7 @@ pub use self::{
     event::{Event, ProcessRef, Proxied, SandboxRef},
     inspection::{Finding, Gravity, Inspection},
     journal::{Head, Health, Synced},
+    note::Note,
     pod::{ClusterStatus, Labels, PodRef},
     response::{Response, Restraint},
     status::{

@@ -21,8 +21,7 @@ use super::{
 };
 use crate::{
     journal::{self, Filter, Reader},
-    model::{Details, Event, OtlpStatus, Printable, SandboxRef},
-    pipeline::Note,
+    model::{Details, Event, Note, OtlpStatus, Printable, SandboxRef},
     post::{Poster, pause},
     sys,
 };

@@ -4,7 +4,6 @@ mod bursts;
 mod describe;
 mod fold;
 mod known;
-mod notes;
 mod requests;
 #[cfg(test)]
 mod tests;
@@ -18,17 +17,17 @@ use agent_common::{
 };
 use jiff::Timestamp;
 
+pub use self::describe::time;
 use self::{
     bursts::{Burst, Bursts},
     fold::Folder,
     known::Known,
     waiting::WaitingRoom,
 };
-pub use self::{describe::time, notes::Note};
 use crate::{
     discovery::{Cgroup, Pod},
     kernel::{Act, Record},
-    model::{ContainerRef, Details, Event, SandboxRef, until_zero},
+    model::{ContainerRef, Details, Event, Note, SandboxRef, until_zero},
     policy::Compiled,
     proxy::Report,
     sys,
@@ -273,7 +272,7 @@ impl Pipeline {
         ];
         let gaps = counts.into_iter().filter(|&(_, count)| count > 0).filter_map(|(stage, count)| {
             let gap = self.note(Note::Gap { stage, count, from }, sandbox, &policy, time(untold.until))?;
-            Some(if stage == "violations" { notes::with_kinds(gap, &untold.tally) } else { gap })
+            Some(if stage == "violations" { gap.with_kinds(&untold.tally) } else { gap })
         });
         self.send(Vec::new(), gaps.collect(), context)
     }

@@ -20,8 +20,8 @@ use crate::{
     enforcer::{Enforcer, Error, Owner},
     gateway::Gateway,
     kernel::{Leftovers, Record, Stream},
-    model::{ContainerRef, Event, until_zero},
-    pipeline::{self, Context, Note, Pipeline},
+    model::{ContainerRef, Event, Note, until_zero},
+    pipeline::{self, Context, Pipeline},
     policy::Compiled,
 };
 

@@ -11,8 +11,7 @@ use super::{Supervisor, tripwire::Tripwire};
 use crate::{
     discovery::Cgroup,
     enforcer::Error,
-    model::{Details, Event, Printable, Response, SandboxRef},
-    pipeline::Note,
+    model::{Details, Event, Note, Printable, Response, SandboxRef},
     policy, sys,
 };
 

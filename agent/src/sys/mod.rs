@@ -15,6 +15,7 @@ mod mounts;
 mod raw;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod start;
+mod stat;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod tcp;
 
@@ -39,6 +40,7 @@ pub use self::{
         survive_file_size_limit, watch_readable,
     },
     start::{Confinement, StartError, become_user, start_confined},
+    stat::ProcessStat,
     tcp::{listen_keeping_syns, saved_syn},
 };
 

@@ -32,8 +32,11 @@ use tokio::{
     sync::{mpsc, oneshot, watch},
 };
 
-use self::{access::Access, visitors::Visitors};
-pub use self::{access::Options, board::Board};
+use self::visitors::Visitors;
+pub use self::{
+    access::{Access, Options},
+    board::Board,
+};
 use crate::{
     control::{Answer, Command},
     discovery::Cgroups,

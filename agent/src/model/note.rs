@@ -3,17 +3,17 @@
 use agent_common::violation::{Reason, Severity, Tally};
 use jiff::Timestamp;
 
-use crate::model::{Counts, Details, Event, Response, SandboxRef};
+use super::{Counts, Details, Event, Response, SandboxRef};
 
-pub enum Note {
+pub enum Note<'a> {
     Start,
     End,
     Policy(Details),
     Response(Response, Details),
-    Gap { stage: &'static str, count: u64, from: Timestamp },
+    Gap { stage: &'a str, count: u64, from: Timestamp },
 }
 
-impl Note {
+impl Note<'_> {
     pub fn event(self, sandbox: SandboxRef, node: &str, time: Timestamp) -> Event {
         let name = sandbox.name.as_str();
         let (control, operation, target, count, details) = match self {
@@ -47,10 +47,12 @@ impl Note {
     }
 }
 
-/// A flood of one kind must not hide that there was another.
-pub fn with_kinds(gap: Event, lost: &Tally) -> Event {
-    let kinds = Counts::new(lost, |_, _| false).violations.into_iter();
-    let kinds =
-        kinds.map(|kind| format!("{} {} {} ({})", kind.count, kind.action, kind.control, kind.reason));
-    Event { rule: Vec::from_iter(kinds).join(", "), ..gap }
+impl Event {
+    /// For a gap: a flood of one kind must not hide that there was another.
+    pub fn with_kinds(self, lost: &Tally) -> Self {
+        let kinds = Counts::new(lost, |_, _| false).violations.into_iter();
+        let kinds =
+            kinds.map(|kind| format!("{} {} {} ({})", kind.count, kind.action, kind.control, kind.reason));
+        Self { rule: Vec::from_iter(kinds).join(", "), ..self }
+    }
 }
