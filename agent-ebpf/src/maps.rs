@@ -256,7 +256,7 @@ impl<T> Shared<T> {
     /// For a value that is too large to copy, and that only its own process changes.
     #[inline(always)]
     pub fn view(&self) -> &T {
-        // SAFETY: the pointer came from a lookup, and every bit pattern of a value is valid.
+        // SAFETY: the pointer is into a map, and every bit pattern of a value is valid.
         unsafe { &*self.0 }
     }
 
@@ -274,7 +274,7 @@ impl<T> Shared<T> {
 
     #[inline(always)]
     pub fn get(self) -> T {
-        // SAFETY: the pointer came from a lookup, and every bit pattern of a value is valid.
+        // SAFETY: the pointer is into a map, and every bit pattern of a value is valid.
         unsafe { self.0.read() }
     }
 }
@@ -282,13 +282,13 @@ impl<T> Shared<T> {
 impl Shared<u64> {
     #[inline(always)]
     pub fn set(self, value: u64) {
-        // SAFETY: the pointer came from a lookup, and an aligned word is stored whole.
+        // SAFETY: the pointer is into a map, and an aligned word is stored whole.
         unsafe { self.0.write_volatile(value) }
     }
 
     #[inline(always)]
     pub fn add(self, amount: i64) {
-        // SAFETY: the pointer came from a lookup, and is aligned.
+        // SAFETY: the pointer is into a map, and is aligned.
         unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(self.0, amount.cast_unsigned()) };
     }
 

@@ -3,10 +3,9 @@
 use agent_common::{
     files::Access,
     hook::Hook,
-    network::{TCP, UDP},
     rule::{Fixed, Verdict},
     sandbox::Settings,
-    sockets::{self, AF_INET, AF_INET6, AF_NETLINK, AF_PACKET, AF_UNIX, SOCK_DGRAM, SOCK_RAW},
+    sockets::{self, AF_INET, AF_INET6, AF_NETLINK, AF_PACKET, AF_UNIX, SOCK_DGRAM},
     violation::Kind,
 };
 use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
@@ -81,15 +80,13 @@ fn socket_setsockopt(context: LsmContext) -> i32 {
 /// The egress hook goes by a socket's own cgroup. For TCP and UDP the address hooks make up for that.
 #[lsm(hook = "socket_sendmsg")]
 fn socket_sendmsg(context: LsmContext) -> i32 {
-    let sock = Sock::of(argument(context.as_ptr(), 0));
-    let family = u32::from(sock.family());
-    let is_tcp_or_udp = matches!(family, AF_INET | AF_INET6)
-        && u32::from(sock.kind()) != SOCK_RAW
-        && [TCP.into(), UDP.into()].contains(&sock.protocol());
+    let is_tcp_or_udp = kernel::is_tcp_or_udp(context.arg(0));
     if is_tcp_or_udp && !isolation::may_be_any() {
         return 0;
     }
     let Some(sandbox) = Sandbox::current() else { return 0 };
+    let sock = Sock::of(argument(context.as_ptr(), 0));
+    let family = u32::from(sock.family());
     if family == AF_UNIX && kernel::has_control_data(argument(context.as_ptr(), 1)) {
         note_given_streams(&sandbox);
     }

@@ -102,6 +102,13 @@ fn read<T: Copy>(object: u64, field: Field) -> T {
     read_at(object + offset(field))
 }
 
+/// For a pointer whose type the verifier knows, as it does a hook's arguments. A plain load on every kernel.
+#[inline(always)]
+fn read_typed<T: Copy>(object: *const c_void, field: Field) -> T {
+    // SAFETY: the verifier knows the offset, and refuses the program unless the object has such a field there.
+    unsafe { object.byte_add(offset(field) as usize).cast::<T>().read_volatile() }
+}
+
 /// A pointer's address as a plain number. The verifier forbids arithmetic on the pointer itself.
 #[inline(always)]
 pub fn address_of<T>(pointer: *const T) -> u64 {

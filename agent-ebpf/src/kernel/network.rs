@@ -1,8 +1,15 @@
 //! Sockets.
 
-use agent_common::{layout::Field, limits};
+use core::ffi::c_void;
 
-use super::{Cgroup, MACHINE, Path, Task, constant, offset, read};
+use agent_common::{
+    layout::Field,
+    limits,
+    network::{TCP, UDP},
+    sockets::{AF_INET, AF_INET6, SOCK_RAW},
+};
+
+use super::{Cgroup, MACHINE, Path, Task, constant, offset, read, read_typed};
 
 object!(Sock {
     cgroup: Cgroup = SockCgroup,
@@ -11,6 +18,17 @@ object!(Sock {
     protocol: u16 = SockProtocol,
     backlog: u32 = SockBacklog,
 });
+
+/// For a hook's `struct socket`.
+#[inline(always)]
+pub fn is_tcp_or_udp(socket: *const c_void) -> bool {
+    let sock: *const c_void = read_typed(socket, Field::SocketSock);
+    let number = |field| u32::from(read_typed::<u16>(sock, field));
+    !sock.is_null()
+        && matches!(number(Field::SockFamily), AF_INET | AF_INET6)
+        && number(Field::SockKind) != SOCK_RAW
+        && [TCP.into(), UDP.into()].contains(&number(Field::SockProtocol))
+}
 
 /// Whether a `struct msghdr` may carry descriptors.
 #[inline(always)]
