@@ -11,6 +11,8 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::Act;
 
+const VIOLATION_SIZES: [usize; 2] = [Violation::WITH_ONE_TEXT, size_of::<Violation>()];
+
 pub enum Record {
     Violation(Box<Violation>),
     Activity(Act),
@@ -21,7 +23,7 @@ pub enum Record {
 
 impl Record {
     pub(super) fn of_event(bytes: &[u8]) -> Option<Self> {
-        if [Violation::WITH_ONE_TEXT, size_of::<Violation>()].contains(&bytes.len()) {
+        if VIOLATION_SIZES.contains(&bytes.len()) {
             let mut violation = Box::new(Violation::new_zeroed());
             violation.as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
             return Some(Self::Violation(violation));
@@ -46,13 +48,13 @@ impl Record {
     }
 }
 
-/// A hash of the records' layouts, and of the tables that their numbers refer to.
+/// A hash of the records' layouts and sizes, and of the tables that their numbers refer to.
 pub fn vocabulary() -> u64 {
     fn layout<T: FromBytes + std::fmt::Debug>() -> String {
         let offsets = Vec::from_iter((0..size_of::<T>()).map(|offset| offset as u8));
         format!("{:?}", T::read_from_bytes(&offsets).ok())
     }
-    let tables = format!("{:?}", (Hook::ALL, Fixed::ALL, Kind::ALL));
+    let tables = format!("{:?}", (Hook::ALL, Fixed::ALL, Kind::ALL, VIOLATION_SIZES));
     let words = [layout::<Violation>(), layout::<Birth>(), layout::<End>(), layout::<Unguarded>(), tables];
     let digest: [u8; 32] = Sha256::digest(words.concat()).into();
     let [first, ..]: [u64; 4] = zerocopy::transmute!(digest);
