@@ -14,7 +14,7 @@ use super::FAILED;
 use crate::{
     discovery,
     model::{Mode, Printable},
-    policy::{self, Compiled, Protocol, Question, SOME_PUBLIC_ADDRESS},
+    policy::{self, Compiled, Protocol, Question, SOME_PUBLIC_ADDRESS, STANDARD_STREAMS},
     proxy::{self, Host},
     sys,
 };
@@ -78,9 +78,8 @@ fn real_path(path: &Path) -> Result<PathBuf> {
 pub fn run(options: Options) -> Result<u8> {
     let policy = Compiled::new(policy::load_one(&options.policy)?)?;
     let about_file = |verb: &str, path: &Path, access| -> Result<_> {
-        // These lead to wherever this process's own streams go.
-        let is_stream =
-            ["/dev/stdin", "/dev/stdout", "/dev/stderr"].iter().any(|stream| path == Path::new(stream));
+        // Following the link would find this process's own stream.
+        let is_stream = STANDARD_STREAMS.iter().any(|stream| path == Path::new(stream));
         let real = if is_stream { path.to_owned() } else { real_path(path)? };
         Ok((format!("{verb} {}", real.display()), Question::File(real, access)))
     };

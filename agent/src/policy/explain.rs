@@ -19,6 +19,8 @@ use crate::model::Mode;
 
 /// Stands for wherever a name leads. It is public, and no policy is likely to name it.
 pub const SOME_PUBLIC_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 175, 48, 255);
+/// These lead to what a process has open already, which it may open again.
+pub const STANDARD_STREAMS: [&str; 3] = ["/dev/stdin", "/dev/stdout", "/dev/stderr"];
 
 pub enum Question {
     /// The path is absolute, without symlinks or `..`.
@@ -122,14 +124,14 @@ impl Compiled {
     /// The kernel knows devices and file systems by number. Here they are known by their usual
     /// names, and `/dev/shm` is taken for the host's.
     pub(super) fn file_verdict(&self, path: &Path, access: Access) -> Verdict {
-        let streams = ["/dev/stdout", "/dev/stderr", "/dev/pts/ptmx"];
         let is_terminal =
             path.strip_prefix("/dev/pts").is_ok_and(|rest| rest.to_string_lossy().parse::<u32>().is_ok());
         if is_terminal
             || HARMLESS_DEVICES
                 .iter()
                 .map(|device| device.0)
-                .chain(streams)
+                .chain(STANDARD_STREAMS)
+                .chain(["/dev/pts/ptmx"])
                 .any(|name| path == Path::new(name))
         {
             return Verdict::allow(Fixed::HarmlessDevice.id());

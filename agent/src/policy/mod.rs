@@ -39,7 +39,7 @@ pub use self::{
     builtin::{HOMES, POD_SECRET_FOLDERS, SECRETS, is_metadata},
     compiled::Compiled,
     containers::ContainerMatch,
-    explain::{Explanation, Question, SOME_PUBLIC_ADDRESS},
+    explain::{Explanation, Question, SOME_PUBLIC_ADDRESS, STANDARD_STREAMS},
     host::{Credential, HostPattern, HostRule},
     pattern::PathPattern,
     pods::PodMatch,
