@@ -94,6 +94,9 @@ fn after_a_reboot_each_pod_is_gated_or_reported(cluster: &mut Cluster) {
             first_act == "13" || (pod == "burstable" && sandbox["gated"] == false),
             "{pod}: {first_act}, {sandbox}"
         );
-        assert!(pod != "hooked" || sandbox["gated"] == true, "{sandbox}");
+        // The kubelet may be trying again just as the programs arrive. Nothing vouches for that runc.
+        let mut violations = sandbox["violations"].as_array().into_iter().flatten();
+        let cut_a_start = violations.any(|counted| counted["control"] == "mount");
+        assert!(pod != "hooked" || sandbox["gated"] == true || cut_a_start, "{sandbox}");
     }
 }
