@@ -1,7 +1,7 @@
 //! Podman, with the cgroupfs driver.
 
 use libc::{EACCES, EPERM};
-use paddock_tests::{AGENT, AGENTS, Engine, HOST, HowTo, PRIVATE, Peer, Scene, errnos, wait_for};
+use paddock_tests::{AGENT, AGENTS, Engine, HOST, HowTo, PRIVATE, Peer, Scene, errnos, is_soak, wait_for};
 
 const FORBIDDEN: &str = "file create /outside/f";
 
@@ -97,7 +97,7 @@ fn between_a_label_and_a_parent_priority_decides_and_the_loser_is_reported() {
 }
 
 #[test]
-fn fifty_containers_matched_by_label_are_confined_from_their_first_act() {
+fn container_after_container_matched_by_label_is_confined_from_its_first_act() {
     let (scene, peer, podman, _hook) = (Scene::warm(), Peer::start(), Engine::podman(), Hook::install());
     let daemon = scene.daemon_with(AGENTS, "").following("podman");
     let first = format!("echo >/outside/f; act net connect {PRIVATE}:80");
@@ -106,11 +106,12 @@ fn fifty_containers_matched_by_label_are_confined_from_their_first_act() {
     assert_eq!(podman.sh(&format!("{}; rm /outside/f", run(""))), "0");
 
     let before = peer.arrivals();
-    for round in 0..50 {
+    let rounds = if is_soak() { 50 } else { 10 };
+    for round in 0..rounds {
         assert_eq!(errnos(&podman.sh(&run(&format!("{AGENT} --name job-{round}")))), [EPERM]);
     }
     assert_eq!((HOST.sh("ls /outside"), peer.arrivals()), (String::new(), before));
-    for (index, event) in daemon.events(100).iter().enumerate() {
+    for (index, event) in daemon.events(2 * rounds).iter().enumerate() {
         assert_eq!(event["sandbox"]["container"]["name"], format!("job-{}", index / 2));
     }
     assert_eq!(daemon.metrics().sum("paddock_unguarded_starts_total"), 0);

@@ -47,8 +47,12 @@ pub const CLUSTERS: [Kind; 2] = [
 ];
 
 /// What `soak` runs, a boot for each.
-pub const SOAKS: [Kind; 3] =
-    [soak("churn", &["churn"]), soak("upgrades", &["upgrades"]), soak("crashes", &["crashes"])];
+pub const SOAKS: [Kind; 4] = [
+    soak("podman", &["podman"]),
+    soak("churn", &["churn"]),
+    soak("upgrades", &["upgrades"]),
+    soak("crashes", &["crashes"]),
+];
 
 const fn soak(name: &'static str, modules: &'static [&'static str]) -> Kind {
     Kind { args: "paddock.soak=1", emulation: Emulation::Serial, ..on(Kernel::Stable, name, modules) }

@@ -124,8 +124,9 @@ fn install_linker(host: &Host) -> Result<()> {
     {
         return Ok(());
     }
-    progress("building bpf-linker (about two minutes, once)");
-    cmd!(host.sh, "cargo install bpf-linker@{LINKER} --locked --force --root {root}")
+    progress("building bpf-linker (about a minute, once)");
+    // Its work is all LLVM's, so optimising it gains nothing.
+    cmd!(host.sh, "cargo install bpf-linker@{LINKER} --debug --locked --force --root {root}")
         .args(["--no-default-features", "--features", &format!("llvm-{LLVM}")])
         .env("LLVM_PREFIX", format!("/usr/lib/llvm-{LLVM}"))
         .run()?;

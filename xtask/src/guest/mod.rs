@@ -29,6 +29,10 @@ const HOST_PACKAGES: &[&str] =
 /// distrust the TSC, and read a clock that is far slower to emulate.
 const FOR_SPEED: &str = "mitigations=off tsc=reliable norandmaps init_on_alloc=0 rcupdate.rcu_expedited=1";
 
+const FULL_CPU: &str = "max,la57=off";
+/// Wide vectors and their state are slow to emulate.
+const PLAIN_CPU: &str = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16,+rdrand,+smap,+smep";
+
 const BOOTS: usize = 3;
 
 pub struct Guest {
@@ -148,11 +152,11 @@ impl Guest {
         let option = |path: &Path| path.display().to_string().replace(',', ",,");
         let export = |tag, path| format!("local,mount_tag={tag},security_model=none,path={}", option(path));
         // KVM opens on some nested hosts and then hangs, so it is the user's choice.
-        let machine = match job.emulation {
-            Emulation::Counted => "-accel tcg -icount shift=0,sleep=off -smp 1",
-            _ if std::env::var_os("PADDOCK_KVM").is_some() => "-accel kvm -smp 2",
-            Emulation::Serial => "-accel tcg,thread=single -smp 2",
-            Emulation::Parallel => "-accel tcg,thread=multi -smp 2",
+        let (machine, cpu) = match job.emulation {
+            Emulation::Counted => ("-accel tcg -icount shift=0,sleep=off -smp 1", FULL_CPU),
+            _ if std::env::var_os("PADDOCK_KVM").is_some() => ("-accel kvm -smp 2", FULL_CPU),
+            Emulation::Serial => ("-accel tcg,thread=single -smp 2", PLAIN_CPU),
+            Emulation::Parallel => ("-accel tcg,thread=multi -smp 2", PLAIN_CPU),
         };
         // A count should be of the kernel as it is shipped.
         let tuning = if job.emulation == Emulation::Counted { "mitigations=off" } else { FOR_SPEED };
@@ -166,7 +170,7 @@ impl Guest {
             "qemu-system-x86_64",
         ])
         .args(machine.split(' '))
-        .args(["-cpu", "max,la57=off", "-m", "1536"])
+        .args(["-cpu", cpu, "-m", "1536"])
         .args(["-nodefaults", "-nic", "none", "-display", "none"])
         .args(job.api_server.is_none().then_some("-no-reboot"))
         .args(["-chardev", &format!("file,id=console,path={}", option(console))])
