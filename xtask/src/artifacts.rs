@@ -35,7 +35,7 @@ pub fn for_release(host: &Host) -> Result<PathBuf> {
     if reads_packed_relocations(&cmd!(host.sh, "getconf GNU_LIBC_VERSION").read()?) {
         flags.push("-Clink-arg=-Wl,-z,pack-relative-relocs");
     }
-    let build = cmd!(host.sh, "cargo build --locked --profile dist --target {TARGET} -p paddock")
+    let build = cmd!(host.sh, "cargo build --locked --profile shipped --target {TARGET} -p paddock")
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
     Ok(executables(build, |_| true)?.pop().context("Paddock was not built")?.1)
 }

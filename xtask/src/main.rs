@@ -48,17 +48,8 @@ enum Task {
     /// Make the archive, the Debian package, the image and the chart's package, in target/dist
     Dist,
     /// Run the unit tests, then the scenarios in guests
-    Test {
-        /// Run only tests whose name contains one of these
-        filters: Vec<String>,
-        /// Run every chosen scenario on this kernel and no other; repeatable
-        #[arg(long)]
-        kernel: Vec<Kernel>,
-        /// Neither build nor run the unit tests
-        #[arg(long)]
-        guests_only: bool,
-    },
-    /// Run the scenarios of churn, upgrades and crashes at full size
+    Test(test::Options),
+    /// Run the scenarios of churn, upgrades, crashes and Podman at full size
     Soak {
         /// Run only those whose name contains one of these
         filters: Vec<String>,
@@ -107,7 +98,7 @@ fn run(task: Task) -> Result<()> {
         Task::Lint => lint::run(&host),
         Task::Generate => kubernetes::generate(&host),
         Task::Dist => dist::run(&host),
-        Task::Test { filters, kernel, guests_only } => test::run(&host, &filters, &kernel, guests_only),
+        Task::Test(options) => test::run(&host, &options),
         Task::Soak { filters, kernel } => test::soak(&host, &filters, kernel),
         Task::Bench(options) => bench::run(&host, options),
         Task::Fuzz { seconds } => fuzz::run(&host, seconds),

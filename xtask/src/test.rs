@@ -26,10 +26,25 @@ struct Boot<'a> {
     scenarios: Vec<String>,
 }
 
-/// With no `chosen` kernel, each scenario runs on its usual ones.
-pub fn run(host: &Host, filters: &[String], chosen: &[Kernel], guests_only: bool) -> Result<()> {
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run only tests whose name contains one of these
+    filters: Vec<String>,
+    /// Run every chosen scenario on this kernel and no other; repeatable
+    #[arg(long)]
+    kernel: Vec<Kernel>,
+    /// Neither build nor run the unit tests
+    #[arg(long)]
+    guests_only: bool,
+    /// Give the guests the binary that `dist` ships, which takes minutes more to build
+    #[arg(long)]
+    shipped: bool,
+}
+
+pub fn run(host: &Host, options: &Options) -> Result<()> {
+    let Options { filters, kernel: chosen, guests_only, shipped } = options;
     let mut tally = Tally::default();
-    let kernels = if chosen.is_empty() { &Kernel::ALL } else { chosen };
+    let kernels = if chosen.is_empty() { &Kernel::ALL } else { &chosen[..] };
     let prepare =
         |host: &Host| kernels.iter().map(|&kernel| Guest::prepare(host, kernel)).collect::<Result<Vec<_>>>();
     let binaries = thread::scope(|scope| {
@@ -38,7 +53,10 @@ pub fn run(host: &Host, filters: &[String], chosen: &[Kernel], guests_only: bool
         if !guests_only {
             run_unit_tests(host, filters, &mut tally)?;
         }
-        let binaries = artifacts::for_guest(host)?;
+        let mut binaries = artifacts::for_guest(host)?;
+        if *shipped {
+            binaries.insert("paddock".to_owned(), artifacts::for_release(host)?);
+        }
         guests.map(|guests| guests.join().expect("making the guests panicked")).transpose()?;
         anyhow::Ok(binaries)
     })?;
