@@ -17,17 +17,12 @@ pub struct Kind {
 pub const KINDS: [Kind; 8] = [
     Kind { name: "scenarios", modules: &[], args: "", emulation: Emulation::Parallel, kernel: None },
     // Debian's runsc gets its network only on 6.1.
-    on(Kernel::Oldest, "docker", &["docker", "egress_of_containers", "gvisor"]),
+    on(Kernel::Oldest, "docker", &["docker", "egress_of_containers", "gvisor"]).under(Emulation::Parallel),
     // These load the programs again and again, which takes 6.12 half as long as the others.
-    Kind {
-        emulation: Emulation::Serial,
-        ..on(Kernel::Stable, "commands", &["commands", "lifecycle", "reporting", "run", "run_defaults"])
-    },
-    on(Kernel::Stable, "tools", &["crashes", "export", "journal", "presets", "proxy"]),
-    Kind {
-        emulation: Emulation::Serial,
-        ..on(Kernel::Stable, "endurance", &["churn", "limits", "upgrades"])
-    },
+    on(Kernel::Stable, "commands", &["commands", "lifecycle", "reporting", "run", "run_defaults"]),
+    on(Kernel::Stable, "tools", &["crashes", "export", "journal", "presets", "proxy"])
+        .under(Emulation::Parallel),
+    on(Kernel::Stable, "endurance", &["churn", "limits", "upgrades"]),
     on(Kernel::Newest, "podman", &["engine_limits", "podman"]),
     Kind { args: "paddock.systemd=1", ..on(Kernel::Stable, "systemd", &["systemd"]) },
     Kind { args: "lsm=landlock,lockdown,yama", ..on(Kernel::Stable, "without-lsm", &["without_lsm"]) },
@@ -38,12 +33,13 @@ pub const INSTALLING: Kind =
     Kind { args: "paddock.systemd=1", ..on(Kernel::Stable, "installing", &["installing"]) };
 
 /// Its tests run on the host.
-pub const LAB: Kind = on(Kernel::Oldest, "lab", &[]);
+pub const LAB: Kind = on(Kernel::Oldest, "lab", &[]).under(Emulation::Parallel);
 
 /// The same, with the guest as a cluster's node.
 pub const CLUSTERS: [Kind; 2] = [
-    on(Kernel::Stable, "with-nri", &["with_nri"]),
-    Kind { args: "paddock.systemd=1", ..on(Kernel::Oldest, "without-nri", &["without_nri"]) },
+    on(Kernel::Stable, "with-nri", &["with_nri"]).under(Emulation::Parallel),
+    Kind { args: "paddock.systemd=1", ..on(Kernel::Oldest, "without-nri", &["without_nri"]) }
+        .under(Emulation::Parallel),
 ];
 
 /// What `soak` runs, a boot for each.
@@ -55,11 +51,11 @@ pub const SOAKS: [Kind; 4] = [
 ];
 
 const fn soak(name: &'static str, modules: &'static [&'static str]) -> Kind {
-    Kind { args: "paddock.soak=1", emulation: Emulation::Serial, ..on(Kernel::Stable, name, modules) }
+    Kind { args: "paddock.soak=1", ..on(Kernel::Stable, name, modules) }
 }
 
 const fn on(kernel: Kernel, name: &'static str, modules: &'static [&'static str]) -> Kind {
-    Kind { name, modules, args: "", emulation: Emulation::Parallel, kernel: Some(kernel) }
+    Kind { name, modules, args: "", emulation: Emulation::Serial, kernel: Some(kernel) }
 }
 
 impl Kind {
@@ -72,7 +68,12 @@ impl Kind {
         }
     }
 
-    pub fn under(self, emulation: Emulation) -> Self {
+    /// Parallel CPUs show races, but spin for each other on a busy host. So what runs on every kernel gets them on one.
+    pub fn emulation_on(&self, kernel: Kernel) -> Emulation {
+        if self.kernel.is_none() && kernel != Kernel::Oldest { Emulation::Serial } else { self.emulation }
+    }
+
+    pub const fn under(self, emulation: Emulation) -> Self {
         Self { emulation, ..self }
     }
 

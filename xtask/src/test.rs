@@ -170,7 +170,8 @@ fn run_scenarios(boots: Vec<Boot<'_>>, tally: &mut Tally) {
 
 fn run_boot(boot: &Boot<'_>) -> Verdicts {
     let release = &boot.guest.release;
-    Verdicts::of_boots(&boot.scenarios, boot.kind.emulation, |left, emulation, verdicts| {
+    let first = boot.kind.emulation_on(boot.guest.kernel);
+    Verdicts::of_boots(&boot.scenarios, first, |left, emulation, verdicts| {
         progress(format_args!("booting Linux {release} for {} scenarios {}", left.len(), boot.kind.args));
         let kind = boot.kind.under(emulation);
         let outcome = if kind.name == LAB.name || kind.is_cluster() {
