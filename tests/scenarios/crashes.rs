@@ -15,7 +15,7 @@ fn twenty_kills_during_start_up_and_reload_let_nothing_through_and_lose_no_count
     let first = scene.daemon(WRITES);
     let lost_earlier = first.metrics().sum("paddock_events_lost_total");
     let looper = Looper::start(&scene);
-    let mut printed = first.kill();
+    let mut outputs = vec![first.kill()];
 
     let (mut random, kills) = (fastrand::Rng::with_seed(6), if is_soak() { 200 } else { 20 });
     for round in 0..kills {
@@ -30,7 +30,7 @@ fn twenty_kills_during_start_up_and_reload_let_nothing_through_and_lose_no_count
         // This waits for nothing: it picks the moment.
         thread::sleep(Duration::from_millis(random.u64(0..if round % 2 == 1 { 200 } else { 1500 })));
         assert!(daemon.is_running(), "round {round}");
-        printed.extend(Daemon { process: daemon }.kill());
+        outputs.push(Daemon { process: daemon }.kill());
         let born = format!("/sandboxes/born-{round}");
         assert_eq!(
             ["/outside/f", "/ws/f"]
@@ -47,11 +47,13 @@ fn twenty_kills_during_start_up_and_reload_let_nothing_through_and_lose_no_count
     let count = |event: &Value| event["count"].as_u64().unwrap();
     let told = wait_for("each event, or its number", || {
         let lost = daemon.metrics().sum("paddock_events_lost_total") - lost_earlier;
-        Some(lost + printed.iter().chain(&daemon.printed()).map(count).sum::<u64>())
+        Some(lost + outputs.iter().flatten().chain(&daemon.printed()).map(count).sum::<u64>())
             .filter(|&told| told >= attempts)
     });
-    // A kill between an event's printing and the note of that makes it count as lost too.
-    assert!(told <= attempts + printed.iter().map(count).max().unwrap(), "{told} of {attempts}");
+    // Each kill may come between an event's printing and the note of that, which makes it count as lost too.
+    let in_doubt: u64 = outputs.iter().filter_map(|printed| printed.last()).map(count).sum();
+    println!("measured: {told} told of {attempts}, with {in_doubt} in doubt");
+    assert!(told <= attempts + in_doubt, "{told} of {attempts}");
 }
 
 #[test]
