@@ -89,8 +89,9 @@ fn each_link_leads_to_a_file_and_a_heading() {
     };
     let pages = fs::read_dir(DOCS).unwrap().map(|entry| entry.unwrap().path());
     let mut broken = Vec::new();
-    for file in
-        pages.chain([Path::new(DOCS).join("../README.md")]).filter(|it| it.extension() == Some("md".as_ref()))
+    for file in pages
+        .chain(["../README.md", "../CHANGELOG.md"].map(|name| Path::new(DOCS).join(name)))
+        .filter(|it| it.extension() == Some("md".as_ref()))
     {
         let text = fs::read_to_string(&file).unwrap();
         for link in text

@@ -54,7 +54,7 @@ fn lay_out(host: &Host, binary: &Path, prefix: &str, tree: &Path) -> Result<()> 
     let documents = place("share/doc/paddock")?;
     cmd!(
         sh,
-        "cp -r --parents README.md docs examples dashboards/runbooks.md deploy/paddock.service {documents}"
+        "cp -r --parents README.md CHANGELOG.md docs examples dashboards/runbooks.md deploy/paddock.service {documents}"
     )
     .quiet()
     .run()?;
