@@ -1,12 +1,20 @@
 //! The plain manifests on a node with the systemd driver and no NRI.
 
-use paddock_tests::{Cluster, HowTo, TOOLS};
+use paddock_tests::{Cluster, HowTo, TOOLS, check_cluster};
 
 const AGENT: &str = "namespace: agents, labels: { agents.x-k8s.io/sandbox-name-hash: abc }";
 
 #[test]
 fn the_manifests_guard_pods_or_say_that_they_did_not() {
-    let mut cluster = Cluster::start();
+    check_cluster(&[
+        ("install", install),
+        ("classes", each_class_of_service_is_registered_ahead_of_its_start),
+        ("absence", with_the_daemon_away_a_job_is_reported_and_the_hook_holds_a_pod_back),
+        ("reboot", after_a_reboot_each_pod_is_gated_or_reported),
+    ]);
+}
+
+fn install(cluster: &mut Cluster) {
     // Emulation is slow to load the programs.
     cluster.sh(
         "sed 's/failureThreshold: .*/failureThreshold: 100/' deploy/kubernetes.yaml | kubectl apply -f -
@@ -15,10 +23,6 @@ fn the_manifests_guard_pods_or_say_that_they_did_not() {
     );
     cluster.apply(&HowTo::on_kubernetes("Failing closed").block("yaml"));
     cluster.await_paddock();
-    cluster.step("classes", each_class_of_service_is_registered_ahead_of_its_start);
-    cluster.step("absence", with_the_daemon_away_a_job_is_reported_and_the_hook_holds_a_pod_back);
-    cluster.step("reboot", after_a_reboot_each_pod_is_gated_or_reported);
-    cluster.finish();
 }
 
 fn each_class_of_service_is_registered_ahead_of_its_start(cluster: &mut Cluster) {

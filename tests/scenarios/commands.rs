@@ -58,7 +58,7 @@ fn cgroup_v2_may_be_mounted_anywhere() {
 
 #[test]
 fn status_shows_policies_sandboxes_and_controls() {
-    let scene = Scene::clean();
+    let scene = Scene::warm();
     HOST.run("paddock status").expect(1, &["the daemon is not running"]);
     let daemon = scene.daemon("");
     HOST.run("paddock status").expect(0, &["is ready", "/sandboxes/* matches nothing now"]);

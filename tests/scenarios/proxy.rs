@@ -29,8 +29,11 @@ pub fn prepare() -> Internet {
 
 /// What follows runs with the variables for this sandbox.
 fn variables(sandbox: &str, flags: &str) -> String {
-    let lines = HOST.sh(&format!("paddock env {sandbox} {flags}"));
-    lines.lines().map(|line| format!("export {line}\n")).collect()
+    variables_in(&HOST.sh(&format!("paddock env {sandbox} {flags}")))
+}
+
+pub fn variables_in(env_file: &str) -> String {
+    env_file.lines().map(|line| format!("export {line}\n")).collect()
 }
 
 #[track_caller]

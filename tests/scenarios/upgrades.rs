@@ -7,14 +7,14 @@ use paddock_tests::{
     BASE, Daemon, HOST, Internet, Looper, Scene, altered_build, is_soak, other_build, pinned, wait_for,
 };
 
-fn command(scene: &Scene, build: &str) -> String {
+pub fn command(scene: &Scene, build: &str) -> String {
     let policy = scene.write_policy(&[BASE, Looper::WRITES, Looper::NAMES].concat());
     format!("exec {build} daemon --policy {policy}")
 }
 
 /// Both sets' network programs see a packet, so one that passes while the lead changes may count twice or not at all.
 #[track_caller]
-fn assert_counted(daemon: &Daemon, rounds: u64, changes: u64) {
+pub fn assert_counted(daemon: &Daemon, rounds: u64, changes: u64) {
     let metrics = daemon.metrics();
     for family in ["paddock_violations_total", "paddock_sandbox_violations_total name=a"] {
         assert_eq!(metrics.sum(&format!("{family} control=file")), rounds * Looper::WRITES_PER_ROUND);

@@ -21,7 +21,7 @@ mod talk;
 
 pub use self::{
     bundle::{BUNDLE, Bundle},
-    cluster::{API_SERVICE, Cluster, Node, TOOLS},
+    cluster::{API_SERVICE, Cluster, Node, TOOLS, check_cluster},
     daemon::{Daemon, Metrics},
     doors::{CARD, open_doors},
     engines::{AGENT, AGENTS, Engine, ROOTFS, errnos},

@@ -19,11 +19,13 @@ const PATIENCE: Duration = Duration::from_secs(400);
 pub fn wait_for<T>(what: &str, mut condition: impl FnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + PATIENCE;
     loop {
+        let asked = Instant::now();
         if let Some(value) = condition() {
             return value;
         }
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
-        thread::sleep(Duration::from_millis(50));
+        // A condition that runs a command would take the emulated CPU from what it waits for.
+        thread::sleep((asked.elapsed() * 2).clamp(Duration::from_millis(50), Duration::from_secs(1)));
     }
 }
 

@@ -10,7 +10,6 @@ run_job() {
     : >/etc/resolv.conf
     cp /share/bin/* /usr/local/bin/
 
-    : >/share/started
     sh /share/job.sh </dev/null >/dev/ttyS1 2>&1
     echo $? >/share/status
     # Setting the line waits until the port has sent everything.

@@ -7,7 +7,7 @@ for scenario in "$@"; do
         echo "ok $scenario ($(($(date +%s) - started)) s)"
         sed -n 's/^measured: /    /p' /run/scenario.log
     else
-        echo "FAILED $scenario"
+        echo "FAILED $scenario ($(($(date +%s) - started)) s)"
         sed 's/^/  | /' /run/scenario.log
     fi
 done

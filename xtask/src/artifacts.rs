@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     io::{BufRead, BufReader},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
@@ -11,7 +11,10 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use xshell::{Cmd, cmd};
 
-use crate::host::{Host, progress};
+use crate::{
+    host::{Host, progress},
+    timings::phase,
+};
 
 /// Executables by name.
 pub type Artifacts = BTreeMap<String, PathBuf>;
@@ -20,12 +23,30 @@ const TARGET: &str = "x86_64-unknown-linux-gnu";
 /// So that the host's C library need not match the guest's.
 const STATIC: &str = "-Ctarget-feature=+crt-static";
 
-pub fn for_guest(host: &Host) -> Result<Artifacts> {
-    progress("building Paddock and its scenarios");
-    let build = cmd!(host.sh, "cargo build --locked --release --target {TARGET} -p paddock -p paddock-tests")
-        .args(["--bins", "--test", "scenarios", "--test", "observers"])
-        .env("CARGO_ENCODED_RUSTFLAGS", STATIC);
-    executables(build, |_| true).map(Artifacts::from_iter)
+/// The programs of `tests/src/bin`.
+const HELPERS: &[&str] = &["act", "bench", "busy", "demo", "dns", "puppet", "relay", "web"];
+
+/// A cargo command whose work the others can use, as all have the same profile, target, flags and features.
+pub fn cargo<'a>(host: &'a Host, subcommand: &str) -> Cmd<'a> {
+    cmd!(host.sh, "cargo {subcommand} --locked --workspace --profile checks --target {TARGET}")
+        .env("CARGO_ENCODED_RUSTFLAGS", STATIC)
+}
+
+/// Paddock, all helper programs, and the tests that need a guest.
+pub fn for_tests(host: &Host) -> Result<Artifacts> {
+    build(host, HELPERS, &["--test", "scenarios", "--test", "observers"])
+}
+
+/// Paddock and some helper programs.
+pub fn programs(host: &Host, helpers: &[&str]) -> Result<Artifacts> {
+    build(host, helpers, &[])
+}
+
+fn build(host: &Host, helpers: &[&str], tests: &[&str]) -> Result<Artifacts> {
+    progress("building Paddock for the guests");
+    let programs = ["paddock"].iter().chain(helpers).flat_map(|name| ["--bin", name]);
+    let build = cargo(host, "build").args(programs).args(tests);
+    phase("build for the guests", || executables(build, |_| true)).map(Artifacts::from_iter)
 }
 
 /// The binary as it is shipped.
@@ -48,9 +69,13 @@ fn reads_packed_relocations(library: &str) -> bool {
 
 pub fn unit_tests(host: &Host) -> Result<Vec<(String, PathBuf)>> {
     progress("building the unit tests");
-    executables(cmd!(host.sh, "cargo test --locked --workspace --no-run"), |built| {
-        built["profile"]["test"] == true
-    })
+    executables(cargo(host, "test").arg("--no-run"), |built| built["profile"]["test"] == true)
+}
+
+/// The names of those tests in a binary that the filters choose.
+pub fn tests_in(host: &Host, binary: &Path, filters: &[String]) -> Result<Vec<String>> {
+    let listing = cmd!(host.sh, "{binary} --list --format=terse {filters...}").read()?;
+    Ok(listing.lines().filter_map(|line| line.strip_suffix(": test")).map(str::to_owned).collect())
 }
 
 fn executables(build: Cmd<'_>, wanted: fn(&Value) -> bool) -> Result<Vec<(String, PathBuf)>> {

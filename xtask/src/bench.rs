@@ -7,7 +7,7 @@ use xshell::cmd;
 
 use crate::{
     artifacts,
-    guest::{self, Emulation, Guest, Job, Kernel},
+    guest::{self, Contents, Emulation, Guest, Job, Kernel},
     host::{Host, progress},
 };
 
@@ -42,7 +42,7 @@ pub fn run(host: &Host, Options { subject, native, quick, kernel }: Options) -> 
             cmd!(host.sh, "cargo bench --locked -p paddock --bench journal -- --events {events}").run()?
         );
     }
-    let (guest, mut binaries) = (Guest::prepare(host, kernel)?, artifacts::for_guest(host)?);
+    let (guest, mut binaries) = (Guest::prepare(host, kernel, Contents::Full)?, artifacts::for_tests(host)?);
     binaries.insert("paddock".to_owned(), artifacts::for_release(host)?);
     // Installing the package would start its service.
     let apparmor = host.target.join("apparmor");

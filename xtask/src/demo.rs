@@ -1,15 +1,32 @@
 //! Runs one script in a guest and shows its output.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, thread, time::Duration};
 
 use anyhow::{Context, Result};
 
 use crate::{
-    artifacts,
-    guest::{Emulation, Guest, Job, Kernel},
+    artifacts::{self, Artifacts},
+    guest::{Contents, Emulation, Guest, Job, Kernel},
     host::{Host, progress},
     lab,
 };
+
+const LIMIT: Duration = Duration::from_secs(900);
+
+pub fn tour(host: &Host, kernel: Kernel) -> Result<()> {
+    let (guest, binaries) = prepare(host, kernel, &["act", "demo"])?;
+    progress(format_args!("booting Linux {}", guest.release));
+    guest.run(&Job::new("demo", "demo", &binaries, LIMIT), |line| println!("{line}"))
+}
+
+/// Making a guest leaves a core idle, so the build goes on meanwhile.
+fn prepare(host: &Host, kernel: Kernel, helpers: &[&str]) -> Result<(Guest, Artifacts)> {
+    thread::scope(|scope| {
+        let guest = scope.spawn(|| Guest::prepare(&Host::new()?, kernel, Contents::Demo));
+        let binaries = artifacts::programs(host, helpers)?;
+        Ok((guest.join().expect("making the guest panicked")?, binaries))
+    })
+}
 
 pub fn run_script(
     host: &Host,
@@ -18,24 +35,24 @@ pub fn run_script(
     script: &str,
     added: &[PathBuf],
 ) -> Result<()> {
-    let guest = Guest::prepare(host, kernel)?;
-    let mut binaries = artifacts::for_guest(host)?;
+    let guest = Guest::prepare(host, kernel, Contents::Full)?;
+    let mut binaries = artifacts::for_tests(host)?;
     for path in added {
         let name = path.file_name().with_context(|| format!("{} is no file", path.display()))?;
         binaries.insert(name.to_string_lossy().into_owned(), path.clone());
     }
     progress(format_args!("booting Linux {}", guest.release));
-    let job = Job { emulation, ..Job::new("script", script, &binaries, Duration::from_secs(900)) };
+    let job = Job { emulation, ..Job::new("script", script, &binaries, LIMIT) };
     guest.run(&job, |line| println!("{line}"))
 }
 
 /// Ctrl-C reaches QEMU too, and ends it.
 pub fn serve(host: &Host, kernel: Kernel, minutes: u64) -> Result<()> {
-    let (guest, binaries) = (Guest::prepare(host, kernel)?, artifacts::for_guest(host)?);
+    let (guest, binaries) = prepare(host, kernel, &["act", "busy", "dns", "web"])?;
     let [_, page, _] = lab::PORTS;
     let doors = lab::doors([page])?;
     progress(format_args!("booting Linux {}", guest.release));
-    let (script, limit) = (format!("busy {minutes}"), Duration::from_secs(900 + minutes * 60));
+    let (script, limit) = (format!("busy {minutes}"), LIMIT + Duration::from_secs(minutes * 60));
     let job = Job { doors: &doors, ..Job::new("serve", &script, &binaries, limit) };
     guest.run(&job, |line| match line {
         "the sandboxes are busy" => {

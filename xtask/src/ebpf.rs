@@ -5,7 +5,10 @@ use std::{env, path::PathBuf};
 use anyhow::{Context, Result, ensure};
 use xshell::{Cmd, cmd};
 
-use crate::host::{Host, progress};
+use crate::{
+    host::{Host, progress},
+    timings::phase,
+};
 
 /// Each with its features.
 pub const OBJECTS: [(&str, &str); 2] =
@@ -17,8 +20,10 @@ const LINKER: &str = "0.13.0";
 const LLVM: &str = "22";
 
 pub fn build(host: &Host, check: bool) -> Result<()> {
-    install_linker(host)?;
-    OBJECTS.iter().try_for_each(|(object, features)| build_one(host, object, features, check))
+    phase("install bpf-linker", || install_linker(host))?;
+    phase("build the BPF objects", || {
+        OBJECTS.iter().try_for_each(|(object, features)| build_one(host, object, features, check))
+    })
 }
 
 fn build_one(host: &Host, object: &str, features: &str, check: bool) -> Result<()> {

@@ -5,6 +5,7 @@ use std::{
     ffi::OsStr,
     fmt::Display,
     path::{Path, PathBuf},
+    sync::{Mutex, PoisonError},
 };
 
 use anyhow::{Context, Result};
@@ -33,12 +34,12 @@ impl Host {
         Ok(Self { sh, workspace, target, is_root })
     }
 
-    /// The same machine and build folder, for a copy of the source.
-    pub fn in_workspace(&self, workspace: &Path) -> Self {
+    /// The same machine, for another copy of the source.
+    pub fn in_workspace(&self, workspace: &Path, target: &Path) -> Self {
         let sh = self.sh.clone();
         sh.change_dir(workspace);
-        sh.set_var("CARGO_TARGET_DIR", &self.target);
-        Self { sh, workspace: workspace.to_owned(), target: self.target.clone(), is_root: self.is_root }
+        sh.set_var("CARGO_TARGET_DIR", target);
+        Self { sh, workspace: workspace.to_owned(), target: target.to_owned(), is_root: self.is_root }
     }
 
     pub fn as_root(&self, program: impl AsRef<OsStr>) -> Cmd<'_> {
@@ -49,6 +50,9 @@ impl Host {
 
     /// Installs those of `packages` that are missing.
     pub fn install(&self, packages: &[&str]) -> Result<()> {
+        // apt refuses to run twice at once.
+        static APT: Mutex<()> = Mutex::new(());
+        let _turn = APT.lock().unwrap_or_else(PoisonError::into_inner);
         let mut missing = Vec::new();
         for &package in packages {
             let format = "${db:Status-Status}";

@@ -2,9 +2,10 @@
 
 use std::{
     hash::{BuildHasher, RandomState},
-    io::{self, Write},
+    io::{self, BufRead, BufReader, Write},
     net::{Ipv4Addr, TcpListener, TcpStream},
     process::Command,
+    sync::{Mutex, PoisonError},
     thread,
     time::{Duration, Instant},
 };
@@ -13,11 +14,10 @@ use anyhow::Result;
 
 use crate::{
     artifacts::Artifacts,
-    boots::Kind,
+    boots::{Kind, Setup},
     guest::{Guest, Job},
     host::Host,
     tools,
-    verdicts::Verdicts,
 };
 
 /// In the guest: the puppet, the relay to the daemon's usual place, and a daemon that listens on the card.
@@ -38,20 +38,22 @@ pub fn doors<const N: usize>(ports: [u16; N]) -> io::Result<Vec<(u16, u16)>> {
     free.iter().zip(ports).map(|(outer, inner)| Ok((outer.local_addr()?.port(), inner))).collect()
 }
 
-/// An observer cannot tell a dead guest from a fault. So a death voids the failures that no pass came after.
+/// Hands over what the guest prints, and the verdicts in the form that `guest/scenarios.sh` gives them.
 pub fn run(
     guest: &Guest,
     kind: &Kind,
     binaries: &Artifacts,
     observers: &[String],
-    verdicts: &mut Verdicts,
+    on_line: impl FnMut(&str) + Send,
 ) -> Result<()> {
+    let on_line = Mutex::new(on_line);
+    let say = |line: &str| on_line.lock().unwrap_or_else(PoisonError::into_inner)(line);
     // The puppet runs whatever it is sent, and any user of the host can reach its port.
     let (mut doors, key) = (doors(PORTS)?, format!("{:x}", RandomState::new().hash_one(0)));
     let address = doors.iter().fold(key.clone(), |address, (outer, _)| format!("{address} {outer}"));
-    let (release, script) = (&guest.release, &format!("puppet {key}"));
+    let script = &format!("puppet {key}");
     // In a cluster the other two ports are the kubelet's, which must be the same inside, and the API server's.
-    let relay = kind.is_cluster().then(|| {
+    let relay = (kind.setup == Setup::Cluster).then(|| {
         let api_server = doors.remove(2).0;
         doors[1].1 = doors[1].0;
         format!("'{}' {api_server}", binaries["relay"].display())
@@ -65,60 +67,48 @@ pub fn run(
         api_server: relay.as_deref(),
         ..Job::new(name, script, binaries, limit)
     };
-    let work = || {
-        let outcomes =
-            Vec::from_iter(observers.iter().map(|name| observe(binaries, name, &address, release)));
-        let quit = TcpStream::connect((Ipv4Addr::LOCALHOST, doors[0].0))
-            .and_then(|mut puppet| write!(puppet, r#"{{ "key": "{key}", "quit": true }}"#));
-        (outcomes, quit)
+    let work = || -> Result<()> {
+        let observed = observers.iter().try_for_each(|name| observe(binaries, name, &address, say));
+        let mut puppet = TcpStream::connect((Ipv4Addr::LOCALHOST, doors[0].0))?;
+        write!(puppet, r#"{{ "key": "{key}", "quit": true }}"#)?;
+        observed
     };
-    let (ended, (outcomes, quit)) = thread::scope(|scope| {
+    thread::scope(|scope| {
         let mut worker = None;
-        let ended = guest.run(&job, |line| match line {
+        guest.run(&job, |line| match line {
             // It comes again after a reboot.
             "the lab is open" => drop(worker.get_or_insert_with(|| scope.spawn(work))),
-            _ => println!("[{release}] {line}"),
-        });
-        (
-            ended,
-            worker.map_or((Vec::new(), Ok(())), |worker| {
-                worker.join().expect("the observers' thread panicked")
-            }),
-        )
-    });
-    let last_pass = outcomes.iter().rposition(Result::is_ok);
-    for (place, (name, outcome)) in observers.iter().zip(outcomes).enumerate() {
-        if ended.is_ok() || Some(place) <= last_pass {
-            verdicts.of.insert(name.clone(), outcome.is_ok());
-        }
-        verdicts.causes.extend(outcome.err());
-    }
-    ended?;
-    Ok(quit?)
+            _ => say(line),
+        })?;
+        worker.map_or(Ok(()), |worker| worker.join().expect("the observers' thread panicked"))
+    })
 }
 
-fn observe(binaries: &Artifacts, name: &str, lab: &str, release: &str) -> Result<(), String> {
-    let (started, mut command) = (Instant::now(), Command::new("timeout"));
-    command.arg("2400").arg(&binaries["observers"]).args([
-        "--exact",
-        "--show-output",
-        "--include-ignored",
-        name,
-    ]);
+fn observe(binaries: &Artifacts, name: &str, lab: &str, say: impl Fn(&str)) -> Result<()> {
+    let (started, (output, writer)) = (Instant::now(), io::pipe()?);
     let programs = binaries.get("kubelet").and_then(|kubelet| kubelet.parent());
-    command.env("PADDOCK_LAB", lab).envs(programs.map(|folder| ("PADDOCK_KUBERNETES", folder)));
-    let output = command.output().map_or_else(
-        |error| error.to_string(),
-        |output| String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(),
-    );
-    if !output.contains("ok. 1 passed") {
-        println!("[{release}] FAILED {name}\n{output}");
-        return Err(format!("FAILED {name}\n{output}"));
+    let mut observer = Command::new("timeout")
+        .arg("2400")
+        .arg(&binaries["observers"])
+        .args(["--exact", "--nocapture", "--format=terse", "--include-ignored", name])
+        .env("PADDOCK_LAB", lab)
+        .envs(programs.map(|folder| ("PADDOCK_KUBERNETES", folder)))
+        .stdout(writer.try_clone()?)
+        .stderr(writer)
+        .spawn()?;
+    let mut rest = Vec::new();
+    for line in BufReader::new(output).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).into_owned();
+        match line.split_once(' ') {
+            Some(("checks" | "ok" | "FAILED", _)) => say(&line),
+            Some(("measured:", figure)) => say(&format!("    {figure}")),
+            _ => rest.push(line),
+        }
     }
-    println!("[{release}] ok {name} ({} s)", started.elapsed().as_secs());
-    output
-        .lines()
-        .filter_map(|line| line.strip_prefix("measured: "))
-        .for_each(|line| println!("[{release}]     {line}"));
+    let passed = observer.wait()?.success() && rest.iter().any(|line| line.contains("ok. 1 passed"));
+    say(&format!("{} {name} ({} s)", if passed { "ok" } else { "FAILED" }, started.elapsed().as_secs()));
+    if !passed {
+        rest.iter().for_each(|line| say(&format!("  | {line}")));
+    }
     Ok(())
 }

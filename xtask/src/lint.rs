@@ -4,8 +4,9 @@ use anyhow::Result;
 use xshell::cmd;
 
 use crate::{
-    ebpf,
+    artifacts, ebpf,
     host::{Host, progress},
+    timings::phase,
     tools,
 };
 
@@ -14,25 +15,36 @@ const SHELL_SCRIPTS: &[&str] = &[
     "deploy/debian/postinst",
     "deploy/debian/postrm",
     "deploy/debian/prerm",
+    "tests/releases/record.sh",
     "xtask/stable-rustc.sh",
     "xtask/guest/initramfs.sh",
     "xtask/guest/init.sh",
     "xtask/guest/scenarios.sh",
 ];
 
+const DENY: [&str; 3] = ["--", "-D", "warnings"];
+
 pub fn run(host: &Host) -> Result<()> {
-    let sh = &host.sh;
+    // Clippy comes last: a build beside this one has cargo's lock until then.
+    phase("lint all but Rust", || other_sources(host))?;
     progress("rustfmt");
-    cmd!(sh, "cargo fmt --all --check").run()?;
+    cmd!(host.sh, "cargo fmt --all --check").run()?;
+    phase("clippy, for the BPF target", || {
+        progress("clippy, for the BPF target");
+        ebpf::OBJECTS.iter().try_for_each(|(_, features)| {
+            anyhow::Ok(ebpf::cargo(host, "clippy")?.args(["--features", features]).args(DENY).run()?)
+        })
+    })?;
     progress("clippy");
-    cmd!(sh, "cargo clippy --locked --workspace --all-targets --features paddock-fuzz/entry -- -D warnings")
-        .run()?;
-    cmd!(sh, "cargo clippy --locked -p paddock-tests --test scenarios --test observers -- -D warnings")
-        .run()?;
-    progress("clippy, for the BPF target");
-    for (_, features) in ebpf::OBJECTS {
-        ebpf::cargo(host, "clippy")?.args(["--features", features, "--", "-D", "warnings"]).run()?;
-    }
+    phase("clippy", || {
+        let clippy = || artifacts::cargo(host, "clippy").args(["--features", "paddock-fuzz/entry"]);
+        clippy().arg("--all-targets").args(DENY).run()?;
+        Ok(clippy().args(["--test", "scenarios", "--test", "observers"]).args(DENY).run()?)
+    })
+}
+
+fn other_sources(host: &Host) -> Result<()> {
+    let sh = &host.sh;
     crate::monitoring::lint(host)?;
     crate::kubernetes::lint(host)?;
     crate::licences::check(host)?;

@@ -16,8 +16,13 @@ mod licences;
 mod lint;
 mod monitoring;
 mod other_build;
+mod release;
+mod runner;
+mod summary;
 mod test;
+mod timings;
 mod tools;
+mod unit_tests;
 mod verdicts;
 
 use std::{path::PathBuf, process::ExitCode};
@@ -26,7 +31,7 @@ use anyhow::Result;
 use clap::Parser;
 
 use crate::{
-    guest::{Emulation, Kernel},
+    guest::{Emulation, Guest, Kernel},
     host::Host,
 };
 
@@ -49,7 +54,7 @@ enum Task {
     Dist,
     /// Run the unit tests, then the scenarios in guests
     Test(test::Options),
-    /// Run the scenarios of churn, upgrades, crashes and Podman at full size
+    /// Run the scenarios of churn, upgrades, crashes and Podman at full size, and upgrade from the last release
     Soak {
         /// Run only those whose name contains one of these
         filters: Vec<String>,
@@ -91,9 +96,7 @@ enum Task {
 fn run(task: Task) -> Result<()> {
     let host = Host::new()?;
     match task {
-        Task::Setup => {
-            Kernel::ALL.iter().try_for_each(|&kernel| guest::Guest::prepare(&host, kernel).map(drop))
-        }
+        Task::Setup => Guest::prepare_all(&host),
         Task::Ebpf { check } => ebpf::build(&host, check),
         Task::Lint => lint::run(&host),
         Task::Generate => kubernetes::generate(&host),
@@ -103,7 +106,7 @@ fn run(task: Task) -> Result<()> {
         Task::Bench(options) => bench::run(&host, options),
         Task::Fuzz { seconds } => fuzz::run(&host, seconds),
         Task::Demo { kernel, serve: true, minutes } => demo::serve(&host, kernel, minutes),
-        Task::Demo { kernel, .. } => demo::run_script(&host, kernel, Emulation::Serial, "demo", &[]),
+        Task::Demo { kernel, .. } => demo::tour(&host, kernel),
         Task::Guest { script, add, counted, kernel } => {
             let emulation = if counted { Emulation::Counted } else { Emulation::Serial };
             demo::run_script(&host, kernel, emulation, &host.sh.read_file(script)?, &add)
@@ -114,7 +117,7 @@ fn run(task: Task) -> Result<()> {
 fn main() -> ExitCode {
     match run(Task::parse()) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) if error.is::<verdicts::Failed>() => ExitCode::FAILURE,
+        Err(error) if error.is::<summary::Failed>() => ExitCode::FAILURE,
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE

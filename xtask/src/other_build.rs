@@ -37,7 +37,7 @@ pub fn make(host: &Host) -> Result<PathBuf> {
         let rest = after.replacen(&field, "", 1).replace("///", "//");
         host.sh.write_file(path, [before, &head, &field, &rest].concat())?;
     }
-    let other = host.in_workspace(&copy);
+    let other = host.in_workspace(&copy, &host.target);
     // With the same version, cargo would take either build's files for the other's.
     let version = concat!("version = \"", env!("CARGO_PKG_VERSION"));
     let manifest = other.sh.read_file("Cargo.toml")?.replacen(version, &format!("{version}+other"), 1);
@@ -46,6 +46,6 @@ pub fn make(host: &Host) -> Result<PathBuf> {
     ebpf::build(&other, false)?;
     // The next build takes the binary's place.
     let kept = copy.join("paddock");
-    host.sh.copy_file(artifacts::for_guest(&other)?.get("paddock").context("it was not built")?, &kept)?;
+    host.sh.copy_file(artifacts::for_tests(&other)?.get("paddock").context("it was not built")?, &kept)?;
     Ok(kept)
 }

@@ -1,133 +1,130 @@
-//! What became of the tests. A test that reports nothing has failed.
+//! What became of the tests of one boot, or of one test binary.
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use crate::guest::{Died, Emulation};
+use crate::guest::Died;
 
-/// The summary line has said it all.
-#[derive(Debug)]
-pub struct Failed;
+/// How often the emulator may crash one boot's guest.
+const RETRIES: usize = 3;
 
-impl fmt::Display for Failed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("tests failed")
-    }
+pub struct Verdict {
+    pub passed: bool,
+    pub duration: Duration,
 }
 
-impl std::error::Error for Failed {}
-
-#[derive(Default)]
 pub struct Verdicts {
-    /// Whether each passed, for those that came to an end.
-    pub of: BTreeMap<String, bool>,
+    /// In their order. One that gets no verdict has failed.
+    pub expected: Vec<String>,
+    pub of: BTreeMap<String, Verdict>,
     /// What the failed tests and the dead guests last said.
     pub causes: Vec<String>,
+    /// A guest died or its script failed, which counts even if every test had passed by then.
+    pub is_broken: bool,
 }
 
 impl Verdicts {
-    /// If a guest with a thread for each CPU dies, one with a single thread goes on with the tests that have no
-    /// verdict. The emulator cannot be blamed for a death there.
-    pub fn of_boots(
-        tests: &[String],
-        mut emulation: Emulation,
-        mut boot: impl FnMut(&[String], Emulation, &mut Self) -> Result<()>,
-    ) -> Self {
-        let mut verdicts = Self::default();
-        loop {
+    pub fn expecting(tests: &[String]) -> Self {
+        Self { expected: tests.to_vec(), of: BTreeMap::new(), causes: Vec::new(), is_broken: false }
+    }
+
+    /// After a crash that is the emulator's fault, the same kind of guest goes on with the tests that have no verdict.
+    pub fn of_boots(tests: &[String], mut boot: impl FnMut(&[String], &mut Self) -> Result<()>) -> Self {
+        let mut verdicts = Self::expecting(tests);
+        for retries in 0..=RETRIES {
             let left = Vec::from_iter(tests.iter().filter(|name| !verdicts.of.contains_key(*name)).cloned());
-            let Some(Err(error)) = (!left.is_empty()).then(|| boot(&left, emulation, &mut verdicts)) else {
-                return verdicts;
-            };
+            let Some(Err(error)) = (!left.is_empty()).then(|| boot(&left, &mut verdicts)) else { break };
             verdicts.causes.push(format!("{error:#}"));
-            if emulation != Emulation::Parallel || !error.is::<Died>() {
-                return verdicts;
+            if retries == RETRIES || !error.downcast_ref().is_some_and(Died::is_emulators_fault) {
+                verdicts.is_broken = true;
+                break;
             }
-            emulation = Emulation::Serial;
         }
+        verdicts
     }
 
-    /// Takes a line that `guest/scenarios.sh` printed.
+    /// Takes a line that `guest/scenarios.sh` or a cluster suite printed.
     pub fn hear(&mut self, line: &str) {
-        if let [verdict @ ("ok" | "FAILED"), name, ..] = Vec::from_iter(line.split(' '))[..] {
-            self.of.insert(name.to_owned(), verdict == "ok");
-            self.causes.extend((verdict == "FAILED").then(|| line.to_owned()));
-        } else if let (Some(said), Some(cause)) = (line.strip_prefix("  | "), self.causes.last_mut()) {
-            cause.extend(["\n", said]);
-        }
-    }
-}
-
-#[derive(Default)]
-pub struct Tally {
-    passed: usize,
-    failed: Vec<String>,
-    causes: Vec<String>,
-}
-
-impl Tally {
-    pub fn add(&mut self, place: &str, expected: &[String], verdicts: &Verdicts) {
-        for name in expected {
-            match verdicts.of.get(name) {
-                Some(true) => self.passed += 1,
-                Some(false) => self.failed.push(format!("[{place}] {name}")),
-                None => self.failed.push(format!("[{place}] {name}, which gave no verdict")),
+        match Vec::from_iter(line.split(' '))[..] {
+            [verdict @ ("ok" | "FAILED"), name, seconds, "s)"] => {
+                let Ok(seconds) = seconds.trim_start_matches('(').parse() else { return };
+                let (passed, duration) = (verdict == "ok", Duration::from_secs(seconds));
+                // A suite can fail after its last check.
+                if !passed
+                    && !self.expected.iter().any(|it| it == name)
+                    && self.of.values().all(|it| it.passed)
+                {
+                    self.expected.push(name.to_owned());
+                }
+                self.of.insert(name.to_owned(), Verdict { passed, duration });
+                self.causes.extend((!passed).then(|| line.to_owned()));
+            }
+            // A suite's checks take its place.
+            ["checks", suite, ref checks @ ..] if !checks.is_empty() => {
+                self.expected.retain(|name| name != suite);
+                self.expected.extend(checks.iter().map(|&check| check.to_owned()));
+            }
+            _ => {
+                if let (Some(said), Some(cause)) = (line.strip_prefix("  | "), self.causes.last_mut()) {
+                    cause.extend(["\n", said]);
+                }
             }
         }
-        self.causes.extend(verdicts.causes.iter().map(|cause| format!("[{place}] {cause}")));
-    }
-
-    /// The causes come again, because the end of a long log is often all that is kept.
-    pub fn conclude(self, filters: &[String]) -> Result<()> {
-        ensure!(self.passed + self.failed.len() > 0, "no test's name contains {filters:?}");
-        self.failed.iter().for_each(|name| println!("FAILED {name}"));
-        self.causes.iter().for_each(|cause| println!("\n{cause}\n"));
-        println!("{} passed, {} failed", self.passed, self.failed.len());
-        if self.failed.is_empty() { Ok(()) } else { Err(Failed.into()) }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::path::Path;
+    use anyhow::anyhow;
 
     use super::*;
-    use crate::guest::Emulation::{Parallel, Serial};
+    use crate::{guest::deaths, summary::Results};
 
-    /// Each boot prints its entry of `lines`, and fails with `end`.
-    fn boots(
-        first: Emulation,
-        lines: &[&str],
-        end: fn() -> anyhow::Error,
-    ) -> (Vec<(usize, Emulation)>, Tally) {
-        let (tests, mut boots, mut tally) =
-            (["a", "b", "c"].map(str::to_owned), Vec::new(), Tally::default());
-        let verdicts = Verdicts::of_boots(&tests, first, |left, emulation, verdicts| {
+    /// Each boot prints its entry of `lines`, and fails with `end`. Gives each one's number of tests, and the failures.
+    fn boots(lines: &[&str], end: fn() -> anyhow::Error) -> (Vec<usize>, Vec<String>) {
+        let (tests, mut boots, mut summary) =
+            (["a", "b", "c"].map(str::to_owned), Vec::new(), Results::default());
+        let verdicts = Verdicts::of_boots(&tests, |left, verdicts| {
             lines[boots.len()].lines().for_each(|line| verdicts.hear(line));
-            boots.push((left.len(), emulation));
-            Err(end())
+            boots.push(left.len());
+            if lines[boots.len() - 1].ends_with("poweroff") { Ok(()) } else { Err(end()) }
         });
-        tally.add("k", &tests, &verdicts);
-        (boots, tally)
-    }
-
-    fn death() -> anyhow::Error {
-        Died::with_end_of(Path::new("/dev/null")).into()
+        summary.add("k", verdicts);
+        (boots, summary.failed)
     }
 
     #[test]
-    fn after_a_death_one_thread_goes_on_and_no_verdict_is_given_twice() {
-        let (boots, tally) = boots(Parallel, &["FAILED a\n  | why", "ok b (1 s)"], death);
-        assert_eq!(boots, [(3, Parallel), (2, Serial)]);
-        assert_eq!(tally.failed, ["[k] a", "[k] c, which gave no verdict"]);
-        assert_eq!((tally.passed, tally.causes.len(), &*tally.causes[0]), (1, 3, "[k] FAILED a\nwhy"));
+    fn after_the_emulators_crash_the_rest_goes_on_and_no_test_runs_twice() {
+        let lines = ["FAILED a (2 s)\n  | why", "", "ok b (1 s)\nok c (0 s)\npoweroff"];
+        assert_eq!(boots(&lines, || deaths::by_the_emulator().into()), (vec![3, 2, 2], vec!["[k] a".into()]));
     }
 
     #[test]
-    fn nothing_else_earns_another_boot() {
-        assert_eq!(boots(Serial, &["ok a"], death).0, [(3, Serial)]);
-        assert_eq!(boots(Parallel, &["ok a"], || anyhow::anyhow!("exit 1")).0, [(3, Parallel)]);
-        assert_eq!(boots(Parallel, &["ok a\nok b\nok c"], death).0, [(3, Parallel)]);
+    fn retries_are_bounded() {
+        let (boots, failed) = boots(&[""; 9], || deaths::by_the_emulator().into());
+        assert_eq!((boots.len(), failed.len()), (1 + RETRIES, 4));
+    }
+
+    #[test]
+    fn any_other_end_fails_even_after_the_last_test() {
+        let all = "ok a (1 s)\nok b (1 s)\nok c (1 s)";
+        for end in [|| deaths::by_an_oops().into(), || anyhow!("exit 1")] {
+            let broken = "[k] the guest did not shut down in good order";
+            assert_eq!(boots(&[all], end), (vec![3], vec![broken.into()]));
+            let (boots, failed) = boots(&["ok a (1 s)\nok b (1 s)"], end);
+            assert_eq!(
+                (boots, failed),
+                (vec![3], vec!["[k] c, which gave no verdict".into(), broken.into()])
+            );
+        }
+    }
+
+    #[test]
+    fn each_check_of_a_suite_needs_its_own_verdict() {
+        let lines = "ok a (1 s)\nchecks b b1 b2 b3\nFAILED b1 (9 s)\nok b2 (1 s)\nok c (1 s)\npoweroff";
+        assert_eq!(boots(&[lines], || anyhow!("")).1, ["[k] b1", "[k] b3, which gave no verdict"]);
+        let lines = "ok a (1 s)\nchecks b b1\nok b1 (9 s)\nFAILED b (9 s)\nok c (1 s)\npoweroff";
+        assert_eq!(boots(&[lines], || anyhow!("")).1, ["[k] b"]);
     }
 }

@@ -4,29 +4,29 @@ mod continuity;
 mod pods;
 mod policies;
 
-use paddock_tests::{Cluster, HowTo, site};
+use paddock_tests::{Cluster, HowTo, check_cluster, site};
 use serde_json::Value;
 
 const UPGRADE: &str = "helm upgrade paddock deploy/chart --namespace paddock --reuse-values";
 
 #[test]
 fn the_chart_guards_pods_from_its_install_to_its_removal() {
-    let mut cluster = Cluster::start();
-    install(&cluster);
-    cluster.step("containers", pods::every_container_is_confined_and_named);
-    cluster.step("network", pods::the_cluster_is_refused_and_its_services_to_a_pod_work);
-    cluster.step("events", pods::serious_violations_become_a_few_events_on_the_pod);
-    cluster.step("bystanders", policies::system_pods_and_paddocks_own_are_left_alone);
-    cluster.step("resources", policies::an_invalid_resource_is_described_and_the_last_good_one_stays);
-    cluster.step("NRI", continuity::nri_confines_a_pod_that_the_daemon_cannot_watch);
-    cluster.step("labels", policies::labels_confine_and_hand_over_but_never_release);
-    cluster.step("outages", continuity::an_upgrade_and_an_outage_leave_no_gap);
-    cluster.step("load", load);
-    cluster.step("removal", removal);
-    cluster.finish();
+    check_cluster(&[
+        ("install", install),
+        ("containers", pods::every_container_is_confined_and_named),
+        ("network", pods::the_cluster_is_refused_and_its_services_to_a_pod_work),
+        ("events", pods::serious_violations_become_a_few_events_on_the_pod),
+        ("bystanders", policies::system_pods_and_paddocks_own_are_left_alone),
+        ("resources", policies::an_invalid_resource_is_described_and_the_last_good_one_stays),
+        ("nri", continuity::nri_confines_a_pod_that_the_daemon_cannot_watch),
+        ("labels", policies::labels_confine_and_hand_over_but_never_release),
+        ("outages", continuity::an_upgrade_and_an_outage_leave_no_gap),
+        ("load", load),
+        ("removal", removal),
+    ]);
 }
 
-fn install(cluster: &Cluster) {
+fn install(cluster: &mut Cluster) {
     cluster.on_node("mount -t bpf bpf /sys/fs/bpf");
     // The operator's own definitions are not at hand. These take any fields.
     for (kind, plural) in [("PodMonitor", "podmonitors"), ("PrometheusRule", "prometheusrules")] {

@@ -1,18 +1,18 @@
 //! A cluster of one node, as a test on the host sees it.
 
+mod checks;
 mod node;
 mod plane;
 
 use std::{
-    panic::{self, AssertUnwindSafe},
     thread,
     time::{Duration, Instant},
 };
 
 use serde_json::{Map, Value, json};
 
-pub use self::node::Node;
 use self::plane::Plane;
+pub use self::{checks::check_cluster, node::Node};
 use crate::{Metrics, Puppet, Run, errnos};
 
 /// The address of the `kubernetes` service. It is the guest's only way out, and leads to the host's loopback.
@@ -26,19 +26,13 @@ pub struct Cluster {
     pub plane: Plane,
     puppet: Puppet,
     kubelet_port: u16,
-    failed: Vec<&'static str>,
 }
 
 impl Cluster {
     /// With a namespace `agents`.
-    pub fn start() -> Self {
+    fn start() -> Self {
         let (puppet, [kubelet, api_server]) = Puppet::find();
-        let cluster = Self {
-            plane: Plane::start(api_server.port()),
-            puppet,
-            kubelet_port: kubelet.port(),
-            failed: Vec::new(),
-        };
+        let cluster = Self { plane: Plane::start(api_server.port()), puppet, kubelet_port: kubelet.port() };
         cluster.sh("kubectl create namespace agents");
         cluster.start_node();
         cluster.until("kubectl wait --for=condition=Ready node/localhost");
@@ -63,20 +57,10 @@ impl Cluster {
         self.start_node();
     }
 
-    /// A boot is too dear for each to have its own. One that fails does not hide the next.
-    pub fn step(&mut self, name: &'static str, work: impl FnOnce(&mut Self)) {
-        let began = Instant::now();
-        if panic::catch_unwind(AssertUnwindSafe(|| work(self))).is_err() {
-            self.failed.push(name);
-            let cluster = self.plane.run("kubectl get pods -A; kubectl get events -A | tail -n 30");
-            let node = self.puppet.run("", "tail -n 40 /var/log/pods/paddock_*/*/*.log | grep -v ' stdout '; paddock status; tail /run/*let.log /run/containerd.log");
-            eprintln!("{name} FAILED\n{}\n{}", cluster.stdout, node.stdout);
-        }
-        println!("measured: {name}: {} s", began.elapsed().as_secs());
-    }
-
-    pub fn finish(self) {
-        assert!(self.failed.is_empty(), "these steps failed: {:?}", self.failed);
+    fn diagnostics(&self) -> String {
+        let cluster = self.plane.run("kubectl get pods -A; kubectl get events -A | tail -n 30");
+        let node = self.puppet.run("", "tail -n 40 /var/log/pods/paddock_*/*/*.log | grep -v ' stdout '; paddock status; tail /run/*let.log /run/containerd.log");
+        format!("{}\n{}", cluster.stdout, node.stdout)
     }
 
     #[track_caller]

@@ -13,7 +13,7 @@ const INITRAMFS_SCRIPT: &str = include_str!("../../guest/initramfs.sh");
 /// Which of these are built in, or exist at all, differs by kernel.
 const BOOT_MODULES: &[&str] = &["virtio_pci", "virtio_blk", "crc32c_generic", "ext4", "9pnet_virtio", "9p"];
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Kernel {
     #[value(name = "6.1")]
     Oldest,

@@ -1,6 +1,7 @@
 //! The guest machine: a Debian root and a stock kernel under QEMU, with no way out.
 
 mod apt;
+mod death;
 mod kernel;
 mod root;
 mod runc;
@@ -16,11 +17,10 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 
-pub use self::{kernel::Kernel, watch::Died};
-use crate::{
-    artifacts::Artifacts,
-    host::{Host, progress},
-};
+#[cfg(test)]
+pub use self::death::tests as deaths;
+pub use self::{death::Died, kernel::Kernel, root::Contents};
+use crate::{artifacts::Artifacts, host::Host, timings::phase};
 
 const HOST_PACKAGES: &[&str] =
     &["qemu-system-x86", "mmdebstrap", "debian-archive-keyring", "e2fsprogs", "kmod", "cpio", "xz-utils"];
@@ -33,21 +33,19 @@ const FULL_CPU: &str = "max,la57=off";
 /// Wide vectors and their state are slow to emulate.
 const PLAIN_CPU: &str = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16,+rdrand,+smap,+smep";
 
-const BOOTS: usize = 3;
-
 pub struct Guest {
-    pub kernel: Kernel,
     pub release: String,
     pub busybox: PathBuf,
     folder: PathBuf,
     disk: PathBuf,
-    runc: PathBuf,
+    runc: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Emulation {
-    /// With a thread for each CPU, the emulator can crash a kernel that attaches a hook to a function in use.
+    /// A thread for each of two CPUs. Races show, but one CPU spins whenever the host keeps the other waiting.
     Parallel,
+    /// One thread takes turns at two CPUs.
     Serial,
     /// One CPU, whose clock ticks a nanosecond for each instruction.
     Counted,
@@ -93,25 +91,30 @@ fn sweeper(folder: &Path) -> std::io::Result<Child> {
 /// Unpacks packages of the guests' Debian into `tree`, without their dependencies.
 pub fn unpack(host: &Host, packages: &[&str], tree: &Path) -> Result<()> {
     host.install(HOST_PACKAGES)?;
-    let (root, scratch) = (root::prepare(host, &host.target.join("guest"))?, host.sh.create_temp_dir()?);
+    let (root, scratch) =
+        (root::prepare(host, &host.target.join("guest"), Contents::Full)?, host.sh.create_temp_dir()?);
     let packages = Vec::from_iter(packages.iter().map(|&name| name.to_owned()));
     apt::Apt::new(host, &root, root::SUITE, scratch.path())?.extract(&packages, tree)
 }
 
 impl Guest {
-    pub fn prepare(host: &Host, kernel: Kernel) -> Result<Self> {
+    pub fn prepare_all(host: &Host) -> Result<()> {
+        let prepare = |&kernel| Self::prepare(host, kernel, Contents::Full).map(drop);
+        phase("make the guests", || Kernel::ALL.iter().try_for_each(prepare))
+    }
+
+    pub fn prepare(host: &Host, kernel: Kernel, contents: Contents) -> Result<Self> {
         host.install(HOST_PACKAGES)?;
         let cache = host.target.join("guest");
-        let root = root::prepare(host, &cache)?;
+        let root = root::prepare(host, &cache, contents)?;
         let folder = cache.join(kernel.suite());
         let release = kernel::prepare(host, kernel, &root, &folder)?;
         Ok(Self {
-            kernel,
             release,
             folder,
             busybox: root.busybox(),
             disk: root.disk(),
-            runc: runc::prepare(host, &root, &cache)?,
+            runc: (contents == Contents::Full).then(|| runc::prepare(host, &root, &cache)).transpose()?,
         })
     }
 
@@ -123,28 +126,22 @@ impl Guest {
         for (name, path) in job.binaries {
             fs::copy(path, share.join("bin").join(name))?;
         }
-        fs::copy(&self.runc, share.join("bin").join(runc::NAME))?;
+        if let Some(runc) = &self.runc {
+            fs::copy(runc, share.join("bin").join(runc::NAME))?;
+        }
         fs::write(share.join("init.sh"), include_str!("../../guest/init.sh"))?;
         fs::write(share.join("job.sh"), job.script)?;
         let console = self.folder.join(format!("{}.log", job.name));
 
-        // The emulator now and then crashes a kernel that patches its own code while it boots.
-        // Nothing of the job has run by then, so another boot hides no failure.
-        for _ in 0..BOOTS {
-            let mut qemu = self.qemu(job, &share, &console).spawn().context("cannot start QEMU")?;
-            watch::follow(&mut qemu, job.longest_silence, &mut on_line)?;
-            // `timeout` fails if the guest hung, and another boot would wait as long again.
-            if !qemu.wait()?.success() || share.join("started").exists() {
-                break;
-            }
-            progress(format_args!("Linux {} crashed before its job started", self.release));
-        }
+        let mut qemu = self.qemu(job, &share, &console).spawn().context("cannot start QEMU")?;
+        watch::follow(&mut qemu, job.longest_silence, &mut on_line)?;
+        qemu.wait()?;
         let status = fs::read_to_string(share.join("status"));
         sweeper.wait()?;
         match status.as_deref().map(str::trim) {
             Ok("0") => Ok(()),
             Ok(code) => bail!("the guest's script exited with {code}"),
-            Err(_) => Err(Died::with_end_of(&console).into()),
+            Err(_) => Err(Died::read(&console, job.emulation).into()),
         }
     }
 

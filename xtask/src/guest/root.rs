@@ -11,10 +11,19 @@ use xshell::cmd;
 use crate::host::{Host, progress};
 
 pub const SUITE: &str = "trixie";
-const PACKAGES: &str = "bind9-dnsutils,bpftool,btrfs-progs,bubblewrap,busybox-static,cargo,containerd,crun,curl,dbus,\
-                        docker-cli,docker.io,gcc,gdb,git,iproute2,iptables,kmod,libc6-dev,mount,musl-tools,netavark,\
-                        nftables,npm,podman,procps,python3,python3-pip,runc,runsc,strace,systemd,tmux";
+const DEMO_PACKAGES: &str = "busybox-static,curl,gcc,git,iproute2,kmod,libc6-dev,mount,procps";
+const TEST_PACKAGES: &str = "bind9-dnsutils,bpftool,btrfs-progs,bubblewrap,cargo,containerd,crun,dbus,docker-cli,\
+                             docker.io,gdb,iptables,musl-tools,netavark,nftables,npm,podman,python3,python3-pip,runc,\
+                             runsc,strace,systemd,tmux";
 const HOST_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Contents {
+    /// A compiler and git.
+    Demo,
+    /// Those, and every engine, runtime and toolchain that a test uses.
+    Full,
+}
 
 pub struct Root {
     folder: PathBuf,
@@ -43,11 +52,15 @@ impl Root {
     }
 }
 
-pub fn prepare(host: &Host, cache: &Path) -> Result<Root> {
+pub fn prepare(host: &Host, cache: &Path, contents: Contents) -> Result<Root> {
     let sh = &host.sh;
-    let root = Root { folder: cache.join("root") };
+    let (name, packages) = match contents {
+        Contents::Demo => ("demo-root", DEMO_PACKAGES.to_owned()),
+        Contents::Full => ("root", format!("{DEMO_PACKAGES},{TEST_PACKAGES}")),
+    };
+    let root = Root { folder: cache.join(name) };
     let stamp = root.folder.join("packages");
-    if sh.read_file(&stamp).is_ok_and(|made_with| made_with == PACKAGES) {
+    if sh.read_file(&stamp).is_ok_and(|made_with| made_with == packages) {
         return Ok(root);
     }
 
@@ -59,7 +72,7 @@ pub fn prepare(host: &Host, cache: &Path) -> Result<Root> {
     sh.create_dir(&root.folder)?;
     host.as_root("mmdebstrap")
         .args(["--variant=apt", "--dpkgopt=force-unsafe-io"])
-        .args([format!("--include={PACKAGES}"), format!("--keyring={HOST_KEYRING}")])
+        .args([format!("--include={packages}"), format!("--keyring={HOST_KEYRING}")])
         .arg(SUITE)
         .arg(&tree)
         .args(configured_mirror(host)?)
@@ -75,7 +88,7 @@ pub fn prepare(host: &Host, cache: &Path) -> Result<Root> {
     sh.copy_file(tree.join(&HOST_KEYRING[1..]), root.keyring())?;
     sh.copy_file(tree.join("etc/apt/sources.list"), &root.folder)?;
     remove_tree()?;
-    sh.write_file(stamp, PACKAGES)?;
+    sh.write_file(stamp, packages)?;
     Ok(root)
 }
 

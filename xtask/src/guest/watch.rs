@@ -1,9 +1,7 @@
-//! Follows a guest's output, and tells when and how the guest died.
+//! Follows a guest's output, and ends a guest that hangs.
 
 use std::{
-    fmt, fs,
     io::{BufRead, BufReader},
-    path::{Path, PathBuf},
     process::{Child, Command},
     sync::mpsc::{self, RecvTimeoutError},
     thread,
@@ -11,32 +9,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-
-const CONSOLE_LINES: usize = 60;
-
-/// The kernel crashed or hung before the job's end.
-#[derive(Debug)]
-pub struct Died {
-    console: PathBuf,
-    last_words: String,
-}
-
-impl Died {
-    pub fn with_end_of(console: &Path) -> Self {
-        let text = String::from_utf8_lossy(&fs::read(console).unwrap_or_default()).into_owned();
-        let lines = Vec::from_iter(text.lines());
-        let last_words = lines[lines.len().saturating_sub(CONSOLE_LINES)..].join("\n");
-        Self { console: console.to_owned(), last_words }
-    }
-}
-
-impl fmt::Display for Died {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the guest crashed or hung; {} ends with:\n{}", self.console.display(), self.last_words)
-    }
-}
-
-impl std::error::Error for Died {}
 
 /// Returns when the child's output ends, or ends the child once that has paused for too long.
 pub fn follow(child: &mut Child, longest_silence: Duration, mut on_line: impl FnMut(&str)) -> Result<()> {

@@ -12,7 +12,7 @@ mod network;
 mod processes;
 mod sockets;
 
-use std::{env, ffi::CString, fs, io};
+use std::{env, ffi::CString, fs, io, thread, time::Duration};
 
 /// Makes a system call. Its arguments are numbers, or pointers to values that outlive it.
 macro_rules! call {
@@ -71,6 +71,10 @@ fn attempt(words: &[&str]) -> io::Result<()> {
             let first = attempt(act);
             (1..number::<u32>(times)).for_each(|_| assert_eq!(errno(&attempt(act)), errno(&first)));
             first
+        }
+        ["paced", act @ ..] => {
+            thread::sleep(Duration::from_millis(2));
+            attempt(act)
         }
         ["renamed", act @ ..] => {
             call!(SYS_prctl, libc::PR_SET_NAME, text("renamed")).and_then(|_| attempt(act))

@@ -1,0 +1,102 @@
+//! Programs that run at once on two CPUs, and preempt each other, give each sandbox its own verdicts and counts.
+
+use std::{collections::BTreeSet, fs, os::unix::fs::MetadataExt};
+
+use agent_common::limits::RECENT_CGROUPS;
+use libc::{EACCES, EPERM};
+use paddock_tests::{Background, HOST, PRIVATE, Peer, Place, Scene, wait_for};
+
+const ATTEMPTS: u64 = 2000;
+/// Those of a task that sleeps before each.
+const PACED_ATTEMPTS: u64 = 500;
+
+/// Each sandbox may do what the other may not.
+fn policies(round: u32) -> String {
+    let policy = |name: &str, port: u16| {
+        format!(
+            "{{ version: 1, name: {name}, match: [cgroup: /{name}], files: {{ write: [/ws/{name}, /unused/{round}] }},
+               network: {{ allow: [{{ cidr: {PRIVATE}/32, ports: [{port}] }}] }} }}"
+        )
+    };
+    [policy("a", 80), policy("b", 8080)].join("\n---\n")
+}
+
+/// Makes cgroups that compete for one entry of the programs' cgroup cache.
+fn colliding_cgroups(scene: &Scene, paths: [&'static str; 3]) -> [Place<'static>; 3] {
+    let mut first = None;
+    paths.map(|path| {
+        let directory = format!("/sys/fs/cgroup{path}");
+        // Each file of a cgroup takes an id too.
+        let mut attempts = (0..4 * RECENT_CGROUPS).map(|_| {
+            let _ = fs::remove_dir(&directory);
+            let place = scene.cgroup(path);
+            (place, fs::metadata(&directory).unwrap().ino() as usize % RECENT_CGROUPS)
+        });
+        attempts.find(|(_, entry)| *first.get_or_insert(*entry) == *entry).expect("a collision").0
+    })
+}
+
+#[test]
+fn verdicts_and_counts_are_exact_under_preemption_and_reloads() {
+    let (scene, _peer) = (Scene::warm(), Peer::start());
+    let preemption = "unshare -m sh -c 'mount -t debugfs none /mnt; cat /mnt/sched/preempt'";
+    HOST.run(preemption).expect(0, &["(full)"]);
+    let [a, b, outsider] = colliding_cgroups(&scene, ["/a", "/b", "/outsider"]);
+    // A long walk up the path gives a preemption time to fall inside it.
+    let file = |top: &str| format!("/ws/{top}{}/f", "/directory".repeat(12));
+    HOST.sh(&format!("for file in {} {}; do install -D /dev/null $file; done", file("a"), file("b")));
+    let daemon = scene.daemon_with(&policies(0), "");
+
+    let write = |top| format!("file open-to-write {}", file(top));
+    let send = |port| format!("net send-unanswered {PRIVATE}:{port}");
+    let acts = [write("a"), write("b"), send(80), send(8080)];
+    let expected = [(a, [0, EACCES, 0, EPERM]), (b, [EACCES, 0, EPERM, 0]), (outsider, [0; 4])];
+    let mut workers: Vec<(Background, String)> = Vec::new();
+    for (place, errnos) in expected {
+        // The first leaves the CPU to reloads. A real-time task that wakes takes its CPU at once, even from a program in mid-run.
+        for act in [
+            format!("nice -n 19 act repeat {ATTEMPTS}"),
+            format!("chrt -f 1 act repeat {PACED_ATTEMPTS} paced"),
+        ] {
+            let script = String::from_iter(acts.iter().map(|words| format!("{act} {words}\n")));
+            let output = String::from_iter(errnos.map(|errno| format!("{errno}\n")));
+            workers.push((place.spawn(&format!("read _\n{script}")), output));
+        }
+    }
+    workers.iter_mut().for_each(|(worker, _)| worker.proceed());
+    let mut reloads = 0;
+    wait_for("the workers", || {
+        reloads += 1;
+        scene.write_policy(&policies(reloads));
+        HOST.sh("paddock reload");
+        workers.iter_mut().all(|(worker, _)| !worker.is_running()).then_some(())
+    });
+    for (mut worker, output) in workers {
+        let run = worker.wait();
+        assert_eq!((run.stdout, run.stderr), (output, String::new()));
+    }
+    println!("measured: {reloads} reloads meanwhile");
+
+    let metrics = daemon.metrics();
+    for series in ["a control=file", "a control=network", "b control=file", "b control=network"] {
+        assert_eq!(
+            metrics.sum(&format!("paddock_violations_total policy={series}")),
+            ATTEMPTS + PACED_ATTEMPTS
+        );
+    }
+    let refused = [
+        ("a", file("b")),
+        ("a", format!("{PRIVATE}:8080/udp")),
+        ("b", file("a")),
+        ("b", format!("{PRIVATE}:80/udp")),
+    ];
+    let refused = BTreeSet::from(refused.map(|(sandbox, target)| format!(r#""/{sandbox}" "{target}""#)));
+    let reported = wait_for("an event for each refused act", || {
+        let events = daemon.printed().into_iter();
+        let reported = BTreeSet::from_iter(
+            events.map(|event| format!("{} {}", event["sandbox"]["name"], event["target"])),
+        );
+        (reported.len() >= refused.len()).then_some(reported)
+    });
+    assert_eq!(reported, refused);
+}

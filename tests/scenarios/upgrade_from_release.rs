@@ -1,0 +1,62 @@
+//! A live upgrade from the last release's own build, which `cargo xtask soak` provides as `paddock-release`.
+
+use libc::{EACCES, EPERM};
+use paddock_tests::{Daemon, HOST, Internet, Looper, Scene, Talk, other_build, pinned, site, stored};
+use rustix::process::Signal;
+
+use crate::upgrades::{assert_counted, command};
+
+/// Gives the names of the pinned sets of programs, before and after.
+fn upgrade_to(build: &str) -> [Vec<String>; 2] {
+    let (scene, _internet) = (Scene::clean(), Internet::start());
+    let mut old = Daemon::start(&command(&scene, "paddock-release"));
+    let (looper, old_sets) = (Looper::with_network(&scene), pinned::sets());
+
+    let talker = scene.cgroup("/sandboxes/talker");
+    talker.sh(&format!("exec dns udp {}:53 pkg.test", paddock_tests::RESOLVER));
+    let mut connection = Talk::open(talker, &format!("tcp {}:80", site(1)));
+    let (isolated, frozen) = (scene.cgroup("/sandboxes/isolated"), scene.cgroup("/sandboxes/frozen"));
+    let _residents = [isolated, frozen].map(|sandbox| {
+        let mut resident = sandbox.spawn("echo running; read line");
+        resident.wait_for("running");
+        resident
+    });
+    HOST.sh("paddock-release isolate isolated; paddock-release freeze frozen; chmod 777 /outside");
+    let script = "echo started; read _; echo $(act file create /outside/r) $(act file create /ws/r)";
+    let mut run = HOST.spawn(&format!("cd /ws; exec paddock-release run -- sh -c '{script}'"));
+    run.wait_for("started");
+    let head = HOST.sh("paddock-release verify | sed -n 's/^head: //p'");
+
+    old.process.signal(Signal::TERM);
+    old.process.wait().expect(0, &["enforcement stays on"]);
+    let old_events = HOST.sh("paddock-release events --all --json");
+    assert_eq!(scene.cgroup("/sandboxes/born-meanwhile").act("bpf-map"), EPERM);
+
+    let mut new = Daemon::start(&command(&scene, build));
+    let new_sets = pinned::sets();
+    new.process.wait_for(r#""control":"bpf""#);
+    assert_eq!(Talk::turn([&mut connection]), [0]);
+    assert_counted(&new, looper.stop(), 1);
+    assert_eq!(isolated.act("net open 127.0.0.1:1"), EPERM);
+    HOST.run("paddock status").expect(0, &["FROZEN", "ISOLATED"]);
+    HOST.sh("paddock release frozen");
+    run.finish().expect(0, &[&format!("{EACCES} 0")]);
+
+    let old_events = Vec::from_iter(old_events.lines().map(|line| serde_json::from_str(line).unwrap()));
+    assert!(!old_events.is_empty() && stored("").starts_with(&old_events));
+    HOST.run(&format!("paddock verify --head {head}")).expect(0, &["continues the given head"]);
+    [old_sets, new_sets]
+}
+
+#[test]
+fn this_build_takes_over_sandboxes_counters_and_the_journal() {
+    let [_, sets] = upgrade_to("paddock");
+    assert_eq!(sets.len(), 1);
+}
+
+/// While this build has the release's programs, the other test only adopts their pins.
+#[test]
+fn so_does_a_build_with_other_map_layouts() {
+    let [old, new] = upgrade_to(&other_build());
+    assert!(new.len() == 1 && new != old, "{old:?} {new:?}");
+}

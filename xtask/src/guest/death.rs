@@ -1,0 +1,107 @@
+//! How a guest died, going by its console.
+
+use std::{
+    fmt, fs,
+    path::{Path, PathBuf},
+};
+
+use super::Emulation;
+
+const CONSOLE_LINES: usize = 80;
+const INT3: &str = "cc";
+
+/// The kernel crashed or hung before the job's end.
+#[derive(Debug)]
+pub struct Died {
+    console_file: PathBuf,
+    console: String,
+    emulation: Emulation,
+}
+
+impl Died {
+    pub fn read(console_file: &Path, emulation: Emulation) -> Self {
+        let console = String::from_utf8_lossy(&fs::read(console_file).unwrap_or_default()).into_owned();
+        Self { console_file: console_file.to_owned(), console, emulation }
+    }
+
+    /// The kernel patches its code behind a temporary `int3`. With a thread for each CPU, QEMU can go on running its
+    /// translation of that `int3` after it is gone. The kernel then oopses on a breakpoint that is not in its memory,
+    /// which no real CPU does.
+    pub fn is_emulators_fault(&self) -> bool {
+        let is_trouble =
+            |line: &&str| ["[#1]", "BUG", "WARNING:", "Kernel panic"].iter().any(|it| line.contains(it));
+        let mut report = self.console.lines().skip_while(|line| !is_trouble(line));
+        let is_breakpoint = report.next().is_some_and(|line| line.contains(" int3: 0000 [#1]"));
+        // The marked byte is the one after the breakpoint.
+        let code_before =
+            report.find_map(|line| line.split_once(" Code: ")).and_then(|(_, code)| code.split_once(" <"));
+        self.emulation == Emulation::Parallel
+            && is_breakpoint
+            && code_before.is_some_and(|(bytes, _)| !bytes.ends_with(INT3))
+    }
+}
+
+impl fmt::Display for Died {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_emulators_fault() {
+            return write!(f, "QEMU ran a stale int3 and so crashed the guest, which fails no test");
+        }
+        let lines = Vec::from_iter(self.console.lines());
+        let end = lines[lines.len().saturating_sub(CONSOLE_LINES)..].join("\n");
+        write!(f, "the guest crashed or hung; {} ends with:\n{end}", self.console_file.display())
+    }
+}
+
+impl std::error::Error for Died {}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+
+    /// From Linux 6.12 under QEMU 7.2, while a loop switched `kernel.sched_schedstats` on and off.
+    const STALE_INT3: &str = "\
+[   51.603928] Oops: int3: 0000 [#1] PREEMPT SMP NOPTI\r
+[   51.610386] RIP: 0010:update_curr_se+0x32/0xa0\r
+[   51.611233] Code: 48 85 c0 7e 0a 48 89 56 58 48 01 46 60 eb <0a> 48 83 c4 08 5b c3 cc cc cc cc 48 83\r
+[   51.626903] RIP: 0010:xas_find+0xa6/0x1a0\r
+[   51.626930] Code: 48 89 c7 83 e7 03 48 83 ff 02 74 29 <48> 85 c0 74 42 5b 5d 41 5c c3 cc cc cc cc\r
+";
+
+    fn died(console: &str, emulation: Emulation) -> Died {
+        Died { console_file: PathBuf::new(), console: console.to_owned(), emulation }
+    }
+
+    pub fn by_the_emulator() -> Died {
+        died(STALE_INT3, Emulation::Parallel)
+    }
+
+    pub fn by_an_oops() -> Died {
+        died(&STALE_INT3.replace("int3: 0000", "general protection fault: 0000"), Emulation::Parallel)
+    }
+
+    #[test]
+    fn only_a_breakpoint_that_is_not_in_memory_is_the_emulators_fault() {
+        assert!(by_the_emulator().is_emulators_fault());
+        // Linux 6.1 has no prefix.
+        assert!(died(&STALE_INT3.replace("Oops: ", ""), Emulation::Parallel).is_emulators_fault());
+
+        assert!(!by_an_oops().is_emulators_fault());
+        assert!(!died(STALE_INT3, Emulation::Serial).is_emulators_fault());
+        for console in [
+            // The kernel fills freed BPF programs with int3.
+            STALE_INT3.replace("eb <0a>", "cc <cc>"),
+            STALE_INT3.replacen(
+                "Code: 48 85 c0 7e 0a 48 89 56 58 48 01 46 60 eb <0a>",
+                "Code: Unable to access",
+                1,
+            ),
+            format!(
+                "[   50.1] BUG: kernel NULL pointer dereference, address: 0000000000000008\n{STALE_INT3}"
+            ),
+            "[   99.1] watchdog: BUG: soft lockup - CPU#1 stuck for 26s!".to_owned(),
+            String::new(),
+        ] {
+            assert!(!died(&console, Emulation::Parallel).is_emulators_fault(), "{console}");
+        }
+    }
+}
