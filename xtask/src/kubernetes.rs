@@ -1,6 +1,10 @@
 //! The programs of Kubernetes, the manifests that the chart gives, and what a guest needs to be a node.
 
-use std::{os::unix::fs::symlink, path::PathBuf};
+use std::{
+    os::unix::fs::symlink,
+    path::PathBuf,
+    sync::{Mutex, PoisonError},
+};
 
 use anyhow::{Context, Result, ensure};
 use xshell::cmd;
@@ -28,6 +32,9 @@ metadata:
 
 /// Gives the folder that they are in.
 pub fn programs(host: &Host) -> Result<PathBuf> {
+    // The lint needs them too, and runs beside the tests.
+    static FETCH: Mutex<()> = Mutex::new(());
+    let _turn = FETCH.lock().unwrap_or_else(PoisonError::into_inner);
     let folder = host.target.join("kubernetes");
     let stamp = folder.join("packages");
     if !host.sh.read_file(&stamp).is_ok_and(|installed| installed == PACKAGES.join(" ")) {

@@ -1,6 +1,6 @@
 //! The tasks `test` and `soak`: builds and installs what the chosen tests need, and runs them.
 
-use std::thread;
+use std::thread::{self, ScopedJoinHandle};
 
 use anyhow::{Result, ensure};
 use xshell::cmd;
@@ -44,15 +44,16 @@ pub fn run(host: &Host, options: &Options) -> Result<()> {
 
 fn run_all(host: &Host, options: &Options, summary: &Summary) -> Result<()> {
     let Options { filters, kernel: chosen, guests_only, shipped, lint } = options;
-    let binaries = thread::scope(|scope| {
+    let boots = thread::scope(|scope| {
         let beside = |is_wanted: bool, work: fn(&Host) -> Result<()>| {
             is_wanted.then(|| scope.spawn(move || work(&Host::new()?)))
         };
-        let others = [
-            // With a filter, it is not yet known whether any guest is needed.
-            beside(filters.is_empty() && chosen.is_empty(), Guest::prepare_all),
-            beside(*lint, |host| lint::run(host).and_then(|()| ebpf::build(host, true))),
-        ];
+        let join = |other: Option<ScopedJoinHandle<'_, Result<()>>>| {
+            other.map_or(Ok(()), |other| other.join().expect("a thread panicked"))
+        };
+        // With a filter, it is not yet known whether any guest is needed.
+        let guests = beside(filters.is_empty() && chosen.is_empty(), Guest::prepare_all);
+        let lint = beside(*lint, |host| lint::run(host).and_then(|()| ebpf::build(host, true)));
         let mut binaries = artifacts::for_tests(host)?;
         if *shipped {
             binaries.insert("paddock".to_owned(), artifacts::for_release(host)?);
@@ -60,11 +61,12 @@ fn run_all(host: &Host, options: &Options, summary: &Summary) -> Result<()> {
         if !guests_only {
             unit_tests::run(host, filters, summary)?;
         }
-        others.into_iter().flatten().try_for_each(|other| other.join().expect("a thread panicked"))?;
-        anyhow::Ok(binaries)
+        join(guests)?;
+        let boots = boots::plan(KINDS, &guest_tests(host, &binaries, filters)?, chosen);
+        let boots = phase("install what the boots need", || prepare(host, boots, binaries))?;
+        join(lint).map(|()| boots)
     })?;
-    let boots = boots::plan(KINDS, &guest_tests(host, &binaries, filters)?, chosen);
-    runner::run(phase("install what the boots need", || prepare(host, boots, binaries))?, summary);
+    runner::run(boots, summary);
     Ok(())
 }
 
