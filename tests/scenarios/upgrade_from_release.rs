@@ -1,10 +1,17 @@
 //! A live upgrade from the last release's own build, which `cargo xtask soak` provides as `paddock-release`.
 
 use libc::{EACCES, EPERM};
-use paddock_tests::{Daemon, HOST, Internet, Looper, Scene, Talk, other_build, pinned, site, stored};
+use paddock_tests::{BASE, Daemon, HOST, Internet, Looper, Scene, Talk, other_build, pinned, site, stored};
 use rustix::process::Signal;
 
-use crate::upgrades::{assert_counted, command};
+use crate::upgrades::assert_counted;
+
+fn command(scene: &Scene, build: &str) -> String {
+    let talker = "---\n{ version: 1, name: talker, match: [cgroup: /talker],
+        network: { allow: [{ host: pkg.test, ports: [7000] }] } }";
+    let policy = scene.write_policy(&[BASE, Looper::WRITES, Looper::NAMES, talker].concat());
+    format!("exec {build} daemon --policy {policy}")
+}
 
 /// Gives the names of the pinned sets of programs, before and after.
 fn upgrade_to(build: &str) -> [Vec<String>; 2] {
@@ -12,9 +19,11 @@ fn upgrade_to(build: &str) -> [Vec<String>; 2] {
     let mut old = Daemon::start(&command(&scene, "paddock-release"));
     let (looper, old_sets) = (Looper::with_network(&scene), pinned::sets());
 
-    let talker = scene.cgroup("/sandboxes/talker");
+    let mut echo = HOST.spawn(&format!("exec ip netns exec peer act serve 7000 {}", site(1)));
+    echo.wait_for("serving");
+    let talker = scene.cgroup("/talker");
     talker.sh(&format!("exec dns udp {}:53 pkg.test", paddock_tests::RESOLVER));
-    let mut connection = Talk::open(talker, &format!("tcp {}:80", site(1)));
+    let mut connection = Talk::open(talker, &format!("tcp {}:7000", site(1)));
     let (isolated, frozen) = (scene.cgroup("/sandboxes/isolated"), scene.cgroup("/sandboxes/frozen"));
     let _residents = [isolated, frozen].map(|sandbox| {
         let mut resident = sandbox.spawn("echo running; read line");

@@ -7,7 +7,7 @@ use paddock_tests::{
     BASE, Daemon, HOST, Internet, Looper, Scene, altered_build, is_soak, other_build, pinned, wait_for,
 };
 
-pub fn command(scene: &Scene, build: &str) -> String {
+fn command(scene: &Scene, build: &str) -> String {
     let policy = scene.write_policy(&[BASE, Looper::WRITES, Looper::NAMES].concat());
     format!("exec {build} daemon --policy {policy}")
 }
