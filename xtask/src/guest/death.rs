@@ -10,7 +10,7 @@ use super::Emulation;
 const CONSOLE_LINES: usize = 80;
 const INT3: &str = "cc";
 
-/// The kernel crashed or hung before the job's end.
+/// The kernel crashed, hung or reported a bug.
 #[derive(Debug)]
 pub struct Died {
     console_file: PathBuf,
@@ -24,12 +24,16 @@ impl Died {
         Self { console_file: console_file.to_owned(), console, emulation }
     }
 
+    /// A node boots again after a crash, and a kernel goes on after some bugs, so the job may have ended all the same.
+    pub fn has_report(&self) -> bool {
+        // A busy host causes soft lockups too.
+        self.console.lines().any(|line| is_trouble(line) && !line.contains("soft lockup"))
+    }
+
     /// The kernel patches its code behind a temporary `int3`. With a thread for each CPU, QEMU can go on running its
     /// translation of that `int3` after it is gone. The kernel then oopses on a breakpoint that is not in its memory,
     /// which no real CPU does.
     pub fn is_emulators_fault(&self) -> bool {
-        let is_trouble =
-            |line: &&str| ["[#1]", "BUG", "WARNING:", "Kernel panic"].iter().any(|it| line.contains(it));
         let mut report = self.console.lines().skip_while(|line| !is_trouble(line));
         let is_breakpoint = report.next().is_some_and(|line| line.contains(" int3: 0000 [#1]"));
         // The marked byte is the one after the breakpoint.
@@ -41,14 +45,21 @@ impl Died {
     }
 }
 
+fn is_trouble(line: &str) -> bool {
+    ["[#1]", "BUG", "Kernel panic"].iter().any(|it| line.contains(it))
+}
+
 impl fmt::Display for Died {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.is_emulators_fault() {
-            return write!(f, "QEMU ran a stale int3 and so crashed the guest, which fails no test");
-        }
+        let cause = match self.is_emulators_fault() {
+            true => "QEMU ran a stale int3 and so crashed the guest",
+            false => "the guest crashed, hung or reported a kernel bug",
+        };
         let lines = Vec::from_iter(self.console.lines());
-        let end = lines[lines.len().saturating_sub(CONSOLE_LINES)..].join("\n");
-        write!(f, "the guest crashed or hung; {} ends with:\n{end}", self.console_file.display())
+        let first_trouble = lines.iter().position(|line| is_trouble(line));
+        let start = first_trouble.unwrap_or(lines.len().saturating_sub(CONSOLE_LINES));
+        let excerpt = lines[start..lines.len().min(start + CONSOLE_LINES)].join("\n");
+        write!(f, "{cause}; from {}:\n{excerpt}", self.console_file.display())
     }
 }
 
@@ -77,6 +88,21 @@ pub mod tests {
 
     pub fn by_an_oops() -> Died {
         died(&STALE_INT3.replace("int3: 0000", "general protection fault: 0000"), Emulation::Parallel)
+    }
+
+    #[test]
+    fn a_report_counts_and_is_shown_even_if_the_guest_went_on() {
+        let later = "[  204.1] reboot: Restarting system\n".repeat(2 * CONSOLE_LINES);
+        for report in [
+            "[   3.1] Oops: general protection fault: 0000 [#1] PREEMPT SMP NOPTI",
+            "[   3.1] BUG: scheduling while atomic: act/99/0x00000002",
+        ] {
+            let died = died(&format!("{report}\n{later}"), Emulation::Serial);
+            assert!(died.has_report() && died.to_string().contains(report), "{died}");
+        }
+        for console in [&later, "[   99.1] watchdog: BUG: soft lockup - CPU#1 stuck for 26s!"] {
+            assert!(!died(console, Emulation::Serial).has_report(), "{console}");
+        }
     }
 
     #[test]

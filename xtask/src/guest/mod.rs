@@ -138,10 +138,11 @@ impl Guest {
         qemu.wait()?;
         let status = fs::read_to_string(share.join("status"));
         sweeper.wait()?;
-        match status.as_deref().map(str::trim) {
-            Ok("0") => Ok(()),
-            Ok(code) => bail!("the guest's script exited with {code}"),
-            Err(_) => Err(Died::read(&console, job.emulation).into()),
+        let died = Died::read(&console, job.emulation);
+        match status.as_deref().ok().filter(|_| !died.has_report()).map(str::trim) {
+            Some("0") => Ok(()),
+            Some(code) => bail!("the guest's script exited with {code}"),
+            None => Err(died.into()),
         }
     }
 
