@@ -98,6 +98,7 @@ fn unload_ends_enforcement_with_the_daemon_alive_or_dead() {
     let scene = Scene::clean();
     let held = || HOST.sh("bpftool prog; bpftool map; bpftool link; bpftool cgroup tree; ls -R /sys/fs/bpf");
     let foreign = "/sys/fs/cgroup egress pinned /sys/fs/bpf/foreign";
+    HOST.sh("mountpoint -q /sys/fs/bpf || mount -t bpf bpf /sys/fs/bpf");
     HOST.sh(&format!("act bpf-pin /sys/fs/bpf/foreign; bpftool cgroup attach {foreign} multi"));
     wait_for("the last scenario's maps to go", || (!held().contains("name SANDBOXES")).then_some(()));
     let before = held();
@@ -118,6 +119,8 @@ fn unload_ends_enforcement_with_the_daemon_alive_or_dead() {
     }
     HOST.run("paddock unload").expect(0, &["nothing was loaded"]);
     HOST.run("paddock unload --dry-run").expect(0, &["nothing is loaded"]);
+    let status = HOST.run("paddock status");
+    assert!(status.code == Some(1) && status.stderr.ends_with("the daemon is not running"), "{status:?}");
     assert_eq!(resident.finish().stdout, "13\n13\n");
     wait_for("all of Paddock's to go", || (held() == before).then_some(()));
     HOST.sh(&format!("bpftool cgroup detach {foreign}; rm /sys/fs/bpf/foreign"));

@@ -64,13 +64,12 @@ fn verdicts_and_counts_are_exact_under_preemption_and_reloads() {
         }
     }
     workers.iter_mut().for_each(|(worker, _)| worker.proceed());
-    let mut reloads = 0;
-    wait_for("the workers", || {
-        reloads += 1;
-        scene.write_policy(&policies(reloads));
+    let last_reload = (1..=1000).find(|&round| {
+        scene.write_policy(&policies(round));
         HOST.sh("paddock reload");
-        workers.iter_mut().all(|(worker, _)| !worker.is_running()).then_some(())
+        workers.iter_mut().all(|(worker, _)| !worker.is_running())
     });
+    let reloads = last_reload.expect("the workers end");
     for (mut worker, output) in workers {
         let run = worker.wait();
         assert_eq!((run.stdout, run.stderr), (output, String::new()));

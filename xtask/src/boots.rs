@@ -56,6 +56,7 @@ pub const KINDS: &[Kind] = &[
             &[
                 "reporting::a_flood_is_counted",
                 "parallel::",
+                "crashes::twenty_kills",
                 "forks::a_fork_bomb",
                 "activity::a_flood",
                 "export::a_sandbox_that_races",
@@ -76,6 +77,7 @@ pub const KINDS: &[Kind] = &[
             "commands::unload",
             "commands::doctor",
             "run::a_command_stays_confined",
+            "lifecycle::a_ready_daemon",
             "commands::",
             "lifecycle::",
             "reporting::",
@@ -83,11 +85,17 @@ pub const KINDS: &[Kind] = &[
             "run_defaults::",
         ],
     ),
-    // Debian's runsc gets its network only on 6.1.
+    // Debian's runsc gets its network only on 6.1. The tracepoint's program meets that verifier only here.
     on(
         &[Oldest],
         "docker",
-        &["gvisor::one_that_ran_before", "gvisor::", "docker::", "egress_of_containers::"],
+        &[
+            "forks::a_tracepoint_counts_where_kprobes_are_missing",
+            "gvisor::one_that_ran_before",
+            "gvisor::",
+            "docker::",
+            "egress_of_containers::",
+        ],
     ),
     Kind {
         repeats: &[

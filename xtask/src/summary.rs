@@ -85,7 +85,10 @@ impl Results {
         self.failed.iter().for_each(|name| println!("FAILED {name}"));
         self.causes.iter().for_each(|cause| println!("\n{cause}\n"));
         outcome?;
-        ensure!(self.passed + self.failed.len() > 0, "no test's name contains {filters:?}");
+        ensure!(
+            self.passed + self.failed.len() > 0,
+            "no test of this task has a name that contains {filters:?}"
+        );
         println!("{} passed, {} failed", self.passed, self.failed.len());
         if self.failed.is_empty() { Ok(()) } else { Err(Failed.into()) }
     }
