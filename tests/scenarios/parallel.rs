@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs, os::unix::fs::MetadataExt};
 
 use agent_common::limits::RECENT_CGROUPS;
 use libc::{EACCES, EPERM};
-use paddock_tests::{Background, HOST, PRIVATE, Peer, Place, Scene, wait_for};
+use paddock_tests::{Background, Daemon, HOST, PRIVATE, Peer, Place, Scene, wait_for};
 
 const ATTEMPTS: u64 = 2000;
 /// Those of a task that sleeps before each.
@@ -45,7 +45,11 @@ fn verdicts_and_counts_are_exact_under_preemption_and_reloads() {
     // A long walk up the path gives a preemption time to fall inside it.
     let file = |top: &str| format!("/ws/{top}{}/f", "/directory".repeat(12));
     HOST.sh(&format!("for file in {} {}; do install -D /dev/null $file; done", file("a"), file("b")));
-    let daemon = scene.daemon_with(&policies(0), "");
+    // Reloads must outrank the workers, or they would wait until those have finished.
+    let daemon = Daemon::start(&format!(
+        "exec chrt -f 2 paddock daemon --policy {}",
+        scene.write_policy(&policies(0))
+    ));
 
     let write = |top| format!("file open-to-write {}", file(top));
     let send = |port| format!("net send-unanswered {PRIVATE}:{port}");
@@ -63,6 +67,7 @@ fn verdicts_and_counts_are_exact_under_preemption_and_reloads() {
             workers.push((place.spawn(&format!("read _\n{script}")), output));
         }
     }
+    HOST.sh(&format!("chrt --all-tasks -f -p 2 {}", std::process::id()));
     workers.iter_mut().for_each(|(worker, _)| worker.proceed());
     let last_reload = (1..=1000).find(|&round| {
         scene.write_policy(&policies(round));
