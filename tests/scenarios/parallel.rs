@@ -104,3 +104,20 @@ fn verdicts_and_counts_are_exact_under_preemption_and_reloads() {
     });
     assert_eq!(reported, refused);
 }
+
+/// The cheapest refusal gives two CPUs the most chances to update a counter at the same moment.
+#[test]
+fn two_cpus_lose_no_update_of_one_sandboxs_counters() {
+    const REFUSALS: u64 = 30_000;
+    let scene = Scene::warm();
+    let daemon = scene.daemon("");
+    let mut workers = [0, 1].map(|cpu| {
+        scene.sandbox().spawn(&format!("read _; exec taskset -c {cpu} act repeat {REFUSALS} bpf-map"))
+    });
+    workers.iter_mut().for_each(Background::proceed);
+    assert_eq!(workers.map(|mut worker| worker.wait().stdout), [EPERM; 2].map(|errno| format!("{errno}\n")));
+    let metrics = daemon.metrics();
+    for family in ["paddock_violations_total", "paddock_sandbox_violations_total"] {
+        assert_eq!(metrics.sum(&format!("{family} control=bpf")), 2 * REFUSALS, "{family}");
+    }
+}
