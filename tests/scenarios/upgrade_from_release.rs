@@ -1,22 +1,18 @@
 //! A live upgrade from the last release's own build, which `cargo xtask soak` provides as `paddock-release`.
 
 use libc::{EACCES, EPERM};
-use paddock_tests::{BASE, Daemon, HOST, Internet, Looper, Scene, Talk, other_build, pinned, site, stored};
+use paddock_tests::{Daemon, HOST, Internet, Looper, Scene, Talk, other_build, pinned, site, stored};
 use rustix::process::Signal;
 
-use crate::upgrades::assert_counted;
+use crate::upgrades::{assert_counted, command_with};
 
-fn command(scene: &Scene, build: &str) -> String {
-    let talker = "---\n{ version: 1, name: talker, match: [cgroup: /talker],
-        network: { allow: [{ host: pkg.test, ports: [7000] }] } }";
-    let policy = scene.write_policy(&[BASE, Looper::WRITES, Looper::NAMES, talker].concat());
-    format!("exec {build} daemon --policy {policy}")
-}
+const TALKER: &str = "---\n{ version: 1, name: talker, match: [cgroup: /talker],
+    network: { allow: [{ host: pkg.test, ports: [7000] }] } }";
 
 /// Gives the names of the pinned sets of programs, before and after.
 fn upgrade_to(build: &str) -> [Vec<String>; 2] {
     let (scene, _internet) = (Scene::clean(), Internet::start());
-    let mut old = Daemon::start(&command(&scene, "paddock-release"));
+    let mut old = Daemon::start(&command_with(&scene, "paddock-release", TALKER));
     let (looper, old_sets) = (Looper::with_network(&scene), pinned::sets());
 
     let mut echo = HOST.spawn(&format!("exec ip netns exec peer act serve 7000 {}", site(1)));
@@ -41,7 +37,7 @@ fn upgrade_to(build: &str) -> [Vec<String>; 2] {
     let old_events = HOST.sh("paddock-release events --all --json");
     assert_eq!(scene.cgroup("/sandboxes/born-meanwhile").act("bpf-map"), EPERM);
 
-    let mut new = Daemon::start(&command(&scene, build));
+    let mut new = Daemon::start(&command_with(&scene, build, TALKER));
     let new_sets = pinned::sets();
     new.process.wait_for(r#""control":"bpf""#);
     assert_eq!(Talk::turn([&mut connection]), [0]);

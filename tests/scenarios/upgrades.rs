@@ -8,7 +8,12 @@ use paddock_tests::{
 };
 
 fn command(scene: &Scene, build: &str) -> String {
-    let policy = scene.write_policy(&[BASE, Looper::WRITES, Looper::NAMES].concat());
+    command_with(scene, build, "")
+}
+
+/// The daemon's policy file has what a `Looper` needs, and then `more`.
+pub fn command_with(scene: &Scene, build: &str, more: &str) -> String {
+    let policy = scene.write_policy(&[BASE, Looper::WRITES, Looper::NAMES, more].concat());
     format!("exec {build} daemon --policy {policy}")
 }
 
