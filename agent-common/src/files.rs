@@ -1,4 +1,4 @@
-//! File verdicts, by exact name.
+//! File verdicts, by name.
 //!
 //! A policy's patterns compile to two automata over path components. The anchored one reads the
 //! top of a path, downwards from `/`. The floating one, for `**/` patterns, reads all of it upwards.
@@ -40,6 +40,30 @@ impl NameKey {
         Self { bits, source: Self::source(parent, length), policy, chunk: [0; CHUNK_BYTES] }
     }
 
+    /// An edge whose name is numbers. With a `length` of 0, the first is a mask of globs.
+    #[inline(always)]
+    pub const fn of_words(policy: PolicyKey, parent: u32, length: u32, words: [u64; 3]) -> Self {
+        Self {
+            chunk: zerocopy::transmute!([words[0], words[1], words[2], 0]),
+            ..Self::new(policy, parent, length)
+        }
+    }
+
+    /// Stands for a directory of the host's. btrfs repeats inode numbers in each subvolume, so the first bytes of its name count too.
+    #[inline(always)]
+    pub const fn of_directory(policy: PolicyKey, inode: u64, device: u32, name: u64) -> Self {
+        Self::of_words(policy, Node::HOST_DIRECTORIES, CHUNK_BYTES as u32, [inode, device as u64, name])
+    }
+
+    /// Stands for a program that opens a rule's secret whenever it starts. `comm` is the start of its name.
+    #[inline(always)]
+    pub fn of_probe(policy: PolicyKey, rule: RuleId, comm: [u8; 8]) -> Self {
+        // `python3.13`, `git-remote-http` and `npm install` go by their first word.
+        let letters = comm.iter().take_while(|byte| byte.is_ascii_alphabetic());
+        let word = letters.fold(0, |word, &letter| word << 8 | u64::from(letter));
+        Self::of_words(policy, Node::PROBES, CHUNK_BYTES as u32, [word, rule.into(), 0])
+    }
+
     #[inline(always)]
     pub const fn length(&self) -> u32 {
         self.source & Self::LONGEST
@@ -79,10 +103,29 @@ impl Node {
     pub const FLOATING_ROOT: u32 = 2;
     /// Its edges are the abstract names of Unix sockets.
     pub const ABSTRACT_ROOT: u32 = 3;
+    /// Its edges are the host's `/`, and with `IN_HOME` its home directories.
+    pub const HOST_DIRECTORIES: u32 = 4;
+    /// Its edges are the reads of secrets that are noise.
+    pub const PROBES: u32 = 5;
 
     pub const HAS_WILDCARD: u8 = 1;
     /// A folder that may be made, though not written, because a cache lies below it.
     pub const LEADS_TO_CACHE: u8 = 2;
+    pub const HAS_GLOBS: u8 = 4;
+    /// Unreadable if it is the host's file, and not a container's of the same name.
+    pub const IN_HOME: u8 = 8;
+    /// Unreadable, by `files.readDefault: deny`.
+    pub const UNLISTED: u8 = 16;
+    /// Readable, whatever directory of the host's is mounted there.
+    pub const OPENED: u8 = 32;
+    /// A `write` entry lifts the floating automaton's `protected_by`.
+    pub const UNPROTECTED: u8 = 64;
+
+    /// In the floating automaton: the preset that makes the path read-only. No `**/` pattern makes one writable, so the field is free.
+    #[inline(always)]
+    pub const fn protected_by(&self) -> RuleId {
+        self.writable_by
+    }
 
     pub const fn plain(id: u32) -> Self {
         let none = NO_RULE;
@@ -128,7 +171,10 @@ impl Access {
 pub trait Component {
     /// The state that this name leads to from `parent`.
     fn exact_child(&mut self, parent: u32) -> Option<Node>;
-    fn wildcard_child(&mut self, parent: u32) -> Option<Node>;
+    /// A bit for each of the state's globs that this name matches.
+    fn matching_globs(&mut self, state: u32) -> u32;
+    /// The state that any other name leads to if it matches just these globs.
+    fn wildcard_child(&mut self, parent: u32, globs: u32) -> Option<Node>;
 }
 
 /// Follows a name's chunks from the key's state. `fill` copies the name's bytes from an offset.
@@ -154,8 +200,11 @@ pub fn follow(
 #[inline(always)]
 pub fn descend(at: &mut Node, component: &mut impl Component) {
     let mut child = component.exact_child(at.id);
-    if child.is_none() && at.flags & Node::HAS_WILDCARD != 0 {
-        child = component.wildcard_child(at.id);
+    if child.is_none() {
+        let globs = if at.flags & Node::HAS_GLOBS == 0 { 0 } else { component.matching_globs(at.id) };
+        if globs != 0 || at.flags & Node::HAS_WILDCARD != 0 {
+            child = component.wildcard_child(at.id, globs);
+        }
     }
     match child {
         Some(child) => *at = child,
@@ -171,6 +220,15 @@ pub fn ascend(at: &mut Node, components_below: u32, component: &mut impl Compone
     if next.is_none() && at.id != Node::FLOATING_ROOT {
         next = component.exact_child(Node::FLOATING_ROOT);
     }
+    if next.is_none()
+        && at.flags & Node::HAS_GLOBS != 0
+        && let globs @ 1.. = component.matching_globs(Node::FLOATING_ROOT)
+    {
+        next = component.wildcard_child(at.id, globs);
+        if next.is_none() && at.id != Node::FLOATING_ROOT {
+            next = component.wildcard_child(Node::FLOATING_ROOT, globs);
+        }
+    }
     let Some(next) = next else {
         at.id = Node::FLOATING_ROOT;
         return;
@@ -178,6 +236,7 @@ pub fn ascend(at: &mut Node, components_below: u32, component: &mut impl Compone
     at.id = next.id;
     at.secret_by = first_of(at.secret_by, next.secret_by);
     at.read_only_by = first_of(at.read_only_by, next.read_only_by);
+    at.writable_by = first_of(at.protected_by(), next.protected_by());
     if u32::from(next.depth) == components_below + 1 {
         at.pinned_by = first_of(at.pinned_by, next.pinned_by);
     }
@@ -199,10 +258,17 @@ pub fn verdict(access: Access, anchored: &Node, floating: &Node, depth: u32) -> 
     if secret_by != NO_RULE {
         return Verdict::refuse(Kind::Secret, secret_by);
     }
-    if access == Access::Read {
-        return Verdict::allow(Fixed::Readable.id());
-    }
     let is_at_node = u32::from(anchored.depth) == depth;
+    if access == Access::Read {
+        // A closed path has a state of its own only if tools probe for it, or if it lies above one that a rule names.
+        let kind = if is_at_node { Kind::Expected } else { Kind::OutsideRoots };
+        return match anchored.flags {
+            flags if flags & Node::UNLISTED != 0 => Verdict::refuse(kind, Fixed::ReadDefault.id()),
+            flags if flags & Node::IN_HOME != 0 => Verdict::refuse(kind, Fixed::Home.id()),
+            flags if flags & Node::OPENED != 0 => Verdict::allow(Fixed::ReadRoot.id()),
+            _ => Verdict::allow(Fixed::Readable.id()),
+        };
+    }
     if anchored.writable_by == NO_RULE {
         if access == Access::MakeFolder && is_at_node && anchored.flags & Node::LEADS_TO_CACHE != 0 {
             return Verdict::allow(Fixed::Readable.id());
@@ -210,6 +276,9 @@ pub fn verdict(access: Access, anchored: &Node, floating: &Node, depth: u32) -> 
         return Verdict::refuse(Kind::OutsideRoots, Fixed::OutsideRoots.id());
     }
     let mut read_only_by = first_of(anchored.read_only_by, floating.read_only_by);
+    if anchored.flags & Node::UNPROTECTED == 0 {
+        read_only_by = first_of(read_only_by, floating.protected_by());
+    }
     if access == Access::Replace {
         if is_at_node {
             read_only_by = first_of(read_only_by, anchored.pinned_by);

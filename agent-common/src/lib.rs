@@ -6,6 +6,7 @@
 pub mod capabilities;
 pub mod dns;
 pub mod files;
+pub mod globs;
 pub mod hook;
 pub mod hosts;
 pub mod ioctls;

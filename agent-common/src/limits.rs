@@ -15,6 +15,8 @@ pub const NAME_BYTES: usize = 255;
 pub const WALK_STEPS: u32 = 1 << 23;
 /// Overlapping `*` patterns multiply, so a policy's compiled size has a limit of its own.
 pub const NAME_ENTRIES_PER_POLICY: usize = 1 << 16;
+/// Different globs in one directory, or at any depth. Each takes a bit of a mask.
+pub const GLOBS_PER_STATE: u32 = 32;
 
 /// The kernel's `UNIX_PATH_MAX`, less the leading zero byte.
 pub const ABSTRACT_NAME_BYTES: usize = 107;
@@ -93,7 +95,8 @@ pub const PROCESSES: usize = 1 << 17;
 pub const AUDITED_EXCESS: u64 = 256;
 
 /// Entries of all policies together. The maps allocate them on demand.
-pub const NAME_ENTRIES: usize = 1 << 18;
+pub const NAME_ENTRIES: usize = 1 << 19;
+pub const GLOB_ENTRIES: usize = 1 << 13;
 /// A power of two.
 pub const NAME_BITS: usize = 1 << 19;
 pub const SHORT_EDGES: usize = 4096;

@@ -56,6 +56,9 @@ table! {
         TooManySandboxes => "built-in: past 10,000 sandboxes a node cannot count processes",
         Answer => "built-in: a peer that calls in may be answered",
         Isolated => "built-in: the sandbox is isolated, until `paddock release`",
+        Home => "built-in: the host's home directories are closed",
+        ReadDefault => "files.readDefault: deny",
+        ReadRoot => "a read or write root covers it",
     }
 }
 

@@ -92,6 +92,8 @@ impl Settings {
     pub const AUDIT_NETWORK: u64 = 1 << 1;
     pub const AUDIT_PROCESS: u64 = 1 << 2;
     pub const PTRACE_INSIDE: u64 = 1 << 3;
+    /// Some `**/` pattern has a `*` in a component.
+    pub const FLOATING_GLOBS: u64 = 1 << 4;
     /// The agent's own proof: refusals count towards their hook, and are not violations.
     pub const PROBE: u64 = 1 << 5;
     pub const MOUNT_NESTED: u64 = 1 << 6;

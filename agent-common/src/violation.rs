@@ -53,8 +53,8 @@ table! {
         Secret => (Control::File, Reason::Secret, Severity::Critical),
         ReadOnly => (Control::File, Reason::ReadOnly, Severity::Warning),
         OutsideRoots => (Control::File, Reason::OutsideRoots, Severity::Warning),
-        /// Python tries to cache bytecode beside every module, and git tries to link before it copies.
-        ExpectedWrite => (Control::File, Reason::OutsideRoots, Severity::Noise),
+        /// Python tries to cache bytecode beside every module, git tries to link before it copies, and tools look for their settings.
+        Expected => (Control::File, Reason::OutsideRoots, Severity::Noise),
         FileOther => (Control::File, Reason::Other, Severity::Warning),
         Ptrace => (Control::Ptrace, Reason::Other, Severity::Critical),
         /// A look at an outsider's `/proc` entries, as `ps` takes at every process.
@@ -68,6 +68,8 @@ table! {
         Escape => (Control::Escape, Reason::Other, Severity::Critical),
         Signal => (Control::Escape, Reason::Other, Severity::Warning),
         EscapeProbe => (Control::Escape, Reason::Other, Severity::Noise),
+        /// A shell opens its history, and npm its settings, whatever they are asked to do.
+        SecretProbe => (Control::File, Reason::Secret, Severity::Noise),
     }
 }
 

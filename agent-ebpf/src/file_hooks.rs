@@ -169,7 +169,7 @@ fn check_both(sandbox: &Sandbox, hook: Hook, mut paths: [Path; 2]) -> i32 {
     if new_is_refused {
         verdict = judge(sandbox, &mut paths[1], access);
     } else if hook == Hook::Link && verdict.is(Kind::OutsideRoots) {
-        verdict = Verdict::refuse(Kind::ExpectedWrite, verdict.rule());
+        verdict = Verdict::refuse(Kind::Expected, verdict.rule());
     }
     if verdict.allows() {
         activity::new_name(sandbox, hook, verdict, &mut paths);

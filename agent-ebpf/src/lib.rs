@@ -39,6 +39,7 @@ mod file_hooks;
 mod flows;
 mod forks;
 mod gvisor;
+mod homes;
 mod isolation;
 mod kernel;
 mod leases;

@@ -7,6 +7,7 @@ use core::{
 
 use agent_common::{
     files::Node,
+    globs::{Glob, GlobKey},
     hook::Hook,
     hosts::{CallKey, HostKey},
     leases::{Lease, LeaseKey},
@@ -43,6 +44,8 @@ pub static SETTINGS_COPIES: Array<Settings, { limits::POLICIES }> = Array::new()
 /// The key is a `NameKey`, whose first field the trie adds.
 #[btf_map]
 pub static NAMES: LpmTrie<[u32; 11], Node, { limits::NAME_ENTRIES }> = LpmTrie::new();
+#[btf_map]
+pub static GLOBS: OnDemand<GlobKey, Glob, { limits::GLOB_ENTRIES }> = HashMap::new();
 #[btf_map]
 pub static SHORT_EDGES: Array<ShortEdge, { limits::SHORT_EDGES }> = Array::new();
 #[btf_map]

@@ -5,6 +5,7 @@
 
 use agent_common::{
     files::{self, Access, CHUNK_BYTES, Component, NameKey, Node},
+    globs::{AFFIX_BYTES, GlobKey},
     limits::{self, PATH_COMPONENTS},
     record::Text,
     rule::{Fixed, NO_RULE, Verdict},
@@ -16,7 +17,7 @@ use agent_common::{
 use crate::{
     gvisor,
     kernel::{self, Dentry, Mount, Path},
-    maps::{NAME_BITS, NAMES, SHORT_EDGES, Shared},
+    maps::{GLOBS, NAME_BITS, NAMES, SHORT_EDGES, Shared},
     sandbox::Sandbox,
 };
 
@@ -32,7 +33,7 @@ pub enum Progress {
 pub struct Climb {
     mount: Mount,
     mount_root: Dentry,
-    dentry: Dentry,
+    pub dentry: Dentry,
     pub progress: Progress,
     /// The components left behind.
     depth: u32,
@@ -115,7 +116,7 @@ verified_once! {
                 reader.found = copy.node;
                 FOUND
             }
-            None if Shared::in_array(&NAME_BITS, place.word()).is_some_and(|bits| bits.get() & place.mask() == 0) => ABSENT,
+            None if has_no_edge(place) => ABSENT,
             None => UNDECIDED,
         }
     }
@@ -132,10 +133,27 @@ verified_once! {
 
 verified_once! {
     /// Apart from its caller, so that two keys are never on the stack at once.
-    fn follow_wildcard(reader: &mut Reader; parent: u32) -> u32 {
-        let source = NameKey::source(parent, 0);
-        let copy = short_edge(Place::new(reader.policy, source, 0), reader.policy, source).map(|copy| copy.node);
-        copy.or_else(|| lookup(&NameKey::new(reader.policy, parent, 0))).map(|node| reader.found = node).is_some().into()
+    fn follow_wildcard(reader: &mut Reader; parent: u32, globs: u32) -> u32 {
+        let (source, globs) = (NameKey::source(parent, 0), u64::from(globs));
+        let copy = short_edge(Place::new(reader.policy, source, globs), reader.policy, source).filter(|copy| copy.name[0] == globs);
+        let found = copy.map(|copy| copy.node).or_else(|| lookup(&NameKey::of_words(reader.policy, parent, 0, [globs, 0, 0])));
+        found.map(|node| reader.found = node).is_some().into()
+    }
+}
+
+verified_once! {
+    /// Returns `FOUND` if the reader's name matches the state's glob of this number, and `UNDECIDED` past the last.
+    fn match_glob(reader: &mut Reader; state: u32, index: u32) -> u32 {
+        let Some(glob) = Shared::in_map(&GLOBS, &GlobKey { policy: reader.policy, state, index }) else { return UNDECIDED };
+        let (name, length) = (reader.dentry.name(), reader.dentry.name_length());
+        let copy = |offset, count: u32, part: &mut _| {
+            // The verifier must see the bounds on the very register that the helper gets.
+            let count = kernel::opaque(count - 1) as usize % AFFIX_BYTES + 1;
+            if !kernel::copy(part, count, name + u64::from(offset)) {
+                reader.policy = NO_POLICY;
+            }
+        };
+        glob.view().matches(length, copy).into()
     }
 }
 
@@ -161,7 +179,12 @@ fn follow(policy: &mut PolicyKey, parent: u32, name: u64, length: u32) -> Option
 }
 
 #[inline(always)]
-fn lookup(key: &NameKey) -> Option<Node> {
+pub fn has_no_edge(place: Place) -> bool {
+    Shared::in_array(&NAME_BITS, place.word()).is_some_and(|bits| bits.get() & place.mask() == 0)
+}
+
+#[inline(always)]
+pub fn lookup(key: &NameKey) -> Option<Node> {
     // SAFETY: both are the same 48 plain bytes, and the reference is the more aligned.
     NAMES.get(unsafe { &*core::ptr::from_ref(key).cast() }).copied()
 }
@@ -184,8 +207,20 @@ impl Component for Reader {
     }
 
     #[inline(always)]
-    fn wildcard_child(&mut self, parent: u32) -> Option<Node> {
-        if follow_wildcard(self, parent) == FOUND { Some(self.found) } else { None }
+    fn matching_globs(&mut self, state: u32) -> u32 {
+        let mut mask = 0;
+        for index in 0..limits::GLOBS_PER_STATE {
+            match match_glob(self, state, index) {
+                UNDECIDED => break,
+                outcome => mask |= outcome << index,
+            }
+        }
+        mask
+    }
+
+    #[inline(always)]
+    fn wildcard_child(&mut self, parent: u32, globs: u32) -> Option<Node> {
+        if follow_wildcard(self, parent, globs) == FOUND { Some(self.found) } else { None }
     }
 }
 
@@ -252,7 +287,7 @@ verified_once! {
             climb: Climb::from(mount, dentry),
             top: [Dentry(0); PATH_COMPONENTS],
             anchored: policy.root,
-            floating: Node::plain(floating),
+            floating: Node { flags: if policy.has(Settings::FLOATING_GLOBS) { Node::HAS_GLOBS } else { 0 }, ..Node::plain(floating) },
             floating_lengths: policy.floating_lengths(),
             reader: Reader {
                 policy: policy.key,

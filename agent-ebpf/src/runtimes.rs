@@ -209,18 +209,19 @@ verified_once! {
         }
         // The runtime's last act opens the workload's program, which must not be a secret.
         let starts_workload = || [Call::Execve as u32, Call::Execveat as u32].contains(&find_call());
-        (family != Family::NONE && !(verdict.is(Kind::Secret) && starts_workload())).into()
+        (family != Family::NONE && !((verdict.is(Kind::Secret) || verdict.is(Kind::SecretProbe)) && starts_workload())).into()
     }
 }
 
 /// gVisor reaches sockets only for its workload, and its own files have been let through by now.
 #[inline(always)]
 fn is_on_workloads_behalf(verdict: Verdict) -> bool {
-    const KINDS: [Kind; 6] = [
+    const KINDS: [Kind; 7] = [
         Kind::Secret,
+        Kind::SecretProbe,
         Kind::ReadOnly,
         Kind::OutsideRoots,
-        Kind::ExpectedWrite,
+        Kind::Expected,
         Kind::SocketOther,
         Kind::UnixSocket,
     ];

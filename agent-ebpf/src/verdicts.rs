@@ -1,7 +1,7 @@
 //! The whole verdict on a file: its name, and what a name alone does not tell.
 
 use agent_common::{
-    files::{Access, HARMLESS_DEVICES, KERNEL_FILE_SYSTEMS, PSEUDO_TERMINAL_MAJOR},
+    files::{Access, HARMLESS_DEVICES, KERNEL_FILE_SYSTEMS, NameKey, PSEUDO_TERMINAL_MAJOR},
     hook::Hook,
     rule::{Fixed, Verdict},
     sandbox::Settings,
@@ -9,8 +9,10 @@ use agent_common::{
 };
 
 use crate::{
-    activity,
-    kernel::{Dentry, FMODE_READ, FMODE_WRITE, File, PROC_MAGIC, Path, S_IFBLK, S_IFCHR, S_IFREG, Task},
+    activity, homes,
+    kernel::{
+        self, Dentry, FMODE_READ, FMODE_WRITE, File, PROC_MAGIC, Path, S_IFBLK, S_IFCHR, S_IFREG, Task,
+    },
     names::{self, is_named},
     nesting::{self, Origin},
     report::{EACCES, FileAccess, Target},
@@ -45,6 +47,7 @@ pub fn judge(sandbox: &Sandbox, path: &mut Path, access: Access) -> Verdict {
     let by_name = match nesting::trace_origin(sandbox, path) {
         Origin::Internal => return Verdict::allow(Fixed::Readable.id()),
         Origin::Unknown => return NAMELESS,
+        Origin::MadeInside if access == Access::Read => return Verdict::allow(Fixed::Readable.id()),
         Origin::MadeInside => Verdict::allow(Fixed::Readable.id()),
         Origin::Named => names::judge(sandbox, path, access),
         Origin::Served => names::judge_served(sandbox, path, access),
@@ -52,8 +55,11 @@ pub fn judge(sandbox: &Sandbox, path: &mut Path, access: Access) -> Verdict {
         // Another namespace's `/workspace`, reached through a descriptor, is not the sandbox's.
         Origin::Foreign => NAMELESS,
     };
+    if by_name.is(Kind::Secret) && is_probe(sandbox.policy.key, by_name.rule().into()) == 1 {
+        return Verdict::refuse(Kind::SecretProbe, by_name.rule());
+    }
     if access == Access::Read {
-        return by_name;
+        return homes::refine(sandbox.policy.key, path, by_name);
     }
     Verdict::from_bits(refine_write(sandbox.id, path.dentry.0, by_name.bits()))
 }
@@ -83,6 +89,14 @@ verified_once! {
 }
 
 verified_once! {
+    /// Returns 1 if the current program opens this rule's secret whenever it starts. That changes only the severity, so a forged name gains little.
+    fn is_probe(; policy: u64, rule: u32) -> u32 {
+        let comm = kernel::word_at(Task::current().comm()).to_ne_bytes();
+        names::lookup(&NameKey::of_probe(policy, rule as u16, comm)).is_some().into()
+    }
+}
+
+verified_once! {
     fn refine_write(; sandbox: u64, dentry: u64, by_name: u32) -> u32 {
         let (dentry, by_name) = (Dentry(dentry), Verdict::from_bits(by_name));
         let file_system = dentry.file_system();
@@ -96,7 +110,7 @@ verified_once! {
         } else if by_name.rule() == Fixed::TerminationLog.id() && dentry.inode().kind() != S_IFREG {
             Verdict::refuse(Kind::OutsideRoots, Fixed::OutsideRoots.id())
         } else if by_name.is(Kind::OutsideRoots) && (is_bytecode_cache(dentry.0) | is_bytecode_cache(dentry.parent().0)) == 1 {
-            Verdict::refuse(Kind::ExpectedWrite, by_name.rule())
+            Verdict::refuse(Kind::Expected, by_name.rule())
         } else {
             by_name
         };

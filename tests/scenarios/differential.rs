@@ -7,16 +7,17 @@ use libc::EACCES;
 use paddock_tests::{BASE, HOST, Scene};
 
 const LONG: &str = "a-name-that-takes-more-than-one-chunk";
-const NAMES: [&str; 4] = ["a", "b", ".env", LONG];
+const NAMES: [&str; 5] = ["a", "b", "a.pem", ".env", LONG];
+const PATTERNS: [&str; 8] = ["a", "b", LONG, "*", "*", "a*", "*.pem", "a-name*than-one-chunk"];
 
 fn names(random: &mut Rng, choices: &[&str], most: usize) -> String {
     (0..random.usize(1..=most)).map(|_| *random.choice(choices).unwrap()).collect::<Vec<_>>().join("/")
 }
 
 /// Gives its folders. Each holds a `file`, and a `link` to another of them.
-fn plant_tree(random: &mut Rng) -> Vec<String> {
-    HOST.sh("rm -rf /ws/*  /ws/.env");
-    let folders: Vec<_> = (0..25).map(|_| format!("/ws/{}", names(random, &NAMES, 4))).collect();
+fn plant_tree(random: &mut Rng, top: &str) -> Vec<String> {
+    HOST.sh(&format!("rm -rf {top}"));
+    let folders: Vec<_> = (0..25).map(|_| format!("{top}/{}", names(random, &NAMES, 4))).collect();
     for folder in &folders {
         fs::create_dir_all(folder).unwrap();
         fs::write(format!("{folder}/file"), "").unwrap();
@@ -27,14 +28,18 @@ fn plant_tree(random: &mut Rng) -> Vec<String> {
     folders
 }
 
-fn policy(random: &mut Rng) -> String {
-    let anchored = |random: &mut Rng, most| format!("'/ws/{}'", names(random, &["a", "b", LONG, "*"], most));
-    let floating =
-        |random: &mut Rng| format!("'**/{}/{}'", names(random, &NAMES, 1), names(random, &NAMES, 2));
-    let write = [anchored(random, 1), anchored(random, 1), anchored(random, 3)].join(",");
+fn policy(random: &mut Rng, top: &str, read_default: &str) -> String {
+    let anchored = |random: &mut Rng, most| format!("'{top}/{}'", names(random, &PATTERNS, most));
+    let floating = |random: &mut Rng| {
+        format!("'**/{}/{}'", names(random, &NAMES, 1), names(random, &["a", "b", ".env*", "*.pem", LONG], 2))
+    };
+    let write = [anchored(random, 1), anchored(random, 3)].join(",");
+    let read = anchored(random, 2);
     let read_only = [anchored(random, 3), floating(random)].join(",");
     let secret = [anchored(random, 4), floating(random)].join(",");
-    format!("{BASE}files: {{ write: [{write}], readOnly: [{read_only}], secret: [{secret}] }}\n")
+    format!(
+        "{BASE}files: {{ write: [{write}], read: [{read}], readDefault: {read_default}, readOnly: [{read_only}], secret: [{secret}] }}\n"
+    )
 }
 
 #[test]
@@ -42,19 +47,20 @@ fn the_kernel_agrees_with_explain() {
     let (scene, mut random) = (Scene::warm(), Rng::with_seed(7));
     let _daemon = scene.daemon("");
     let (mut allowed, mut refused) = (0, 0);
-    for _ in 0..4 {
-        let folders = plant_tree(&mut random);
+    for (top, read_default) in [("/ws", "allow"), ("/ws", "deny"), ("/home/u", "allow"), ("/home/u", "allow")]
+    {
+        let folders = plant_tree(&mut random, top);
         // Some random policies cancel an entry of their own, and are rightly refused.
         let is_loaded = |policy: &String| {
             HOST.run(&format!("paddock check {} && paddock reload", scene.write_policy(policy))).code
                 == Some(0)
         };
-        let policy = (0..50).map(|_| policy(&mut random)).find(is_loaded).unwrap();
+        let policy = (0..50).map(|_| policy(&mut random, top, read_default)).find(is_loaded).unwrap();
         for round in 0..30 {
             let folder =
                 format!("{}{}", random.choice(&folders).unwrap(), random.choice(["", "", "/link"]).unwrap());
-            let (act, question, path) = match random.usize(..7) {
-                0 => ("file read", "read", format!("{folder}/file")),
+            let (act, question, path) = match random.usize(..8) {
+                0 | 7 => ("file read", "read", format!("{folder}/file")),
                 1 => ("file read", "read", format!("{folder}/..")),
                 2 => ("file append", "write", format!("{folder}/file")),
                 3 => ("attribute touch", "write", format!("{folder}/file")),

@@ -13,7 +13,11 @@ fn check_tool(preset: &str, script: &str, expected: &str) {
         scene.write_policy(&format!("{BASE}files: {{ write: [/ws, /tmp, /dev/shm], use: [{presets}] }}"));
         HOST.sh(&format!("rm -rf /ws/*; mkdir {home}; paddock reload"));
         assert_eq!(scene.sandbox().sh(&format!("export HOME={home}; cd /ws\n{script}")), expected);
-        daemon.events(0);
+        // Some tools open the closed directories above their caches, and go on without.
+        assert_eq!(
+            daemon.metrics().sum("paddock_violations_total"),
+            daemon.metrics().sum("paddock_violations_total severity=noise")
+        );
     }
     for act in ["create /home/u/.bashrc", "mkdir /home/u/other", "create /home/u/.cargo", "mkdir /home/other"]
     {

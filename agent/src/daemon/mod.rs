@@ -85,6 +85,7 @@ pub async fn run(options: Options) -> Result<()> {
         daemon.apply_cluster();
     }
     daemon.announce_policies()?;
+    sources::keep_scanning_homes();
     sys::return_free_memory();
     info!("ready: every control is proven; metrics are at http://{address}/metrics");
     readiness::announce();

@@ -3,6 +3,8 @@
 use std::{
     path::{Path, PathBuf},
     sync::Arc,
+    thread,
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -14,7 +16,7 @@ use crate::{
     discovery::Cgroups,
     enforcer::Enforcer,
     kernel::Requirement,
-    policy::{self, Compiled, Policy, Stamp},
+    policy::{self, Compiled, Homes, Policy, Stamp},
     sys::{self, WholeFile},
 };
 
@@ -22,6 +24,7 @@ const FILE: &str = "policies.json";
 const FORMAT: u32 = 1;
 /// A ConfigMap's files change all at once, but are read one by one.
 const READINGS: usize = 3;
+const RESCAN_HOMES_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
@@ -39,10 +42,13 @@ pub struct Sources {
     pub good: Vec<Arc<Compiled>>,
     read: Stamp,
     seen: Stamp,
+    /// As the policies in force know them.
+    homes: Arc<Homes>,
 }
 
 impl Sources {
     pub fn read(&mut self, options: &Options) -> Result<Vec<Arc<Compiled>>> {
+        self.homes = Homes::rescan();
         for _ in 0..READINGS {
             self.read = Stamp::of(&options.policy);
             let policies = policy::load(&options.policy);
@@ -73,6 +79,23 @@ impl Sources {
         let earlier = std::mem::replace(&mut self.seen, Stamp::of(&options.policy));
         self.seen == earlier && self.seen != self.read
     }
+
+    /// The policies in force, compiled anew, if a scan has found that the host's homes have changed.
+    pub fn follow_homes(&mut self, options: &Options) -> Option<Result<Vec<Arc<Compiled>>>> {
+        let earlier = std::mem::replace(&mut self.homes, Homes::of_host());
+        let policies = self.good.iter().map(|compiled| compiled.policy.clone());
+        (earlier != self.homes).then(|| compile(policies.collect(), options))
+    }
+}
+
+/// On a thread of its own, as a home's file server may hang.
+pub fn keep_scanning_homes() {
+    thread::spawn(|| {
+        loop {
+            thread::sleep(RESCAN_HOMES_EVERY);
+            Homes::rescan();
+        }
+    });
 }
 
 fn compile(policies: Vec<Policy>, options: &Options) -> Result<Vec<Arc<Compiled>>> {

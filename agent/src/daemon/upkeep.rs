@@ -19,6 +19,11 @@ impl Daemon {
             info!("the policy files have changed");
             drop(self.reload());
         }
+        if let Some(policies) = self.sources.follow_homes(&self.options)
+            && let Err(error) = policies.and_then(|policies| self.apply(policies))
+        {
+            warn!("the policies do not follow a change to the home directories: {error:#}");
+        }
         self.containers.note_births(std::mem::take(&mut self.supervisor.born_containers));
         self.containers.tidy(&mut self.supervisor.enforcer);
         self.cluster.iter_mut().for_each(|cluster| cluster.tidy(&mut self.supervisor.enforcer));

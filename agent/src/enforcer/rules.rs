@@ -7,6 +7,7 @@ use std::{
 };
 
 use agent_common::{
+    globs::GlobKey,
     hosts::{HostKey, table},
     network::{Address, PortKey, PrefixKey},
     sandbox::{CgroupPath, Enrolment, NO_POLICY, PolicyKey, Settings},
@@ -36,6 +37,9 @@ impl Rules {
             return Ok(());
         }
         names::add(maps, policy)?;
+        for (&place, &glob) in &policy.names.globs {
+            maps.globs.insert(GlobKey { policy: key, ..place }, glob)?;
+        }
         for (&(bits, prefix), &route) in &policy.routes.prefixes {
             maps.prefixes.insert(bits, PrefixKey { policy: under(key, prefix.policy), ..prefix }, route)?;
         }
@@ -66,6 +70,11 @@ impl Rules {
         self.remove_settings(policy.key())?;
         let (maps, key) = (&mut self.maps, policy.key());
         policy.names.edges.keys().try_for_each(|edge| names::remove(maps, edge.under(key)))?;
+        policy
+            .names
+            .globs
+            .keys()
+            .try_for_each(|&place| maps.globs.remove(GlobKey { policy: key, ..place }))?;
         for &(bits, prefix) in policy.routes.prefixes.keys() {
             maps.prefixes.remove(bits, PrefixKey { policy: under(key, prefix.policy), ..prefix })?;
         }
@@ -93,6 +102,7 @@ impl Rules {
         let mut stale = self.maps.policies.keys()?.into_iter().filter(|key| !keys.contains(key));
         stale.try_for_each(|key| self.remove_settings(key))?;
         names::retain(&mut self.maps, |policy| keys.contains(&policy))?;
+        self.maps.globs.retain(|place| keys.contains(&place.policy))?;
         self.maps.hosts.retain(|host| is_kept(host.policy))?;
         self.maps.prefixes.retain(|prefix| is_kept(prefix.policy))?;
         self.maps.ports.retain(|ports| is_kept(ports.policy))

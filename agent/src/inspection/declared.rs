@@ -7,10 +7,10 @@ use super::{
     environment::Suspects,
     host::Host,
     judge,
-    mounts::{MountTable, Place},
     report::{Report, shown},
 };
 use crate::model::Declared;
+use crate::sys::mount_table::{MountTable, Place};
 
 pub fn judge(declared: &Declared, host: &Host, report: &mut Report) {
     let user = declared.user.split(':').next().unwrap_or_default();

@@ -7,13 +7,9 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use super::{
-    mounts::{MountTable, Place},
-    process::Namespaces,
-    read,
-    report::shown_path,
-};
+use super::{process::Namespaces, read, report::shown_path};
 use crate::policy::{HOMES, SECRETS};
+use crate::sys::mount_table::{MountTable, Place};
 
 const RUN_FOLDERS: [&str; 3] = ["/run", "/var/run", "/run/user/*"];
 /// Below each of `RUN_FOLDERS`.

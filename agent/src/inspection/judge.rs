@@ -8,11 +8,11 @@ use super::{
     environment::Suspects,
     host::{Host, Landmark},
     limits::Limits,
-    mounts::{MountTable, Place},
     process::{Details, Process},
     report::{Report, shown_path},
 };
 use crate::policy::POD_SECRET_FOLDERS;
+use crate::sys::mount_table::{MountTable, Place};
 
 /// Podman may mount this folder of its own unasked. What `--secret` adds is a mount below it.
 const PODMAN_DEFAULT: &str = "userdata/run/secrets";

@@ -8,7 +8,6 @@ mod environment;
 mod host;
 mod judge;
 mod limits;
-mod mounts;
 mod process;
 mod read;
 mod report;

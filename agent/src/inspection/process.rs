@@ -10,10 +10,10 @@ use std::{
 use super::{
     Subject,
     environment::Suspects,
-    mounts::MountTable,
     read,
     report::{Report, shown},
 };
+use crate::sys::mount_table::MountTable;
 use crate::{model, sys::ProcessStat};
 
 pub struct Process {

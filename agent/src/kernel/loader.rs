@@ -203,15 +203,16 @@ enum LinkFailure {
 
 fn machine(layout: &btf::Layout) -> Result<Machine, Error> {
     const HOST_NETWORK: &str = "/proc/1/ns/net";
-    const KERNEL_MINOR_BITS: u32 = 20;
     let shared_memory = fs::metadata("/proc/1/root/dev/shm").map_or(0, |folder| folder.dev());
     Ok(Machine {
         offsets: layout.offsets,
         call_numbers: std::array::from_fn(|index| call_number(Call::ALL[index]) as u32),
         setattr_dentry_argument: (layout.hooks.get("inode_setattr") == Some(&3)).into(),
         host_network: fs::metadata(HOST_NETWORK).on_file("look at", HOST_NETWORK)?.ino() as u32,
-        host_shared_memory: rustix::fs::major(shared_memory) << KERNEL_MINOR_BITS
-            | rustix::fs::minor(shared_memory),
+        host_shared_memory: sys::kernel_device(
+            rustix::fs::major(shared_memory),
+            rustix::fs::minor(shared_memory),
+        ),
     })
 }
 

@@ -8,6 +8,7 @@ use std::{
 
 use agent_common::{
     files::{NameKey, Node},
+    globs::{Glob, GlobKey},
     hosts::{CallKey, HostKey},
     leases::{Lease, LeaseKey},
     network::{Address, Endpoint, PortKey, PrefixKey, Route},
@@ -43,6 +44,7 @@ declare_maps! {
     policies: Hash<PolicyKey, Settings> = "POLICIES",
     settings_copies: List<Settings> = "SETTINGS_COPIES",
     names: Edges = "NAMES",
+    globs: Hash<GlobKey, Glob> = "GLOBS",
     short_edges: List<ShortEdge> = "SHORT_EDGES",
     name_bits: List<u64> = "NAME_BITS",
     prefixes: Trie<PrefixKey> = "PREFIXES",

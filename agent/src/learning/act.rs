@@ -103,9 +103,10 @@ fn file(event: &Event) -> Result<Act<'_>, Doubt> {
     {
         return Err("the start of the path was not recorded");
     }
+    let is_closed = [Fixed::Home, Fixed::ReadDefault].iter().any(|rule| rule.text() == event.rule);
     let access = match &*event.operation {
         // Any other refusal of these is of a device, or of a descriptor that could write.
-        "read" | "receive" if event.reason == Reason::Secret.name() => Access::Read,
+        "read" | "receive" if event.reason == Reason::Secret.name() || is_closed => Access::Read,
         "mkdir" => Access::MakeFolder,
         "symlink" => Access::Replace,
         _ => Access::Write,

@@ -78,7 +78,7 @@ impl<'a> Bounds<'a> {
 
     pub fn grants_for(&self, act: &Act, event: &Event) -> Result<Vec<Grant>, Objection> {
         let grant = match *act {
-            Act::File { access: Access::Read, .. } => Err(Objection::Secret),
+            Act::File { ref paths, access: Access::Read } => self.read(paths[0]),
             Act::File { ref paths, access } => {
                 return paths.iter().map(|path| self.file(path, access)).collect();
             }
@@ -109,6 +109,20 @@ impl<'a> Bounds<'a> {
             Some(Kind::FileOther) => Err(Objection::System),
             Some(_) if ruling.rule.ends_with(Preset::ProtectWorkspace.name()) => Err(Objection::Settings),
             Some(_) => Err(Objection::Protected),
+        }
+    }
+
+    /// One entry of the area, so that its other files stay closed.
+    fn read(&self, path: &str) -> Result<Grant, Objection> {
+        let names = places::components(path);
+        if self.may_write(path) == Err(Objection::Secret) {
+            return Err(Objection::Secret);
+        }
+        match places::area(&names) {
+            Area::Scratch(depth) | Area::Work(depth) => {
+                places::literal(&names[..names.len().min(depth + 1)]).map(Grant::Read)
+            }
+            Area::Doubtful | Area::Closed(_) => Err(Objection::PrivateFiles),
         }
     }
 
@@ -149,13 +163,14 @@ impl<'a> Bounds<'a> {
     /// A person chose it, so it is a better guess than any other, unless it is one that no draft opens.
     fn chosen_root(&self, names: &[&str]) -> Option<&'a PathPattern> {
         let covering = self.base.listed(PathList::Write).filter(|root| places::covers(root, names, false));
-        covering.max_by_key(|root| root.components().len()).filter(|root| {
-            let names = Vec::from_iter(root.components().iter().map(String::as_str));
-            !matches!(places::area(&names), Area::Closed(_))
-                && !(0..names.len())
-                    .any(|at| names[at] == ".git" || places::starts_with_settings(&names[at..]))
-                && !self.own_files.iter().any(|file| places::covers(file, &names, true))
-        })
+        covering.max_by_key(|root| root.components().len()).filter(|root| self.may_choose(root))
+    }
+
+    pub fn may_choose(&self, root: &PathPattern) -> bool {
+        let names = Vec::from_iter(root.components().iter().map(String::as_str));
+        !matches!(places::area(&names), Area::Closed(_))
+            && !(0..names.len()).any(|at| names[at] == ".git" || places::starts_with_settings(&names[at..]))
+            && !self.own_files.iter().any(|file| places::covers(file, &names, true))
     }
 
     /// A preset opens its caches in every home, and would beat a `readOnly` further up.
@@ -260,6 +275,7 @@ pub fn protections(base: &Policy) -> Policy {
         hand_over_to: base.hand_over_to.clone(),
         cluster_networks: base.cluster_networks.clone(),
         paths,
+        read_default: base.read_default,
         presets: vec![Preset::ProtectWorkspace],
         deny: base.deny.clone(),
         denied_hosts: base.denied_hosts.clone(),

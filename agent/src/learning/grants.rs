@@ -5,15 +5,15 @@ use std::{
     net::IpAddr,
 };
 
-use agent_common::{dns, limits};
+use agent_common::{dns, files::Access, limits, violation::Kind};
 
 use super::{
     bounds::{Bounds, protections},
     places,
 };
 use crate::policy::{
-    AddressRule, Compiled, HostPattern, HostRule, Located, PathList, PathPattern, Policy, PortRange, Preset,
-    Protocol, Question, Resolvers, is_metadata,
+    AddressRule, Compiled, HostPattern, HostRule, Located, Names, PathList, PathPattern, Policy, PortRange,
+    Preset, Protocol, Question, Resolvers, is_metadata,
 };
 
 /// These keep a draft small enough to read. The first to be seen are kept.
@@ -28,6 +28,7 @@ const FOLDERS: usize = 3;
 
 pub enum Grant {
     Area(String, Use),
+    Read(PathPattern),
     /// These two are rules of the policy in force.
     ChosenRoot(PathPattern),
     Listed(HostPattern),
@@ -51,6 +52,7 @@ pub enum Use {
 #[derive(Default)]
 pub struct Grants {
     areas: BTreeMap<String, BTreeSet<Use>>,
+    reads: Vec<PathPattern>,
     chosen_roots: Vec<PathPattern>,
     listed: BTreeSet<HostPattern>,
     presets: BTreeSet<Preset>,
@@ -86,6 +88,8 @@ impl Grants {
         match grant {
             // Room for one folder too many, beside the other two uses.
             Grant::Area(area, usage) => add_bounded(&mut self.areas, (area, usage), (AREAS, FOLDERS + 3)),
+            Grant::Read(path) if self.reads.len() < AREAS => add_new(&mut self.reads, path),
+            Grant::Read(_) => {}
             Grant::ChosenRoot(root) => add_new(&mut self.chosen_roots, root),
             Grant::Listed(pattern) => _ = self.listed.insert(pattern),
             Grant::Preset(preset) => _ = self.presets.insert(preset),
@@ -111,7 +115,22 @@ impl Grants {
         self.add_destinations(&mut policy, bounds.base);
         self.add_sockets(&mut policy, bounds.base);
         self.add_roots(&mut policy, bounds);
+        self.add_reads(&mut policy, bounds);
         policy
+    }
+
+    /// Allowed reads are not recorded, so whatever the policy in force opened to them stays readable.
+    fn add_reads(&self, policy: &mut Policy, bounds: &Bounds) {
+        let Ok(draft) = Names::of(policy) else { return };
+        let unused_roots = bounds.base.listed(PathList::Write).filter(|root| bounds.may_choose(root));
+        for path in bounds.base.listed(PathList::Read).chain(unused_roots).chain(&self.reads) {
+            let refusal = draft.verdict(path.to_string().as_ref(), Access::Read).kind();
+            if refusal.is_some_and(|kind| kind != Kind::Secret)
+                && policy.paths.len() + policy.abstract_names.len() < limits::PATHS
+            {
+                policy.add_path(PathList::Read, path.clone());
+            }
+        }
     }
 
     fn add_roots(&self, policy: &mut Policy, bounds: &Bounds) {

@@ -110,6 +110,10 @@ impl Judge<'_> {
         if is_by(Fixed::OutsideRoots) && event.rule == Fixed::TerminationLog.text() {
             return Ok(Ruling::as_recorded(event));
         }
+        // The kernel knew a home of the host's under another name, and no root covers that.
+        if ruling.rule == Fixed::Readable.text() && event.rule == Fixed::Home.text() {
+            return Ok(Ruling::as_recorded(event));
+        }
         if is_by(Fixed::HostSharedMemory) {
             return Err("whether /dev/shm was the sandbox's own was not recorded");
         }

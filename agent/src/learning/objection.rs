@@ -5,6 +5,7 @@
 pub enum Objection {
     Metadata,
     Secret,
+    PrivateFiles,
     Privilege,
     Socket,
     System,
@@ -25,6 +26,7 @@ impl Objection {
         match self {
             Self::Metadata => "A cloud's metadata service, which hands out the node's credentials",
             Self::Secret => "Secrets",
+            Self::PrivateFiles => "Closed files that may be private. Add one to files.read only if it is not",
             Self::Privilege => "Tracing, bpf, mounting and other ways out of a sandbox",
             Self::Socket => "Listeners outside the sandbox, which may act with the host's rights",
             Self::System => "The system's folders, where a change can run code on the host",

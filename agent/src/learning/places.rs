@@ -1,7 +1,7 @@
 //! Which folders a draft may open. They go by name alone, since a container's are not this machine's.
 
 use super::objection::Objection;
-use crate::policy::{PathPattern, Preset, SECRETS, STARTUP_FILES};
+use crate::policy::{PathPattern, Preset, SECRETS, STARTUP_FILES, component_matches};
 
 const SYSTEM: &[&str] = &[
     "bin", "boot", "dev", "efi", "etc", "gnu", "home", "host", "hostfs", "lib", "lib32", "lib64", "libx32",
@@ -30,7 +30,6 @@ const MANAGERS: &[&str] = &[
     "rancher",
     "snap",
     "systemd",
-    "*",
 ];
 /// In a home, and on its user's `PATH` or above what is.
 const PROGRAMS: [&str; 4] = ["bin", "go", "snap", "*"];
@@ -59,6 +58,8 @@ pub fn components(path: &str) -> Vec<&str> {
 }
 
 pub fn area(names: &[&str]) -> Area {
+    // A glob may stand for any of the names below.
+    let names = &Vec::from_iter(names.iter().map(|&name| if name.contains('*') { "*" } else { name }))[..];
     let in_home = |depth: usize| match names.get(depth) {
         Some(&CACHE) => Area::Work(depth + 1),
         Some(name) if !name.starts_with('.') && !PROGRAMS.contains(name) => Area::Work(depth + 1),
@@ -89,7 +90,7 @@ pub fn area(names: &[&str]) -> Area {
 }
 
 fn is_managers(name: &str) -> bool {
-    MANAGERS.iter().any(|start| name.starts_with(start))
+    name.contains('*') || MANAGERS.iter().any(|start| name.starts_with(start))
 }
 
 /// Whether a rule for Unix sockets could lead to an engine's, the daemon's or the init system's.
@@ -116,7 +117,8 @@ pub fn preset_for(names: &[&str]) -> Option<Preset> {
 /// A `*` among `names` stands for any, too.
 pub fn covers(pattern: &PathPattern, names: &[&str], is_pattern: bool) -> bool {
     let own = pattern.components();
-    let fits = |(own, name): (&String, &&str)| own == "*" || own == name || (is_pattern && *name == "*");
+    let fits =
+        |(own, name): (&String, &&str)| component_matches(own, name) || (is_pattern && name.contains('*'));
     !pattern.is_floating() && own.len() <= names.len() && own.iter().zip(names).all(fits)
 }
 

@@ -8,8 +8,8 @@ use super::{Group, History, objection::Objection};
 use crate::{
     model::{Printable, json_line},
     policy::{
-        HostRule, Lookups, Mount, NetworkDefault, PathList, Policy, PortRange, Preset, Ptrace, Record,
-        Resolvers,
+        HostRule, Lookups, Mount, NetworkDefault, PathList, Policy, PortRange, Preset, Ptrace, ReadDefault,
+        Record, Resolvers,
     },
 };
 
@@ -78,6 +78,12 @@ pub fn rules(policy: &Policy, uses: &HashMap<String, u64>) -> String {
     };
     let files = [
         block("use", policy.presets.iter().map(preset)),
+        if policy.read_default == ReadDefault::Deny {
+            "readDefault: deny\n".to_owned()
+        } else {
+            String::new()
+        },
+        block("read", paths(PathList::Read)),
         block("write", paths(PathList::Write)),
         block("readOnly", paths(PathList::ReadOnly)),
         block("secret", paths(PathList::Secret)),

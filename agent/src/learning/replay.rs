@@ -2,7 +2,10 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, net::IpAddr};
 
-use agent_common::violation::{Action, Severity};
+use agent_common::{
+    files::Access,
+    violation::{Action, Severity},
+};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -13,7 +16,7 @@ use super::{
 };
 use crate::{
     model::Event,
-    policy::{Compiled, Mount, PathList, Policy, Ptrace},
+    policy::{Compiled, Mount, Names, PathList, Policy, Ptrace, ReadDefault},
 };
 
 /// In the order of their weight.
@@ -120,6 +123,7 @@ fn blind_spots(history: &History, policy: &Policy) -> Vec<String> {
             any(&|old| lacks(old, policy, PathList::Secret) || lacks(policy, old, PathList::AllowRead)),
             "makes more files secret, and allowed reads",
         ),
+        (any(&|old| closes_reads(old, policy)), "closes files that were readable, and allowed reads"),
         (
             any(&|old| {
                 lacks(policy, old, PathList::UnixSockets)
@@ -149,4 +153,11 @@ fn blind_spots(history: &History, policy: &Policy) -> Vec<String> {
         caveats.push("The policy is not all in enforce mode, and was judged as if it were.".to_owned());
     }
     caveats
+}
+
+fn closes_reads(old: &Policy, new: &Policy) -> bool {
+    let Ok(names) = Names::of(new) else { return false };
+    let mut roots = old.listed(PathList::Read).chain(old.listed(PathList::Write));
+    (old.read_default, new.read_default) == (ReadDefault::Allow, ReadDefault::Deny)
+        || roots.any(|root| !names.verdict(root.to_string().as_ref(), Access::Read).allows())
 }

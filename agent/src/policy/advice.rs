@@ -1,6 +1,6 @@
 //! The narrowest change to a policy that would allow what it refused.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, path::Path};
 
 use agent_common::{
     files::Access,
@@ -10,7 +10,8 @@ use agent_common::{
 };
 
 use super::{
-    AddressRule, Compiled, HostPattern, HostRule, PathPattern, PortRange, Protocol, entries::HIDDEN,
+    AddressRule, Compiled, HostPattern, HostRule, PathPattern, PortRange, Protocol, compiled::Origin,
+    homes::contents::PROBED,
 };
 use crate::model::json_line;
 
@@ -38,29 +39,33 @@ impl Refused<'_> {
     /// `None` if no policy can allow it.
     pub fn remedy(self, policy: Option<&Compiled>, verdict: Verdict) -> Option<String> {
         let kind = verdict.kind()?;
-        if let Some(rule) = policy.and_then(|policy| policy.rule(verdict.rule()))
-            && let Some(key) = rule.key
+        match policy
+            .and_then(|policy| policy.rule(verdict.rule()))
+            .map(|rule| (rule.origin, rule.key, &rule.entry))
         {
-            return Some(format!("remove {} from {key}", rule.entry));
+            Some((Origin::Hidden, ..)) => return None,
+            Some((Origin::Policy, Some(key), entry)) => return Some(format!("remove {entry} from {key}")),
+            _ => {}
         }
         let line = match (self, Fixed::from_id(verdict.rule())) {
             (Self::File(path, _), Some(Fixed::OutsideRoots | Fixed::HostSharedMemory)) => {
                 format!("files: {{ write: [{}] }}", nearest_pattern(path)?)
             }
-            (Self::File(..), None)
-                if policy
-                    .and_then(|policy| policy.rule(verdict.rule()))
-                    .is_some_and(|rule| rule.entry == HIDDEN) =>
-            {
-                return None;
+            (Self::File(path, _), Some(Fixed::Home | Fixed::ReadDefault)) => {
+                // Opening a directory above a root would give away all that lies beside the root.
+                let path = str::from_utf8(path).ok()?;
+                let is_above_root =
+                    kind == Kind::Expected && !PROBED.iter().any(|name| Path::new(path).ends_with(name));
+                let pattern = PathPattern::literal(path).ok().filter(|_| !is_above_root)?;
+                format!("files: {{ read: [{}] }}", json_line(&pattern))
             }
             (Self::File(path, Access::Read), None) => {
                 format!("files: {{ allowRead: [{}] }}", nearest_pattern(path)?)
             }
-            (Self::File(path, _), None) if kind == Kind::Secret => {
+            (Self::File(path, _), None) if matches!(kind, Kind::Secret | Kind::SecretProbe) => {
                 format!("files: {{ allowRead: [{0}], write: [{0}] }}", nearest_pattern(path)?)
             }
-            // A default secret that `allowRead` has lifted.
+            // A protection, or a default secret that `allowRead` has lifted.
             (Self::File(path, _), None) => format!("files: {{ write: [{}] }}", nearest_pattern(path)?),
             (Self::Socket(name), Some(Fixed::UnixSocket)) => {
                 let name = str::from_utf8(name).ok().filter(|name| name.len() > 1 && !name.contains('*'))?;

@@ -96,26 +96,36 @@ pub const POD_SECRETS: [(&str, &str); 4] = [
 /// In most images the first leads to the second.
 pub const POD_SECRET_FOLDERS: [&str; 2] = ["/var/run/secrets", "/run/secrets"];
 
-pub const HOMES: [&str; 2] = ["/root", "/home/*"];
+/// Secret on the host and in containers alike.
+pub const SYSTEM_SECRETS: &[&str] = &[
+    "/etc/gshadow",
+    "/etc/gshadow-",
+    "/etc/krb5.keytab",
+    "/etc/shadow",
+    "/etc/shadow-",
+    "/etc/ssh/ssh_host_*_key",
+    "/proc/keys",
+];
 
-/// Below each of `HOMES`. Files that tools read at every start, such as `.npmrc`, are left out.
-pub const SECRETS: &[&str] = &[
-    ".aws",
-    ".azure",
-    ".config/gcloud",
-    ".config/gh",
-    ".config/git/credentials",
-    ".cargo/credentials",
-    ".cargo/credentials.toml",
-    ".docker/config.json",
-    ".git-credentials",
-    ".gnupg",
-    ".kube",
-    ".netrc",
-    ".password-store",
-    ".pgpass",
-    ".pypirc",
-    ".ssh",
-    ".terraform.d/credentials.tfrc.json",
-    ".vault-token",
+/// Readable under `files.readDefault: deny`. Those in `/run` hold the resolver's settings and the proxy's certificate.
+pub const SYSTEM_DIRECTORIES: &[&str] = &[
+    "/bin",
+    "/dev",
+    "/etc",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/libx32",
+    "/nix/store",
+    "/opt",
+    "/proc",
+    "/run/NetworkManager/resolv.conf",
+    crate::sys::TRUST_DIR,
+    "/run/resolvconf",
+    "/run/systemd/resolve",
+    "/sbin",
+    "/snap",
+    "/sys",
+    "/usr",
+    "/var/lib/ca-certificates",
 ];

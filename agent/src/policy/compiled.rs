@@ -37,11 +37,29 @@ pub(super) struct Rule {
     /// The policy's key that holds it; `None` if it is built in.
     pub key: Option<&'static str>,
     pub entry: String,
+    pub origin: Origin,
+}
+
+/// Decides what lifts a rule.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Origin {
+    /// An entry of the policy, or a default.
+    Policy,
+    /// A symlink that a user made. It must not make a policy invalid.
+    Host,
+    /// A `write` entry for the path lifts it.
+    Protection,
+    /// Nothing lifts it.
+    Hidden,
 }
 
 impl Rules {
     pub fn add(&mut self, key: Option<&'static str>, entry: impl ToString) -> RuleId {
-        self.0.push(Rule { key, entry: entry.to_string() });
+        self.add_from(Origin::Policy, key, entry)
+    }
+
+    pub fn add_from(&mut self, origin: Origin, key: Option<&'static str>, entry: impl ToString) -> RuleId {
+        self.0.push(Rule { key, entry: entry.to_string(), origin });
         FIRST_POLICY_RULE + RuleId::try_from(self.0.len() - 1).expect("the limits keep rules few")
     }
 }
@@ -70,7 +88,7 @@ impl Compiled {
             (Settings::AUDIT_PROCESS, policy.modes.process == Mode::Audit),
             (Settings::PTRACE_INSIDE, policy.ptrace == Ptrace::Inside),
             (Settings::MOUNT_NESTED, policy.mount == Mount::Nested),
-            (names.floating_lengths, true),
+            (names.floating_flags, true),
             (Settings::HOSTS, !hosts.routes.is_empty()),
             (Settings::LISTED_LOOKUPS, policy.lookups == Lookups::Listed),
             (Settings::PROXY, policy.needs_proxy()),
@@ -106,7 +124,8 @@ impl Compiled {
     /// As the journal keeps it.
     pub fn details(&self) -> &Details {
         self.details.get_or_init(|| {
-            let policy = serde_json::to_value(&self.policy).unwrap_or_default();
+            let policy =
+                serde_json::to_value(Policy { homes: None, ..self.policy.clone() }).unwrap_or_default();
             let digest = hex(&Sha256::digest(policy.to_string()));
             Details::Policy { digest, policy: policy.into() }
         })
@@ -122,7 +141,7 @@ impl Compiled {
             return fixed.text().to_owned();
         }
         match policy.and_then(|policy| policy.rule(id)) {
-            Some(Rule { key, entry }) => format!("{}: {entry}", key.unwrap_or("built-in")),
+            Some(Rule { key, entry, .. }) => format!("{}: {entry}", key.unwrap_or("built-in")),
             None => "a rule of an earlier version of the policy".to_owned(),
         }
     }
@@ -131,6 +150,9 @@ impl Compiled {
         let mut hash = Sha256::new_with_prefix(self.settings.as_bytes());
         for (key, node) in &self.names.edges {
             hash.update([key.as_bytes(), node.as_bytes()].concat());
+        }
+        for (key, glob) in &self.names.globs {
+            hash.update([key.as_bytes(), glob.as_bytes()].concat());
         }
         for (key, route) in &self.routes.prefixes {
             hash.update([key.0.as_bytes(), key.1.as_bytes(), route.as_bytes()].concat());
@@ -153,15 +175,16 @@ impl Compiled {
             let (access, should_allow) = match rule.value.list {
                 _ if rule.value.pattern.is_floating() => continue,
                 PathList::Write => (Access::Write, true),
-                PathList::AllowRead => (Access::Read, true),
+                PathList::AllowRead | PathList::Read => (Access::Read, true),
                 PathList::ReadOnly => (Access::Write, false),
                 PathList::Secret => (Access::Read, false),
-                PathList::UnixSockets => continue,
+                PathList::UnixSockets | PathList::Protected => continue,
             };
-            // No name in a policy is a literal `*`, so that component takes the wildcard's edge.
+            // No name in a policy is a literal `*`, so that component takes its own pattern's edge.
             let path = rule.value.pattern.to_string();
             let verdict = self.file_verdict(path.as_ref(), access);
-            if verdict.allows() != should_allow {
+            let is_by_user = self.rule(verdict.rule()).is_some_and(|winner| winner.origin == Origin::Host);
+            if verdict.allows() != should_allow && !is_by_user {
                 let (key, winner) = (rule.value.list.key(), Self::rule_text(Some(self), verdict.rule()));
                 return Err(self
                     .policy

@@ -8,6 +8,7 @@ mod containers;
 mod entries;
 mod explain;
 mod folder;
+mod homes;
 mod host;
 mod hosts;
 mod names;
@@ -28,7 +29,7 @@ mod source;
 mod tests;
 mod warnings;
 
-use std::{collections::BTreeMap, fmt, net::IpAddr};
+use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use schemars::JsonSchema;
@@ -36,12 +37,14 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     advice::Refused,
-    builtin::{HOMES, POD_SECRET_FOLDERS, SECRETS, is_metadata},
+    builtin::{POD_SECRET_FOLDERS, is_metadata},
     compiled::Compiled,
     containers::ContainerMatch,
     explain::{Explanation, Question, SOME_PUBLIC_ADDRESS, STANDARD_STREAMS},
+    homes::{HOMES, Homes, contents::SECRETS},
     host::{Credential, HostPattern, HostRule},
-    pattern::PathPattern,
+    names::Names,
+    pattern::{PathPattern, component_matches},
     pods::PodMatch,
     prefix::{AddressRule, PortRange, Protocol, parse as parse_prefix},
     presets::{Preset, STARTUP_FILES},
@@ -71,7 +74,12 @@ pub struct Policy {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hand_over_to: Vec<String>,
     pub paths: Vec<Located<PathRule>>,
+    #[serde(default, skip_serializing_if = "ReadDefault::is_allow")]
+    pub read_default: ReadDefault,
     pub presets: Vec<Preset>,
+    /// A `run` brings a scan of its own, which knows its user. Other policies get the latest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub homes: Option<Homes>,
     /// Of Unix sockets, without the `@`.
     pub abstract_names: Vec<String>,
     pub default: NetworkDefault,
@@ -125,7 +133,9 @@ impl Policy {
             pods: Vec::new(),
             hand_over_to: Vec::new(),
             paths: Vec::new(),
+            read_default: ReadDefault::Allow,
             presets: Vec::new(),
+            homes: None,
             abstract_names: Vec::new(),
             default: NetworkDefault::Deny,
             allow: Vec::new(),
@@ -147,6 +157,10 @@ impl Policy {
             record: Record::ALL,
             respond: Vec::new(),
         }
+    }
+
+    pub fn homes(&self) -> Arc<Homes> {
+        self.homes.clone().map_or_else(Homes::of_host, Arc::new)
     }
 
     pub fn listed(&self, list: PathList) -> impl Iterator<Item = &PathPattern> {
@@ -196,6 +210,9 @@ pub enum PathList {
     Secret,
     AllowRead,
     UnixSockets,
+    Read,
+    /// Read-only, unless `write` names it or a path below it. `run` adds these, and no policy file can.
+    Protected,
 }
 
 impl PathList {
@@ -206,7 +223,23 @@ impl PathList {
             Self::Secret => "files.secret",
             Self::AllowRead => "files.allowRead",
             Self::UnixSockets => "network.unixSockets",
+            Self::Read => "files.read",
+            Self::Protected => "built-in",
         }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ReadDefault {
+    #[default]
+    Allow,
+    Deny,
+}
+
+impl ReadDefault {
+    fn is_allow(&self) -> bool {
+        *self == Self::Allow
     }
 }
 

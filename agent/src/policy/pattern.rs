@@ -1,13 +1,24 @@
 //! Patterns for paths. Each covers a name and everything below it.
 
-use std::{fmt, str::FromStr};
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    str::FromStr,
+};
 
-use agent_common::limits;
+use agent_common::{globs::AFFIX_BYTES, limits};
 use serde::{Deserialize, Serialize};
 
 pub const WILDCARD: &str = "*";
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub fn component_matches(component: &str, name: &str) -> bool {
+    match component.split_once('*') {
+        Some((prefix, suffix)) => name.strip_prefix(prefix).is_some_and(|rest| rest.ends_with(suffix)),
+        None => component == name,
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct PathPattern {
     /// It began with `**/`, and matches at any depth.
@@ -25,9 +36,13 @@ pub enum PatternError {
     Dots,
     #[error("`**` works only at the start, as in `**/.env`; a path already covers all below it")]
     MisplacedAnyDepth,
-    #[error("`*` stands for one whole component, and `?`, `[` and `{{` are not patterns here")]
-    PartialWildcard,
-    #[error("`**/` must be followed by exact names, with no `*`")]
+    #[error("a component takes one `*`, and `?`, `[` and `{{` are not patterns here")]
+    UnknownSyntax,
+    #[error("a component has at most {AFFIX_BYTES} bytes on each side of its `*`")]
+    LongGlob,
+    #[error("it has a `*`, which a rule would take for a pattern")]
+    NotLiteral,
+    #[error("`**/` must be followed by a name, as in `**/.env` or `**/*.pem`")]
     VagueFloating,
     #[error("a path has at most {} components", limits::PATH_COMPONENTS)]
     TooDeep,
@@ -42,6 +57,26 @@ impl PathPattern {
 
     pub fn components(&self) -> &[String] {
         &self.components
+    }
+
+    /// The path up to its first `*`.
+    pub fn literal_part(&self) -> PathBuf {
+        Path::new("/").join(PathBuf::from_iter(self.components.iter().take_while(|name| !name.contains('*'))))
+    }
+
+    pub fn is_literal(&self) -> bool {
+        !self.floating && !self.components.iter().any(|name| name.contains('*'))
+    }
+
+    /// `rest` may have several components, and patterns.
+    pub fn join(&self, rest: &str) -> Result<Self, PatternError> {
+        format!("{self}/{rest}").parse()
+    }
+
+    /// Whether it covers every path that `other` does. Neither may start with `**/`.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.components.len() <= other.components.len()
+            && self.components.iter().zip(&other.components).all(|(own, name)| component_matches(own, name))
     }
 
     /// Itself, and where it leads on this machine if that differs.
@@ -61,7 +96,7 @@ impl PathPattern {
 
     /// The pattern for exactly this path, if one can be written.
     pub fn literal(path: &str) -> Result<Self, PatternError> {
-        if path.contains('*') { Err(PatternError::PartialWildcard) } else { path.parse() }
+        if path.contains('*') { Err(PatternError::NotLiteral) } else { path.parse() }
     }
 }
 
@@ -79,13 +114,16 @@ impl FromStr for PathPattern {
             match name.as_str() {
                 "." | ".." => return Err(PatternError::Dots),
                 "**" => return Err(PatternError::MisplacedAnyDepth),
-                WILDCARD if floating => return Err(PatternError::VagueFloating),
-                WILDCARD => {}
                 _ if name.contains("${") || name == "$HOME" || name == "$USER" => {
                     return Err(PatternError::Unexpanded);
                 }
                 // Taken literally, a shell's pattern would look enforced and protect nothing.
-                _ if name.contains(['*', '?', '[', '{']) => return Err(PatternError::PartialWildcard),
+                _ if name.contains(['?', '[', '{']) || name.matches('*').count() > 1 => {
+                    return Err(PatternError::UnknownSyntax);
+                }
+                _ if name.contains('*') && name.split('*').any(|part| part.len() > AFFIX_BYTES) => {
+                    return Err(PatternError::LongGlob);
+                }
                 _ if name.len() > limits::NAME_BYTES || name.contains(char::is_control) => {
                     return Err(PatternError::ImpossibleName);
                 }
@@ -93,7 +131,9 @@ impl FromStr for PathPattern {
             }
         }
         match components.len() {
-            0 if floating => Err(PatternError::VagueFloating),
+            _ if floating && components.iter().all(|name| name == WILDCARD) => {
+                Err(PatternError::VagueFloating)
+            }
             0..=limits::PATH_COMPONENTS => Ok(Self { floating, components }),
             _ => Err(PatternError::TooDeep),
         }

@@ -104,15 +104,16 @@ impl Selection {
                 .policy
                 .error(excess.position, format_args!("a node takes at most {} matches", limits::SELECTORS)));
         }
-        let mut entries = 0;
+        let (mut edges, mut globs) = (0, 0);
         for owner in policies {
-            entries += owner.names.edges.len();
+            (edges, globs) = (edges + owner.names.edges.len(), globs + owner.names.globs.len());
             // The other half is for the policies that replace these, and for those of `run`.
-            if entries > limits::NAME_ENTRIES / 2 {
-                let cause = format!(
-                    "the policies' paths together compile to over {} entries",
-                    limits::NAME_ENTRIES / 2
-                );
+            let sizes = [
+                ("paths", edges, limits::NAME_ENTRIES / 2),
+                ("names with a `*` in them", globs, limits::GLOB_ENTRIES / 2),
+            ];
+            if let Some((what, _, most)) = sizes.into_iter().find(|(_, size, most)| size > most) {
+                let cause = format!("the policies' {what} together compile to over {most} entries");
                 return Err(owner.policy.error(owner.policy.position, cause));
             }
         }

@@ -1,8 +1,8 @@
 //! What is valid in a policy, but probably not meant.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use super::{Error, Located, Lookups, PathList, PathRule, Policy, Resolvers, pattern::WILDCARD};
+use super::{Error, Located, Lookups, PathList, PathRule, Policy, Resolvers};
 
 impl Policy {
     /// A policy for the daemon `needs_match`.
@@ -39,8 +39,7 @@ impl Policy {
         let roots =
             self.paths.iter().filter(move |rule| may_share_files && rule.value.list == PathList::Write);
         roots.filter_map(|rule| {
-            let names = rule.value.pattern.components().iter().take_while(|name| *name != WILDCARD);
-            let path = Path::new("/").join(PathBuf::from_iter(names));
+            let path = rule.value.pattern.literal_part();
             // `check` may run as a user who cannot look there.
             path.try_exists().is_ok_and(|exists| !exists).then(|| {
                 let cause = format!("files.write: {path:?} does not exist on this machine");

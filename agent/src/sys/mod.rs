@@ -9,6 +9,7 @@ mod counters;
 mod diag;
 mod files;
 mod links;
+pub mod mount_table;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod mounts;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
@@ -33,7 +34,7 @@ pub use self::{
     counters::lasting_counters,
     diag::{SocketOwner, owner_of_peer},
     files::WholeFile,
-    links::follow_links,
+    links::{follow_links, follow_links_below},
     mounts::{enter_mount_namespace, make_read_only, map_owners, user_namespace},
     raw::{
         Arrival, SignalQueue, enter_private_namespaces, return_free_memory, set_up_loopback,
@@ -93,6 +94,12 @@ pub fn mount_points(file_system: &str) -> Vec<PathBuf> {
     rows.filter(|row| row.get(2) == Some(&file_system))
         .map(|row| row[1].replace("\\040", " ").into())
         .collect()
+}
+
+/// A device's number as the kernel keeps it, which is not as stat(2) gives it.
+pub fn kernel_device(major: u32, minor: u32) -> u32 {
+    const MINOR_BITS: u32 = 20;
+    major << MINOR_BITS | minor
 }
 
 /// Polls `is_done`, and returns false if `limit` passes first.

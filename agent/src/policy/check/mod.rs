@@ -162,7 +162,9 @@ fn container_match(entry: &Spanned<Option<schema::Container>>) -> Result<Contain
 }
 
 fn add_files(policy: &mut Policy, files: schema::Files) -> Result<(), Fault> {
+    policy.read_default = files.read_default.unwrap_or_default();
     let lists = [
+        (PathList::Read, files.read),
         (PathList::Write, files.write),
         (PathList::ReadOnly, files.read_only),
         (PathList::Secret, files.secret),

@@ -128,6 +128,9 @@ fn host_rule(entry: &Spanned<Destination>, mut rule: HostRule) -> Result<HostRul
         path if !path.bytes().all(|byte| byte.is_ascii_graphic()) => {
             fault(text, "write the path as it is sent, percent-encoded")
         }
+        path if path.split('/').any(|segment| segment.contains('*') && !["*", "**"].contains(&segment)) => {
+            fault(text, "in a request's path, `*` stands for one whole component")
+        }
         _ => parsed::<PathPattern>(text),
     };
     if rule.ports.len() > limits::PORTS_PER_HOST_RULE {

@@ -16,7 +16,7 @@ use serde::{
 };
 use serde_saphyr::Spanned;
 
-use super::{Lookups, Mount, NetworkDefault, Protocol, Ptrace, presets::Preset};
+use super::{Lookups, Mount, NetworkDefault, Protocol, Ptrace, ReadDefault, presets::Preset};
 use crate::model::Mode;
 
 pub type Text = Spanned<String>;
@@ -101,7 +101,12 @@ pub struct Files {
     /// Ready-made lists.
     #[serde(rename = "use")]
     pub presets: List<Preset>,
-    /// What may be changed. `*` is one whole component.
+    /// What may be read, although it is in a home directory or `readDefault` is `deny`.
+    #[schemars(with = "Option<Vec<String>>")]
+    pub read: List<Text>,
+    /// `deny` closes everything but `read`, `write` and the system's directories.
+    pub read_default: Option<ReadDefault>,
+    /// What may be read and changed. A component may have one `*`.
     #[schemars(with = "Option<Vec<String>>")]
     pub write: List<Text>,
     /// Exceptions inside those. A leading `**/` matches at any depth.

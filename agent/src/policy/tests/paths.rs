@@ -4,7 +4,7 @@ use agent_common::{files::Access, violation::Kind};
 use proptest::{collection::vec, prelude::*, sample::select};
 
 use super::{compile, seeded};
-use crate::policy::{Compiled, Located, PathList, PathRule, Policy, compiled::Rules, names::Names};
+use crate::policy::{Compiled, Located, Names, PathList, PathRule, Policy};
 
 fn refusal(policy: &Compiled, path: &str, access: Access) -> Option<Kind> {
     policy.file_verdict(path.as_ref(), access).kind()
@@ -21,7 +21,9 @@ fn by_default_only_harmless_devices_are_writable_and_credentials_are_secret() {
         ("/etc/passwd", Access::Read, None),
         ("/root/.aws/credentials", Access::Read, Some(Kind::Secret)),
         ("/home/anyone/.ssh", Access::Read, Some(Kind::Secret)),
-        ("/home/anyone/.sshd", Access::Read, None),
+        ("/home/anyone/.sshd", Access::Read, Some(Kind::OutsideRoots)),
+        ("/etc/ssh/ssh_host_ed25519_key", Access::Read, Some(Kind::Secret)),
+        ("/etc/ssh/ssh_host_ed25519_key.pub", Access::Read, None),
     ] {
         assert_eq!(refusal(&policy, path, access), expected, "{path}");
     }
@@ -59,11 +61,36 @@ fn a_preset_opens_its_caches_and_lets_only_the_folders_above_them_be_made() {
     }
 }
 
+#[test]
+fn a_write_entry_lifts_the_one_protection_or_default_secret_that_it_names() {
+    let roots = "/ws, /ws/.vscode/settings.json, /ws/a/.git/hooks, /root, /root/.npmrc, /home/*/*";
+    let policy = compile(&format!(
+        "files: {{ write: [{roots}], readOnly: ['**/pre-push'], use: [protect-workspace] }}"
+    ));
+    for (path, expected) in [
+        ("/ws/.vscode/settings.json", None),
+        ("/ws/.vscode/tasks.json", Some(Kind::ReadOnly)),
+        ("/ws/a/.git/hooks/pre-commit", None),
+        ("/ws/a/.git/hooks/pre-push", Some(Kind::ReadOnly)),
+        ("/ws/b/.git/hooks/pre-commit", Some(Kind::ReadOnly)),
+        ("/root/.npmrc", None),
+        ("/root/.pypirc", Some(Kind::Secret)),
+        ("/home/u/.ssh/id", Some(Kind::Secret)),
+    ] {
+        assert_eq!(refusal(&policy, path, Access::Write), expected, "{path}");
+    }
+    let question = crate::policy::Question::File("/ws/.vscode/tasks.json".into(), Access::Write);
+    assert_eq!(
+        policy.explain(&question, &[]).remedy.unwrap(),
+        r#"add files: { write: ["/ws/.vscode/tasks.json"] }"#
+    );
+}
+
 /// What the manual says, with no automaton.
 fn by_the_book(rules: &[PathRule], path: &[String], access: Access) -> Option<Kind> {
     let fits = |pattern: &[String], names: &[String]| {
         pattern.len() <= names.len()
-            && pattern.iter().zip(names).all(|(wanted, name)| wanted == "*" || wanted == name)
+            && pattern.iter().zip(names).all(|(wanted, name)| wildmatch::WildMatch::new(wanted).matches(name))
     };
     let starts = |rule: &PathRule| 0..if rule.pattern.is_floating() { path.len() } else { 1 };
     let covers = |rule: &&PathRule| starts(rule).any(|start| fits(rule.pattern.components(), &path[start..]));
@@ -95,18 +122,31 @@ fn by_the_book(rules: &[PathRule], path: &[String], access: Access) -> Option<Ki
 
 /// Few, so that they collide. The long ones differ only past their first chunk.
 fn names() -> Vec<String> {
-    vec!["a".into(), "b".into(), "c".into(), "x".repeat(32), "x".repeat(33), "x".repeat(32) + "y"]
+    vec![
+        "a".into(),
+        "b".into(),
+        "aba".into(),
+        "x".repeat(32),
+        "x".repeat(33),
+        "x".repeat(32) + "y",
+        "abba".into(),
+    ]
+}
+
+/// They overlap, and the two sides of one would overlap in `aba`.
+fn globs() -> Vec<String> {
+    vec!["a*".into(), "*a".into(), "ab*ba".into(), "*y".into(), "x".repeat(32) + "*"]
 }
 
 fn rule() -> impl Strategy<Value = PathRule> {
     let anchored =
         (select(&[PathList::Write, PathList::Write, PathList::ReadOnly, PathList::Secret][..]), Just("/"), {
-            vec(select([names(), vec!["*".into(); 3]].concat()), 1..4)
+            vec(select([names(), globs(), vec!["*".into(); 3]].concat()), 1..4)
         });
     let floating = (
         select(&[PathList::ReadOnly, PathList::Secret][..]),
         Just("**/"),
-        vec(select(names()[..4].to_vec()), 1..4),
+        vec(select([&names()[..4], &names()[..2], &globs()].concat()), 1..4),
     );
     prop_oneof![3 => anchored, 1 => floating].prop_map(|(list, start, names)| PathRule {
         list,
@@ -121,7 +161,7 @@ proptest! {
     fn the_automata_agree_with_the_manual(rules in vec(rule(), 1..10), paths in vec(vec(select(names()), 1..7), 60)) {
         let located = rules.iter().map(|rule| Located { value: rule.clone(), position: None }).collect();
         let policy = Policy { paths: located, ..Policy::named("test", "test") };
-        let compiled = Names::compile(&policy, &mut Rules::default()).unwrap();
+        let compiled = Names::of(&policy).unwrap();
         for path in &paths {
             for access in [Access::Read, Access::Write, Access::Replace] {
                 let verdict = compiled.verdict(format!("/{}", path.join("/")).as_ref(), access);

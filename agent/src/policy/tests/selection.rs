@@ -55,9 +55,9 @@ fn policies_that_would_fill_the_nodes_map_together_are_refused() {
     let paths: Vec<_> =
         (0..500).map(|n| format!("/{n}{}", format!("/{}", "a".repeat(255)).repeat(12))).collect();
     let large = Arc::new(super::compile(&format!("files: {{ write: [{}] }}", paths.join(","))));
-    assert!(Selection::new(&vec![Arc::clone(&large); 2]).is_ok());
+    assert!(Selection::new(&vec![Arc::clone(&large); 5]).is_ok());
     assert!(
-        Selection::new(&vec![large; 3]).unwrap_err().to_string().contains("together compile to over 131072")
+        Selection::new(&vec![large; 6]).unwrap_err().to_string().contains("together compile to over 262144")
     );
 }
 

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     model::{Details, Event},
-    policy::{PathList, Policy, Resolvers},
+    policy::{PathList, Policy, ReadDefault, Resolvers},
     report::History,
 };
 
@@ -87,6 +87,8 @@ fn keys(policy: &Policy) -> Vec<(&'static str, Vec<String>)> {
         ("mode", texts(modes.map(|(section, mode)| format!("{section}: {}", word(mode))))),
         ("match", texts(cgroups.chain(containers))),
         ("presets", texts(policy.presets.iter().map(word))),
+        ("files.readDefault", texts((policy.read_default == ReadDefault::Deny).then_some("deny"))),
+        paths(PathList::Read),
         paths(PathList::Write),
         paths(PathList::ReadOnly),
         paths(PathList::Secret),

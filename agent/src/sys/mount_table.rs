@@ -3,10 +3,10 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
-
-use super::read;
 
 /// Names a file in a way that holds in every mount namespace.
 #[derive(Clone, Debug, PartialEq)]
@@ -53,7 +53,11 @@ impl Mount {
 impl MountTable {
     /// From the text of `mountinfo`.
     pub fn parse(text: &[u8]) -> Option<Self> {
-        let rows = read::lines(text).map(parse_row).collect::<Option<Vec<_>>>()?;
+        let rows = text
+            .split(|&byte| byte == b'\n')
+            .filter(|line| !line.is_empty())
+            .map(parse_row)
+            .collect::<Option<Vec<_>>>()?;
         let ids: HashSet<u64> = rows.iter().map(|row| row.id).collect();
         // The order of the rows does not tell what lies on top, but their parents do.
         let mut children: HashMap<Option<u64>, Vec<Row>> = HashMap::new();
@@ -109,7 +113,11 @@ impl MountTable {
 
     /// A name under which `place` is visible.
     pub fn name_of(&self, place: &Place) -> Option<PathBuf> {
-        self.0.iter().find_map(|mount| mount.name_of(place))
+        self.names_of(place).next()
+    }
+
+    pub fn names_of(&self, place: &Place) -> impl Iterator<Item = PathBuf> {
+        self.0.iter().filter_map(|mount| mount.name_of(place))
     }
 
     /// The visible mounts of something inside `place`, each with its path from there.
@@ -161,7 +169,7 @@ fn unescaped(mut field: &[u8]) -> PathBuf {
                 ((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'), rest)
             }
             [byte, rest @ ..] => (*byte, rest),
-            [] => return read::path_from(&bytes),
+            [] => return OsStr::from_bytes(&bytes).into(),
         };
         bytes.push(byte);
         field = rest;
