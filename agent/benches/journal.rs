@@ -1,6 +1,6 @@
 //! Fills a journal on one core, and reads sandboxes' timelines from it at each size.
 //!
-//! Writing is timed from making the events until they are on the disk, masked and chained. A timeline is timed
+//! Writing is timed from making the events until they are on the disk, redacted and chained. A timeline is timed
 //! from opening the journal to the last line of text, with the file in the page cache as far as it fits.
 
 use std::{

@@ -62,8 +62,8 @@ fn a_sandboxs_whole_life_is_there_after_it_and_its_daemon_have_gone() {
     assert_eq!([fork["process"]["ppid"].clone(), fork["process"]["parent_started"].clone()], identity(shell));
     assert_eq!(shell["details"]["exit"], json!({ "code": 3, "signal": null }));
     assert_eq!(processes[processes.len() - 2]["details"]["exit"], json!({ "code": null, "signal": 9 }));
-    let masked = &stored("--control process --target /usr/bin/true")[0]["details"]["exec"]["args"];
-    assert_eq!(*masked, json!(["/bin/true", "--password", "***", "<b>", "a\u{1b}[2J"]));
+    let redacted = &stored("--control process --target /usr/bin/true")[0]["details"]["exec"]["args"];
+    assert_eq!(*redacted, json!(["/bin/true", "--password", "***", "<b>", "a\u{1b}[2J"]));
     assert_eq!(HOST.run("grep -r hunter2 /var/lib/paddock").code, Some(1));
 
     HOST.sh("paddock verify; paddock report a -o /ws/report.html; paddock verify /ws/report.jsonl");

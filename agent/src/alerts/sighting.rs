@@ -3,10 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::catalogue::Name;
-use crate::{
-    journal,
-    model::{Details, Event, Printable, Response, SandboxRef, Series},
-};
+use crate::model::{Details, Event, Printable, Response, SandboxRef, Series};
 
 const TEXT_BYTES: usize = 256;
 
@@ -79,9 +76,7 @@ pub fn of_event(event: &Event) -> Vec<Sighting> {
     if !event.is_violation() && !is_response {
         return Vec::new();
     }
-    let mut event = event.clone();
-    journal::mask(&mut event);
-    let Event { control, action, reason, severity, count, .. } = event;
+    let Event { control, action, reason, severity, count, .. } = event.clone();
     if let Some(Details::Response { by, note }) = &event.details {
         let sighting = Sighting::new(Name::ResponseTaken, count).label("response", &event.operation);
         return vec![

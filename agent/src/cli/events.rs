@@ -154,7 +154,8 @@ impl Viewer<'_> {
             match client.receive().await? {
                 Reply::Event(event) => {
                     let mut event = Event::clone(&event);
-                    journal::mask(&mut event);
+                    // A daemon of release 0.1.0 sends them whole.
+                    journal::redact(&mut event);
                     if self.wider.wants(&event) {
                         self.options.show(&event, &mut io::stdout())?;
                     }

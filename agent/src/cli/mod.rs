@@ -7,6 +7,7 @@ mod export;
 mod gate;
 mod inspect;
 mod learn;
+mod log;
 mod offline;
 #[cfg(test)]
 mod reference;
@@ -28,7 +29,6 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::{filter::Targets, prelude::*};
 
 use crate::{
     control::{Client, ClientError, Newcomer, Reply, Request},
@@ -138,7 +138,7 @@ pub fn main() -> ExitCode {
     let Cli { command, log_level } = Cli::parse();
     let usual_level =
         if matches!(command, Command::Daemon(_)) { LevelFilter::INFO } else { LevelFilter::WARN };
-    start_logging(log_level.unwrap_or(usual_level));
+    log::start(log_level.unwrap_or(usual_level));
 
     if matches!(command, Command::Daemon(_) | Command::Doctor | Command::Unload { .. })
         && let Err(error) = discovery::join_host_cgroups()
@@ -161,16 +161,6 @@ pub fn main() -> ExitCode {
             failure_code.unwrap_or(if is_bad_policy { BAD_INPUT } else { FAILED })
         }
     })
-}
-
-fn start_logging(level: LevelFilter) {
-    // At debug level aya logs every relocation.
-    let libraries = ["aya::", "aya_obj"].map(|target| (target, level.min(LevelFilter::WARN)));
-    let output = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
-    tracing_subscriber::registry()
-        .with(output)
-        .with(Targets::new().with_default(level).with_targets(libraries))
-        .init();
 }
 
 async fn execute(command: Command) -> Result<u8> {

@@ -57,7 +57,7 @@ pub enum Command {
 pub struct Subscription {
     pub recent: Vec<Arc<Event>>,
     pub live: broadcast::Receiver<Arc<Event>>,
-    /// Masked, and queued apart, so that it crowds out no violation.
+    /// Queued apart, so that it crowds out no violation.
     pub activity: broadcast::Receiver<Arc<Event>>,
 }
 

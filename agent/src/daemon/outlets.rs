@@ -22,7 +22,7 @@ use tokio::sync::broadcast;
 use crate::{
     alerts::Alerter,
     control::{Answer, Subscription},
-    journal::{self, Journal, Limits},
+    journal::{Journal, Limits},
     kubernetes::Notices,
     model::{Event, Status, Synced, json_line},
     sys::{self, FileError, OnFile},
@@ -139,9 +139,7 @@ impl Outlets {
 
     fn show_activity(&self, event: &Event) {
         if self.activity.receiver_count() > 0 {
-            let mut masked = event.clone();
-            journal::mask(&mut masked);
-            masked.unfold().into_iter().for_each(|event| _ = self.activity.send(Arc::new(event)));
+            event.clone().unfold().into_iter().for_each(|event| _ = self.activity.send(Arc::new(event)));
         }
     }
 

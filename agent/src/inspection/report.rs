@@ -3,7 +3,10 @@
 use std::{collections::HashMap, fmt::Display, path::Path};
 
 use super::checks::{self, Check};
-use crate::model::{self, Finding, Inspection, Printable, SandboxRef};
+use crate::{
+    journal,
+    model::{self, Finding, Inspection, Printable, SandboxRef},
+};
 
 /// Enough to name every namespace.
 const MAX_SHOWN: usize = 5;
@@ -63,9 +66,12 @@ fn list(items: &[String]) -> String {
     }
 }
 
-/// A sandbox's text, made short and safe to print.
+/// A sandbox's text, redacted, and made short and safe to print.
 pub fn shown(bytes: &[u8]) -> String {
-    let mut text = Printable(&model::from_bytes(bytes)).to_string();
+    let mut text = model::from_bytes(bytes);
+    // This comes first, as a token that is cut short is no longer recognised.
+    journal::redact_text(&mut text);
+    let mut text = Printable(&text).to_string();
     if let Some((end, _)) = text.char_indices().nth(MAX_TEXT) {
         text.replace_range(end.., "…");
     }

@@ -1,4 +1,4 @@
-//! The journal: events in SQLite, masked, hash-chained and pruned.
+//! The journal: events in SQLite, redacted, hash-chained and pruned.
 //!
 //! Events pass from `queue` through `writer` into `store`. `chain` and `seal` say how they are hashed, and
 //! `verify` checks that. A [`Reader`] needs only the files.
@@ -10,11 +10,11 @@ mod error;
 mod files;
 mod filter;
 mod limits;
-mod mask;
 mod prune;
 mod queue;
 mod reader;
 mod record;
+mod redact;
 mod schema;
 mod seal;
 mod selection;
@@ -37,8 +37,8 @@ pub use self::{
     error::Error,
     filter::Filter,
     limits::Limits,
-    mask::{mask, mask_name},
     reader::{Entry, Extent, Reader, Sandbox, handle},
+    redact::{redact, redact_text},
     verify::Verdict,
 };
 use self::{

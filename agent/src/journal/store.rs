@@ -14,8 +14,8 @@ use super::{
     chain::{Chain, ChainId, Class, Hash, SandboxKey, hash_of},
     directory::{Described, Directory},
     files::{self, Folder},
-    mask,
     record::{Body, Record, nanoseconds, timestamp, to_json},
+    redact,
     schema::{self, MIGRATIONS},
     seal::{Header, Mark, Seals},
 };
@@ -103,7 +103,8 @@ impl Store {
     }
 
     pub fn append(&mut self, mut event: Event) -> Result<(), Error> {
-        mask(&mut event);
+        // The pipeline has done so already. A record cannot be corrected once it is in the hash chain, so trust no caller.
+        redact(&mut event);
         let (class, time, span) = (Class::of(&event), nanoseconds(event.time), event.span());
         let (key, description) = self.describe(&event)?;
         let mut body = Body::of(event);

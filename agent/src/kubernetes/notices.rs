@@ -13,7 +13,6 @@ use tokio::sync::mpsc;
 
 use super::api::{Api, Verb};
 use crate::{
-    journal,
     model::{Details, Event, PodRef, Printable},
     sys,
 };
@@ -91,13 +90,11 @@ impl Notices {
             self.post(pod, "SandboxResponse", || format!("{}, by {}", event.operation, Printable(by)));
         } else if event.is_violation() && event.severity == Severity::Critical.name() {
             self.post(pod, "SandboxViolation", || {
-                let mut masked = event.clone();
-                journal::mask(&mut masked);
                 let container =
                     event.sandbox.container.as_ref().filter(|container| !container.name.is_empty());
                 let place =
                     container.map(|container| format!("container {}, ", container.name)).unwrap_or_default();
-                format!("{place}policy {}: {masked}", event.sandbox.policy)
+                format!("{place}policy {}: {event}", event.sandbox.policy)
             });
         }
     }

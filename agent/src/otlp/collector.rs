@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::post::{Answer, Poster};
+use crate::{
+    journal,
+    post::{Answer, Poster},
+};
 
 const QUOTED_CHARACTERS: usize = 200;
 
@@ -31,7 +34,12 @@ pub async fn deliver(poster: &Poster, request: String, records: u64) -> Result<R
     let Answer { status, retry_after, body } = poster.post(request.into()).await?;
     let body: Value = serde_json::from_slice(&body).unwrap_or_default();
     let quote = |message: &Value| match message.as_str() {
-        Some(message) if !message.is_empty() => format!(": {message:.QUOTED_CHARACTERS$}"),
+        Some(message) if !message.is_empty() => {
+            // It is shown in the status, and may repeat the credential that it refuses.
+            let mut message = message.to_owned();
+            journal::redact_text(&mut message);
+            format!(": {message:.QUOTED_CHARACTERS$}")
+        }
         _ => String::new(),
     };
     let cause = format!("the collector answered {status}{}", quote(&body["message"]));

@@ -85,7 +85,7 @@ async fn a_violation_becomes_a_log_record() {
 }
 
 #[tokio::test]
-async fn activity_goes_only_on_request_and_masked() {
+async fn activity_goes_only_on_request_and_redacted() {
     let (mock, state) = (Mock::start(None).await, State::empty());
     let details = Some(Details::Response { by: "root".to_owned(), note: None });
     let freeze = Event { details, ..event("a", "noted response freeze", "frozen") };
@@ -133,10 +133,12 @@ async fn what_the_collector_rejects_is_counted_and_not_sent_again() {
     let (mock, state) = (Mock::start(None).await, State::empty());
     let mut shipper = shipper(&mock.url, &state, false);
     let partial = r#"{"partialSuccess":{"rejectedLogRecords":"1","errorMessage":"too old"}}"#;
+    let echo = r#"{"message":"who is ghp_a1a1a1a1a1a1a1a1a1?"}"#;
     for (status, body, expected, fault) in [
         (400, r#"{"message":"no"}"#, [0, 2, 0], Some("the collector answered 400 Bad Request: no")),
         (200, partial, [1, 3, 0], Some("the collector rejected some events: too old")),
         (200, r#"{"partialSuccess":{}}"#, [3, 3, 0], None),
+        (401, echo, [3, 5, 0], Some("the collector answered 401 Unauthorized: who is ghp_***?")),
     ] {
         deny(&state, &["/1", "/2"]);
         mock.answer(status, &[], body);

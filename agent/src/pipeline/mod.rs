@@ -1,4 +1,4 @@
-//! Turns the kernel's records into events: names the sandbox, spells out the act, folds repeats.
+//! Turns the kernel's records into events: names the sandbox, spells out the act, folds repeats, redacts.
 
 mod bursts;
 mod describe;
@@ -26,6 +26,7 @@ use self::{
 };
 use crate::{
     discovery::{Cgroup, Pod},
+    journal,
     kernel::{Act, Record},
     model::{ContainerRef, Details, Event, Note, SandboxRef, until_zero},
     policy::Compiled,
@@ -324,11 +325,13 @@ impl Pipeline {
         [ready, self.send(held, Vec::new(), context)].concat()
     }
 
-    /// Numbers `events`, and those of the `fresh` ones that need not wait.
+    /// Redacts and numbers `events`, and those of the `fresh` ones that need not wait. Every event leaves through
+    /// here, so no sink can get a secret. Repeats were folded before, by their real targets.
     fn send(&mut self, mut events: Vec<Event>, fresh: Vec<Event>, context: &impl Context) -> Vec<Event> {
         for event in fresh {
             self.lane(&event).waiting.pass(event, &mut events, context, Instant::now());
         }
+        events.iter_mut().for_each(journal::redact);
         for event in events.iter_mut().filter(|event| !event.is_activity()) {
             self.last_seq += 1;
             event.seq = self.last_seq;

@@ -101,3 +101,36 @@ fn repeats_are_counted_and_a_long_run_is_cut_up() {
     let long = events((0..100).map(|index| write(&format!("{index:0252}"), 1)));
     assert_eq!(Vec::from_iter(long.iter().map(Event::span)), [64, 36]);
 }
+
+#[test]
+fn no_event_leaves_with_a_secret_and_different_secrets_are_not_folded() {
+    let token = |filler: &str| format!("ghp_{}", filler.repeat(18));
+    let verdict = Verdict::refuse(Kind::OutsideRoots, Fixed::OutsideRoots.id());
+    let refused =
+        |name: &str| Record::Violation(Box::new(Violation { verdict, ..act(1, 7, Hook::Create, name, 1) }));
+    let create = |name: &str| allowed(act(1, 7, Hook::Create, name, 2));
+    let [first, second] = ["a1", "b2"].map(token);
+    let mut all =
+        events([refused(&first), refused(&second), refused(&first), create(&first), create(&second)]);
+    assert_eq!(all[0].remedy.as_deref(), Some(r#"add files: { write: ["/ws/ghp_***"] }"#));
+    let targets = all.iter().cloned().flat_map(Event::unfold).map(|event| event.target);
+    assert_eq!(Vec::from_iter(targets), ["/ws/ghp_***"; 5]);
+
+    let mut pipeline = Pipeline::new(true);
+    let request = Report {
+        sandbox: SandboxRef::default(),
+        operation: "request",
+        target: format!("GET https://api.test/{first}"),
+        host: Some(format!("sk-{}.x.test", "a1".repeat(12))),
+        outcome: crate::proxy::Outcome::Allowed { rule: String::new() },
+        status: None,
+        credentials: Vec::new(),
+        failure: Some(format!("no answer for /{second}")),
+    };
+    all.extend(pipeline.take_request(request, NOTHING));
+    let details = Details::Response { by: "root".to_owned(), note: Some(format!("it leaked {first}")) };
+    all.extend(pipeline.take_note(Note::Response(crate::model::Response::Kill, details), None, NOTHING));
+    let text = crate::model::json_line(&all);
+    assert!(text.contains("sk-***.x.test") && text.contains("it leaked ghp_***"), "{text}");
+    assert!(!text.contains("a1a1") && !text.contains("b2b2"), "{text}");
+}

@@ -223,13 +223,8 @@ async fn inspection(State(api): Shared, Path(handle): Path<String>) -> Answer {
     in_turn(&api.inspecting, snapshot.rest, async move {
         let all = source.ask(|answer| Command::Inspect((Some(id.clone()), None), answer)).await;
         let found = all.map_err(Problem::unavailable)?.into_iter().find(|found| found.sandbox.id == id);
-        let mut found = found.ok_or_else(gone)?;
-        blocking(move || {
-            let texts = found.findings.iter_mut().flat_map(|it| [&mut it.detail, &mut it.remedy]);
-            texts.chain(&mut found.unchecked).for_each(journal::mask_name);
-            Ok(json!(found))
-        })
-        .await
+        let found = found.ok_or_else(gone)?;
+        blocking(move || Ok(json!(found))).await
     })
     .await
 }

@@ -87,8 +87,7 @@ impl Board {
         Ok(recalled)
     }
 
-    pub(super) fn add(&self, mut event: Event, boot: &str) {
-        journal::mask(&mut event);
+    pub(super) fn add(&self, event: Event, boot: &str) {
         let handle = journal::handle(&event.sandbox, boot);
         lock(&self.leaders).add(&event, &handle, Timestamp::now());
         lock(&self.feed).add(event, handle);

@@ -58,16 +58,16 @@ fn activity_is_stored_and_never_printed_and_crowds_out_no_violation() {
 }
 
 #[tokio::test]
-async fn activity_is_masked_for_subscribers_as_it_is_stored() {
+async fn subscribers_get_activity_as_it_is_stored() {
     let (state, output) = (State::empty(), NamedTempFile::new().unwrap());
     let mut outlets = outlets(state.path(), output.path());
     let mut subscription = outlets.subscribe();
-    outlets.publish(vec![exec("a", &["tool", "--token", "hunter2"])]);
+    outlets.publish(vec![exec("a", &["tool", "--verbose"])]);
     assert_eq!(sync(&outlets).await, Synced { state_dir: state.path().to_owned(), fault: None });
 
     let (live, mut stored) = (subscription.activity.try_recv().unwrap(), Vec::new());
     state.reader().each(&Filter::default(), |entry| stored.push(Arc::new(entry.event))).unwrap();
-    assert_eq!(live.details, exec("a", &["tool", "--token", "***"]).details);
+    assert_eq!(live.details, exec("a", &["tool", "--verbose"]).details);
     assert_eq!(stored, [live]);
     let head = format!("journal_head {}", state.reader().extent().unwrap().head.id);
     expect_metrics(&status(&outlets), &["journal_up 1", "journal_events 1", &head]);

@@ -137,3 +137,13 @@ fn loops_and_tall_stacks_of_mounts_come_to_an_end() {
     world.mount(&stack.iter().map(String::as_str).collect::<Vec<_>>());
     assert_eq!(world.findings(), ["credentials_mounted: /root/.netrc as /n"]);
 }
+
+#[test]
+fn a_token_in_a_path_is_redacted_even_where_the_path_is_cut() {
+    let (world, token) = (World::new(), format!("ghp_{}", "a1".repeat(18)));
+    for directory in ["/d".to_owned(), "/d".repeat(72)] {
+        world
+            .mount(&[&format!("2 1 0:21 /docker.sock {directory}/{token}")])
+            .expect(&[&format!("runtime_socket: /run/docker.sock as {directory}/ghp_***")]);
+    }
+}

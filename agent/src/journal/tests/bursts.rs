@@ -57,7 +57,7 @@ fn each_change_is_read_as_an_event_with_an_id_and_a_time_of_its_own() {
 }
 
 #[test]
-fn every_target_is_masked() {
+fn every_target_is_redacted() {
     let (mut event, _) = burst(0..2);
     let Some(Details::Burst { earlier }) = &mut event.details else { unreachable!() };
     earlier[0].target = format!("/ws/ghp_{}", "a".repeat(36));

@@ -1,17 +1,17 @@
 use proptest::{prelude::*, test_runner::RngSeed};
 
-use super::mask;
+use super::redact;
 use crate::{
     journal::tests::{denied, exec},
     model::Details,
 };
 
-fn masked(args: &[&str]) -> Vec<String> {
+fn redacted(args: &[&str]) -> Vec<String> {
     let mut event = exec("a", args);
-    mask(&mut event);
+    redact(&mut event);
     let once = event.clone();
-    mask(&mut event);
-    assert_eq!(event, once, "masking twice");
+    redact(&mut event);
+    assert_eq!(event, once, "redacting twice");
     let Some(Details::Exec { args, .. }) = event.details else { unreachable!() };
     args
 }
@@ -43,7 +43,7 @@ fn secrets_go_from_arguments() {
                     .collect::<Vec<_>>()
             };
             assert_eq!(
-                masked(&with(secret).iter().map(String::as_str).collect::<Vec<_>>()),
+                redacted(&with(secret).iter().map(String::as_str).collect::<Vec<_>>()),
                 with("***"),
                 "{line}"
             );
@@ -68,12 +68,12 @@ fn secrets_go_from_scripts_and_the_commands_stay() {
         "git -c http.extraHeader=Authorization: Bearer § fetch",
         "echo '-----BEGIN PRIVATE KEY-----§-----END PRIVATE KEY-----' >key",
     ] {
-        assert_eq!(masked(&["sh", "-ec", &script.replace('§', "hunter2")])[2], script.replace('§', "***"));
+        assert_eq!(redacted(&["sh", "-ec", &script.replace('§', "hunter2")])[2], script.replace('§', "***"));
     }
 }
 
 #[test]
-fn a_url_is_masked_though_nobody_encoded_it() {
+fn a_url_is_redacted_though_nobody_encoded_it() {
     for (url, expected) in [
         ("https://a.test/p?filter='x'&sig=hunter2", "https://a.test/p?filter=***&sig=***"),
         ("https://a.test/a|b?sig=hunter2", "https://a.test/a|b?sig=***"),
@@ -83,7 +83,7 @@ fn a_url_is_masked_though_nobody_encoded_it() {
         ("http://a.test:PORT/?to=me@b.test&sig=hunter2", "http://a.test:PORT/?to=***&sig=***"),
         ("https://[::1]:8443/@scope/name", "https://[::1]:8443/@scope/name"),
     ] {
-        assert_eq!(masked(&["get", url, "next"]), ["get", expected, "next"]);
+        assert_eq!(redacted(&["get", url, "next"]), ["get", expected, "next"]);
     }
 }
 
@@ -91,17 +91,17 @@ fn a_url_is_masked_though_nobody_encoded_it() {
 fn tokens_are_known_by_their_shape_wherever_they_are() {
     let tail = "A1b2".repeat(13);
     for prefix in ["ghp_", "github_pat_", "sk-", "xoxb-", "AKIA", "eyJ", "glpat-", "npm_"] {
-        assert_eq!(masked(&["echo", &format!("x {prefix}{tail} y")])[1], format!("x {prefix}*** y"));
+        assert_eq!(redacted(&["echo", &format!("x {prefix}{tail} y")])[1], format!("x {prefix}*** y"));
         let mut event = denied("a", &format!("/tmp/{prefix}{tail}/token=kept"));
         event.remedy = Some(event.target.clone());
-        mask(&mut event);
+        redact(&mut event);
         assert_eq!(
             [event.target, event.remedy.unwrap()],
             [0, 1].map(|_| format!("/tmp/{prefix}***/token=kept"))
         );
     }
     assert_eq!(
-        masked(&["echo", "-----BEGIN RSA PRIVATE KEY-----\nMIIB\ncut"])[1],
+        redacted(&["echo", "-----BEGIN RSA PRIVATE KEY-----\nMIIB\ncut"])[1],
         "-----BEGIN RSA PRIVATE KEY-----***"
     );
 }
@@ -118,7 +118,7 @@ fn ordinary_commands_are_left_alone() {
         "TOKEN=$(cat /run/key) curl -H \"Authorization: Bearer $TOKEN\" api.test",
         "grep -r password src; mysql db; ls -p x",
     ] {
-        assert_eq!(masked(&["sh", "-c", command])[2], command);
+        assert_eq!(redacted(&["sh", "-c", command])[2], command);
     }
 }
 
@@ -134,7 +134,7 @@ proptest! {
     ) {
         let args: Vec<_> = args.iter().map(|pieces| pieces.concat()).collect();
         let mut event = exec("a", &args.iter().map(String::as_str).collect::<Vec<_>>());
-        mask(&mut event);
-        prop_assert!(matches!(event.details, Some(Details::Exec { args: masked, .. }) if masked.len() == args.len()), "{args:?}");
+        redact(&mut event);
+        prop_assert!(matches!(event.details, Some(Details::Exec { args: redacted, .. }) if redacted.len() == args.len()), "{args:?}");
     }
 }

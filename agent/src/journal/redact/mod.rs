@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use crate::model::{Details, Event};
 
-const MASK: &str = "***";
+const REDACTED: &str = "***";
 /// Joins a command's arguments, none of which can contain it, so that a flag is seen with its value.
 const BETWEEN_ARGUMENTS: u8 = 0;
 
@@ -19,8 +19,8 @@ type Finder = fn(&[u8], &mut Vec<Range<usize>>);
 const IN_NAMES: &[Finder] = &[shapes::tokens, shapes::urls];
 const IN_COMMANDS: &[Finder] = &[shapes::tokens, shapes::urls, shapes::pem_blocks, named::values];
 
-/// It is safe to call twice.
-pub fn mask(event: &mut Event) {
+/// Replaces the secrets in an event with `***`. It is safe to call twice.
+pub fn redact(event: &mut Event) {
     // The proxy's own rules quote what the sandbox sent.
     if event.rule.starts_with("proxy:") {
         hide(&mut event.rule, IN_NAMES);
@@ -39,15 +39,15 @@ pub fn mask(event: &mut Event) {
             }
         }
         Some(Details::Burst { earlier }) => {
-            earlier.iter_mut().for_each(|change| mask_name(&mut change.target))
+            earlier.iter_mut().for_each(|change| redact_text(&mut change.target))
         }
         Some(Details::Response { note: Some(note), .. }) => drop(hide(note, IN_COMMANDS)),
         _ => {}
     }
 }
 
-/// For a text that may quote a path or a URL.
-pub fn mask_name(text: &mut String) {
+/// The same for a text that may quote a path or a URL.
+pub fn redact_text(text: &mut String) {
     hide(text, IN_NAMES);
 }
 
@@ -60,15 +60,15 @@ fn hide(text: &mut String, finders: &[Finder]) -> bool {
         return false;
     }
     secrets.sort_by_key(|secret| secret.start);
-    let (mut masked, mut done) = (String::new(), 0);
+    let (mut redacted, mut done) = (String::new(), 0);
     for secret in secrets {
         let start = text.floor_char_boundary(secret.start);
-        if start > done || masked.is_empty() {
-            masked.extend([&text[done.min(start)..start], MASK]);
+        if start > done || redacted.is_empty() {
+            redacted.extend([&text[done.min(start)..start], REDACTED]);
         }
         done = done.max(text.ceil_char_boundary(secret.end));
     }
-    *text = masked + &text[done..];
+    *text = redacted + &text[done..];
     true
 }
 
