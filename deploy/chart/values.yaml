@@ -12,7 +12,7 @@ policies: {}
 policyConfigMaps: []
 # A Secret whose keys appear in /etc/paddock/secrets, for `credentials` and for flags that take a file.
 secret: ""
-# The key in that Secret with the live page's token. Without one, only metrics and health are served.
+# The key in that Secret with the live page's token. Without one, each node makes its own, which `paddock ui` prints.
 pageTokenKey: ""
 
 # The nodes that run agents. A sandbox on any other node is not confined.

@@ -40,6 +40,9 @@ fn the_policies_containers_keys_and_journal_of_c5c8d6d_are_used() {
     assert_eq!(request("/sandboxes/b", "used-token.env"), "407", "it belongs to the earlier sandbox");
     assert_eq!(internet.requests(), [format!("api.test GET /v1/a Bearer {SECRET}")]);
 
+    // That release made no token for the page.
+    assert_eq!(HOST.sh("paddock ui --token"), HOST.sh("cat /var/lib/paddock/proxy/page-token"));
+
     let events = stored("");
     assert!(events.len() > old_events.len() && events.starts_with(&old_events), "{events:#?}");
     let head = HOST.sh(&format!("sed -n 's/^head: //p' {RELEASE}/transcript.txt"));

@@ -67,7 +67,7 @@ fn totals_keep_what_a_removed_sandbox_did() {
 }
 
 #[test]
-fn a_hostile_name_stays_text() {
+fn a_hostile_name_stays_text_and_a_token_reaches_no_sink() {
     let scene = Scene::warm();
     let daemon = scene.daemon("");
     scene.sandbox().run(r#"echo >"$(printf '/outside/a\n\033[2J"\377')""#);
@@ -75,6 +75,20 @@ fn a_hostile_name_stays_text() {
     assert_eq!(daemon.events(1)[0]["target"], "/outside/a\n\u{1b}[2J\"\\xff");
     let shown = HOST.sh("paddock events");
     assert!(shown.contains(r#"/outside/a\n\u{1b}[2J"\xff"#) && !shown.contains(char::is_control), "{shown}");
+
+    let secret = "a1".repeat(18);
+    let run = HOST.run(&format!("cd /ws; paddock run -- act file create /outside/ghp_{secret}"));
+    assert_eq!(daemon.events(2)[1]["target"], "/outside/ghp_***");
+    let api = "curl -fsS -H \"Authorization: Bearer $(paddock ui --token)\" 127.0.0.1:9744/api/v1/events";
+    let feed = wait_for("the feed", || Some(HOST.sh(api)).filter(|feed| feed.contains("ghp_")));
+    for sink in [run.stderr, daemon.process.stdout(), HOST.sh("paddock events --all --json"), feed] {
+        assert!(sink.contains(r#"/outside/ghp_***"#) && !sink.contains(&secret), "{sink}");
+    }
+    let open_to_all = daemon.metrics().0;
+    assert!(
+        ["/outside", "/ws", "file create"].iter().all(|text| !open_to_all.contains(text)),
+        "{open_to_all}"
+    );
 }
 
 #[test]

@@ -31,6 +31,11 @@ impl Lab {
         self.ask(json!({ "policy": policy, "flags": flags }));
     }
 
+    /// That of `paddock ui`, for a daemon at its usual address, as it is reached from here.
+    pub fn link(&self) -> String {
+        self.sh("", "paddock ui").replace("127.0.0.1:9744", &self.page.to_string())
+    }
+
     pub fn kill_daemon(&self) {
         self.ask(json!({ "kill": true }));
     }

@@ -54,13 +54,13 @@ pub fn serve(host: &Host, kernel: Kernel, minutes: u64) -> Result<()> {
     progress(format_args!("booting Linux {}", guest.release));
     let (script, limit) = (format!("busy {minutes}"), LIMIT + Duration::from_secs(minutes * 60));
     let job = Job { doors: &doors, ..Job::new("serve", &script, &binaries, limit) };
-    guest.run(&job, |line| match line {
-        "the sandboxes are busy" => {
+    guest.run(&job, |line| match line.strip_prefix("the sandboxes are busy: http://127.0.0.1:9744") {
+        Some(rest) => {
             println!(
-                "The live page is at http://127.0.0.1:{}/ for {minutes} min. Ctrl-C ends it.",
+                "The live page is at http://127.0.0.1:{}{rest} for {minutes} min. Ctrl-C ends it.",
                 doors[0].0
             );
         }
-        _ => println!("{line}"),
+        None => println!("{line}"),
     })
 }

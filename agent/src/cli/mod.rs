@@ -16,6 +16,7 @@ mod respond;
 mod run;
 mod status;
 mod stored;
+mod ui;
 mod unload;
 mod verify;
 
@@ -68,6 +69,8 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Print a link to the live page, with its token
+    Ui(ui::Options),
     /// Validate policies, without root or a kernel
     Check {
         /// A policy file, or a folder of them
@@ -169,6 +172,7 @@ async fn execute(command: Command) -> Result<u8> {
         Command::Run(options) => return run::run(options).await,
         Command::Doctor => return doctor::run(),
         Command::Status { json } => return status::run(json).await,
+        Command::Ui(options) => ui::run(options).await?,
         Command::Check { files } => return offline::check(&files),
         Command::Schema { crd: false } => write!(io::stdout(), "{}", policy::json_schema())?,
         Command::Schema { crd: true } => write!(io::stdout(), "{}", policy::resource::definition())?,

@@ -18,6 +18,8 @@ pub enum ClientError {
     Refused(String),
     #[error("the daemon gave an unexpected answer; it may be another version")]
     Unexpected,
+    #[error("the daemon is older than this command. Remedy: restart it with this version")]
+    OlderDaemon,
 }
 
 impl From<io::Error> for ClientError {
@@ -52,6 +54,8 @@ impl Client {
     /// Safe to cancel.
     pub async fn receive(&mut self) -> Result<Reply, ClientError> {
         match self.0.receive().await? {
+            // These are serde's words for a request that the daemon does not know.
+            Reply::Failed(cause) if cause.starts_with("unknown variant") => Err(ClientError::OlderDaemon),
             Reply::Failed(cause) => Err(ClientError::Refused(cause)),
             reply => Ok(reply),
         }
@@ -63,5 +67,20 @@ impl Client {
             Ok(()) | Err(ClientError::Gone) => self.receive().await,
             Err(error) => Err(error),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_daemon_that_does_not_know_a_request_is_called_older() {
+        let (near, far) = UnixStream::pair().unwrap();
+        let (mut client, mut daemon) = (Client(Connection::new(near)), Connection::new(far));
+        client.0.send(&"of_a_later_version").await.unwrap();
+        let failure = daemon.receive::<Request>().await.unwrap_err();
+        daemon.send(&Reply::Failed(failure.to_string())).await.unwrap();
+        assert!(matches!(client.receive().await, Err(ClientError::OlderDaemon)));
     }
 }

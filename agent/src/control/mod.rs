@@ -3,7 +3,13 @@
 mod client;
 mod server;
 
-use std::{io, net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -54,6 +60,14 @@ pub enum Request {
     },
     Variables(Newcomer),
     Respond(Order),
+    Page,
+}
+
+/// Where the live page is served, and the token that opens it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Page {
+    pub address: SocketAddr,
+    pub token: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -116,6 +130,7 @@ pub enum Reply {
         variables: Variables,
     },
     Variables(Variables),
+    Page(Page),
     Finished {
         violations: u64,
     },

@@ -24,7 +24,7 @@ use tokio::{
     },
 };
 
-use super::{Connection, Newcomer, Obeyed, Order, Reply, Request, Start, socket_path};
+use super::{Connection, Newcomer, Obeyed, Order, Page, Reply, Request, Start, socket_path};
 use crate::{
     discovery::{self, Cgroup},
     gateway::Variables,
@@ -52,6 +52,7 @@ pub enum Command {
     Gate(Start, Answer<()>),
     Respond(Order, Answer<Obeyed>),
     Inspect((Option<String>, Option<Duration>), Answer<Vec<Inspection>>),
+    Page(Answer<Page>),
 }
 
 pub struct Subscription {
@@ -133,6 +134,7 @@ impl Server {
     async fn answer(&self, connection: &mut Connection) -> Result<Reply, Failure> {
         match connection.receive().await? {
             Request::Status => return Ok(Reply::Status(Box::new(self.ask(Command::Status).await?))),
+            Request::Page => return Ok(Reply::Page(self.ask(Command::Page).await?)),
             Request::Reload => self.ask(Command::Reload).await?,
             Request::Gate(start) => self.ask(|answer| Command::Gate(start, answer)).await?,
             Request::Inspect { sandbox, max_age } => {

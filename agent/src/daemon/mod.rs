@@ -36,7 +36,7 @@ use self::{
 pub use self::{lock::Lock, options::Options, outlets::Accounts};
 use crate::{
     alerts::Alerter,
-    control::{Command, Server},
+    control::{Command, Page, Server},
     discovery::{Cgroup, News},
     gateway::{self, Variables},
     model::{Printable, Status},
@@ -62,6 +62,7 @@ struct Daemon {
     gates: Gates,
     inspections: Inspections,
     board: Arc<web::Board>,
+    page: Page,
     complaint: watch::Sender<Option<String>>,
     otlp: Option<Exporter>,
 }
@@ -87,7 +88,9 @@ pub async fn run(options: Options) -> Result<()> {
     daemon.announce_policies()?;
     sources::keep_scanning_homes();
     sys::return_free_memory();
-    info!("ready: every control is proven; metrics are at http://{address}/metrics");
+    info!(
+        "ready: every control is proven; metrics are at http://{address}/metrics, and `paddock ui` prints a link to the live page"
+    );
     readiness::announce();
 
     let (mut flush, mut tidy) = (every(FLUSH_EVERY), every(TIDY_EVERY));
@@ -157,6 +160,7 @@ impl Daemon {
             Command::Inspect(question, to) => {
                 self.inspections.answer(&self.supervisor.enforcer, question, to)
             }
+            Command::Page(to) => answer(to, Ok(self.page.clone())),
             Command::Stop => {}
         }
     }

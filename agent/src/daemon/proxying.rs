@@ -30,7 +30,8 @@ pub struct Options {
     token_life: Duration,
 }
 
-fn keys_folder(state_dir: &Path) -> PathBuf {
+/// It holds the live page's token too. Every release hides it, so a sandbox that an older one started cannot read that.
+pub(super) fn keys_folder(state_dir: &Path) -> PathBuf {
     state_dir.join("proxy")
 }
 

@@ -17,13 +17,14 @@ use super::{
     gates::Gates,
     inspections::Inspections,
     outlets::Outlets,
-    privileges,
+    privileges, proxying,
     records::Records,
     runs::Runs,
     sources::{self, Sources},
 };
 use crate::{
     alerts::Courier,
+    control::Page,
     discovery::{Cgroups, News},
     enforcer::{Enforcer, Owner},
     kernel::Requirement,
@@ -52,7 +53,7 @@ impl Daemon {
         let mut sources = Sources::default();
         sources.good = sources.read_or_recall(&options)?;
         let otlp = options.otlp.check(&options.state_dir)?;
-        let access = options.page.check(options.listen)?;
+        let given_token = options.page.given_token()?;
         let alerts = options.alerts.check(&options.state_dir)?;
         Requirement::Root.check()?;
         let cgroups = Requirement::cgroups()?;
@@ -94,6 +95,11 @@ impl Daemon {
             None => enforcer.take_over(sources.good.clone())?,
         }
         sources::remember(&sources.good, &options);
+        // Only now do the policies in force hide this state directory.
+        let token =
+            given_token.unwrap_or_else(|| web::Token::kept_in(&proxying::keys_folder(&options.state_dir)));
+        let page = Page { address: http.local_addr()?, token: token.expose().to_owned() };
+        let access = options.page.access(token);
         let lost = accounts.write_off(enforcer.leftovers.unreadable_violations) + lost;
         if lost > 0 {
             warn!(
@@ -107,6 +113,7 @@ impl Daemon {
             otlp: otlp.map(Exporter::start).transpose().context("cannot start the OTLP exporter")?,
             gates: Gates::default(),
             board: Arc::default(),
+            page,
             inspections: Inspections::new(options.engine_socket.clone(), options.max_age),
             complaint: watch::Sender::new(None),
             supervisor: Supervisor::new(enforcer, Owner::Daemon)?,

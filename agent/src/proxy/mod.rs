@@ -52,5 +52,6 @@ pub use self::{
     rules::{Caller, Credential, Keeper, Passage, Refusal, Rules, Ruling},
     secret::read_secret,
     server::Proxy,
+    token::random,
 };
 use crate::sys::lock;

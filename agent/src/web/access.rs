@@ -1,7 +1,7 @@
 //! Who may see the page and its data, and what a browser may do with them.
 
 use std::{
-    net::{IpAddr, SocketAddr},
+    net::IpAddr,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -14,17 +14,15 @@ use axum::{
     middleware::Next,
     response::{IntoResponse, Response},
 };
-use ring::hmac;
 
 use super::{
     assets,
     problem::Problem,
-    visitors::{Origin, Visitor, Visitors},
+    token::Token,
+    visitors::{Visitor, Visitors},
 };
-use crate::{policy::PathPattern, proxy};
+use crate::policy::PathPattern;
 
-const SHORTEST_TOKEN: usize = 16;
-const TOKEN_FILE_BYTES: usize = 1024;
 const HEADERS: [(&str, &str); 7] = [
     (
         "content-security-policy",
@@ -43,7 +41,7 @@ const HEADERS: [(&str, &str); 7] = [
 #[derive(clap::Args, Default)]
 #[group(skip)]
 pub struct Options {
-    /// A file that only root may read, with the token that the page and its API then ask for. They need one unless --listen is loopback
+    /// A file that only root may read, with the token for the page and its API [default: one that the daemon makes, and `paddock ui` prints]
     #[arg(long, value_name = "FILE")]
     pub(super) page_token_file: Option<PathBuf>,
     /// A name under which the page is opened, besides localhost and addresses; repeatable
@@ -68,14 +66,21 @@ fn pattern_of(file: &Path) -> Option<PathPattern> {
 }
 
 impl Options {
-    pub fn check(&self, listen: SocketAddr) -> Result<Access> {
-        let token =
-            self.page_token_file.as_deref().map(Token::read).transpose().context("--page-token-file")?;
-        Ok(Access {
-            token,
-            is_local: listen.ip().to_canonical().is_loopback(),
-            hosts: self.page_host.clone(),
-        })
+    /// That of `--page-token-file`, if it is given.
+    pub fn given_token(&self) -> Result<Option<Token>> {
+        let read = |file: &Path| {
+            let token = Token::read(file)?;
+            ensure!(
+                pattern_of(file).is_some(),
+                "no rule can name {file:?} to hide it from sandboxes; move it"
+            );
+            Ok(token)
+        };
+        self.page_token_file.as_deref().map(read).transpose().context("--page-token-file")
+    }
+
+    pub fn access(&self, token: Token) -> Access {
+        Access { token, hosts: self.page_host.clone() }
     }
 
     /// What no sandbox may read.
@@ -88,35 +93,8 @@ impl Options {
     }
 }
 
-/// It is kept as a MAC, as `ring` compares those in constant time.
-struct Token(hmac::Key, hmac::Tag);
-
-impl Token {
-    fn read(file: &Path) -> Result<Self> {
-        let content = proxy::read_private(file, TOKEN_FILE_BYTES)?;
-        let token = content.trim_ascii();
-        ensure!(
-            token.len() >= SHORTEST_TOKEN && token.iter().all(u8::is_ascii_graphic),
-            "{file:?} must hold one word of at least {SHORTEST_TOKEN} ASCII characters, as from `openssl rand -hex 32`"
-        );
-        ensure!(pattern_of(file).is_some(), "no rule can name {file:?} to hide it from sandboxes; move it");
-        let key = hmac::Key::new(hmac::HMAC_SHA256, b"page");
-        let tag = hmac::sign(&key, token);
-        Ok(Self(key, tag))
-    }
-
-    fn is_in(&self, headers: &HeaderMap) -> bool {
-        let given = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        given.is_some_and(|(scheme, token)| {
-            scheme.eq_ignore_ascii_case("bearer")
-                && hmac::verify(&self.0, token.trim().as_bytes(), self.1.as_ref()).is_ok()
-        })
-    }
-}
-
 pub struct Access {
-    token: Option<Token>,
-    is_local: bool,
+    token: Token,
     hosts: Vec<String>,
 }
 
@@ -133,31 +111,16 @@ impl Access {
     }
 
     pub(super) fn check_request(&self, headers: &HeaderMap) -> Result<(), Problem> {
-        if self.token.is_none() && !self.is_local {
-            return Err(Problem::forbidden(
-                "the daemon listens on more than loopback, so its page and API need a token. Remedy: start it with --page-token-file",
-            ));
-        }
         if !self.knows_host(headers) {
             return Err(Problem::forbidden(
                 "the page is not served under this Host. Remedy: use localhost or an address, or start the daemon with --page-host NAME",
             ));
         }
-        if self.token.as_ref().is_some_and(|token| !token.is_in(headers)) {
-            let cause = "this needs the daemon's token, as `Authorization: Bearer TOKEN`";
+        if !self.token.is_in(headers) {
+            let cause = "this needs the daemon's token, as `Authorization: Bearer TOKEN`. Remedy: `sudo paddock ui --token` prints it";
             return Err(Problem(StatusCode::UNAUTHORIZED, cause.to_owned()));
         }
         Ok(())
-    }
-
-    pub(super) fn check_origin(&self, origin: Origin) -> Result<(), Problem> {
-        match origin {
-            Origin::Sandbox => Err(Problem::forbidden("the page and its API are not for sandboxes")),
-            Origin::Unknown(cause) if self.token.is_none() => Err(Problem::forbidden(format!(
-                "cannot tell whether this comes from a sandbox: {cause}. Remedy: start the daemon with --page-token-file"
-            ))),
-            Origin::Host | Origin::Unknown(_) => Ok(()),
-        }
     }
 }
 
@@ -174,8 +137,11 @@ pub async fn guard(
         headers.get("sec-fetch-site").filter(|&site| !is_page && site != "same-origin" && site != "none");
     let verdict = match access.check_request(headers) {
         Ok(()) if site.is_some() => Err(Problem::forbidden("the API answers only its own page")),
-        Ok(()) => access.check_origin(visitors.origin(&visitor).await),
-        refusal => refusal,
+        // A sandbox in audit mode can read the token.
+        Ok(()) if visitors.is_sandbox(&visitor).await => {
+            Err(Problem::forbidden("the page and its API are not for sandboxes"))
+        }
+        verdict => verdict,
     };
     match verdict {
         Ok(()) => next.run(request).await,

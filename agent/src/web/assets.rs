@@ -25,6 +25,7 @@ const FILES: &[(&str, &str)] = embedded![
     "sandbox.js",
     "sandboxes.js",
     "theme.js",
+    "token.js",
     "base.css",
     "board.css",
     "drawer.css",

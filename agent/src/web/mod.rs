@@ -14,6 +14,7 @@ mod problem;
 mod snapshot;
 #[cfg(test)]
 mod tests;
+mod token;
 mod trends;
 mod visitors;
 
@@ -36,6 +37,7 @@ use self::visitors::Visitors;
 pub use self::{
     access::{Access, Options},
     board::Board,
+    token::Token,
 };
 use crate::{
     control::{Answer, Command},

@@ -20,13 +20,13 @@ use tokio::{
 };
 
 use super::{
-    Board, Options, Source,
+    Access, Board, Options, Source, Token,
     connections::{self, CONNECTIONS},
     feed::{PAGE, ROOM, Wanted},
     lock,
     snapshot::Snapshots,
+    token,
     trends::{Counters, Range},
-    visitors::Origin,
 };
 use crate::{control::Command, model::Event};
 
@@ -49,53 +49,76 @@ fn with_token(content: &str, mode: u32) -> (tempfile::NamedTempFile, Options) {
     (file, options)
 }
 
-fn status(options: &Options, listen: &str, headers: &[(&'static str, &str)]) -> u16 {
+fn status(access: &Access, headers: &[(&'static str, &str)]) -> u16 {
     let headers =
         HeaderMap::from_iter(headers.iter().map(|(name, it)| (name.parse().unwrap(), it.parse().unwrap())));
-    let verdict = options.check(listen.parse().unwrap()).unwrap().check_request(&headers);
-    verdict.map_or_else(|problem| problem.0.as_u16(), |()| 200)
+    access.check_request(&headers).map_or_else(|problem| problem.0.as_u16(), |()| 200)
 }
 
 #[test]
 fn only_addresses_localhost_and_named_hosts_get_the_page() {
-    let options = Options { page_host: vec!["node.test".to_owned()], ..Options::default() };
+    let (_file, options) = with_token(TOKEN, 0o600);
+    let options = Options { page_host: vec!["node.test".to_owned()], ..options };
+    let access = options.access(options.given_token().unwrap().unwrap());
+    let bearer = ("authorization", &*format!("Bearer {TOKEN}"));
     for host in ["localhost:1", "LOCALHOST.", "127.0.0.1:9744", "[::1]:80", "Node.test:8443"] {
-        assert_eq!(status(&options, "[::1]:1", &[("host", host)]), 200, "{host}");
+        assert_eq!(status(&access, &[("host", host), bearer]), 200, "{host}");
     }
     for host in ["other.test", "localhost.other.test", "127.0.0.1.other.test", "other.test@localhost", ""] {
-        assert_eq!(status(&options, "[::1]:1", &[("host", host)]), 403, "{host}");
+        assert_eq!(status(&access, &[("host", host), bearer]), 403, "{host}");
     }
-    assert_eq!(status(&options, "[::1]:1", &[]), 403);
+    assert_eq!(status(&access, &[bearer]), 403);
 }
 
 #[test]
-fn a_token_is_needed_off_loopback_and_wherever_one_is_given() {
-    let host = ("host", "localhost");
-    assert_eq!(status(&Options::default(), "0.0.0.0:1", &[host]), 403);
-    let (_file, options) = with_token(&format!("{TOKEN}\n"), 0o600);
-    for listen in ["0.0.0.0:1", "127.0.0.1:1"] {
-        let with = |value: String| status(&options, listen, &[host, ("authorization", &value)]);
-        assert_eq!([with(format!("Bearer {TOKEN}")), with(format!("bearer {TOKEN}"))], [200; 2]);
-        assert_eq!([with(format!("Bearer {TOKEN}0")), with(format!("Basic {TOKEN}"))], [401; 2]);
-        assert_eq!(status(&options, listen, &[host]), 401);
+fn every_request_needs_the_token_whether_it_was_given_or_made() {
+    let ((_file, options), state) = (with_token(&format!("{TOKEN}\n"), 0o600), tempfile::tempdir().unwrap());
+    let given = options.given_token().unwrap().unwrap();
+    assert_eq!(given.expose(), TOKEN);
+    for token in [given, Token::kept_in(state.path())] {
+        let (text, host) = (token.expose().to_owned(), ("host", "127.0.0.1:9744"));
+        let access = Options::default().access(token);
+        let with = |value: String| status(&access, &[host, ("authorization", &value)]);
+        assert_eq!([format!("Bearer {text}"), format!("bearer {text}")].map(with), [200; 2]);
+        assert_eq!(
+            [format!("Bearer {text}0"), format!("Basic {text}"), "Bearer ".to_owned()].map(with),
+            [401; 3]
+        );
+        assert_eq!(status(&access, &[host]), 401);
+        assert_eq!(status(&access, &[host, ("cookie", &format!("token={text}"))]), 401);
     }
 }
 
 #[test]
-fn only_a_token_admits_a_visitor_that_cannot_be_placed() {
-    let admits = |options: &Options| {
-        let access = options.check("127.0.0.1:1".parse().unwrap()).unwrap();
-        [Origin::Host, Origin::Unknown(String::new()), Origin::Sandbox]
-            .map(|it| access.check_origin(it).is_ok())
-    };
-    assert_eq!(admits(&Options::default()), [true, false, false]);
-    assert_eq!(admits(&with_token(TOKEN, 0o600).1), [true, true, false]);
+fn the_daemons_own_token_is_private_and_lasts_until_its_file_is_unfit() {
+    let state = tempfile::tempdir().unwrap();
+    let directory = state.path().join("keys");
+    let (file, kept) = (directory.join(token::FILE), || Token::kept_in(&directory).expose().to_owned());
+    let mut seen = vec![kept()];
+    let spoilers: [&dyn Fn() -> std::io::Result<()>; 3] =
+        [&|| fs::remove_file(&file), &|| fs::write(&file, ""), &|| {
+            fs::set_permissions(&file, fs::Permissions::from_mode(0o644))
+        }];
+    for spoil in spoilers {
+        assert_eq!(Some(&kept()), seen.last());
+        spoil().unwrap();
+        let token = kept();
+        assert!(token.len() == 64 && !seen.contains(&token), "{token}");
+        assert_eq!(
+            [&directory, &file].map(|it| it.metadata().unwrap().permissions().mode() & 0o777),
+            [0o700, 0o600]
+        );
+        seen.push(token);
+    }
+    // Nothing can be stored below a file, and the page is still locked.
+    let [first, second] = [(); 2].map(|()| Token::kept_in(&file).expose().to_owned());
+    assert!(first.len() == 64 && first != second);
 }
 
 #[test]
 fn an_unfit_token_file_is_refused_with_the_cause() {
     for (content, mode, cause) in [("short", 0o600, "at least 16"), (TOKEN, 0o644, "chmod it to 0600")] {
-        let error = with_token(content, mode).1.check("127.0.0.1:1".parse().unwrap()).err().unwrap();
+        let error = with_token(content, mode).1.given_token().err().unwrap();
         assert!(format!("{error:#}").contains(cause), "{error:#}");
     }
 }

@@ -14,13 +14,6 @@ use crate::{
 
 const REMEMBERED_CGROUPS: usize = 1024;
 
-pub enum Origin {
-    Host,
-    Sandbox,
-    /// With the cause. Another machine is always this.
-    Unknown(String),
-}
-
 enum Socket {
     /// The daemon connects to itself only as the proxy.
     Own,
@@ -31,7 +24,7 @@ enum Socket {
 pub struct Visitor {
     own: SocketAddr,
     peer: SocketAddr,
-    socket: OnceCell<Result<Socket, String>>,
+    socket: OnceCell<Option<Socket>>,
 }
 
 impl Visitor {
@@ -51,24 +44,21 @@ impl Visitors {
         Self { source, finder: Arc::new(Mutex::new(Finder { cgroups, paths: HashMap::new() })) }
     }
 
+    /// False for a caller that cannot be placed, such as another machine; the token alone admits that.
     /// The daemon is asked each time, as a reload may have made a sandbox of the cgroup.
-    pub async fn origin(&self, visitor: &Visitor) -> Origin {
+    pub async fn is_sandbox(&self, visitor: &Visitor) -> bool {
         let (own, peer) = (visitor.own, visitor.peer);
         let find = async || {
             let mut finder = Arc::clone(&self.finder).lock_owned().await;
-            let found = tokio::task::spawn_blocking(move || finder.socket(own, peer)).await;
-            found.unwrap_or_else(|error| Err(error.into())).map_err(|error| error.to_string())
+            let found = tokio::task::spawn_blocking(move || finder.socket(own, peer)).await.ok()?;
+            found.inspect_err(|error| tracing::debug!("cannot place the caller at {peer}: {error}")).ok()
         };
         match visitor.socket.get_or_init(find).await {
-            Ok(Socket::Own) => Origin::Sandbox,
-            Ok(Socket::InCgroup(path)) => {
-                match self.source.ask(|answer| Command::IsSandboxed(path.clone(), answer)).await {
-                    Ok(true) => Origin::Sandbox,
-                    Ok(false) => Origin::Host,
-                    Err(cause) => Origin::Unknown(cause),
-                }
+            Some(Socket::Own) => true,
+            Some(Socket::InCgroup(path)) => {
+                self.source.ask(|answer| Command::IsSandboxed(path.clone(), answer)).await == Ok(true)
             }
-            Err(cause) => Origin::Unknown(cause.clone()),
+            None => false,
         }
     }
 }

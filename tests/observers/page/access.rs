@@ -9,8 +9,9 @@ use super::{
     http::{self, Reply},
 };
 
-const TOKEN: &str = "0123456789abcdef0123";
+const TOKEN: &str = "0123456789abcdef+0/3=";
 const TOKEN_FILE: &str = "/etc/paddock/token";
+const OWN_TOKEN_FILE: &str = "/var/lib/paddock/proxy/page-token";
 const LOCAL: &str = "Host: localhost:1234";
 const FOREIGN: &str = "Host: rebound.test";
 const GUARDED: [&str; 4] = ["/", "/api/v1/overview", "/api/v1/events", "/api/v1/sandboxes"];
@@ -30,7 +31,7 @@ fn expect(from: SocketAddr, headers: &[&str], status: u16, words: &str) {
 }
 
 #[test]
-fn on_loopback_it_checks_the_host_and_no_sandbox_gets_it() {
+fn on_loopback_it_needs_the_token_and_a_known_host_and_no_sandbox_gets_it() {
     let policies = format!(
         "{BASE}network: {{ allow: [{{ cidr: 127.0.0.1/32, ports: [9744] }}] }}
 ---\nversion: 1\nname: trial\nmode: audit\nmatch: [{{ cgroup: /trials/* }}]
@@ -38,18 +39,34 @@ fn on_loopback_it_checks_the_host_and_no_sandbox_gets_it() {
 network: {{ allow: [{{ host: page.test, ports: [9744], within: [127.0.0.1/32], proxy: true }}] }}"
     );
     let lab = Lab::start(&policies, "--page-host page.test");
-    expect(lab.page, &[LOCAL], 200, "");
-    expect(lab.page, &[FOREIGN], 403, "--page-host");
-    assert_eq!(http::send(lab.page, "POST /api/v1/sandboxes", &[LOCAL], "").unwrap().status, 405);
-    assert_eq!(get(lab.page, "/api/v1/events", &[LOCAL, "Sec-Fetch-Site: cross-site"]).status, 403);
-    assert_eq!(get(lab.page, "/api/v1/overview?range=1y", &[LOCAL]).status, 400);
-    assert_eq!(get(lab.page, "/api/v1/sandboxes/1@0", &[LOCAL]).status, 404);
+    let bearer = &*format!("Authorization: Bearer {}", lab.sh("", "paddock ui --token"));
+    expect(lab.page, &[LOCAL], 401, "paddock ui");
+    expect(lab.page, &[LOCAL, bearer], 200, "");
+    expect(lab.page, &[FOREIGN, bearer], 403, "--page-host");
+    assert_eq!(http::send(lab.page, "POST /api/v1/sandboxes", &[LOCAL, bearer], "").unwrap().status, 405);
+    assert_eq!(get(lab.page, "/api/v1/events", &[LOCAL, bearer, "Sec-Fetch-Site: cross-site"]).status, 403);
+    assert_eq!(get(lab.page, "/api/v1/overview?range=1y", &[LOCAL, bearer]).status, 400);
+    assert_eq!(get(lab.page, "/api/v1/sandboxes/1@0", &[LOCAL, bearer]).status, 404);
+
+    let other_user = format!(
+        "curl -so /dev/null -w '%{{http_code}} ' 127.0.0.1:9744/api/v1/sandboxes/1@0
+        act file read {OWN_TOKEN_FILE}; paddock ui 2>&1 || true"
+    );
+    assert_eq!(
+        lab.sh("", &format!("setpriv --reuid 1234 sh <<'END'\n{other_user}\nEND")),
+        "401 13\npaddock: only root may talk to the daemon. Remedy: run this with sudo"
+    );
+    assert_eq!(lab.sh("/sandboxes/a", &format!("act file read {OWN_TOKEN_FILE}")), "13");
+    lab.run("/trials/a", "paddock ui").expect(1, &["only from root outside every sandbox"]);
 
     lab.sh("", "grep -q page.test /etc/hosts || echo 127.0.0.1 page.test >>/etc/hosts");
     let proxy = lab.sh("", "paddock env /proxied/a | sed 's/^/export /'");
     let fetch = |cgroup: &str, setup: &str, host: &str| {
         let urls = format!("'http://{host}:9744/{{healthz,,api/v1/events}}'");
-        lab.sh(cgroup, &format!("{setup}\ncurl -sS -m 60 -o /dev/null -w '%{{http_code}} ' {urls}"))
+        lab.sh(
+            cgroup,
+            &format!("{setup}\ncurl -sS -m 60 -H '{bearer}' -o /dev/null -w '%{{http_code}} ' {urls}"),
+        )
     };
     assert_eq!(fetch("/others/a", "", "page.test"), "200 200 200");
     for (cgroup, setup, host) in [
@@ -66,13 +83,15 @@ network: {{ allow: [{{ host: page.test, ports: [9744], within: [127.0.0.1/32], p
 fn on_another_address_it_needs_the_token() {
     let listen = format!("--listen {}", Lab::EXPOSED);
     let lab = Lab::start(BASE, &listen);
-    expect(lab.exposed, &[FOREIGN], 403, "--page-token-file");
+    let own = format!("Authorization: Bearer {}", lab.sh("", "paddock ui --token"));
+    expect(lab.exposed, &[LOCAL], 401, "token");
+    expect(lab.exposed, &[LOCAL, &own], 200, "");
 
     lab.sh("", &format!("umask 77; echo {TOKEN} >{TOKEN_FILE}"));
     lab.kill_daemon();
     lab.start_daemon(BASE, &format!("{listen} --page-token-file {TOKEN_FILE}"));
     let bearer = format!("Authorization: Bearer {TOKEN}");
-    expect(lab.exposed, &[LOCAL], 401, "token");
+    expect(lab.exposed, &[LOCAL, &own], 401, "token");
     expect(lab.exposed, &[LOCAL, &format!("{bearer}4")], 401, "token");
     expect(lab.exposed, &[FOREIGN, &bearer], 403, "--page-host");
     expect(lab.exposed, &[LOCAL, &bearer], 200, "");
@@ -86,5 +105,17 @@ fn on_another_address_it_needs_the_token() {
     browser.press(&format!("{TOKEN}{ENTER}"));
     browser.sees("#feed", TOKEN_FILE);
     assert_eq!(browser.value("location.hash + document.cookie"), "#q=token");
-    assert!(!browser.requests().concat().contains(TOKEN));
+
+    // The link also opens a tab that is locked, from the form and from the address bar.
+    let link = lab.sh("", "paddock ui").replace(Lab::EXPOSED, &lab.exposed.to_string());
+    let by_form = || browser.press(&format!("{link}{ENTER}"));
+    let by_address = || drop(browser.value(&format!("location.href = '{link}'")));
+    for enter in [&by_form as &dyn Fn(), &by_address] {
+        browser.value("sessionStorage.clear()");
+        browser.sees("#sign-in", "asks for its token");
+        enter();
+        browser.sees_exactly("#pulse", &["Live"]);
+        assert_eq!(browser.value("location.href.includes('token=')"), false);
+    }
+    assert!(!browser.requests().concat().contains(&TOKEN[..16]));
 }

@@ -19,8 +19,9 @@ const TARGETS: &str = "#feed .open code";
 fn the_page_shows_what_sandboxes_do_as_text_and_says_when_it_is_stale() {
     let (lab, browser) = (Lab::start(POLICIES, ""), Browser::start());
     let home = format!("http://{}/", lab.page);
-    browser.open(&home);
+    browser.open(&lab.link());
     browser.sees(".verdict", "Every control is proven");
+    assert_eq!(browser.value("location.hash + document.cookie + localStorage.getItem('token')"), "null");
     browser.sees("#feed", "No violations yet");
     browser.sees("#sandboxes", "/sandboxes/* under strict");
 

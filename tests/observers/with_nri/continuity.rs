@@ -34,8 +34,18 @@ fn await_sources(cluster: &Cluster) {
 
 /// The resource `agent-sandbox` is still invalid, and `pooled` has lost its label.
 pub fn an_upgrade_and_an_outage_leave_no_gap(cluster: &mut Cluster) {
+    let ui = "kubectl -n paddock exec daemonset/paddock -- paddock ui";
+    let link = cluster.until(ui);
     cluster.sh(&format!("{UPGRADE} --set podAnnotations.round=two"));
     cluster.await_paddock();
+    // The token outlasts the pod. A port forward ends at the node's loopback, as these requests do.
+    let token = link.strip_prefix("http://127.0.0.1:9744/#token=").expect("a link for a port forward");
+    let codes = [token, "wrong"].map(|token| {
+        cluster.on_node(&format!(
+            "curl -so /dev/null -w %{{http_code}} -H 'Authorization: Bearer {token}' 127.0.0.1:9744/api/v1/events"
+        ))
+    });
+    assert_eq!(codes, ["200", "401"]);
     assert!(cluster.sandbox("pooled", "claimed")["caveat"].to_string().contains("handOverTo"));
     await_sources(cluster);
 

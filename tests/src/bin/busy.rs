@@ -75,6 +75,6 @@ fn main() {
     caught.wait_for("tried");
     HOST.sh("paddock freeze review-pr-1093");
 
-    println!("the sandboxes are busy");
+    println!("the sandboxes are busy: {}", HOST.sh("paddock ui"));
     thread::sleep(Duration::from_secs(minutes * 60));
 }

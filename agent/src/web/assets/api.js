@@ -1,12 +1,9 @@
 // Asks the daemon, and knows how fresh its answers are. It polls: a browser would allow only six pages a stream.
 
+import { token } from "./token.js";
+
 const ANSWER_LIMIT_MS = 35_000;
 const RETRY_MS = 1000;
-
-export const token = {
-  get: () => sessionStorage.getItem("token"),
-  set: (/** @type {string} */ value) => sessionStorage.setItem("token", value),
-};
 
 /** It sends `change` after each poll, and `unauthorized` when a token is wanted. */
 export const news = new EventTarget();

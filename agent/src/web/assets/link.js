@@ -1,4 +1,4 @@
-// What is in view is all in the address's fragment, so the address is a link to it. The token never is.
+// What is in view is all in the address's fragment, so the address is a link to it. The token does not stay there.
 
 /** @typedef {"range" | "q" | "action" | "control" | "severity" | "find" | "offset" | "sandbox" | "event" | "tab"} Key */
 /** @typedef {Partial<Record<Key, string>>} Change */

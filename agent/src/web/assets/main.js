@@ -1,6 +1,6 @@
 // Starts the views, and shows whether the page is live, stale, or waiting for a token.
 
-import { freshness, news, token } from "./api.js";
+import { freshness, news } from "./api.js";
 import { element, h, show, typed } from "./dom.js";
 import { startDrawer } from "./drawer.js";
 import { startFeed } from "./feed.js";
@@ -9,6 +9,7 @@ import { startOverview } from "./overview.js";
 import { clock } from "./parts.js";
 import { notePolicies, startSandboxes } from "./sandboxes.js";
 import { changeTheme, recallTheme } from "./theme.js";
+import { takeTokenFromLink, token } from "./token.js";
 
 const { dataset } = document.body;
 
@@ -33,6 +34,9 @@ function askForToken() {
   element("token").focus();
 }
 
+takeTokenFromLink();
+// A link that is pasted over the page's own address loads nothing by itself.
+addEventListener("hashchange", () => takeTokenFromLink() && location.reload());
 recallTheme();
 news.addEventListener("change", showFreshness);
 news.addEventListener("unauthorized", askForToken);

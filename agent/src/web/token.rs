@@ -1,0 +1,68 @@
+//! The bearer token of the page and its API.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use axum::http::{HeaderMap, header};
+use ring::hmac;
+
+use crate::{
+    model::hex,
+    proxy,
+    sys::{self, FileError, WholeFile},
+};
+
+pub(super) const FILE: &str = "page-token";
+const FILE_BYTES: usize = 1024;
+const SHORTEST: usize = 16;
+const RANDOM_BYTES: usize = 32;
+
+pub struct Token(String);
+
+impl Token {
+    pub(super) fn read(file: &Path) -> Result<Self> {
+        let content = proxy::read_private(file, FILE_BYTES)?;
+        let token = content.trim_ascii();
+        ensure!(
+            token.len() >= SHORTEST && token.iter().all(u8::is_ascii_graphic),
+            "{file:?} must hold one word of at least {SHORTEST} ASCII characters, as from `openssl rand -hex 32`"
+        );
+        Ok(Self(String::from_utf8_lossy(token).into_owned()))
+    }
+
+    /// The daemon's own token, from a directory that no sandbox may read. One that is missing, damaged or
+    /// open to other users is replaced. It cannot fail, as a full disk must not keep the daemon from enforcing.
+    pub fn kept_in(directory: &Path) -> Self {
+        let file = directory.join(FILE);
+        Self::read(&file).unwrap_or_else(|error| {
+            if file.exists() {
+                tracing::warn!("the live page gets a new token, as its last one is unfit: {error}");
+            }
+            let token = Self(hex(&proxy::random::<RANDOM_BYTES>()));
+            if let Err(error) = token.store(directory) {
+                tracing::warn!("the live page's token will change at the next start: {error}");
+            }
+            token
+        })
+    }
+
+    fn store(&self, directory: &Path) -> Result<(), FileError> {
+        sys::make_private_folder(directory)?;
+        WholeFile::PRIVATE.replace(&directory.join(FILE), format!("{}\n", self.0).as_bytes())
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+
+    pub(super) fn is_in(&self, headers: &HeaderMap) -> bool {
+        let given = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+        given.is_some_and(|(scheme, token)| scheme.eq_ignore_ascii_case("bearer") && self.is(token.trim()))
+    }
+
+    /// By way of a MAC, as `ring` compares those in constant time.
+    fn is(&self, given: &str) -> bool {
+        let key = hmac::Key::new(hmac::HMAC_SHA256, b"page");
+        hmac::verify(&key, given.as_bytes(), hmac::sign(&key, self.0.as_bytes()).as_ref()).is_ok()
+    }
+}
