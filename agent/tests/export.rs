@@ -141,6 +141,43 @@ fn mode(path: PathBuf) -> u32 {
 }
 
 #[test]
+fn what_the_policy_calls_secret_is_refused_by_name_and_rule() {
+    let site = Site::new();
+    for path in ["src/prod.pem", "src/deep/.env", "src/keys/a/b", "src/inside.key"] {
+        site.write(path, "secret");
+    }
+    let top = site.at("src").canonicalize().unwrap().display().to_string();
+    let secrets = format!("['{top}/prod.pem', '{top}/keys', '**/.env', /workspace/inside.key]");
+    site.write("p.yaml", &format!("version: 1\nname: p\nmode: audit\nfiles: {{ secret: {secrets} }}\n"));
+    for (flags, path, rule) in [
+        ("--expect *", "prod.pem", format!("{top}/prod.pem")),
+        ("--expect **/b", "keys/a/b", format!("{top}/keys")),
+        ("--from keys/a --expect b", "b", format!("{top}/keys")),
+        ("--expect **/.env", "deep/.env", "**/.env".to_owned()),
+        ("--mounted-at /workspace --expect *.key", "inside.key", "/workspace/inside.key".to_owned()),
+    ] {
+        let message = format!("refused \"{path}\": it is a secret (files.secret: {rule})");
+        site.assert_refuses(&format!("--policy p.yaml {flags}"), &message);
+    }
+    site.assert_failed(site.export("--policy missing.yaml --expect *"), 2, "missing.yaml");
+
+    // A secret that no glob matches is left behind like any other file.
+    assert_eq!(site.export("--policy p.yaml --expect **/*.txt").0, 0);
+    assert_eq!(site.take_export(), [b"abc"]);
+}
+
+#[test]
+fn the_default_secrets_need_no_policy_and_one_can_lift_them() {
+    let site = Site::new();
+    site.write("src/.ssh/id", "key");
+    let flags = "--mounted-at /home/ann --from .ssh --expect id";
+    site.assert_refuses(flags, "\"id\": it is a secret (built-in: /home/*/.ssh is secret)");
+    site.write("p.yaml", "version: 1\nname: p\nfiles: { allowRead: [/home/ann/.ssh] }\n");
+    assert_eq!(site.export(&format!("--policy p.yaml {flags}")).0, 0);
+    assert_eq!(site.take_export(), [b"key"]);
+}
+
+#[test]
 fn only_the_expected_files_leave_and_the_manifest_lists_them() {
     let site = Site::new();
     for path in ["dist/deep/app.whl", "dist/.env", "notes.md", "other/b.txt", "other/c.txt"] {

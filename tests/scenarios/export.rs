@@ -3,7 +3,7 @@
 use paddock_tests::{Background, HOST, Scene};
 use serde_json::Value;
 
-const POLICY: &str = "files: { write: [/ws, /mnt] }\nprocess: { mount: nested }\n";
+const POLICY: &str = "files: { write: [/ws, /mnt], secret: [/mnt/prod.pem] }\nprocess: { mount: nested }\n";
 const EXPORT: &str = "paddock export --to /outside/dest";
 
 /// Swaps a folder and a file for links to the host's secret, and rests now and then so that exports get through.
@@ -76,7 +76,7 @@ fn a_sandbox_that_races_in_its_own_mounts_gets_only_its_own_file_out() {
 #[test]
 fn what_cannot_be_exported_safely_is_named() {
     let scene = Scene::warm();
-    HOST.sh("mkdir /root/.ssh /ws/out /ws/proc /ws/small; echo secret >/root/.ssh/id; touch /ws/bound
+    HOST.sh("mkdir /root/.ssh /ws/out /ws/proc /ws/small; echo secret >/root/.ssh/id; touch /ws/bound /ws/out/prod.pem
         ln -s /root/.ssh /ws/link; mknod /ws/zero c 1 5; head -c 100000 /dev/zero >/ws/out/large");
     let _daemon = scene.daemon(POLICY);
     let sandbox = scene.sandbox();
@@ -92,6 +92,10 @@ fn what_cannot_be_exported_safely_is_named() {
     workload.wait_for("started");
     for (arguments, code, message) in [
         ("--expect id", 2, "cannot open \"/workspace\""),
+        ("--from /mnt --expect '*'", 1, "\"prod.pem\": it is a secret (files.secret: /mnt/prod.pem)"),
+        ("--from /root --expect .ssh/id", 1, "\".ssh/id\": it is a secret (built-in: /root/.ssh"),
+        ("--from /var/lib/paddock --expect 'proxy/*'", 1, "\"proxy/page-token\": it is a secret"),
+        ("--from /mnt --expect large --policy /etc/paddock/policy.yaml", 2, "are for a folder"),
         ("--from /ws/link --expect id", 1, "\"/ws/link\": it is a symbolic link"),
         ("--from /ws --expect bound", 1, "\"bound\": it is a mount point"),
         ("--from /ws --expect proc/version", 1, "\"proc\": it is a mount point"),
@@ -117,6 +121,8 @@ fn what_cannot_be_exported_safely_is_named() {
     HOST.sh(&format!("{EXPORT} a --from /ws/out --expect large; rm -r /outside/dest"));
     HOST.sh(&format!("{EXPORT} a --from /mnt --expect .ssh/id --trust-mounts --pid {}", nested.pid()));
     assert_eq!(HOST.sh("cat /outside/dest/.ssh/id; rm -r /outside/dest"), "secret");
+
+    HOST.run("cd /root; paddock export . --expect .ssh/id --to /outside/dest").expect(1, &["it is a secret"]);
 
     scene.cgroup("/others/a");
     scene.write_policy("version: 1\nname: base\nmatch: [cgroup: /sandboxes/*, cgroup: /others/*]\n");

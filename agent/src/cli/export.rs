@@ -21,6 +21,7 @@ use crate::{
     control::{ClientError, Reply, Request},
     export::{self, Glob, Limits, Manifest, Source, Staging, View},
     model::{Printable, SandboxStatus, json_line},
+    policy::{self, Compiled, Policy},
     sys,
 };
 
@@ -45,6 +46,12 @@ pub struct Options {
     /// Where the globs start: a path as the sandbox sees it, or one below DIR [default: /workspace, or DIR]
     #[arg(long, value_name = "PATH", value_parser = export::parse_from)]
     from: Option<PathBuf>,
+    /// For a folder: refuse this policy's secrets, and not only the default ones. A sandbox is held to its own
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// For a container's volume: the path that DIR had inside, by which the policy names its files
+    #[arg(long, value_name = "PATH", value_parser = export::parse_from)]
+    mounted_at: Option<PathBuf>,
     /// Print the manifest
     #[arg(long)]
     json: bool,
@@ -59,13 +66,23 @@ pub async fn run(options: Options) -> Result<u8> {
     if sandbox.is_none() && options.view.is_chosen() {
         bail!("--pid and --trust-mounts are for a sandbox, and {:?} is a folder", options.source);
     }
+    if sandbox.is_some() && (options.policy.is_some() || options.mounted_at.is_some()) {
+        bail!("--policy and --mounted-at are for a folder, and {:?} is a sandbox", options.source);
+    }
+    let policy = match (&sandbox, &options.policy) {
+        (Some(entry), _) => policy_of(entry).await.with_context(|| {
+            format!("cannot tell which files of {} are secret", Printable(&entry.sandbox.title()))
+        })?,
+        (None, Some(file)) => Compiled::new(policy::load_one(file)?)?,
+        (None, None) => Compiled::new(Policy::named("export", "built-in"))?,
+    };
     let (options, mut signals) = (Arc::new(options), catch_signals()?);
     let staging = Arc::new(Staging::new(options.to.clone()));
     // A read can hang, so it gets a thread that a signal need not wait for.
     let (done, mut finished) = oneshot::channel();
     thread::Builder::new().spawn({
         let (options, staging) = (Arc::clone(&options), Arc::clone(&staging));
-        move || drop(done.send(copy(sandbox.as_ref(), &options, &staging)))
+        move || drop(done.send(copy(sandbox.as_ref(), &policy, &options, &staging)))
     })?;
     let outcome = tokio::select! {
         outcome = &mut finished => outcome,
@@ -94,17 +111,21 @@ pub async fn run(options: Options) -> Result<u8> {
 
 fn copy(
     sandbox: Option<&SandboxStatus>,
+    policy: &Compiled,
     options: &Options,
     staging: &Staging,
 ) -> Result<Manifest, export::Error> {
-    let source = match (sandbox, options.from.as_deref()) {
+    let mut source = match (sandbox, options.from.as_deref()) {
         (Some(entry), from) => {
             Source::in_sandbox(entry, from.unwrap_or(USUAL_FOLDER.as_ref()), &options.view)
         }
         (None, Some(from)) => Source::on_host(&options.source.join(from)),
         (None, None) => Source::on_host(&options.source),
-    };
-    export::run(&source?, &options.expect, &options.limits, staging)
+    }?;
+    if let Some(mount_point) = &options.mounted_at {
+        source = source.mounted_at(&mount_point.join(options.from.clone().unwrap_or_default()));
+    }
+    export::run(&source, policy, &options.expect, &options.limits, staging)
 }
 
 /// `None` if the name is a folder's.
@@ -147,6 +168,15 @@ fn choose(
 async fn sandboxes() -> Result<Vec<SandboxStatus>> {
     match daemon_client().await?.ask(&Request::Status).await? {
         Reply::Status(status) => Ok(status.sandboxes),
+        _ => Err(ClientError::Unexpected.into()),
+    }
+}
+
+/// Only the daemon knows it: the file may have changed, and a `run` may have had none.
+async fn policy_of(entry: &SandboxStatus) -> Result<Compiled> {
+    let (request, mut client) = (Request::PolicyOf(entry.sandbox.id.clone()), daemon_client().await?);
+    match timeout(ANSWER_LIMIT, client.ask(&request)).await.ok().context("the daemon does not answer")?? {
+        Reply::Policy(policy) => Ok(Compiled::new(*policy)?),
         _ => Err(ClientError::Unexpected.into()),
     }
 }

@@ -61,6 +61,8 @@ pub enum Request {
     Variables(Newcomer),
     Respond(Order),
     Page,
+    /// The policy in force for the sandbox with this id.
+    PolicyOf(String),
 }
 
 /// Where the live page is served, and the token that opens it.
@@ -131,6 +133,7 @@ pub enum Reply {
     },
     Variables(Variables),
     Page(Page),
+    Policy(Box<Policy>),
     Finished {
         violations: u64,
     },

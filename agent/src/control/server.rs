@@ -53,6 +53,8 @@ pub enum Command {
     Respond(Order, Answer<Obeyed>),
     Inspect((Option<String>, Option<Duration>), Answer<Vec<Inspection>>),
     Page(Answer<Page>),
+    /// Takes a sandbox's id.
+    PolicyOf(String, Answer<Box<Policy>>),
 }
 
 pub struct Subscription {
@@ -135,6 +137,9 @@ impl Server {
         match connection.receive().await? {
             Request::Status => return Ok(Reply::Status(Box::new(self.ask(Command::Status).await?))),
             Request::Page => return Ok(Reply::Page(self.ask(Command::Page).await?)),
+            Request::PolicyOf(id) => {
+                return Ok(Reply::Policy(self.ask(|answer| Command::PolicyOf(id, answer)).await?));
+            }
             Request::Reload => self.ask(Command::Reload).await?,
             Request::Gate(start) => self.ask(|answer| Command::Gate(start, answer)).await?,
             Request::Inspect { sandbox, max_age } => {

@@ -161,6 +161,7 @@ impl Daemon {
                 self.inspections.answer(&self.supervisor.enforcer, question, to)
             }
             Command::Page(to) => answer(to, Ok(self.page.clone())),
+            Command::PolicyOf(id, to) => answer(to, self.policy_of(&id)),
             Command::Stop => {}
         }
     }
@@ -182,6 +183,12 @@ impl Daemon {
         self.cluster.iter().for_each(|cluster| cluster.add_to(&mut status));
         self.outlets.add_to(&mut status);
         Ok(status)
+    }
+
+    fn policy_of(&self, id: &str) -> Result<Box<Policy>> {
+        let sandboxes = self.supervisor.enforcer.sandboxes();
+        let found = sandboxes.into_iter().find(|(cgroup, _)| cgroup.id.to_string() == id);
+        Ok(Box::new(found.context("it is no longer a sandbox")?.1.policy.clone()))
     }
 
     fn announce_policies(&self) -> Result<()> {

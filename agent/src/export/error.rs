@@ -31,6 +31,9 @@ pub enum Error {
 pub enum Refusal {
     #[error("it is a symbolic link")]
     Symlink,
+    /// With the rule.
+    #[error("it is a secret ({}). Remedy: narrow --expect so that it does not match", Printable(.0))]
+    Secret(String),
     #[error("it has {0} hard links")]
     HardLinks(u64),
     #[error("it is {0}, not a regular file")]
@@ -41,7 +44,7 @@ pub enum Refusal {
     KernelFileSystem,
     #[error(
         "the sandbox may have mounted or chrooted its way to another folder by this name. \
-         Remedy: export the host's folder, or add --trust-mounts"
+         Remedy: export the host's folder with --policy, or add --trust-mounts"
     )]
     OwnView,
     #[error("it changed while it was being exported")]
@@ -80,11 +83,13 @@ pub enum Unfit {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Unreachable {
-    #[error("it has no process. Remedy: export its folder on the host")]
+    #[error("it has no process. Remedy: export its folder on the host, with --policy")]
     NoProcess,
     #[error("it has no process {0}")]
     NoSuchProcess(u32),
-    #[error("it has a kernel of its own ({0}). Remedy: export its volume's folder on the host")]
+    #[error(
+        "it has a kernel of its own ({0}). Remedy: export its volume's folder on the host, with --policy and --mounted-at"
+    )]
     OwnKernel(String),
     #[error("the whole cgroup v2 hierarchy is not mounted here")]
     NoCgroups,

@@ -1,5 +1,6 @@
 //! Copies the expected files out of a folder that a hostile workload may be changing. `source` and
-//! `sandbox` open the folder, `walk` picks the files, `copy` reads each, and `staging` makes them appear at once.
+//! `sandbox` open the folder, `walk` picks the files, `secrets` holds them against the policy, `copy` reads each,
+//! and `staging` makes them appear at once.
 
 mod copy;
 mod error;
@@ -9,12 +10,14 @@ mod limits;
 mod manifest;
 mod names;
 mod sandbox;
+mod secrets;
 mod source;
 mod staging;
 mod walk;
 
 use std::io::Write;
 
+use self::secrets::Secrets;
 pub use self::{
     error::Error,
     expected::Glob,
@@ -24,12 +27,19 @@ pub use self::{
     source::{Source, parse_from},
     staging::Staging,
 };
-use crate::model::json_line;
+use crate::{model::json_line, policy::Compiled};
 
 /// After an error, dropping or discarding `staging` removes all that was copied.
-pub fn run(source: &Source, globs: &[Glob], limits: &Limits, staging: &Staging) -> Result<Manifest, Error> {
+pub fn run(
+    source: &Source,
+    policy: &Compiled,
+    globs: &[Glob],
+    limits: &Limits,
+    staging: &Staging,
+) -> Result<Manifest, Error> {
+    let secrets = Secrets::of(source, policy)?;
     staging.begin(source)?;
-    let haul = walk::collect(&source.folder, globs, limits, staging)?;
+    let haul = walk::collect(&source.folder, &secrets, globs, limits, staging)?;
     let manifest = Manifest::new(source, globs, haul);
     let mut file = staging.create(manifest::NAME)?;
     let written = file.write_all((json_line(&manifest) + "\n").as_bytes()).and_then(|()| file.sync_all());

@@ -47,7 +47,7 @@ impl Source {
         for pid in pids {
             let Some((process, root)) = hold(pid, &cgroups, sandbox)? else { continue };
             let source = Self::below(root, &Path::new("/").join(from))?;
-            // The export reads as the host's root, past the policy. A bind mount must not aim it at a secret.
+            // The export reads as the host's root, and knows secrets by path. A bind mount must not give one another.
             let is_trusted = view.trust_mounts
                 || Self::on_host(&source.path).is_ok_and(|host| host.folder.is_same_as(&source.folder))
                 || is_mounted_by_host(&process, &source.folder)
@@ -55,7 +55,7 @@ impl Source {
             if !is_trusted {
                 return Err(Refusal::OwnView.of(source.path));
             }
-            return Ok(Self { sandbox: Some(sandbox.clone()), ..source });
+            return Ok(Self { sandbox: Some(sandbox.clone()), ..source.mounted_at(from) });
         }
         Err(unreachable(view.pid.map_or(Unreachable::NoProcess, Unreachable::NoSuchProcess)))
     }

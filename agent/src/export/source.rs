@@ -14,6 +14,8 @@ pub struct Source {
     /// As the host sees it, or as `sandbox` does.
     pub(super) path: PathBuf,
     pub(super) sandbox: Option<SandboxRef>,
+    /// The absolute path at which a sandbox sees it, or saw it.
+    pub(super) seen_at: Option<PathBuf>,
 }
 
 /// Makes the path relative. Only without `..` is it sure to stay below where it starts.
@@ -32,6 +34,11 @@ impl Source {
         let start =
             Handle::trusted_folder(start).map_err(|cause| Error::Source { path: start.to_owned(), cause })?;
         Self::below(start, path)
+    }
+
+    /// For a volume. The path starts at the root of the sandbox that had it.
+    pub fn mounted_at(self, path: &Path) -> Self {
+        Self { seen_at: Some(Path::new("/").join(path)), ..self }
     }
 
     pub(super) fn below(mut folder: Handle, path: &Path) -> Result<Self, Error> {
@@ -53,6 +60,6 @@ impl Source {
         if folder.is_on_kernel_file_system().map_err(failure)? {
             return Err(Refusal::KernelFileSystem.of(reached));
         }
-        Ok(Self { folder, path: reached, sandbox: None })
+        Ok(Self { folder, path: reached, sandbox: None, seen_at: None })
     }
 }

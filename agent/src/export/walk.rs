@@ -9,7 +9,7 @@ use std::{
 
 use super::{
     Error, Glob, Limits, Staging, copy::Artefact, error::Refusal, expected::Progress, handle::Handle,
-    limits::MAX_DEPTH, manifest::Exported, names::Names,
+    limits::MAX_DEPTH, manifest::Exported, names::Names, secrets::Secrets,
 };
 
 #[derive(Default)]
@@ -21,6 +21,7 @@ pub struct Haul {
 }
 
 struct Walk<'a> {
+    secrets: &'a Secrets<'a>,
     limits: &'a Limits,
     staging: &'a Staging,
     names: Names,
@@ -29,8 +30,15 @@ struct Walk<'a> {
     haul: Haul,
 }
 
-pub fn collect(top: &Handle, globs: &[Glob], limits: &Limits, staging: &Staging) -> Result<Haul, Error> {
+pub fn collect(
+    top: &Handle,
+    secrets: &Secrets,
+    globs: &[Glob],
+    limits: &Limits,
+    staging: &Staging,
+) -> Result<Haul, Error> {
     let mut walk = Walk {
+        secrets,
         limits,
         staging,
         names: Names::default(),
@@ -87,6 +95,7 @@ impl Walk<'_> {
             Ok(entry) if entry.metadata.is_symlink() && is_needed => return Err(Refusal::Symlink.of(path)),
             Ok(entry) if !entry.metadata.is_dir() && is_expected => {
                 self.globs_matched.extend(prospect.matches);
+                self.secrets.check(path).map_err(|why| why.of(path))?;
                 return self.take(Artefact::check(folder, name, entry).map_err(|why| why.of(path))?, path);
             }
             Ok(_) => {}

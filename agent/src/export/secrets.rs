@@ -1,0 +1,39 @@
+//! Keeps what a policy calls secret out of an export, which reads with the operator's rights and not the sandbox's.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use agent_common::{files::Access, violation::Kind};
+
+use super::{
+    Error, Source,
+    error::{Refusal, text_of},
+};
+use crate::policy::Compiled;
+
+pub struct Secrets<'a> {
+    policy: &'a Compiled,
+    /// The absolute paths under which a rule may know the source.
+    tops: Vec<PathBuf>,
+}
+
+impl<'a> Secrets<'a> {
+    pub fn of(source: &Source, policy: &'a Compiled) -> Result<Self, Error> {
+        // It reaches the top of the mount namespace, past any chroot, as the path that the kernel judges does.
+        let real = fs::read_link(source.folder.path())
+            .map_err(|cause| Error::Source { path: text_of(&source.path), cause })?;
+        Ok(Self { policy, tops: [real].into_iter().chain(source.seen_at.clone()).collect() })
+    }
+
+    /// Takes a path below the source. The policy's mode plays no part: an audited secret is still one.
+    pub fn check(&self, path: &Path) -> Result<(), Refusal> {
+        let mut verdicts =
+            self.tops.iter().map(|top| self.policy.names.verdict(&top.join(path), Access::Read));
+        match verdicts.find(|verdict| verdict.kind() == Some(Kind::Secret)) {
+            Some(verdict) => Err(Refusal::Secret(Compiled::rule_text(Some(self.policy), verdict.rule()))),
+            None => Ok(()),
+        }
+    }
+}
