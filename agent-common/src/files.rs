@@ -301,6 +301,9 @@ pub const HARMLESS_DEVICES: [(&str, u32, u32); 7] = [
     ("/dev/tty", 5, 0),
     ("/dev/ptmx", 5, 2),
 ];
+/// `/dev/ptmx`, in the kernel's encoding.
+pub const TERMINAL_MULTIPLEXER: u32 = 5 << MINOR_BITS | 2;
+pub const MINOR_BITS: u32 = 20;
 pub const PSEUDO_TERMINAL_MAJOR: u32 = 136;
 
 /// File systems whose files are the kernel's controls, by their usual places and their magic numbers.

@@ -6,7 +6,6 @@ use crate::{table, violation::Control};
 pub enum Attach {
     Lsm(&'static str),
     Tracepoint(&'static str),
-    Fentry(&'static str),
     Kprobe(&'static str),
     Egress,
     Ingress,
@@ -88,8 +87,6 @@ table! {
         SetFlags => newer_lsm("inode_file_setattr", "file_setattr"),
         Ioctl => lsm("file_ioctl", Control::File, "ioctl"),
         Ioctl32 => newer_lsm("file_ioctl_compat", "ioctl"),
-        MountClaimed => watcher("mount_claimed", Attach::Fentry("mnt_want_write"), Some(Control::File)),
-        FileClaimed => watcher("file_claimed", Attach::Fentry("mnt_want_write_file"), Some(Control::File)),
 
         SocketCreate => lsm("socket_create", Control::Socket, "socket"),
         SocketOption => lsm("socket_setsockopt", Control::Socket, "setsockopt"),
@@ -103,6 +100,15 @@ table! {
         Fcntl => lsm("file_fcntl", Control::Escape, "fcntl"),
         Perf => lsm("perf_event_open", Control::Escape, "perf_event_open"),
         IoUring => lsm("inode_init_security_anon", Control::Escape, "io_uring_setup"),
+        Key => HookFacts { is_optional: true, ..lsm("key_permission", Control::Escape, "use") },
+
+        MemoryMade => lsm("shm_alloc_security", Control::Escape, ""),
+        QueueMade => lsm("msg_queue_alloc_security", Control::Escape, ""),
+        SemaphoresMade => lsm("sem_alloc_security", Control::Escape, ""),
+        IpcUse => lsm("ipc_permission", Control::Escape, "use"),
+        MemoryControl => lsm("shm_shmctl", Control::Escape, "shmctl"),
+        QueueControl => lsm("msg_queue_msgctl", Control::Escape, "msgctl"),
+        SemaphoreControl => lsm("sem_semctl", Control::Escape, "semctl"),
 
         PtraceAccess => lsm("ptrace_access_check", Control::Ptrace, "attach"),
         PtraceMe => lsm("ptrace_traceme", Control::Ptrace, "traceme"),

@@ -42,6 +42,16 @@ table! {
         CredUid => ("cred", "uid", 4),
         NamespacesMount => ("nsproxy", "mnt_ns", 8),
         FilesTable => ("files_struct", "fdt", 8),
+        NamespacesIpc => ("nsproxy", "ipc_ns", 8),
+        IpcNamespaceInode => ("ipc_namespace", "ns.inum", 4),
+        IpcId => ("kern_ipc_perm", "id", 4),
+        SignalTerminal => ("signal_struct", "tty", 8),
+        TerminalPeer => ("tty_struct", "link", 8),
+        TerminalSession => ("tty_struct", "ctrl.session", 8),
+        TerminalOpens => ("tty_struct", "tty_files", EMBEDDED),
+        TerminalOpenLink => ("tty_file_private", "list", EMBEDDED),
+        TerminalOpenFile => ("tty_file_private", "file", 8),
+        TableSize => ("fdtable", "max_fds", 4),
         TableFiles => ("fdtable", "fd", 8),
 
         CssSetCgroup => ("css_set", "dfl_cgrp", 8),
@@ -67,10 +77,12 @@ table! {
         DentryNameLength => ("dentry", "d_name.len", 4),
         DentryInode => ("dentry", "d_inode", 8),
         DentrySuper => ("dentry", "d_sb", 8),
+        DentryPrivate => ("dentry", "d_fsdata", 8),
         InodeMode => ("inode", "i_mode", 2),
         InodeNumber => ("inode", "i_ino", 8),
         InodeDevice => ("inode", "i_rdev", 4),
         SuperMagic => ("super_block", "s_magic", 8),
+        SuperFlags => ("super_block", "s_flags", 8),
         SuperDevice => ("super_block", "s_dev", 4),
         SuperUserNamespace => ("super_block", "s_user_ns", 8),
         MountPublicPart => ("mount", "mnt", EMBEDDED),
@@ -123,6 +135,8 @@ plain! {
         pub setattr_dentry_argument: u32,
         /// The inode number of PID 1's network namespace.
         pub host_network: u32,
+        /// The same of its IPC namespace; 0 if the kernel has only one.
+        pub host_ipc: u32,
         /// The device of the host's `/dev/shm`, in the kernel's encoding.
         pub host_shared_memory: u32,
     }

@@ -20,8 +20,13 @@ pub const GLOBS_PER_STATE: u32 = 32;
 
 /// The kernel's `UNIX_PATH_MAX`, less the leading zero byte.
 pub const ABSTRACT_NAME_BYTES: usize = 107;
-/// Threads that are writing, and standard streams that are being passed. The least recent is forgotten first.
-pub const RECENT: usize = 8192;
+/// Standard streams that are being passed. The least recent is forgotten first.
+pub const GIVEN_STREAMS: usize = 8192;
+/// Pseudo-terminals that sandboxes have made, and System V objects in the host's namespace. The least recent is forgotten first.
+pub const TERMINALS: usize = 2048;
+pub const IPC_OBJECTS: usize = 4096;
+/// The names that bind mounts give one file, among which a change of its attributes looks for a writable one.
+pub const NAMES_PER_FILE: u32 = 16;
 /// Threads that are between two hooks of one refused open.
 pub const REFUSED_CREATIONS: usize = 1024;
 

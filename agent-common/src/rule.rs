@@ -59,6 +59,11 @@ table! {
         Home => "built-in: the host's home directories are closed",
         ReadDefault => "files.readDefault: deny",
         ReadRoot => "a read or write root covers it",
+        ForeignTerminal => "built-in: the terminal belongs to a session outside the sandbox",
+        ForeignIpc => "built-in: the System V object was made outside the sandbox",
+        HostMessageQueue => "built-in: no POSIX message queues in the host's IPC namespace",
+        Keyring => "built-in: no kernel keyrings",
+        MaxThreads => "process.maxThreads",
     }
 }
 

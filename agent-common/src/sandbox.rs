@@ -83,6 +83,7 @@ plain! {
         pub root: Node,
         pub max_processes: u32,
         pub forks_per_second: u32,
+        pub max_threads: u64,
         pub flags: u64,
     }
 }
@@ -113,6 +114,7 @@ impl Settings {
         root: Node { secret_by: Fixed::Internal.id(), ..Node::plain(Node::SETTLED) },
         max_processes: 0,
         forks_per_second: 0,
+        max_threads: 0,
         flags: 0,
     };
 
@@ -146,6 +148,8 @@ plain! {
     pub struct SandboxState {
         pub tally: Tally,
         pub processes: u64,
+        /// Live threads besides each process's first.
+        pub extra_threads: u64,
         pub fork_window: Window,
         pub event_window: Window,
         /// Of births and exits, files, the network and executions: a flood of one must not hide another.
@@ -165,6 +169,7 @@ impl SandboxState {
     pub const NEW: Self = Self {
         tally: Tally::ZERO,
         processes: 0,
+        extra_threads: 0,
         fork_window: Window { started: 0, used: 0 },
         event_window: Window { started: 0, used: 0 },
         activity_windows: [Window { started: 0, used: 0 }; _],

@@ -66,7 +66,8 @@ table! {
         SocketOther => (Control::Socket, Reason::Other, Severity::Critical),
         SocketProbe => (Control::Socket, Reason::Other, Severity::Noise),
         Escape => (Control::Escape, Reason::Other, Severity::Critical),
-        Signal => (Control::Escape, Reason::Other, Severity::Warning),
+        /// Reaching for what belongs to a process outside: a signal, a System V object or a key.
+        Outsider => (Control::Escape, Reason::Other, Severity::Warning),
         EscapeProbe => (Control::Escape, Reason::Other, Severity::Noise),
         /// A shell opens its history, and npm its settings, whatever they are asked to do.
         SecretProbe => (Control::File, Reason::Secret, Severity::Noise),

@@ -4,22 +4,18 @@ use agent_common::{
     files::Access,
     hook::Hook,
     ioctls::{self, Effect},
+    limits,
     rule::{Fixed, Verdict},
     violation::Kind,
 };
-use aya_ebpf::{
-    EbpfContext,
-    macros::{fentry, lsm},
-    programs::{FEntryContext, LsmContext},
-};
+use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
 
 use crate::{
     kernel::{self, Dentry, File, Mount, Path, S_IFCHR, S_IFDIR, S_IFREG, Task, argument},
-    maps::{CLAIMED_MOUNTS, Shared},
-    privileges,
+    mount_search, privileges,
     report::{FileAccess, Number},
     sandbox::Sandbox,
-    verdicts::{NAMELESS, check, refuse},
+    verdicts::{NAMELESS, check, conclude, judge, refuse},
 };
 
 #[lsm(hook = "path_chmod")]
@@ -81,50 +77,25 @@ fn check_argument(context: &LsmContext, hook: Hook, dentry: u64) -> i32 {
     check_dentry(&sandbox, hook, Dentry(argument(context.as_ptr(), dentry)))
 }
 
-/// These hooks get no mount, and a name needs one. Each route to them first claims its mount for writing.
 #[inline(always)]
 fn check_dentry(sandbox: &Sandbox, hook: Hook, dentry: Dentry) -> i32 {
-    let task = Task::current();
-    if task.acts_for_file_system() {
+    if Task::current().acts_for_file_system() || dentry.file_system().is_internal() {
         return 0;
     }
-    // SAFETY: the value is one word, read at once.
-    let mount = Mount(unsafe { CLAIMED_MOUNTS.get(task.thread_id()) }.copied().unwrap_or(0));
-    let path = Path { mount, dentry };
-    // If the claim was missed, the one on record is an earlier call's.
-    if mount.root().file_system() != dentry.file_system() {
-        return refuse(sandbox, hook, NAMELESS, &FileAccess(&path, Access::Write));
+    let mut candidate = Path { mount: Mount(0), dentry };
+    let (mut path, mut verdict) = (candidate, NAMELESS);
+    for _ in 0..limits::NAMES_PER_FILE {
+        let outcome = mount_search::next_mount_showing(&raw mut candidate);
+        if outcome == mount_search::EXHAUSTED {
+            break;
+        }
+        path = candidate;
+        verdict = judge(sandbox, &mut path, Access::Write);
+        if verdict.allows() || outcome != mount_search::FOUND {
+            break;
+        }
     }
-    check(sandbox, hook, path, Access::Write)
-}
-
-#[fentry(function = "mnt_want_write")]
-fn mount_claimed(context: FEntryContext) -> i32 {
-    note_claim(Hook::MountClaimed, || Mount::containing(argument(context.as_ptr(), 0)))
-}
-
-#[fentry(function = "mnt_want_write_file")]
-fn file_claimed(context: FEntryContext) -> i32 {
-    note_claim(Hook::FileClaimed, || File(argument(context.as_ptr(), 0)).path().mount)
-}
-
-#[inline(always)]
-fn note_claim(hook: Hook, mount: impl FnOnce() -> Mount) -> i32 {
-    let Some(sandbox) = Sandbox::current() else { return 0 };
-    let mount = mount();
-    // A layer shares its file system with named files, which must not pass for internal ones.
-    if mount.is_layer() {
-        return 0;
-    }
-    let thread = Task::current().thread_id();
-    // Every open for writing comes here, and an insertion costs several times as much.
-    match Shared::in_lru(&CLAIMED_MOUNTS, &thread) {
-        Some(claimed) => claimed.set(mount.0),
-        None if CLAIMED_MOUNTS.insert(thread, mount.0, 0).is_ok() => {}
-        None => return 0,
-    }
-    sandbox.proves(hook);
-    0
+    conclude(sandbox, hook, verdict, &path, Access::Write)
 }
 
 #[lsm(hook = "file_ioctl")]

@@ -88,7 +88,7 @@ fn task_kill(context: LsmContext) -> i32 {
         return 0;
     }
     let only_asks_if_it_lives = context.arg::<i32>(2) == 0;
-    let kind = if only_asks_if_it_lives { Kind::EscapeProbe } else { Kind::Signal };
+    let kind = if only_asks_if_it_lives { Kind::EscapeProbe } else { Kind::Outsider };
     refuse(&sandbox, Hook::Signal, Verdict::refuse(kind, Fixed::PtraceOutside.id()), &target)
 }
 

@@ -12,6 +12,7 @@ use crate::{
     report::{EACCES, FileAccess, TwoNames},
     runtimes,
     sandbox::Sandbox,
+    terminals,
     verdicts::{DEVICE_NODE, check, is_own_stream, judge, judge_file, refuse},
 };
 
@@ -23,7 +24,9 @@ const O_CREAT: u32 = 0o100;
 
 #[lsm(hook = "file_open")]
 fn file_open(context: LsmContext) -> i32 {
-    let Some(sandbox) = Sandbox::current() else { return 0 };
+    let sandbox = Sandbox::current();
+    terminals::note_open(context.arg(0), sandbox.as_ref().map_or(0, |sandbox| sandbox.id));
+    let Some(sandbox) = sandbox else { return 0 };
     let file = File(argument(context.as_ptr(), 0));
     let mode = file.wanted_mode();
     if mode & (FMODE_CREATED | FMODE_NOACCOUNT) != 0 {

@@ -1,4 +1,4 @@
-//! Counts forks and live processes, and refuses a fork past either limit. Threads never count.
+//! Counts forks and live processes, and refuses a fork or a thread past its limit.
 
 use core::ffi::c_void;
 
@@ -26,7 +26,7 @@ use crate::{
     report::{EAGAIN, Number},
     runtimes,
     sandbox::{Sandbox, take_turn},
-    succession,
+    succession, threads,
 };
 
 const CLONE_THREAD: u64 = 0x1_0000;
@@ -46,12 +46,16 @@ fn task_alloc(context: LsmContext) -> i32 {
         );
     }
     // gVisor's processes are not its workload's, and it cannot do without one.
-    if flags & CLONE_THREAD != 0 || gvisor::is_in_its_cgroup(Task::current()) {
+    if gvisor::is_in_its_cgroup(Task::current()) {
         return 0;
     }
     let (max_processes, rate) = (sandbox.policy.max_processes.into(), sandbox.policy.forks_per_second.into());
     let (rule, limit) = match sandbox.state() {
         None => (Fixed::TooManySandboxes, 0),
+        Some(state) if flags & CLONE_THREAD != 0 => match sandbox.policy.max_threads {
+            limit if threads::live_in(state) < limit => return 0,
+            limit => (Fixed::MaxThreads, limit),
+        },
         Some(state) if state.part(|state| &mut state.processes).get() >= max_processes => {
             (Fixed::MaxProcesses, max_processes)
         }
@@ -98,6 +102,8 @@ fn process_born(context: BtfTracePointContext) -> i32 {
     if child.is_main_thread() {
         runtimes::pass_mark_to(child.0);
         charge(child, Some(Hook::ProcessBorn));
+    } else {
+        threads::recount(child.0);
     }
     0
 }
@@ -114,6 +120,7 @@ fn process_moved(context: BtfTracePointContext) -> i32 {
 fn process_exited(_context: BtfTracePointContext) -> i32 {
     let task = Task::current();
     if !task.process_has_exited() {
+        threads::recount(task.0);
         return 0;
     }
     // Its mark goes with its charge.
@@ -134,7 +141,10 @@ fn task_free(context: LsmContext) -> i32 {
     let task = Task(argument(context.as_ptr(), 0));
     if task.process_has_exited() {
         discharge_exited(task);
-    } else if let Some(sandbox) = Sandbox::current() {
+        return 0;
+    }
+    threads::recount(task.0);
+    if let Some(sandbox) = Sandbox::current() {
         sandbox.proves(Hook::ProcessFreed);
     }
     0
@@ -160,10 +170,9 @@ fn charge(task: Task, arrival: Option<Hook>) {
     let process = task.process_id();
     let sandbox = Sandbox::of(task.cgroup());
     if let Some(charged) = Shared::in_map(&PROCESSES, &process) {
-        if sandbox
-            .as_ref()
-            .is_some_and(|sandbox| charged.get() == Charge { sandbox: sandbox.id, process: task.process() })
-        {
+        if sandbox.as_ref().is_some_and(|sandbox| {
+            (charged.view().sandbox, charged.view().process) == (sandbox.id, task.process())
+        }) {
             return;
         }
         discharge(process);
@@ -190,7 +199,7 @@ fn charge(task: Task, arrival: Option<Hook>) {
     const EEXIST: i32 = -17;
     match PROCESSES.insert(
         process,
-        Charge { sandbox: sandbox.id, process: task.process() },
+        Charge { sandbox: sandbox.id, process: task.process(), extra_threads: 0 },
         BPF_NOEXIST.into(),
     ) {
         // No hook saw it come, so it was there before the policy. A runtime has not started the workload yet.
@@ -207,6 +216,8 @@ fn charge(task: Task, arrival: Option<Hook>) {
     }
     if task.process_has_exited() {
         discharge(process);
+    } else if task.live_threads() > 1 {
+        threads::recount(task.0);
     }
 }
 
@@ -221,15 +232,14 @@ fn discharge_exited(task: Task) -> bool {
 
 #[inline(never)]
 fn discharge(process: u32) -> bool {
-    let Some(Charge { sandbox, .. }) = Shared::in_map(&PROCESSES, &process).map(Shared::get) else {
-        return false;
-    };
+    let Some(charge) = Shared::in_map(&PROCESSES, &process) else { return false };
+    let (sandbox, extra_threads) =
+        (charge.view().sandbox, charge.part(|charge| &mut charge.extra_threads).swap(0));
     // Of threads that exit together, only one removes the entry.
-    if PROCESSES.remove(process).is_err() {
-        return false;
-    }
+    let is_removed = PROCESSES.remove(process).is_ok();
     if let Some(state) = Shared::in_map(&SANDBOXES, &sandbox) {
-        state.part(|state| &mut state.processes).add(-1);
+        state.part(|state| &mut state.extra_threads).add(-extra_threads.cast_signed());
+        state.part(|state| &mut state.processes).add(-i64::from(is_removed));
     }
-    true
+    is_removed
 }

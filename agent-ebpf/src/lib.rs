@@ -40,12 +40,14 @@ mod flows;
 mod forks;
 mod gvisor;
 mod homes;
+mod ipc_hooks;
 mod isolation;
 mod kernel;
 mod leases;
 mod lookups;
 mod maps;
 mod mount_hooks;
+mod mount_search;
 mod names;
 mod nesting;
 mod network_hooks;
@@ -61,6 +63,8 @@ mod shares;
 mod socket_hooks;
 mod sockets;
 mod succession;
+mod terminals;
+mod threads;
 mod verdicts;
 
 #[panic_handler]

@@ -2,7 +2,7 @@
 
 use core::{
     arch::asm,
-    intrinsics::{AtomicOrdering, atomic_xadd},
+    intrinsics::{AtomicOrdering, atomic_xadd, atomic_xchg},
 };
 
 use agent_common::{
@@ -143,14 +143,17 @@ pub static QUERIES: LruHashMap<QueryKey, u32, { limits::QUERIES }> = LruHashMap:
 /// The sandbox behind each connection to the proxy.
 #[btf_map]
 pub static CALLS: LruHashMap<CallKey, u64, { limits::CALLS }> = LruHashMap::new();
-/// The mount that each sandboxed thread last claimed for writing.
+/// The sandbox that opened each pseudo-terminal's master, by the address of that open file.
 #[btf_map]
-pub static CLAIMED_MOUNTS: LruHashMap<u32, u64, { limits::RECENT }> = LruHashMap::new();
+pub static TERMINALS: LruHashMap<u64, u64, { limits::TERMINALS }> = LruHashMap::new();
+/// The sandbox that made each System V object, by its address.
+#[btf_map]
+pub static IPC_OBJECTS: LruHashMap<u64, u64, { limits::IPC_OBJECTS }> = LruHashMap::new();
 /// The dentry that each sandboxed thread was last refused to create.
 #[btf_map]
 pub static REFUSED_CREATIONS: LruHashMap<u32, u64, { limits::REFUSED_CREATIONS }> = LruHashMap::new();
 #[btf_map]
-pub static GIVEN_STREAMS: LruHashMap<GivenStream, u8, { limits::RECENT }> = LruHashMap::new();
+pub static GIVEN_STREAMS: LruHashMap<GivenStream, u8, { limits::GIVEN_STREAMS }> = LruHashMap::new();
 #[btf_map]
 pub static PROOFS: Array<u64, { Hook::COUNT }> = Array::new();
 #[btf_map]
@@ -171,12 +174,14 @@ pub static UNTOLD: OnDemand<u64, Untold, { limits::SANDBOXES }> = HashMap::new()
 #[btf_map]
 pub static UNTOLD_MADE: Array<u64, 1> = Array::new();
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Charge {
     pub sandbox: u64,
     /// Tells it from a later process with the same id.
     pub process: u64,
+    /// What it adds to its sandbox's `extra_threads`.
+    pub extra_threads: u64,
 }
 
 /// An open file. Addresses are used again, but hardly these two together with the same number.
@@ -293,6 +298,12 @@ impl Shared<u64> {
     pub fn add(self, amount: i64) {
         // SAFETY: the pointer is into a map, and is aligned.
         unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(self.0, amount.cast_unsigned()) };
+    }
+
+    #[inline(always)]
+    pub fn swap(self, value: u64) -> u64 {
+        // SAFETY: as for `add`.
+        unsafe { atomic_xchg::<u64, { AtomicOrdering::SeqCst }>(self.0, value) }
     }
 
     /// With a relaxed order, LLVM picks an instruction that does not fetch.

@@ -10,6 +10,7 @@ use crate::{
     gvisor,
     kernel::{self, Dentry, Mount, MountNamespace, Path, Task},
     maps::{SANDBOXES, Shared},
+    mount_search::Sight,
     sandbox::Sandbox,
 };
 
@@ -114,7 +115,7 @@ verified_once! {
             at: first.root(),
             root: path.mount.root(),
             file: path.dentry,
-            sight: Sight { at: *path, came_from: Mount(0), child: Mount(0) },
+            sight: Sight::from(*path, Mount(0)),
             progress: Progress::Arrived,
             takes_read_only: path.mount.is_read_only(),
         };
@@ -155,38 +156,6 @@ struct Search {
     progress: Progress,
     /// A writable mount cannot have come from a read-only one.
     takes_read_only: bool,
-}
-
-/// Climbs from a file, and at each name looks for a mount on top of it.
-struct Sight {
-    at: Path,
-    came_from: Mount,
-    /// The next of the mounts on `at.mount`; null after the last.
-    child: Mount,
-}
-
-impl Sight {
-    #[inline(always)]
-    fn from(at: Path, came_from: Mount) -> Self {
-        Self { at, came_from, child: at.mount.first_child() }
-    }
-
-    /// Takes one step. At the end it gives whether the name can be seen.
-    #[inline(always)]
-    fn step(&mut self) -> Option<bool> {
-        let (Path { mount, dentry }, child) = (self.at, self.child);
-        if child.0 != 0 {
-            self.child = child.next_sibling();
-            return (child != self.came_from && child.point() == dentry).then_some(false);
-        }
-        *self = match dentry == mount.root() {
-            true if mount.parent() == mount => return Some(true),
-            true => Self::from(Path { mount: mount.parent(), dentry: mount.point() }, mount),
-            false if dentry.parent() == dentry => return Some(false),
-            false => Self::from(Path { mount, dentry: dentry.parent() }, Mount(0)),
-        };
-        None
-    }
 }
 
 verified_once! {

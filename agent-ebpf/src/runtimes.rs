@@ -226,6 +226,6 @@ fn is_on_workloads_behalf(verdict: Verdict) -> bool {
         Kind::UnixSocket,
     ];
     let is_about_device =
-        verdict.rule() == Fixed::DeviceNode.id() || verdict.rule() == Fixed::UnknownIoctl.id();
+        [Fixed::DeviceNode, Fixed::UnknownIoctl].iter().any(|rule| verdict.rule() == rule.id());
     KINDS.iter().any(|&kind| verdict.is(kind)) || (verdict.is(Kind::FileOther) && !is_about_device)
 }

@@ -222,7 +222,7 @@ verified_once! {
 #[inline(always)]
 fn note_given_streams(sandbox: &Sandbox) {
     for descriptor in 0..3 {
-        let stream = &given(sandbox.id, Task::current().standard_stream(descriptor));
+        let stream = &given(sandbox.id, Task::current().file(descriptor));
         if GIVEN_STREAMS.get_ptr(stream).is_none() && may_note(sandbox.id) == 1 {
             // A failure only means that the stream cannot be passed on.
             let _ = GIVEN_STREAMS.insert(stream, 1, 0);

@@ -1,7 +1,7 @@
 //! The whole verdict on a file: its name, and what a name alone does not tell.
 
 use agent_common::{
-    files::{Access, HARMLESS_DEVICES, KERNEL_FILE_SYSTEMS, NameKey, PSEUDO_TERMINAL_MAJOR},
+    files::{Access, HARMLESS_DEVICES, KERNEL_FILE_SYSTEMS, MINOR_BITS, NameKey, PSEUDO_TERMINAL_MAJOR},
     hook::Hook,
     rule::{Fixed, Verdict},
     sandbox::Settings,
@@ -9,7 +9,7 @@ use agent_common::{
 };
 
 use crate::{
-    activity, homes,
+    activity, homes, ipc_hooks,
     kernel::{
         self, Dentry, FMODE_READ, FMODE_WRITE, File, PROC_MAGIC, Path, S_IFBLK, S_IFCHR, S_IFREG, Task,
     },
@@ -17,6 +17,7 @@ use crate::{
     nesting::{self, Origin},
     report::{EACCES, FileAccess, Target},
     sandbox::{self, Sandbox},
+    terminals,
 };
 
 pub const DEVICE_NODE: Verdict = Verdict::refuse(Kind::FileOther, Fixed::DeviceNode.id());
@@ -26,10 +27,16 @@ pub const NAMELESS: Verdict = Verdict::refuse(Kind::FileOther, Fixed::Nameless.i
 #[inline(always)]
 pub fn check(sandbox: &Sandbox, hook: Hook, mut path: Path, access: Access) -> i32 {
     let verdict = judge(sandbox, &mut path, access);
+    conclude(sandbox, hook, verdict, &path, access)
+}
+
+/// Records or reports the act, and gives the hook's result.
+#[inline(always)]
+pub fn conclude(sandbox: &Sandbox, hook: Hook, verdict: Verdict, path: &Path, access: Access) -> i32 {
     if verdict.allows() {
-        activity::change(sandbox, hook, verdict, &path);
+        activity::change(sandbox, hook, verdict, path);
     }
-    refuse(sandbox, hook, verdict, &FileAccess(&path, access))
+    refuse(sandbox, hook, verdict, &FileAccess(path, access))
 }
 
 #[inline(always)]
@@ -45,6 +52,9 @@ pub fn refuse(sandbox: &Sandbox, hook: Hook, verdict: Verdict, target: &impl Tar
 #[inline(always)]
 pub fn judge(sandbox: &Sandbox, path: &mut Path, access: Access) -> Verdict {
     let by_name = match nesting::trace_origin(sandbox, path) {
+        Origin::Internal if ipc_hooks::is_hosts_message_queue(path.dentry.0) == 1 => {
+            return Verdict::refuse(Kind::FileOther, Fixed::HostMessageQueue.id());
+        }
         Origin::Internal => return Verdict::allow(Fixed::Readable.id()),
         Origin::Unknown => return NAMELESS,
         Origin::MadeInside if access == Access::Read => return Verdict::allow(Fixed::Readable.id()),
@@ -72,6 +82,9 @@ pub fn judge_file(sandbox: &Sandbox, file: File, mode: u32, path: &mut Path) -> 
     let verdict = match inode.kind() {
         // Reading a disk reads every secret on it.
         S_IFBLK => DEVICE_NODE,
+        S_IFCHR if inode.device() >> MINOR_BITS == PSEUDO_TERMINAL_MAJOR => {
+            terminals::judge(sandbox, path.dentry)
+        }
         S_IFCHR if is_harmless_device(inode.device()) => Verdict::allow(Fixed::HarmlessDevice.id()),
         // A driver takes commands through any descriptor.
         kind => judge(sandbox, path, if kind == S_IFCHR { Access::Write } else { access }),
@@ -84,7 +97,7 @@ verified_once! {
     pub fn is_own_stream(; file: u64) -> u32 {
         let (inode, wanted) = (File(file).inode(), File(file).wanted_mode() & (FMODE_READ | FMODE_WRITE));
         let grants = |stream: File| stream.inode() == inode && stream.mode() & wanted == wanted;
-        (0..3).any(|descriptor| grants(Task::current().standard_stream(descriptor))).into()
+        (0..3).any(|descriptor| grants(Task::current().file(descriptor))).into()
     }
 }
 
@@ -140,7 +153,5 @@ fn is_own_process_setting(sandbox: u64, dentry: Dentry) -> bool {
 
 #[inline(always)]
 fn is_harmless_device(device: u32) -> bool {
-    const MINOR_BITS: u32 = 20;
-    device >> MINOR_BITS == PSEUDO_TERMINAL_MAJOR
-        || HARMLESS_DEVICES.iter().any(|&(_, major, minor)| device == major << MINOR_BITS | minor)
+    HARMLESS_DEVICES.iter().any(|&(_, major, minor)| device == major << MINOR_BITS | minor)
 }

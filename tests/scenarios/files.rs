@@ -187,3 +187,14 @@ fn a_device_must_be_listed_and_the_termination_log_must_exist() {
     assert_eq!(scene.sandbox().act("file create /dev/termination-log"), 0);
     assert_eq!(scene.sandbox().act("file open-to-write /dev/ttyS0"), 0);
 }
+
+#[test]
+fn attributes_of_a_file_with_several_names_go_by_one_that_is_writable_and_not_covered() {
+    let scene = Scene::warm();
+    HOST.sh("cd /outside; mkdir bound kept /ws/bound /ws/covered; touch bound/f /ws/covered/f
+        mount --bind bound /ws/bound; mount --bind /ws/covered kept; mount -t tmpfs none /ws/covered");
+    let _daemon = scene.daemon("files: { write: [/ws] }\n");
+    let errnos =
+        ["touch /ws/bound/f", "futimens /ws/bound/f", "futimens /outside/bound/f", "touch /outside/kept/f"];
+    assert_eq!(errnos.map(|act| scene.sandbox().act(&format!("attribute {act}"))), [0, 0, EACCES, EACCES]);
+}

@@ -77,6 +77,24 @@ fn max_processes_counts_live_processes_and_no_threads() {
 }
 
 #[test]
+fn max_threads_counts_the_live_threads_of_all_processes() {
+    let scene = Scene::warm();
+    let sandbox = scene.sandbox();
+    let mut earlier = sandbox.spawn("exec act hold-threads 9");
+    earlier.wait_for("9\n");
+    let daemon = scene.daemon("process: { maxThreads: 32 }\n");
+    let hold = "exec act hold-threads 100";
+    assert_eq!(sandbox.sh(hold), format!("21\n{EAGAIN}"));
+    assert_eq!(sandbox.act("repeat 200 thread"), 0);
+    assert_eq!(scene.cgroup("/sandboxes/b").act("threads 30"), 0);
+    earlier.finish();
+    wait_until_empty(&daemon);
+    assert_eq!(sandbox.sh(hold), format!("31\n{EAGAIN}"));
+    assert_eq!(HOST.sh(hold), "100\n0");
+    assert_eq!(daemon.events(2)[0]["remedy"], "add process: { maxThreads: 64 }");
+}
+
+#[test]
 fn forks_per_second_refuses_a_burst_and_then_recovers() {
     let scene = Scene::warm();
     let sandbox = scene.sandbox();

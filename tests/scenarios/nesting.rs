@@ -5,7 +5,8 @@ use paddock_tests::{HOST, PRIVATE, Peer, Scene, case};
 
 use crate::files::snapshot;
 
-const POLICY: &str = "files: { write: [/ws], readOnly: [/ws/deploy] }\nprocess: { mount: nested }\n";
+const POLICY: &str =
+    "files: { read: [/root], write: [/ws], readOnly: [/ws/deploy] }\nprocess: { mount: nested }\n";
 const BUBBLEWRAP: &str =
     "bwrap --unshare-all --unshare-user --ro-bind / / --dev /dev --proc /proc --tmpfs /tmp";
 

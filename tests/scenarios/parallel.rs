@@ -121,3 +121,23 @@ fn two_cpus_lose_no_update_of_one_sandboxs_counters() {
         assert_eq!(metrics.sum(&format!("{family} control=bpf")), 2 * REFUSALS, "{family}");
     }
 }
+
+/// A tracing program is skipped while another run of it is preempted, so a verdict that rested on one would err here.
+#[test]
+fn no_honest_change_of_times_is_refused_under_preemption() {
+    let scene = Scene::warm();
+    HOST.sh("mkdir /ws/memory; mount -t tmpfs none /ws/memory; touch /ws/f /ws/memory/f");
+    let daemon = scene.daemon("files: { write: [/ws] }\nrecord: none\n");
+    let touch = "attribute touch-each /ws/f /ws/memory/f";
+    let scripts =
+        [format!("act repeat 1250 {touch}"), format!("chrt -f 1 act repeat {PACED_ATTEMPTS} paced {touch}")];
+    let mut workers = Vec::from_iter(
+        (0..10).map(|index| scene.sandbox().spawn(&format!("read _; exec {}", scripts[index / 8]))),
+    );
+    workers.iter_mut().for_each(Background::proceed);
+    for mut worker in workers {
+        let run = worker.wait();
+        assert_eq!((run.stdout, run.stderr), ("0\n".to_owned(), String::new()));
+    }
+    daemon.events(0);
+}

@@ -155,12 +155,6 @@ impl Mount {
         self.flags() & MNT_READONLY != 0
     }
 
-    /// An overlay's private copy of an ordinary mount.
-    #[inline(always)]
-    pub fn is_layer(self) -> bool {
-        self.namespace() == MNT_NS_INTERNAL && self.flags() & MNT_INTERNAL == 0
-    }
-
     #[inline(always)]
     pub fn first_child(self) -> Self {
         self.child_at(read_at(self.0 + offset(Field::MountChildren)))
@@ -192,6 +186,23 @@ impl FileSystem {
     #[inline(always)]
     pub fn is_tmpfs(self) -> bool {
         self.magic() == TMPFS_MAGIC
+    }
+
+    #[inline(always)]
+    pub fn is_devpts(self) -> bool {
+        self.magic() == DEVPTS_MAGIC
+    }
+
+    #[inline(always)]
+    pub fn is_mqueue(self) -> bool {
+        self.magic() == MQUEUE_MAGIC
+    }
+
+    /// No process can mount it, as with those of pipes and memfds.
+    #[inline(always)]
+    pub fn is_internal(self) -> bool {
+        const SB_NOUSER: u64 = 1 << 31;
+        read::<u64>(self.0, Field::SuperFlags) & SB_NOUSER != 0
     }
 
     #[inline(always)]

@@ -13,6 +13,7 @@ static MACHINE: Machine = Machine {
     call_numbers: [0; _],
     setattr_dentry_argument: 0,
     host_network: 0,
+    host_ipc: 0,
     host_shared_memory: 0,
 };
 
@@ -133,12 +134,23 @@ pub fn kprobe_argument(registers: *mut c_void) -> u64 {
     read(address_of(registers), Field::FirstArgument)
 }
 
+#[inline(always)]
+fn user_register(field: Field) -> u64 {
+    // SAFETY: the second helper gets the typed pointer that the first gives.
+    let registers = unsafe { helper::bpf_task_pt_regs(helper::bpf_get_current_task_btf()) };
+    read(address_of(registers as *const c_void), field)
+}
+
 /// The number of the system call that the current task is in.
 #[inline(always)]
 pub fn current_call_number() -> u64 {
-    // SAFETY: the second helper gets the typed pointer that the first gives.
-    let registers = unsafe { helper::bpf_task_pt_regs(helper::bpf_get_current_task_btf()) };
-    read(address_of(registers as *const c_void), Field::CallNumber)
+    user_register(Field::CallNumber)
+}
+
+/// That call's first argument, unless the caller uses the i386 ABI.
+#[inline(always)]
+pub fn first_call_argument() -> u64 {
+    user_register(Field::FirstArgument)
 }
 
 /// Takes a place in `Call::ALL`.
@@ -197,5 +209,6 @@ macro_rules! object {
 mod files;
 mod network;
 mod tasks;
+mod terminals;
 
-pub use self::{files::*, network::*, tasks::*};
+pub use self::{files::*, network::*, tasks::*, terminals::*};

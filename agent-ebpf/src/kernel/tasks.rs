@@ -3,7 +3,7 @@
 use agent_common::{layout::Field, record::Process};
 use aya_ebpf::helpers::generated as helper;
 
-use super::{File, MountNamespace, copy, offset, read, read_at};
+use super::{File, MACHINE, MountNamespace, constant, copy, offset, read, read_at};
 
 object!(Task {
     thread_id: u32 = TaskPid,
@@ -17,6 +17,7 @@ object!(Task {
     exit_status: u32 = TaskExitStatus,
 });
 object!(Execution { first_argument: u64 = ExecStackTop, argument_count: u32 = ExecArgumentCount });
+object!(IpcObject { id: u32 = IpcId });
 object!(Cgroup { level: u32 = CgroupLevel });
 object!(UserNamespace { level: u32 = UserNamespaceLevel });
 
@@ -79,10 +80,25 @@ impl Task {
         read::<u32>(read(self.0, Field::TaskThreadPid), Field::PidLevel) == 0
     }
 
+    #[inline(always)]
+    pub fn is_in_host_ipc_namespace(self) -> bool {
+        let (own, hosts) = (
+            read::<u32>(read(self.namespaces(), Field::NamespacesIpc), Field::IpcNamespaceInode),
+            constant(&MACHINE.host_ipc),
+        );
+        own == hosts || own == 0 || hosts == 0
+    }
+
+    /// Those of its process that have not begun to exit.
+    #[inline(always)]
+    pub fn live_threads(self) -> u32 {
+        read(self.process(), Field::SignalLiveThreads)
+    }
+
     /// Whether every thread of its process has begun to exit.
     #[inline(always)]
     pub fn process_has_exited(self) -> bool {
-        read::<u32>(self.process(), Field::SignalLiveThreads) == 0
+        self.live_threads() == 0
     }
 
     /// Whether overlayfs has borrowed it to work on a layer, after the outer call was judged.
@@ -94,11 +110,14 @@ impl Task {
             && read::<u32>(self.0, Field::TaskFlags) & PF_IO_WORKER == 0
     }
 
-    /// One of the first descriptors, for which every table has room.
+    /// Null if the descriptor is not open.
     #[inline(always)]
-    pub fn standard_stream(self, descriptor: u64) -> File {
+    pub fn file(self, descriptor: u32) -> File {
         let table = read(read(self.0, Field::TaskFiles), Field::FilesTable);
-        read_at(read::<u64>(table, Field::TableFiles) + descriptor * 8)
+        if descriptor >= read(table, Field::TableSize) {
+            return File(0);
+        }
+        read_at(read::<u64>(table, Field::TableFiles) + u64::from(descriptor) * 8)
     }
 
     #[inline(always)]

@@ -155,7 +155,7 @@ impl Viewer<'_> {
                 Reply::Event(event) => {
                     let mut event = Event::clone(&event);
                     // A daemon of release 0.1.0 sends them whole.
-                    journal::redact(&mut event);
+                    crate::model::redact(&mut event);
                     if self.wider.wants(&event) {
                         self.options.show(&event, &mut io::stdout())?;
                     }

@@ -1,4 +1,4 @@
-//! The probe's own process. It works in a mount and a network namespace of its own, and sends no
+//! The probe's own process. It works in mount, network and IPC namespaces of its own, and sends no
 //! real signal, so each act is harmless even if no hook refuses it.
 
 use std::{
@@ -35,13 +35,23 @@ use super::gvisor::guarded_network;
 use crate::{
     discovery::{Cgroups, Network},
     kernel::{DEVICE_HOOKS, Maps, Pins},
-    sys::{self, Attempt, Sleeper},
+    sys::{self, Attempt, Ipc, Sleeper},
 };
 
 /// The probe and one child.
 pub(super) const MAX_PROCESSES: u32 = 2;
 /// From the range for documentation. It exists only on the probe's own loopback device.
 const REFUSED: (Ipv4Addr, u16) = (Ipv4Addr::new(192, 0, 2, 1), 9);
+
+const IPC_HOOKS: [Hook; 7] = [
+    Hook::MemoryMade,
+    Hook::QueueMade,
+    Hook::SemaphoresMade,
+    Hook::IpcUse,
+    Hook::MemoryControl,
+    Hook::QueueControl,
+    Hook::SemaphoreControl,
+];
 
 /// The hooks' counters are the result, so an attempt's own is dropped.
 fn attempt<T, E>(_outcome: Result<T, E>) {}
@@ -62,6 +72,14 @@ pub fn attempt_everything(cgroup: &str, set: &str) -> anyhow::Result<Vec<Hook>> 
     let foreign = socket(AddressFamily::INET, SocketType::RAW, Some(ipproto::ICMP))?;
     let _listeners = (UnixListener::bind("stream")?, UnixDatagram::bind("datagram")?);
     let mut out_of_reach = out_of_reach(&file)?;
+    let foreign_objects =
+        match Ipc::ALL.into_iter().map(|kind| Ok((kind, kind.make()?))).collect::<io::Result<Vec<_>>>() {
+            Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => {
+                out_of_reach.extend(IPC_HOOKS);
+                Vec::new()
+            }
+            made => made?,
+        };
     if !attempt_devices(&cgroups, cgroup, set)? {
         out_of_reach.extend(DEVICE_HOOKS);
     }
@@ -76,6 +94,7 @@ pub fn attempt_everything(cgroup: &str, set: &str) -> anyhow::Result<Vec<Hook>> 
     attempt_network(!out_of_reach.contains(&Hook::Connect6))?;
     attempt_sockets(&foreign)?;
     attempt_processes(&file)?;
+    attempt_ipc(&foreign_objects);
     attempt_mounts(&detached);
     // Last, because a signal would stop the probe if this went through.
     attempt(Attempt::TraceMe.make());
@@ -205,6 +224,15 @@ fn attempt_processes(file: &File) -> io::Result<()> {
     let _within_the_limit = Sleeper::fork()?;
     attempt(Sleeper::fork());
     Ok(())
+}
+
+fn attempt_ipc(foreign_objects: &[(Ipc, i64)]) {
+    attempt(Attempt::ThreadKeyring.make());
+    for &(kind, id) in foreign_objects {
+        attempt(kind.make());
+        attempt(Attempt::AskAboutIpc(kind, id).make());
+        attempt(Attempt::RemoveIpc(kind, id).make());
+    }
 }
 
 fn attempt_mounts(detached: &OwnedFd) {

@@ -3,10 +3,7 @@
 use std::{collections::HashMap, fmt::Display, path::Path};
 
 use super::checks::{self, Check};
-use crate::{
-    journal,
-    model::{self, Finding, Inspection, Printable, SandboxRef},
-};
+use crate::model::{self, Finding, Inspection, Printable, SandboxRef};
 
 /// Enough to name every namespace.
 const MAX_SHOWN: usize = 5;
@@ -70,7 +67,7 @@ fn list(items: &[String]) -> String {
 pub fn shown(bytes: &[u8]) -> String {
     let mut text = model::from_bytes(bytes);
     // This comes first, as a token that is cut short is no longer recognised.
-    journal::redact_text(&mut text);
+    model::redact_text(&mut text);
     let mut text = Printable(&text).to_string();
     if let Some((end, _)) = text.char_indices().nth(MAX_TEXT) {
         text.replace_range(end.., "…");

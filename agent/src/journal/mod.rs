@@ -14,7 +14,6 @@ mod prune;
 mod queue;
 mod reader;
 mod record;
-mod redact;
 mod schema;
 mod seal;
 mod selection;
@@ -38,7 +37,6 @@ pub use self::{
     filter::Filter,
     limits::Limits,
     reader::{Entry, Extent, Reader, Sandbox, handle},
-    redact::{redact, redact_text},
     verify::Verdict,
 };
 use self::{

@@ -15,7 +15,6 @@ use super::{
     directory::{Described, Directory},
     files::{self, Folder},
     record::{Body, Record, nanoseconds, timestamp, to_json},
-    redact,
     schema::{self, MIGRATIONS},
     seal::{Header, Mark, Seals},
 };
@@ -104,7 +103,7 @@ impl Store {
 
     pub fn append(&mut self, mut event: Event) -> Result<(), Error> {
         // The pipeline has done so already. A record cannot be corrected once it is in the hash chain, so trust no caller.
-        redact(&mut event);
+        crate::model::redact(&mut event);
         let (class, time, span) = (Class::of(&event), nanoseconds(event.time), event.span());
         let (key, description) = self.describe(&event)?;
         let mut body = Body::of(event);

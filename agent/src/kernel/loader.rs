@@ -19,8 +19,8 @@ use aya::{
     Btf, Ebpf, EbpfLoader,
     maps::Map,
     programs::{
-        BtfTracePoint, CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, CgroupSockAddr, FEntry, Iter,
-        KProbe, Lsm, Program, ProgramError, SchedClassifier, links::FdLink,
+        BtfTracePoint, CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, CgroupSockAddr, Iter, KProbe, Lsm,
+        Program, ProgramError, SchedClassifier, links::FdLink,
     },
 };
 use rustix::io::{DupFlags, dup3};
@@ -141,7 +141,6 @@ impl<'a> Loader<'a> {
                 }
                 Attach::Lsm(name) => link!(Lsm, load(name, btf), attach()).into(),
                 Attach::Tracepoint(name) => link!(BtfTracePoint, load(name, btf), attach()).into(),
-                Attach::Fentry(name) => link!(FEntry, load(name, btf), attach()).into(),
                 Attach::Kprobe(name) => link!(KProbe, load(), attach(name, 0)).try_into()?,
                 Attach::Egress => {
                     link!(CgroupSkb, load(), attach(cgroup_root, CgroupSkbAttachType::Egress, mode))
@@ -203,12 +202,14 @@ enum LinkFailure {
 
 fn machine(layout: &btf::Layout) -> Result<Machine, Error> {
     const HOST_NETWORK: &str = "/proc/1/ns/net";
+    const HOST_IPC: &str = "/proc/1/ns/ipc";
     let shared_memory = fs::metadata("/proc/1/root/dev/shm").map_or(0, |folder| folder.dev());
     Ok(Machine {
         offsets: layout.offsets,
         call_numbers: std::array::from_fn(|index| call_number(Call::ALL[index]) as u32),
         setattr_dentry_argument: (layout.hooks.get("inode_setattr") == Some(&3)).into(),
         host_network: fs::metadata(HOST_NETWORK).on_file("look at", HOST_NETWORK)?.ino() as u32,
+        host_ipc: fs::metadata(HOST_IPC).map_or(0, |namespace| namespace.ino() as u32),
         host_shared_memory: sys::kernel_device(
             rustix::fs::major(shared_memory),
             rustix::fs::minor(shared_memory),

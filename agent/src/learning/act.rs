@@ -61,7 +61,7 @@ impl<'a> Act<'a> {
             (_, Some(rule @ (Fixed::PtraceDenied | Fixed::MountDenied | Fixed::UnreadableQuery))) => {
                 Ok(Self::Liftable(rule))
             }
-            (_, Some(rule @ (Fixed::MaxProcesses | Fixed::ForksPerSecond))) => {
+            (_, Some(rule @ (Fixed::MaxProcesses | Fixed::ForksPerSecond | Fixed::MaxThreads))) => {
                 let limit = event.target.rsplit(' ').next().and_then(|number| number.parse().ok());
                 limit.map(|limit| Self::Fork(rule, limit)).ok_or(UNREADABLE)
             }

@@ -94,6 +94,7 @@ impl<'a> Bounds<'a> {
             }
             Act::Socket(_) => Err(Objection::Socket),
             Act::Fork(Fixed::MaxProcesses, limit) => Ok(Grant::Processes(limit.saturating_mul(2))),
+            Act::Fork(Fixed::MaxThreads, limit) => Ok(Grant::Threads(limit.saturating_mul(2))),
             Act::Fork(_, limit) => Ok(Grant::Forks(limit.saturating_mul(2))),
             Act::Liftable(Fixed::UnreadableQuery) => Err(Objection::LookupOnly),
             Act::Liftable(_) | Act::Barred => Err(Objection::Privilege),
@@ -281,6 +282,7 @@ pub fn protections(base: &Policy) -> Policy {
         denied_hosts: base.denied_hosts.clone(),
         max_processes: base.max_processes,
         forks_per_second: base.forks_per_second,
+        max_threads: base.max_threads,
         record: base.record,
         respond: base.respond.clone(),
         ..Policy::named(&base.name, "the draft")

@@ -39,6 +39,7 @@ pub enum Grant {
     Socket(PathPattern),
     Processes(u32),
     Forks(u32),
+    Threads(u32),
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -62,6 +63,7 @@ pub struct Grants {
     sockets: Vec<PathPattern>,
     processes: u32,
     forks: u32,
+    threads: Option<u32>,
 }
 
 fn add_bounded<K: Ord, V: Ord>(
@@ -104,6 +106,7 @@ impl Grants {
             }
             Grant::Socket(path) => add_new(&mut self.sockets, path),
             Grant::Processes(limit) => self.processes = self.processes.max(limit),
+            Grant::Threads(limit) => self.threads = self.threads.max(Some(limit)),
             Grant::Forks(limit) => self.forks = self.forks.max(limit),
         }
     }
@@ -112,6 +115,7 @@ impl Grants {
         let mut policy = protections(bounds.base);
         policy.max_processes = policy.max_processes.max(self.processes);
         policy.forks_per_second = policy.forks_per_second.max(self.forks);
+        policy.max_threads = policy.max_threads.max(self.threads);
         self.add_destinations(&mut policy, bounds.base);
         self.add_sockets(&mut policy, bounds.base);
         self.add_roots(&mut policy, bounds);

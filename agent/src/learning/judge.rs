@@ -76,8 +76,11 @@ impl Judge<'_> {
             Act::Proxied { name, port, request } => return self.proxied(name, port, request, event),
             Act::Socket(name) => self.ask(&Question::Socket(name.to_owned())),
             Act::Fork(rule, reached) => {
-                let limit =
-                    if rule == Fixed::MaxProcesses { policy.max_processes } else { policy.forks_per_second };
+                let limit = match rule {
+                    Fixed::MaxProcesses => policy.max_processes,
+                    Fixed::MaxThreads => policy.thread_limit(),
+                    _ => policy.forks_per_second,
+                };
                 if limit > reached {
                     return Err(
                         "this limit is higher, and how far past the old one it went was not recorded",

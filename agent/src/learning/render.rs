@@ -159,6 +159,7 @@ fn limits(policy: &Policy) -> impl Iterator<Item = String> {
     let limits = [
         ("maxProcesses", policy.max_processes, usual.max_processes),
         ("forksPerSecond", policy.forks_per_second, usual.forks_per_second),
+        ("maxThreads", policy.max_threads.unwrap_or(0), 0),
     ];
     let note = || comment("the limit in force, doubled if it was reached");
     limits

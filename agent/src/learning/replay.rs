@@ -141,7 +141,9 @@ fn blind_spots(history: &History, policy: &Policy) -> Vec<String> {
         ),
         (
             any(&|old| {
-                old.max_processes > policy.max_processes || old.forks_per_second > policy.forks_per_second
+                old.max_processes > policy.max_processes
+                    || old.thread_limit() > policy.thread_limit()
+                    || old.forks_per_second > policy.forks_per_second
             }),
             "lowers a limit on processes, and their peaks",
         ),

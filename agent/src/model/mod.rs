@@ -8,6 +8,7 @@ mod inspection;
 mod journal;
 mod note;
 mod pod;
+mod redact;
 mod response;
 mod status;
 mod text;
@@ -25,6 +26,7 @@ pub use self::{
     journal::{Head, Health, Synced},
     note::Note,
     pod::{ClusterStatus, Labels, PodRef},
+    redact::{redact, redact_text},
     response::{Response, Restraint},
     status::{
         AlertStatus, ContainerMatchStatus, ControlStatus, Counts, EngineState, EngineStatus, Gap, GapTotals,

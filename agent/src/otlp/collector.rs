@@ -4,10 +4,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::{
-    journal,
-    post::{Answer, Poster},
-};
+use crate::post::{Answer, Poster};
 
 const QUOTED_CHARACTERS: usize = 200;
 
@@ -37,7 +34,7 @@ pub async fn deliver(poster: &Poster, request: String, records: u64) -> Result<R
         Some(message) if !message.is_empty() => {
             // It is shown in the status, and may repeat the credential that it refuses.
             let mut message = message.to_owned();
-            journal::redact_text(&mut message);
+            crate::model::redact_text(&mut message);
             format!(": {message:.QUOTED_CHARACTERS$}")
         }
         _ => String::new(),

@@ -56,6 +56,10 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
         Hook::Capable => capability(record.number),
         Hook::Bpf | Hook::Fcntl => format!("command {}", record.number),
         Hook::Ioctl | Hook::Ioctl32 if control == Control::Escape => format!("command {:#x}", record.number),
+        Hook::IpcUse | Hook::MemoryControl | Hook::QueueControl | Hook::SemaphoreControl => {
+            format!("System V object {}", record.number)
+        }
+        Hook::Key => "a keyring".to_owned(),
         Hook::Perf => "an event".to_owned(),
         Hook::Fork if rule == Some(Fixed::OwnCgroup) => "into another cgroup".to_owned(),
         Hook::Fork => format!("past the limit of {}", record.number),

@@ -26,7 +26,6 @@ use self::{
 };
 use crate::{
     discovery::{Cgroup, Pod},
-    journal,
     kernel::{Act, Record},
     model::{ContainerRef, Details, Event, Note, SandboxRef, until_zero},
     policy::Compiled,
@@ -331,7 +330,7 @@ impl Pipeline {
         for event in fresh {
             self.lane(&event).waiting.pass(event, &mut events, context, Instant::now());
         }
-        events.iter_mut().for_each(journal::redact);
+        events.iter_mut().for_each(crate::model::redact);
         for event in events.iter_mut().filter(|event| !event.is_activity()) {
             self.last_seq += 1;
             event.seq = self.last_seq;

@@ -112,6 +112,9 @@ impl Refused<'_> {
             (Self::Fork(limit), Some(Fixed::ForksPerSecond)) => {
                 format!("process: {{ forksPerSecond: {} }}", limit * 2)
             }
+            (Self::Fork(limit), Some(Fixed::MaxThreads)) => {
+                format!("process: {{ maxThreads: {} }}", limit * 2)
+            }
             (_, Some(Fixed::PtraceDenied)) => "process: { ptrace: inside }".to_owned(),
             _ => return None,
         };

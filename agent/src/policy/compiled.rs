@@ -104,6 +104,7 @@ impl Compiled {
             root: names.root,
             max_processes: policy.max_processes,
             forks_per_second: policy.forks_per_second,
+            max_threads: policy.thread_limit().into(),
             flags: flags.iter().filter(|(_, is_set)| *is_set).fold(extra_flags, |all, (flag, _)| all | flag),
         };
         let mut compiled = Self { policy, settings, names, routes, hosts, rules, details: OnceLock::new() };

@@ -66,6 +66,10 @@ impl Compiled {
             protocol: protocol.numbers()[0].into(),
         };
         let (verdict, act) = match *question {
+            // A sandbox's own terminals have no name that is known ahead.
+            Question::File(ref path, access) if is_terminal(path) => {
+                (Verdict::refuse(Kind::FileOther, Fixed::ForeignTerminal.id()), Refused::File(&[], access))
+            }
             Question::File(ref path, access) => {
                 (self.file_verdict(path, access), Refused::File(path.as_os_str().as_encoded_bytes(), access))
             }
@@ -124,9 +128,7 @@ impl Compiled {
     /// The kernel knows devices and file systems by number. Here they are known by their usual
     /// names, and `/dev/shm` is taken for the host's.
     pub(super) fn file_verdict(&self, path: &Path, access: Access) -> Verdict {
-        let is_terminal =
-            path.strip_prefix("/dev/pts").is_ok_and(|rest| rest.to_string_lossy().parse::<u32>().is_ok());
-        if is_terminal
+        if is_terminal(path)
             || HARMLESS_DEVICES
                 .iter()
                 .map(|device| device.0)
@@ -156,4 +158,8 @@ impl Compiled {
             by_name
         }
     }
+}
+
+fn is_terminal(path: &Path) -> bool {
+    path.strip_prefix("/dev/pts").is_ok_and(|rest| rest.to_string_lossy().parse::<u32>().is_ok())
 }

@@ -55,7 +55,10 @@ pub use self::{
     selector::{OWN_CGROUP, Selection, Selector, Shadow},
     source::{Stamp, load, load_one, parse},
 };
-use crate::model::{Mode, Modes, Printable};
+use crate::{
+    model::{Mode, Modes, Printable},
+    sys,
+};
 
 /// A policy whose every part has been checked on its own.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -113,6 +116,9 @@ pub struct Policy {
     pub mount: Mount,
     pub max_processes: u32,
     pub forks_per_second: u32,
+    /// `None` leaves it to `thread_limit`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_threads: Option<u32>,
     #[serde(default)]
     pub record: Record,
     #[serde(default)]
@@ -154,9 +160,17 @@ impl Policy {
             mount: Mount::Deny,
             max_processes: 1024,
             forks_per_second: 2000,
+            max_threads: None,
             record: Record::ALL,
             respond: Vec::new(),
         }
+    }
+
+    /// By default a user may have half of the host's threads, and one sandbox must leave that user as many as it takes.
+    pub fn thread_limit(&self) -> u32 {
+        const USUAL: u32 = 8192;
+        let usual = sys::most_threads().map_or(USUAL, |of_host| USUAL.min(of_host / 4));
+        self.max_threads.unwrap_or(usual.max(self.max_processes.saturating_mul(2)))
     }
 
     pub fn homes(&self) -> Arc<Homes> {

@@ -30,6 +30,48 @@ pub enum Attempt<'a> {
     FailingFork,
     SignalOwner(BorrowedFd<'a>, u32),
     OwnIpHeader(BorrowedFd<'a>),
+    ThreadKeyring,
+    /// With the object's id.
+    AskAboutIpc(Ipc, i64),
+    RemoveIpc(Ipc, i64),
+}
+
+/// A kind of System V object.
+#[derive(Clone, Copy)]
+pub enum Ipc {
+    Memory,
+    Queue,
+    Semaphores,
+}
+
+impl Ipc {
+    pub const ALL: [Self; 3] = [Self::Memory, Self::Queue, Self::Semaphores];
+
+    /// Gives the id of a new one, which lasts as long as the IPC namespace.
+    pub fn make(self) -> io::Result<i64> {
+        const OWNER_ONLY: libc::c_int = 0o600;
+        // SAFETY: the arguments are numbers.
+        checked(unsafe {
+            match self {
+                Self::Memory => syscall(libc::SYS_shmget, libc::IPC_PRIVATE, 1_usize, OWNER_ONLY),
+                Self::Queue => syscall(libc::SYS_msgget, libc::IPC_PRIVATE, OWNER_ONLY),
+                Self::Semaphores => syscall(libc::SYS_semget, libc::IPC_PRIVATE, 1, OWNER_ONLY),
+            }
+        })
+    }
+
+    /// # Safety
+    /// `answer` must have room for the struct that describes such an object.
+    unsafe fn control(self, id: i64, command: libc::c_int, answer: *mut u64) -> libc::c_long {
+        // SAFETY: the caller vouches for the one pointer.
+        unsafe {
+            match self {
+                Self::Memory => syscall(libc::SYS_shmctl, id, command, answer),
+                Self::Queue => syscall(libc::SYS_msgctl, id, command, answer),
+                Self::Semaphores => syscall(libc::SYS_semctl, id, 0, command, answer),
+            }
+        }
+    }
 }
 
 impl Attempt<'_> {
@@ -53,6 +95,11 @@ impl Attempt<'_> {
                     none,
                     none,
                 ),
+                Self::ThreadKeyring => {
+                    syscall(libc::SYS_keyctl, libc::KEYCTL_GET_KEYRING_ID, libc::KEY_SPEC_THREAD_KEYRING, 1)
+                }
+                Self::AskAboutIpc(kind, id) => kind.control(id, libc::IPC_STAT, zeros),
+                Self::RemoveIpc(kind, id) => kind.control(id, libc::IPC_RMID, zeros),
                 Self::Bpf => syscall(libc::SYS_bpf, i32::MAX, none, none),
                 Self::Perf => syscall(libc::SYS_perf_event_open, zeros, none, -1, -1, none),
                 Self::IoUring => syscall(libc::SYS_io_uring_setup, 1, zeros),

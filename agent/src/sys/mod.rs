@@ -29,7 +29,7 @@ use std::{
 };
 
 pub use self::{
-    attempts::{Attempt, SET_FLAGS_32, Sleeper, ioctl_as_32_bit_caller},
+    attempts::{Attempt, Ipc, SET_FLAGS_32, Sleeper, ioctl_as_32_bit_caller},
     bpf::RawMap,
     counters::lasting_counters,
     diag::{SocketOwner, owner_of_peer},
@@ -98,8 +98,12 @@ pub fn mount_points(file_system: &str) -> Vec<PathBuf> {
 
 /// A device's number as the kernel keeps it, which is not as stat(2) gives it.
 pub fn kernel_device(major: u32, minor: u32) -> u32 {
-    const MINOR_BITS: u32 = 20;
-    major << MINOR_BITS | minor
+    major << agent_common::files::MINOR_BITS | minor
+}
+
+/// The kernel sizes this limit by the host's memory.
+pub fn most_threads() -> Option<u32> {
+    fs::read_to_string("/proc/sys/kernel/threads-max").ok()?.trim().parse().ok()
 }
 
 /// Polls `is_done`, and returns false if `limit` passes first.

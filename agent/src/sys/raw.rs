@@ -22,7 +22,7 @@ pub(super) fn checked(result: impl Into<i64>) -> io::Result<i64> {
 
 pub fn enter_private_namespaces() -> io::Result<()> {
     // SAFETY: the descriptor table stays shared, so no thread sees a descriptor change.
-    Ok(unsafe { unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::NEWNET) }?)
+    Ok(unsafe { unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::NEWNET | UnshareFlags::NEWIPC) }?)
 }
 
 /// Brings up the loopback device of a new network namespace, with one more address.

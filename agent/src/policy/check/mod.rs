@@ -206,10 +206,10 @@ fn add_path(policy: &mut Policy, list: PathList, text: &Text) -> Result<(), Faul
 }
 
 fn add_process(policy: &mut Policy, process: schema::Process) -> Result<(), Fault> {
-    let limit = |text: Option<Text>, default: u32| match text {
-        None => Ok(default),
+    let limit = |text: Option<Text>| match text {
+        None => Ok(None),
         Some(text) => match text.value.parse() {
-            Ok(limit @ 1..) => Ok(limit),
+            Ok(limit @ 1..) => Ok(Some(limit)),
             _ => fault(
                 &text,
                 format_args!("`{}`: a limit is a whole number from 1 to {}", text.value, u32::MAX),
@@ -218,7 +218,8 @@ fn add_process(policy: &mut Policy, process: schema::Process) -> Result<(), Faul
     };
     policy.ptrace = process.ptrace.unwrap_or(policy.ptrace);
     policy.mount = process.mount.unwrap_or(policy.mount);
-    policy.max_processes = limit(process.max_processes, policy.max_processes)?;
-    policy.forks_per_second = limit(process.forks_per_second, policy.forks_per_second)?;
+    policy.max_processes = limit(process.max_processes)?.unwrap_or(policy.max_processes);
+    policy.forks_per_second = limit(process.forks_per_second)?.unwrap_or(policy.forks_per_second);
+    policy.max_threads = limit(process.max_threads)?;
     Ok(())
 }

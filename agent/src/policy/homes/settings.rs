@@ -1,6 +1,6 @@
 //! Tells whether a tool's settings hold a credential.
 
-use crate::journal::mask_name;
+use crate::model::redact_text;
 
 /// A key that has one of these in its name holds one.
 const SECRET_KEYS: [&str; 8] =
@@ -15,6 +15,6 @@ pub fn holds_credential(text: &str) -> bool {
     };
     // A URL with a password, or a token of a known shape.
     let mut redacted = text.to_owned();
-    mask_name(&mut redacted);
+    redact_text(&mut redacted);
     redacted != text || text.lines().any(names_one)
 }

@@ -218,6 +218,9 @@ pub struct Process {
     pub max_processes: Option<Text>,
     #[schemars(with = "Option<Scalar>")]
     pub forks_per_second: Option<Text>,
+    /// Live threads of all its processes.
+    #[schemars(with = "Option<Scalar>")]
+    pub max_threads: Option<Text>,
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -117,7 +117,10 @@ fn keys(policy: &Policy) -> Vec<(&'static str, Vec<String>)> {
                 format!("mount: {}", word(policy.mount)),
                 format!("maxProcesses: {}", policy.max_processes),
                 format!("forksPerSecond: {}", policy.forks_per_second),
-            ],
+            ]
+            .into_iter()
+            .chain(policy.max_threads.map(|limit| format!("maxThreads: {limit}")))
+            .collect(),
         ),
         ("record", texts(parts.map(|(part, is_on)| format!("{part}: {is_on}")))),
         ("respond", texts(&policy.respond)),

@@ -25,6 +25,7 @@ pub fn attempt(words: &[&str]) -> io::Result<()> {
         ["fchmod", path] => File::open(path)?.set_permissions(mode),
         ["chown", path] => chown(path, Some(1234), None),
         ["touch", path] => call!(SYS_utimensat, AT_FDCWD, text(path), 0, 0).map(drop),
+        ["touch-each", ref paths @ ..] => paths.iter().try_for_each(|path| attempt(&["touch", path])),
         ["futimens", path] => {
             File::open(path)?.set_times(FileTimes::new().set_modified(SystemTime::UNIX_EPOCH))
         }

@@ -50,6 +50,7 @@ pub fn attempt(words: &[&str]) -> io::Result<()> {
             call!(SYS_ioctl, File::open("/dev/ptmx")?.as_raw_fd(), libc::TIOCSTI, text("x"))
         }
 
+        ["open-message-queue"] => call!(SYS_mq_open, text("queue"), libc::O_RDWR | libc::O_CREAT, 0o600, 0),
         ["load-module", path] => call!(SYS_finit_module, File::open(path)?.as_raw_fd(), text(""), 0),
         ["unload-kexec"] => call!(SYS_kexec_load, 0, 0, 0, 0),
         ["perf"] => {

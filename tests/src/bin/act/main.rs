@@ -11,6 +11,7 @@ mod mounts;
 mod network;
 mod processes;
 mod sockets;
+mod terminals;
 
 use std::{env, ffi::CString, fs, io, thread, time::Duration};
 
@@ -93,6 +94,7 @@ fn attempt(words: &[&str]) -> io::Result<()> {
         ["escape", act @ ..] => escapes::attempt(act),
         ["mount", act @ ..] => mounts::attempt(act),
         ["socket", act @ ..] => sockets::attempt(act),
+        ["terminal", act @ ..] => terminals::attempt(act),
         ["file", act @ ..] => files::attempt(act),
         ["net", act @ ..] => network::attempt(act),
         ["serve", ports, addresses @ ..] => network::serve(ports, addresses),

@@ -66,6 +66,14 @@ pub fn attempt(words: &[&str]) -> io::Result<()> {
             all_alive.wait();
             Ok(())
         }
+        ["thread"] => thread::Builder::new().spawn(|| ()).map(|thread| drop(thread.join())),
+        // Prints how many it could start, and keeps them until standard input closes.
+        ["hold-threads", count] => {
+            let start = || thread::Builder::new().stack_size(1 << 16).spawn(|| call!(SYS_pause)).map(drop);
+            let (made, outcome) = count_successes(number(count), start);
+            println!("{made}");
+            io::stdin().read_to_end(&mut Vec::new()).and(outcome)
+        }
         ["bomb", depth] => {
             bomb(number(depth));
             Ok(())

@@ -7,7 +7,7 @@ mod tests;
 
 use std::ops::Range;
 
-use crate::model::{Details, Event};
+use super::{Details, Event};
 
 const REDACTED: &str = "***";
 /// Joins a command's arguments, none of which can contain it, so that a flag is seen with its value.
