@@ -3,7 +3,14 @@
 //! A name is written backwards, so the longest prefix is its most specific rule. That route's verdict is on
 //! looking the name up, and its table is one of the policy's further tables of addresses: what the name opens.
 
-use crate::{limits, network::Endpoint, plain, rule::Verdict, sandbox::PolicyKey, violation::Kind};
+use crate::{
+    limits,
+    network::Endpoint,
+    plain,
+    rule::{Fixed, Verdict},
+    sandbox::PolicyKey,
+    violation::Kind,
+};
 
 plain! {
     /// Backwards, in lower case, and padded with zeros. A longer name loses its start, and so equals no rule's.
@@ -68,7 +75,13 @@ pub fn verdict(policy: PolicyKey, of_host: u32, judge: impl Fn(PolicyKey) -> Ver
         return None;
     }
     Some(judge(policy | PolicyKey::from(of_host)))
-        .filter(|verdict| verdict.allows() || verdict.is(Kind::NetworkOther))
+        .filter(|verdict| verdict.allows() || verdict.is(Kind::NetworkOther) || verdict.is(Kind::Quic))
+}
+
+/// A name overrules the verdict on an address if that refuses, or if the name may be reached only through the proxy.
+#[inline(always)]
+pub const fn combined(by_address: Verdict, by_name: Verdict) -> Verdict {
+    if !by_address.allows() || by_name.rule() == Fixed::OnlyByProxy.id() { by_name } else { by_address }
 }
 
 plain! {

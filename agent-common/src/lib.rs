@@ -19,6 +19,7 @@ pub mod record;
 pub mod rule;
 pub mod runtime;
 pub mod sandbox;
+pub mod server_name;
 pub mod shortcuts;
 pub mod sockets;
 pub mod succession;

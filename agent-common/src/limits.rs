@@ -75,6 +75,8 @@ pub const RECORDS_PER_ANSWER: u16 = 256;
 pub const MESSAGES_PER_SEGMENT: u32 = 16;
 /// How long a TCP connection to a name server may be stuck, as it is behind a refused query.
 pub const STUCK_QUERY_MILLISECONDS: u32 = 2000;
+/// Connections of gVisor's whose server name is being read, or was lately. The least recent is forgotten first.
+pub const GVISOR_HANDSHAKES: usize = 1024;
 /// Connections to the proxy that it has not accepted yet.
 pub const CALLS: usize = 4096;
 

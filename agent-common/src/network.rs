@@ -228,4 +228,6 @@ impl Flow {
     pub const OUTBOUND: Self = Self { heard_at: 0 };
     /// gVisor opened the connection, and was allowed to.
     pub const OPENED: Self = Self { heard_at: 1 };
+    /// The same by a `host` rule, and the connection has not named its server yet.
+    pub const UNCHECKED: Self = Self { heard_at: 2 };
 }

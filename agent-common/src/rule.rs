@@ -64,6 +64,10 @@ table! {
         HostMessageQueue => "built-in: no POSIX message queues in the host's IPC namespace",
         Keyring => "built-in: no kernel keyrings",
         MaxThreads => "process.maxThreads",
+        UnlistedServerName => "network.allow: no `host` rule opens the name in the TLS SNI or the HTTP Host",
+        NoServerName => "built-in: under a `host` rule, TLS and HTTP on a web port must name their server",
+        UnreadableServerName => "built-in: under a `host` rule, the TLS ClientHello or the HTTP request must be well-formed, and not sent by splice, zero-copy or as urgent data",
+        Quic => "built-in: a `host` rule does not open QUIC, which hides the server's name; clients fall back to TCP",
     }
 }
 

@@ -71,6 +71,8 @@ table! {
         EscapeProbe => (Control::Escape, Reason::Other, Severity::Noise),
         /// A shell opens its history, and npm its settings, whatever they are asked to do.
         SecretProbe => (Control::File, Reason::Secret, Severity::Noise),
+        /// Browsers try it first.
+        Quic => (Control::Network, Reason::Other, Severity::Noise),
     }
 }
 

@@ -29,11 +29,17 @@ pub fn history(key: &FlowKey) -> History {
     // SAFETY: the value is one word, read at once.
     match unsafe { FLOWS.get(key) }.copied() {
         Some(Flow::OUTBOUND) => History::Refused,
-        Some(Flow::OPENED) => History::Opened,
+        Some(Flow::OPENED | Flow::UNCHECKED) => History::Opened,
         // A connection may be idle for any time.
         Some(flow) if key.peer.protocol == TCP.into() || is_recent(flow) => History::Heard,
         _ => History::Unknown,
     }
+}
+
+#[inline(always)]
+pub fn is_unchecked(key: &FlowKey) -> bool {
+    // SAFETY: the value is one word, read at once.
+    unsafe { FLOWS.get(key) }.copied() == Some(Flow::UNCHECKED)
 }
 
 /// A failure costs a reply or a second count, and never opens anything.

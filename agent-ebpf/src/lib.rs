@@ -59,6 +59,7 @@ mod recent;
 mod report;
 mod runtimes;
 mod sandbox;
+mod server_names;
 mod shares;
 mod socket_hooks;
 mod sockets;

@@ -32,6 +32,7 @@ use crate::{
     connections::Connection,
     lookups::QueryKey,
     recent::Recent,
+    server_names::Handshake,
     shares::{Notes, Occupant, Place},
 };
 
@@ -83,7 +84,7 @@ pub static MAY_BE_ISOLATED: Array<u64, 1> = Array::new();
 
 #[btf_map]
 pub static STANDING: Array<Standing, 1> = Array::new();
-/// A set shares this and `CONNECTIONS` with those that it follows.
+/// A set shares this, `CONNECTIONS` and `HANDSHAKES` with those that it follows.
 #[btf_map]
 pub static LEADER: Array<u64, 1> = Array::new();
 /// What earlier sets counted. No program reads these.
@@ -137,6 +138,11 @@ pub static NOTES: LruHashMap<u64, Notes, { limits::HINTS }> = LruHashMap::new();
 pub static PLACES: LruHashMap<Place, Occupant, { limits::PLACES }> = LruHashMap::new();
 #[btf_map]
 pub static CONNECTIONS: SkStorage<Connection> = SkStorage::new();
+#[btf_map]
+pub static HANDSHAKES: SkStorage<Handshake> = SkStorage::new();
+#[btf_map]
+pub static GVISOR_HANDSHAKES: LruHashMap<FlowKey, Handshake, { limits::GVISOR_HANDSHAKES }> =
+    LruHashMap::new();
 /// When each was sent, in seconds since boot.
 #[btf_map]
 pub static QUERIES: LruHashMap<QueryKey, u32, { limits::QUERIES }> = LruHashMap::new();

@@ -1,7 +1,7 @@
 //! Reads a packet, and judges a destination by the maps.
 
 use agent_common::{
-    FromBytes,
+    FromBytes, hosts,
     network::{self, Address, Endpoint, PortKey, PrefixKey, Route, Routes},
     packet::{self, Packet},
     rule::{Fixed, Verdict},
@@ -78,7 +78,19 @@ pub fn judge(sandbox: &Sandbox, to: &Endpoint) -> Verdict {
         return proxy::OPEN;
     }
     let verdict = judge_in_table(sandbox.policy.key, to);
-    by_names(sandbox, to, verdict, leases::seconds)
+    // An address rule must not be a way round the proxy, so the names have their say on that too.
+    if !sandbox.policy.has(if verdict.allows() { Settings::PROXY } else { Settings::HOSTS }) {
+        return verdict;
+    }
+    let to = core::ptr::from_ref(to).cast_mut();
+    let by_name = Verdict::from_bits(leases::judge_by_names(
+        to,
+        sandbox.policy_pointer(),
+        sandbox.id,
+        verdict.bits(),
+        leases::seconds(),
+    ));
+    hosts::combined(verdict, by_name)
 }
 
 /// Gives the leases that last past `now` their say on a refusal.
@@ -104,6 +116,7 @@ pub struct TcpHeader {
 }
 
 impl TcpHeader {
+    pub const FIN: u32 = 0x01;
     pub const SYN: u32 = 0x02;
     pub const RST: u32 = 0x04;
     pub const ACK: u32 = 0x10;

@@ -179,7 +179,7 @@ verified_once! {
         if Kind::ROUTINE.iter().any(|&kind| verdict.is(kind)) {
             return NO_RECORD;
         }
-        let is_noise = verdict.is(Kind::Expected) || verdict.is(Kind::SecretProbe);
+        let is_noise = verdict.is(Kind::Expected) || verdict.is(Kind::SecretProbe) || verdict.is(Kind::Quic);
         if is_within_budget(state, is_noise) {
             return RECORD;
         }

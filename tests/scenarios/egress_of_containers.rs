@@ -75,6 +75,13 @@ fn a_container_and_gvisor_get_names_and_credentials_from_their_first_act() {
     };
     wait_for("gVisor's refused query", || daemon.printed().iter().any(is_gvisors).then_some(()));
 
+    let curl = "curl -sk --noproxy * -m 3 --connect-to ::at3.test:";
+    let script = format!("set -f; {curl} https://at3.test/ -m 60; {curl} https://other.test/; echo \" $?\"");
+    let output = docker.sh(&format!("run --rm --runtime runsc {AGENT} {TOOLS} busybox sh -c '{script}'"));
+    assert!(["hello 35", "hello 28"].contains(&&*output), "{output}");
+    let refusal = format!("denied connect unlisted {}:443/tcp other.test", site(3));
+    wait_for("gVisor's refused hello", || seen(&daemon).contains(&refusal).then_some(()));
+
     docker.start("thief", &flags("plain"));
     HOST.run(&format!("docker exec thief {ask}")).expect(56, &["407"]);
     wait_for("its refusal", || {

@@ -39,6 +39,7 @@ mod responses;
 mod run;
 mod run_defaults;
 mod runtimes;
+mod server_names;
 mod sessions;
 mod sockets;
 mod systemd;

@@ -18,23 +18,21 @@ use aya_ebpf::{
     programs::SkBuffContext,
 };
 
-use super::{PASS, REFUSE, refuse, stays_inside};
+use super::{DROP_AS_CONGESTED, PASS, REFUSE, destination, refuse, server_names, stays_inside};
 use crate::{
     activity::{self, REFUSAL},
     connections::{self, ACCEPTED, AUDITED, CUT, DUE},
     flows::History,
-    kernel::{self, Task},
+    kernel,
     lookups::{self, Exchange, Query},
     packets::{DISGUISED, Skb, TcpHeader, UNREAD, by_names, judge},
     proxy,
-    report::{Destination, Target},
+    report::Target,
     sandbox::Sandbox,
     sockets::{Receiver, Socket},
     succession,
 };
 
-/// TCP takes this for congestion in its own host, and gives up within seconds.
-const DROP_AS_CONGESTED: i32 = 2;
 /// No verdict yet: the address may be reached, but the packet may be DNS.
 const REACHABLE: i32 = -1;
 const QUERY: i32 = -2;
@@ -49,6 +47,9 @@ fn egress(context: SkBuffContext) -> i32 {
     match if sandbox.is_isolated() { cut_off(&sandbox, skb) } else { check_destination(&sandbox, skb) } {
         QUERY => check_query(&sandbox, skb),
         AUDITED_QUERY => overhear(&sandbox, skb),
+        PASS if sandbox.policy.has(Settings::HOSTS) && server_names::may_need_check(skb) => {
+            server_names::check(&sandbox, skb)
+        }
         PASS => PASS,
         DROP_AS_CONGESTED => DROP_AS_CONGESTED,
         _ => REFUSE,
@@ -230,11 +231,6 @@ fn is_own_name_server(sandbox: &Sandbox, socket: &Socket, skb: Skb, packet: &Pac
 fn is_own_or_answer(sandbox: &Sandbox, socket: &Socket, skb: Skb, packet: &Packet) -> bool {
     (skb.is_on_loopback() && stays_inside(sandbox, socket, &packet.from, &packet.to))
         || socket.history(&packet.to) == History::Heard
-}
-
-#[inline(always)]
-fn destination<'a>(sandbox: &Sandbox, to: &'a Endpoint) -> Destination<'a> {
-    Destination { to, sent_by_current: sandbox.contains(Task::current().cgroup()) }
 }
 
 #[inline(always)]

@@ -3,6 +3,7 @@
 mod addresses;
 mod egress;
 mod ingress;
+mod server_names;
 
 use agent_common::{
     hook::Hook,
@@ -14,8 +15,9 @@ use agent_common::{
 };
 
 use crate::{
+    kernel::Task,
     packets::Skb,
-    report::Target,
+    report::{Destination, Target},
     sandbox::Sandbox,
     sockets::{Receiver, Socket},
     succession,
@@ -23,6 +25,8 @@ use crate::{
 
 const PASS: i32 = 1;
 const REFUSE: i32 = 0;
+/// TCP takes this for congestion in its own host, and gives up within seconds.
+const DROP_AS_CONGESTED: i32 = 2;
 const LOOPBACK_INTERFACE: u32 = 1;
 
 impl Skb {
@@ -36,6 +40,11 @@ impl Skb {
         // SAFETY: this is the program's context.
         unsafe { (*self.0).ifindex == LOOPBACK_INTERFACE }
     }
+}
+
+#[inline(always)]
+fn destination<'a>(sandbox: &Sandbox, to: &'a Endpoint) -> Destination<'a> {
+    Destination { to, sent_by_current: sandbox.contains(Task::current().cgroup()) }
 }
 
 /// Whether a packet for this machine reaches only what the sandbox may call its own.

@@ -17,7 +17,8 @@ use super::{Enforcer, Error, gvisor, sets};
 use crate::kernel::ProgramSet;
 
 /// Entries that stand by themselves, and that the new set may have noted too.
-const NOTES: [&str; 6] = ["IPC_OBJECTS", "QUERIES", "ANSWER_STREAMS", "FLOWS", "HINTS", "GIVEN_STREAMS"];
+const NOTES: [&str; 7] =
+    ["IPC_OBJECTS", "GVISOR_HANDSHAKES", "QUERIES", "ANSWER_STREAMS", "FLOWS", "HINTS", "GIVEN_STREAMS"];
 
 /// Whatever is wrong with an old set must not keep a new one from its work.
 pub fn or_warn<T: Default>(outcome: Result<T, crate::kernel::Error>) -> T {

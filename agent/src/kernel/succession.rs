@@ -9,8 +9,8 @@ use zerocopy::FromBytes;
 use super::{During, Error, ProgramSet, layouts::Layout, maps, vocabulary};
 use crate::sys::RawMap;
 
-/// A new set uses these maps of the last one, so a build that changes either's layout must rename it.
-pub(super) const SHARED: [&str; 2] = ["LEADER", "CONNECTIONS"];
+/// A new set uses these maps of the last one, so a build that changes the layout of one must rename it.
+pub(super) const SHARED: [&str; 3] = ["LEADER", "CONNECTIONS", "HANDSHAKES"];
 
 impl ProgramSet {
     fn with_raw<T>(

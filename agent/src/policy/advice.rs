@@ -10,8 +10,8 @@ use agent_common::{
 };
 
 use super::{
-    AddressRule, Compiled, HostPattern, HostRule, PathPattern, PortRange, Protocol, compiled::Origin,
-    homes::contents::PROBED,
+    AddressRule, Compiled, HostPattern, HostRule, PathPattern, PortRange, Protocol, builtin::BLOCKS,
+    compiled::Origin, homes::contents::PROBED,
 };
 use crate::model::json_line;
 
@@ -87,6 +87,16 @@ impl Refused<'_> {
                     HostRule { protocol, ..HostRule::new(exact(name)?, ports) }
                 )
             }
+            (Self::Network(to, Some(name)), Some(Fixed::UnlistedServerName)) => {
+                let AddressRule { prefix, ports, protocol } = rule_for(to);
+                let within = Vec::from_iter(
+                    BLOCKS.iter().any(|block| block.prefix.contains(&prefix)).then_some(prefix),
+                );
+                format!(
+                    "network: {{ allow: [{}] }}",
+                    HostRule { protocol, within, ..HostRule::new(exact(name)?, ports) }
+                )
+            }
             (Self::Host(name, port), Some(Fixed::UnlistedName | Fixed::DefaultDeny)) => {
                 let ports = port.map(PortRange::single).into_iter().collect();
                 format!("network: {{ allow: [{}] }}", HostRule::new(exact(name)?, ports))
@@ -103,7 +113,10 @@ impl Refused<'_> {
                 let caveat = format!(", and repeat for that host the rules of {deciding}, which it replaces");
                 format!("network: {{ allow: [{rule}] }}{}", if deciding.is_wildcard() { &caveat } else { "" })
             }
-            (Self::Network(to, _), None | Some(Fixed::DefaultDeny | Fixed::NodeAddress)) => {
+            (
+                Self::Network(to, _),
+                None | Some(Fixed::DefaultDeny | Fixed::NodeAddress | Fixed::NoServerName),
+            ) => {
                 format!("network: {{ allow: [{}] }}", rule_for(to))
             }
             (Self::Fork(limit), Some(Fixed::MaxProcesses)) => {

@@ -121,8 +121,8 @@ impl Compiled {
     fn verdict_by_name(&self, name: &str, to: &Endpoint, node_addresses: &[IpAddr]) -> Verdict {
         let by_address = self.routes.verdict(to, node_addresses);
         let judge = |table| self.routes.verdict_in(table, to, node_addresses);
-        let by_name = hosts::verdict(0, self.hosts.route(name).table, judge).filter(|_| !by_address.allows());
-        by_name.unwrap_or(by_address)
+        let by_name = hosts::verdict(0, self.hosts.route(name).table, judge);
+        hosts::combined(by_address, by_name.unwrap_or(by_address))
     }
 
     /// The kernel knows devices and file systems by number. Here they are known by their usual

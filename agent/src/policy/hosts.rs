@@ -65,7 +65,7 @@ impl HostTables {
         }
         for (&pattern, &id) in &patterns {
             let host = Host::at(pattern, policy, &listed);
-            let reach = host.direct_reach().ok_or_else(|| {
+            let reach = host.direct_reach(&policy.allow).ok_or_else(|| {
                 policy.error(
                     None,
                     format_args!("the rules for {pattern} name too many ports and prefixes together"),
@@ -190,14 +190,21 @@ impl Host {
     }
 
     /// `None` if it would be too large.
-    fn direct_reach(&self) -> Option<Reach> {
+    fn direct_reach(&self, address_rules: &[AddressRule]) -> Option<Reach> {
         let guarded =
             self.proxied_ports().chain(self.credentials.iter().flat_map(|credential| &credential.ports));
         let guarded = Vec::from_iter(BTreeSet::from_iter(guarded.copied()));
         let rules = || self.rules.iter().map(|(_, rule)| rule);
         let size = rules().map(|rule| rule.within.len().max(1) * rule.port_ranges().len()).sum::<usize>();
-        let prefixes: BTreeSet<_> =
-            rules().flat_map(|rule| rule.prefixes()).filter(|_| !guarded.is_empty()).collect();
+        // An address rule must not be a way round the proxy either. One for loopback means the sandbox's own.
+        let opened = address_rules
+            .iter()
+            .filter(|rule| rule.may_open_any(&guarded) && !rule.prefix.addr().is_loopback());
+        let prefixes: BTreeSet<_> = rules()
+            .flat_map(|rule| rule.prefixes())
+            .chain(opened.map(|rule| rule.prefix))
+            .filter(|_| !guarded.is_empty())
+            .collect();
         if size + prefixes.len() * guarded.len() > limits::PORT_ENTRIES_PER_POLICY {
             return None;
         }

@@ -76,6 +76,12 @@ impl AddressRule {
         Self { prefix, ports: Vec::new(), protocol: None }
     }
 
+    pub fn may_open_any(&self, ports: &[PortRange]) -> bool {
+        let overlaps =
+            |own: &PortRange| ports.iter().any(|other| own.first <= other.last && other.first <= own.last);
+        self.ports.is_empty() || self.ports.iter().any(overlaps)
+    }
+
     /// The protocols that it is limited to. `None` means every one.
     pub fn protocols(&self) -> Option<&'static [u8]> {
         let with_ports: &[u8] = &[network::TCP, network::UDP];

@@ -16,11 +16,16 @@ use agent_common::{
 };
 use ipnet::{IpNet, Ipv6Net};
 
-use super::{AddressRule, Error, NetworkDefault, Policy, PortRange, builtin::BLOCKS, compiled::Rules};
+use super::{
+    AddressRule, Error, NetworkDefault, Policy, PortRange, Protocol, builtin::BLOCKS, compiled::Rules,
+};
 
 const ALL_IPV4: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0, 0, 0, 0, 0, 0xffff, 0, 0), 96);
 const ALL_IPV6: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::UNSPECIFIED, 0);
 const BY_NAME: Verdict = Verdict::allow(Fixed::ByName.id());
+const QUIC: Verdict = Verdict::refuse(Kind::Quic, Fixed::Quic.id());
+/// On any other port, the kernel knows QUIC by its first datagram.
+const QUIC_PORTS: [u16; 2] = [443, 8443];
 const UNLISTED: Route = Route {
     verdict: Verdict::refuse(Kind::Unlisted, Fixed::DefaultDeny.id()),
     table: Route::FINAL,
@@ -111,7 +116,25 @@ impl RouteTables {
         let table = table::FIRST_OF_HOSTS + self.reaches.len() as u32;
         let only_by_proxy = Verdict::refuse(Kind::NetworkOther, Fixed::OnlyByProxy.id());
         let own = reach.only_by_proxy.iter().map(|rule| (rule.clone(), only_by_proxy));
-        let own = own.chain(reach.open.iter().map(|rule| (rule.clone(), BY_NAME)));
+        // Only where a rule would open them, so that each other refusal keeps its reason.
+        let quic = reach
+            .open
+            .iter()
+            .filter(|rule| rule.protocol.is_none_or(|protocol| protocol == Protocol::Udp))
+            .flat_map(|rule| {
+                let ports = QUIC_PORTS.into_iter().filter(|&port| PortRange::include(&rule.ports, port));
+                ports.map(|port| {
+                    (
+                        AddressRule {
+                            prefix: rule.prefix,
+                            ports: vec![PortRange::single(port)],
+                            protocol: Some(Protocol::Udp),
+                        },
+                        QUIC,
+                    )
+                })
+            });
+        let own = own.chain(quic).chain(reach.open.iter().map(|rule| (rule.clone(), BY_NAME)));
         self.add_table(table.into(), own.chain(self.built_in.clone()).collect(), UNLISTED);
         self.reaches.insert(reach, table);
         table

@@ -28,6 +28,7 @@ mod rules;
 mod scrub;
 mod secret;
 mod server;
+mod server_name;
 mod session;
 mod stream;
 mod tally;

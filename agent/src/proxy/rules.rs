@@ -21,7 +21,7 @@ pub type Ruling = Result<String, Refusal>;
 /// How closely a tunnel is looked at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
 pub enum Passage {
-    /// The sandbox could go there directly. Any protocol passes, but a TLS hello must not name another host.
+    /// The sandbox could go there directly. Any protocol passes, but TLS and HTTP must not name another host.
     Open,
     /// A TLS hello must name the host, and TLS is not ended. Anything else is judged as inspected plain HTTP.
     Checked,

@@ -10,11 +10,12 @@ use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::{
-    Caller, Host, Keeper, Passage, Report, body,
+    Caller, Host, Keeper, Passage, Report, Rules, body,
     claim::Claim,
     hello::{self, Opening},
     host::Endpoint,
     problem::Problem,
+    server_name,
     session::{Answer, Inside, Sequel, Session},
     stream::Stream,
     target::{self, Origin},
@@ -27,6 +28,7 @@ pub struct Tunnel {
     /// An inspected tunnel has none: its first allowed request makes the connection.
     upstream: Option<TcpStream>,
     token: Option<String>,
+    rules: Arc<dyn Rules>,
     claim: Arc<Claim>,
 }
 
@@ -82,7 +84,14 @@ impl<K: Keeper> Session<K> {
             claim.address.get_or_init(|| address);
             upstream = Some(stream);
         }
-        let sequel = Sequel::Tunnel(Tunnel { endpoint, passage, upstream, token, claim });
+        let sequel = Sequel::Tunnel(Tunnel {
+            endpoint,
+            passage,
+            upstream,
+            token,
+            rules: Arc::clone(&caller.rules),
+            claim,
+        });
         Ok(Answer { response: Response::new(body::whole("".into())), sequel: Some(sequel) })
     }
 
@@ -96,7 +105,7 @@ impl<K: Keeper> Session<K> {
                 return None;
             }
         };
-        let Tunnel { endpoint, passage, upstream, token, claim: _held } = tunnel;
+        let Tunnel { endpoint, passage, upstream, token, rules, claim: _held } = tunnel;
         let is_tls = matches!(opening, Opening::Hello(_));
         if passage == Passage::Inspected && is_tls {
             client = match self.end_tls(&endpoint.host, client).await {
@@ -107,10 +116,20 @@ impl<K: Keeper> Session<K> {
                 }
             };
         }
-        self.report(report).await;
+        self.report(report.clone()).await;
         // Without a hello, a checked tunnel relays nothing, not even the server's greeting.
-        if let Some(upstream) = upstream.filter(|_| is_tls || passage == Passage::Open) {
-            client.relay(upstream).await;
+        if let Some(mut upstream) = upstream.filter(|_| is_tls || passage == Passage::Open) {
+            let named = match passage {
+                Passage::Open if !rules.is_audited() => {
+                    server_name::relay_until_named(&mut client, &mut upstream, &endpoint, &*rules).await
+                }
+                _ => Ok(()),
+            };
+            match named {
+                Ok(()) => client.relay(upstream).await,
+                Err(Problem::Gone) => {}
+                Err(problem) => self.report_failed(report, &problem).await,
+            }
             return None;
         }
         self.inside = Some(Inside { origin: Origin { endpoint, is_tls }, token });

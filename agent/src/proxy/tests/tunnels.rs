@@ -44,6 +44,22 @@ async fn a_hello_for_another_host_reaches_nobody_even_in_audit_mode() {
 }
 
 #[tokio::test]
+async fn an_open_tunnel_ends_before_a_request_names_another_host() {
+    let rig = Rig::new(Passage::Open).await;
+    let mut client = rig.tunnel("api.test", "").await;
+    let mut server = rig.server().await;
+    server.send("early").await;
+    assert_eq!(client.bytes(5).await, b"early");
+    assert_eq!(rig.report().outcome, allowed("host"));
+    let start = "GET / HTTP/1.1\r\nAccept: */*\r\nHost: other";
+    client.send(start).await;
+    assert_eq!(server.bytes(start.len()).await, start.as_bytes());
+    client.send(".test\r\n\r\n").await;
+    assert_eq!((server.rest().await, client.rest().await), (Vec::new(), Vec::new()));
+    rig.assert_denied("a request for other.test");
+}
+
+#[tokio::test]
 async fn a_checked_tunnel_carries_nothing_but_tls_and_http() {
     let rig = Rig::new(Passage::Checked).await;
     let mut client = rig.tunnel("api.test", "").await;

@@ -67,6 +67,10 @@ pub fn attempt(words: &[&str]) -> io::Result<()> {
             socket.set_broadcast(true)?;
             socket.send_to(b"x", to).map(drop)
         }
+        // The long header of version 1, padded as a client's first datagram must be.
+        ["send-quic", to] => {
+            datagram_socket(to)?.send_to(&[&[0xc0, 0, 0, 0, 1][..], &[0; 1200]].concat(), to).map(drop)
+        }
         ["choose-source", to] => datagram_socket(to)?.connect(to),
         ["send-with-options", to] => {
             let (socket, no_operations) = (datagram_socket(to)?, [1_u8; 4]);

@@ -1,12 +1,14 @@
 //! The hooks on gVisor's network devices. It has a network stack of its own and writes whole frames,
 //! which no cgroup hook sees. The agent attaches these, and until then no frame is sent.
 
+mod server_names;
+
 use agent_common::{
     hook::Hook,
     network::{Endpoint, Flow, FlowKey, ICMP, ICMPV6, TCP, UDP},
     packet::{Bytes, Packet},
     record::Unguarded,
-    rule::Verdict,
+    rule::{Fixed, Verdict},
     sandbox::Settings,
     violation::Kind,
 };
@@ -134,7 +136,7 @@ impl Frame {
         unsafe { helper::bpf_skb_store_bytes(self.0, offset, bytes, size_of::<T>() as u32, 0) == 0 }
     }
 
-    /// Turns a SYN into the reset that a closed port sends. Merely dropped, it would hang `connect`.
+    /// Turns a segment into the reset that a closed port sends. Merely dropped, it would hang its sender.
     #[inline(never)]
     fn reset(self, packet: &Packet) -> i32 {
         const CHECKSUM: u32 = 16;
@@ -145,7 +147,7 @@ impl Frame {
         let Some([first, second, third]) = Skb::<0>(self.0).words(0) else { return DROP };
         let reply = [
             ports.rotate_left(16),
-            0,
+            acknowledged,
             u32::from_be(sequence).wrapping_add(1).to_be(),
             (u32::from_be(flags) & 0xf000_0000 | (TcpHeader::RST | TcpHeader::ACK) << 16).to_be(),
         ];
@@ -182,6 +184,7 @@ fn finds_neighbours(to: &Endpoint) -> bool {
     to.protocol == ICMPV6.into() && matches!(to.port, 133 | 135 | 136) && to.address.stays_on_link()
 }
 
+/// Each step reads the frame for itself, as the stack has no room for both at once.
 #[classifier]
 fn device_egress(context: TcContext) -> i32 {
     let frame = Frame(context.skb.skb);
@@ -190,8 +193,16 @@ fn device_egress(context: TcContext) -> i32 {
     if frame.kind() == ARP || kernel::sender_of_packet(kernel::address_of(frame.0)).belongs_to_kernel() {
         return PASS;
     }
+    match check_destination(&sandbox, frame) {
+        PASS if sandbox.policy.has(Settings::HOSTS) => server_names::check(&sandbox, frame),
+        outcome => outcome,
+    }
+}
+
+#[inline(never)]
+fn check_destination(sandbox: &Sandbox, frame: Frame) -> i32 {
     let mut packet = UNREAD;
-    let mut verdict = if frame.parse(&mut packet) { judge(&sandbox, &packet.to) } else { DISGUISED };
+    let mut verdict = if frame.parse(&mut packet) { judge(sandbox, &packet.to) } else { DISGUISED };
     let (is_audited, is_tcp) =
         (sandbox.policy.has(Settings::AUDIT_NETWORK), packet.to.protocol == TCP.into());
     let connects = !packet.disguised && is_tcp && frame.tcp_header().opens();
@@ -203,7 +214,7 @@ fn device_egress(context: TcContext) -> i32 {
         return DROP;
     }
     if verdict.allows() && (connects || !is_tcp) {
-        activity::packet(&sandbox, verdict, &packet.to, || frame.sender(&packet.from));
+        activity::packet(sandbox, verdict, &packet.to, || frame.sender(&packet.from));
     }
     if connects && verdict == proxy::OPEN {
         proxy::announce(&raw mut packet.from, frame.tcp_header().sequence, sandbox.id);
@@ -212,26 +223,27 @@ fn device_egress(context: TcContext) -> i32 {
     let flow = frame.flow(&packet.from, to);
     let history = if packet.disguised { History::Unknown } else { flows::history(&flow) };
     if history == History::Heard && !connects && !is_icmp(to) {
-        activity::answer(&sandbox, to, || frame.sender(&packet.from));
+        activity::answer(sandbox, to, || frame.sender(&packet.from));
     }
     // A later policy may refuse the peer, and must still know who spoke first.
     if verdict.allows() && (connects || (history == History::Unknown && !lookups::is_name_server(to))) {
-        flows::remember(&flow, Flow::OPENED, sandbox.id);
+        let is_by_name = is_tcp && verdict.rule() == Fixed::ByName.id();
+        flows::remember(&flow, if is_by_name { Flow::UNCHECKED } else { Flow::OPENED }, sandbox.id);
     } else if !connects && history == History::Opened {
         // A connection outlasts its lease, but not its name's rule.
-        verdict = by_names(&sandbox, to, verdict, || 0);
+        verdict = by_names(sandbox, to, verdict, || 0);
     }
     let passes = verdict.allows()
         || finds_neighbours(to)
         || (history == History::Heard && !connects && !to.is_echo_request());
-    if lookups::poses_as_resolver(&sandbox, &packet.from) {
+    if lookups::poses_as_resolver(sandbox, &packet.from) {
         verdict = lookups::FORGED;
     } else if passes && lookups::is_name_server(to) {
         if !is_tcp {
-            return check_query(&sandbox, frame, &packet);
+            return check_query(sandbox, frame, &packet);
         }
         // gVisor takes a dropped segment for sent, so the next need not start at a message.
-        verdict = lookups::filtered(&sandbox, lookups::UNREADABLE);
+        verdict = lookups::filtered(sandbox, lookups::UNREADABLE);
         if verdict.allows() || (is_audited && !connects) {
             return PASS;
         }

@@ -3,5 +3,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|message: &[u8]| {
-    paddock_fuzz::compare(message);
+    paddock_fuzz::dns::compare(message);
 });

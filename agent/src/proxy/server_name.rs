@@ -1,0 +1,77 @@
+//! Holds an open tunnel to its host, as the kernel does a direct connection, and with the same parser.
+
+use agent_common::server_name::{Parser, Step};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+
+use super::{
+    Host, Passage, Rules, host::Endpoint, limits::RELAY_BUFFER_BYTES, problem::Problem, stream::Stream,
+};
+
+/// Copies both ways until the client has named its server, or has turned out to speak neither TLS nor HTTP.
+/// It cannot wait for that first: in another protocol, the client may be waiting for the server.
+pub async fn relay_until_named(
+    client: &mut Stream,
+    upstream: &mut TcpStream,
+    to: &Endpoint,
+    rules: &dyn Rules,
+) -> Result<(), Problem> {
+    let mut parser = Parser::new(to.port);
+    let (mut request, mut answer) = (vec![0; RELAY_BUFFER_BYTES], vec![0; RELAY_BUFFER_BYTES]);
+    let mut may_answer = true;
+    loop {
+        tokio::select! {
+            length = client.read(&mut request) => {
+                let bytes = &request[..length.map_err(|_| Problem::Gone)?];
+                let is_ending = bytes.is_empty();
+                let is_done = judge(if is_ending && parser.awaits_line_break() { b"\n\n" } else { bytes }, &mut parser, to, rules)?;
+                upstream.write_all(bytes).await.map_err(|_| Problem::Gone)?;
+                if is_done || is_ending {
+                    return Ok(());
+                }
+            }
+            length = upstream.read(&mut answer), if may_answer => {
+                let bytes = &answer[..length.map_err(|_| Problem::Gone)?];
+                may_answer = !bytes.is_empty();
+                let passed = if may_answer { client.write_all(bytes).await } else { client.shutdown().await };
+                passed.map_err(|_| Problem::Gone)?;
+            }
+        }
+    }
+}
+
+/// Returns whether the rest needs no judging.
+fn judge(mut bytes: &[u8], parser: &mut Parser, to: &Endpoint, rules: &dyn Rules) -> Result<bool, Problem> {
+    loop {
+        match (parser.read(&mut bytes), &to.host) {
+            (Step::More, _) => return Ok(false),
+            (Step::Name, host) => {
+                let name = String::from_iter(
+                    parser.name().bytes.into_iter().rev().filter(|&byte| byte != 0).map(char::from),
+                );
+                let needs_proxy = |named: &Host| {
+                    rules.passage(named, to.port).is_ok_and(|(passage, _)| passage != Passage::Open)
+                };
+                let is_allowed = match (host, Host::parse(&name)) {
+                    (Host::Name(_), named) => named.as_ref() == Some(host),
+                    (Host::Address(_), named) => {
+                        !named.is_some_and(|named| named != *host && needs_proxy(&named))
+                    }
+                };
+                if !is_allowed {
+                    return Err(Problem::forbidden(format_args!(
+                        "the tunnel to {host} carries a request for {name}"
+                    )));
+                }
+            }
+            (Step::Done, _) | (_, Host::Address(_)) => return Ok(true),
+            (Step::Unnamed | Step::Malformed, host) => {
+                return Err(Problem::forbidden(format_args!(
+                    "the tunnel's first message does not name {host}"
+                )));
+            }
+        }
+    }
+}
