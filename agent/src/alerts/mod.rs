@@ -47,7 +47,7 @@ pub struct Options {
     alert_webhook: Option<Url>,
     /// Headers for the receiver, a `Name: value` on each line, in a file for root alone
     #[arg(long, value_name = "FILE", requires = "alert_receiver")]
-    alert_headers: Option<PathBuf>,
+    pub alert_headers: Option<PathBuf>,
     /// How long an alert fires after its last violation
     #[arg(long, default_value = "5m", value_name = "AGE", value_parser = parse_hold, requires = "alert_receiver")]
     alert_hold: Duration,

@@ -72,7 +72,9 @@ impl super::Options {
                 self.state_dir
             );
         }
-        let own = own.unwrap_or_default().into_iter().chain(self.page.secret_files());
+        let of_flags = [&self.page.page_token_file, &self.otlp.otlp_headers, &self.alerts.alert_headers];
+        let of_flags = of_flags.into_iter().flatten().filter_map(|file| PathPattern::of_file(file));
+        let own = own.unwrap_or_default().into_iter().chain(of_flags.flat_map(|file| file.with_real_name()));
         policies.flat_map(Policy::secret_files).chain(own).collect()
     }
 }

@@ -49,7 +49,8 @@ pub async fn deliver(poster: &Poster, request: String, records: u64) -> Result<R
             let complaint = format!("the collector rejected some events{}", quote(&partial["errorMessage"]));
             Ok(Receipt { rejected, complaint: (rejected > 0).then_some(complaint) })
         }
-        ..400 | 429 | 502..=504 => Err(Setback { cause, retry_after }),
+        // OTLP would drop the events after a wrong token or path too, though nothing is wrong with them.
+        ..=399 | 401..=408 | 429 | 502..=504 => Err(Setback { cause, retry_after }),
         _ => Ok(Receipt { rejected: records, complaint: Some(cause) }),
     }
 }

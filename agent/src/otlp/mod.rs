@@ -33,7 +33,7 @@ pub struct Options {
     otlp_endpoint: Option<Url>,
     /// Headers for the collector, a `Name: value` on each line, in a file for root alone
     #[arg(long, value_name = "FILE", requires = "otlp_endpoint")]
-    otlp_headers: Option<PathBuf>,
+    pub otlp_headers: Option<PathBuf>,
     /// Send the collector everything else in the journal too
     #[arg(long, requires = "otlp_endpoint")]
     otlp_activity: bool,

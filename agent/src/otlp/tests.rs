@@ -115,6 +115,9 @@ async fn it_resumes_after_an_outage_and_a_restart_with_the_same_ids() {
     assert_eq!(first.round().await.unwrap_err().retry_after, Some(Duration::from_secs(7)));
     assert_eq!(counts(&first), [512, 0, 88]);
     let refused = records(&mock).split_off(512);
+    mock.answer(401, &[], "");
+    first.round().await.unwrap_err();
+    assert_eq!((counts(&first), records(&mock).len()), ([512, 0, 88], 88));
 
     let mut second = shipper(&mock.url, &state, false);
     second.round().await.unwrap();
@@ -138,7 +141,7 @@ async fn what_the_collector_rejects_is_counted_and_not_sent_again() {
         (400, r#"{"message":"no"}"#, [0, 2, 0], Some("the collector answered 400 Bad Request: no")),
         (200, partial, [1, 3, 0], Some("the collector rejected some events: too old")),
         (200, r#"{"partialSuccess":{}}"#, [3, 3, 0], None),
-        (401, echo, [3, 5, 0], Some("the collector answered 401 Unauthorized: who is ghp_***?")),
+        (422, echo, [3, 5, 0], Some("the collector answered 422 Unprocessable Entity: who is ghp_***?")),
     ] {
         deny(&state, &["/1", "/2"]);
         mock.answer(status, &[], body);

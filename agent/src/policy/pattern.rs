@@ -79,6 +79,12 @@ impl PathPattern {
             && self.components.iter().zip(&other.components).all(|(own, name)| component_matches(own, name))
     }
 
+    /// For a file that a flag names.
+    pub fn of_file(file: &Path) -> Option<Self> {
+        let literal = |path: PathBuf| Self::literal(path.to_str()?).ok();
+        std::path::absolute(file).ok().and_then(literal).or_else(|| literal(file.canonicalize().ok()?))
+    }
+
     /// Itself, and where it leads on this machine if that differs.
     pub fn with_real_name(&self) -> impl Iterator<Item = Self> + use<> {
         let real =

@@ -43,7 +43,7 @@ const HEADERS: [(&str, &str); 7] = [
 pub struct Options {
     /// A file that only root may read, with the token for the page and its API [default: one that the daemon makes, and `paddock ui` prints]
     #[arg(long, value_name = "FILE")]
-    pub(super) page_token_file: Option<PathBuf>,
+    pub page_token_file: Option<PathBuf>,
     /// A name under which the page is opened, besides localhost and addresses; repeatable
     #[arg(long, value_name = "NAME", value_parser = host_name)]
     pub(super) page_host: Vec<String>,
@@ -60,18 +60,13 @@ fn plain_name(host: &str) -> String {
     host.trim_end_matches('.').to_ascii_lowercase()
 }
 
-fn pattern_of(file: &Path) -> Option<PathPattern> {
-    let literal = |path: PathBuf| PathPattern::literal(path.to_str()?).ok();
-    std::path::absolute(file).ok().and_then(literal).or_else(|| literal(file.canonicalize().ok()?))
-}
-
 impl Options {
     /// That of `--page-token-file`, if it is given.
     pub fn given_token(&self) -> Result<Option<Token>> {
         let read = |file: &Path| {
             let token = Token::read(file)?;
             ensure!(
-                pattern_of(file).is_some(),
+                PathPattern::of_file(file).is_some(),
                 "no rule can name {file:?} to hide it from sandboxes; move it"
             );
             Ok(token)
@@ -81,15 +76,6 @@ impl Options {
 
     pub fn access(&self, token: Token) -> Access {
         Access { token, hosts: self.page_host.clone() }
-    }
-
-    /// What no sandbox may read.
-    pub fn secret_files(&self) -> impl Iterator<Item = PathPattern> {
-        self.page_token_file
-            .as_deref()
-            .and_then(pattern_of)
-            .into_iter()
-            .flat_map(|file| file.with_real_name())
     }
 }
 
