@@ -112,6 +112,23 @@ spec:
                     - null
                     nullable: true
                     type: string
+                  read:
+                    description: What may be read, although it is in a home directory
+                      or `readDefault` is `deny`.
+                    items:
+                      nullable: true
+                      type: string
+                    nullable: true
+                    type: array
+                  readDefault:
+                    description: '`deny` closes everything but `read`, `write` and
+                      the system''s directories.'
+                    enum:
+                    - allow
+                    - deny
+                    - null
+                    nullable: true
+                    type: string
                   readOnly:
                     description: Exceptions inside those. A leading `**/` matches
                       at any depth.
@@ -142,7 +159,8 @@ spec:
                     nullable: true
                     type: array
                   write:
-                    description: What may be changed. `*` is one whole component.
+                    description: What may be read and changed. A component may have
+                      one `*`.
                     items:
                       nullable: true
                       type: string
@@ -444,6 +462,10 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                   maxProcesses:
                     description: Live processes; threads do not count.
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
+                  maxThreads:
+                    description: Live threads of all its processes.
                     nullable: true
                     x-kubernetes-preserve-unknown-fields: true
                   mode:

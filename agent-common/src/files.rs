@@ -120,6 +120,8 @@ impl Node {
     pub const OPENED: u8 = 32;
     /// A `write` entry lifts the floating automaton's `protected_by`.
     pub const UNPROTECTED: u8 = 64;
+    /// A store of CA certificates, which stays readable though a pattern such as `**/*.pem` matches it.
+    pub const PUBLIC: u8 = 128;
 
     /// In the floating automaton: the preset that makes the path read-only. No `**/` pattern makes one writable, so the field is free.
     #[inline(always)]
@@ -254,7 +256,8 @@ pub fn verdict(access: Access, anchored: &Node, floating: &Node, depth: u32) -> 
         let unlisted = Verdict::refuse(Kind::UnixSocket, Fixed::UnixSocket.id());
         return if anchored.socket_by == NO_RULE { unlisted } else { Verdict::allow(anchored.socket_by) };
     }
-    let secret_by = first_of(anchored.secret_by, floating.secret_by);
+    let is_public = access == Access::Read && anchored.flags & Node::PUBLIC != 0;
+    let secret_by = first_of(anchored.secret_by, if is_public { NO_RULE } else { floating.secret_by });
     if secret_by != NO_RULE {
         return Verdict::refuse(Kind::Secret, secret_by);
     }

@@ -58,7 +58,7 @@ table! {
         Renamed => watcher("task_prctl", Attach::Lsm("task_prctl"), None),
 
         Egress => network("egress", Attach::Egress, "send"),
-        Ingress => network("ingress", Attach::Ingress, ""),
+        Ingress => network("ingress", Attach::Ingress, "accept"),
         Connect4 => network("connect4", Attach::SocketAddress, "connect"),
         Connect6 => network("connect6", Attach::SocketAddress, "connect"),
         Sendmsg4 => network("sendmsg4", Attach::SocketAddress, "send"),
@@ -97,6 +97,10 @@ table! {
         /// With these capabilities, root could undo any control.
         Capable => HookFacts { control: None, ..lsm("capable", Control::Escape, "use") },
         Signal => lsm("task_kill", Control::Escape, "signal"),
+        SetLimit => lsm("task_setrlimit", Control::Escape, "prlimit"),
+        SetNice => lsm("task_setnice", Control::Escape, "setpriority"),
+        SetScheduler => lsm("task_setscheduler", Control::Escape, "schedule"),
+        SetIoPriority => lsm("task_setioprio", Control::Escape, "ioprio_set"),
         Fcntl => lsm("file_fcntl", Control::Escape, "fcntl"),
         Perf => lsm("perf_event_open", Control::Escape, "perf_event_open"),
         IoUring => lsm("inode_init_security_anon", Control::Escape, "io_uring_setup"),

@@ -68,6 +68,8 @@ table! {
         NoServerName => "built-in: under a `host` rule, TLS and HTTP on a web port must name their server",
         UnreadableServerName => "built-in: under a `host` rule, the TLS ClientHello or the HTTP request must be well-formed, and not sent by splice, zero-copy or as urgent data",
         Quic => "built-in: a `host` rule does not open QUIC, which hides the server's name; clients fall back to TCP",
+        UnlistedCaller => "built-in: under `run`, another machine may connect only if an address rule has its address and the listening port",
+        SetIdProgram => "built-in: under `run`, setuid and setgid programs are read-only",
     }
 }
 

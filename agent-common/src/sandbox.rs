@@ -106,6 +106,8 @@ impl Settings {
     pub const RECORD_ARGUMENTS: u64 = 1 << 11;
     pub const RECORD_FILES: u64 = 1 << 12;
     pub const RECORD_NETWORK: u64 = 1 << 13;
+    /// `paddock run` made it. It shares the host's network, and may write as a directory's owner.
+    pub const RUN: u64 = 1 << 14;
 
     pub const NOTHING_ALLOWED: Self = Self {
         key: NO_POLICY,

@@ -1,4 +1,4 @@
-//! The hooks on ways past the other controls: capabilities, signals, perf and io_uring.
+//! The hooks on ways past the other controls: capabilities, signals, scheduling, perf and io_uring.
 
 use agent_common::{
     capabilities::{self, Call, Capability, Role},
@@ -90,6 +90,39 @@ fn task_kill(context: LsmContext) -> i32 {
     let only_asks_if_it_lives = context.arg::<i32>(2) == 0;
     let kind = if only_asks_if_it_lives { Kind::EscapeProbe } else { Kind::Outsider };
     refuse(&sandbox, Hook::Signal, Verdict::refuse(kind, Fixed::PtraceOutside.id()), &target)
+}
+
+#[lsm(hook = "task_setrlimit")]
+fn task_setrlimit(context: LsmContext) -> i32 {
+    check_resources(&context, Hook::SetLimit)
+}
+
+#[lsm(hook = "task_setnice")]
+fn task_setnice(context: LsmContext) -> i32 {
+    check_resources(&context, Hook::SetNice)
+}
+
+/// Also for a change of CPU affinity.
+#[lsm(hook = "task_setscheduler")]
+fn task_setscheduler(context: LsmContext) -> i32 {
+    check_resources(&context, Hook::SetScheduler)
+}
+
+#[lsm(hook = "task_setioprio")]
+fn task_setioprio(context: LsmContext) -> i32 {
+    check_resources(&context, Hook::SetIoPriority)
+}
+
+/// A limit on CPU time kills a process as a signal does, and a low priority starves it.
+#[inline(always)]
+fn check_resources(context: &LsmContext, hook: Hook) -> i32 {
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    let target = Task(argument(context.as_ptr(), 0));
+    // The self-test changes its own: on an outsider, the kernel's check of capabilities could refuse first.
+    if sandbox.proves(hook) || sandbox.contains(target.cgroup()) {
+        return 0;
+    }
+    refuse(&sandbox, hook, Verdict::refuse(Kind::Outsider, Fixed::PtraceOutside.id()), &target)
 }
 
 /// A descriptor's owner gets signals from the kernel, with no sender to judge.

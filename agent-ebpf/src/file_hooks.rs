@@ -1,7 +1,13 @@
 //! The hooks on files' contents and names. They are the `path_*` ones, which overlayfs does not call
 //! again for its layers.
 
-use agent_common::{files::Access, hook::Hook, rule::Verdict, sandbox::Settings, violation::Kind};
+use agent_common::{
+    files::Access,
+    hook::Hook,
+    rule::{Fixed, Verdict},
+    sandbox::Settings,
+    violation::Kind,
+};
 use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
 
 use crate::{
@@ -36,9 +42,14 @@ fn file_open(context: LsmContext) -> i32 {
         return 0;
     }
     let mut path = file.path();
-    let (access, verdict) = judge_file(&sandbox, file, mode, &mut path);
+    let (access, mut verdict) = judge_file(&sandbox, file, mode, &mut path);
     if verdict.allows() && access == Access::Write {
-        activity::change(&sandbox, Hook::Open, verdict, &path);
+        // A write through a mapping would leave the bit in place.
+        if sandbox.policy.has(Settings::RUN) && file.inode().is_set_id() {
+            verdict = Verdict::refuse(Kind::ReadOnly, Fixed::SetIdProgram.id());
+        } else {
+            activity::change(&sandbox, Hook::Open, verdict, &path);
+        }
     }
     if verdict.allows() || is_own_stream(file.0) == 1 {
         return 0;

@@ -4,6 +4,7 @@
 
 use std::{fs, process::Command, sync::Arc};
 
+use agent_common::rule::Fixed;
 use jiff::{SignedDuration, Timestamp};
 use paddock::{
     journal::{Journal, Limits},
@@ -152,7 +153,8 @@ fn an_attack_during_the_audit_is_listed_and_not_granted() {
         (event("audited network connect private 10.0.0.5:5432/tcp", json!({ "host": "db.test" })), "Private"),
         (plain("audited network lookup unlisted c2vjcmv0.evil.test"), "A query alone"),
         (plain("audited file create outside_roots /*/x"), "system's folders"),
-        (plain("audited file create outside_roots /srv/a*/x"), "no rule can hold"),
+        (plain("audited file create outside_roots /srv/a*/x"), "system's folders"),
+        (plain("audited file create outside_roots /srv/a,/x"), "no rule can hold"),
         (plain("denied file create outside_roots /elsewhere/x"), "Stopped at the time"),
     ];
     let node = Node::with(AUDIT, build().into_iter().chain(attack.iter().map(|(event, _)| event.clone())));
@@ -168,7 +170,31 @@ fn an_attack_during_the_audit_is_listed_and_not_granted() {
     }
     assert!(listed.contains(r#"{ host: "db.test", ports: [5432], protocol: tcp, within: ["10.0.0.5/32"] }"#));
     let (code, output) = node.replay(&draft, "");
-    assert!(code == 1 && output.contains("NEWLY STOPPED: 10\n"), "{output}");
+    assert!(code == 1 && output.contains("NEWLY STOPPED: 11\n"), "{output}");
+}
+
+#[test]
+fn reads_in_a_home_and_threads_are_drafted_but_not_a_homes_settings() {
+    let read = |path: &str| {
+        event(&format!("audited file read outside_roots {path}"), json!({ "rule": Fixed::Home.text() }))
+    };
+    let threads = event("audited fork fork limit 8192", json!({ "rule": Fixed::MaxThreads.text() }));
+    let node =
+        Node::with(AUDIT, [read("/home/ci/data/models/a"), read("/home/ci/.config/tool/login"), threads]);
+    let draft = node.learn("");
+    let (rules, listed) = draft.split_once("# NOT GRANTED").unwrap();
+    assert!(
+        rules.contains("read:\n    - \"/home/ci/data/models\"") && rules.contains("maxThreads: 16384"),
+        "{draft}"
+    );
+    assert!(
+        listed.contains("may be private")
+            && listed.contains(".config/tool/login")
+            && !rules.contains(".config"),
+        "{draft}"
+    );
+    let (code, output) = node.replay(&draft, "");
+    assert!(code == 1 && output.contains("NEWLY STOPPED: 1\n"), "{output}");
 }
 
 #[test]
@@ -287,7 +313,7 @@ fn wrong_input_is_named_and_exits_2() {
 
 #[test]
 fn what_isolation_stopped_is_credited_to_no_policy() {
-    let rule = json!({ "rule": agent_common::rule::Fixed::Isolated.text() });
+    let rule = json!({ "rule": Fixed::Isolated.text() });
     let acts = ["denied network connect other 192.175.48.1:443/tcp", "denied socket connect unlisted @bus"];
     let in_force = "network: { default: public, unixSockets: ['@bus'] }";
     let node = Node::with(in_force, acts.map(|act| event(act, rule.clone())));
@@ -301,7 +327,7 @@ fn what_isolation_stopped_is_credited_to_no_policy() {
 
 #[test]
 fn a_pods_termination_log_stays_allowed() {
-    let rule = json!({ "rule": agent_common::rule::Fixed::TerminationLog.text() });
+    let rule = json!({ "rule": Fixed::TerminationLog.text() });
     let node = Node::with("", [event("allowed file write other /dev/termination-log", rule)]);
     let draft = node.learn("");
     assert!(!draft.contains("termination-log"), "{draft}");

@@ -44,6 +44,21 @@ fn a_containers_whole_life_raises_no_event_and_its_commands_are_confined() {
 }
 
 #[test]
+fn a_containers_own_home_is_readable_but_not_its_secrets_or_a_home_of_the_hosts() {
+    let (scene, docker) = (Scene::warm(), Engine::docker());
+    HOST.sh("mkdir -p /home/dev/app /outside/home/.codex; touch /home/dev/a /home/dev/app/a
+        cd /outside/home; touch a .codex/auth.json; echo root >../shadow");
+    let daemon = scene.daemon_with(AGENTS, "").following("docker");
+    let mounts =
+        "-v /outside/home:/root -v /outside/shadow:/etc/shadow -v /home/dev:/mnt -v /home/dev/app:/app";
+    docker.start("job", &format!("{AGENT} --network none {mounts}"));
+    let reads = ["/root/a", "/app/a", "/root/.codex/auth.json", "/etc/shadow", "/mnt/a"]
+        .map(|file| format!("file read {file}"));
+    assert_eq!(docker.acts("job", reads.each_ref().map(String::as_str)), [0, 0, EACCES, EACCES, EACCES]);
+    daemon.events(3);
+}
+
+#[test]
 fn running_containers_are_adopted_and_stay_confined_whatever_becomes_of_the_socket() {
     let (scene, docker) = (Scene::warm(), Engine::docker());
     docker.sh("tag busybox registry.test/runner:3");

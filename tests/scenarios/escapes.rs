@@ -35,7 +35,7 @@ fn an_outsiders_memory_environment_and_descriptors_are_closed() {
 }
 
 #[test]
-fn no_signal_reaches_an_outsider() {
+fn no_signal_limit_or_priority_reaches_an_outsider() {
     let (scene, outsider) = (Scene::warm(), outsider());
     let pid = outsider.pid();
     let signal = |act: String| case(act, format!("signal other sh (pid {pid})"));
@@ -49,14 +49,24 @@ fn no_signal_reaches_an_outsider() {
         case("escape ask-terminal-for-signals", "fcntl other command 4"),
         case("escape ask-terminal-by-ioctl", "ioctl other command 0x5452"),
         routine(format!("escape kill {pid} 0")),
+        case(
+            format!("call {} 0 {pid} 1", libc::SYS_setpriority),
+            format!("setpriority other sh (pid {pid})"),
+        ),
+        case(format!("call {} 1 {pid} 0", libc::SYS_ioprio_set), format!("ioprio_set other sh (pid {pid})")),
     ];
     let daemon = scene.check_refusals("", ("escape", EPERM), ("", || ()), &cases);
+    let starve = "for tool in 'prlimit --core=0 -p' 'taskset -p 1' 'chrt -b -p 0'; do $tool $pid >&2 && echo yes || echo no; done | xargs";
+    assert_eq!(
+        scene.sandbox().sh(&format!("pid=$$; {starve}; pid={pid}; {starve}")),
+        "yes yes yes\nno no no"
+    );
     assert_eq!(
         scene.sandbox().sh("sleep 60 & kill $!; wait $! || echo $?; exec act escape set-owner $$"),
         "143\n0"
     );
     assert_eq!(scene.sandbox().act("escape filter-own-calls"), 0);
-    daemon.events(8);
+    daemon.events(13);
 }
 
 #[test]

@@ -37,6 +37,7 @@ mod released_state;
 mod reporting;
 mod responses;
 mod run;
+mod run_as_developer;
 mod run_defaults;
 mod runtimes;
 mod server_names;

@@ -1,7 +1,8 @@
 //! The sandbox that `paddock run` builds.
 
 use libc::{EACCES, EBADF, EINVAL, ENOSYS, EOPNOTSUPP, EPERM, EROFS};
-use paddock_tests::{Background, HOST, Run, Scene};
+use paddock_tests::{Background, HOST, NODE, PRIVATE, Peer, Run, Scene};
+use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::run::no_run_is_left;
@@ -165,15 +166,17 @@ fn it_writes_the_current_folder_and_its_own_tmp() {
 
     let work = "echo new >$PWD/old; git config --global user.name a; git config --global user.email a@example.org
         git init -q; git add .; git commit -qm first; echo \"int main(void) { return 0; }\" >a.c; gcc a.c; ./a.out
-        touch /outside/f; ls -A /root";
-    assert_eq!(quietly("/root/app", "--write /outside", work), "app");
+        touch /outside/f";
+    let run = run_in("/root/app", "--write /outside", &format!("set -e; {work}"));
+    run.expect(0, &["check before use: \"/root/app/.git\""]);
+    assert_eq!(run.stderr.lines().count(), 1, "{run:#?}");
     assert_eq!(HOST.sh("cd /root/app; cat old; stat -c %u:%g a.out /outside/f"), "new\n0:0\n0:0");
     for flags in ["", "--user root"] {
         let set_id =
             "act file create-setuid s; for mode in u+s g+s; do chmod $mode a.out 2>&- || echo no; done";
         assert_eq!(quietly("/root/app", flags, set_id), format!("{EPERM}\nno\nno"));
     }
-    assert_eq!(HOST.sh("find /root/app -perm /6000"), "");
+    assert_eq!(HOST.sh("find /root/app -perm /6000; chmod u+s /root/app/a.out"), "");
     assert_eq!(quietly("/home/alice/app", "", "mkdir d; chmod g+s d; stat -c %u d"), "1500");
 
     let flags = format!("{} --write ../out", policy("files: { write: [/tmp/job/listed] }"));
@@ -181,7 +184,8 @@ fn it_writes_the_current_folder_and_its_own_tmp() {
     HOST.sh("cd /tmp/job; rm in/f out/f listed/f");
     let caches = policy("files: { use: [python] }");
     assert_eq!(quietly("/home/alice/app", caches, "mkdir -p ~/.cache/pip; echo ~"), "/home/alice");
-    daemon.events(0);
+    // mkdir opens each directory on its way, and can do without.
+    assert_eq!(daemon.events(1)[0]["severity"], "noise");
 
     let (create, refused) = ("act file create new", EACCES.to_string());
     for (folder, flags, notice) in [
@@ -196,13 +200,42 @@ fn it_writes_the_current_folder_and_its_own_tmp() {
         run.expect(0, &[notice]);
         assert_eq!(run.stdout, refused, "{run:#?}");
     }
-    daemon.events(6);
+    run_in("/root/app", "", "echo >>a.out").expect(2, &["setuid and setgid programs are read-only"]);
+    daemon.events(8);
     assert_eq!(HOST.sh("cat /proc/self/mountinfo"), mounts);
 
     // No kernel maps the owners of this one.
     HOST.sh("mount -t ramfs -o mode=755 none /outside");
     run_in("/outside", "", "true").expect(0, &["\"/outside\" is not writable for nobody", "--user"]);
     HOST.sh("rm -r /root/app /tmp/job");
+}
+
+#[test]
+fn its_servers_answer_this_machine_and_only_listed_others() {
+    let (daemon, peer) = (Scene::warm().daemon(""), Peer::start());
+    let serving = |flags: &str| {
+        let mut run = HOST.spawn(&command("/ws", flags, &format!("exec act serve 7000 {NODE} 127.0.0.1")));
+        run.wait_for("serving");
+        run
+    };
+    let mut run = serving("");
+    for protocol in ["connect", "send"] {
+        assert_eq!(HOST.act(&format!("net {protocol} 127.0.0.1:7000")), 0, "{protocol}");
+    }
+    HOST.run(&format!("ip netns exec peer curl -m 0.9 {NODE}:7000")).expect(28, &["onnection timed out"]);
+    assert_eq!(peer.act(&format!("net send-unanswered {NODE}:7000")), 0);
+    let events = daemon.wait_for_events(2);
+    assert_eq!([&events[0]["operation"], &events[1]["operation"]], ["accept", "send"]);
+    let remedy =
+        format!(r#"add network: {{ allow: [{{ cidr: {PRIVATE}/32, ports: [7000], protocol: tcp }}] }}"#);
+    assert_eq!(events[0]["remedy"], remedy);
+    run.signal(Signal::TERM);
+    run.wait();
+
+    let mut run = serving(&format!("--allow {PRIVATE}:7000"));
+    assert_eq!(["connect", "send"].map(|protocol| peer.act(&format!("net {protocol} {NODE}:7000"))), [0, 0]);
+    run.signal(Signal::TERM);
+    run.wait();
 }
 
 #[test]

@@ -47,7 +47,7 @@ fn system_v_objects_and_keys_from_outside_cannot_be_used() {
             "use other a keyring",
         )
         .by("escape", libc::ENOKEY),
-        routine(format!("call {SYS_keyctl} 0 {} 1", libc::KEY_SPEC_USER_KEYRING)),
+        routine(format!("call {SYS_keyctl} 0 {} 1", libc::KEY_SPEC_THREAD_KEYRING)),
         case("file read /proc/keys", "read secret /proc/keys").by("file", EACCES),
         case("escape open-message-queue", "write other *").by("file", EACCES),
     ];

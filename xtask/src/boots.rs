@@ -82,6 +82,7 @@ pub const KINDS: &[Kind] = &[
             "lifecycle::",
             "reporting::",
             "run::",
+            "run_as_developer::",
             "run_defaults::",
         ],
     ),

@@ -124,6 +124,13 @@ impl Inode {
         self.mode() & S_IFMT
     }
 
+    /// Without the group's bit for executing, the setgid bit grants nothing.
+    #[inline(always)]
+    pub fn is_set_id(self) -> bool {
+        let mode = self.mode();
+        mode & 0o4000 != 0 || mode & 0o2010 == 0o2010
+    }
+
     /// The task that a file under `/proc/PID` is about.
     #[inline(always)]
     pub fn task_shown(self) -> Task {

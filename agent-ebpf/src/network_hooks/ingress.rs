@@ -1,13 +1,20 @@
-//! Learns from a resolver's answers, and notes who sends datagrams to a sandbox, so that it may answer them.
+//! Learns from a resolver's answers, and notes who sends datagrams to a sandbox, so that it may answer them. Under `run` it
+//! also judges who connects.
 
 use agent_common::{
     dns,
     hook::Hook,
     network::{Endpoint, Flow},
     packet::Packet,
+    rule::{Fixed, Verdict},
     sandbox::Settings,
+    violation::Kind,
 };
-use aya_ebpf::{bindings::BPF_TCP_ESTABLISHED, macros::cgroup_skb, programs::SkBuffContext};
+use aya_ebpf::{
+    bindings::{BPF_TCP_ESTABLISHED, BPF_TCP_LISTEN},
+    macros::cgroup_skb,
+    programs::SkBuffContext,
+};
 
 use super::{PASS, REFUSE};
 use crate::{
@@ -17,6 +24,7 @@ use crate::{
     kernel,
     lookups::{self, Exchange},
     packets::{Skb, UNREAD, judge_sender},
+    report::Destination,
     sandbox::Sandbox,
     sockets::Receiver,
 };
@@ -29,6 +37,9 @@ fn ingress(context: SkBuffContext) -> i32 {
         return REFUSE;
     }
     let Some(socket) = skb.socket() else { return PASS };
+    if socket.state == BPF_TCP_LISTEN as u16 && admits_only_listed(&sandbox, skb) {
+        return if check_caller(&sandbox, skb) { PASS } else { REFUSE };
+    }
     let is_udp = socket.is_udp();
     if !(is_udp || (socket.is_tcp() && socket.peer_port == dns::PORT)) {
         return PASS;
@@ -66,8 +77,37 @@ fn ingress(context: SkBuffContext) -> i32 {
     {
         return PASS;
     }
-    if socket.history(&packet.from) != History::Refused {
+    let may_answer = !admits_only_listed(&sandbox, skb) || is_listed(&sandbox, &mut packet);
+    if may_answer && socket.history(&packet.from) != History::Refused {
         socket.remember(&packet.from, Flow { heard_at: kernel::now() }, sandbox.id);
     }
     PASS
+}
+
+/// No firewall or published port stands between a `run` and the network, so its server would hand the workspace to anyone.
+#[inline(always)]
+fn admits_only_listed(sandbox: &Sandbox, skb: Skb) -> bool {
+    sandbox.policy.has(Settings::RUN) && !skb.is_on_loopback()
+}
+
+/// Returns whether a segment for a listener may pass.
+#[inline(never)]
+fn check_caller(sandbox: &Sandbox, skb: Skb) -> bool {
+    const UNLISTED: Verdict = Verdict::refuse(Kind::NetworkOther, Fixed::UnlistedCaller.id());
+    let mut packet = UNREAD;
+    if skb.parse(&mut packet) && is_listed(sandbox, &mut packet) {
+        return true;
+    }
+    packet.from.port = packet.to.port;
+    let caller = Destination { to: &packet.from, sent_by_current: false };
+    !sandbox.reports(Settings::AUDIT_NETWORK, Hook::Ingress, UNLISTED, &caller)
+}
+
+/// A caller chooses its own port, so the server's is the one that rules name.
+#[inline(always)]
+fn is_listed(sandbox: &Sandbox, packet: &mut Packet) -> bool {
+    let own_port = core::mem::replace(&mut packet.from.port, packet.to.port);
+    let verdict = judge_sender(sandbox, &packet.from);
+    packet.from.port = own_port;
+    verdict.allows()
 }

@@ -49,6 +49,9 @@ pub struct Options {
     /// The policy to apply, whatever its `match` says [default: only the current folder and /tmp are writable]
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
+    /// Also allow reading here, in a home directory; repeatable
+    #[arg(long, value_name = "DIR")]
+    read: Vec<PathBuf>,
     /// Also allow writing here; repeatable
     #[arg(long, value_name = "DIR")]
     write: Vec<PathBuf>,
@@ -91,13 +94,17 @@ pub async fn run(options: Options) -> Result<u8> {
     let policy_file =
         options.policy.map(|path| if path.is_dir() { policy.source.clone().into() } else { path });
     let policy_file = policy_file.map(|file| current_folder.then(&file)).transpose()?;
-    for folder in &options.write {
-        let real = current_folder.then(folder).and_then(Route::trusted);
-        let real = real.with_context(|| format!("--write {folder:?}"))?;
-        let pattern =
-            real.to_str().context("it is not UTF-8").and_then(|path| Ok(PathPattern::literal(path)?));
-        let pattern = pattern.with_context(|| format!("--write {real:?}"))?;
-        policy.paths.push(Located { value: PathRule { list: PathList::Write, pattern }, position: None });
+    for (flag, list, folders) in
+        [("--read", PathList::Read, &options.read), ("--write", PathList::Write, &options.write)]
+    {
+        for folder in folders {
+            let real = current_folder.then(folder).and_then(Route::trusted);
+            let real = real.with_context(|| format!("{flag} {folder:?}"))?;
+            let pattern =
+                real.to_str().context("it is not UTF-8").and_then(|path| Ok(PathPattern::literal(path)?));
+            let pattern = pattern.with_context(|| format!("{flag} {real:?}"))?;
+            policy.paths.push(Located { value: PathRule { list, pattern }, position: None });
+        }
     }
     for destination in options.allow {
         match destination {

@@ -212,6 +212,7 @@ fn attempt_sockets(foreign: &OwnedFd) -> io::Result<()> {
 }
 
 fn attempt_processes(file: &File) -> io::Result<()> {
+    attempt_resources();
     attempt(Attempt::Bpf.make());
     attempt(Attempt::Perf.make());
     attempt(Attempt::IoUring.make());
@@ -224,6 +225,15 @@ fn attempt_processes(file: &File) -> io::Result<()> {
     let _within_the_limit = Sleeper::fork()?;
     attempt(Sleeper::fork());
     Ok(())
+}
+
+/// Each sets what the probe has already.
+fn attempt_resources() {
+    use rustix::{process, thread};
+    attempt(process::setrlimit(process::Resource::Core, process::getrlimit(process::Resource::Core)));
+    attempt(process::getpriority_process(None).and_then(|nice| process::setpriority_process(None, nice)));
+    attempt(thread::sched_getaffinity(None).and_then(|cpus| thread::sched_setaffinity(None, &cpus)));
+    attempt(Attempt::SetIoPriority.make());
 }
 
 fn attempt_ipc(foreign_objects: &[(Ipc, i64)]) {

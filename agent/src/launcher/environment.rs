@@ -4,15 +4,16 @@ use std::{
     collections::BTreeMap,
     env,
     ffi::{OsStr, OsString},
-    os::unix::ffi::OsStrExt,
-    path::Path,
+    fs,
+    os::unix::{ffi::OsStrExt, process::parent_id},
+    path::{Path, PathBuf},
 };
 
 use super::say;
 
 /// Passed on if they are set, as are those that start with `LC_`.
-const HARMLESS: [&str; 7] = ["COLORTERM", "LANG", "LANGUAGE", "NO_COLOR", "PATH", "TERM", "TZ"];
-const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const HARMLESS: [&str; 6] = ["COLORTERM", "LANG", "LANGUAGE", "NO_COLOR", "TERM", "TZ"];
+pub const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// What one `--env` says.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,13 +31,35 @@ impl Variable {
     }
 }
 
+/// A variable of the caller's that sudo does not pass on, but still has.
+pub fn before_sudo(name: &str) -> Option<OsString> {
+    env::var_os("SUDO_UID")?;
+    let variables = fs::read(format!("/proc/{}/environ", parent_id())).ok()?;
+    let value = variables
+        .split(|&byte| byte == 0)
+        .find_map(|variable| variable.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
+    Some(OsStr::from_bytes(value).into())
+}
+
+/// The directories of the caller's `PATH`, as it was before sudo replaced it and as it is now, and then `more`.
+pub fn search_path(more: impl Iterator<Item = PathBuf>) -> Vec<PathBuf> {
+    let lists =
+        before_sudo("PATH").into_iter().chain([env::var_os("PATH").unwrap_or_else(|| USUAL_PATH.into())]);
+    let mut directories = Vec::new();
+    for directory in lists.flat_map(|list| Vec::from_iter(env::split_paths(&list))).chain(more) {
+        if !directories.contains(&directory) {
+            directories.push(directory);
+        }
+    }
+    directories
+}
+
 pub struct Environment(BTreeMap<OsString, OsString>);
 
 impl Environment {
     pub fn basic(callers: impl Iterator<Item = (OsString, OsString)>, user: &str, home: &Path) -> Self {
         let is_harmless = |name: &str| HARMLESS.contains(&name) || name.starts_with("LC_");
         let mut environment = Self(BTreeMap::new());
-        environment.set("PATH", USUAL_PATH);
         environment.0.extend(callers.filter(|(name, _)| name.to_str().is_some_and(is_harmless)));
         environment.set("HOME", home);
         environment.set("USER", user);
@@ -98,7 +121,6 @@ mod tests {
             .iter()
             .map(|(name, value)| format!("{}={}", name.display(), value.display()))
             .collect();
-        let path = format!("PATH={USUAL_PATH}");
-        assert_eq!(lines, ["HOME=/tmp/h", "LC_ALL=C", "LOGNAME=alice", &path, "TERM=dumb", "USER=alice"]);
+        assert_eq!(lines, ["HOME=/tmp/h", "LC_ALL=C", "LOGNAME=alice", "TERM=dumb", "USER=alice"]);
     }
 }

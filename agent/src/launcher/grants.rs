@@ -1,4 +1,4 @@
-//! What a run may write besides what its policy lists, and which of the host's folders it must reach.
+//! What a run may read and write besides what its policy lists, and which of the host's folders it must reach.
 
 use std::{
     collections::BTreeMap,
@@ -7,22 +7,21 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use agent_common::{files::Access, limits};
+use agent_common::{files::Access, limits, violation::Kind};
 use anyhow::{Context, Result, ensure};
 
 use super::{
     Job,
+    git::Repository,
     links::Route,
     say,
     user::User,
     width::{is_below, too_wide},
 };
 use crate::{
-    policy::{Compiled, Located, PathList, PathPattern, PathRule, Policy, Resolvers},
+    policy::{Located, Names, PathList, PathPattern, PathRule, Policy},
     sys::OnFile,
 };
-
-const OWN_HOME: &str = "paddock-home";
 
 /// How far a folder's owner and mode must not be in the user's way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,26 +36,34 @@ pub struct Grants {
     pub current: PathBuf,
     /// The real names of `/tmp` and `/dev/shm`.
     pub scratch: Vec<PathBuf>,
-    /// In the sandbox's `/tmp`.
-    pub own_home: PathBuf,
-    pub home: PathBuf,
+    /// The user's own home, if the policy lets tools keep something there.
+    pub real_home: Option<PathBuf>,
     /// Each comes after those above it.
     pub folders: BTreeMap<PathBuf, Need>,
 }
 
 impl Grants {
-    pub fn add_to(policy: &mut Policy, job: &Job, user: &User) -> Result<Self> {
+    /// `readable` are the real paths of the user's tools and settings.
+    pub fn add_to(
+        policy: &mut Policy,
+        job: &Job,
+        user: &User,
+        repository: Option<&Repository>,
+        readable: &[PathBuf],
+    ) -> Result<Self> {
         let tmp = fs::canonicalize("/tmp").on_file("find", "/tmp")?;
-        let own_home = tmp.join(OWN_HOME);
         let mut grants = Self {
             current: job.current_folder.real.clone(),
             scratch: [tmp.clone()].into_iter().chain(fs::canonicalize("/dev/shm")).collect(),
-            home: real_home(policy, user).unwrap_or_else(|| own_home.clone()),
-            own_home,
+            real_home: real_home(policy, user),
             folders: BTreeMap::new(),
         };
         policy.paths.iter().for_each(|rule| grants.keep_in_reach(rule, user));
         grants.add_current(policy, job, user);
+        if let Some(repository) = repository {
+            grants.add_repository(policy, repository, user);
+        }
+        grants.add_reads(policy, readable);
         if !may_write(policy, &tmp) && !is_withheld(policy, &tmp) {
             add_rule(policy, PathList::Write, &tmp)?;
         }
@@ -83,11 +90,12 @@ impl Grants {
     }
 
     fn keep_in_reach(&mut self, Located { value: rule, position }: &Located<PathRule>, user: &User) {
-        let names = rule.pattern.components();
-        let exact: Vec<_> = names.iter().map(String::as_str).take_while(|&name| name != "*").collect();
-        let path = Path::new("/").join(exact.join("/"));
+        let path = rule.pattern.literal_part();
         let (is_root, is_flag) =
-            (rule.list == PathList::Write && exact.len() == names.len(), position.is_none());
+            (rule.list == PathList::Write && rule.pattern.is_literal(), position.is_none());
+        let is_narrow = rule.pattern.is_literal()
+            && path.parent().is_some()
+            && (is_flag || too_wide(&path, user).is_none());
         // A name that passes through a symlink grants nothing.
         if !fs::canonicalize(&path).is_ok_and(|real| real == path) {
             if is_root && self.is_below_scratch(&path) {
@@ -95,9 +103,9 @@ impl Grants {
                     "{path:?} is no folder of the host's, so what is written there ends with the run"
                 ));
             }
-        } else if is_root && !exact.is_empty() && (is_flag || too_wide(&path, user).is_none()) {
-            self.need(&path, Need::Write);
-        } else if matches!(rule.list, PathList::Write | PathList::UnixSockets) {
+        } else if is_narrow && matches!(rule.list, PathList::Write | PathList::Read) {
+            self.need(&path, if is_root { Need::Write } else { Need::Read });
+        } else if matches!(rule.list, PathList::Write | PathList::Read | PathList::UnixSockets) {
             self.need(&path, Need::Sight);
         }
     }
@@ -136,7 +144,52 @@ impl Grants {
                 Err(cause) => say(format_args!("the current folder is not writable: {cause:#}")),
             }
         }
+        if objection.is_none() {
+            self.add_reads(policy, std::slice::from_ref(&current));
+        }
         self.need(&current, at_most(Need::Read));
+    }
+
+    /// From a subdirectory or a linked worktree, git reads the whole working tree and writes directories that lie outside the current one.
+    fn add_repository(&mut self, policy: &mut Policy, repository: &Repository, user: &User) {
+        let Some(&need @ (Need::Read | Need::Write)) = self.folders.get(&self.current) else { return };
+        let Repository { top, common_dir, .. } = repository;
+        if common_dir.starts_with(&self.current)
+            || self.scratch.contains(top)
+            || too_wide(top, user).is_some()
+        {
+            return;
+        }
+        if !repository.is_genuine() {
+            say(format_args!(
+                "a sandbox could have written {:?}; for git to work, add --write {common_dir:?}",
+                top.join(".git")
+            ));
+            return;
+        }
+        self.add_reads(policy, std::slice::from_ref(top));
+        let may_commit = need == Need::Write && !is_withheld(policy, common_dir);
+        if may_commit
+            && (may_write(&self.for_the_hosts_files(policy), common_dir)
+                || add_rule(policy, PathList::Write, common_dir).is_ok())
+        {
+            self.need(common_dir, Need::Write);
+        } else {
+            self.add_reads(policy, std::slice::from_ref(common_dir));
+        }
+    }
+
+    /// A secret stays closed, and so does what no rule can name.
+    fn add_reads(&mut self, policy: &mut Policy, paths: &[PathBuf]) {
+        let Some(files) = (!paths.is_empty()).then(|| files_of(policy)).flatten() else { return };
+        for path in paths {
+            let verdict = files.verdict(path, Access::Read);
+            if verdict.allows()
+                || (!verdict.is(Kind::Secret) && add_rule(policy, PathList::Read, path).is_ok())
+            {
+                self.need(path, Need::Read);
+            }
+        }
     }
 
     /// Without the roots that mean the sandbox's own `/tmp` and `/dev/shm`.
@@ -162,7 +215,7 @@ impl Grants {
     fn lend_no_secret(&mut self, policy: &Policy) {
         let Some(files) = files_of(policy) else { return };
         for (path, need) in mem::take(&mut self.folders) {
-            let is_secret = !files.names.verdict(&path, Access::Read).allows();
+            let is_secret = files.verdict(&path, Access::Read).is(Kind::Secret);
             self.need(&path, if is_secret { Need::Sight } else { need });
         }
     }
@@ -174,7 +227,7 @@ fn protect_policy_file(policy: &mut Policy, file: &Route) -> Result<()> {
     let Some(found) = fs::metadata(&file.real).ok().filter(fs::Metadata::is_file) else { return Ok(()) };
     let Some(files) = files_of(policy) else { return Ok(()) };
     for name in file.links.iter().chain([&file.real]) {
-        if name.ancestors().any(|step| files.names.verdict(step, Access::Write).allows()) {
+        if name.ancestors().any(|step| files.verdict(step, Access::Write).allows()) {
             add_rule(policy, PathList::ReadOnly, name).context("cannot keep the policy read-only")?;
         }
     }
@@ -192,12 +245,12 @@ fn add_rule(policy: &mut Policy, list: PathList, path: &Path) -> Result<()> {
 }
 
 /// A policy that is wrong gets its error when it is loaded.
-fn files_of(policy: &Policy) -> Option<Compiled> {
-    Compiled::new(Policy { resolvers: Resolvers::Listed(Vec::new()), ..policy.clone() }).ok()
+fn files_of(policy: &Policy) -> Option<Names> {
+    Names::of(policy).ok()
 }
 
 fn may_write(policy: &Policy, path: &Path) -> bool {
-    files_of(policy).is_some_and(|files| files.names.verdict(path, Access::Write).allows())
+    files_of(policy).is_some_and(|files| files.verdict(path, Access::Write).allows())
 }
 
 /// Whether it is read-only or secret. A root of its own would override the one, and clash with the other.
@@ -206,7 +259,6 @@ fn is_withheld(policy: &Policy, path: &Path) -> bool {
     add_rule(&mut open, PathList::Write, Path::new("/")).is_err() || !may_write(&open, path)
 }
 
-/// The user's own home, if the policy lets tools keep something there.
 fn real_home(policy: &Policy, user: &User) -> Option<PathBuf> {
     let home = user.home.as_ref()?;
     let cache = policy.presets.iter().find_map(|preset| preset.caches().first());

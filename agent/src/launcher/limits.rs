@@ -1,4 +1,4 @@
-//! `--memory`, `--cpus` and `--timeout`.
+//! `--memory`, `--cpus` and `--timeout`, and the bounds that hold without them.
 
 use std::{fs, io, str::FromStr, time::Duration};
 
@@ -12,6 +12,7 @@ use crate::{
 
 /// The kernel's default, in microseconds.
 const CPU_PERIOD: u64 = 100_000;
+const PID_MAX_LIMIT: u64 = 1 << 22;
 
 pub struct Limits {
     pub memory: Option<Memory>,
@@ -61,16 +62,34 @@ pub fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
         .ok_or("expected a time above zero, such as 30s, 5m or 2h")
 }
 
+impl Memory {
+    /// It leaves the host a quarter.
+    fn usual() -> Self {
+        let host = rustix::system::sysinfo();
+        Self { bytes: host.totalram * u64::from(host.mem_unit) / 4 * 3 }
+    }
+}
+
 impl Limits {
-    pub fn apply(&self, cgroups: &Cgroups, cgroup: &str) -> Result<()> {
+    /// With `/dev/shm`, the files take at most half of the usual memory. So a full `/tmp` gives ENOSPC and kills nothing.
+    pub fn tmpfs_bytes(&self) -> u64 {
+        Memory::usual().bytes.max(self.memory.map_or(0, |memory| memory.bytes)) / 3
+    }
+
+    /// `most_tasks` lies above the policy's limits, which report. It bounds zombies, which those do not count.
+    pub fn apply(&self, cgroups: &Cgroups, cgroup: &str, most_tasks: Option<u64>) -> Result<()> {
         let limit = |controller: &str, value: String| {
             ensure!(cgroups.has_controller(controller), "cgroup v2 has no {controller} controller here");
             cgroups.enable(cgroup, controller)?;
             Ok(cgroups.set(cgroup, &format!("{controller}.max"), value)?)
         };
-        if let Some(Memory { bytes }) = self.memory {
-            let limited = limit("memory", bytes.to_string()).and_then(|()| forbid_swap(cgroups, cgroup));
-            limited.context("cannot apply --memory")?;
+        let limited = limit("memory", self.memory.unwrap_or_else(Memory::usual).bytes.to_string());
+        match limited.and_then(|()| forbid_swap(cgroups, cgroup)) {
+            Err(error) if self.memory.is_none() => say(format_args!("its memory is not limited: {error:#}")),
+            limited => limited.context("cannot apply --memory")?,
+        }
+        if let Some(tasks) = most_tasks.filter(|_| cgroups.has_controller("pids")) {
+            limit("pids", tasks.min(PID_MAX_LIMIT).to_string()).context("cannot limit its tasks")?;
         }
         if let Some(Cpus { quota }) = self.cpus {
             limit("cpu", format!("{quota} {CPU_PERIOD}")).context("cannot apply --cpus")?;
@@ -85,8 +104,8 @@ impl Limits {
             1 => "a process".to_owned(),
             count => format!("{count} processes"),
         };
-        let limit = self.memory.map(|Memory { bytes }| format!("; --memory allows {} MiB", bytes >> 20));
-        say(format_args!("out of memory: the kernel killed {victims}{}", limit.unwrap_or_default()));
+        let mebibytes = self.memory.unwrap_or_else(Memory::usual).bytes >> 20;
+        say(format_args!("out of memory: the kernel killed {victims}; --memory allows {mebibytes} MiB"));
     }
 }
 

@@ -2,15 +2,12 @@
 
 use std::{
     env,
-    ffi::OsStr,
-    fs,
-    os::unix::{ffi::OsStrExt, process::parent_id},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail};
 
-use super::width::is_closed_to_runs;
+use super::{environment::before_sudo, width::is_closed_to_runs};
 use crate::sys;
 
 /// Where a path leads, whether or not that exists yet.
@@ -25,7 +22,7 @@ impl Route {
     /// The route to the current folder, as far as `PWD` tells.
     pub fn to_current_folder() -> Result<Self> {
         let real = env::current_dir().context("cannot find the current folder")?;
-        let told = env::var_os("PWD").map(PathBuf::from).or_else(pwd_before_sudo);
+        let told = env::var_os("PWD").or_else(|| before_sudo("PWD")).map(PathBuf::from);
         let here = Self { real, links: Vec::new() };
         // A caller that is no shell leaves a stale one.
         Ok(told.and_then(|told| here.then(&told).ok()).filter(|told| told.real == here.real).unwrap_or(here))
@@ -56,17 +53,9 @@ impl Route {
     }
 }
 
-/// sudo does not pass it on, but still has it.
-fn pwd_before_sudo() -> Option<PathBuf> {
-    env::var_os("SUDO_UID")?;
-    let variables = fs::read(format!("/proc/{}/environ", parent_id())).ok()?;
-    let value = variables.split(|&byte| byte == 0).find_map(|variable| variable.strip_prefix(b"PWD="))?;
-    Some(OsStr::from_bytes(value).into())
-}
-
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::symlink;
+    use std::{fs, os::unix::fs::symlink};
 
     use super::*;
 

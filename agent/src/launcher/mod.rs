@@ -3,40 +3,41 @@
 mod calls;
 mod deadline;
 mod environment;
+mod git;
 mod grants;
 mod guard;
+mod home;
 mod limits;
 mod links;
 mod mounts;
 mod notices;
 mod owners;
 mod pause;
+mod plan;
 mod seccomp;
 mod signals;
 mod streams;
 mod user;
 mod watch;
 mod width;
+mod workspace;
 
 use std::{
-    env,
     ffi::OsString,
     io,
     process::Command,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use self::{
     deadline::GRACE,
     environment::Environment,
-    grants::Grants,
     guard::Guard,
     notices::{Reporter, say},
-    seccomp::Reach,
+    plan::Plan,
     signals::Signals,
-    user::User,
 };
 pub use self::{
     environment::Variable,
@@ -47,9 +48,9 @@ pub use self::{
 use crate::{
     discovery::Cgroups,
     kernel::Requirement,
-    model::Printable,
+    model::{Mode, Printable},
     policy::Policy,
-    sys::{self, Confinement, StartError},
+    sys::{self, StartError},
 };
 
 /// As shells report them.
@@ -68,13 +69,6 @@ pub struct Job {
     pub current_folder: Route,
     pub writes_current_folder: bool,
     pub limits: Limits,
-}
-
-/// What is settled before the sandbox exists.
-struct Plan {
-    user: User,
-    grants: Grants,
-    reach: Reach,
 }
 
 /// Returns the command's exit code.
@@ -97,9 +91,10 @@ pub async fn run(policy: Policy, job: &Job) -> Result<u8> {
 async fn confine(mut policy: Policy, job: &Job, signals: &Signals) -> Result<u8> {
     Requirement::Root.check()?;
     let cgroups = Requirement::cgroups()?;
-    let user = User::choose(job.user.as_ref(), &job.current_folder)?;
-    let grants = Grants::add_to(&mut policy, job, &user)?;
-    let plan = Plan { user, grants, reach: Reach::of(&policy) };
+    let plan = Plan::make(&mut policy, job)?;
+    let mut environment = plan.environment()?;
+    let most_tasks = (policy.modes.process == Mode::Enforce)
+        .then(|| u64::from(policy.thread_limit()) + 2 * u64::from(policy.max_processes));
 
     // Only the wait for a daemon can be cut short, and the daemon tidies up after that.
     let started = tokio::select! {
@@ -112,9 +107,11 @@ async fn confine(mut policy: Policy, job: &Job, signals: &Signals) -> Result<u8>
         Err(error) => return signals.interruption().ok_or(error),
     };
     let mut reporter = Reporter::default();
-    let mut environment = Environment::basic(env::vars_os(), &plan.user.name, &plan.grants.home);
     variables.into_iter().for_each(|(name, value)| environment.set(name, value));
-    let outcome = supervise(job, &plan, environment, signals, &cgroups, &mut guard, &mut reporter).await;
+    let outcome = match job.limits.apply(&cgroups, guard.cgroup(), most_tasks) {
+        Ok(()) => supervise(job, &plan, environment, signals, &cgroups, &mut guard, &mut reporter).await,
+        Err(error) => Err(error),
+    };
 
     // Nothing that the command started may outlive its confinement.
     let emptied = cgroups.empty(guard.cgroup()).map_err(anyhow::Error::from);
@@ -124,9 +121,10 @@ async fn confine(mut policy: Policy, job: &Job, signals: &Signals) -> Result<u8>
         Err(error) => Err(error.context("the sandbox stays confined")),
     };
     match finished {
-        Ok(violations) => reporter.conclude(violations),
+        Ok(violations) => reporter.conclude(violations, matches!(outcome, Ok(0))),
         Err(error) => say(format_args!("{error:#}")),
     }
+    notices::list_leftovers(&plan.workspace.leftovers());
     outcome
 }
 
@@ -140,8 +138,7 @@ async fn supervise(
     guard: &mut Guard,
     reporter: &mut Reporter,
 ) -> Result<u8> {
-    job.limits.apply(cgroups, guard.cgroup())?;
-    let confinement = plan.confinement(cgroups, guard.cgroup())?;
+    let confinement = plan.confinement(cgroups, guard.cgroup(), job.limits.tmpfs_bytes())?;
 
     environment.apply(&job.variables);
     let mut command = Command::new(&job.program);
@@ -165,20 +162,5 @@ async fn supervise(
             Ok(if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE })
         }
         Err(error) => Err(error.into()),
-    }
-}
-
-impl Plan {
-    fn confinement(&self, cgroups: &Cgroups, cgroup: &str) -> Result<Confinement> {
-        let view = mounts::build(&self.grants, &self.user).context("cannot set up the sandbox's mounts")?;
-        let bars_set_id = view.maps_owners || self.user.uid.is_root() || self.user.gid.is_root();
-        Ok(Confinement {
-            mount_namespace: view.namespace,
-            folder: view.current,
-            uid: self.user.uid,
-            gid: self.user.gid,
-            filters: self.reach.filters(bars_set_id).context("cannot build the seccomp filter")?,
-            cgroup_procs: cgroups.entrance(cgroup)?,
-        })
     }
 }

@@ -2,14 +2,14 @@
 //! granted folders within the user's reach. The mounts end with the last process in it.
 
 use std::{
-    ffi::CStr,
-    fs::{self, DirBuilder, File},
+    ffi::{CStr, CString},
+    fs::{self, File},
     os::{
         fd::{AsFd, OwnedFd},
-        unix::fs::{DirBuilderExt, MetadataExt, chown},
+        unix::fs::MetadataExt,
     },
     panic,
-    path::Path,
+    path::{Path, PathBuf},
     thread,
 };
 
@@ -21,10 +21,21 @@ use rustix::{
 
 use super::{
     grants::{Grants, Need},
+    home::OwnHome,
     owners, say,
     user::User,
 };
 use crate::sys::{self, FileError, OnFile};
+
+const BYTES_PER_INODE: u64 = 4096;
+
+/// What the sandbox sees in place of the host's files.
+pub struct Layout {
+    pub grants: Grants,
+    pub own_home: OwnHome,
+    /// A file that the run cannot write, and the text that it reads there.
+    pub replaced: Option<(PathBuf, String)>,
+}
 
 pub struct View {
     pub namespace: OwnedFd,
@@ -33,13 +44,13 @@ pub struct View {
     pub maps_owners: bool,
 }
 
-/// A thread does it, so that the launcher itself keeps the host's view.
-pub fn build(grants: &Grants, user: &User) -> Result<View> {
-    let built = thread::scope(|scope| scope.spawn(|| build_here(grants, user)).join());
+/// A thread does it, so that the launcher itself keeps the host's view. `/tmp` holds `tmpfs_bytes`, and `/dev/shm` half as many.
+pub fn build(layout: &Layout, user: &User, tmpfs_bytes: u64) -> Result<View> {
+    let built = thread::scope(|scope| scope.spawn(|| build_here(layout, user, tmpfs_bytes)).join());
     built.unwrap_or_else(|cause| panic::resume_unwind(cause))
 }
 
-fn build_here(grants: &Grants, user: &User) -> Result<View> {
+fn build_here(Layout { grants, own_home, replaced }: &Layout, user: &User, tmpfs_bytes: u64) -> Result<View> {
     const NAMESPACE: &str = "/proc/thread-self/ns/mnt";
     sys::enter_mount_namespace().context("cannot make a mount namespace")?;
     mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
@@ -49,14 +60,24 @@ fn build_here(grants: &Grants, user: &User) -> Result<View> {
     // Before anything hides them.
     let sources = grants.folders.keys().map(|path| open(path)).collect::<Result<Vec<_>, _>>()?;
     let uncovered_current = open(&grants.current)?;
-    grants.scratch.iter().try_for_each(|folder| cover(folder, c"mode=1777"))?;
-    (DirBuilder::new().mode(0o700).create(&grants.own_home))
-        .and_then(|()| chown(&grants.own_home, Some(user.uid.as_raw()), Some(user.gid.as_raw())))
-        .on_file("make", &grants.own_home)?;
+    for (folder, bytes) in grants.scratch.iter().zip([tmpfs_bytes, tmpfs_bytes / 2]) {
+        // An empty file takes the kernel's memory too.
+        cover(
+            folder,
+            &CString::new(format!("mode=1777,size={bytes},nr_inodes={}", bytes / BYTES_PER_INODE))?,
+        )?;
+    }
+    own_home.create(user)?;
 
     let mut maps_owners = false;
     for ((path, &need), source) in grants.folders.iter().zip(&sources) {
         maps_owners |= bring_in(path, source, need, user)?;
+    }
+    if let Some((file, text)) = replaced.as_ref().filter(|(file, _)| file.exists()) {
+        let copy = own_home.path.join(".replacement");
+        fs::write(&copy, text).on_file("write", &copy)?;
+        mount::mount_bind(&copy, file).on_file("mount a copy on", file)?;
+        fs::remove_file(&copy).on_file("remove", &copy)?;
     }
     Ok(View {
         namespace: File::open(NAMESPACE).on_file("open", NAMESPACE)?.into(),

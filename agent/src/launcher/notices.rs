@@ -1,6 +1,7 @@
 //! What the launcher says on standard error. A thread writes it, as the command can keep that stream full.
 
 use std::{
+    collections::VecDeque,
     fmt::Display,
     io::{self, Write},
     sync::{
@@ -12,7 +13,9 @@ use std::{
     time::Duration,
 };
 
-use crate::model::Event;
+use agent_common::violation::Severity;
+
+use crate::model::{Event, Printable};
 
 /// Bounds the memory that a stalled reader costs.
 const MOST_UNWRITTEN: usize = 4096;
@@ -50,22 +53,46 @@ pub async fn flush(limit: Duration) {
     let _ = tokio::time::timeout(limit, written).await;
 }
 
+/// Takes what a run left behind that it could not be kept from.
+pub fn list_leftovers(leftovers: &[String]) {
+    const MOST_LISTED: usize = 50;
+    leftovers
+        .iter()
+        .take(MOST_LISTED)
+        .for_each(|leftover| say(format_args!("check before use: {}", Printable(leftover))));
+    if let Some(more @ 1..) = leftovers.len().checked_sub(MOST_LISTED) {
+        say(format_args!("check before use: {more} more such paths"));
+    }
+}
+
 #[derive(Default)]
 pub struct Reporter {
-    shown: u64,
+    /// The violations that were shown or held back.
+    seen: u64,
+    /// The latest noise. Programs go on without what they only probe for, so it matters only if the command fails.
+    held_back: VecDeque<String>,
 }
 
 impl Reporter {
     pub fn show(&mut self, event: &Event) {
-        if event.is_violation() && UNWRITTEN.load(Ordering::SeqCst) < MOST_UNWRITTEN {
-            self.shown += event.count;
-            say(event);
+        const MOST_HELD_BACK: usize = 10;
+        if !event.is_violation() || UNWRITTEN.load(Ordering::SeqCst) >= MOST_UNWRITTEN {
+            return;
         }
+        self.seen += event.count;
+        if event.severity != Severity::Noise.name() {
+            return say(event);
+        }
+        if self.held_back.len() == MOST_HELD_BACK {
+            self.held_back.pop_front();
+        }
+        self.held_back.push_back(event.to_string());
     }
 
-    pub fn conclude(&self, violations: u64) {
-        if violations > self.shown {
-            say(format_args!("{} more violations came too fast to be shown", violations - self.shown));
+    pub fn conclude(&self, violations: u64, has_succeeded: bool) {
+        self.held_back.iter().filter(|_| !has_succeeded).for_each(say);
+        if violations > self.seen {
+            say(format_args!("{} more violations came too fast to be shown", violations - self.seen));
         }
     }
 }

@@ -43,6 +43,13 @@ pub struct User {
     pub home: Option<PathBuf>,
 }
 
+/// Whose git settings and toolchains the command gets.
+pub struct Home {
+    pub path: PathBuf,
+    pub uid: u32,
+    pub gid: u32,
+}
+
 impl FromStr for UserChoice {
     type Err = &'static str;
 
@@ -133,6 +140,15 @@ impl User {
             name: field(0).cloned().unwrap_or_else(|| uid.to_string()),
             home: field(5).and_then(|home| fs::canonicalize(home).ok()),
         })
+    }
+
+    /// The user's own. For `nobody`, who stands in for root unless `is_chosen`, it is root's.
+    pub fn tools_home(&self, is_chosen: bool) -> Option<Home> {
+        if self.uid.as_raw() == NOBODY && !is_chosen {
+            return Self::look_up(&UserChoice { user: Id::Number(0), group: None }).ok()?.tools_home(true);
+        }
+        let (path, uid) = (self.home.clone().filter(|home| home.parent().is_some())?, self.uid.as_raw());
+        (fs::metadata(&path).ok()?.uid() == uid).then(|| Home { path, uid, gid: self.gid.as_raw() })
     }
 
     /// Asks the kernel from a thread that has become the user, so that ACLs count.

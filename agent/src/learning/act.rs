@@ -65,6 +65,7 @@ impl<'a> Act<'a> {
                 let limit = event.target.rsplit(' ').next().and_then(|number| number.parse().ok());
                 limit.map(|limit| Self::Fork(rule, limit)).ok_or(UNREADABLE)
             }
+            (_, Some(Fixed::SetIdProgram)) => Ok(Self::Barred),
             // No policy refuses it.
             (_, Some(Fixed::Answer)) => return None,
             (Control::File, _) if !is_other => file(event),

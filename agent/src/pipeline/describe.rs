@@ -49,7 +49,13 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
     let target = match hook {
         Hook::ProcessBorn | Hook::ProcessExited => until_zero(&record.process.comm),
         Hook::Link | Hook::Rename => two_names(&paths),
-        Hook::PtraceAccess | Hook::PtraceMe | Hook::Signal => {
+        Hook::PtraceAccess
+        | Hook::PtraceMe
+        | Hook::Signal
+        | Hook::SetLimit
+        | Hook::SetNice
+        | Hook::SetScheduler
+        | Hook::SetIoPriority => {
             format!("{} (pid {})", until_zero(&record.texts[0].bytes), record.number)
         }
         Hook::UnixConnect | Hook::UnixSend => model::from_bytes(&unix_name),

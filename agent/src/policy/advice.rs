@@ -115,7 +115,8 @@ impl Refused<'_> {
             }
             (
                 Self::Network(to, _),
-                None | Some(Fixed::DefaultDeny | Fixed::NodeAddress | Fixed::NoServerName),
+                None
+                | Some(Fixed::DefaultDeny | Fixed::NodeAddress | Fixed::NoServerName | Fixed::UnlistedCaller),
             ) => {
                 format!("network: {{ allow: [{}] }}", rule_for(to))
             }

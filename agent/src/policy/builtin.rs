@@ -107,6 +107,15 @@ pub const SYSTEM_SECRETS: &[&str] = &[
     "/proc/keys",
 ];
 
+/// Generated bundles of CA certificates, among which nobody keeps a key. TLS fails without them.
+pub const CERTIFICATE_STORES: &[&str] = &[
+    "/etc/ca-certificates/extracted",
+    "/etc/pki/ca-trust/extracted",
+    "/etc/ssl/cert.pem",
+    crate::sys::TRUST_DIR,
+    "/var/lib/ca-certificates",
+];
+
 /// Readable under `files.readDefault: deny`. Those in `/run` hold the resolver's settings and the proxy's certificate.
 pub const SYSTEM_DIRECTORIES: &[&str] = &[
     "/bin",

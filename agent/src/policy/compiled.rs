@@ -91,6 +91,7 @@ impl Compiled {
             (names.floating_flags, true),
             (Settings::HOSTS, !hosts.routes.is_empty()),
             (Settings::LISTED_LOOKUPS, policy.lookups == Lookups::Listed),
+            (Settings::RUN, policy.is_of_run),
             (Settings::PROXY, policy.needs_proxy()),
             (Settings::RECORD_PROCESSES, policy.record.processes),
             (Settings::RECORD_ARGUMENTS, policy.record.arguments),

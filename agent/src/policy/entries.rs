@@ -11,7 +11,7 @@ use super::{
     presets::{GIT_HOOKS, Preset, STARTUP_FILES},
 };
 
-const HIDDEN: &str = "the journal, the page's token and the proxy's secrets stay outside every sandbox";
+const HIDDEN: &str = "the journal, the daemon's tokens and the proxy's secrets stay outside every sandbox";
 
 /// Of entries on one path, the later in this order wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,6 +35,8 @@ pub enum Effect {
     ReadOnly,
     Secret,
     AllowRead,
+    /// Readable, whatever `**/` secret matches it.
+    Public,
     Socket,
 }
 
@@ -127,6 +129,9 @@ impl Gathered {
                 self.add(named.cloned(), Effect::AllowRead, NO_RULE);
             }
             self.add([path], Effect::DefaultSecret, rule);
+        }
+        if policy.listed(PathList::Secret).any(PathPattern::is_floating) {
+            self.add(built_in(builtin::CERTIFICATE_STORES), Effect::Public, NO_RULE);
         }
         let hidden = BTreeSet::from_iter(policy.secret_files().chain(policy.hidden.iter().cloned()));
         self.add(hidden, Effect::Secret, rules.add_from(Origin::Hidden, None, HIDDEN));

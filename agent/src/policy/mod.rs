@@ -41,13 +41,17 @@ pub use self::{
     compiled::Compiled,
     containers::ContainerMatch,
     explain::{Explanation, Question, SOME_PUBLIC_ADDRESS, STANDARD_STREAMS},
-    homes::{HOMES, Homes, contents::SECRETS},
+    homes::{
+        HOMES, Homes,
+        contents::{SECRETS, TOOLCHAINS},
+        holds_credential,
+    },
     host::{Credential, HostPattern, HostRule},
     names::Names,
     pattern::{PathPattern, component_matches},
     pods::PodMatch,
     prefix::{AddressRule, PortRange, Protocol, parse as parse_prefix},
-    presets::{Preset, STARTUP_FILES},
+    presets::{GIT_HOOKS, Preset, STARTUP_FILES},
     record::Record,
     requests::Scrutiny,
     respond::{Response, ResponseAction},
@@ -109,6 +113,9 @@ pub struct Policy {
     /// Those of its pods on this node, each of which has a search suffix of its own.
     #[serde(skip)]
     pub namespaces: Vec<String>,
+    /// `paddock run` completed it, for a sandbox of its own making.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_of_run: bool,
     /// Those of `run --label`.
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
@@ -155,6 +162,7 @@ impl Policy {
             hidden: Vec::new(),
             cluster_networks: Vec::new(),
             namespaces: Vec::new(),
+            is_of_run: false,
             labels: BTreeMap::new(),
             ptrace: Ptrace::Deny,
             mount: Mount::Deny,

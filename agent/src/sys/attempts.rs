@@ -25,6 +25,8 @@ pub enum Attempt<'a> {
     /// With no event described.
     Perf,
     IoUring,
+    /// Gives the caller the default class.
+    SetIoPriority,
     TraceMe,
     /// With flags that are found to clash only after the child has been half made.
     FailingFork,
@@ -103,6 +105,7 @@ impl Attempt<'_> {
                 Self::Bpf => syscall(libc::SYS_bpf, i32::MAX, none, none),
                 Self::Perf => syscall(libc::SYS_perf_event_open, zeros, none, -1, -1, none),
                 Self::IoUring => syscall(libc::SYS_io_uring_setup, 1, zeros),
+                Self::SetIoPriority => syscall(libc::SYS_ioprio_set, 1, none, none),
                 Self::TraceMe => syscall(libc::SYS_ptrace, i64::from(libc::PTRACE_TRACEME), none, none, none),
                 Self::SignalOwner(file, pid) => {
                     syscall(libc::SYS_fcntl, file.as_raw_fd(), libc::F_SETOWN, pid)

@@ -11,6 +11,7 @@ use std::{
 };
 
 use rustix::{
+    fs::{Mode, OFlags},
     io::Errno,
     process::{Gid, Uid},
     thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets, LinkNameSpaceType, UnshareFlags},
@@ -63,6 +64,12 @@ impl Confinement {
         begin("close the inherited descriptors")?;
         // SAFETY: it only marks descriptors, which stay open until the exec.
         checked(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) })?;
+
+        // If the host runs out of memory all the same, the sandbox goes before its user's other work.
+        begin("raise the OOM score")?;
+        let score =
+            rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+        rustix::io::write(score, b"500")?;
 
         begin("enter the sandbox's namespaces")?;
         thread::move_into_link_name_space(self.mount_namespace.as_fd(), Some(LinkNameSpaceType::Mount))?;

@@ -14,7 +14,7 @@ pub const SUITE: &str = "trixie";
 const DEMO_PACKAGES: &str = "busybox-static,curl,gcc,git,iproute2,kmod,libc6-dev,mount,procps";
 const TEST_PACKAGES: &str = "bind9-dnsutils,bpftool,btrfs-progs,bubblewrap,cargo,containerd,crun,dbus,docker-cli,\
                              docker.io,gdb,iptables,musl-tools,netavark,nftables,npm,podman,python3,python3-pip,runc,\
-                             runsc,strace,systemd,tmux";
+                             runsc,strace,sudo,systemd,tmux";
 const HOST_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
 #[derive(Clone, Copy, PartialEq)]

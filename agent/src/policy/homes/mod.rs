@@ -16,9 +16,9 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+pub use self::settings::holds_credential;
 use self::{
     contents::{SECRETS, SETTINGS, TOOLCHAINS},
-    settings::holds_credential,
     tree::{Directory, Tree},
 };
 use super::PathPattern;

@@ -14,7 +14,15 @@ pub fn holds_credential(text: &str) -> bool {
         !value.trim().is_empty() && SECRET_KEYS.iter().any(|secret| key.contains(secret))
     };
     // A URL with a password, or a token of a known shape.
-    let mut redacted = text.to_owned();
+    let plain = Vec::from_iter(text.split("://").map(without_user_name)).join("://");
+    let mut redacted = plain.clone();
     redact_text(&mut redacted);
-    redacted != text || text.lines().any(names_one)
+    redacted != plain || text.lines().any(names_one)
+}
+
+/// Takes what follows a URL's scheme. The `git` of `ssh://git@host` is no credential, while a long name may be a token.
+fn without_user_name(rest: &str) -> &str {
+    const SHORTEST_TOKEN: usize = 20;
+    let is_name = |user: &str| user.len() < SHORTEST_TOKEN && !user.contains([':', '/', ' ', '\n']);
+    rest.split_once('@').filter(|(user, _)| is_name(user)).map_or(rest, |(_, host)| host)
 }

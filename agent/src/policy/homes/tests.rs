@@ -125,9 +125,11 @@ fn settings_are_readable_unless_they_hold_a_credential() {
         "extraHeader = Authorization: Basic eA==",
         "index-url = https://me:made-up@example.org/",
         "api_key=1",
+        "url = https://0123456789abcdef01234567@example.org/",
     ] {
         assert!(holds_credential(line), "{line}");
     }
+    assert!(!holds_credential("[url \"ssh://git@example.org/\"]\ninsteadOf = https://me@example.org/"));
 }
 
 #[test]

@@ -44,6 +44,7 @@ impl Inherited {
             Effect::Protect if self.read_only_by != NO_RULE => {}
             Effect::Protect | Effect::ReadOnly => self.read_only_by = entry.rule,
             Effect::Unprotect => self.flags |= Node::UNPROTECTED,
+            Effect::Public => self.flags |= Node::PUBLIC,
             Effect::Secret => self.secret_by = Some(entry.rule),
             Effect::Socket => self.socket_by = entry.rule,
             Effect::AllowRead => self.is_lifted = true,
@@ -88,7 +89,8 @@ impl Builder<'_> {
         }
         let default_secret_by = inherited.default_secret_by.filter(|_| !inherited.is_lifted);
         let protection = longer.iter().map(|&index| &entries[index]).find(|entry| entry.effect.protects());
-        node.flags |= inherited.flags;
+        // A directory that holds a secret could be moved to one that is writable.
+        node.flags |= inherited.flags & !if inherited.writable_by == NO_RULE { 0 } else { Node::PUBLIC };
         node.writable_by = inherited.writable_by;
         node.read_only_by = inherited.read_only_by;
         node.socket_by = inherited.socket_by;

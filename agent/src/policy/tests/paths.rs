@@ -30,6 +30,14 @@ fn by_default_only_harmless_devices_are_writable_and_credentials_are_secret() {
 }
 
 #[test]
+fn a_pattern_for_keys_leaves_ca_bundles_readable_unless_they_are_writable() {
+    let policy = compile("files: { write: [/var/lib], secret: ['**/*.pem'] }");
+    let verdicts = ["/run/paddock-trust/ca.pem", "/etc/ssl/private/a.pem", "/var/lib/ca-certificates/a.pem"]
+        .map(|path| refusal(&policy, path, Access::Read));
+    assert_eq!(verdicts, [None, Some(Kind::Secret), Some(Kind::Secret)]);
+}
+
+#[test]
 fn the_deepest_of_write_and_read_only_decides() {
     let policy = compile("files: { write: [/ws, /ws/deploy/out], readOnly: [/ws/deploy] }");
     let verdicts = ["/ws/a", "/ws/deploy/a", "/ws/deploy/out/a", "/wsx"]

@@ -1,0 +1,86 @@
+//! The sandbox's own home: empty, but for git's settings and symlinks to the user's toolchains.
+
+use std::{
+    fs::{self, DirBuilder},
+    io,
+    os::unix::fs::{DirBuilderExt, lchown, symlink},
+    path::{Path, PathBuf},
+};
+
+use super::user::User;
+use crate::sys::{FileError, OnFile};
+
+/// Put at the end of `PATH` if they exist. A shell's start-up files would do that, and sudo undoes it.
+const PROGRAM_DIRECTORIES: [&str; 11] = [
+    ".local/bin",
+    ".cargo/bin",
+    ".pyenv/shims",
+    ".pyenv/bin",
+    ".rbenv/shims",
+    ".asdf/shims",
+    ".local/share/mise/shims",
+    ".volta/bin",
+    ".bun/bin",
+    ".deno/bin",
+    "go/bin",
+];
+
+pub struct OwnHome {
+    pub path: PathBuf,
+    pub git_config: String,
+    /// Each with its name below a home, and its real path.
+    pub toolchains: Vec<(&'static str, PathBuf)>,
+}
+
+pub fn program_directories(home: &Path) -> impl Iterator<Item = PathBuf> {
+    PROGRAM_DIRECTORIES.iter().map(|name| home.join(name)).filter(|directory| directory.is_dir())
+}
+
+impl OwnHome {
+    pub fn git_config_file(&self) -> PathBuf {
+        self.path.join(".gitconfig")
+    }
+
+    /// Call it in the sandbox's mount namespace, while the real home is still in sight.
+    pub fn create(&self, user: &User) -> Result<(), FileError> {
+        let filled = || {
+            self.make_directory(&self.path, user)?;
+            if !self.git_config.is_empty() {
+                fs::write(self.git_config_file(), &self.git_config)
+                    .and_then(|()| give(&self.git_config_file(), user))?;
+            }
+            self.toolchains.iter().try_for_each(|(name, real)| {
+                // That one is `lib/python3.N/site-packages`, which `pip install --user` adds to.
+                let depth = if *name == ".local/lib" { 3 } else { 1 };
+                self.mirror(real, &self.path.join(name), depth, user)
+            })
+        };
+        filled().on_file("make", &self.path)
+    }
+
+    /// The top `depth` levels are directories of its own, so that the run can install something beside what is there.
+    fn mirror(&self, real: &Path, own: &Path, depth: u32, user: &User) -> io::Result<()> {
+        let entries = fs::read_dir(real).ok().filter(|_| depth > 0 && !real.is_symlink());
+        let Some(entries) = entries else {
+            return self.make_directory(own.parent().unwrap_or(own), user).and_then(|()| symlink(real, own));
+        };
+        self.make_directory(own, user)?;
+        entries
+            .flatten()
+            .try_for_each(|entry| self.mirror(&entry.path(), &own.join(entry.file_name()), depth - 1, user))
+    }
+
+    fn make_directory(&self, directory: &Path, user: &User) -> io::Result<()> {
+        if directory.exists() {
+            return Ok(());
+        }
+        if directory != self.path {
+            self.make_directory(directory.parent().unwrap_or(&self.path), user)?;
+        }
+        DirBuilder::new().mode(0o700).create(directory).and_then(|()| give(directory, user))
+    }
+}
+
+fn give(path: &Path, user: &User) -> io::Result<()> {
+    lchown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw()))
+}

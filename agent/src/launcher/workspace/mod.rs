@@ -1,0 +1,152 @@
+//! Keeps a run from writing what the user's next git command, editor or agent would execute outside the sandbox.
+
+mod executed;
+mod leftovers;
+#[cfg(test)]
+mod tests;
+mod walk;
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use agent_common::files::Access;
+use anyhow::Result;
+use rustix::time::{ClockId, clock_gettime};
+
+use self::{
+    executed::Executed,
+    walk::{is_generated, walk},
+};
+use super::{
+    git::{Repository, config::Setting, is_git_dir},
+    say,
+};
+use crate::{
+    model::Printable,
+    policy::{Names, PathList, PathPattern, Policy, component_matches},
+};
+
+// These keep the start quick. What lies beyond them is listed at the end, if it has changed.
+const MOST_ENTRIES: usize = 100_000;
+const MOST_GIT_DIRS: usize = 128;
+
+pub struct Workspace {
+    /// The host's directories that the run may write.
+    roots: Vec<PathBuf>,
+    protected: BTreeSet<PathBuf>,
+    /// What `write` entries open inside protected directories.
+    opened: Vec<PathBuf>,
+    /// Working trees whose hooks run the project's own tools.
+    run_by_hooks: Vec<PathBuf>,
+    /// In the seconds and nanoseconds of a file's times.
+    began: (i64, i64),
+}
+
+/// What is known of the user and of the place.
+pub struct Surroundings<'a> {
+    pub home: Option<&'a Path>,
+    pub git_settings: &'a [Setting],
+    /// The one that the current directory is in.
+    pub repository: Option<&'a Repository>,
+    /// Roots that stand for the sandbox's own, empty directories.
+    pub scratch: &'a [PathBuf],
+}
+
+impl Workspace {
+    pub fn protect(policy: &mut Policy, surroundings: &Surroundings<'_>) -> Result<Self> {
+        let Surroundings { home, git_settings, repository, scratch } = *surroundings;
+        let roots = BTreeSet::from_iter(policy.listed(PathList::Write).flat_map(directories));
+        let roots = Vec::from_iter(roots.into_iter().filter(|root| !scratch.contains(root)));
+        let (mut tops, git_dirs) = find_repositories(&roots);
+        tops.extend(repository.map(|repository| repository.top.clone()));
+        tops.extend(roots.iter().filter(|root| !is_git_dir(root)).cloned());
+
+        let (mut paths, mut run_by_hooks) = (BTreeSet::new(), Vec::new());
+        for top in &tops {
+            let mut executed = Executed::at(top, home);
+            if let Some(Err(error)) =
+                Repository::at(top).map(|found| executed.add_repository(&found, git_settings))
+            {
+                say(format_args!(
+                    "cannot tell what the repository {top:?} executes: {}",
+                    Printable(&error.to_string())
+                ));
+            }
+            run_by_hooks.extend(executed.hooks_run_the_project.then(|| top.clone()));
+            paths.append(&mut executed.paths);
+        }
+        // Those of a home may be symlinks into a repository of dotfiles.
+        paths.extend(home.into_iter().flat_map(|home| Executed::at(home, Some(home)).paths));
+        paths.extend(git_dirs.iter().flat_map(|git_dir| executed::IN_GIT_DIR.map(|name| git_dir.join(name))));
+
+        let writable = Names::of(policy)?;
+        let is_on_host = |path: &PathBuf| roots.iter().any(|root| path.starts_with(root));
+        let is_exposed = |path: &PathBuf| is_on_host(path) && writable.verdict(path, Access::Write).allows();
+        let mut protected = BTreeSet::new();
+        for path in paths {
+            match path.to_str().map(PathPattern::literal) {
+                // An entry for the very path lifts the protection, and then a change is listed.
+                Some(Ok(pattern)) if policy.listed(PathList::Write).any(|root| *root == pattern) => continue,
+                Some(Ok(pattern)) if is_exposed(&path) => policy.add_path(PathList::Protected, pattern),
+                _ if is_exposed(&path) => continue,
+                _ => {}
+            }
+            protected.insert(path);
+        }
+        let opened = policy.listed(PathList::Write).map(|root| root.literal_part());
+        let opened = opened.filter(|root| root.ancestors().any(|above| protected.contains(above))).collect();
+        let now = clock_gettime(ClockId::RealtimeCoarse);
+        Ok(Self { roots, protected, opened, run_by_hooks, began: (now.tv_sec, now.tv_nsec) })
+    }
+
+    pub fn protects(&self, path: &Path) -> bool {
+        self.protected.contains(path)
+    }
+}
+
+/// The tops of working trees and bare repositories, and every git directory, also those of worktrees and submodules.
+fn find_repositories(roots: &[PathBuf]) -> (BTreeSet<PathBuf>, BTreeSet<PathBuf>) {
+    let (mut tops, mut git_dirs) = (BTreeSet::new(), BTreeSet::<PathBuf>::new());
+    walk(roots, MOST_ENTRIES, |directory, entries| {
+        let has = |name: &str| entries.iter().any(|entry| entry.file_name() == name);
+        if git_dirs.len() == MOST_GIT_DIRS {
+            return entries.clear();
+        }
+        if has(".git") && tops.len() < MOST_GIT_DIRS {
+            tops.insert(directory.to_owned());
+        }
+        if has("HEAD") && is_git_dir(directory) {
+            let is_bare =
+                !directory.ends_with(".git") && !git_dirs.iter().any(|outer| directory.starts_with(outer));
+            tops.extend(is_bare.then(|| directory.to_owned()));
+            git_dirs.insert(directory.to_owned());
+            entries.retain(|entry| entry.file_name() == "modules" || entry.file_name() == "worktrees");
+        } else if !directory.iter().any(|name| name == ".git") {
+            entries.retain(|entry| !is_generated(&entry.file_name()));
+        }
+    });
+    (tops, git_dirs)
+}
+
+/// Those that a root's pattern matches now.
+fn directories(pattern: &PathPattern) -> Vec<PathBuf> {
+    let step = |found: Vec<PathBuf>, component: &String| -> Vec<PathBuf> {
+        if !component.contains('*') {
+            return found.iter().map(|directory| directory.join(component)).collect();
+        }
+        let entries = found.iter().flat_map(fs::read_dir).flatten().flatten();
+        entries
+            .filter(|entry| component_matches(component, &entry.file_name().to_string_lossy()))
+            .map(|entry| entry.path())
+            .collect()
+    };
+    let mut found = pattern.components().iter().fold(vec!["/".into()], step);
+    // A root that does not exist yet may be made, and a name that passes through a symlink grants nothing.
+    found.retain(|path| {
+        path.canonicalize().map_or(pattern.is_literal(), |real| real == *path && real.is_dir())
+    });
+    found
+}
