@@ -294,6 +294,9 @@ pub fn verdict(access: Access, anchored: &Node, floating: &Node, depth: u32) -> 
     Verdict::allow(anchored.writable_by)
 }
 
+/// Marks the unlinked file on a tmpfs that `run` mounts over one with a credential. The sticky bit means nothing else there.
+pub const CLEAN_COPY_MODE: u16 = 0o1444;
+
 /// Character devices that any sandbox may write, by their usual names and their numbers.
 pub const HARMLESS_DEVICES: [(&str, u32, u32); 7] = [
     ("/dev/null", 1, 3),

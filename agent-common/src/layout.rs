@@ -78,6 +78,7 @@ table! {
         DentryInode => ("dentry", "d_inode", 8),
         DentrySuper => ("dentry", "d_sb", 8),
         DentryPrivate => ("dentry", "d_fsdata", 8),
+        InodeLinks => ("inode", "i_nlink", 4),
         InodeMode => ("inode", "i_mode", 2),
         InodeNumber => ("inode", "i_ino", 8),
         InodeDevice => ("inode", "i_rdev", 4),

@@ -2,7 +2,7 @@
 //! again for its layers.
 
 use agent_common::{
-    files::Access,
+    files::{Access, CLEAN_COPY_MODE},
     hook::Hook,
     rule::{Fixed, Verdict},
     sandbox::Settings,
@@ -54,12 +54,24 @@ fn file_open(context: LsmContext) -> i32 {
     if verdict.allows() || is_own_stream(file.0) == 1 {
         return 0;
     }
+    if access == Access::Read && sandbox.policy.has(Settings::RUN) && is_clean_copy(file.0) == 1 {
+        return 0;
+    }
     if (file.flags() & O_CREAT != 0 && was_refused_as_creation(path.dentry.0) == 1)
         || is_look_up(file.0, sandbox.id) == 1
     {
         return if sandbox.policy.has(Settings::AUDIT_FILES) { 0 } else { EACCES };
     }
     refuse(&sandbox, Hook::Open, verdict, &FileAccess(&path, access))
+}
+
+verified_once! {
+    /// Returns 1 for a copy that `run` has mounted over a closed file. The name itself stays closed, as the kernel
+    /// drops such a mount when the file is replaced outside.
+    fn is_clean_copy(; file: u64) -> u32 {
+        let (inode, file_system) = (File(file).inode(), File(file).path().dentry.file_system());
+        (inode.mode() == S_IFREG | CLEAN_COPY_MODE && inode.links() == 0 && file_system.is_tmpfs()).into()
+    }
 }
 
 verified_once! {

@@ -65,7 +65,7 @@ print(web.urlopen(request).read().decode())";
     let run =
         HOST.run("cd /ws; paddock run --policy policy.yaml --label task=t-1 --label call=7 -- sh job.sh");
     run.expect(0, &["API_KEY=paddock-placeholder", "you sent Bearer *", "you sent Basic *"]);
-    assert_eq!(run.stderr, "");
+    assert!(run.stderr.lines().all(|line| line.contains("check before use: \"/ws/a/.git\"")), "{run:#?}");
     assert_eq!(HOST.sh(&format!("git -C {REPOSITORIES}/a.git log --format=%s")), "pushed");
 
     let (requests, basic) = (internet.requests(), HOST.sh(&format!("printf agent:{SECRET} | base64")));

@@ -82,13 +82,14 @@ fn git_commits_with_the_users_identity_and_none_of_their_credentials() {
         git config --global 'includeIf.gitdir:~/app/.path' work.inc; git config -f work.inc user.email dana@work.example.org
         mkdir -p .config/git; echo '*.swp' >.config/git/ignore; echo https://dana:made-up@example.org >.git-credentials
         cd app; git remote add origin https://dana:made-up@example.org/app; git worktree add -q ../linked
-        git config --global commit.gpgsign true
+        git worktree add -qb other ../.agent/linked; git config --global commit.gpgsign true; git config commit.gpgSign true
+        cd ../.agent/linked; run --write . -- git commit -qm next --allow-empty
         for directory in app app/src linked linked/src; do
             cd ~/$directory; run -- sh -ec 'echo $PWD >>f; touch f.swp; git add .; git ci -qm next; git status --short'
         done
         git log --all --format='%an %ae' | sort | uniq -c | xargs; git ls-files ':/*.swp'",
     );
-    assert_eq!(commits, "1 Dana dana@example.org 4 Dana dana@work.example.org");
+    assert_eq!(commits, "1 Dana dana@example.org 5 Dana dana@work.example.org");
     let settings = quietly("cd app/src; run -- sh -ec 'git config --list; cat ~/.gitconfig ../.git/config'");
     assert!(
         settings.contains("remote.origin.url=https://example.org/app") && !settings.contains("made-up"),
@@ -96,6 +97,19 @@ fn git_commits_with_the_users_identity_and_none_of_their_credentials() {
     );
     assert_eq!(quietly("git -C app remote get-url origin"), "https://dana:made-up@example.org/app");
     daemon.events(0);
+
+    // Rewriting the file outside takes the copy's mount away.
+    let rewritten = as_dana(
+        "cd app; mkfifo started rewritten; run -- sh -c 'echo >started; read _ <rewritten; cat .git/config' &
+        read _ <started; git config a.b c; echo >rewritten; wait $!",
+    );
+    rewritten.expect(1, &["has a credential"]);
+    assert_eq!(rewritten.stdout, "");
+    as_dana("cd app; run --write .git/config -- true").expect(0, &["can read the credential"]);
+    let include = "git config -f ~/ci.inc http.extraheader made-up; git config include.path ~/ci.inc";
+    let for_yarn = "touch yarn.lock; echo made-up >~/.npmrc";
+    let read = format!("git config --list | grep made-up; cat {HOME}/.npmrc && git rev-parse --git-dir");
+    assert_eq!(quietly(&format!("cd app; {include}; {for_yarn}; run -- sh -c '{read}'")), ".git");
 
     as_dana("cd app/src; run -- touch ../beside").expect(1, &[&format!("denied create {HOME}/app/beside")]);
     // A `.git` file that a sandbox left does not open the repository that it names.
@@ -144,7 +158,8 @@ fn toolchains_in_the_home_work() {
         tool .rustup/toolchains/stable/bin/rustc 'echo rustup'; echo stable >.rustup/settings.toml
         tool .nvm/versions/node/v22/bin/node 'echo nvm'
         tool .pyenv/shims/python "exec $HOME/.pyenv/versions/3/bin/python"; tool .pyenv/versions/3/bin/python 'echo pyenv'
-        tool .local/share/uv/tools/ruff/bin/ruff 'echo uv'; tool .local/bin/own 'echo own'
+        tool .local/share/uv/tools/ruff/bin/ruff ': >>$HOME/.local/share/uv/tools/.lock; echo uv'; touch .local/share/uv/tools/.lock
+        tool .local/bin/own 'echo own'
         ln -s ~/.local/share/uv/tools/ruff/bin/ruff .local/bin/
         site=$(python3 -m site --user-site || true); mkdir -p $site; echo 'print("site")' >$site/mine.py
         echo 'echo started' >.bashrc; echo token >.npmrc

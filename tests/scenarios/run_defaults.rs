@@ -65,7 +65,8 @@ fn the_command_has_no_privileges_and_a_clean_environment() {
     let caller = "cd /ws; env -i PATH=/usr/local/bin:/usr/bin TERM=vt100 API_TOKEN=t KEPT=k";
     assert_eq!(
         HOST.sh(&format!("{caller} paddock run --env KEPT --env 'SET=a b' --env USER=u -- env | xargs")),
-        "HOME=/tmp/paddock-home KEPT=k LOGNAME=nobody PATH=/usr/local/bin:/usr/bin SET=a b TERM=vt100 USER=u"
+        "GRADLE_USER_HOME=/tmp/paddock-home/.gradle HOME=/tmp/paddock-home KEPT=k LOGNAME=nobody \
+         MAVEN_OPTS=-Duser.home=/tmp/paddock-home PATH=/usr/local/bin:/usr/bin SET=a b TERM=vt100 USER=u"
     );
     HOST.run("cd /ws; PATH=/home/alice:$PATH paddock run -- no-such-command").expect(127, &["No such file"]);
 

@@ -1,7 +1,7 @@
 //! A live upgrade from the last release's own build, which `cargo xtask soak` provides as `paddock-release`.
 
 use libc::{EACCES, EPERM};
-use paddock_tests::{Daemon, HOST, Internet, Looper, Scene, Talk, other_build, pinned, site, stored};
+use paddock_tests::{Daemon, HOST, Internet, Looper, Scene, Talk, pinned, site, stored};
 use rustix::process::Signal;
 
 use crate::upgrades::{assert_counted, command_with};
@@ -9,8 +9,8 @@ use crate::upgrades::{assert_counted, command_with};
 const TALKER: &str = "---\n{ version: 1, name: talker, match: [cgroup: /talker],
     network: { allow: [{ host: pkg.test, ports: [7000] }] } }";
 
-/// Gives the names of the pinned sets of programs, before and after.
-fn upgrade_to(build: &str) -> [Vec<String>; 2] {
+#[test]
+fn this_build_takes_over_sandboxes_counters_and_the_journal() {
     let (scene, _internet) = (Scene::clean(), Internet::start());
     let mut old = Daemon::start(&command_with(&scene, "paddock-release", TALKER));
     let (looper, old_sets) = (Looper::with_network(&scene), pinned::sets());
@@ -37,7 +37,7 @@ fn upgrade_to(build: &str) -> [Vec<String>; 2] {
     let old_events = HOST.sh("paddock-release events --all --json");
     assert_eq!(scene.cgroup("/sandboxes/born-meanwhile").act("bpf-map"), EPERM);
 
-    let mut new = Daemon::start(&command_with(&scene, build, TALKER));
+    let mut new = Daemon::start(&command_with(&scene, "paddock", TALKER));
     let new_sets = pinned::sets();
     new.process.wait_for(r#""control":"bpf""#);
     assert_eq!(Talk::turn([&mut connection]), [0]);
@@ -50,18 +50,5 @@ fn upgrade_to(build: &str) -> [Vec<String>; 2] {
     let old_events = Vec::from_iter(old_events.lines().map(|line| serde_json::from_str(line).unwrap()));
     assert!(!old_events.is_empty() && stored("").starts_with(&old_events));
     HOST.run(&format!("paddock verify --head {head}")).expect(0, &["continues the given head"]);
-    [old_sets, new_sets]
-}
-
-#[test]
-fn this_build_takes_over_sandboxes_counters_and_the_journal() {
-    let [_, sets] = upgrade_to("paddock");
-    assert_eq!(sets.len(), 1);
-}
-
-/// While this build has the release's programs, the other test only adopts their pins.
-#[test]
-fn so_does_a_build_with_other_map_layouts() {
-    let [old, new] = upgrade_to(&other_build());
-    assert!(new.len() == 1 && new != old, "{old:?} {new:?}");
+    assert!(new_sets.len() == 1 && new_sets != old_sets, "{old_sets:?} {new_sets:?}");
 }

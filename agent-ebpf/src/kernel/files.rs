@@ -24,7 +24,12 @@ const MNT_INTERNAL: u32 = 0x4000;
 const MNT_NS_INTERNAL: MountNamespace = MountNamespace((-22_i64).cast_unsigned());
 
 object!(File { mode: u32 = FileMode, flags: u32 = FileFlags, inode: Inode = FileInode });
-object!(Inode { mode: u16 = InodeMode, device: u32 = InodeDevice, number: u64 = InodeNumber });
+object!(Inode {
+    mode: u16 = InodeMode,
+    links: u32 = InodeLinks,
+    device: u32 = InodeDevice,
+    number: u64 = InodeNumber
+});
 object!(Dentry {
     parent: Dentry = DentryParent,
     inode: Inode = DentryInode,

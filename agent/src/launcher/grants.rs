@@ -146,6 +146,8 @@ impl Grants {
         }
         if objection.is_none() {
             self.add_reads(policy, std::slice::from_ref(&current));
+        } else if files_of(policy).is_some_and(|files| !files.verdict(&current, Access::Read).allows()) {
+            say("the current folder is not readable; --read . opens it");
         }
         self.need(&current, at_most(Need::Read));
     }
@@ -156,7 +158,7 @@ impl Grants {
         let Repository { top, common_dir, .. } = repository;
         if common_dir.starts_with(&self.current)
             || self.scratch.contains(top)
-            || too_wide(top, user).is_some()
+            || (*top != self.current && too_wide(top, user).is_some())
         {
             return;
         }

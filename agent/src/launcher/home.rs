@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::user::User;
+use super::{tools::Toolchain, user::User};
 use crate::sys::{FileError, OnFile};
 
 /// Put at the end of `PATH` if they exist. A shell's start-up files would do that, and sudo undoes it.
@@ -28,8 +28,7 @@ const PROGRAM_DIRECTORIES: [&str; 11] = [
 pub struct OwnHome {
     pub path: PathBuf,
     pub git_config: String,
-    /// Each with its name below a home, and its real path.
-    pub toolchains: Vec<(&'static str, PathBuf)>,
+    pub toolchains: Vec<Toolchain>,
 }
 
 pub fn program_directories(home: &Path) -> impl Iterator<Item = PathBuf> {
@@ -49,10 +48,10 @@ impl OwnHome {
                 fs::write(self.git_config_file(), &self.git_config)
                     .and_then(|()| give(&self.git_config_file(), user))?;
             }
-            self.toolchains.iter().try_for_each(|(name, real)| {
+            self.toolchains.iter().try_for_each(|Toolchain { name, real, is_granted }| {
                 // That one is `lib/python3.N/site-packages`, which `pip install --user` adds to.
-                let depth = if *name == ".local/lib" { 3 } else { 1 };
-                self.mirror(real, &self.path.join(name), depth, user)
+                let depth = if name.ends_with(".local/lib") { 3 } else { 1 };
+                self.mirror(real, &self.path.join(name), if *is_granted { depth } else { 0 }, user)
             })
         };
         filled().on_file("make", &self.path)
@@ -67,6 +66,8 @@ impl OwnHome {
         self.make_directory(own, user)?;
         entries
             .flatten()
+            // uv must write these even to run what is installed.
+            .filter(|entry| entry.file_name() != ".lock" && entry.file_name() != ".temp")
             .try_for_each(|entry| self.mirror(&entry.path(), &own.join(entry.file_name()), depth - 1, user))
     }
 

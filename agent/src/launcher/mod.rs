@@ -1,6 +1,7 @@
 //! `paddock run`: one command in a new sandbox, with each refusal on standard error.
 
 mod calls;
+mod copies;
 mod deadline;
 mod environment;
 mod git;
@@ -17,6 +18,7 @@ mod plan;
 mod seccomp;
 mod signals;
 mod streams;
+mod tools;
 mod user;
 mod watch;
 mod width;
@@ -26,10 +28,12 @@ use std::{
     ffi::OsString,
     io,
     process::Command,
+    thread,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
+use tokio::sync::oneshot;
 
 use self::{
     deadline::GRACE,
@@ -38,6 +42,7 @@ use self::{
     notices::{Reporter, say},
     plan::Plan,
     signals::Signals,
+    workspace::Workspace,
 };
 pub use self::{
     environment::Variable,
@@ -124,8 +129,22 @@ async fn confine(mut policy: Policy, job: &Job, signals: &Signals) -> Result<u8>
         Ok(violations) => reporter.conclude(violations, matches!(outcome, Ok(0))),
         Err(error) => say(format_args!("{error:#}")),
     }
-    notices::list_leftovers(&plan.workspace.leftovers());
+    list_leftovers(plan.workspace, signals, job.limits.timeout.is_some()).await;
     outcome
+}
+
+/// A wide root on a slow disk can take minutes, so a signal ends the search. A run with a timeout bounds it too.
+async fn list_leftovers(workspace: Workspace, signals: &Signals, has_timeout: bool) {
+    let (sender, leftovers) = oneshot::channel();
+    // Not one of the runtime's threads, for which the exit would wait.
+    let _ = thread::Builder::new().spawn(move || sender.send(workspace.leftovers()));
+    let leftovers = tokio::select! {
+        leftovers = leftovers => leftovers.ok(),
+        _ = signals.interrupted() => None,
+        () = tokio::time::sleep(4 * GRACE), if has_timeout => None,
+    };
+    let cut_short = || vec!["the search for new repositories and start-up files was cut short".to_owned()];
+    notices::list_leftovers(&leftovers.unwrap_or_else(cut_short));
 }
 
 /// `--env` has the last word over `environment`.

@@ -3,16 +3,17 @@
 
 use std::{
     ffi::{CStr, CString},
-    fs::{self, File},
+    fs::{self, File, Permissions},
     os::{
         fd::{AsFd, OwnedFd},
-        unix::fs::MetadataExt,
+        unix::fs::{MetadataExt, PermissionsExt},
     },
     panic,
-    path::{Path, PathBuf},
+    path::Path,
     thread,
 };
 
+use agent_common::files::CLEAN_COPY_MODE;
 use anyhow::{Context, Result};
 use rustix::{
     fs::{Access, CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags, fstatvfs, openat2},
@@ -20,6 +21,7 @@ use rustix::{
 };
 
 use super::{
+    copies::CleanCopy,
     grants::{Grants, Need},
     home::OwnHome,
     owners, say,
@@ -33,8 +35,7 @@ const BYTES_PER_INODE: u64 = 4096;
 pub struct Layout {
     pub grants: Grants,
     pub own_home: OwnHome,
-    /// A file that the run cannot write, and the text that it reads there.
-    pub replaced: Option<(PathBuf, String)>,
+    pub copies: Vec<CleanCopy>,
 }
 
 pub struct View {
@@ -50,7 +51,7 @@ pub fn build(layout: &Layout, user: &User, tmpfs_bytes: u64) -> Result<View> {
     built.unwrap_or_else(|cause| panic::resume_unwind(cause))
 }
 
-fn build_here(Layout { grants, own_home, replaced }: &Layout, user: &User, tmpfs_bytes: u64) -> Result<View> {
+fn build_here(Layout { grants, own_home, copies }: &Layout, user: &User, tmpfs_bytes: u64) -> Result<View> {
     const NAMESPACE: &str = "/proc/thread-self/ns/mnt";
     sys::enter_mount_namespace().context("cannot make a mount namespace")?;
     mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
@@ -73,9 +74,10 @@ fn build_here(Layout { grants, own_home, replaced }: &Layout, user: &User, tmpfs
     for ((path, &need), source) in grants.folders.iter().zip(&sources) {
         maps_owners |= bring_in(path, source, need, user)?;
     }
-    if let Some((file, text)) = replaced.as_ref().filter(|(file, _)| file.exists()) {
+    for CleanCopy { file, text } in copies.iter().filter(|copy| copy.file.is_file()) {
         let copy = own_home.path.join(".replacement");
-        fs::write(&copy, text).on_file("write", &copy)?;
+        let mode = Permissions::from_mode(CLEAN_COPY_MODE.into());
+        fs::write(&copy, text).and_then(|()| fs::set_permissions(&copy, mode)).on_file("write", &copy)?;
         mount::mount_bind(&copy, file).on_file("mount a copy on", file)?;
         fs::remove_file(&copy).on_file("remove", &copy)?;
     }

@@ -1,14 +1,11 @@
 //! What is settled before the sandbox exists: its user, its policy, its home and its mounts.
 
-use std::{
-    env, fs,
-    path::{Path, PathBuf},
-};
+use std::{env, path::PathBuf};
 
 use anyhow::{Context, Result};
 
 use super::{
-    Job,
+    Job, copies,
     environment::{self, Environment},
     git::{
         self, Identity, Repository,
@@ -18,13 +15,14 @@ use super::{
     home::{self, OwnHome},
     mounts::{self, Layout},
     seccomp::Reach,
+    tools,
     user::User,
     width::{is_below, too_wide},
     workspace::{Surroundings, Workspace},
 };
 use crate::{
     discovery::Cgroups,
-    policy::{Homes, Policy, ReadDefault, TOOLCHAINS},
+    policy::{Homes, Policy, ReadDefault},
     sys::Confinement,
 };
 
@@ -35,6 +33,8 @@ pub struct Plan {
     pub workspace: Workspace,
     layout: Layout,
     search_path: Vec<PathBuf>,
+    /// A repository's own settings may do so, and the sandbox has no key.
+    asks_to_sign: bool,
     reach: Reach,
 }
 
@@ -51,11 +51,12 @@ impl Plan {
         let git_settings = owner.as_ref().map(|home| git::settings_of(home, current)).unwrap_or_default();
         let mut identity = Identity::new(git_settings.clone(), home.unwrap_or("/nonexistent".as_ref()));
         let search_path = environment::search_path(home.into_iter().flat_map(home::program_directories));
-        let with_tools = home.filter(|_| policy.read_default == ReadDefault::Allow);
-        let toolchains = with_tools.map(toolchains_in).unwrap_or_default();
-        let mut readable = Vec::from_iter(identity.files.iter().flat_map(fs::canonicalize));
-        readable.extend(toolchains.iter().map(|(_, real)| real.clone()));
-        readable.extend(with_tools.iter().flat_map(|home| programs_in(home, &search_path)));
+        let with_tools = owner.as_ref().filter(|_| policy.read_default == ReadDefault::Allow);
+        let toolchains = with_tools.map(tools::toolchains).unwrap_or_default();
+        let of_git = |home| identity.files.iter().filter_map(move |file| tools::own(home, file));
+        let mut readable = Vec::from_iter(owner.iter().flat_map(of_git));
+        readable.extend(toolchains.iter().filter(|it| it.is_granted).map(|it| it.real.clone()));
+        readable.extend(with_tools.iter().flat_map(|home| tools::programs(home, &search_path)));
         readable.retain(|path| {
             too_wide(path, &user).is_none_or(|_| home.is_some_and(|home| is_below(path, home)))
         });
@@ -69,10 +70,12 @@ impl Plan {
         };
         let workspace = Workspace::protect(policy, &surroundings)?;
 
-        let replaced = repository
-            .as_ref()
-            .and_then(config_without_credentials)
-            .filter(|(file, _)| workspace.protects(file));
+        let mut copies = copies::of_git(policy, workspace.git_configs().cloned())?;
+        copies.extend(copies::of_yarn(policy, current, home));
+        let asks_to_sign = workspace
+            .git_configs()
+            .flat_map(|file| git::read_small(file))
+            .any(|text| String::from_utf8_lossy(&text).to_ascii_lowercase().contains("gpgsign"));
         // Git distrusts a working tree that is another's, as root's is to `nobody`.
         let of_another = repository.filter(|found| {
             found.top != *current && owner.as_ref().is_some_and(|owner| owner.uid != user.uid.as_raw())
@@ -88,7 +91,8 @@ impl Plan {
         Ok(Self {
             user,
             workspace,
-            layout: Layout { grants, own_home, replaced },
+            layout: Layout { grants, own_home, copies },
+            asks_to_sign,
             search_path,
             reach: Reach::of(policy),
         })
@@ -102,6 +106,13 @@ impl Plan {
             .set("PATH", env::join_paths(&self.search_path).context("the user's home cannot be in PATH")?);
         if grants.real_home.is_some() {
             environment.set("GIT_CONFIG_GLOBAL", own_home.git_config_file());
+        } else {
+            // Java takes the home from the account, whatever `HOME` says.
+            environment.set("MAVEN_OPTS", format!("-Duser.home={}", home.display()));
+            environment.set("GRADLE_USER_HOME", home.join(".gradle"));
+        }
+        if self.asks_to_sign {
+            environment.set("GIT_CONFIG_PARAMETERS", "'commit.gpgsign=false' 'tag.gpgsign=false'");
         }
         Ok(environment)
     }
@@ -119,32 +130,4 @@ impl Plan {
             cgroup_procs: cgroups.entrance(cgroup)?,
         })
     }
-}
-
-fn toolchains_in(home: &Path) -> Vec<(&'static str, PathBuf)> {
-    TOOLCHAINS.iter().filter_map(|&name| Some((name, home.join(name).canonicalize().ok()?))).collect()
-}
-
-/// The directories of `PATH` that lie in the home, and the libraries beside them. An earlier sandbox may have put a symlink there.
-fn programs_in(home: &Path, search_path: &[PathBuf]) -> Vec<PathBuf> {
-    let libraries = |programs: &PathBuf| {
-        programs
-            .parent()
-            .filter(|&prefix| prefix != home && programs.ends_with("bin"))
-            .map(|prefix| prefix.join("lib"))
-    };
-    let directories =
-        search_path.iter().flat_map(|programs| [Some(programs.clone()), libraries(programs)]).flatten();
-    directories
-        .filter(|path| is_below(path, home) && path.canonicalize().is_ok_and(|real| real == *path))
-        .collect()
-}
-
-/// CI jobs and `git clone` leave tokens in a repository's own configuration.
-fn config_without_credentials(repository: &Repository) -> Option<(PathBuf, String)> {
-    let file = repository.common_dir.join("config");
-    let text = git::read_small(&file).filter(|text| {
-        !file.is_symlink() && crate::policy::holds_credential(&String::from_utf8_lossy(text))
-    })?;
-    Some((file, config::write(&git::without_credentials(&config::parse(&text).ok()?)?)))
 }

@@ -180,7 +180,7 @@ impl Compiled {
                 PathList::AllowRead | PathList::Read => (Access::Read, true),
                 PathList::ReadOnly => (Access::Write, false),
                 PathList::Secret => (Access::Read, false),
-                PathList::UnixSockets | PathList::Protected => continue,
+                PathList::UnixSockets | PathList::Protected | PathList::Replaced => continue,
             };
             // No name in a policy is a literal `*`, so that component takes its own pattern's edge.
             let path = rule.value.pattern.to_string();

@@ -70,7 +70,7 @@ pub fn gather(policy: &Policy, homes: &Homes, rules: &mut Rules) -> Result<Gathe
         let effect = match rule.list {
             PathList::Write => Effect::Write,
             PathList::ReadOnly => Effect::ReadOnly,
-            PathList::Secret => Effect::Secret,
+            PathList::Secret | PathList::Replaced => Effect::Secret,
             PathList::AllowRead => Effect::AllowRead,
             PathList::UnixSockets => Effect::Socket,
             PathList::Read => Effect::Read,
@@ -79,6 +79,12 @@ pub fn gather(policy: &Policy, homes: &Homes, rules: &mut Rules) -> Result<Gathe
         let id = if effect == Effect::Protect {
             let text = format_args!("{} is read-only, as programs outside the sandbox obey it", rule.pattern);
             rules.add_from(Origin::Protection, None, text)
+        } else if rule.list == PathList::Replaced {
+            let text = format_args!(
+                "{} has a credential; a run reads a copy without it, until the file changes outside",
+                rule.pattern
+            );
+            rules.add_from(Origin::Hidden, None, text)
         } else {
             rules.add(Some(rule.list.key()), &rule.pattern)
         };

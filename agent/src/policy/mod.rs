@@ -235,6 +235,8 @@ pub enum PathList {
     Read,
     /// Read-only, unless `write` names it or a path below it. `run` adds these, and no policy file can.
     Protected,
+    /// Secret, while `run` shows a copy without credentials in its place.
+    Replaced,
 }
 
 impl PathList {
@@ -246,7 +248,7 @@ impl PathList {
             Self::AllowRead => "files.allowRead",
             Self::UnixSockets => "network.unixSockets",
             Self::Read => "files.read",
-            Self::Protected => "built-in",
+            Self::Protected | Self::Replaced => "built-in",
         }
     }
 }

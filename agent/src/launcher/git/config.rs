@@ -64,7 +64,7 @@ pub fn parse(text: &[u8]) -> io::Result<Vec<Setting>> {
     Ok(listing.split_terminator('\0').map(Setting::parse).collect())
 }
 
-/// What the home's owner has set, with the conditional includes that hold in `directory`.
+/// What the system and the home's owner have set, with the conditional includes that hold in `directory`.
 pub fn of_user(home: &Home, directory: &Path) -> io::Result<Vec<Setting>> {
     let mut git = git();
     git.uid(home.uid).gid(home.gid).env("HOME", &home.path).current_dir(directory);
@@ -74,7 +74,7 @@ pub fn of_user(home: &Home, directory: &Path) -> io::Result<Vec<Setting>> {
         .as_chunks()
         .0
         .iter()
-        .filter(|[scope, _]| *scope == "global")
+        .filter(|[scope, _]| matches!(*scope, "global" | "system"))
         .map(|[_, listed]| Setting::parse(listed))
         .collect())
 }

@@ -19,8 +19,8 @@ pub use self::{
 use super::{say, user::Home};
 use crate::model::Printable;
 
-/// Where git looks for a user's own settings.
-const USER_FILES: [&str; 2] = [".gitconfig", ".config/git/config"];
+/// Where git looks for a user's settings, from the home.
+const USER_FILES: [&str; 3] = [".gitconfig", ".config/git/config", "/etc/gitconfig"];
 
 /// None if git is not installed.
 pub fn settings_of(home: &Home, directory: &Path) -> Vec<Setting> {

@@ -66,7 +66,7 @@ const BUILD_TOOLS: [&str; 15] = [
     "bun", "bundle", "cargo", "go", "gradle", "just", "make", "mvn", "npm", "npx", "pnpm", "pytest", "tox",
     "uv", "yarn",
 ];
-/// A sandbox may have written the files, so this bounds how many are read for one directory.
+/// A sandbox may have written the files, so this bounds how many scripts, and how many configurations, are read for one directory.
 const MOST_READ: usize = 64;
 
 /// For one working tree or write root.
@@ -77,14 +77,25 @@ pub struct Executed<'a> {
     pub paths: BTreeSet<PathBuf>,
     /// Whether a git hook runs a build tool or a dependency, so that nearly any file of the project is executed.
     pub hooks_run_the_project: bool,
-    read: BTreeSet<PathBuf>,
+    /// Programs among what a build writes, which cannot be read-only.
+    pub generated: BTreeSet<PathBuf>,
+    /// The repository's own configuration, with what it includes.
+    pub configs: BTreeSet<PathBuf>,
+    scripts: BTreeSet<PathBuf>,
 }
 
 impl<'a> Executed<'a> {
     /// Begins with the start-up files.
     pub fn at(top: &'a Path, home: Option<&'a Path>) -> Self {
-        let mut executed =
-            Self { top, home, paths: BTreeSet::new(), hooks_run_the_project: false, read: BTreeSet::new() };
+        let mut executed = Self {
+            top,
+            home,
+            paths: BTreeSet::new(),
+            hooks_run_the_project: false,
+            generated: BTreeSet::new(),
+            configs: BTreeSet::new(),
+            scripts: BTreeSet::new(),
+        };
         STARTUP_FILES.iter().for_each(|name| drop(executed.add(&top.join(name))));
         WITH_COMMANDS.iter().for_each(|name| executed.add_script(&top.join(name)));
         executed.hooks_run_the_project = false;
@@ -101,6 +112,7 @@ impl<'a> Executed<'a> {
         self.add_git_dir(&repository.common_dir);
         self.add_hooks(&repository.common_dir.join("hooks"));
         self.add_settings(of_user, self.home.unwrap_or(self.top))?;
+        self.configs.clear();
         self.add_config(&repository.git_dir.join("config.worktree"))?;
         self.add_config(&repository.common_dir.join("config"))
     }
@@ -117,13 +129,9 @@ impl<'a> Executed<'a> {
         outcome.ok().inspect(|()| _ = self.paths.insert(real.clone())).map(|()| real)
     }
 
-    fn read_once(&mut self, file: &Path) -> Option<Vec<u8>> {
-        let real = self.add(file).filter(|real| real.exists())?;
-        (self.read.len() < MOST_READ && self.read.insert(real.clone())).then(|| read_small(&real))?
-    }
-
     fn add_config(&mut self, file: &Path) -> io::Result<()> {
-        match self.read_once(file).map(|text| config::parse(&text)) {
+        let real = self.add(file);
+        match read_once(&mut self.configs, real).map(|text| config::parse(&text)) {
             // Without git, nothing runs it.
             Some(Err(error)) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             Some(settings) => self.add_settings(&settings?, file.parent().unwrap_or(file)),
@@ -167,16 +175,29 @@ impl<'a> Executed<'a> {
             // Husky's own hook only looks for one of this name.
             let of_husky = self.top.join(".husky").join(hook);
             of_husky.exists().then(|| self.add_script(&of_husky));
-            OF_HOOK_MANAGERS.iter().for_each(|name| drop(self.add(&self.top.join(name))));
+            OF_HOOK_MANAGERS.iter().for_each(|name| self.add_hook_manager(&self.top.join(name)));
+        }
+    }
+
+    /// Its tools load the project's own modules and plugins, so no list of scripts is complete.
+    fn add_hook_manager(&mut self, settings: &Path) {
+        let real = self.add(settings);
+        let Some(text) = read_once(&mut self.scripts, real) else { return };
+        self.hooks_run_the_project = true;
+        for line in String::from_utf8_lossy(&text).lines() {
+            let command = ["entry:", "run:"].iter().find_map(|key| line.split_once(key));
+            command.into_iter().for_each(|(_, command)| self.add_command(command, self.top));
         }
     }
 
     fn add_script(&mut self, file: &Path) {
         if file.strip_prefix(self.top).is_ok_and(|inside| inside.iter().any(is_generated)) {
             self.hooks_run_the_project = true;
+            self.generated.insert(file.to_owned());
             return;
         }
-        let Some(bytes) = self.read_once(file) else { return };
+        let real = self.add(file);
+        let Some(bytes) = read_once(&mut self.scripts, real) else { return };
         let (text, directory) = (String::from_utf8_lossy(&bytes), file.parent().unwrap_or(file));
         let ending = file.extension().unwrap_or_default();
         let interpreter = text.strip_prefix("#!").and_then(|rest| rest.lines().next());
@@ -215,6 +236,11 @@ impl<'a> Executed<'a> {
             candidates.iter().filter(is_script).for_each(|file| self.add_script(file));
         }
     }
+}
+
+fn read_once(read: &mut BTreeSet<PathBuf>, real: Option<PathBuf>) -> Option<Vec<u8>> {
+    let real = real.filter(|real| real.is_file())?;
+    (read.len() < MOST_READ && read.insert(real.clone())).then(|| read_small(&real))?
 }
 
 fn words(command: &str) -> impl Iterator<Item = &str> {

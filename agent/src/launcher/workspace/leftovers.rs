@@ -33,8 +33,10 @@ impl Workspace {
                 "only {MOST_ENTRIES} files were checked for new repositories and start-up files"
             ));
         }
-        for path in self.opened.iter().filter(|path| self.has_changed_below(path)) {
-            found.insert(format!("{path:?} is new or changed, in a directory that programs outside obey"));
+        for path in self.watched.iter().filter(|path| self.has_changed_below(path)) {
+            found.insert(format!(
+                "{path:?} is new or changed; git, an editor or an agent executes or obeys it"
+            ));
         }
         for top in self.run_by_hooks.iter().filter(|top| self.has_changed_below(top)) {
             found.insert(format!(
@@ -47,10 +49,10 @@ impl Workspace {
     fn look_into(&self, directory: &Path, entries: &mut Vec<DirEntry>, found: &mut BTreeSet<String>) {
         let names = BTreeSet::from_iter(entries.iter().map(DirEntry::file_name));
         let has = |name: &str| Path::new(name).iter().next().is_some_and(|first| names.contains(first));
-        let is_exposed = |path: &Path| !self.protected.contains(path) && self.has_changed_below(path);
+        let is_exposed = |path: &Path| !self.known.contains(path) && self.has_changed_below(path);
         if has("HEAD") && is_git_dir(directory) {
             if IN_GIT_DIR.iter().any(|name| has(name) && is_exposed(&directory.join(name)))
-                || (!self.protected.contains(&directory.join("config")) && self.has_changed(directory))
+                || (!self.known.contains(&directory.join("config")) && self.has_changed(directory))
             {
                 found.insert(format!("{directory:?} is a git directory that the run made or changed; git obeys its config and hooks"));
             }

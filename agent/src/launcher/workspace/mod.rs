@@ -36,9 +36,11 @@ const MOST_GIT_DIRS: usize = 128;
 pub struct Workspace {
     /// The host's directories that the run may write.
     roots: Vec<PathBuf>,
-    protected: BTreeSet<PathBuf>,
-    /// What `write` entries open inside protected directories.
-    opened: Vec<PathBuf>,
+    /// What was found at the start, and so is read-only or watched.
+    known: BTreeSet<PathBuf>,
+    /// What would be executed, and is writable all the same: a `write` entry names it, a build makes it, or no rule can name it.
+    watched: BTreeSet<PathBuf>,
+    git_configs: BTreeSet<PathBuf>,
     /// Working trees whose hooks run the project's own tools.
     run_by_hooks: Vec<PathBuf>,
     /// In the seconds and nanoseconds of a file's times.
@@ -65,6 +67,7 @@ impl Workspace {
         tops.extend(roots.iter().filter(|root| !is_git_dir(root)).cloned());
 
         let (mut paths, mut run_by_hooks) = (BTreeSet::new(), Vec::new());
+        let (mut watched, mut git_configs) = (BTreeSet::new(), BTreeSet::new());
         for top in &tops {
             let mut executed = Executed::at(top, home);
             if let Some(Err(error)) =
@@ -77,6 +80,8 @@ impl Workspace {
             }
             run_by_hooks.extend(executed.hooks_run_the_project.then(|| top.clone()));
             paths.append(&mut executed.paths);
+            watched.append(&mut executed.generated);
+            git_configs.append(&mut executed.configs);
         }
         // Those of a home may be symlinks into a repository of dotfiles.
         paths.extend(home.into_iter().flat_map(|home| Executed::at(home, Some(home)).paths));
@@ -85,25 +90,26 @@ impl Workspace {
         let writable = Names::of(policy)?;
         let is_on_host = |path: &PathBuf| roots.iter().any(|root| path.starts_with(root));
         let is_exposed = |path: &PathBuf| is_on_host(path) && writable.verdict(path, Access::Write).allows();
-        let mut protected = BTreeSet::new();
+        let mut known = BTreeSet::new();
         for path in paths {
             match path.to_str().map(PathPattern::literal) {
-                // An entry for the very path lifts the protection, and then a change is listed.
-                Some(Ok(pattern)) if policy.listed(PathList::Write).any(|root| *root == pattern) => continue,
+                // An entry for the very path lifts the protection.
+                Some(Ok(pattern)) if policy.listed(PathList::Write).any(|root| *root == pattern) => {}
                 Some(Ok(pattern)) if is_exposed(&path) => policy.add_path(PathList::Protected, pattern),
-                _ if is_exposed(&path) => continue,
+                _ if is_exposed(&path) => _ = watched.insert(path.clone()),
                 _ => {}
             }
-            protected.insert(path);
+            known.insert(path);
         }
-        let opened = policy.listed(PathList::Write).map(|root| root.literal_part());
-        let opened = opened.filter(|root| root.ancestors().any(|above| protected.contains(above))).collect();
+        let entries = policy.listed(PathList::Write).map(PathPattern::literal_part);
+        watched.extend(entries.filter(|entry| entry.ancestors().any(|above| known.contains(above))));
         let now = clock_gettime(ClockId::RealtimeCoarse);
-        Ok(Self { roots, protected, opened, run_by_hooks, began: (now.tv_sec, now.tv_nsec) })
+        Ok(Self { roots, known, watched, git_configs, run_by_hooks, began: (now.tv_sec, now.tv_nsec) })
     }
 
-    pub fn protects(&self, path: &Path) -> bool {
-        self.protected.contains(path)
+    /// The real paths of the repositories' own configuration, with what that includes.
+    pub fn git_configs(&self) -> impl Iterator<Item = &PathBuf> {
+        self.git_configs.iter()
     }
 }
 

@@ -65,7 +65,11 @@ impl Project {
 
     /// The path that each line names first.
     fn leftovers_of(&self, script: &str) -> Vec<String> {
-        let workspace = self.protect(&[""]).0;
+        self.leftovers_with(&[""], script)
+    }
+
+    fn leftovers_with(&self, roots: &[&str], script: &str) -> Vec<String> {
+        let workspace = self.protect(roots).0;
         self.sh(script);
         let path = |line: &String| {
             Path::new(line.split('"').nth(1).unwrap()).strip_prefix(&self.top).unwrap().display().to_string()
@@ -135,7 +139,7 @@ fn what_no_rule_can_stop_is_listed_and_ordinary_work_is_not() {
         "",
         ".git/rebase-merge/git-rebase-todo",
         "node_modules/new/.git",
-        "odd[1]/.git",
+        "odd[1]/.git/config",
         "sub/.git",
         "web/.vscode",
     ];
@@ -145,5 +149,20 @@ fn what_no_rule_can_stop_is_listed_and_ordinary_work_is_not() {
     assert_eq!(
         [project.leftovers_of("git status"), project.leftovers_of("touch package.json")],
         [vec![], vec![""]]
+    );
+}
+
+#[test]
+fn a_hook_managers_scripts_are_read_only_and_what_stays_writable_is_listed() {
+    let project = Project::new(
+        r#"mkdir scripts build; touch scripts/lint.sh setup.py build/index.js; echo 'python -mpre_commit' >.git/hooks/pre-commit
+        printf 'exclude: setup.py\nentry: scripts/lint.sh\n' >.pre-commit-config.yaml
+        echo '{ "command": "node", "args": ["build/index.js"] }' >.mcp.json"#,
+    );
+    project.check(&[""], "scripts/lint.sh .pre-commit-config.yaml", "setup.py build/index.js");
+    let script = "echo >>scripts/lint.sh; echo >>build/index.js";
+    assert_eq!(
+        project.leftovers_with(&["", "scripts/lint.sh"], script),
+        ["build/index.js", "scripts/lint.sh", ""]
     );
 }

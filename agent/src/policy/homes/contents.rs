@@ -119,7 +119,7 @@ pub const TOOLCHAINS: &[&str] = &[
     "go/bin",
     "miniconda3",
     "miniforge3",
-    "sdk",
+    "sdk/go*",
 ];
 
 /// Readable while they hold no credential. Their tools stop at a file that exists and cannot be read.
@@ -138,6 +138,7 @@ pub const SETTINGS: &[&str] = &[
     ".nvmrc",
     ".python-version",
     ".tool-versions",
+    ".yarnrc",
 ];
 
 /// Closed, but tools look for them at each start or above each project. Such a refusal is noise.
@@ -157,7 +158,6 @@ pub const PROBED: &[&str] = &[
     ".tmux.conf",
     ".vimrc",
     ".wgetrc",
-    ".yarnrc",
     ".zprofile",
     ".zshenv",
     ".zshrc",

@@ -140,14 +140,14 @@ impl Homes {
             first.and_then(|_| tree.resolve_from(home, name.as_ref())).filter(is_owners)
         };
         let moved = |name: &str| real(name).filter(|real| *real != home.join(name));
-        let links_in = |directory: &str| {
+        let link_names = |directory: &str| {
             let links = tree
                 .list(&home.join(directory))
                 .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
             let names = BTreeSet::from_iter(links.filter_map(|entry| {
                 Path::new(directory).join(entry.file_name()).into_os_string().into_string().ok()
             }));
-            names.into_iter().take(LINKS_PER_HOME).filter_map(|name| moved(&name))
+            names.into_iter().take(LINKS_PER_HOME)
         };
 
         for &secret in SECRETS {
@@ -157,15 +157,34 @@ impl Homes {
             self.linked_secrets.extend(target.map(|target| (target, secret.to_owned())));
         }
         // Root owns the system's files too, so its other links say nothing about what is private.
-        for target in links_in("").filter(|target| owner != 0 && tree.metadata(target).is_some()) {
+        for target in link_names("")
+            .filter_map(|name| moved(&name))
+            .filter(|target| owner != 0 && tree.metadata(target).is_some())
+        {
             self.close(tree, &target);
         }
-        let programs = links_in(".local/bin").filter(|target| {
+        // A sandbox may have made a second symlink, where the user's own leads into its workspace.
+        let direct = |name: &Path| tree.resolve_by_one_link(home, name).filter(is_owners);
+        let programs = link_names(".local/bin").filter_map(|name| direct(name.as_ref())).filter(|target| {
             tree.metadata(target).is_some_and(|found| found.is_file() && found.mode() & 0o100 != 0)
         });
-        let settings = SETTINGS.iter().filter_map(|name| real(name));
-        let settings = settings.filter(|file| tree.read(file).is_some_and(|text| !holds_credential(&text)));
-        let readable = TOOLCHAINS.iter().filter_map(|name| moved(name)).chain(programs).chain(settings);
+        let mut settings = Vec::new();
+        let mut waiting =
+            Vec::from_iter(SETTINGS.iter().filter(|name| real(name).is_some()).map(PathBuf::from));
+        while let Some(name) = waiting.pop().filter(|_| settings.len() < LINKS_PER_HOME) {
+            let found = direct(&name)
+                .filter(|file| !settings.contains(file))
+                .and_then(|file| Some((tree.read(&file)?, file)));
+            if let Some((text, file)) = found.filter(|(text, _)| !holds_credential(text)) {
+                let from_home =
+                    |path: &str| path.strip_prefix("~/").map_or(name.with_file_name(path), PathBuf::from);
+                waiting.extend(settings::includes(&text).take(LINKS_PER_HOME).map(from_home));
+                settings.push(file);
+            }
+        }
+        let toolchains =
+            TOOLCHAINS.iter().filter(|name| moved(name).is_some()).filter_map(|name| direct(name.as_ref()));
+        let readable = toolchains.chain(programs).chain(settings);
         self.readable.extend(readable.filter_map(|path| pattern(&path)));
     }
 }

@@ -115,11 +115,22 @@ fn settings_are_readable_unless_they_hold_a_credential() {
     let host = Host::with_home("/home/dev");
     host.write(
         "/home/dev/dotfiles/git",
-        "[user]\nname = Dev\nsigningKey = ABCD\n[credential]\nhelper = store\n",
+        "[user]\nname = Dev\nsigningKey = ABCD\n[credential]\nhelper = store\n[include]\n\tpath = ~/.gitconfig.local\n",
     );
+    host.write("/home/dev/.gitconfig.local", "[include]\npath = .gitconfig\n");
+    host.write("/home/dev/.yarnrc", "\"//r.test/:_authToken\" \"made-up\"\n");
+    host.write("/home/dev/Documents/a", "");
+    host.link("/home/dev/.nvm", "dotfiles/nvm");
+    host.link("/home/dev/dotfiles/nvm", "../Documents");
     host.link("/home/dev/.gitconfig", "dotfiles/git");
     host.write("/home/dev/.cargo/config.toml", "[registry]\ntoken = 'made-up'\n");
-    let expected = [("/home/dev/dotfiles/git", None), ("/home/dev/.cargo/config.toml", CLOSED)];
+    let expected = [
+        ("/home/dev/dotfiles/git", None),
+        ("/home/dev/.gitconfig.local", None),
+        ("/home/dev/.yarnrc", CLOSED),
+        ("/home/dev/Documents/a", CLOSED),
+        ("/home/dev/.cargo/config.toml", CLOSED),
+    ];
     host.check_reads(ONE_MOUNT, "", &expected);
     for line in [
         "extraHeader = Authorization: Basic eA==",

@@ -66,6 +66,13 @@ impl Tree {
         sys::follow_links_below(&self.root, &mut real, path, &mut Vec::new()).ok().map(|()| real)
     }
 
+    /// As `resolve_from`, but `None` past the first symlink. Those at the top, as `/home` may be, are root's and do not count.
+    pub fn resolve_by_one_link(&self, start: &Path, path: &Path) -> Option<PathBuf> {
+        let (mut real, mut links) = (start.to_owned(), Vec::new());
+        sys::follow_links_below(&self.root, &mut real, path, &mut links).ok()?;
+        (links.iter().filter(|link| link.iter().count() > 2).count() <= 1).then_some(real)
+    }
+
     /// `None` unless it is a small, regular file. Its owner may put anything there meanwhile.
     pub fn read(&self, path: &Path) -> Option<String> {
         const MOST_BYTES: u64 = 1 << 18;
