@@ -6,6 +6,7 @@ mod devices;
 mod layouts;
 mod loader;
 mod maps;
+mod migration;
 mod object;
 mod pins;
 mod records;

@@ -6,7 +6,7 @@ use agent_common::{record::Birth, succession::Standing};
 use aya::maps::{MapData, RingBuf};
 use zerocopy::FromBytes;
 
-use super::{During, Error, ProgramSet, layouts::Layout, maps, vocabulary};
+use super::{During, Error, ProgramSet, layouts::Layout, maps, migration, vocabulary};
 use crate::sys::RawMap;
 
 /// A new set uses these maps of the last one, so a build that changes the layout of one must rename it.
@@ -80,14 +80,20 @@ impl ProgramSet {
 
     /// Empties its rings. Returns how many violations they held.
     pub fn leave_to(&self, leftovers: &mut Leftovers) -> u64 {
-        let [events, activity] = [maps::EVENTS, maps::ACTIVITY].map(|name| {
+        let [mut events, mut activity] = [maps::EVENTS, maps::ACTIVITY].map(|name| {
             let mut ring = maps::open::<RingBuf<MapData>>(self, name).ok();
             Vec::from_iter(std::iter::from_fn(|| Some(ring.as_mut()?.next()?.to_vec())))
         });
         // In every build, violations are the largest events, and each act begins with its time.
-        let violations = || events.iter().filter(|record| record.len() > size_of::<Birth>());
+        let is_violation = |record: &[u8]| record.len() > size_of::<Birth>();
+        let is_of_release = self.standing().vocabulary == migration::RELEASE_VOCABULARY;
+        if is_of_release {
+            let acts = events.iter_mut().filter(|record| is_violation(record)).chain(&mut activity);
+            acts.for_each(|act| migration::from_release(act));
+        }
+        let violations = || events.iter().filter(|record| is_violation(record));
         let count = violations().count() as u64;
-        if self.standing().vocabulary == vocabulary() {
+        if is_of_release || self.standing().vocabulary == vocabulary() {
             leftovers.records[0].extend(events);
             leftovers.records[1].extend(activity);
         } else {
