@@ -83,9 +83,10 @@ impl Name {
     #[inline(always)]
     fn complete(&mut self) -> Step {
         if self.length > 0 && self.byte_from_end(0) == b'.' {
-            self.length -= 1;
+            // In a full ring, the dot has overwritten a byte that counts.
+            self.length = if self.length > NAME_BYTES as u32 { 0 } else { self.length - 1 };
         }
-        if self.length == 0 { Step::Malformed } else { Step::Name }
+        if self.length == 0 || self.byte_from_end(0) == b'.' { Step::Malformed } else { Step::Name }
     }
 }
 

@@ -19,7 +19,8 @@ pub struct CleanCopy {
 
 /// CI jobs and `git clone` leave tokens in a repository's configuration, or in a file that it includes.
 pub fn of_git(policy: &mut Policy, configs: impl Iterator<Item = PathBuf>) -> Result<Vec<CleanCopy>> {
-    let (files, mut copies) = (Names::of(policy)?, Vec::new());
+    let configs = Vec::from_iter(configs);
+    let (files, mut copies) = (Names::around(policy, &configs)?, Vec::new());
     for file in configs {
         // Root must not read it on behalf of a repository that a sandbox may have made.
         if !files.verdict(&file, Access::Read).allows() {
@@ -48,7 +49,8 @@ fn without_credentials(file: &Path) -> Option<String> {
 /// Yarn 1 reads each `.npmrc` above its project whatever `HOME` is, and stops at one that it cannot.
 pub fn of_yarn(policy: &Policy, current: &Path, home: Option<&Path>) -> Option<CleanCopy> {
     let file = home.filter(|home| current.starts_with(home))?.join(".npmrc").canonicalize().ok()?;
-    let is_closed = || Names::of(policy).is_ok_and(|files| !files.verdict(&file, Access::Read).allows());
+    let is_closed =
+        || Names::around(policy, &[&file]).is_ok_and(|files| !files.verdict(&file, Access::Read).allows());
     (current.ancestors().any(|directory| directory.join("yarn.lock").exists()) && is_closed())
         .then(|| CleanCopy { file, text: String::new() })
 }

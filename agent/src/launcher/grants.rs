@@ -146,7 +146,9 @@ impl Grants {
         }
         if objection.is_none() {
             self.add_reads(policy, std::slice::from_ref(&current));
-        } else if files_of(policy).is_some_and(|files| !files.verdict(&current, Access::Read).allows()) {
+        } else if files_of(policy, &[&current])
+            .is_some_and(|files| !files.verdict(&current, Access::Read).allows())
+        {
             say("the current folder is not readable; --read . opens it");
         }
         self.need(&current, at_most(Need::Read));
@@ -183,7 +185,7 @@ impl Grants {
 
     /// A secret stays closed, and so does what no rule can name.
     fn add_reads(&mut self, policy: &mut Policy, paths: &[PathBuf]) {
-        let Some(files) = (!paths.is_empty()).then(|| files_of(policy)).flatten() else { return };
+        let Some(files) = files_of(policy, paths) else { return };
         for path in paths {
             let verdict = files.verdict(path, Access::Read);
             if verdict.allows()
@@ -215,7 +217,7 @@ impl Grants {
 
     /// In `audit` mode only its owner and mode protect one.
     fn lend_no_secret(&mut self, policy: &Policy) {
-        let Some(files) = files_of(policy) else { return };
+        let Some(files) = files_of(policy, &Vec::from_iter(self.folders.keys())) else { return };
         for (path, need) in mem::take(&mut self.folders) {
             let is_secret = files.verdict(&path, Access::Read).is(Kind::Secret);
             self.need(&path, if is_secret { Need::Sight } else { need });
@@ -227,8 +229,9 @@ impl Grants {
 fn protect_policy_file(policy: &mut Policy, file: &Route) -> Result<()> {
     // A pipe has nothing to rewrite.
     let Some(found) = fs::metadata(&file.real).ok().filter(fs::Metadata::is_file) else { return Ok(()) };
-    let Some(files) = files_of(policy) else { return Ok(()) };
-    for name in file.links.iter().chain([&file.real]) {
+    let names = Vec::from_iter(file.links.iter().chain([&file.real]));
+    let Some(files) = files_of(policy, &names) else { return Ok(()) };
+    for name in names {
         if name.ancestors().any(|step| files.verdict(step, Access::Write).allows()) {
             add_rule(policy, PathList::ReadOnly, name).context("cannot keep the policy read-only")?;
         }
@@ -247,12 +250,12 @@ fn add_rule(policy: &mut Policy, list: PathList, path: &Path) -> Result<()> {
 }
 
 /// A policy that is wrong gets its error when it is loaded.
-fn files_of(policy: &Policy) -> Option<Names> {
-    Names::of(policy).ok()
+fn files_of(policy: &Policy, paths: &[impl AsRef<Path>]) -> Option<Names> {
+    Names::around(policy, paths).ok()
 }
 
 fn may_write(policy: &Policy, path: &Path) -> bool {
-    files_of(policy).is_some_and(|files| files.verdict(path, Access::Write).allows())
+    files_of(policy, &[path]).is_some_and(|files| files.verdict(path, Access::Write).allows())
 }
 
 /// Whether it is read-only or secret. A root of its own would override the one, and clash with the other.

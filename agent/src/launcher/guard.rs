@@ -35,11 +35,14 @@ pub enum Guard {
 impl Guard {
     /// Also gives the variables that lead the command to the proxy, if it needs one.
     pub async fn start(policy: Policy, cgroups: &Cgroups) -> Result<(Self, Variables)> {
-        Compiled::new(policy.clone())?;
         gateway::unreadable_secrets(&policy).next().map_or(Ok(()), Err)?;
         if let Some(mut client) = Client::connect().await? {
-            let Reply::Started { cgroup, variables } = client.ask(&Request::Run(Box::new(policy))).await?
-            else {
+            let reply = client.ask(&Request::Run(Box::new(policy.clone()))).await;
+            // If the policy is at fault, this gives its error as `check` would.
+            if reply.is_err() {
+                Compiled::new(policy)?;
+            }
+            let Reply::Started { cgroup, variables } = reply? else {
                 return Err(ClientError::Unexpected.into());
             };
             return Ok((Self::Daemon { client: Some(client), cgroup }, variables));

@@ -70,7 +70,24 @@ impl PathPattern {
 
     /// `rest` may have several components, and patterns.
     pub fn join(&self, rest: &str) -> Result<Self, PatternError> {
-        format!("{self}/{rest}").parse()
+        let mut joined = self.clone();
+        joined.extend(rest).map(|()| joined)
+    }
+
+    fn extend(&mut self, rest: &str) -> Result<(), PatternError> {
+        for name in rest.split('/').filter(|name| !name.is_empty()) {
+            check_component(name)?;
+            self.components.push(name.to_owned());
+        }
+        if self.components.len() > limits::PATH_COMPONENTS { Err(PatternError::TooDeep) } else { Ok(()) }
+    }
+
+    /// Whether it matches the path, something above it or something below it. It must not start with `**/`.
+    pub fn meets(&self, path: &Path) -> bool {
+        self.components
+            .iter()
+            .zip(path.iter().skip(1))
+            .all(|(own, name)| component_matches(own, &name.to_string_lossy()))
     }
 
     /// Whether it covers every path that `other` does. Neither may start with `**/`.
@@ -115,34 +132,37 @@ impl FromStr for PathPattern {
             None if text.starts_with(['~', '$']) => return Err(PatternError::Unexpanded),
             None => (false, text.strip_prefix('/').ok_or(PatternError::Relative)?),
         };
-        let components: Vec<_> = rest.split('/').filter(|name| !name.is_empty()).map(str::to_owned).collect();
-        for name in &components {
-            match name.as_str() {
-                "." | ".." => return Err(PatternError::Dots),
-                "**" => return Err(PatternError::MisplacedAnyDepth),
-                _ if name.contains("${") || name == "$HOME" || name == "$USER" => {
-                    return Err(PatternError::Unexpanded);
-                }
-                // Taken literally, a shell's pattern would look enforced and protect nothing.
-                _ if name.contains(['?', '[', '{']) || name.matches('*').count() > 1 => {
-                    return Err(PatternError::UnknownSyntax);
-                }
-                _ if name.contains('*') && name.split('*').any(|part| part.len() > AFFIX_BYTES) => {
-                    return Err(PatternError::LongGlob);
-                }
-                _ if name.len() > limits::NAME_BYTES || name.contains(char::is_control) => {
-                    return Err(PatternError::ImpossibleName);
-                }
-                _ => {}
-            }
+        let mut pattern = Self { floating, components: Vec::new() };
+        pattern.extend(rest)?;
+        let is_vague = floating && pattern.components.iter().all(|name| name == WILDCARD);
+        if is_vague { Err(PatternError::VagueFloating) } else { Ok(pattern) }
+    }
+}
+
+fn check_component(name: &str) -> Result<(), PatternError> {
+    match name {
+        "." | ".." => Err(PatternError::Dots),
+        "**" => Err(PatternError::MisplacedAnyDepth),
+        // Most names are so, and a policy has hundreds of built-in ones.
+        _ if name.len() <= limits::NAME_BYTES
+            && name
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-' | b'_')) =>
+        {
+            Ok(())
         }
-        match components.len() {
-            _ if floating && components.iter().all(|name| name == WILDCARD) => {
-                Err(PatternError::VagueFloating)
-            }
-            0..=limits::PATH_COMPONENTS => Ok(Self { floating, components }),
-            _ => Err(PatternError::TooDeep),
+        _ if name.contains("${") || name == "$HOME" || name == "$USER" => Err(PatternError::Unexpanded),
+        // Taken literally, a shell's pattern would look enforced and protect nothing.
+        _ if name.contains(['?', '[', '{']) || name.matches('*').count() > 1 => {
+            Err(PatternError::UnknownSyntax)
         }
+        _ if name.contains('*') && name.split('*').any(|part| part.len() > AFFIX_BYTES) => {
+            Err(PatternError::LongGlob)
+        }
+        _ if name.len() > limits::NAME_BYTES || name.contains(char::is_control) => {
+            Err(PatternError::ImpossibleName)
+        }
+        _ => Ok(()),
     }
 }
 

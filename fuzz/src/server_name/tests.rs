@@ -48,6 +48,8 @@ fn what_servers_could_read_in_two_ways_is_malformed() {
         "A: b\rHost: b.test\r\n",
         "Host: a.test@b.test\r\n",
         "Host:\r\n",
+        "Host: a.test..\r\n",
+        &format!("Host: {}.\r\n", "a".repeat(128)),
     ] {
         check(9000, format!("GET / HTTP/1.1\r\n{head}"), &[], Malformed);
     }

@@ -87,7 +87,7 @@ impl Workspace {
         paths.extend(home.into_iter().flat_map(|home| Executed::at(home, Some(home)).paths));
         paths.extend(git_dirs.iter().flat_map(|git_dir| executed::IN_GIT_DIR.map(|name| git_dir.join(name))));
 
-        let writable = Names::of(policy)?;
+        let writable = Names::around(policy, &roots)?;
         let is_on_host = |path: &PathBuf| roots.iter().any(|root| path.starts_with(root));
         let is_exposed = |path: &PathBuf| is_on_host(path) && writable.verdict(path, Access::Write).allows();
         let mut known = BTreeSet::new();

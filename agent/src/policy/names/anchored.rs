@@ -1,6 +1,6 @@
 //! Builds the automaton of the patterns that start at `/`.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use agent_common::{
     files::Node,
@@ -98,7 +98,11 @@ impl Builder<'_> {
         node.pinned_by = protection.map_or(NO_RULE, |entry| entry.rule);
 
         let next = |index: usize| entries[index].pattern.components()[depth].as_str();
-        let components = BTreeSet::from_iter(longer.iter().map(|&index| next(index)));
+        let (patterned, named): (Vec<usize>, Vec<usize>) =
+            longer.iter().partition(|&&index| next(index).contains('*'));
+        let mut by_name = BTreeMap::<_, Vec<_>>::new();
+        named.into_iter().for_each(|index| by_name.entry(next(index)).or_default().push(index));
+        let components = BTreeSet::from_iter(patterned.iter().map(|&index| next(index)));
         let globs = Globs::among(components.iter().copied().filter(|&name| name != WILDCARD));
         if self.names.add_globs(node.id, &globs)? {
             node.flags |= Node::HAS_GLOBS;
@@ -109,13 +113,17 @@ impl Builder<'_> {
             masks.insert(0);
         }
         // Each edge carries every pattern that its names match, so a path never needs two.
-        let exact = components.iter().filter(|name| !name.contains('*')).map(|name| Label::Name(name));
-        for label in exact.chain(masks.into_iter().map(Label::Globs)) {
+        let exact = by_name.into_iter().map(|(name, passing)| (Label::Name(name), passing));
+        for (label, mut passing) in
+            exact.chain(masks.into_iter().map(|mask| (Label::Globs(mask), Vec::new())))
+        {
             let continues = |&index: &usize| match label {
                 Label::Name(name) => component_matches(next(index), name),
                 Label::Globs(mask) => next(index) == WILDCARD || globs.mask_has(mask, next(index)),
             };
-            let key = (node.depth + 1, Vec::from_iter(longer.iter().copied().filter(continues)), inherited);
+            passing.extend(patterned.iter().copied().filter(continues));
+            passing.sort_unstable();
+            let key = (node.depth + 1, passing, inherited);
             let child = match self.built.get(&key) {
                 Some(&child) => child,
                 None => {

@@ -7,6 +7,7 @@ mod globs;
 use std::{
     collections::BTreeMap,
     path::{self, Path},
+    sync::Arc,
 };
 
 use agent_common::{
@@ -18,7 +19,11 @@ use agent_common::{
 };
 
 use self::globs::Globs;
-use super::{Error, Policy, compiled::Rules, entries};
+use super::{
+    Error, Homes, PathPattern, Policy,
+    compiled::Rules,
+    entries::{self, Gathered},
+};
 use crate::model::padded;
 
 /// The keys carry no policy yet: its key is a hash of them.
@@ -57,9 +62,25 @@ impl Names {
         Self::compile(policy, &mut Rules::default())
     }
 
+    /// For questions about these paths, and about what lies above or below them. It leaves out the rules that cannot matter there.
+    pub fn around(policy: &Policy, paths: &[impl AsRef<Path>]) -> Result<Self, Error> {
+        let matters = |pattern: &PathPattern| {
+            pattern.is_floating() || paths.iter().any(|path| pattern.meets(path.as_ref()))
+        };
+        let mut homes = Arc::unwrap_or_clone(policy.homes());
+        homes.patterns.retain(matters);
+        let mut gathered = entries::gather(policy, &homes, &mut Rules::default())?;
+        gathered.entries.retain(|entry| matters(&entry.pattern));
+        Self::build(policy, &homes, gathered, &mut Rules::default())
+    }
+
     pub(super) fn compile(policy: &Policy, rules: &mut Rules) -> Result<Self, Error> {
-        let homes = &policy.homes();
-        let entries::Gathered { mut entries, probes } = entries::gather(policy, homes, rules)?;
+        let homes = policy.homes();
+        Self::build(policy, &homes, entries::gather(policy, &homes, rules)?, rules)
+    }
+
+    fn build(policy: &Policy, homes: &Homes, gathered: Gathered, rules: &mut Rules) -> Result<Self, Error> {
+        let Gathered { mut entries, probes } = gathered;
         entries.sort_by_key(|entry| entry.effect);
         let (floating, anchored): (Vec<_>, Vec<_>) =
             entries.into_iter().partition(|entry| entry.pattern.is_floating());

@@ -171,8 +171,11 @@ proptest! {
         let policy = Policy { paths: located, ..Policy::named("test", "test") };
         let compiled = Names::of(&policy).unwrap();
         for path in &paths {
+            let text = format!("/{}", path.join("/"));
+            let reduced = Names::around(&policy, &[&text]).unwrap();
             for access in [Access::Read, Access::Write, Access::Replace] {
-                let verdict = compiled.verdict(format!("/{}", path.join("/")).as_ref(), access);
+                let verdict = compiled.verdict(text.as_ref(), access);
+                prop_assert_eq!(reduced.verdict(text.as_ref(), access).kind(), verdict.kind());
                 prop_assert_eq!(verdict.kind(), by_the_book(&rules, path, access), "{:?} {:?}", path, access);
             }
         }

@@ -82,11 +82,13 @@ pub fn refusal() -> f64 {
 /// What the proxy adds to a request.
 pub fn proxied_request(daemon: &Daemon) -> f64 {
     const TIMES: u32 = 200;
-    let rule = format!("{{ host: bench.test, within: [{ALLOWED}], proxy: true }}, cidr: {ALLOWED}");
-    daemon.apply(&format!(
-        "{{ version: 1, name: bench, match: [cgroup: {TOP}/sandboxes/*], network: {{ allow: [{rule}] }} }}"
-    ));
-    let through =
-        |server: &str| spent_on(|| drop(SANDBOX.sh(&format!("exec bench request {TIMES} {server}"))));
-    (through("127.0.0.1:9745") - through(&format!("{ALLOWED}:8080"))) / f64::from(TIMES)
+    let through = |server: &str, rule: String| {
+        daemon.apply(&format!(
+            "{{ version: 1, name: bench, match: [cgroup: {TOP}/sandboxes/*], network: {{ allow: [{rule}] }} }}"
+        ));
+        spent_on(|| drop(SANDBOX.sh(&format!("exec bench request {TIMES} {server}"))))
+    };
+    let proxied =
+        through("127.0.0.1:9745", format!("{{ host: bench.test, within: [{ALLOWED}], proxy: true }}"));
+    (proxied - through(&format!("{ALLOWED}:8080"), format!("cidr: {ALLOWED}"))) / f64::from(TIMES)
 }
