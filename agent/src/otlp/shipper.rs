@@ -85,6 +85,10 @@ impl Shipper {
                 opened => opened?,
             },
         };
+        // A journal is known by the time of its first commit, so an empty one would later seem to be replaced.
+        if reader.extent()?.head.id == 0 {
+            return Ok(());
+        }
         let filter = Filter { without_activity: !self.with_activity, ..Filter::default() };
         let start = self.cursor_in(&reader, &filter).await?;
         let mut cursor = start.clone();

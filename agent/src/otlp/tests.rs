@@ -224,3 +224,15 @@ fn pauses_double_up_to_a_bound_and_heed_retry_after_up_to_another() {
     }
     assert_eq!([45, u64::MAX].map(|asked| pause(1, Some(Duration::from_secs(asked))).as_secs()), [45, 300]);
 }
+
+#[tokio::test]
+async fn a_journal_that_was_first_seen_empty_is_not_taken_for_a_replaced_one() {
+    let (mock, state) = (Mock::start(None).await, State::empty());
+    state.create_without_commit();
+    let mut shipper = shipper(&mock.url, &state, false);
+    shipper.round().await.unwrap();
+
+    deny(&state, &["/1"]);
+    shipper.round().await.unwrap();
+    assert_eq!((targets(&mock).join(" "), counts(&shipper)), ("/1".to_owned(), [1, 0, 0]));
+}

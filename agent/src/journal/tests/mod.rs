@@ -109,6 +109,11 @@ impl State {
         Journal::start(self.path(), limits)
     }
 
+    /// As a reader finds the journal just after its writer has started.
+    pub fn create_without_commit(&self) {
+        super::files::Folder::of(self.path()).open_to_write().unwrap();
+    }
+
     pub fn reader(&self) -> Reader {
         Reader::open(self.path()).unwrap()
     }
