@@ -5,6 +5,7 @@ mod death;
 mod kernel;
 mod root;
 mod runc;
+mod tsc;
 mod watch;
 
 use std::{
@@ -157,7 +158,10 @@ impl Guest {
             Emulation::Parallel => ("-accel tcg,thread=multi -smp 2", PLAIN_CPU),
         };
         // A count should be of the kernel as it is shipped.
-        let tuning = if job.emulation == Emulation::Counted { "mitigations=off" } else { FOR_SPEED };
+        let tuning = match job.emulation {
+            Emulation::Counted => "mitigations=off".to_owned(),
+            _ => format!("{FOR_SPEED} {}", tsc::boot_parameter()),
+        };
         let modules = self.folder.join("modules");
 
         let mut qemu = Command::new("timeout");
