@@ -26,6 +26,7 @@ table! {
         TaskThreadPid => ("task_struct", "thread_pid", 8),
         TaskPidLinks => ("task_struct", "pid_links", EMBEDDED),
         TaskStarted => ("task_struct", "start_boottime", 8),
+        TaskCpuTime => ("task_struct", "se.sum_exec_runtime", 8),
         TaskMemory => ("task_struct", "mm", 8),
         TaskExitStatus => ("task_struct", "exit_code", 4),
         ExecStackTop => ("linux_binprm", "p", 8),

@@ -170,9 +170,13 @@ fn charge(task: Task, arrival: Option<Hook>) {
     let process = task.process_id();
     let sandbox = Sandbox::of(task.cgroup());
     if let Some(charged) = Shared::in_map(&PROCESSES, &process) {
-        if sandbox.as_ref().is_some_and(|sandbox| {
-            (charged.view().sandbox, charged.view().process) == (sandbox.id, task.process())
-        }) {
+        if let Some(sandbox) = &sandbox
+            && (charged.view().sandbox, charged.view().process) == (sandbox.id, task.process())
+        {
+            // The census met it in the middle of its fork.
+            if arrival == Some(Hook::ProcessBorn) {
+                activity::process(sandbox, Hook::ProcessBorn, task);
+            }
             return;
         }
         discharge(process);
@@ -202,8 +206,8 @@ fn charge(task: Task, arrival: Option<Hook>) {
         Charge { sandbox: sandbox.id, process: task.process(), extra_threads: 0 },
         BPF_NOEXIST.into(),
     ) {
-        // No hook saw it come, so it was there before the policy. A runtime has not started the workload yet.
-        Ok(()) if arrival.is_none() && !task.process_has_exited() && !runtimes::sets_up(task, sandbox.id) => {
+        // No hook saw it come, so it was there before the policy.
+        Ok(()) if arrival.is_none() && is_running_workload(task, sandbox.id) => {
             let longest = state.part(|state| &mut state.ran_unconfined);
             longest.set(longest.get().max(kernel::now().saturating_sub(task.started())).max(1));
         }
@@ -219,6 +223,13 @@ fn charge(task: Task, arrival: Option<Hook>) {
     } else if task.live_threads() > 1 {
         threads::recount(task.0);
     }
+}
+
+/// The task may go on meanwhile on another CPU, so the checks follow the order of its life. A fork leaves
+/// `TASK_NEW` just before `process_born` gives it its mark, and an exit takes the mark away.
+#[inline(always)]
+fn is_running_workload(task: Task, sandbox: u64) -> bool {
+    task.has_run() && !runtimes::has_yet_to_start_workload(task, sandbox) && !task.process_has_exited()
 }
 
 /// Its id may already be another process's.

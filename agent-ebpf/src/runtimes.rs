@@ -200,6 +200,13 @@ pub fn sets_up(task: Task, sandbox: u64) -> bool {
     family != Family::NONE && family != Family::Gvisor as u32
 }
 
+/// Like `sets_up`, but also in the middle of an exec, when the mark still names the old program. It grants nothing.
+#[inline(always)]
+pub fn has_yet_to_start_workload(task: Task, sandbox: u64) -> bool {
+    entry_of(task)
+        .is_some_and(|mark| !mark.view().is(Family::Gvisor) && mark_counts(mark.pointer(), sandbox) == 1)
+}
+
 verified_once! {
     /// Returns 1 if the current task may do what the verdict refuses. Never ask it of a packet.
     pub fn excuses(; sandbox: u64, verdict: u32) -> u32 {

@@ -141,3 +141,21 @@ fn no_honest_change_of_times_is_refused_under_preemption() {
     }
     daemon.events(0);
 }
+
+/// Each reload looks for processes that are older than their policy, and may meet one in the middle of its fork.
+#[test]
+fn forks_during_reloads_are_not_taken_for_unconfined_starts() {
+    let scene = Scene::warm();
+    let daemon = scene.daemon("process: { forksPerSecond: 100000 }");
+    let mut workers = [0, 1].map(|cpu| {
+        scene.sandbox().spawn(&format!("read _; exec taskset -c {cpu} nice -n 5 act repeat 4000 fork"))
+    });
+    workers.iter_mut().for_each(Background::proceed);
+    let last_reload = (1..=5000).find(|_| {
+        HOST.sh("paddock reload");
+        workers.iter_mut().all(|worker| !worker.is_running())
+    });
+    println!("measured: {} reloads meanwhile", last_reload.expect("the workers end"));
+    assert_eq!(workers.map(|mut worker| worker.wait().stdout), ["0\n"; 2]);
+    assert_eq!(daemon.metrics().sum("paddock_unguarded_starts_total"), 0);
+}

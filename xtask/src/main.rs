@@ -63,7 +63,7 @@ enum Task {
     },
     /// Count the instructions that Paddock adds, beside Landlock, AppArmor and nftables. Fails if a target is missed
     Bench(bench::Options),
-    /// Fuzz the parsing of DNS
+    /// Fuzz the parsers of DNS, and of the SNI and `Host`
     Fuzz {
         #[arg(long, default_value_t = 60)]
         seconds: u32,

@@ -66,6 +66,12 @@ impl Task {
         read::<u32>(self.0, Field::TaskState) & TASK_NEW != 0
     }
 
+    /// Whether the scheduler has accounted CPU time to it, which it does at each tick and each context switch.
+    #[inline(always)]
+    pub fn has_run(self) -> bool {
+        read::<u64>(self.0, Field::TaskCpuTime) != 0
+    }
+
     /// Its process's id in its own pid namespace.
     #[inline(always)]
     pub fn visible_process_id(self) -> u32 {

@@ -121,7 +121,8 @@ impl Enforcer {
         for (id, Cgroup { id: cgroup, path }) in &existing {
             self.rules.enrol_existing(*cgroup, combined(&paths, path, &changed[id]))?;
             if let Some(is_caught) = registered.get_mut(id) {
-                *is_caught |= self.cgroups.is_populated(path) || self.cgroups.is_unused(path);
+                // In the other order, a process that enters between the two reads would look like a run that has ended.
+                *is_caught |= self.cgroups.is_unused(path) || self.cgroups.is_populated(path);
             }
         }
         self.registered_at.extend(registered.keys().map(|id| (id.clone(), Instant::now())));
