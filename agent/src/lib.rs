@@ -5,10 +5,9 @@
 //! daemon    launcher    export
 //! web       alerts
 //! control   supervisor  metrics     otlp     kubernetes
-//! enforcer  pipeline    inspection  gateway  learning  post  report
+//! enforcer  pipeline    inspection  gateway  learning  post
 //! kernel
-//! policy    discovery   proxy       journal
-//! model     sys
+//! discovery
 //! ```
 
 mod alerts;
@@ -20,7 +19,6 @@ mod enforcer;
 mod export;
 mod gateway;
 mod inspection;
-pub mod journal;
 mod kernel;
 mod kubernetes;
 mod launcher;
@@ -28,17 +26,8 @@ mod learning;
 #[cfg(test)]
 mod manual;
 mod metrics;
-pub mod model;
 mod otlp;
 mod pipeline;
-mod policy;
 mod post;
-mod proxy;
-mod report;
 mod supervisor;
-mod sys;
 mod web;
-
-/// For tests, which write journals with the policy that was in force.
-#[doc(hidden)]
-pub use policy::parse as parse_policies;

@@ -2,13 +2,9 @@
 
 use std::{env, fs, path::Path};
 
+use agent_api::{ContainerRef, Event, PodRef, ProcessRef, Proxied, SandboxRef};
 use agent_common::violation::{Action, Control, Reason, Severity};
 use serde_json::{Value, json};
-
-use crate::{
-    model::{ContainerRef, Event, PodRef, ProcessRef, Proxied, SandboxRef},
-    policy,
-};
 
 const DOCS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs");
 
@@ -73,7 +69,7 @@ fn the_page_of_events_names_each_field_and_each_word() {
 
 #[test]
 fn the_manual_names_each_key_of_a_policy() {
-    let schema = serde_json::from_str(&policy::json_schema()).unwrap();
+    let schema = serde_json::from_str(&agent_policy::json_schema()).unwrap();
     let pages = ["policy.md", "names.md", "proxy.md", "responding.md", "kubernetes.md"].map(page).concat();
     let mut keys = keys(&schema, |value| &value["properties"]);
     assert!(keys.contains(&"maxProcesses"));

@@ -4,19 +4,16 @@
 mod reference;
 mod sandboxes;
 
+use agent_api::{
+    AlertStatus, ClusterStatus, EngineState, Health, OtlpStatus, Response, Restraint, Series, Status,
+};
 use agent_common::limits;
 use bytes::Bytes;
 use prometheus::{
     CounterVec, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder, core::Collector,
 };
 
-use crate::{
-    inspection::CHECKS,
-    model::{
-        AlertStatus, ClusterStatus, EngineState, Health, OtlpStatus, Response, Restraint, Series, Status,
-    },
-    sys,
-};
+use crate::inspection::CHECKS;
 
 #[derive(Default)]
 struct Families {
@@ -81,7 +78,7 @@ fn add_health(families: &Families, status: &Status) -> Result<()> {
         "When the node booted, in Unix time. A reboot starts every counter at zero.",
         &[],
     )?;
-    boot.with_label_values::<&str>(&[]).set(sys::booted_at().as_second());
+    boot.with_label_values::<&str>(&[]).set(agent_sys::booted_at().as_second());
     let up = families.gauge(
         "control_up",
         "1 if each hook of the control refused its last probe.",

@@ -4,12 +4,10 @@
 
 use std::{fs, process::Command, sync::Arc};
 
+use agent_api::Event;
 use agent_common::rule::Fixed;
+use agent_journal::{Journal, Limits};
 use jiff::{SignedDuration, Timestamp};
-use paddock::{
-    journal::{Journal, Limits},
-    model::Event,
-};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -39,7 +37,7 @@ fn policy_text(body: &str) -> String {
 }
 
 fn checked(text: &str) -> Value {
-    json!(paddock::parse_policies(text, "agent.yaml").unwrap()[0])
+    json!(agent_policy::parse(text, "agent.yaml").unwrap()[0])
 }
 
 impl Node {

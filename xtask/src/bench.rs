@@ -38,9 +38,11 @@ enum Subject {
 pub fn run(host: &Host, Options { subject, native, quick, kernel }: Options) -> Result<()> {
     if let Some(Subject::Journal { events }) = subject {
         progress("building the benchmark");
-        return Ok(
-            cmd!(host.sh, "cargo bench --locked -p paddock --bench journal -- --events {events}").run()?
-        );
+        return Ok(cmd!(
+            host.sh,
+            "cargo bench --locked -p agent-journal --bench journal -- --events {events}"
+        )
+        .run()?);
     }
     let (guest, mut binaries) = (Guest::prepare(host, kernel, Contents::Full)?, artifacts::for_tests(host)?);
     binaries.insert("paddock".to_owned(), artifacts::for_release(host)?);

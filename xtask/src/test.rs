@@ -28,6 +28,9 @@ pub struct Options {
     /// Neither build nor run the unit tests
     #[arg(long)]
     guests_only: bool,
+    /// Run only the unit tests
+    #[arg(long, conflicts_with_all = ["guests_only", "kernel", "shipped", "lint"])]
+    host_only: bool,
     /// Give the guests the binary that `dist` ships, which takes minutes more to build
     #[arg(long)]
     shipped: bool,
@@ -43,7 +46,10 @@ pub fn run(host: &Host, options: &Options) -> Result<()> {
 }
 
 fn run_all(host: &Host, options: &Options, summary: &Summary) -> Result<()> {
-    let Options { filters, kernel: chosen, guests_only, shipped, lint } = options;
+    let Options { filters, kernel: chosen, guests_only, host_only, shipped, lint } = options;
+    if *host_only {
+        return unit_tests::run(host, filters, summary);
+    }
     let boots = thread::scope(|scope| {
         let beside = |is_wanted: bool, work: fn(&Host) -> Result<()>| {
             is_wanted.then(|| scope.spawn(move || work(&Host::new()?)))

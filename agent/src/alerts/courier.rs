@@ -7,17 +7,14 @@ use std::{
     time::{Duration, Instant},
 };
 
+use agent_api::{Printable, json_line};
+use agent_sys::{self, WholeFile};
 use jiff::Timestamp;
 use tokio::{sync::oneshot, time::timeout};
 use tracing::{info, warn};
 
 use super::{format::Format, memory::Shared};
-use crate::{
-    journal,
-    model::{Printable, json_line},
-    post::{self, Answer, Poster},
-    sys::{self, WholeFile},
-};
+use crate::post::{self, Answer, Poster};
 
 const ROUND_EVERY: Duration = Duration::from_millis(500);
 /// Keeps a post under 200 KiB.
@@ -49,7 +46,7 @@ impl Courier {
     }
 
     pub(super) fn new(poster: Poster, format: Format, state_dir: &Path, hold: Duration) -> Self {
-        let file = journal::folder(state_dir).join("alerts.json");
+        let file = agent_journal::folder(state_dir).join("alerts.json");
         Self { shared: Shared::new(hold), poster, format, file, saved: String::new(), cannot_save: false }
     }
 
@@ -69,7 +66,7 @@ impl Courier {
         if json == self.saved {
             return;
         }
-        let outcome = sys::make_private_folder(self.file.parent().unwrap_or(&self.file))
+        let outcome = agent_sys::make_private_folder(self.file.parent().unwrap_or(&self.file))
             .and_then(|()| WholeFile::UNSYNCED.replace(&self.file, json.as_bytes()));
         match &outcome {
             Ok(()) => self.saved = json,
@@ -104,7 +101,8 @@ impl Courier {
     pub(super) async fn round(&self, is_last: bool, now: Timestamp) -> Result<(), Setback> {
         let due = self.shared.lock().book.due(self.format.pace(), is_last, now);
         for alerts in due.chunks(ALERTS_IN_A_POST) {
-            let outcome = self.deliver(json_line(&self.format.encode(alerts, &sys::node_name(), now))).await;
+            let outcome =
+                self.deliver(json_line(&self.format.encode(alerts, &agent_sys::node_name(), now))).await;
             self.set_fault(outcome.as_ref().err().map(|setback| setback.cause.clone()));
             outcome?;
             let mut memory = self.shared.lock();

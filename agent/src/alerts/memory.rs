@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use agent_api::{Event, Status};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -13,10 +14,6 @@ use super::{
     catalogue::Name,
     sighting,
     watch::{self, Watch},
-};
-use crate::{
-    model::{Event, Status},
-    sys,
 };
 
 pub struct Memory {
@@ -71,6 +68,6 @@ impl Shared {
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Memory> {
-        sys::lock(&self.0)
+        agent_sys::lock(&self.0)
     }
 }

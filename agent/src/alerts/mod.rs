@@ -23,10 +23,11 @@ use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
 
 pub use self::courier::Courier;
+use agent_api::{AlertStatus, Event, Status, parse_age};
+
 use self::{format::Format, memory::Shared};
 use crate::{
     control::Command,
-    model::{AlertStatus, Event, Status, parse_age},
     post::{self, Poster, Url, Worker},
 };
 

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use agent_api::{Details, Event, Printable, Response, SandboxRef, Series};
+
 use super::catalogue::Name;
-use crate::model::{Details, Event, Printable, Response, SandboxRef, Series};
 
 const TEXT_BYTES: usize = 256;
 

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, mem};
 
+use agent_api::{EngineState, Event, Series, Status};
 use agent_common::limits;
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +10,6 @@ use super::{
     catalogue::Name,
     sighting::{self, Sighting},
 };
-use crate::model::{EngineState, Event, Series, Status};
 
 /// A slow reader of `events --follow` takes nothing from the record.
 const HARMLESS_STAGE: &str = "subscriber";

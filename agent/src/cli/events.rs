@@ -6,6 +6,8 @@ use std::{
     time::Duration,
 };
 
+use agent_api::{Details, Event, Printable, Synced, json_line};
+use agent_journal::{self, Filter, Reader, report::Sentence};
 use anyhow::Result;
 use jiff::Timestamp;
 
@@ -13,12 +15,7 @@ use super::{
     daemon_client,
     stored::{self, Place, note},
 };
-use crate::{
-    control::{Client, ClientError, Reply, Request},
-    journal::{self, Filter, Reader},
-    model::{Details, Event, Printable, Synced, json_line},
-    report::Sentence,
-};
+use crate::control::{Client, ClientError, Reply, Request};
 
 /// As long as the journal lets an event wait, so that following adds few commits.
 const LOOK_EVERY: Duration = Duration::from_millis(200);
@@ -86,7 +83,7 @@ impl Viewer<'_> {
                 tokio::time::sleep(LOOK_EVERY).await;
                 match self.read_on(&place.without_daemon()) {
                     // A daemon begins a new one with its next event.
-                    Err(error) if matches!(error.downcast_ref(), Some(journal::Error::Missing(_))) => {}
+                    Err(error) if matches!(error.downcast_ref(), Some(agent_journal::Error::Missing(_))) => {}
                     outcome => outcome?,
                 }
             }
@@ -104,7 +101,7 @@ impl Viewer<'_> {
                 outcome => outcome?,
             };
             match (self.read_on(&state_dir), fault) {
-                (Err(error), _) if !error.is::<journal::Error>() => return Err(error),
+                (Err(error), _) if !error.is::<agent_journal::Error>() => return Err(error),
                 (_, Some(fault)) => break fault,
                 (Err(error), None) => break error.to_string(),
                 (Ok(()), None) if self.options.follow => tokio::time::sleep(LOOK_EVERY).await,
@@ -155,7 +152,7 @@ impl Viewer<'_> {
                 Reply::Event(event) => {
                     let mut event = Event::clone(&event);
                     // A daemon of release 0.1.0 sends them whole.
-                    crate::model::redact(&mut event);
+                    agent_api::redact(&mut event);
                     if self.wider.wants(&event) {
                         self.options.show(&event, &mut io::stdout())?;
                     }

@@ -6,18 +6,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use agent_api::{Mode, Printable};
 use agent_common::files::Access;
+use agent_policy::{self, Compiled, Protocol, Question, SOME_PUBLIC_ADDRESS, STANDARD_STREAMS};
+use agent_proxy::{self, Host};
 use anyhow::{Context, Result, bail, ensure};
 use hyper::Uri;
 
 use super::FAILED;
-use crate::{
-    discovery,
-    model::{Mode, Printable},
-    policy::{self, Compiled, Protocol, Question, SOME_PUBLIC_ADDRESS, STANDARD_STREAMS},
-    proxy::{self, Host},
-    sys,
-};
+use crate::discovery;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -70,13 +67,13 @@ enum Act {
 fn real_path(path: &Path) -> Result<PathBuf> {
     let mut real = PathBuf::new();
     std::path::absolute(path)
-        .and_then(|path| sys::follow_links(&mut real, &path, &mut Vec::new()))
+        .and_then(|path| agent_sys::follow_links(&mut real, &path, &mut Vec::new()))
         .with_context(|| format!("cannot resolve {path:?}"))?;
     Ok(real)
 }
 
 pub fn run(options: Options) -> Result<u8> {
-    let policy = Compiled::new(policy::load_one(&options.policy)?)?;
+    let policy = Compiled::new(agent_policy::load_one(&options.policy)?)?;
     let about_file = |verb: &str, path: &Path, access| -> Result<_> {
         // Following the link would find this process's own stream.
         let is_stream = STANDARD_STREAMS.iter().any(|stream| path == Path::new(stream));
@@ -142,6 +139,6 @@ fn request(method: &str, url: &str) -> Result<Question> {
         host: host_name(url.host().unwrap_or_default())?,
         port: url.port_u16().unwrap_or(usual_port),
         method: method.to_ascii_uppercase(),
-        path: proxy::normalise_path(url.path())?,
+        path: agent_proxy::normalise_path(url.path())?,
     })
 }

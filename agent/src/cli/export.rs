@@ -8,6 +8,8 @@ use std::{
     time::Duration,
 };
 
+use agent_api::{Printable, SandboxStatus, json_line};
+use agent_policy::{self, Compiled, Policy};
 use anyhow::{Context, Result, bail};
 use rustix::process::Signal;
 use tokio::{
@@ -20,9 +22,6 @@ use super::{FAILED, daemon_client};
 use crate::{
     control::{ClientError, Reply, Request},
     export::{self, Glob, Limits, Manifest, Source, Staging, View},
-    model::{Printable, SandboxStatus, json_line},
-    policy::{self, Compiled, Policy},
-    sys,
 };
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
@@ -73,7 +72,7 @@ pub async fn run(options: Options) -> Result<u8> {
         (Some(entry), _) => policy_of(entry).await.with_context(|| {
             format!("cannot tell which files of {} are secret", Printable(&entry.sandbox.title()))
         })?,
-        (None, Some(file)) => Compiled::new(policy::load_one(file)?)?,
+        (None, Some(file)) => Compiled::new(agent_policy::load_one(file)?)?,
         (None, None) => Compiled::new(Policy::named("export", "built-in"))?,
     };
     let (options, mut signals) = (Arc::new(options), catch_signals()?);
@@ -184,7 +183,7 @@ async fn policy_of(entry: &SandboxStatus) -> Result<Compiled> {
 fn catch_signals() -> io::Result<mpsc::Receiver<Signal>> {
     let (caught, signals) = mpsc::channel(1);
     for kind in [Signal::TERM, Signal::HUP, Signal::INT, Signal::QUIT] {
-        if !sys::is_ignored(kind) {
+        if !agent_sys::is_ignored(kind) {
             let (mut arrivals, caught) = (signal(SignalKind::from_raw(kind.as_raw()))?, caught.clone());
             tokio::spawn(async move { arrivals.recv().await.is_some() && caught.send(kind).await.is_ok() });
         }

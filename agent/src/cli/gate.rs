@@ -10,15 +10,13 @@ use std::{
     time::Duration,
 };
 
+use agent_api::{Printable, json_line};
 use anyhow::{Context, Result};
 use serde::Deserialize;
 use tokio::time::timeout;
 
 use super::daemon_client;
-use crate::{
-    control::{Request, Start},
-    model::{Printable, json_line},
-};
+use crate::control::{Request, Start};
 
 /// Longer than the daemon waits for an engine, so that its own answer comes first.
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);

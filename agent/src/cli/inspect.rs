@@ -5,14 +5,12 @@ use std::{
     time::Duration,
 };
 
+use agent_api::{Gravity, Inspection, Printable, json_line, parse_age};
 use anyhow::{Context, Result};
 use tokio::time::timeout;
 
 use super::{BAD_INPUT, FAILED, daemon_client};
-use crate::{
-    control::{ClientError, Reply, Request},
-    model::{Gravity, Inspection, Printable, json_line, parse_age},
-};
+use crate::control::{ClientError, Reply, Request};
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(120);
 

@@ -6,15 +6,15 @@ use std::{
     path::PathBuf,
 };
 
+use agent_api::{Printable, json_line};
+use agent_journal::Filter;
+use agent_policy::{self, Compiled};
 use anyhow::{Context, Result};
 
 use super::{FAILED, stored::Place};
 use crate::{
     discovery,
-    journal::Filter,
     learning::{self, History, Outcome, Replay},
-    model::{Printable, json_line},
-    policy::{self, Compiled},
 };
 
 const SHOWN_FOR_EACH_OUTCOME: usize = 25;
@@ -66,7 +66,7 @@ pub async fn learn(LearnOptions { name, source }: LearnOptions) -> Result<u8> {
 }
 
 pub async fn replay(ReplayOptions { policy, json, source }: ReplayOptions) -> Result<u8> {
-    let policy = Compiled::new(policy::load_one(&policy)?)?;
+    let policy = Compiled::new(agent_policy::load_one(&policy)?)?;
     let (_, history, node_addresses) = source.open().await?;
     let replay = learning::replay(&history, &policy, &node_addresses)?;
     let mut text = Vec::new();

@@ -5,8 +5,6 @@ use std::io::{self, Write};
 use tracing::{Subscriber, level_filters::LevelFilter};
 use tracing_subscriber::{filter::Targets, prelude::*};
 
-use crate::model;
-
 pub fn start(level: LevelFilter) {
     subscriber(level, io::stderr).init();
 }
@@ -29,7 +27,7 @@ struct Redacting<W>(W);
 impl<W: Write> Write for Redacting<W> {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let mut text = String::from_utf8_lossy(line).into_owned();
-        model::redact_text(&mut text);
+        agent_api::redact_text(&mut text);
         self.0.write_all(text.as_bytes()).map(|()| line.len())
     }
 

@@ -26,6 +26,7 @@ use std::{
     process::ExitCode,
 };
 
+use agent_api::Response;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
@@ -35,8 +36,6 @@ use crate::{
     control::{Client, ClientError, Newcomer, Reply, Request},
     daemon, discovery, enforcer,
     kernel::Pins,
-    model::Response,
-    policy,
 };
 
 const FAILED: u8 = 1;
@@ -159,7 +158,7 @@ pub fn main() -> ExitCode {
         Ok(code) => code,
         Err(error) => {
             let _ = writeln!(io::stderr(), "paddock: {error:#}");
-            let is_bad_policy = error.is::<policy::Error>()
+            let is_bad_policy = error.is::<agent_policy::Error>()
                 || matches!(error.downcast_ref(), Some(enforcer::Error::Policy(_)));
             failure_code.unwrap_or(if is_bad_policy { BAD_INPUT } else { FAILED })
         }
@@ -174,8 +173,8 @@ async fn execute(command: Command) -> Result<u8> {
         Command::Status { json } => return status::run(json).await,
         Command::Ui(options) => ui::run(options).await?,
         Command::Check { files } => return offline::check(&files),
-        Command::Schema { crd: false } => write!(io::stdout(), "{}", policy::json_schema())?,
-        Command::Schema { crd: true } => write!(io::stdout(), "{}", policy::resource::definition())?,
+        Command::Schema { crd: false } => write!(io::stdout(), "{}", agent_policy::json_schema())?,
+        Command::Schema { crd: true } => write!(io::stdout(), "{}", agent_policy::resource::definition())?,
         Command::Explain(options) => return explain::run(options),
         Command::Events(options) => match events::run(options).await {
             // The reader has seen enough, as `head` does.

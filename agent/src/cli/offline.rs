@@ -7,18 +7,16 @@ use std::{
     sync::Arc,
 };
 
+use agent_api::Printable;
+use agent_policy::{self, Compiled, Selection};
 use anyhow::Result;
 
 use super::BAD_INPUT;
-use crate::{
-    model::Printable,
-    policy::{self, Compiled, Selection},
-};
 
 /// Checks each argument on its own, as a daemon that was given only that would.
 pub fn check(files: &[PathBuf]) -> Result<u8> {
-    let compile = |file: &PathBuf| -> Result<_, policy::Error> {
-        let policies = policy::load(std::slice::from_ref(file))?.into_iter();
+    let compile = |file: &PathBuf| -> Result<_, agent_policy::Error> {
+        let policies = agent_policy::load(std::slice::from_ref(file))?.into_iter();
         let policies =
             policies.map(|policy| Compiled::new(policy).map(Arc::new)).collect::<Result<Vec<_>, _>>()?;
         Ok((Selection::new(&policies)?, policies))

@@ -5,16 +5,16 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use agent_api::Printable;
+use agent_journal::{
+    Filter, Reader, Sandbox,
+    report::{self, History, Lines},
+};
+use agent_sys::{FileError, OnFile};
 use anyhow::{Result, bail, ensure};
 use tempfile::NamedTempFile;
 
 use super::stored::Place;
-use crate::{
-    journal::{Filter, Reader, Sandbox},
-    model::Printable,
-    report::{self, History, Lines},
-    sys::{FileError, OnFile},
-};
 
 const CANDIDATES_SHOWN: usize = 20;
 

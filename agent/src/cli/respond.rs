@@ -2,13 +2,11 @@
 
 use std::io::{self, Write};
 
+use agent_api::{Printable, Response};
 use anyhow::Result;
 
 use super::{daemon_client, stored::note};
-use crate::{
-    control::{ClientError, Obeyed, Order, Reply, Request},
-    model::{Printable, Response},
-};
+use crate::control::{ClientError, Obeyed, Order, Reply, Request};
 
 #[derive(clap::Args)]
 pub struct Options {

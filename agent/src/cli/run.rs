@@ -3,13 +3,13 @@
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use agent_common::limits;
+use agent_policy::{
+    self, AddressRule, HostRule, Located, PathList, PathPattern, PathRule, Policy, Resolvers,
+};
 use anyhow::{Context, Result, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 
-use crate::{
-    launcher::{self, Cpus, Job, Limits, Memory, Route, UserChoice, Variable},
-    policy::{self, AddressRule, HostRule, Located, PathList, PathPattern, PathRule, Policy, Resolvers},
-};
+use crate::launcher::{self, Cpus, Job, Limits, Memory, Route, UserChoice, Variable};
 
 /// Each event repeats them.
 const LABELS: usize = 32;
@@ -86,7 +86,7 @@ pub struct Options {
 
 pub async fn run(options: Options) -> Result<u8> {
     let mut policy = match &options.policy {
-        Some(file) => policy::load_one(file)?,
+        Some(file) => agent_policy::load_one(file)?,
         None => Policy::named("run", "the command line"),
     };
     let current_folder = Route::to_current_folder()?;

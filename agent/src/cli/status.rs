@@ -5,13 +5,11 @@ use std::{
     io::{self, Write},
 };
 
+use agent_api::{EngineState, Health, PolicyStatus, Printable, SandboxStatus, Status, json_line};
 use anyhow::Result;
 
 use super::{FAILED, daemon_client};
-use crate::{
-    control::{ClientError, Reply, Request},
-    model::{EngineState, Health, PolicyStatus, Printable, SandboxStatus, Status, json_line},
-};
+use crate::control::{ClientError, Reply, Request};
 
 pub async fn run(json: bool) -> Result<u8> {
     let Reply::Status(status) = daemon_client().await?.ask(&Request::Status).await? else {

@@ -6,13 +6,11 @@ use std::{
     path::PathBuf,
 };
 
+use agent_api::{Printable, Synced};
+use agent_journal::USUAL_STATE_DIR;
 use anyhow::Result;
 
-use crate::{
-    control::{Client, ClientError, Reply, Request},
-    journal::USUAL_STATE_DIR,
-    model::{Printable, Synced},
-};
+use crate::control::{Client, ClientError, Reply, Request};
 
 #[derive(clap::Args)]
 pub struct Place {

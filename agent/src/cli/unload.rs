@@ -5,6 +5,8 @@ use std::{
     time::Duration,
 };
 
+use agent_api::Printable;
+use agent_sys::{self, OnFile};
 use anyhow::{Result, bail};
 use tokio::time::{Instant, sleep};
 
@@ -13,8 +15,6 @@ use crate::{
     daemon::{Accounts, Lock},
     enforcer,
     kernel::{Pins, Requirement},
-    model::Printable,
-    sys::{self, OnFile},
 };
 
 /// A daemon that is still starting cannot be asked to stop until it has loaded its programs.
@@ -24,7 +24,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(100);
 pub async fn run() -> Result<()> {
     Requirement::Root.check()?;
     let _lock = stop_daemon().await?;
-    sys::unless_missing(std::fs::remove_file(Accounts::file())).on_file("remove", Accounts::file())?;
+    agent_sys::unless_missing(std::fs::remove_file(Accounts::file())).on_file("remove", Accounts::file())?;
     match enforcer::unload()? {
         0 => writeln!(io::stdout(), "nothing was loaded")?,
         programs => writeln!(io::stdout(), "unloaded {programs} programs; nothing is confined any more")?,

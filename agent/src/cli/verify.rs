@@ -6,15 +6,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use agent_api::{Head, Printable};
+use agent_journal::{
+    self, Reader, Verdict,
+    report::{self, Checked},
+};
+use agent_sys::OnFile;
 use anyhow::{Result, ensure};
 
 use super::{FAILED, stored::Place};
-use crate::{
-    journal::{self, Reader, Verdict},
-    model::{Head, Printable},
-    report::{self, Checked},
-    sys::OnFile,
-};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -54,7 +54,7 @@ fn check_journal(state_dir: &Path, kept: Option<&Head>) -> Result<Result<String,
     let checked =
         Reader::open(state_dir).and_then(|reader| Ok((reader.verify(kept)?, reader.predecessors())));
     let (verdict, predecessors) = match checked {
-        Err(error @ journal::Error::Damaged(_)) => return Ok(Err(error.to_string())),
+        Err(error @ agent_journal::Error::Damaged(_)) => return Ok(Err(error.to_string())),
         outcome => outcome?,
     };
     Ok(match (verdict, predecessors.last()) {

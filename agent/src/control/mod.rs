@@ -25,12 +25,10 @@ pub use self::{
     client::{Client, ClientError},
     server::{Answer, Command, Server, Subscription},
 };
-use crate::{
-    gateway::Variables,
-    model::{Event, Inspection, Response, SandboxRef, Status, Synced, parse_age},
-    policy::Policy,
-    sys,
-};
+use agent_api::{Event, Inspection, Response, SandboxRef, Status, Synced, parse_age};
+use agent_policy::Policy;
+
+use crate::gateway::Variables;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -140,7 +138,7 @@ pub enum Reply {
 }
 
 fn socket_path() -> PathBuf {
-    PathBuf::from(sys::RUNTIME_DIR).join("control.sock")
+    PathBuf::from(agent_sys::RUNTIME_DIR).join("control.sock")
 }
 
 struct Connection {

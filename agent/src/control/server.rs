@@ -13,6 +13,9 @@ use std::{
     time::Duration,
 };
 
+use agent_api::{Event, Inspection, Status, Synced};
+use agent_policy::Policy;
+use agent_sys::{self, FileError, OnFile};
 use tokio::{
     net::{UnixListener, UnixStream},
     sync::{
@@ -28,9 +31,6 @@ use super::{Connection, Newcomer, Obeyed, Order, Page, Reply, Request, Start, so
 use crate::{
     discovery::{self, Cgroup},
     gateway::Variables,
-    model::{Event, Inspection, Status, Synced},
-    policy::Policy,
-    sys::{self, FileError, OnFile},
 };
 
 pub type Answer<T> = oneshot::Sender<Result<T, String>>;
@@ -83,7 +83,7 @@ impl Server {
     /// Call only while holding the daemon's lock.
     pub fn bind() -> Result<UnixListener, FileError> {
         let path = socket_path();
-        sys::unless_missing(fs::remove_file(&path)).on_file("remove", &path)?;
+        agent_sys::unless_missing(fs::remove_file(&path)).on_file("remove", &path)?;
         let listener = UnixListener::bind(&path).on_file("listen at", &path)?;
         fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).on_file("protect", path)?;
         Ok(listener)

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use agent_api::{EngineState, EngineStatus, SandboxRef};
 use jiff::Timestamp;
 use tokio::{sync::mpsc, time::Instant};
 use tracing::{error, info, warn};
@@ -15,8 +16,6 @@ use super::{life::Life, records::Records};
 use crate::{
     discovery::{Change, Container, Engine, News},
     enforcer::Enforcer,
-    model::{EngineState, EngineStatus, SandboxRef},
-    sys,
 };
 
 /// Long enough for a removed container's last events, and for news of it that comes twice.
@@ -45,8 +44,9 @@ impl Containers {
         let (mut engines, mut heard) = (Vec::new(), BTreeMap::new());
         for (index, path) in sockets.iter().enumerate() {
             let socket = path.display().to_string();
-            let since =
-                earlier.get(&socket).map_or(now, |&heard| heard.clamp(now - sys::time_since_boot(), now));
+            let since = earlier
+                .get(&socket)
+                .map_or(now, |&heard| heard.clamp(now - agent_sys::time_since_boot(), now));
             tokio::spawn(Engine { socket: path.clone(), index, news: news.clone() }.follow(since));
             heard.insert(socket.clone(), since);
             engines.push(EngineStatus { socket, state: EngineState::Connecting, detail: String::new() });

@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use agent_api::{EngineState, EngineStatus};
+
 use crate::{
     control::{Answer, Start},
     discovery::{self, Container},
     enforcer::Enforcer,
-    model::{EngineState, EngineStatus},
 };
 
 /// An engine sends its event before it calls the runtime, so this passes only if something is wrong.

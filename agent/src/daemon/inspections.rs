@@ -8,12 +8,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use agent_api::{Gravity, Inspection, SandboxStatus, Status};
+
 use crate::{
     control::Answer,
     enforcer::{Enforcer, Error},
     inspection::{Inspector, Subject},
-    model::{Gravity, Inspection, SandboxStatus, Status},
-    sys,
 };
 
 const FRESH_FOR: Duration = Duration::from_secs(60);
@@ -76,7 +76,7 @@ impl Inspections {
 
     /// Adds the findings that are at hand, and has the missing and the stale ones made for next time.
     pub fn add_to(&mut self, status: &mut Status, enforcer: &Enforcer) -> Result<(), Error> {
-        let mut latest = sys::lock(&self.latest);
+        let mut latest = agent_sys::lock(&self.latest);
         let mut earlier = std::mem::take(&mut *latest);
         for entry in &mut status.sandboxes {
             if let Some((id, found)) = earlier.remove_entry(&entry.sandbox.id) {
@@ -97,7 +97,7 @@ impl Inspections {
         if !due.is_empty() {
             let latest = Arc::clone(&self.latest);
             self.round = self.spawn(due, None, move |inspections| {
-                let mut latest = sys::lock(&latest);
+                let mut latest = agent_sys::lock(&latest);
                 for Inspection { sandbox, findings, .. } in inspections {
                     let found = findings.into_iter().map(|finding| (finding.check, finding.severity));
                     latest.insert(sandbox.id, (Instant::now(), found.collect()));

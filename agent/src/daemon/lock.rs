@@ -5,7 +5,7 @@ use std::{
     path::Path,
 };
 
-use crate::sys::{self, FileError, OnFile};
+use agent_sys::{self, FileError, OnFile};
 
 /// The kernel releases it when its holder ends, in whatever way.
 pub struct Lock {
@@ -15,8 +15,8 @@ pub struct Lock {
 impl Lock {
     /// `None` if another process has it.
     pub fn take() -> Result<Option<Self>, FileError> {
-        sys::make_private_folder(sys::RUNTIME_DIR)?;
-        let path = Path::new(sys::RUNTIME_DIR).join("daemon.lock");
+        agent_sys::make_private_folder(agent_sys::RUNTIME_DIR)?;
+        let path = Path::new(agent_sys::RUNTIME_DIR).join("daemon.lock");
         let file = File::create(&path).on_file("open", &path)?;
         match file.try_lock() {
             Ok(()) => Ok(Some(Self { _file: file })),

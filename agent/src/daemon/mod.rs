@@ -34,16 +34,17 @@ use self::{
     runs::Runs, sources::Sources, start::Entrances,
 };
 pub use self::{lock::Lock, options::Options, outlets::Accounts};
+use agent_api::{Printable, Status};
+use agent_policy::{Compiled, Policy};
+
 use crate::{
     alerts::Alerter,
     control::{Command, Page, Server},
     discovery::{Cgroup, News},
     gateway::{self, Variables},
-    model::{Printable, Status},
     otlp::Exporter,
-    policy::{Compiled, Policy},
     supervisor::Supervisor,
-    sys, web,
+    web,
 };
 
 const FLUSH_EVERY: Duration = Duration::from_millis(500);
@@ -87,7 +88,7 @@ pub async fn run(options: Options) -> Result<()> {
     }
     daemon.announce_policies()?;
     sources::keep_scanning_homes();
-    sys::return_free_memory();
+    agent_sys::return_free_memory();
     info!(
         "ready: every control is proven; metrics are at http://{address}/metrics, and `paddock ui` prints a link to the live page"
     );

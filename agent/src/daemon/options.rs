@@ -2,8 +2,10 @@
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
+use agent_api::parse_age;
+
 use super::proxying;
-use crate::{alerts, discovery, journal, kubernetes, model::parse_age, otlp, web};
+use crate::{alerts, discovery, kubernetes, otlp, web};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -17,7 +19,7 @@ pub struct Options {
     #[arg(long, default_value = "127.0.0.1:9744", value_name = "ADDR:PORT")]
     pub(super) listen: SocketAddr,
     /// Where to keep the journal, and what a restarted daemon needs
-    #[arg(long, default_value = journal::USUAL_STATE_DIR, value_name = "DIR")]
+    #[arg(long, default_value = agent_journal::USUAL_STATE_DIR, value_name = "DIR")]
     pub(super) state_dir: PathBuf,
     /// How often to prove the controls again
     #[arg(long, default_value_t = 60, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=86_400))]
@@ -36,7 +38,7 @@ pub struct Options {
     #[command(flatten)]
     pub(super) proxy: proxying::Options,
     #[command(flatten)]
-    pub(super) journal: journal::Limits,
+    pub(super) journal: agent_journal::Limits,
     #[command(flatten)]
     pub(super) otlp: otlp::Options,
     #[command(flatten)]

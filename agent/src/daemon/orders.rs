@@ -1,12 +1,10 @@
 //! An operator's orders for one sandbox.
 
+use agent_api::Printable;
 use anyhow::{Result, bail};
 
 use super::Daemon;
-use crate::{
-    control::{Obeyed, Order},
-    model::Printable,
-};
+use crate::control::{Obeyed, Order};
 
 impl Daemon {
     pub(super) fn carry_out(

@@ -16,16 +16,16 @@ use std::{
     time::Duration,
 };
 
+use agent_api::{Event, Status, Synced, json_line};
+use agent_journal::{Journal, Limits};
+use agent_sys::{self, FileError, OnFile};
 use bytes::Bytes;
 use tokio::sync::broadcast;
 
 use crate::{
     alerts::Alerter,
     control::{Answer, Subscription},
-    journal::{Journal, Limits},
     kubernetes::Notices,
-    model::{Event, Status, Synced, json_line},
-    sys::{self, FileError, OnFile},
 };
 
 /// More than the kernel's ring holds, so that only a stalled reader loses anything.
@@ -45,13 +45,13 @@ pub struct Accounts {
 
 impl Accounts {
     pub fn file() -> PathBuf {
-        Path::new(sys::RUNTIME_DIR).join("accounts")
+        Path::new(agent_sys::RUNTIME_DIR).join("accounts")
     }
 
     /// Also gives how many the last daemon lost.
     pub fn open() -> Result<(Self, u64), FileError> {
         let [unwritten, unprinted, lost_in_restarts] =
-            sys::lasting_counters(&Self::file()).on_file("use", Self::file())?;
+            agent_sys::lasting_counters(&Self::file()).on_file("use", Self::file())?;
         let accounts = Self { unwritten, unprinted, lost_in_restarts };
         Ok((accounts, accounts.write_off(unwritten.load(Ordering::SeqCst))))
     }
@@ -188,6 +188,6 @@ impl Outlets {
     pub fn close(self) {
         drop(self.lines);
         self.journal.close();
-        sys::wait_until(CLOSE_LIMIT, || self.printer.is_finished());
+        agent_sys::wait_until(CLOSE_LIMIT, || self.printer.is_finished());
     }
 }

@@ -6,6 +6,8 @@ use std::{
     time::Duration,
 };
 
+use agent_api::{Printable, parse_age};
+use agent_policy::{PathPattern, Policy};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -13,10 +15,6 @@ use super::Daemon;
 use crate::{
     control::Newcomer,
     gateway::{self, Gateway, Variables},
-    journal,
-    model::{Printable, parse_age},
-    policy::{PathPattern, Policy},
-    sys,
 };
 
 #[derive(clap::Args)]
@@ -48,7 +46,7 @@ impl super::Options {
         let gateway = Gateway::start(
             &self.proxy.proxy_listen,
             Some(&keys_folder(&self.state_dir)),
-            sys::TRUST_DIR.into(),
+            agent_sys::TRUST_DIR.into(),
         )?;
         // Each connection through it takes two descriptors.
         let most = getrlimit(Resource::Nofile).maximum;
@@ -63,7 +61,7 @@ impl super::Options {
     pub(super) fn secrets<'a>(&self, policies: impl Iterator<Item = &'a Policy>) -> Vec<PathPattern> {
         let state_dir = self.state_dir.canonicalize().or_else(|_| std::path::absolute(&self.state_dir));
         let own: Option<Vec<_>> = state_dir.ok().and_then(|state_dir| {
-            let folders = [keys_folder(&state_dir), journal::folder(&state_dir)];
+            let folders = [keys_folder(&state_dir), agent_journal::folder(&state_dir)];
             folders.iter().map(|folder| PathPattern::literal(folder.to_str()?).ok()).collect()
         });
         if own.is_none() {

@@ -7,16 +7,14 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use agent_api::json_line;
+use agent_sys::{self, FileError, OnFile, WholeFile};
 use anyhow::Result;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::versioned;
-use crate::{
-    discovery::{Container, is_container_id},
-    model::json_line,
-    sys::{self, FileError, OnFile, WholeFile},
-};
+use crate::discovery::{Container, is_container_id};
 
 const FORMAT: u32 = 1;
 const HEARD: &str = "heard";
@@ -34,7 +32,7 @@ pub struct Records {
 impl Records {
     pub fn open(state_dir: &Path) -> Result<Self, FileError> {
         let folder = state_dir.join("containers");
-        sys::make_private_folder(&folder)?;
+        agent_sys::make_private_folder(&folder)?;
         Ok(Self { folder })
     }
 
@@ -62,7 +60,7 @@ impl Records {
 
     pub fn remove(&self, id: &str) {
         let file = self.folder.join(format!("{id}.json"));
-        if let Err(error) = sys::unless_missing(fs::remove_file(&file)).on_file("remove", file) {
+        if let Err(error) = agent_sys::unless_missing(fs::remove_file(&file)).on_file("remove", file) {
             tracing::warn!("{error}");
         }
     }

@@ -5,16 +5,14 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use agent_policy::{Compiled, OWN_CGROUP, Policy};
+use agent_sys::{self, OnFile};
 use anyhow::Result;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::versioned;
-use crate::{
-    discovery::{Cgroup, Cgroups},
-    policy::{Compiled, OWN_CGROUP, Policy},
-    sys::{self, OnFile},
-};
+use crate::discovery::{Cgroup, Cgroups};
 
 const PREFIX: &str = "run-";
 const FORMAT: u32 = 1;
@@ -35,7 +33,7 @@ impl Runs {
     /// Also gives the runs that outlived the last daemon, by cgroup path.
     pub fn recover(state_dir: &Path, cgroups: &Cgroups) -> Result<(Self, Vec<(String, Compiled)>)> {
         let folder = state_dir.join("runs");
-        sys::make_private_folder(&folder)?;
+        agent_sys::make_private_folder(&folder)?;
         let mut abandoned = cgroups.children(OWN_CGROUP);
         abandoned.retain(|cgroup| last_name(&cgroup.path).starts_with(PREFIX));
         let runs = Self { folder, abandoned };
@@ -91,7 +89,7 @@ impl Runs {
     }
 
     fn remove(&self, file: &Path) {
-        if let Err(error) = sys::unless_missing(fs::remove_file(file)).on_file("remove", file) {
+        if let Err(error) = agent_sys::unless_missing(fs::remove_file(file)).on_file("remove", file) {
             tracing::warn!("{error}");
         }
     }

@@ -7,18 +7,14 @@ use std::{
     time::Duration,
 };
 
+use agent_policy::{self, Compiled, Homes, Policy, Stamp};
+use agent_sys::{self, WholeFile};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tracing::{error, warn};
 
 use super::{Options, versioned};
-use crate::{
-    discovery::Cgroups,
-    enforcer::Enforcer,
-    kernel::Requirement,
-    policy::{self, Compiled, Homes, Policy, Stamp},
-    sys::{self, WholeFile},
-};
+use crate::{discovery::Cgroups, enforcer::Enforcer, kernel::Requirement};
 
 const FILE: &str = "policies.json";
 const FORMAT: u32 = 1;
@@ -51,7 +47,7 @@ impl Sources {
         self.homes = Homes::rescan();
         for _ in 0..READINGS {
             self.read = Stamp::of(&options.policy);
-            let policies = policy::load(&options.policy);
+            let policies = agent_policy::load(&options.policy);
             if Stamp::of(&options.policy) == self.read {
                 return compile(policies?, options);
             }
@@ -148,6 +144,6 @@ pub fn remember(policies: &[Arc<Compiled>], options: &Options) {
 
 /// It must outlast a loss of power, after which no pin holds the policies either.
 fn replace(folder: &Path, stored: &Stored) -> Result<()> {
-    sys::make_private_folder(folder)?;
+    agent_sys::make_private_folder(folder)?;
     Ok(WholeFile::PRIVATE.replace(&folder.join(FILE), &serde_json::to_vec(stored)?)?)
 }

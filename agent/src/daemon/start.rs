@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use agent_policy::Compiled;
 use anyhow::{Context, Result};
 use tokio::{
     net::TcpListener,
@@ -29,7 +30,6 @@ use crate::{
     enforcer::{Enforcer, Owner},
     kernel::Requirement,
     otlp::Exporter,
-    policy::Compiled,
     supervisor::Supervisor,
     web,
 };

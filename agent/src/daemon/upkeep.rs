@@ -3,7 +3,7 @@
 use tracing::{error, info, warn};
 
 use super::Daemon;
-use crate::{enforcer, sys};
+use crate::enforcer;
 
 impl Daemon {
     pub(super) fn tidy(&mut self) {
@@ -65,6 +65,6 @@ impl Daemon {
             warn!("{error}");
         }
         enforcer::remove_abandoned(self.supervisor.enforcer.cgroups());
-        sys::return_free_memory();
+        agent_sys::return_free_memory();
     }
 }

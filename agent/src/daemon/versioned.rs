@@ -2,10 +2,9 @@
 
 use std::{fs, path::Path};
 
+use agent_sys::OnFile;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, de::DeserializeOwned};
-
-use crate::sys::OnFile;
 
 #[derive(Deserialize)]
 struct Versioned {

@@ -10,12 +10,9 @@ use std::{
 };
 
 use agent_common::limits;
+use agent_sys::{self, FileError, OnFile};
 
 use super::tenant;
-use crate::{
-    model,
-    sys::{self, FileError, OnFile},
-};
 
 const ROOT_ID: u64 = 1;
 /// A killed process may first have to finish I/O that cannot be interrupted.
@@ -36,7 +33,7 @@ pub struct Cgroup {
 /// The v2 cgroup of a process.
 pub fn cgroup_of(pid: impl Display) -> Result<String, FileError> {
     let file = format!("/proc/{pid}/cgroup");
-    let listing = model::from_bytes(&fs::read(&file).on_file("read", &file)?);
+    let listing = agent_api::from_bytes(&fs::read(&file).on_file("read", &file)?);
     let path = listing.lines().find_map(|line| line.strip_prefix("0::"));
     path.map(str::to_owned).ok_or(io::ErrorKind::NotFound).on_file("find a v2 cgroup in", file)
 }
@@ -58,7 +55,7 @@ impl Cgroups {
             mount.join("cgroup.controllers").exists()
                 && fs::metadata(mount).is_ok_and(|root| root.ino() == ROOT_ID)
         };
-        sys::mount_points("cgroup2").into_iter().find(is_whole).map(|mount| Self { mount })
+        agent_sys::mount_points("cgroup2").into_iter().find(is_whole).map(|mount| Self { mount })
     }
 
     pub fn root(&self) -> &Path {
@@ -87,9 +84,9 @@ impl Cgroups {
         }
         let child = |entry: fs::DirEntry| Cgroup {
             id: entry.ino(),
-            path: format!("{path}/{}", model::from_bytes(entry.file_name().as_encoded_bytes())),
+            path: format!("{path}/{}", agent_api::from_bytes(entry.file_name().as_encoded_bytes())),
         };
-        sys::folders_in(&self.folder(path)).into_iter().map(child).collect()
+        agent_sys::folders_in(&self.folder(path)).into_iter().map(child).collect()
     }
 
     /// A cgroup and all below it.
@@ -167,7 +164,7 @@ impl Cgroups {
 
     pub fn kill(&self, path: &str) -> Result<(), FileError> {
         let folder = self.folder(path);
-        sys::unless_missing(fs::write(folder.join("cgroup.kill"), "1"))
+        agent_sys::unless_missing(fs::write(folder.join("cgroup.kill"), "1"))
             .on_file("end the processes in", folder)
     }
 
@@ -175,14 +172,14 @@ impl Cgroups {
     pub fn empty(&self, path: &str) -> Result<(), FileError> {
         let folder = self.folder(path);
         self.kill(path)?;
-        let is_empty = sys::wait_until(KILL_LIMIT, || !self.is_populated(path));
+        let is_empty = agent_sys::wait_until(KILL_LIMIT, || !self.is_populated(path));
         is_empty.then_some(()).ok_or(io::ErrorKind::TimedOut).on_file("end the processes in", folder)
     }
 
     /// Waits a little for it. A process that is still in the kernel by then freezes on its way out.
     pub fn freeze(&self, path: &str) -> Result<(), FileError> {
         self.set(path, "cgroup.freeze", 1)?;
-        sys::wait_until(FREEZE_LIMIT, || self.reports(path, "frozen 1"));
+        agent_sys::wait_until(FREEZE_LIMIT, || self.reports(path, "frozen 1"));
         Ok(())
     }
 
@@ -207,12 +204,11 @@ impl Cgroups {
         let mut folders = vec![self.folder(path)];
         let mut next = 0;
         while let Some(folder) = folders.get(next) {
-            folders.extend(sys::folders_in(folder).iter().map(fs::DirEntry::path));
+            folders.extend(agent_sys::folders_in(folder).iter().map(fs::DirEntry::path));
             next += 1;
         }
-        folders
-            .iter()
-            .rev()
-            .try_for_each(|folder| sys::unless_missing(fs::remove_dir(folder)).on_file("remove", folder))
+        folders.iter().rev().try_for_each(|folder| {
+            agent_sys::unless_missing(fs::remove_dir(folder)).on_file("remove", folder)
+        })
     }
 }

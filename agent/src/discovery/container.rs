@@ -1,8 +1,7 @@
 //! What is known of a container, and the names that its cgroup can have.
 
+use agent_api::{ContainerRef, Declared};
 use serde::{Deserialize, Serialize};
-
-use crate::model::{ContainerRef, Declared};
 
 pub const DOCKER: &str = "docker";
 pub const PODMAN: &str = "podman";

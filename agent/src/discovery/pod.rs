@@ -2,14 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use agent_api::{ContainerRef, Labels, PodRef};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{is_container_id, lineage};
-use crate::{
-    model::{ContainerRef, Labels, PodRef},
-    sys,
-};
 
 const ENGINE: &str = "kubernetes";
 /// What runtimes put before a container's id.
@@ -79,7 +76,9 @@ impl Pod {
     }
 
     pub fn update(&mut self, news: &PodNews) {
-        if self.confined_since.is_none() && news.runs.iter().any(|&(start, _)| start >= sys::booted_at()) {
+        if self.confined_since.is_none()
+            && news.runs.iter().any(|&(start, _)| start >= agent_sys::booted_at())
+        {
             self.ran_free_at = Some(Timestamp::now());
         }
         let is_starting_free = news.source == PodSource::Start && self.confined_since.is_none();
@@ -106,7 +105,7 @@ impl Pod {
 
     /// A reboot gives it a new cgroup, and a new chance.
     pub fn has_run_free(&self) -> bool {
-        self.ran_free_at.is_some_and(|at| at >= sys::booted_at())
+        self.ran_free_at.is_some_and(|at| at >= agent_sys::booted_at())
     }
 
     pub fn container(&self, id: &str) -> Option<&ContainerRef> {

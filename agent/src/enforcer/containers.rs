@@ -1,14 +1,13 @@
 //! Confines the containers that a policy matches.
 
+use agent_api::{ContainerRef, until_zero};
+use agent_policy::Selection;
+
 use super::{
     Enforcer, Error,
     registry::{Registered, Registry, enrolment},
 };
-use crate::{
-    discovery::Container,
-    model::{ContainerRef, until_zero},
-    policy::Selection,
-};
+use crate::discovery::Container;
 
 impl Enforcer {
     /// With its id alone, if no engine has told of it.

@@ -2,14 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use agent_api::{ControlStatus, Holds, Mode, Modes, NotCovered, SandboxRef};
 use agent_common::violation::Control;
+use agent_policy::Compiled;
 
 use super::Enforcer;
-use crate::{
-    discovery::{self, Cgroup, Container},
-    model::{ControlStatus, Holds, Mode, Modes, NotCovered, SandboxRef},
-    policy::Compiled,
-};
+use crate::discovery::{self, Cgroup, Container};
 
 const IN_VIRTUAL_MACHINE: &str =
     "it runs in a virtual machine, whose calls and packets the host's kernel does not see";

@@ -5,13 +5,11 @@ use std::{
     time::Duration,
 };
 
+use agent_api::{Gap, GapTotals, Printable, SandboxRef};
 use jiff::Timestamp;
 
 use super::{Enforcer, Error, Notice};
-use crate::{
-    discovery::Cgroup,
-    model::{Gap, GapTotals, Printable, SandboxRef},
-};
+use crate::discovery::Cgroup;
 
 const REMEMBERED: usize = 100;
 

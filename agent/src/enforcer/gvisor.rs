@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use agent_common::runtime::GuardedNetwork;
+use agent_sys::OnFile;
 
 use super::{Enforcer, Error};
 use crate::{
     discovery::{self, Cgroup, Cgroups, Network},
     kernel::{self, DEVICE_HOOKS},
-    sys::OnFile,
 };
 
 /// How each of gVisor's cgroups fared: the network namespaces that are guarded, or why they are not.

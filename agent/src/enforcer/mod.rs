@@ -37,12 +37,13 @@ pub use self::{
     proof::Proof,
     sets::{remove_abandoned, remove_solo, unload},
 };
+use agent_api::Response;
+use agent_policy::{self, Compiled, OWN_CGROUP, Selection};
+use agent_sys::{self, FileError};
+
 use crate::{
     discovery::{self, Cgroup, Cgroups, Container},
     kernel::{self, Leftovers, Missing, ProgramSet},
-    model::Response,
-    policy::{self, Compiled, OWN_CGROUP, Selection},
-    sys::{self, FileError},
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -54,16 +55,16 @@ pub enum Error {
     #[error(transparent)]
     File(#[from] FileError),
     #[error(transparent)]
-    Policy(#[from] policy::Error),
+    Policy(#[from] agent_policy::Error),
     #[error("cannot prove the controls: {0}")]
     Probe(String),
     #[error("{}", .0.complaint())]
     Unproven(Proof),
     #[error("a node takes at most {} policies, those of `run` included", limits::POLICIES)]
     TooManyPolicies,
-    #[error("{} is frozen or isolated, and would be no sandbox under these policies. Remedy: release it, and reload", crate::model::Printable(.0))]
+    #[error("{} is frozen or isolated, and would be no sandbox under these policies. Remedy: release it, and reload", agent_api::Printable(.0))]
     Restrained(String),
-    #[error("cannot {} {}: {cause}", .response.name(), crate::model::Printable(.sandbox))]
+    #[error("cannot {} {}: {cause}", .response.name(), agent_api::Printable(.sandbox))]
     Response { response: Response, sandbox: String, cause: String },
 }
 
@@ -256,7 +257,7 @@ impl Enforcer {
     }
 
     pub fn refresh_node_addresses(&mut self) -> Result<(), Error> {
-        use sys::OnFile;
+        use agent_sys::OnFile;
         self.node_addresses = discovery::node_addresses().on_file("list the addresses of", "this node")?;
         self.rules.set_node_addresses(&self.node_addresses)?;
         self.write_proxy_addresses()

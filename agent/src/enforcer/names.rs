@@ -8,11 +8,9 @@ use agent_common::{
     sandbox::{NO_POLICY, PolicyKey},
     shortcuts::{Place, ShortEdge},
 };
+use agent_policy::Compiled;
 
-use crate::{
-    kernel::{Error, Maps},
-    policy::Compiled,
-};
+use crate::kernel::{Error, Maps};
 
 pub fn add(maps: &mut Maps, policy: &Compiled) -> Result<(), Error> {
     let mut edges =

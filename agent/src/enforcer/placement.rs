@@ -3,11 +3,10 @@
 
 use std::sync::Arc;
 
-use crate::{
-    discovery::Pod,
-    model::Labels,
-    policy::{Compiled, Selection},
-};
+use agent_api::Labels;
+use agent_policy::{Compiled, Selection};
+
+use crate::discovery::Pod;
 
 const OWN_LABEL: (&str, &str) = ("app.kubernetes.io/name", "paddock");
 
@@ -49,8 +48,9 @@ pub fn place<'a>(selection: &'a Selection, pod: &Pod, own_namespace: &str) -> Op
 
 #[cfg(test)]
 mod tests {
+    use agent_api::PodRef;
+
     use super::*;
-    use crate::{model::PodRef, policy};
 
     const POLICIES: &str = "{ version: 1, name: warm, match: [pod: { labels: { s: warm } }], handOverTo: [claimed] }\n---\n\
                             { version: 1, name: claimed, match: [pod: { labels: { s: claimed } }] }\n---\n\
@@ -58,7 +58,7 @@ mod tests {
                             { version: 1, name: all, priority: -1, match: [pod: { namespace: own }] }";
 
     fn selection() -> Selection {
-        let policies = policy::parse(POLICIES, "").unwrap().into_iter();
+        let policies = agent_policy::parse(POLICIES, "").unwrap().into_iter();
         Selection::new(&Vec::from_iter(policies.map(|policy| Arc::new(Compiled::new(policy).unwrap()))))
             .unwrap()
     }

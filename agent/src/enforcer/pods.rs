@@ -8,7 +8,9 @@ use std::{
     time::Duration,
 };
 
+use agent_api::{Event, NotCovered, PodContainerStatus, PodRef, Printable, SandboxRef, until_zero};
 use agent_common::sandbox::Enrolment;
+use agent_policy::{Compiled, Selection};
 use jiff::Timestamp;
 
 use super::{
@@ -16,12 +18,7 @@ use super::{
     placement::{Placement, place},
     registry::{Registry, enrolment},
 };
-use crate::{
-    discovery::{self, Cgroup, Pod, PodNews},
-    model::{Event, NotCovered, PodContainerStatus, PodRef, Printable, SandboxRef, until_zero},
-    policy::{Compiled, Selection},
-    sys,
-};
+use crate::discovery::{self, Cgroup, Pod, PodNews};
 
 /// Something that the pod's owner should hear of.
 pub struct Notice {
@@ -155,7 +152,7 @@ impl Enforcer {
     /// Reports the containers that came and went before the pod was confined, which the kernel never saw.
     fn review_runs(&mut self, news: &PodNews) {
         let Some(pod) = self.pods.known.get_mut(&news.pod.uid) else { return };
-        let (booted, reviewed) = (sys::booted_at(), pod.reviewed_until);
+        let (booted, reviewed) = (agent_sys::booted_at(), pod.reviewed_until);
         pod.reviewed_until = news.runs.iter().map(|run| run.1).max().max(reviewed);
         let was_unguarded = |&&(start, end): &&(Timestamp, Timestamp)| {
             let began_before = |since| start + Duration::from_secs(1) <= since;

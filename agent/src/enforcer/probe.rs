@@ -20,6 +20,7 @@ use std::{
 };
 
 use agent_common::hook::Hook;
+use agent_sys::{self, Attempt, Ipc, Sleeper};
 use anyhow::Context;
 use rustix::{
     fs::{CWD, IFlags, XattrFlags},
@@ -35,7 +36,6 @@ use super::gvisor::guarded_network;
 use crate::{
     discovery::{Cgroups, Network},
     kernel::{DEVICE_HOOKS, Maps, Pins},
-    sys::{self, Attempt, Ipc, Sleeper},
 };
 
 /// The probe and one child.
@@ -59,11 +59,11 @@ fn attempt<T, E>(_outcome: Result<T, E>) {}
 /// Gives the hooks that nothing can reach on this kernel. Fails only if it could not prepare.
 pub fn attempt_everything(cgroup: &str, set: &str) -> anyhow::Result<Vec<Hook>> {
     let cgroups = Cgroups::find().context("cgroup v2 is not mounted")?;
-    sys::enter_private_namespaces()?;
-    sys::set_up_loopback(REFUSED.0)?;
+    agent_sys::enter_private_namespaces()?;
+    agent_sys::set_up_loopback(REFUSED.0)?;
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    mount_tmpfs(sys::RUNTIME_DIR)?;
-    env::set_current_dir(sys::RUNTIME_DIR)?;
+    mount_tmpfs(agent_sys::RUNTIME_DIR)?;
+    env::set_current_dir(agent_sys::RUNTIME_DIR)?;
     ["file", "to-unlink", "to-rename"].iter().try_for_each(|name| fs::write(name, ""))?;
     ["folder", "mounted"].iter().try_for_each(fs::create_dir)?;
     mount_tmpfs("mounted")?;
@@ -88,7 +88,7 @@ pub fn attempt_everything(cgroup: &str, set: &str) -> anyhow::Result<Vec<Hook>> 
     attempt_files();
     attempt_attributes(&file);
     if !out_of_reach.contains(&Hook::Ioctl32) {
-        sys::ioctl_as_32_bit_caller(&file, sys::SET_FLAGS_32)?;
+        agent_sys::ioctl_as_32_bit_caller(&file, agent_sys::SET_FLAGS_32)?;
     }
     pass_to_self(&file)?;
     attempt_network(!out_of_reach.contains(&Hook::Connect6))?;
@@ -112,7 +112,7 @@ fn out_of_reach(file: &File) -> io::Result<Vec<Hook>> {
         (Hook::Sendmsg6, lacks_ipv6),
         (Hook::PtraceMe, setting("yama/ptrace_scope") == "3\n"),
         (Hook::IoUring, lacks_io_uring || setting("io_uring_disabled") == "2\n"),
-        (Hook::Ioctl32, !sys::ioctl_as_32_bit_caller(file, 0)?),
+        (Hook::Ioctl32, !agent_sys::ioctl_as_32_bit_caller(file, 0)?),
     ];
     Ok(hooks.into_iter().filter(|(_, is_out)| *is_out).map(|(hook, _)| hook).collect())
 }

@@ -7,16 +7,16 @@ use std::{
     time::Duration,
 };
 
+use agent_api::ControlStatus;
 use agent_common::{hook::Hook, violation::Control};
+use agent_policy::{Compiled, OWN_CGROUP, Policy, Record};
+use agent_sys::{self, OnFile};
 use jiff::Timestamp;
 
 use super::{Error, probe, rules::Rules, sole};
 use crate::{
     discovery::Cgroups,
     kernel::{Missing, ProgramSet},
-    model::ControlStatus,
-    policy::{Compiled, OWN_CGROUP, Policy, Record},
-    sys::{self, OnFile},
 };
 
 const PROBE_LIMIT: Duration = Duration::from_secs(60);
@@ -142,7 +142,7 @@ pub fn run(set: &ProgramSet, rules: &mut Rules, cgroups: &Cgroups) -> Result<Pro
 /// Gives the hooks that nothing can reach on this kernel, which the probe prints.
 fn spawn_probe(set: &ProgramSet, path: &str) -> Result<Vec<Hook>, Error> {
     const MYSELF: &str = "/proc/self/exe";
-    sys::make_private_folder(sys::RUNTIME_DIR)?;
+    agent_sys::make_private_folder(agent_sys::RUNTIME_DIR)?;
     let mut command = Command::new(MYSELF);
     command
         .arg("probe")
@@ -151,7 +151,7 @@ fn spawn_probe(set: &ProgramSet, path: &str) -> Result<Vec<Hook>, Error> {
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());
     let mut probe = command.spawn().on_file("run", MYSELF)?;
-    if !sys::wait_until(PROBE_LIMIT, || !matches!(probe.try_wait(), Ok(None))) {
+    if !agent_sys::wait_until(PROBE_LIMIT, || !matches!(probe.try_wait(), Ok(None))) {
         probe.kill().on_file("stop", MYSELF)?;
     }
     let output = probe.wait_with_output().on_file("wait for", MYSELF)?;

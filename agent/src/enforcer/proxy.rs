@@ -6,14 +6,15 @@ use std::{
     sync::Arc,
 };
 
+use agent_api::SandboxRef;
 use agent_common::{
     hosts::CallKey,
     network::{Endpoint, TCP},
     violation::{Action, Kind, ProxyTally},
 };
+use agent_policy::Compiled;
 
 use super::{Enforcer, Error};
-use crate::{model::SandboxRef, policy::Compiled};
 
 impl Enforcer {
     /// Opens these to each sandbox whose policy needs the proxy.

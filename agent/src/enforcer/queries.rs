@@ -5,14 +5,14 @@ use std::{
     sync::Arc,
 };
 
+use agent_api::SandboxRef;
 use agent_common::{runtime::Family, sandbox::PolicyKey, violation::Tally};
+use agent_policy::{Compiled, OWN_CGROUP, Selection};
 
 use super::{Enforcer, Error, Proof};
 use crate::{
     discovery::{self, Cgroup, Cgroups},
     kernel::ProgramSet,
-    model::SandboxRef,
-    policy::{Compiled, OWN_CGROUP, Selection},
 };
 
 impl Enforcer {

@@ -13,12 +13,10 @@ use agent_common::{
     limits,
     sandbox::{CgroupPath, Enrolment, PolicyName},
 };
+use agent_policy::{Compiled, Selection};
 
 use super::{Enforcer, Error, sets};
-use crate::{
-    discovery::{self, Cgroup, Cgroups},
-    policy::{Compiled, Selection},
-};
+use crate::discovery::{self, Cgroup, Cgroups};
 
 /// Enrolments, by a container's id or a pod's uid.
 pub type Registry = BTreeMap<String, Enrolment>;

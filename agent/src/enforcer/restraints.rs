@@ -2,17 +2,15 @@
 
 use std::{mem::replace, sync::Arc};
 
+use agent_api::{Holds, Mode, Modes, Response, Restraint};
 use agent_common::{
     sandbox::restraint::{FROZEN, ISOLATED},
     violation::Control,
 };
+use agent_policy::Compiled;
 
 use super::{Enforcer, Error};
-use crate::{
-    discovery::Cgroup,
-    model::{Holds, Mode, Modes, Response, Restraint},
-    policy::Compiled,
-};
+use crate::discovery::Cgroup;
 
 impl Enforcer {
     /// Returns false if the sandbox was like that already.

@@ -6,6 +6,7 @@ use std::{
     sync::Arc,
 };
 
+use agent_api::padded;
 use agent_common::{
     globs::GlobKey,
     hosts::{HostKey, table},
@@ -14,14 +15,10 @@ use agent_common::{
     shortcuts::place_of_settings,
     violation::Tally,
 };
+use agent_policy::Compiled;
 
 use super::names;
-use crate::{
-    kernel::{Error, Maps},
-    model::padded,
-    policy::Compiled,
-    sys,
-};
+use crate::kernel::{Error, Maps};
 
 pub struct Rules {
     pub maps: Maps,
@@ -98,7 +95,7 @@ impl Rules {
             .collect();
         let is_kept = |key: [u8; 8]| keys.contains(&(PolicyKey::from_ne_bytes(key) & !table::MASK));
         // A program that read an old key just now must still find its rules.
-        sys::wait_for_running_programs();
+        agent_sys::wait_for_running_programs();
         let mut stale = self.maps.policies.keys()?.into_iter().filter(|key| !keys.contains(key));
         stale.try_for_each(|key| self.remove_settings(key))?;
         names::retain(&mut self.maps, |policy| keys.contains(&policy))?;
@@ -110,7 +107,7 @@ impl Rules {
 
     /// Has the programs forget what they remember of cgroups and of datagrams' peers.
     fn begin_epoch(&mut self) -> Result<(), Error> {
-        self.maps.epoch.set(0, sys::time_since_boot().as_nanos() as u64)
+        self.maps.epoch.set(0, agent_sys::time_since_boot().as_nanos() as u64)
     }
 
     /// Enrols a path, and the cgroup that is there now, if any.
@@ -150,7 +147,7 @@ impl Rules {
         // are listed, and before the second search, so that no new one is taken for stale.
         let paths: BTreeSet<CgroupPath> = wanted.keys().map(|path| padded(path)).collect();
         self.maps.selectors.retain(|path| paths.contains(path))?;
-        sys::wait_for_running_programs();
+        agent_sys::wait_for_running_programs();
         let listed = BTreeSet::from_iter(self.maps.enrolled.keys()?);
         let ids = search(self)?;
         listed.difference(&ids).try_for_each(|&id| self.maps.enrolled.remove(id))?;
@@ -163,7 +160,7 @@ impl Rules {
         let has_changed = self.maps.node_addresses.set_keys(&wanted);
         if !matches!(has_changed, Ok(false)) {
             // A program that judged by the old addresses must not note its verdict under the new epoch.
-            sys::wait_for_running_programs();
+            agent_sys::wait_for_running_programs();
             self.begin_epoch()?;
         }
         has_changed.map(drop)

@@ -6,13 +6,13 @@ use agent_common::{
     hook::Hook,
     succession::{Role, Standing},
 };
+use agent_policy::OWN_CGROUP;
+use agent_sys::{self, OnFile};
 
 use super::{Error, Owner, Proof, gvisor, proof, rules::Rules};
 use crate::{
     discovery::Cgroups,
     kernel::{self, Loader, Maps, Pins, ProgramSet, Requirement},
-    policy::OWN_CGROUP,
-    sys::{self, OnFile},
 };
 
 const DAEMON: &str = "daemon-";
@@ -144,8 +144,8 @@ pub fn remove_abandoned(cgroups: &Cgroups) {
 
 /// Its owner may have run a proxy.
 pub fn remove_solo(set: &ProgramSet) -> Result<(), Error> {
-    let trust = Path::new(sys::TRUST_DIR).join(set.name());
-    sys::unless_missing(std::fs::remove_dir_all(&trust)).on_file("remove", trust)?;
+    let trust = Path::new(agent_sys::TRUST_DIR).join(set.name());
+    agent_sys::unless_missing(std::fs::remove_dir_all(&trust)).on_file("remove", trust)?;
     Ok(set.remove()?)
 }
 

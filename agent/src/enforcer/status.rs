@@ -2,18 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use agent_api::{
+    ContainerMatchStatus, Counts, Event, Holds, MatchStatus, Mode, NotCovered, PodMatchStatus, PolicyStatus,
+    SandboxStatus, ShadowStatus, Status,
+};
 use agent_common::violation::{Action, Kind, ProxyTally};
+use agent_policy::{Compiled, Shadow};
 
 use super::{Enforcer, Error, coverage::Coverage, registry};
-use crate::{
-    discovery::{self, Cgroup},
-    model::{
-        ContainerMatchStatus, Counts, Event, Holds, MatchStatus, Mode, NotCovered, PodMatchStatus,
-        PolicyStatus, SandboxStatus, ShadowStatus, Status,
-    },
-    policy::{Compiled, Shadow},
-    sys,
-};
+use crate::discovery::{self, Cgroup};
 
 impl Enforcer {
     pub fn status(&self) -> Result<Status, Error> {
@@ -39,7 +36,7 @@ impl Enforcer {
         }
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            node: sys::node_name(),
+            node: agent_sys::node_name(),
             ready: self.proof.is_complete(),
             proven_at: self.proof.time,
             fork_counter: self.proof.fork_counter().to_owned(),

@@ -2,11 +2,10 @@
 
 use std::{io, path::Path};
 
+use agent_api::{Printable, from_bytes};
+use agent_sys::FileError;
+
 use super::{limits::MAX_DEPTH, names::Flaw};
-use crate::{
-    model::{Printable, from_bytes},
-    sys::FileError,
-};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

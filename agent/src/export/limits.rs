@@ -1,6 +1,6 @@
 //! Bounds on what one export may cost.
 
-use crate::model::parse_size;
+use agent_api::parse_size;
 
 /// The search holds a descriptor and a stack frame for each level.
 pub const MAX_DEPTH: usize = 32;

@@ -1,10 +1,10 @@
 //! The record of an export, written beside its files.
 
+use agent_api::SandboxRef;
 use jiff::Timestamp;
 use serde::Serialize;
 
 use super::{Glob, Source, error::text_of, walk::Haul};
-use crate::model::SandboxRef;
 
 pub const NAME: &str = "paddock-manifest.json";
 const VERSION: u32 = 1;

@@ -27,7 +27,8 @@ pub use self::{
     source::{Source, parse_from},
     staging::Staging,
 };
-use crate::{model::json_line, policy::Compiled};
+use agent_api::json_line;
+use agent_policy::Compiled;
 
 /// After an error, dropping or discarding `staging` removes all that was copied.
 pub fn run(

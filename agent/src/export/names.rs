@@ -2,10 +2,10 @@
 
 use std::{collections::HashMap, path::Path};
 
+use agent_api::Printable;
 use unicode_normalization::UnicodeNormalization;
 
 use super::{limits::MAX_PATH_BYTES, manifest};
-use crate::model::Printable;
 
 /// Separators, wildcards and operators, to Windows or to a script that quotes badly.
 const FORBIDDEN: [&str; 11] = ["\\", "\"", "<", ">", "|", "*", "?", ";", "`", "$(", "${"];

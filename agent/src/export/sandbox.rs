@@ -7,16 +7,15 @@ use std::{
     path::Path,
 };
 
+use agent_api::{SandboxRef, SandboxStatus};
+use agent_sys::{OnFile, ProcessStat};
+
 use super::{
     Error, Source,
     error::{Refusal, Unreachable},
     handle::Handle,
 };
-use crate::{
-    discovery::{self, Cgroups},
-    model::{SandboxRef, SandboxStatus},
-    sys::{OnFile, ProcessStat},
-};
+use crate::discovery::{self, Cgroups};
 
 /// Whose sight of the files counts.
 #[derive(clap::Args)]

@@ -6,12 +6,12 @@ use std::{
 };
 
 use agent_common::{files::Access, violation::Kind};
+use agent_policy::Compiled;
 
 use super::{
     Error, Source,
     error::{Refusal, text_of},
 };
-use crate::policy::Compiled;
 
 pub struct Secrets<'a> {
     policy: &'a Compiled,

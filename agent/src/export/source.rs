@@ -2,12 +2,13 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use agent_api::SandboxRef;
+
 use super::{
     Error,
     error::{Refusal, text_of},
     handle::Handle,
 };
-use crate::model::SandboxRef;
 
 pub struct Source {
     pub(super) folder: Handle,

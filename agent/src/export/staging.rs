@@ -21,7 +21,6 @@ use super::{
     error::{Unfit, text_of},
     handle::{Handle, NO_LINKS},
 };
-use crate::sys;
 
 const FILE_MODE: u32 = 0o644;
 const FOLDER_MODE: u32 = 0o755;
@@ -57,7 +56,7 @@ impl Staging {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        sys::lock(&self.state)
+        agent_sys::lock(&self.state)
     }
 
     fn unfit(&self, why: Unfit) -> Error {

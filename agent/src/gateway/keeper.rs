@@ -6,14 +6,10 @@ use agent_common::{
     hosts::CallKey,
     packet::{self, Bytes, Packet},
 };
+use agent_proxy::{Caller, Keeper, Report};
 use tokio::{
     net::TcpStream,
     sync::{mpsc, oneshot},
-};
-
-use crate::{
-    proxy::{Caller, Keeper, Report},
-    sys,
 };
 
 pub enum Ask {
@@ -35,7 +31,7 @@ impl Channel {
 
 impl Keeper for Channel {
     async fn identify(&self, connection: &TcpStream) -> Option<u64> {
-        let call = call(&sys::saved_syn(connection.as_fd()).ok()?)?;
+        let call = call(&agent_sys::saved_syn(connection.as_fd()).ok()?)?;
         self.ask(|answer| Ask::Identify(call, answer)).await
     }
 

@@ -20,10 +20,7 @@ pub use self::{
     rules::{PolicyRules, unreadable_secrets},
     variables::Variables,
 };
-use crate::{
-    proxy::{self, Keys, Proxy},
-    sys,
-};
+use agent_proxy::{self, Keys, Proxy};
 
 /// Past this, requests wait for the supervisor.
 const QUEUED: usize = 1024;
@@ -35,7 +32,7 @@ pub enum Error {
     #[error("cannot start the proxy: {0}")]
     Thread(#[from] io::Error),
     #[error(transparent)]
-    Proxy(#[from] proxy::Error),
+    Proxy(#[from] agent_proxy::Error),
 }
 
 pub struct Gateway {
@@ -51,7 +48,7 @@ impl Gateway {
     /// With no folder for them, the keys last as long as this process.
     pub fn start(addresses: &[SocketAddr], keys: Option<&Path>, trust: PathBuf) -> Result<Self, Error> {
         let listen = |&address: &SocketAddr| {
-            sys::listen_keeping_syns(address).map_err(|cause| Error::Listen(address, cause))
+            agent_sys::listen_keeping_syns(address).map_err(|cause| Error::Listen(address, cause))
         };
         let listeners = addresses.iter().map(listen).collect::<Result<Vec<_>, _>>()?;
         let addresses = listeners.iter().map(TcpListener::local_addr).collect::<Result<_, _>>()?;

@@ -5,16 +5,13 @@ use std::{
     sync::Arc,
 };
 
+use agent_api::Mode;
 use agent_common::{
     network::{Endpoint, TCP},
     rule::Verdict,
 };
-
-use crate::{
-    model::Mode,
-    policy::{self, Compiled, Explanation, Policy, Refused, Scrutiny},
-    proxy::{self, Credential, Host, Passage, Refusal, Rules, Ruling},
-};
+use agent_policy::{self, Compiled, Explanation, Policy, Refused, Scrutiny};
+use agent_proxy::{self, Credential, Host, Passage, Refusal, Rules, Ruling};
 
 pub struct PolicyRules {
     pub policy: Arc<Compiled>,
@@ -84,7 +81,7 @@ impl Rules for PolicyRules {
     }
 }
 
-fn credential(bound: &policy::Credential) -> Credential {
+fn credential(bound: &agent_policy::Credential) -> Credential {
     Credential {
         name: bound.file.components().last().cloned().unwrap_or_default(),
         file: bound.file.to_string().into(),
@@ -94,6 +91,6 @@ fn credential(bound: &policy::Credential) -> Credential {
     }
 }
 
-pub fn unreadable_secrets(policy: &Policy) -> impl Iterator<Item = proxy::Error> {
-    policy.credentials.iter().filter_map(|bound| proxy::read_secret(&credential(&bound.value)).err())
+pub fn unreadable_secrets(policy: &Policy) -> impl Iterator<Item = agent_proxy::Error> {
+    policy.credentials.iter().filter_map(|bound| agent_proxy::read_secret(&credential(&bound.value)).err())
 }

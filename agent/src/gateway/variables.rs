@@ -5,11 +5,10 @@ use std::{
     time::Duration,
 };
 
+use agent_api::{PLACEHOLDER, PROXY_USER};
+use agent_policy::Policy;
+
 use super::Gateway;
-use crate::{
-    model::{PLACEHOLDER, PROXY_USER},
-    policy::Policy,
-};
 
 pub type Variables = Vec<(String, String)>;
 

@@ -1,6 +1,6 @@
 //! Every check, with its words and its remedy.
 
-use crate::model::Gravity;
+use agent_api::Gravity;
 
 pub struct Check {
     pub name: &'static str,

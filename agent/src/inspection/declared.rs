@@ -2,6 +2,9 @@
 
 use std::path::PathBuf;
 
+use agent_api::Declared;
+use agent_sys::mount_table::{MountTable, Place};
+
 use super::{
     capabilities, checks,
     environment::Suspects,
@@ -9,8 +12,6 @@ use super::{
     judge,
     report::{Report, shown},
 };
-use crate::model::Declared;
-use crate::sys::mount_table::{MountTable, Place};
 
 pub fn judge(declared: &Declared, host: &Host, report: &mut Report) {
     let user = declared.user.split(':').next().unwrap_or_default();

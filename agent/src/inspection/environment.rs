@@ -1,7 +1,8 @@
 //! Picks out the variables that hold credentials or name a proxy. No value leaves this file.
 
+use agent_api::{PLACEHOLDER, PROXY_USER};
+
 use super::report::shown;
-use crate::model::{PLACEHOLDER, PROXY_USER};
 
 const PROXIES: [&str; 3] = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"];
 /// These mark a credential anywhere in a name.

@@ -7,9 +7,10 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
+use agent_policy::{HOMES, SECRETS};
+use agent_sys::mount_table::{MountTable, Place};
+
 use super::{process::Namespaces, read, report::shown_path};
-use crate::policy::{HOMES, SECRETS};
-use crate::sys::mount_table::{MountTable, Place};
 
 const RUN_FOLDERS: [&str; 3] = ["/run", "/var/run", "/run/user/*"];
 /// Below each of `RUN_FOLDERS`.

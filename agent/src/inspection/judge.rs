@@ -2,6 +2,9 @@
 
 use std::{io, path::Path, time::Duration};
 
+use agent_policy::POD_SECRET_FOLDERS;
+use agent_sys::mount_table::{MountTable, Place};
+
 use super::{
     capabilities,
     checks::{self, Check},
@@ -11,8 +14,6 @@ use super::{
     process::{Details, Process},
     report::{Report, shown_path},
 };
-use crate::policy::POD_SECRET_FOLDERS;
-use crate::sys::mount_table::{MountTable, Place};
 
 /// Podman may mount this folder of its own unasked. What `--secret` adds is a mount below it.
 const PODMAN_DEFAULT: &str = "userdata/run/secrets";

@@ -21,11 +21,9 @@ use std::{
 };
 
 pub use self::checks::CHECKS;
+use agent_api::{Declared, Inspection, SandboxRef};
+
 use self::{host::Host, process::Process, report::Report};
-use crate::{
-    model::{Declared, Inspection, SandboxRef},
-    sys,
-};
 
 /// Bounds the work that one sandbox can cause. The oldest processes show best how it was started.
 const MAX_PROCESSES: usize = 64;
@@ -54,7 +52,7 @@ impl Inspector {
     pub fn new(engine_sockets: &[PathBuf], max_age: Duration) -> Self {
         let proc = PathBuf::from("/proc");
         let host = Host::read(&proc, Path::new("/"), engine_sockets);
-        Self { proc, host, since_boot: sys::time_since_boot(), max_age }
+        Self { proc, host, since_boot: agent_sys::time_since_boot(), max_age }
     }
 
     pub fn inspect(&self, subject: &Subject) -> Inspection {

@@ -7,14 +7,14 @@ use std::{
     time::Duration,
 };
 
+use agent_sys::{ProcessStat, mount_table::MountTable};
+
 use super::{
     Subject,
     environment::Suspects,
     read,
     report::{Report, shown},
 };
-use crate::sys::mount_table::MountTable;
-use crate::{model, sys::ProcessStat};
 
 pub struct Process {
     folder: PathBuf,
@@ -76,7 +76,7 @@ impl Process {
             read::lines(text).find_map(|line| line.strip_prefix(b"0::")).map(<[u8]>::to_vec)
         })?;
         // Elsewhere, the number has passed to a stranger.
-        let is_inside = Path::new(&model::from_bytes(&cgroup)).starts_with(sandbox);
+        let is_inside = Path::new(&agent_api::from_bytes(&cgroup)).starts_with(sandbox);
         Ok(is_inside.then(|| Self {
             folder,
             pid,

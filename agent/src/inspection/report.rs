@@ -2,8 +2,9 @@
 
 use std::{collections::HashMap, fmt::Display, path::Path};
 
+use agent_api::{self, Finding, Inspection, Printable, SandboxRef};
+
 use super::checks::{self, Check};
-use crate::model::{self, Finding, Inspection, Printable, SandboxRef};
 
 /// Enough to name every namespace.
 const MAX_SHOWN: usize = 5;
@@ -65,9 +66,9 @@ fn list(items: &[String]) -> String {
 
 /// A sandbox's text, redacted, and made short and safe to print.
 pub fn shown(bytes: &[u8]) -> String {
-    let mut text = model::from_bytes(bytes);
+    let mut text = agent_api::from_bytes(bytes);
     // This comes first, as a token that is cut short is no longer recognised.
-    model::redact_text(&mut text);
+    agent_api::redact_text(&mut text);
     let mut text = Printable(&text).to_string();
     if let Some((end, _)) = text.char_indices().nth(MAX_TEXT) {
         text.replace_range(end.., "…");

@@ -3,10 +3,10 @@
 use std::{collections::HashMap, fs};
 
 use agent_common::layout::{EMBEDDED, Field};
+use agent_sys::OnFile;
 use btfparse::{ErrorKind, Offset, Readable, TypeInformation, TypeVariant};
 
 use super::Error;
-use crate::sys::OnFile;
 
 pub const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
 

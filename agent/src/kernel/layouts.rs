@@ -3,10 +3,10 @@
 
 use std::{collections::BTreeMap, io, ops::Range};
 
+use agent_sys::RawMap;
 use btfparse::{Offset, TypeInformation, TypeVariant};
 
 use super::btf::Blob;
-use crate::sys::RawMap;
 
 /// Where each number, or array of numbers, lies in an entry.
 #[derive(Debug, Default, PartialEq)]

@@ -15,6 +15,7 @@ use agent_common::{
     hook::{Attach, Hook},
     layout::{Machine, placeholder},
 };
+use agent_sys::{self, OnFile};
 use aya::{
     Btf, Ebpf, EbpfLoader,
     maps::Map,
@@ -28,7 +29,6 @@ use rustix::io::{DupFlags, dup3};
 use super::{
     During, Error, Plain, ProgramSet, btf, causes, object::object, pins::CENSUS, succession::SHARED,
 };
-use crate::sys::{self, OnFile};
 
 /// The verifier's last lines say why it refused.
 const LOG_LINES: usize = 25;
@@ -183,7 +183,7 @@ impl<'a> Loader<'a> {
             tracing::debug!("attached {name}, which the verifier passed in {steps} steps");
         }
         let (draft, pin) = (self.set.pin("next"), self.set.pin(name));
-        sys::unless_missing(fs::remove_file(&draft)).on_file("remove", &draft)?;
+        agent_sys::unless_missing(fs::remove_file(&draft)).on_file("remove", &draft)?;
         match link {
             Some(link) => link.pin(&draft).map(drop),
             None => program.pin(&draft),
@@ -210,7 +210,7 @@ fn machine(layout: &btf::Layout) -> Result<Machine, Error> {
         setattr_dentry_argument: (layout.hooks.get("inode_setattr") == Some(&3)).into(),
         host_network: fs::metadata(HOST_NETWORK).on_file("look at", HOST_NETWORK)?.ino() as u32,
         host_ipc: fs::metadata(HOST_IPC).map_or(0, |namespace| namespace.ino() as u32),
-        host_shared_memory: sys::kernel_device(
+        host_shared_memory: agent_sys::kernel_device(
             rustix::fs::major(shared_memory),
             rustix::fs::minor(shared_memory),
         ),

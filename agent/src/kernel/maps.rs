@@ -19,11 +19,11 @@ use agent_common::{
     succession::{Inherited, Standing},
     violation::{ProxyTally, Tally},
 };
+use agent_sys::RawMap;
 use aya::maps::{self, IterableMap, Map, MapData, MapError, lpm_trie::Key};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{During, Error, Plain, ProgramSet};
-use crate::sys::RawMap;
 
 pub(super) const EVENTS: &str = "EVENTS";
 pub(super) const ACTIVITY: &str = "ACTIVITY";

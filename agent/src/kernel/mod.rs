@@ -28,7 +28,7 @@ pub use self::{
     stream::Stream,
     succession::Leftovers,
 };
-use crate::sys::FileError;
+use agent_sys::FileError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -2,11 +2,11 @@
 
 use std::os::fd::RawFd;
 
+use agent_api::hex;
 use agent_common::layout::placeholder;
 use sha2::{Digest, Sha256};
 
 use super::btf::Cast;
-use crate::model::hex;
 
 static PORTABLE: &[u8] = aya::include_bytes_aligned!("../../bpf/paddock.bpf.o");
 static DIRECT: &[u8] = aya::include_bytes_aligned!("../../bpf/paddock-direct.bpf.o");

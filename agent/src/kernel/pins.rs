@@ -8,6 +8,7 @@ use std::{
 };
 
 use agent_common::hook::Hook;
+use agent_sys::{self, OnFile};
 use aya::programs::{
     ProgramInfo,
     iter::IterLink,
@@ -17,7 +18,6 @@ use aya::programs::{
 use rustix::mount::{MountFlags, mount};
 
 use super::{DEVICE_HOOKS, During, Error};
-use crate::sys::{self, OnFile};
 
 const BPF_FS: &str = "/sys/fs/bpf";
 const FOLDER: &str = "/sys/fs/bpf/paddock";
@@ -30,11 +30,14 @@ pub struct Pins;
 
 impl Pins {
     pub fn sets() -> Vec<ProgramSet> {
-        sys::folders_in(FOLDER.as_ref()).iter().map(|entry| ProgramSet { folder: entry.path() }).collect()
+        agent_sys::folders_in(FOLDER.as_ref())
+            .iter()
+            .map(|entry| ProgramSet { folder: entry.path() })
+            .collect()
     }
 
     pub fn is_mounted() -> bool {
-        sys::mount_points("bpf").contains(&BPF_FS.into())
+        agent_sys::mount_points("bpf").contains(&BPF_FS.into())
     }
 
     pub fn create(name: &str) -> Result<ProgramSet, Error> {
@@ -44,14 +47,14 @@ impl Pins {
                 .on_file("mount the BPF file system at", BPF_FS)?;
         }
         let folder = Path::new(FOLDER).join(name);
-        sys::make_private_folder(&folder)?;
+        agent_sys::make_private_folder(&folder)?;
         Ok(ProgramSet { folder })
     }
 
     /// Removes every set, and waits until the kernel has let go. Returns how many programs that was.
     pub fn remove_all() -> Result<usize, Error> {
         let programs: Vec<u32> = Self::sets().iter().flat_map(ProgramSet::program_ids).collect();
-        sys::unless_missing(fs::remove_dir_all(FOLDER)).on_file("remove", FOLDER)?;
+        agent_sys::unless_missing(fs::remove_dir_all(FOLDER)).on_file("remove", FOLDER)?;
         let outcome = wait_until_unloaded(&programs).then_some(programs.len());
         outcome.ok_or(io::Error::other("another process still holds them")).during("unload the programs")
     }
@@ -77,7 +80,7 @@ impl ProgramSet {
 
     /// Notes that the kernel has no such hook, for whoever takes the set over. Only folders can be made here.
     pub(super) fn mark_absent(&self, hook: Hook) -> Result<(), Error> {
-        Ok(sys::make_private_folder(self.pin(ABSENT).join(hook.facts().program))?)
+        Ok(agent_sys::make_private_folder(self.pin(ABSENT).join(hook.facts().program))?)
     }
 
     pub fn kernel_lacks(&self, hook: Hook) -> bool {
@@ -86,7 +89,7 @@ impl ProgramSet {
 
     pub fn detach(&self, hook: Hook) -> Result<(), Error> {
         let pin = self.pin(hook.facts().program);
-        Ok(sys::unless_missing(fs::remove_file(&pin)).on_file("remove", pin)?)
+        Ok(agent_sys::unless_missing(fs::remove_file(&pin)).on_file("remove", pin)?)
     }
 
     /// Leaves the maps, in which nothing is counted once this returns.
@@ -106,7 +109,7 @@ impl ProgramSet {
     }
 
     pub fn remove(&self) -> Result<(), Error> {
-        Ok(sys::unless_missing(fs::remove_dir_all(&self.folder)).on_file("remove", &self.folder)?)
+        Ok(agent_sys::unless_missing(fs::remove_dir_all(&self.folder)).on_file("remove", &self.folder)?)
     }
 
     /// Has the kernel count the processes that were in a sandbox before its policy.
@@ -150,7 +153,7 @@ impl ProgramSet {
 }
 
 fn wait_until_unloaded(programs: &[u32]) -> bool {
-    sys::wait_until(DETACH_LIMIT, || {
+    agent_sys::wait_until(DETACH_LIMIT, || {
         !loaded_programs().flatten().any(|program| programs.contains(&program.id()))
     })
 }

@@ -3,10 +3,7 @@
 use std::{fs, path::Path};
 
 use super::{Pins, btf::VMLINUX};
-use crate::{
-    discovery::{self, Cgroups},
-    sys,
-};
+use crate::discovery::{self, Cgroups};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Requirement {
@@ -105,5 +102,8 @@ impl Missing {
 
 fn active_security_modules() -> Option<String> {
     let read = |mount: &Path| fs::read_to_string(mount.join("lsm")).ok();
-    sys::mount_points("securityfs").iter().find_map(|mount| read(mount)).map(|list| list.trim().to_owned())
+    agent_sys::mount_points("securityfs")
+        .iter()
+        .find_map(|mount| read(mount))
+        .map(|list| list.trim().to_owned())
 }

@@ -12,7 +12,6 @@ use aya_log::EbpfLogger;
 use tokio::io::unix::AsyncFd;
 
 use super::{Act, During, Error, ProgramSet, Record, maps};
-use crate::sys;
 
 /// One ring, behind what earlier sets left in theirs.
 struct Source {
@@ -65,7 +64,7 @@ impl Stream {
         let (events, activity) = (source(maps::EVENTS, events)?, source(maps::ACTIVITY, activity)?);
         let diagnostics =
             EbpfLogger::init_from_id(set.program_id(Hook::CgroupMade.facts().program)?).during(STEP)?;
-        let waker = |descriptor| sys::watch_readable(descriptor).during(STEP);
+        let waker = |descriptor| agent_sys::watch_readable(descriptor).during(STEP);
         let wakers =
             [waker(events.ring.as_fd())?, waker(activity.ring.as_fd())?, waker(diagnostics.as_fd())?];
         Ok(Self { wakers, events, activity, diagnostics })

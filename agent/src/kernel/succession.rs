@@ -3,11 +3,11 @@
 use std::os::fd::AsFd;
 
 use agent_common::{record::Birth, succession::Standing};
+use agent_sys::RawMap;
 use aya::maps::{MapData, RingBuf};
 use zerocopy::FromBytes;
 
 use super::{During, Error, ProgramSet, layouts::Layout, maps, migration, vocabulary};
-use crate::sys::RawMap;
 
 /// A new set uses these maps of the last one, so a build that changes the layout of one must rename it.
 pub(super) const SHARED: [&str; 3] = ["LEADER", "CONNECTIONS", "HANDSHAKES"];

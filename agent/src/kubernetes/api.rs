@@ -8,6 +8,9 @@ use std::{
     time::Duration,
 };
 
+use agent_api::{ClusterStatus, Printable, from_bytes};
+use agent_policy::resource;
+use agent_sys::{self, FileError, OnFile};
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
@@ -20,12 +23,7 @@ use serde_json::Value;
 use tokio::{net::TcpStream, time::timeout};
 
 use super::PolicyState;
-use crate::{
-    model::{ClusterStatus, Printable, from_bytes},
-    policy::resource,
-    post,
-    sys::{self, FileError, OnFile},
-};
+use crate::post;
 
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const TIME_LIMIT: Duration = Duration::from_secs(30);
@@ -108,7 +106,7 @@ impl Api {
     }
 
     pub fn counts(&self) -> MutexGuard<'_, ClusterStatus> {
-        sys::lock(&self.counts)
+        agent_sys::lock(&self.counts)
     }
 
     /// It fails with a conflict if the resource has changed since `version`.

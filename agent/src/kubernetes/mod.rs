@@ -25,7 +25,7 @@ use self::{
     api::Resource,
     objects::{EndpointSlice, PodObject},
 };
-use crate::{discovery::PodNews, policy};
+use crate::discovery::PodNews;
 
 const QUEUED_NEWS: usize = 256;
 pub const NRI: &str = "nri";
@@ -43,7 +43,7 @@ pub struct Options {
     #[arg(long, value_name = "KEY", requires = "kubernetes_node")]
     pub startup_taint: Option<String>,
     /// A range of pods, services or nodes that must count as private though it is public; repeatable
-    #[arg(long, value_name = "CIDR", value_parser = policy::parse_prefix, requires = "kubernetes_node")]
+    #[arg(long, value_name = "CIDR", value_parser = agent_policy::parse_prefix, requires = "kubernetes_node")]
     pub cluster_network: Vec<IpNet>,
 }
 

@@ -6,16 +6,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use agent_api::{Details, Event, PodRef, Printable};
 use agent_common::violation::Severity;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::api::{Api, Verb};
-use crate::{
-    model::{Details, Event, PodRef, Printable},
-    sys,
-};
 
 /// How many may go at once, and how long each takes to come back.
 const FOR_A_POD: (u32, Duration) = (5, Duration::from_secs(60));
@@ -100,7 +97,7 @@ impl Notices {
     }
 
     pub fn post(&self, pod: &PodRef, reason: &str, message: impl FnOnce() -> String) {
-        let withheld = sys::lock(&self.limiter).admit(&pod.uid, Instant::now());
+        let withheld = agent_sys::lock(&self.limiter).admit(&pod.uid, Instant::now());
         let is_queued = withheld.filter(|_| !pod.name.is_empty()).is_some_and(|withheld| {
             let mut message = message();
             message.truncate(message.floor_char_boundary(MESSAGE_BYTES));

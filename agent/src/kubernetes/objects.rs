@@ -2,14 +2,12 @@
 
 use std::net::IpAddr;
 
+use agent_api::{Labels, PodRef};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{
-    discovery::PodNews,
-    model::{Labels, PodRef},
-};
+use crate::discovery::PodNews;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

@@ -1,9 +1,9 @@
 use std::time::{Duration, Instant};
 
+use agent_policy::resource;
 use serde_json::json;
 
 use super::{PolicyObject, api::Resource, notices::Limiter, objects::PodObject};
-use crate::policy::resource;
 
 #[test]
 fn a_flooding_pod_gets_five_events_and_then_one_a_minute_and_leaves_a_neighbour_its_own() {

@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use agent_common::files::Access;
+use agent_policy::{Names, PathList, PathPattern, Policy, holds_credential};
 use anyhow::Result;
 
 use super::{
     git::{self, config},
     say,
 };
-use crate::policy::{Names, PathList, PathPattern, Policy, holds_credential};
 
 /// A file of the host's, and the text that the run reads there.
 pub struct CleanCopy {

@@ -15,7 +15,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::sync::Notify;
 
 use super::say;
-use crate::{discovery::Cgroups, sys};
+use crate::discovery::Cgroups;
 
 /// Between a timeout's TERM and its KILL.
 pub const GRACE: Duration = Duration::from_secs(5);
@@ -63,7 +63,7 @@ fn end_all(cgroups: &Cgroups, cgroup: &str) {
         // It may have ended since. One that is stopped must run to see the signal.
         let _ = kill_process(pid, Signal::TERM).and_then(|()| kill_process(pid, Signal::CONT));
     }
-    sys::wait_until(GRACE, || !cgroups.is_populated(cgroup));
+    agent_sys::wait_until(GRACE, || !cgroups.is_populated(cgroup));
     // The end of the run tries again, and reports a failure.
     let _ = cgroups.set(cgroup, "cgroup.kill", 1);
 }

@@ -8,6 +8,8 @@ use std::{
 };
 
 use agent_common::{files::Access, limits, violation::Kind};
+use agent_policy::{Located, Names, PathList, PathPattern, PathRule, Policy};
+use agent_sys::OnFile;
 use anyhow::{Context, Result, ensure};
 
 use super::{
@@ -17,10 +19,6 @@ use super::{
     say,
     user::User,
     width::{is_below, too_wide},
-};
-use crate::{
-    policy::{Located, Names, PathList, PathPattern, PathRule, Policy},
-    sys::OnFile,
 };
 
 /// How far a folder's owner and mode must not be in the user's way.

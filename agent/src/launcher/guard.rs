@@ -2,6 +2,8 @@
 
 use std::{net::Ipv4Addr, path::Path, time::Duration};
 
+use agent_api::Event;
+use agent_policy::{Compiled, Policy, Record};
 use anyhow::{Result, ensure};
 
 use super::say;
@@ -10,10 +12,7 @@ use crate::{
     discovery::{Cgroup, Cgroups},
     enforcer::{self, Enforcer, Owner},
     gateway::{self, Gateway, Variables},
-    model::Event,
-    policy::{Compiled, Policy, Record},
     supervisor::Supervisor,
-    sys,
 };
 
 const FLUSH_AFTER: Duration = Duration::from_millis(500);
@@ -60,7 +59,7 @@ impl Guard {
         let (mut supervisor, mut variables) =
             (Box::new(Supervisor::new(enforcer, Owner::ThisProcess)?), Variables::new());
         if policy.needs_proxy() {
-            let trust = Path::new(sys::TRUST_DIR).join(Owner::solo_name());
+            let trust = Path::new(agent_sys::TRUST_DIR).join(Owner::solo_name());
             let gateway = Gateway::start(&[(Ipv4Addr::LOCALHOST, 0).into()], None, trust)?;
             variables = gateway.variables(policy, &cgroup.path, gateway.local_address(), WHOLE_RUN);
             supervisor.attach(gateway)?;

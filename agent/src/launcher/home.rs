@@ -7,8 +7,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use agent_sys::{FileError, OnFile};
+
 use super::{tools::Toolchain, user::User};
-use crate::sys::{FileError, OnFile};
 
 /// Put at the end of `PATH` if they exist. A shell's start-up files would do that, and sudo undoes it.
 const PROGRAM_DIRECTORIES: [&str; 11] = [

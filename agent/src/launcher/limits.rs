@@ -2,13 +2,11 @@
 
 use std::{fs, io, str::FromStr, time::Duration};
 
+use agent_api::{parse_age, parse_size};
 use anyhow::{Context, Result, ensure};
 
 use super::say;
-use crate::{
-    discovery::Cgroups,
-    model::{parse_age, parse_size},
-};
+use crate::discovery::Cgroups;
 
 /// The kernel's default, in microseconds.
 const CPU_PERIOD: u64 = 100_000;

@@ -8,7 +8,6 @@ use std::{
 use anyhow::{Context, Result, bail};
 
 use super::{environment::before_sudo, width::is_closed_to_runs};
-use crate::sys;
 
 /// Where a path leads, whether or not that exists yet.
 #[derive(Debug, PartialEq)]
@@ -32,7 +31,7 @@ impl Route {
     pub fn then(&self, path: &Path) -> Result<Self> {
         let links = if path.is_absolute() { Vec::new() } else { self.links.clone() };
         let mut route = Self { real: self.real.clone(), links };
-        sys::follow_links(&mut route.real, path, &mut route.links)
+        agent_sys::follow_links(&mut route.real, path, &mut route.links)
             .with_context(|| format!("cannot resolve {path:?}"))?;
         Ok(route)
     }

@@ -50,13 +50,11 @@ pub use self::{
     links::Route,
     user::UserChoice,
 };
-use crate::{
-    discovery::Cgroups,
-    kernel::Requirement,
-    model::{Mode, Printable},
-    policy::Policy,
-    sys::{self, StartError},
-};
+use agent_api::{Mode, Printable};
+use agent_policy::Policy;
+use agent_sys::{self, StartError};
+
+use crate::{discovery::Cgroups, kernel::Requirement};
 
 /// As shells report them.
 const CANNOT_EXECUTE: u8 = 126;
@@ -170,7 +168,7 @@ async fn supervise(
         return Ok(code);
     }
     signals.catch_stops()?;
-    match sys::start_confined(command, confinement) {
+    match agent_sys::start_confined(command, confinement) {
         Ok(child) => watch::until_end(child, signals, job.limits.timeout, cgroups, guard, reporter).await,
         Err(StartError::Exec(mut error)) => {
             // A search also ends in EACCES if it only came by a folder that the user cannot enter.

@@ -14,6 +14,7 @@ use std::{
 };
 
 use agent_common::files::CLEAN_COPY_MODE;
+use agent_sys::{self, FileError, OnFile};
 use anyhow::{Context, Result};
 use rustix::{
     fs::{Access, CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags, fstatvfs, openat2},
@@ -27,7 +28,6 @@ use super::{
     owners, say,
     user::User,
 };
-use crate::sys::{self, FileError, OnFile};
 
 const BYTES_PER_INODE: u64 = 4096;
 
@@ -53,7 +53,7 @@ pub fn build(layout: &Layout, user: &User, tmpfs_bytes: u64) -> Result<View> {
 
 fn build_here(Layout { grants, own_home, copies }: &Layout, user: &User, tmpfs_bytes: u64) -> Result<View> {
     const NAMESPACE: &str = "/proc/thread-self/ns/mnt";
-    sys::enter_mount_namespace().context("cannot make a mount namespace")?;
+    agent_sys::enter_mount_namespace().context("cannot make a mount namespace")?;
     mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
         .on_file("keep new mounts from the host's", "/")?;
     rustix::process::umask(Mode::WGRP | Mode::WOTH);
@@ -128,7 +128,7 @@ fn bring_in(path: &Path, source: &File, need: Need, user: &User) -> Result<bool>
     }
     let is_mapped = matches!(mapping, Some(Ok(())));
     if is_mapped && need == Need::Read {
-        sys::make_read_only(copy.as_fd()).on_file("make a read-only mount of", path)?;
+        agent_sys::make_read_only(copy.as_fd()).on_file("make a read-only mount of", path)?;
     }
     if is_mapped || !is_in_sight {
         let by_descriptors =

@@ -13,9 +13,8 @@ use std::{
     time::Duration,
 };
 
+use agent_api::{Event, Printable};
 use agent_common::violation::Severity;
-
-use crate::model::{Event, Printable};
 
 /// Bounds the memory that a stalled reader costs.
 const MOST_UNWRITTEN: usize = 4096;

@@ -11,15 +11,16 @@ use std::{
 };
 
 use super::user::User;
-use crate::sys;
 
 /// `mount` is a copy of the folder's, and not attached yet.
 pub fn lend(mount: BorrowedFd<'_>, folder: &Metadata, user: &User) -> io::Result<()> {
     let (uids, gids) = (swapping(folder.uid(), user.uid.as_raw()), swapping(folder.gid(), user.gid.as_raw()));
-    sys::map_owners(mount, sys::user_namespace(&uids, &gids)?.as_fd()).map_err(|error| match error.kind() {
-        io::ErrorKind::InvalidInput => io::Error::other("its file system has no idmapped mounts"),
-        _ => error,
-    })
+    agent_sys::map_owners(mount, agent_sys::user_namespace(&uids, &gids)?.as_fd()).map_err(
+        |error| match error.kind() {
+            io::ErrorKind::InvalidInput => io::Error::other("its file system has no idmapped mounts"),
+            _ => error,
+        },
+    )
 }
 
 /// A map that exchanges two ids. It keeps all others, since nobody may write a file whose ids are unmapped.

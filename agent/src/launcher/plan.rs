@@ -2,6 +2,8 @@
 
 use std::{env, path::PathBuf};
 
+use agent_policy::{Homes, Policy, ReadDefault};
+use agent_sys::Confinement;
 use anyhow::{Context, Result};
 
 use super::{
@@ -20,11 +22,7 @@ use super::{
     width::{is_below, too_wide},
     workspace::{Surroundings, Workspace},
 };
-use crate::{
-    discovery::Cgroups,
-    policy::{Homes, Policy, ReadDefault},
-    sys::Confinement,
-};
+use crate::discovery::Cgroups;
 
 const OWN_HOME: &str = "paddock-home";
 

@@ -4,6 +4,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use agent_api::Mode;
+use agent_policy::{Mount, Policy};
 use libc::{CLONE_NEWNS, CLONE_NEWUSER};
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
@@ -12,10 +14,6 @@ use seccompiler::{
 use syscalls::Sysno;
 
 use super::calls;
-use crate::{
-    model::Mode,
-    policy::{Mount, Policy},
-};
 
 const OTHER_NAMESPACES: [i32; 6] = [
     CLONE_NEWUSER,

@@ -2,9 +2,8 @@
 
 use std::io;
 
+use agent_sys::{self, Arrival, SignalQueue};
 use rustix::process::Signal;
-
-use crate::sys::{self, Arrival, SignalQueue};
 
 /// As shells report it.
 pub const KILLED_BY_SIGNAL: i32 = 128;
@@ -47,7 +46,7 @@ impl Signals {
 
 /// A handler would end the ignoring, for the command too.
 fn heeded(signals: &[Signal]) -> impl Iterator<Item = Signal> {
-    signals.iter().copied().filter(|&signal| !sys::is_ignored(signal))
+    signals.iter().copied().filter(|&signal| !agent_sys::is_ignored(signal))
 }
 
 fn exit_code(Arrival { signal, .. }: Arrival) -> Option<u8> {

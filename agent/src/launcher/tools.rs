@@ -6,12 +6,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use agent_policy::{TOOLCHAINS, component_matches};
+
 use super::{
     links::Route,
     user::Home,
     width::{is_below, is_closed_to_runs},
 };
-use crate::policy::{TOOLCHAINS, component_matches};
 
 pub struct Toolchain {
     /// Below a home.

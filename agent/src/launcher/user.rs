@@ -9,6 +9,7 @@ use std::{
     thread,
 };
 
+use agent_sys::{self, OnFile};
 use anyhow::{Context, Result};
 use rustix::{
     fs::{Access, AtFlags, accessat},
@@ -17,7 +18,6 @@ use rustix::{
 };
 
 use super::links::Route;
-use crate::sys::{self, OnFile};
 
 const NOBODY: u32 = 65534;
 
@@ -155,7 +155,7 @@ impl User {
     pub fn may(&self, access: Access, folder: BorrowedFd<'_>) -> bool {
         let ask = || {
             let none = CapabilitySet::empty();
-            sys::become_user(self.uid, self.gid).ok()?;
+            agent_sys::become_user(self.uid, self.gid).ok()?;
             set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
                 .ok()?;
             accessat(folder, ".", access, AtFlags::empty()).ok()

@@ -2,6 +2,7 @@
 
 use std::{os::unix::process::ExitStatusExt, process::ExitStatus, time::Duration};
 
+use agent_sys::Arrival;
 use anyhow::Result;
 use rustix::process::{Pid, Signal, getpgid, getpgrp, kill_process};
 use tokio::process::Child;
@@ -13,7 +14,7 @@ use super::{
     pause::Pause,
     signals::{KILLED_BY_SIGNAL, STOPPING, Signals},
 };
-use crate::{discovery::Cgroups, sys::Arrival};
+use crate::discovery::Cgroups;
 
 /// As timeout(1) reports it.
 const TIMED_OUT: u8 = 124;

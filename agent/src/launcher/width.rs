@@ -6,8 +6,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use agent_policy::HOMES;
+
 use super::user::User;
-use crate::policy::HOMES;
 
 /// What root owns in these is the system's, unless it lies below one of `WORKPLACES`.
 const SYSTEM: [&str; 12] =

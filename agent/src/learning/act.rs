@@ -2,15 +2,16 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+use agent_api::Event;
 use agent_common::{
     dns,
     files::Access,
     rule::Fixed,
     violation::{Control, Reason},
 };
+use agent_policy::Protocol;
+use agent_proxy::Host;
 use clap::ValueEnum;
-
-use crate::{model::Event, policy::Protocol, proxy::Host};
 
 /// Every policy lets a container ask it.
 const DOCKERS_RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 11);

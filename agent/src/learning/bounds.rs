@@ -6,7 +6,12 @@ use std::{
     path::{self, Path},
 };
 
+use agent_api::Event;
 use agent_common::{dns, files::Access, network::Address, rule::Fixed, violation::Kind};
+use agent_policy::{
+    self, Compiled, HOMES, HostPattern, Lookups, NetworkDefault, PathList, PathPattern, Policy, Preset,
+    Protocol, Question, Resolvers,
+};
 
 use super::{
     act::Act,
@@ -14,13 +19,6 @@ use super::{
     judge::Judge,
     objection::Objection,
     places::{self, Area},
-};
-use crate::{
-    model::Event,
-    policy::{
-        self, Compiled, HOMES, HostPattern, Lookups, NetworkDefault, PathList, PathPattern, Policy, Preset,
-        Protocol, Question, Resolvers,
-    },
 };
 
 pub struct Bounds<'a> {
@@ -41,7 +39,7 @@ impl<'a> Bounds<'a> {
         base: &'a Policy,
         state_dir: &Path,
         node_addresses: &'a [IpAddr],
-    ) -> Result<Self, policy::Error> {
+    ) -> Result<Self, agent_policy::Error> {
         let real = |path: &Path| fs::canonicalize(path).or_else(|_| path::absolute(path)).ok();
         let source = Some(Path::new(&base.source)).filter(|source| source.is_absolute());
         let own_files = [Some(state_dir), source, Some(Path::new("/etc/resolv.conf"))].into_iter().flatten();
@@ -202,7 +200,7 @@ impl<'a> Bounds<'a> {
         event: &Event,
     ) -> Result<Grant, Objection> {
         let (address, port) = (IpAddr::from(Address::from(to.ip()).routed().unwrapped()), to.port());
-        if policy::is_metadata(address) {
+        if agent_policy::is_metadata(address) {
             return Err(Objection::Metadata);
         }
         if Address::from(address).is_teredo() || (port == 0) != (protocol == Protocol::Icmp) {

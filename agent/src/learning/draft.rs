@@ -2,10 +2,12 @@
 
 use std::{collections::HashMap, net::IpAddr, path::Path};
 
+use agent_api::Event;
 use agent_common::{
     limits,
     violation::{Action, Kind, Severity},
 };
+use agent_policy::{self, AddressRule, Compiled, HostRule, Policy, PortRange};
 
 use super::{
     Error, History, Outcome,
@@ -16,10 +18,6 @@ use super::{
     judge::{Judge, Ruling},
     objection::Objection,
     render,
-};
-use crate::{
-    model::Event,
-    policy::{self, AddressRule, Compiled, HostRule, Policy, PortRange},
 };
 
 /// The text has been checked as `paddock check` would.
@@ -91,7 +89,7 @@ fn checked(text: &str) -> Result<Compiled, Error> {
     if text.len() > limits::POLICY_FILE_BYTES {
         return Err(Error::TooLong);
     }
-    policy::parse(text, "the draft")
+    agent_policy::parse(text, "the draft")
         .and_then(|mut policies| Compiled::new(policies.remove(0)))
         .map_err(Error::Draft)
 }

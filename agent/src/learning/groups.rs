@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use agent_api::Event;
 use agent_common::violation::Reason;
 use serde::Serialize;
 
 use super::act::Act;
-use crate::model::Event;
 
 const GROUPS: usize = 10_000;
 /// Changes further down are counted with the folder at this depth.

@@ -5,17 +5,15 @@ use std::{
     path::Path,
 };
 
+use agent_api::{Details, Event};
+use agent_journal::{Entry, Filter, Reader};
+use agent_policy::Policy;
 use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::{
     Error,
     act::{Act, Doubt},
-};
-use crate::{
-    journal::{Entry, Filter, Reader},
-    model::{Details, Event},
-    policy::Policy,
 };
 
 pub struct History {

@@ -2,19 +2,17 @@
 
 use std::{net::IpAddr, path::Path};
 
+use agent_api::Event;
 use agent_common::{
     files::Access,
     rule::Fixed,
     violation::{Kind, Reason},
 };
+use agent_policy::{
+    Compiled, Explanation, Lookups, Mount, Ptrace, Question, Refused, SOME_PUBLIC_ADDRESS, Scrutiny,
+};
 
 use super::act::{Act, Doubt};
-use crate::{
-    model::Event,
-    policy::{
-        Compiled, Explanation, Lookups, Mount, Ptrace, Question, Refused, SOME_PUBLIC_ADDRESS, Scrutiny,
-    },
-};
 
 pub struct Judge<'a> {
     pub policy: &'a Compiled,

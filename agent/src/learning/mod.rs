@@ -23,20 +23,20 @@ pub use self::{
     history::History,
     replay::{Outcome, Replay, replay},
 };
-use crate::{journal, model::Printable, policy};
+use agent_api::Printable;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Journal(#[from] journal::Error),
+    Journal(#[from] agent_journal::Error),
     #[error("the journal holds nothing of such a sandbox in that time; `paddock events` shows what it has")]
     Empty,
     #[error("these sandboxes ran under several policies; choose one with --policy-name: {}", Printable(.0))]
     SeveralPolicies(String),
     #[error("cannot use the policy that was in force: {0}")]
-    InForce(policy::Error),
+    InForce(agent_policy::Error),
     #[error("cannot draft a valid policy: {0}")]
-    Draft(policy::Error),
+    Draft(agent_policy::Error),
     #[error("cannot draft a valid policy: with the rules that it must keep, it would be over 1 MiB")]
     TooLong,
 }

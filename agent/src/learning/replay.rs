@@ -2,10 +2,12 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, net::IpAddr};
 
+use agent_api::Event;
 use agent_common::{
     files::Access,
     violation::{Action, Severity},
 };
+use agent_policy::{Compiled, Mount, Names, PathList, Policy, Ptrace, ReadDefault};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -13,10 +15,6 @@ use super::{
     Error, Group, History,
     groups::Groups,
     judge::{Judge, Ruling},
-};
-use crate::{
-    model::Event,
-    policy::{Compiled, Mount, Names, PathList, Policy, Ptrace, ReadDefault},
 };
 
 /// In the order of their weight.

@@ -2,18 +2,13 @@
 
 use std::{net::IpAddr, path::Path, sync::Arc};
 
+use agent_api::{Details, Event, from_bytes, testing::event};
 use agent_common::files::Access;
+use agent_journal::{Filter, testing::State};
+use agent_policy::{Compiled, Lookups, Mount, NetworkDefault, PathList, Protocol, Ptrace, Question};
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 
 use super::*;
-use crate::{
-    journal::{
-        Filter,
-        tests::{State, event},
-    },
-    model::{Details, Event, from_bytes},
-    policy::{Compiled, Lookups, Mount, NetworkDefault, PathList, Protocol, Ptrace, Question},
-};
 
 const IN_FORCE: [&str; 4] = [
     "",
@@ -160,14 +155,14 @@ fn act() -> impl Strategy<Value = Event> {
 
 fn learn(in_force: &str, acts: Vec<Event>) -> (String, Compiled, Replay) {
     let text = format!("version: 1\nname: agent\nmode: audit\n{in_force}");
-    let policy = Arc::new(serde_json::to_value(&policy::parse(&text, "test").unwrap()[0]).unwrap());
+    let policy = Arc::new(serde_json::to_value(&agent_policy::parse(&text, "test").unwrap()[0]).unwrap());
     let details = Some(Details::Policy { digest: "digest".to_owned(), policy });
     let state = State::with(
         [Event { details, ..event("a", "noted sandbox policy", "agent") }].into_iter().chain(acts),
     );
     let history = History::open(state.path(), Filter::default(), None).unwrap();
     let text = draft(&history, None, Path::new("/var/lib/paddock"), &[]).unwrap();
-    let [policy] = policy::parse(&text, "draft").unwrap().try_into().unwrap();
+    let [policy] = agent_policy::parse(&text, "draft").unwrap().try_into().unwrap();
     let policy = Compiled::new(policy).unwrap();
     let replay = replay(&history, &policy, &[]).unwrap();
     (text, policy, replay)

@@ -2,10 +2,10 @@
 
 use std::cmp::Reverse;
 
+use agent_api::Status;
 use prometheus::Result;
 
 use super::{Families, SERIES_LABELS, add_violations};
-use crate::model::Status;
 
 /// Only this many sandboxes get series of their own: those with the most violations.
 const SANDBOXES_WITH_SERIES: usize = 200;

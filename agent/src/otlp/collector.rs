@@ -34,7 +34,7 @@ pub async fn deliver(poster: &Poster, request: String, records: u64) -> Result<R
         Some(message) if !message.is_empty() => {
             // It is shown in the status, and may repeat the credential that it refuses.
             let mut message = message.to_owned();
-            crate::model::redact_text(&mut message);
+            agent_api::redact_text(&mut message);
             format!(": {message:.QUOTED_CHARACTERS$}")
         }
         _ => String::new(),

@@ -2,14 +2,11 @@
 
 use std::{fs, io::ErrorKind, path::Path};
 
+use agent_api::json_line;
+use agent_sys::{FileError, WholeFile};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
-
-use crate::{
-    model::json_line,
-    sys::{FileError, WholeFile},
-};
 
 pub const FILE: &str = "otlp.json";
 

@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use agent_api::{Details, Event};
 use agent_common::violation::Severity;
 use jiff::Timestamp;
 use serde_json::{Value, json};
-
-use crate::model::{Details, Event};
 
 /// Far below what collectors take by default.
 const FULL_RECORDS: u64 = 512;

@@ -15,13 +15,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use agent_api::{OtlpStatus, Status};
 use tokio::sync::watch;
 
 use self::shipper::Shipper;
-use crate::{
-    model::{OtlpStatus, Status},
-    post::{self, Poster, Url, Worker},
-};
+use crate::post::{self, Poster, Url, Worker};
 
 const STAGE: &str = "otlp";
 

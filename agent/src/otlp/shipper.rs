@@ -6,6 +6,8 @@ use std::{
     time::Duration,
 };
 
+use agent_api::{Details, Event, Note, OtlpStatus, Printable, SandboxRef};
+use agent_journal::{self, Filter, Reader};
 use jiff::Timestamp;
 use tokio::{
     sync::{oneshot, watch},
@@ -19,12 +21,7 @@ use super::{
     cursor::Cursor,
     encode::Batch,
 };
-use crate::{
-    journal::{self, Filter, Reader},
-    model::{Details, Event, Note, OtlpStatus, Printable, SandboxRef},
-    post::{Poster, pause},
-    sys,
-};
+use crate::post::{Poster, pause};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// How many entries are given up to get past a damaged one. The journal reads that many at a time.
@@ -81,7 +78,7 @@ impl Shipper {
             Some(reader) => reader,
             None => match Reader::open(&self.state_dir) {
                 // Its writer is about to make it, or reports why not.
-                Err(journal::Error::Missing(_)) => return Ok(()),
+                Err(agent_journal::Error::Missing(_)) => return Ok(()),
                 opened => opened?,
             },
         };
@@ -116,7 +113,7 @@ impl Shipper {
                             );
                         }
                     }
-                    Err(damage @ journal::Error::Damaged(_)) => {
+                    Err(damage @ agent_journal::Error::Damaged(_)) => {
                         warn!("some events cannot be sent to the collector: {damage}");
                         cursor.id = last_id.min(cursor.id + PAST_DAMAGE);
                         is_through = false;
@@ -143,7 +140,7 @@ impl Shipper {
             || matches!(event.details, Some(Details::Response { .. } | Details::Gap { .. }))
     }
 
-    fn count(&self, extent: &journal::Extent) -> u64 {
+    fn count(&self, extent: &agent_journal::Extent) -> u64 {
         extent.events.saturating_sub(if self.with_activity { 0 } else { extent.activity })
     }
 
@@ -220,6 +217,6 @@ impl Shipper {
 /// Tells the collector of events after `cursor` that it will never get.
 fn add_gap(batch: &mut Batch, cursor: &Cursor, count: u64) {
     let gap = Note::Gap { stage: STAGE, count, from: cursor.time };
-    let gap = gap.event(SandboxRef::default(), &sys::node_name(), Timestamp::now());
+    let gap = gap.event(SandboxRef::default(), &agent_sys::node_name(), Timestamp::now());
     batch.add(&gap, &format!("{}-{}-gap", cursor.journal.as_nanosecond(), cursor.id));
 }

@@ -2,18 +2,18 @@
 
 use std::{fs, thread, time::Duration};
 
+use agent_api::{
+    Details, Event,
+    testing::{allowed, denied, event, exec, policy},
+};
+use agent_journal::{
+    Limits,
+    testing::{SMALL, State, store},
+};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::post::pause;
-use crate::{
-    journal::{
-        Limits,
-        tests::{SMALL, State, allowed, denied, event, exec, policy, store},
-    },
-    model::{Details, Event},
-    post::tests::Mock,
-};
+use crate::post::{pause, tests::Mock};
 
 /// `store` has a runtime of its own, so it needs another thread.
 fn add(state: &State, limits: Limits, events: impl IntoIterator<Item = Event> + Send) {

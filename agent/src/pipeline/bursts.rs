@@ -5,10 +5,11 @@ use std::{
     hash::BuildHasher,
 };
 
+use agent_api::Change;
 use foldhash::quality::RandomState;
 
 use super::fold::{MAX_OPEN, WINDOW};
-use crate::{kernel::Act, model::Change};
+use crate::kernel::Act;
 
 /// A reader unfolds a whole burst to get at one change.
 const LONGEST: usize = 256;

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use agent_api::{self, Details, Event, ProcessRef, SandboxRef, until_zero};
 use agent_common::{
     capabilities::{Call, Capability},
     dns,
@@ -17,14 +18,10 @@ use agent_common::{
     rule::Fixed,
     violation::{Action, Control, Reason, Severity},
 };
+use agent_policy::{Compiled, Protocol, Refused};
 use jiff::Timestamp;
 
-use crate::{
-    kernel::{Act, Names},
-    model::{self, Details, Event, ProcessRef, SandboxRef, until_zero},
-    policy::{Compiled, Protocol, Refused},
-    sys,
-};
+use crate::kernel::{Act, Names};
 
 pub const PROCESS: &str = "process";
 
@@ -58,7 +55,7 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
         | Hook::SetIoPriority => {
             format!("{} (pid {})", until_zero(&record.texts[0].bytes), record.number)
         }
-        Hook::UnixConnect | Hook::UnixSend => model::from_bytes(&unix_name),
+        Hook::UnixConnect | Hook::UnixSend => agent_api::from_bytes(&unix_name),
         Hook::Capable => capability(record.number),
         Hook::Bpf | Hook::Fcntl => format!("command {}", record.number),
         Hook::Ioctl | Hook::Ioctl32 if control == Control::Escape => format!("command {:#x}", record.number),
@@ -72,7 +69,7 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
         _ if control == Control::Socket => socket(record.number),
         _ if is_lookup && let Some(name) = &host => name.clone(),
         _ if control == Control::Network => endpoint(&record.endpoint),
-        _ => model::from_bytes(&paths[0]),
+        _ => agent_api::from_bytes(&paths[0]),
     };
     let refused = match control {
         Control::File => Refused::File(&paths[usize::from(record.refused_text != 0)], access),
@@ -129,15 +126,14 @@ pub fn change(act: &Act) -> Option<(&'static str, String)> {
     let hook = act.hook().filter(|hook| hook.facts().control == Some(Control::File))?;
     let target = match hook {
         Hook::Link | Hook::Rename => two_names(&[0, 1].map(|index| path(act.names(index)))),
-        _ => {
-            String::from_utf8(path(act.names(0))).unwrap_or_else(|error| model::from_bytes(error.as_bytes()))
-        }
+        _ => String::from_utf8(path(act.names(0)))
+            .unwrap_or_else(|error| agent_api::from_bytes(error.as_bytes())),
     };
     Some((hook.facts().operation, target))
 }
 
 fn two_names([old, new]: &[Vec<u8>; 2]) -> String {
-    format!("{} -> {}", model::from_bytes(old), model::from_bytes(new))
+    format!("{} -> {}", agent_api::from_bytes(old), agent_api::from_bytes(new))
 }
 
 /// Takes an event that `event` made of the same record.
@@ -161,7 +157,7 @@ pub fn add_process(event: &mut Event, record: &Violation, arguments: &[u8]) {
 
 /// Takes nanoseconds since boot.
 pub fn time(moment: u64) -> Timestamp {
-    Timestamp::now() - sys::time_since_boot().saturating_sub(Duration::from_nanos(moment))
+    Timestamp::now() - agent_sys::time_since_boot().saturating_sub(Duration::from_nanos(moment))
 }
 
 fn bytes(text: &Text) -> &[u8] {
@@ -172,7 +168,7 @@ fn bytes(text: &Text) -> &[u8] {
 fn host(text: &Text, is_question: bool) -> Option<String> {
     let name = if is_question {
         // A dot inside a label must not look like the border of two.
-        let labels = dns::labels(bytes(text)).map(|label| model::from_bytes(label).replace('.', "\\."));
+        let labels = dns::labels(bytes(text)).map(|label| agent_api::from_bytes(label).replace('.', "\\."));
         labels.collect::<Vec<_>>().join(".").to_ascii_lowercase()
     } else {
         let start = if bytes(text).last().is_some_and(|&byte| byte != 0) { "..." } else { "" };

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::model::{Event, Proxied};
+use agent_api::{Event, Proxied};
 
 pub const WINDOW: Duration = Duration::from_secs(1);
 /// Past this many different events in one window, more go out unfolded.

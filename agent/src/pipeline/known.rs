@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use agent_api::ContainerRef;
+
 use super::Context;
-use crate::{
-    discovery::{self, Cgroup},
-    model::ContainerRef,
-};
+use crate::discovery::{self, Cgroup};
 
 /// Kept until a sandbox's end has come through, which may be after its cgroup and its policy are gone.
 #[derive(Default)]

@@ -18,6 +18,10 @@ use agent_common::{
 use jiff::Timestamp;
 
 pub use self::describe::time;
+use agent_api::{ContainerRef, Details, Event, Note, SandboxRef, until_zero};
+use agent_policy::Compiled;
+use agent_proxy::Report;
+
 use self::{
     bursts::{Burst, Bursts},
     fold::Folder,
@@ -27,10 +31,6 @@ use self::{
 use crate::{
     discovery::{Cgroup, Pod},
     kernel::{Act, Record},
-    model::{ContainerRef, Details, Event, Note, SandboxRef, until_zero},
-    policy::Compiled,
-    proxy::Report,
-    sys,
 };
 
 /// What is in force. A sandbox is named by its cgroup's path.
@@ -65,7 +65,7 @@ pub struct Pipeline {
 impl Pipeline {
     pub fn new(takes_notes: bool) -> Self {
         Self {
-            node: sys::node_name(),
+            node: agent_sys::node_name(),
             takes_notes,
             known: HashMap::new(),
             lanes: Default::default(),
@@ -305,7 +305,7 @@ impl Pipeline {
     /// The repeats and the nameless events that have waited long enough.
     pub fn flush_due(&mut self, context: &impl Context) -> Vec<Event> {
         let now = Instant::now();
-        self.bursts.forget_firsts(sys::time_since_boot().as_nanos() as u64);
+        self.bursts.forget_firsts(agent_sys::time_since_boot().as_nanos() as u64);
         let released =
             self.lanes.iter_mut().flat_map(|lane| lane.waiting.release(context, Some(now))).collect();
         let repeats = self.lanes.iter_mut().flat_map(|lane| lane.folder.take_due(now)).collect();
@@ -330,7 +330,7 @@ impl Pipeline {
         for event in fresh {
             self.lane(&event).waiting.pass(event, &mut events, context, Instant::now());
         }
-        events.iter_mut().for_each(crate::model::redact);
+        events.iter_mut().for_each(agent_api::redact);
         for event in events.iter_mut().filter(|event| !event.is_activity()) {
             self.last_seq += 1;
             event.seq = self.last_seq;

@@ -1,12 +1,9 @@
 //! Puts one of the proxy's requests into words.
 
+use agent_api::{Event, Proxied};
 use agent_common::violation::{Control, Reason, Severity};
+use agent_proxy::{Outcome, Report};
 use jiff::Timestamp;
-
-use crate::{
-    model::{Event, Proxied},
-    proxy::{Outcome, Report},
-};
 
 pub fn event(report: Report, node: &str) -> Event {
     let violation = report.outcome.violation();

@@ -122,15 +122,15 @@ fn no_event_leaves_with_a_secret_and_different_secrets_are_not_folded() {
         operation: "request",
         target: format!("GET https://api.test/{first}"),
         host: Some(format!("sk-{}.x.test", "a1".repeat(12))),
-        outcome: crate::proxy::Outcome::Allowed { rule: String::new() },
+        outcome: agent_proxy::Outcome::Allowed { rule: String::new() },
         status: None,
         credentials: Vec::new(),
         failure: Some(format!("no answer for /{second}")),
     };
     all.extend(pipeline.take_request(request, NOTHING));
     let details = Details::Response { by: "root".to_owned(), note: Some(format!("it leaked {first}")) };
-    all.extend(pipeline.take_note(Note::Response(crate::model::Response::Kill, details), None, NOTHING));
-    let text = crate::model::json_line(&all);
+    all.extend(pipeline.take_note(Note::Response(agent_api::Response::Kill, details), None, NOTHING));
+    let text = agent_api::json_line(&all);
     assert!(text.contains("sk-***.x.test") && text.contains("it leaked ghp_***"), "{text}");
     assert!(!text.contains("a1a1") && !text.contains("b2b2"), "{text}");
 }

@@ -5,11 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use agent_api::{ContainerRef, Event, SandboxRef};
+
 use super::Context;
-use crate::{
-    discovery,
-    model::{ContainerRef, Event, SandboxRef},
-};
+use crate::discovery;
 
 /// From a container's first event. Later ones go out at once, with its id alone if need be.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -84,12 +83,10 @@ impl WaitingRoom {
 #[cfg(test)]
 mod tests {
     use agent_common::sandbox::PolicyKey;
+    use agent_policy::Compiled;
 
     use super::*;
-    use crate::{
-        discovery::{Cgroup, Pod},
-        policy::Compiled,
-    };
+    use crate::discovery::{Cgroup, Pod};
 
     impl Context for Option<ContainerRef> {
         fn policy(&self, _: &str, _: PolicyKey) -> Option<&Compiled> {

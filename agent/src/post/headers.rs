@@ -8,14 +8,13 @@ use hyper::{
 };
 
 use super::Error;
-use crate::proxy;
 
 const FILE_BYTES: usize = 16 << 10;
 /// They say how the body is framed and encoded.
 const RESERVED: [&str; 4] = ["content-encoding", "content-length", "content-type", "transfer-encoding"];
 
 pub fn read(file: &Path) -> Result<HeaderMap, Error> {
-    let content = proxy::read_private(file, FILE_BYTES)?;
+    let content = agent_proxy::read_private(file, FILE_BYTES)?;
     let content = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&content);
     let mut headers = HeaderMap::new();
     for (line, text) in (1..).zip(content.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii)) {

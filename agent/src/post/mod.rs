@@ -24,8 +24,6 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 
 pub use self::{pause::pause, url::Url, worker::Worker};
-use crate::proxy;
-
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 const ANSWER_BYTES: usize = 64 << 10;
 
@@ -33,7 +31,7 @@ const ANSWER_BYTES: usize = 64 << 10;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Setup(#[from] proxy::Error),
+    Setup(#[from] agent_proxy::Error),
     #[error("line {line} of {file:?} {flaw}")]
     Header { file: PathBuf, line: usize, flaw: &'static str },
     #[error("cannot connect: {0}")]
@@ -63,7 +61,7 @@ pub struct Poster {
 impl Poster {
     /// `headers_file` has a `Name: value` on each line. It is read for each post, so a token can be rotated.
     pub fn new(url: Url, headers_file: Option<PathBuf>) -> Result<Self, Error> {
-        Self::trusting(proxy::system_roots, url, headers_file)
+        Self::trusting(agent_proxy::system_roots, url, headers_file)
     }
 
     fn trusting(
@@ -71,8 +69,12 @@ impl Poster {
         url: Url,
         headers_file: Option<PathBuf>,
     ) -> Result<Self, Error> {
-        let tls =
-            url.tls_name.is_some().then(|| connector(roots())).transpose().map_err(proxy::Error::from)?;
+        let tls = url
+            .tls_name
+            .is_some()
+            .then(|| connector(roots()))
+            .transpose()
+            .map_err(agent_proxy::Error::from)?;
         let poster = Self { url, headers_file, tls };
         poster.headers().map(|_| poster)
     }
@@ -105,7 +107,7 @@ impl Poster {
 }
 
 pub fn connector(roots: Vec<CertificateDer<'static>>) -> Result<TlsConnector, rustls::Error> {
-    Ok(Arc::new(proxy::client_trusting(roots)?).into())
+    Ok(Arc::new(agent_proxy::client_trusting(roots)?).into())
 }
 
 async fn exchange(

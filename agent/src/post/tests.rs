@@ -2,13 +2,13 @@
 
 use std::{collections::VecDeque, convert::Infallible, fs, os::unix::fs::PermissionsExt, sync::Mutex};
 
+use agent_sys::WholeFile;
 use hyper::{Response, body::Incoming, server, service::service_fn};
 use rustls::{ServerConfig, pki_types::PrivateKeyDer};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
 use super::*;
-use crate::sys::WholeFile;
 
 #[derive(Default)]
 struct Script {
@@ -71,7 +71,7 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, script: &Mutex<Scrip
 async fn https_needs_a_trusted_certificate_and_a_rotated_token_is_used_at_once() {
     let issued = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     let key = PrivateKeyDer::Pkcs8(issued.signing_key.serialize_der().into());
-    let config = ServerConfig::builder_with_provider(proxy::tls_provider())
+    let config = ServerConfig::builder_with_provider(agent_proxy::tls_provider())
         .with_safe_default_protocol_versions()
         .unwrap()
         .with_no_client_auth()

@@ -8,8 +8,6 @@ use std::{
 
 use tokio::sync::oneshot;
 
-use crate::sys;
-
 const CLOSE_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Worker {
@@ -32,7 +30,7 @@ impl Worker {
 
     pub fn close(&mut self, limit: Duration) {
         self.stop = None;
-        sys::wait_until(limit, || self.has_stopped());
+        agent_sys::wait_until(limit, || self.has_stopped());
     }
 
     pub fn has_stopped(&self) -> bool {

@@ -5,6 +5,9 @@ use std::{
     sync::{Arc, atomic::Ordering},
 };
 
+use agent_api::Event;
+use agent_proxy::Caller;
+
 use super::{
     Supervisor,
     responses::{Offence, now},
@@ -12,8 +15,6 @@ use super::{
 use crate::{
     enforcer::Error,
     gateway::{Ask, Gateway, PolicyRules},
-    model::Event,
-    proxy::Caller,
 };
 
 /// Finding the sandboxes means listing cgroups, which is too slow for every request.

@@ -6,10 +6,12 @@ mod tripwire;
 
 use std::collections::HashMap;
 
+use agent_api::{ContainerRef, Event, Note, until_zero};
 use agent_common::{
     sandbox::{NO_POLICY, PolicyKey},
     violation::{Action, Kind},
 };
+use agent_policy::Compiled;
 
 use self::{
     callers::Callers,
@@ -20,9 +22,7 @@ use crate::{
     enforcer::{Enforcer, Error, Owner},
     gateway::Gateway,
     kernel::{Leftovers, Record, Stream},
-    model::{ContainerRef, Event, Note, until_zero},
     pipeline::{self, Context, Pipeline},
-    policy::Compiled,
 };
 
 /// Records handled in one go, so that a flood leaves time for everything else.

@@ -2,18 +2,14 @@
 
 use std::collections::HashMap;
 
+use agent_api::{Details, Event, Note, Printable, Response, SandboxRef};
 use agent_common::{
     record::Untold,
     violation::{Action, Kind},
 };
 
 use super::{Supervisor, tripwire::Tripwire};
-use crate::{
-    discovery::Cgroup,
-    enforcer::Error,
-    model::{Details, Event, Note, Printable, Response, SandboxRef},
-    policy, sys,
-};
+use crate::{discovery::Cgroup, enforcer::Error};
 
 #[derive(Default)]
 pub struct Watch {
@@ -36,7 +32,7 @@ pub struct Offence<'a> {
 }
 
 pub fn now() -> u64 {
-    sys::time_since_boot().as_nanos() as u64
+    agent_sys::time_since_boot().as_nanos() as u64
 }
 
 impl Supervisor {
@@ -69,7 +65,7 @@ impl Supervisor {
             return Vec::new();
         }
         let watch = self.watches.entry(offence.sandbox).or_default();
-        let is_tripped = |rule: &&policy::Response| {
+        let is_tripped = |rule: &&agent_policy::Response| {
             offence.time > watch.answered_until
                 && rule.counts(offence.kind, offence.action)
                 && watch.wires.entry(rule.as_written()).or_default().add(
@@ -84,7 +80,7 @@ impl Supervisor {
             return Vec::new();
         }
         let sandbox = self.enforcer.reference(&Cgroup { id: offence.sandbox, path: name.to_owned() }, policy);
-        let mut respond = |rule: policy::Response| {
+        let mut respond = |rule: agent_policy::Response| {
             self.respond(sandbox.clone(), rule.action.response(), rule.to_string(), None)
         };
         tripped
@@ -105,7 +101,7 @@ impl Supervisor {
             );
             let Untold { tally, policy_name, since, until: time, .. } = untold;
             let span = time.saturating_sub(since);
-            let policy = &crate::model::until_zero(&policy_name);
+            let policy = &agent_api::until_zero(&policy_name);
             for (&kind, counts) in Kind::ALL.iter().zip(tally.violations) {
                 for (&action, count) in Action::ALL.iter().zip(counts).filter(|&(_, count)| count > 0) {
                     events.extend(self.weigh(&Offence { sandbox, policy, kind, action, time, span, count }));

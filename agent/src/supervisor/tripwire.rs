@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::policy::Response;
+use agent_policy::Response;
 
 /// Violations this close, as a part of the window, are kept as one. So a count of any size takes little memory.
 const SLICES: u64 = 100;

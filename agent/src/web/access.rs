@@ -6,6 +6,7 @@ use std::{
     sync::Arc,
 };
 
+use agent_policy::PathPattern;
 use anyhow::{Context, Result, ensure};
 use axum::{
     Extension,
@@ -21,7 +22,6 @@ use super::{
     token::Token,
     visitors::{Visitor, Visitors},
 };
-use crate::policy::PathPattern;
 
 const HEADERS: [(&str, &str); 7] = [
     (

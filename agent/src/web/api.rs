@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use agent_api::{Restraint, SandboxStatus, json_line};
 use agent_common::violation::Action;
 use axum::{
     Router,
@@ -24,11 +25,7 @@ use super::{
     snapshot::{Snapshots, violations},
     trends::Range,
 };
-use crate::{
-    control::Command,
-    journal,
-    model::{Restraint, SandboxStatus, json_line},
-};
+use crate::control::Command;
 
 const SANDBOXES: usize = 50;
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -106,7 +103,7 @@ impl Api {
     }
 
     fn handle(&self, entry: &SandboxStatus) -> String {
-        journal::handle(&entry.sandbox, &self.board.boot)
+        agent_journal::handle(&entry.sandbox, &self.board.boot)
     }
 
     fn row(&self, entry: &SandboxStatus) -> Value {

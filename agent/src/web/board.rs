@@ -8,7 +8,9 @@ use std::{
     thread,
 };
 
+use agent_api::Event;
 use agent_common::violation::{Action, Tally};
+use agent_journal::{self, Filter, Reader};
 use jiff::{SignedDuration, Timestamp};
 use tokio::sync::broadcast::{Receiver, error::RecvError};
 
@@ -16,11 +18,6 @@ use super::{
     feed::Feed,
     lock,
     trends::{Counters, Leaders},
-};
-use crate::{
-    journal::{self, Filter, Reader},
-    model::Event,
-    sys,
 };
 
 /// How much of the journal a new daemon's board starts with.
@@ -38,7 +35,7 @@ pub struct Board {
 impl Default for Board {
     fn default() -> Self {
         Self {
-            boot: sys::boot_id().to_owned(),
+            boot: agent_sys::boot_id().to_owned(),
             started: Timestamp::now(),
             feed: Mutex::default(),
             leaders: Mutex::default(),
@@ -71,7 +68,7 @@ impl Board {
         thread::Builder::new().name("page".to_owned()).spawn(work).map(drop)
     }
 
-    fn recall(&self, state_dir: &Path) -> Result<HashSet<(u64, Timestamp)>, journal::Error> {
+    fn recall(&self, state_dir: &Path) -> Result<HashSet<(u64, Timestamp)>, agent_journal::Error> {
         let filter = Filter {
             since: self.started.checked_sub(RECALLED.1).ok(),
             action: Action::ALL.iter().map(|action| action.name().to_owned()).collect(),
@@ -88,7 +85,7 @@ impl Board {
     }
 
     pub(super) fn add(&self, event: Event, boot: &str) {
-        let handle = journal::handle(&event.sandbox, boot);
+        let handle = agent_journal::handle(&event.sandbox, boot);
         lock(&self.leaders).add(&event, &handle, Timestamp::now());
         lock(&self.feed).add(event, handle);
     }

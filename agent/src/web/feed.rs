@@ -7,11 +7,10 @@ use std::{
     sync::Arc,
 };
 
+use agent_api::Event;
 use agent_common::violation::Severity;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-
-use crate::model::Event;
 
 pub const ROOM: usize = 1000;
 pub const PAGE: usize = 100;

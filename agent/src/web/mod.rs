@@ -39,11 +39,12 @@ pub use self::{
     board::Board,
     token::Token,
 };
+use agent_sys::lock;
+
 use crate::{
     control::{Answer, Command},
     discovery::Cgroups,
     metrics,
-    sys::lock,
 };
 
 /// How the routes reach the daemon.

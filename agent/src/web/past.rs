@@ -2,15 +2,15 @@
 
 use std::path::Path;
 
+use agent_api::{Details, Event};
+use agent_journal::{
+    Filter, Reader, Sandbox,
+    report::{self, History, Process, ProcessKey},
+};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::problem::Problem;
-use crate::{
-    journal::{Filter, Reader, Sandbox},
-    model::{Details, Event},
-    report::{self, History, Process, ProcessKey},
-};
 
 /// Of a longer history, only these first and last records are read.
 const RECORDS: (usize, usize) = (10_000, 40_000);

@@ -1,11 +1,10 @@
 //! A refusal or a failure, as one line of plain text.
 
+use agent_api::Printable;
 use axum::{
     http::StatusCode,
     response::{IntoResponse, Response},
 };
-
-use crate::{journal, model::Printable};
 
 #[derive(Clone, Debug)]
 pub struct Problem(pub StatusCode, pub String);
@@ -24,8 +23,8 @@ impl Problem {
     }
 }
 
-impl From<journal::Error> for Problem {
-    fn from(error: journal::Error) -> Self {
+impl From<agent_journal::Error> for Problem {
+    fn from(error: agent_journal::Error) -> Self {
         Self::unavailable(error)
     }
 }

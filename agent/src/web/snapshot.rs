@@ -2,6 +2,7 @@
 
 use std::{cmp::Reverse, sync::Arc, time::Duration};
 
+use agent_api::{Holds, SandboxStatus, Status};
 use agent_common::violation::{Action, Severity};
 use jiff::Timestamp;
 use tokio::{
@@ -10,10 +11,7 @@ use tokio::{
 };
 
 use super::{Source, problem::Problem};
-use crate::{
-    control::Command,
-    model::{Holds, SandboxStatus, Status},
-};
+use crate::control::Command;
 
 const SHORTEST_REST: Duration = Duration::from_secs(1);
 /// One long wait for a busy daemon must not leave the page behind for minutes.

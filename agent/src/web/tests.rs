@@ -8,6 +8,7 @@ use std::{
     },
 };
 
+use agent_api::Event;
 use agent_common::violation::{Action, Control, Kind, Tally};
 use axum::{Router, http::HeaderMap, routing::get};
 use jiff::{SignedDuration, Timestamp};
@@ -28,7 +29,7 @@ use super::{
     token,
     trends::{Counters, Range},
 };
-use crate::{control::Command, model::Event};
+use crate::control::Command;
 
 const TOKEN: &str = "0123456789abcdef";
 

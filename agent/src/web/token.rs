@@ -2,15 +2,11 @@
 
 use std::path::Path;
 
+use agent_api::hex;
+use agent_sys::{self, FileError, WholeFile};
 use anyhow::{Result, ensure};
 use axum::http::{HeaderMap, header};
 use ring::hmac;
-
-use crate::{
-    model::hex,
-    proxy,
-    sys::{self, FileError, WholeFile},
-};
 
 pub(super) const FILE: &str = "page-token";
 const FILE_BYTES: usize = 1024;
@@ -21,7 +17,7 @@ pub struct Token(String);
 
 impl Token {
     pub(super) fn read(file: &Path) -> Result<Self> {
-        let content = proxy::read_private(file, FILE_BYTES)?;
+        let content = agent_proxy::read_private(file, FILE_BYTES)?;
         let token = content.trim_ascii();
         ensure!(
             token.len() >= SHORTEST && token.iter().all(u8::is_ascii_graphic),
@@ -38,7 +34,7 @@ impl Token {
             if file.exists() {
                 tracing::warn!("the live page gets a new token, as its last one is unfit: {error}");
             }
-            let token = Self(hex(&proxy::random::<RANDOM_BYTES>()));
+            let token = Self(hex(&agent_proxy::random::<RANDOM_BYTES>()));
             if let Err(error) = token.store(directory) {
                 tracing::warn!("the live page's token will change at the next start: {error}");
             }
@@ -47,7 +43,7 @@ impl Token {
     }
 
     fn store(&self, directory: &Path) -> Result<(), FileError> {
-        sys::make_private_folder(directory)?;
+        agent_sys::make_private_folder(directory)?;
         WholeFile::PRIVATE.replace(&directory.join(FILE), format!("{}\n", self.0).as_bytes())
     }
 

@@ -6,11 +6,10 @@ use std::{
     ops::RangeInclusive,
 };
 
+use agent_api::Event;
 use agent_common::violation::{Action, Control, Kind, Severity, Tally};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-
-use crate::model::Event;
 
 /// When a step has this many names, the half with the lowest counts is forgotten.
 const NAMES: usize = 64;

@@ -3,14 +3,11 @@
 
 use std::{collections::HashMap, fs, io, net::SocketAddr, path::Path, sync::Arc};
 
+use agent_sys::{self, SocketOwner};
 use tokio::sync::{Mutex, OnceCell};
 
 use super::Source;
-use crate::{
-    control::Command,
-    discovery::Cgroups,
-    sys::{self, SocketOwner},
-};
+use crate::{control::Command, discovery::Cgroups};
 
 const REMEMBERED_CGROUPS: usize = 1024;
 
@@ -71,7 +68,7 @@ struct Finder {
 
 impl Finder {
     fn socket(&mut self, own: SocketAddr, peer: SocketAddr) -> io::Result<Socket> {
-        let SocketOwner { cgroup, inode } = sys::owner_of_peer(own, peer)
+        let SocketOwner { cgroup, inode } = agent_sys::owner_of_peer(own, peer)
             .map_err(|error| io::Error::other(format!("sock_diag does not find its socket ({error})")))?;
         if is_own_socket(inode)? { Ok(Socket::Own) } else { self.path(cgroup).map(Socket::InCgroup) }
     }

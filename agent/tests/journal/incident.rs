@@ -2,8 +2,8 @@
 
 use std::{sync::LazyLock, time::Duration};
 
+use agent_api::Event;
 use jiff::Timestamp;
-use paddock::model::Event;
 use serde_json::{Value, json};
 
 pub const HOSTILE: &str = "</code></title><script>alert(1)</script>\"'&{}\n\u{1b}[2J\u{202e}gpj.exe";

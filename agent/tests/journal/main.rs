@@ -14,10 +14,8 @@ use std::{
     sync::Arc,
 };
 
-use paddock::{
-    journal::{Journal, Limits},
-    model::{Event, Head},
-};
+use agent_api::{Event, Head};
+use agent_journal::{Journal, Limits};
 use serde_json::Value;
 use tempfile::TempDir;
 

@@ -1,7 +1,6 @@
 //! What is posted, when, and what happens when it is not taken.
 
 use super::*;
-use crate::sys;
 
 #[tokio::test]
 async fn alertmanager_gets_one_grouped_alert_that_is_renewed_and_then_resolved() {
@@ -11,7 +10,7 @@ async fn alertmanager_gets_one_grouped_alert_that_is_renewed_and_then_resolved()
     rig.note(&event(7, SECRET, 4));
     let expected = json!([{
         "labels": {
-            "alertname": "PaddockSecretRead", "severity": "critical", "instance": sys::node_name(),
+            "alertname": "PaddockSecretRead", "severity": "critical", "instance": agent_sys::node_name(),
             "policy": "p", "sandbox": "7", "control": "file", "action": "denied", "reason": "secret",
         },
         "annotations": {
@@ -84,7 +83,7 @@ async fn a_violation_during_the_post_of_an_end_fires_anew() {
 #[tokio::test]
 async fn a_daemon_that_stops_posts_what_it_has_whatever_state_its_file_was_in() {
     let rig = Rig::new(Format::Webhook).await;
-    let folder = crate::journal::folder(rig.state.path());
+    let folder = agent_journal::folder(rig.state.path());
     std::fs::create_dir(&folder).and_then(|()| std::fs::write(folder.join("alerts.json"), "{")).unwrap();
     let alerter = Alerter::start(rig.courier, mpsc::channel(1).0).unwrap();
     alerter.note(&event(7, SECRET, 1));

@@ -1,10 +1,10 @@
 //! What raises an alert, and what does not.
 
+use agent_api::{ClusterStatus, Details};
 use agent_common::violation::{Kind, Severity};
 
 use super::*;
-use crate::model::ClusterStatus;
-use crate::{alerts::book::DETAILED, model::Details};
+use crate::alerts::book::DETAILED;
 
 #[tokio::test]
 async fn each_single_violation_fires_one_alert_and_no_amount_of_noise_does() {

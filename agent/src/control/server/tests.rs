@@ -1,5 +1,6 @@
+use agent_api::testing::{allowed, denied};
+
 use super::*;
-use crate::journal::tests::{allowed, denied};
 
 /// A server that talks to one client, with the daemon's end and the client's.
 fn start() -> (mpsc::Receiver<Command>, Connection, Arc<AtomicU64>) {

@@ -11,7 +11,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use agent_api::{ClusterStatus, Printable, Status};
 use agent_common::limits;
+use agent_policy::{self, Compiled, Policy, Selection};
+use agent_sys::WholeFile;
 use anyhow::Result;
 use hyper::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -24,9 +27,6 @@ use crate::{
     discovery::PodNews,
     enforcer::{self, Enforcer},
     kubernetes::{self, Api, Change, NRI, News, Notices, PolicyObject, Sources},
-    model::{ClusterStatus, Printable, Status},
-    policy::{self, Compiled, Policy, Selection},
-    sys::WholeFile,
 };
 
 /// How long a start waits for the API server, if it has stored policies to fall back on.
@@ -259,7 +259,7 @@ impl Cluster {
     }
 }
 
-fn fit_beside(others: &[Arc<Compiled>], policy: &Policy) -> Result<(), policy::Error> {
+fn fit_beside(others: &[Arc<Compiled>], policy: &Policy) -> Result<(), agent_policy::Error> {
     match others.iter().find(|other| other.policy.name == policy.name) {
         Some(file) => {
             Err(policy

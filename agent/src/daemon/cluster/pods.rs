@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use agent_policy::Compiled;
 use jiff::Timestamp;
 use tracing::{error, warn};
 
@@ -15,7 +16,6 @@ use crate::{
     discovery::{Pod, PodNews},
     enforcer::{Enforcer, Error, Notice},
     kubernetes::{Arrival, Change, News},
-    policy::Compiled,
 };
 
 /// Long enough for a removed pod's last events.

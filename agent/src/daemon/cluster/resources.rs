@@ -7,17 +7,15 @@ use std::{
     time::{Duration, Instant},
 };
 
+use agent_policy::{
+    self, Compiled, Policy,
+    resource::{KIND, Spec},
+};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{
-    kubernetes::{Change, Condition, LastGood, PolicyObject, PolicyState},
-    policy::{
-        self, Compiled, Policy,
-        resource::{KIND, Spec},
-    },
-};
+use crate::kubernetes::{Change, Condition, LastGood, PolicyObject, PolicyState};
 
 /// Each node waits a random part of this before it writes a status, so that the first spares the rest.
 const SPREAD: Duration = Duration::from_secs(5);
@@ -76,7 +74,7 @@ impl Resources {
     pub fn add_to(
         &self,
         policies: &mut Vec<Arc<Compiled>>,
-        admit: impl Fn(&[Arc<Compiled>], Policy) -> Result<Arc<Compiled>, policy::Error>,
+        admit: impl Fn(&[Arc<Compiled>], Policy) -> Result<Arc<Compiled>, agent_policy::Error>,
     ) -> Self {
         let mut next = self.clone();
         // A newcomer must not take the room of one that is in force.

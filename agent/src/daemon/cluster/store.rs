@@ -2,14 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use agent_sys::{self, FileError, WholeFile};
 use anyhow::Result;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use crate::{
-    daemon::versioned,
-    sys::{self, FileError, WholeFile},
-};
+use crate::daemon::versioned;
 
 const FORMAT: u32 = 1;
 
@@ -22,7 +20,7 @@ pub struct Store {
 impl Store {
     pub fn new(state_dir: &Path, name: &str, manner: WholeFile) -> Result<Self, FileError> {
         let folder = state_dir.join("kubernetes");
-        sys::make_private_folder(&folder)?;
+        agent_sys::make_private_folder(&folder)?;
         Ok(Self { file: folder.join(name), manner, written: String::new() })
     }
 

@@ -1,17 +1,13 @@
 use std::fs::{self, File};
 
+use agent_api::testing::{allowed, denied, exec};
+use agent_journal::{Filter, testing::State};
 use serde_json::json;
 use tempfile::NamedTempFile;
 use tokio::sync::oneshot;
 
 use super::*;
-use crate::{
-    journal::{
-        Filter,
-        tests::{State, allowed, denied, exec},
-    },
-    metrics,
-};
+use crate::metrics;
 
 fn outlets(state_dir: &Path, output: &Path) -> Outlets {
     let counter = || &*Box::leak(Box::new(AtomicU64::new(0)));
@@ -81,7 +77,7 @@ async fn a_fault_of_the_journal_is_shown_and_stops_no_other_outlet() {
     outlets.publish(vec![violation.clone(), allowed("a", "/inside")]);
     assert!(sync(&outlets).await.fault.unwrap().contains("cannot make"));
 
-    assert!(sys::wait_until(Duration::from_mins(1), || outlets.journal.health().lost > 0));
+    assert!(agent_sys::wait_until(Duration::from_mins(1), || outlets.journal.health().lost > 0));
     let status = status(&outlets);
     assert!(status.ready);
     expect_metrics(&status, &["journal_up 0", "events_lost_total{stage=\"journal\"} 1"]);

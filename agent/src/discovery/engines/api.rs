@@ -2,12 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use agent_api::{ContainerRef, Declared};
 use serde::Deserialize;
 
-use crate::{
-    discovery::Container,
-    model::{ContainerRef, Declared},
-};
+use crate::discovery::Container;
 
 type Labels = BTreeMap<String, String>;
 

@@ -14,9 +14,10 @@ use tokio::{
 };
 
 pub use self::http::Lines;
+use agent_api::EngineState;
+
 use self::http::{Error, within};
 use super::{Container, DOCKER, PODMAN, is_container_id};
-use crate::model::EngineState;
 
 pub const USUAL_SOCKETS: [&str; 2] = ["/run/docker.sock", "/run/podman/podman.sock"];
 

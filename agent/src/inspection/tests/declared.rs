@@ -1,5 +1,6 @@
+use agent_api::Declared;
+
 use super::World;
-use crate::model::Declared;
 
 fn strings(names: &[&str]) -> Vec<String> {
     names.iter().map(|&name| name.to_owned()).collect()

@@ -1,8 +1,5 @@
 use super::World;
-use crate::{
-    inspection::{environment::Suspects, read},
-    model,
-};
+use crate::inspection::{environment::Suspects, read};
 
 fn is_credential(entry: &str) -> bool {
     !Suspects::in_block(entry.as_bytes()).credentials.is_empty()
@@ -60,11 +57,11 @@ fn no_value_is_ever_shown() {
                   db://ann:hunter2@db.test/?password=hunter2\0\x1b\xff_TOKEN=hunter2\0";
     world.write("proc/100/environ", block);
     world.expect(&["credentials_in_environment: GH_TOKEN, HTTP_PROXY, an odd name", "proxy: HTTP_PROXY"]);
-    assert!(!model::json_line(&world.inspect()).contains("hunter2"));
+    assert!(!agent_api::json_line(&world.inspect()).contains("hunter2"));
 
     world.write("proc/100/environ", block.repeat(read::MAX_BYTES / block.len() + 1));
     world.expect_unchecked(&["environment: "]);
-    assert!(!model::json_line(&world.inspect()).contains("hunter2"));
+    assert!(!agent_api::json_line(&world.inspect()).contains("hunter2"));
 }
 
 #[test]

@@ -12,10 +12,10 @@ use std::{
     time::Duration,
 };
 
+use agent_api::{Inspection, SandboxRef};
 use tempfile::TempDir;
 
 use super::{CHECKS, Host, Inspector, Subject};
-use crate::model::{Inspection, SandboxRef};
 
 const HOST_MOUNTS: &str = "21 20 0:21 / /run rw - tmpfs tmpfs rw\n\
                            20 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw\n\
@@ -99,7 +99,7 @@ impl World {
     }
 
     fn remove(&self, file: &str) {
-        crate::sys::unless_missing(fs::remove_file(self.path(file))).unwrap();
+        agent_sys::unless_missing(fs::remove_file(self.path(file))).unwrap();
     }
 
     fn link(&self, file: &str, target: &str) {

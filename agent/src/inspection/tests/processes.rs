@@ -4,11 +4,10 @@ use std::{
     process::{Command, Stdio},
 };
 
+use agent_api::{self, Declared};
+
 use super::{NAMESPACES, UPTIME_IN_TICKS, World};
-use crate::{
-    inspection::{capabilities, process, report::Report},
-    model::{self, Declared},
-};
+use crate::inspection::{capabilities, process, report::Report};
 
 #[test]
 fn privilege_takes_three_capabilities_in_the_hosts_user_namespace() {
@@ -152,6 +151,6 @@ fn a_real_process_is_read() {
     assert!(has("credentials_in_environment: DEMO_TOKEN") && has("proxy: https_proxy"), "{inspection:?}");
     assert_eq!(has("root_user: cat (pid 100)"), rustix::process::getuid().is_root());
     assert!(!inspection.unchecked.iter().any(|gap| gap.starts_with("mounts")), "{inspection:?}");
-    assert!(!model::json_line(&inspection).contains("hunter2"));
+    assert!(!agent_api::json_line(&inspection).contains("hunter2"));
     world.expect_unchecked(&["nearly everything"]);
 }

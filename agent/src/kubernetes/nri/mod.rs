@@ -12,6 +12,7 @@ use std::{
     time::Duration,
 };
 
+use agent_api::PodRef;
 use prost::Message;
 use tokio::{
     net::UnixStream,
@@ -27,10 +28,7 @@ use self::{
     wire::{PLUGIN, REQUEST, RESPONSE, RUNTIME, Wire},
 };
 use super::{Arrival, NRI, News};
-use crate::{
-    discovery::{self, PodNews, PodSource},
-    model::PodRef,
-};
+use crate::discovery::{self, PodNews, PodSource};
 
 /// Pods start ungated until it is back.
 const RETRY_AFTER: Duration = Duration::from_millis(500);

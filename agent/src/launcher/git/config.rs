@@ -12,10 +12,7 @@ use std::{
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::{
-    launcher::{environment::USUAL_PATH, user::Home},
-    sys,
-};
+use crate::launcher::{environment::USUAL_PATH, user::Home};
 
 /// An earlier sandbox may have left a repository that includes a FIFO.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -105,7 +102,7 @@ fn output(git: &mut Command, input: &[u8]) -> io::Result<String> {
     let (mut stdin, mut stdout, mut stderr) = (memory()?, memory()?, memory()?);
     stdin.write_all(input).and_then(|()| stdin.rewind())?;
     let mut child = git.stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?).spawn()?;
-    if !sys::wait_until(PATIENCE, || !matches!(child.try_wait(), Ok(None))) {
+    if !agent_sys::wait_until(PATIENCE, || !matches!(child.try_wait(), Ok(None))) {
         child.kill().and_then(|()| child.wait())?;
         return Err(io::Error::other("git did not answer"));
     }

@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use agent_policy::holds_credential;
+
 use super::config::Setting;
-use crate::policy::holds_credential;
 
 /// Git's own sections that say how to work. Any other may be a tool's, with its token under any name.
 const SECTIONS: [&str; 32] = [

@@ -16,8 +16,9 @@ pub use self::{
     identity::{Identity, without_credentials},
     repository::{Repository, is_git_dir},
 };
+use agent_api::Printable;
+
 use super::{say, user::Home};
-use crate::model::Printable;
 
 /// Where git looks for a user's settings, from the home.
 const USER_FILES: [&str; 3] = [".gitconfig", ".config/git/config", "/etc/gitconfig"];

@@ -7,17 +7,14 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use agent_policy::{GIT_HOOKS, STARTUP_FILES};
 use serde_json::Value;
 
 use super::walk::is_generated;
-use crate::{
-    launcher::git::{
-        self, Repository,
-        config::{self, Setting},
-        read_small,
-    },
-    policy::{GIT_HOOKS, STARTUP_FILES},
-    sys,
+use crate::launcher::git::{
+    self, Repository,
+    config::{self, Setting},
+    read_small,
 };
 
 /// In a git directory, each of these says what to run or where to look for that.
@@ -124,7 +121,7 @@ impl<'a> Executed<'a> {
     /// Gives the real path.
     fn add(&mut self, path: &Path) -> Option<PathBuf> {
         let (mut real, mut links) = (PathBuf::new(), Vec::new());
-        let outcome = sys::follow_links(&mut real, path, &mut links);
+        let outcome = agent_sys::follow_links(&mut real, path, &mut links);
         self.paths.extend(links);
         outcome.ok().inspect(|()| _ = self.paths.insert(real.clone())).map(|()| real)
     }

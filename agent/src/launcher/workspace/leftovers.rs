@@ -7,15 +7,14 @@ use std::{
     path::Path,
 };
 
+use agent_policy::STARTUP_FILES;
+
 use super::{
     Workspace,
     executed::IN_GIT_DIR,
     walk::{is_generated, walk},
 };
-use crate::{
-    launcher::git::{is_git_dir, read_small},
-    policy::STARTUP_FILES,
-};
+use crate::launcher::git::{is_git_dir, read_small};
 
 const MOST_ENTRIES: usize = 5_000_000;
 /// In a git directory these are large, and hold nothing that is executed.

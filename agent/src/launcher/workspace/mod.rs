@@ -12,7 +12,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use agent_api::Printable;
 use agent_common::files::Access;
+use agent_policy::{Names, PathList, PathPattern, Policy, component_matches};
 use anyhow::Result;
 use rustix::time::{ClockId, clock_gettime};
 
@@ -23,10 +25,6 @@ use self::{
 use super::{
     git::{Repository, config::Setting, is_git_dir},
     say,
-};
-use crate::{
-    model::Printable,
-    policy::{Names, PathList, PathPattern, Policy, component_matches},
 };
 
 // These keep the start quick. What lies beyond them is listed at the end, if it has changed.

@@ -6,10 +6,10 @@ use std::{
 };
 
 use agent_common::files::Access;
+use agent_policy::{Names, PathList, PathPattern, Policy};
 use tempfile::TempDir;
 
 use super::{Repository, Surroundings, Workspace};
-use crate::policy::{Names, PathList, PathPattern, Policy};
 
 struct Project {
     _directory: TempDir,

@@ -1,0 +1,190 @@
+//! Fills a journal on one core, and reads sandboxes' timelines from it at each size.
+//!
+//! Writing is timed from making the events until they are on the disk, redacted and chained. A timeline is timed
+//! from opening the journal to the last line of text, with the file in the page cache as far as it fits.
+
+use std::{
+    collections::BTreeMap,
+    hint::black_box,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use agent_api::{Details, Event, ProcessRef, SandboxRef};
+use agent_journal::{Filter, Journal, Limits, Reader};
+use anyhow::{Result, anyhow, ensure};
+use clap::Parser;
+use jiff::Timestamp;
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
+
+const TARGET_RATE: f64 = 50_000.0;
+const TARGET_TIMELINE: Duration = Duration::from_millis(100);
+/// The timeline's target holds at this size, and grows in step beyond it.
+const TARGET_SIZE: u64 = 1_000_000;
+
+const RUNNING_SANDBOXES: u64 = 50;
+const EVENTS_OF_A_JOB: u64 = 1000;
+/// One sandbox lives throughout, and makes one in this many events. It is a prime, so that one gets the whole mix.
+const RESIDENTS_SHARE: u64 = 997;
+/// Fewer than the journal's queue holds.
+const EVENTS_BETWEEN_WAITS: u64 = 20_000;
+const READINGS: usize = 5;
+
+#[derive(Parser)]
+struct Options {
+    /// The sizes to measure at, rising
+    #[arg(long, value_delimiter = ',', default_value = "1000000,10000000")]
+    events: Vec<u64>,
+    /// Where to make the journal, which is removed afterwards
+    #[arg(long, default_value = env!("CARGO_TARGET_TMPDIR"))]
+    folder: PathBuf,
+    /// Cargo passes it.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn sandbox_of(number: u64) -> String {
+    if number.is_multiple_of(RESIDENTS_SHARE) {
+        return "resident".to_owned();
+    }
+    format!("job-{}-{}", number / (RUNNING_SANDBOXES * EVENTS_OF_A_JOB), number % RUNNING_SANDBOXES)
+}
+
+/// Of twenty: four each of forks, executions and exits, five file changes, a look-up, a connection and a violation.
+fn event(number: u64) -> Event {
+    let exec = |args: &[&str]| Details::Exec {
+        args: args.iter().map(|&arg| arg.to_owned()).collect(),
+        truncated: false,
+    };
+    let (source, object) =
+        (format!("src/part_{number}.c"), format!("/workspace/build/objects/part_{number}.o"));
+    let (control, operation, target, details) = match number / RUNNING_SANDBOXES % 20 {
+        0..4 => ("process", "fork", "make", None),
+        4..7 => (
+            "process",
+            "exec",
+            "/usr/bin/cc",
+            Some(exec(&["cc", "-O2", "-Wall", "-Iinclude", "-DNDEBUG", "-c", &source, "-o", &object])),
+        ),
+        7 => {
+            let args = [
+                "curl",
+                "-H",
+                "Authorization: Bearer not-a-real-token",
+                "https://ci:pass@example.org/a?token=made-up",
+            ];
+            ("process", "exec", "/usr/bin/curl", Some(exec(&args)))
+        }
+        8..12 => ("process", "exit", "cc", Some(Details::Exit { code: Some(0), signal: None })),
+        12..17 => ("file", "create", object.as_str(), None),
+        17 => ("network", "lookup", "example.org", None),
+        18 => ("network", "connect", "203.0.113.7:443/tcp", None),
+        _ => ("file", "write", "/etc/profile", None),
+    };
+    let if_refused =
+        |refused: &str, allowed: &str| if operation == "write" { refused } else { allowed }.to_owned();
+    let (name, pid) = (sandbox_of(number), (number % 30_000) as u32 + 2);
+    Event {
+        version: Event::VERSION,
+        seq: number,
+        time: Timestamp::now(),
+        node: "node.test".to_owned(),
+        sandbox: SandboxRef {
+            name: format!("/sandboxes/{name}"),
+            id: name,
+            policy: "coding-agent".to_owned(),
+            container: None,
+            pod: None,
+            labels: BTreeMap::new(),
+        },
+        control: control.to_owned(),
+        operation: operation.to_owned(),
+        action: if_refused("denied", Event::ALLOWED),
+        reason: if_refused("outside_roots", ""),
+        severity: if_refused("warning", ""),
+        target: target.to_owned(),
+        host: (control == "network").then(|| "example.org".to_owned()),
+        proxy: None,
+        rule: if_refused("files.write: no root covers it", ""),
+        remedy: None,
+        count: 1,
+        process: Some(ProcessRef {
+            pid,
+            ppid: pid - 1,
+            uid: 1000,
+            comm: "cc".to_owned(),
+            started: number,
+            parent_started: 1,
+        }),
+        details,
+    }
+}
+
+/// How many events it has, and the median time.
+fn timeline(state_dir: &Path, sandbox: &str) -> Result<(u64, Duration)> {
+    let filter = Filter { sandbox: Some(sandbox.to_owned()), ..Filter::default() };
+    let (mut events, mut times) = (0, Vec::new());
+    for _ in 0..READINGS {
+        let start = Instant::now();
+        events = 0;
+        Reader::open(state_dir)?.each(&filter, |entry| {
+            black_box(format!("{:.3} {}", entry.event.time, entry.event));
+            events += 1;
+        })?;
+        times.push(start.elapsed());
+    }
+    times.sort();
+    Ok((events, times[READINGS / 2]))
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<ExitCode> {
+    let options = Options::parse();
+    ensure!(
+        options.events.is_sorted_by(|a, b| a < b) && options.events[0] > 1,
+        "--events must rise, from 2 or more"
+    );
+    // The journal's writer inherits this.
+    let mut core = CpuSet::new();
+    core.set(sched_getcpu());
+    sched_setaffinity(None, &core)?;
+
+    let state = tempfile::tempdir_in(&options.folder)?;
+    let journal = Journal::start(state.path(), Limits { size: 1 << 40, ..Limits::default() });
+    let (mut written, mut is_met) = (0, true);
+    let mut verdict = |is_good: bool| {
+        is_met &= is_good;
+        if is_good { "met" } else { "MISSED" }
+    };
+    for size in options.events {
+        let start = Instant::now();
+        for number in written..size {
+            journal.append(Arc::new(event(number)));
+            if (number + 1).is_multiple_of(EVENTS_BETWEEN_WAITS) || number + 1 == size {
+                journal.sync().await.map_err(|cause| anyhow!(cause))?;
+            }
+        }
+        let (rate, health) = ((size - written) as f64 / start.elapsed().as_secs_f64(), journal.health());
+        ensure!(health.stored == size, "only {} of {size} events were stored", health.stored);
+        written = size;
+        println!("{size} events, {} MiB", health.bytes >> 20);
+        println!(
+            "  writing: {rate:.0} events a second; target {TARGET_RATE}: {}",
+            verdict(rate >= TARGET_RATE)
+        );
+
+        let target = TARGET_TIMELINE.mul_f64((size as f64 / TARGET_SIZE as f64).max(1.0));
+        let job = format!("job-{}-1", size / 2 / (RUNNING_SANDBOXES * EVENTS_OF_A_JOB));
+        for sandbox in [&job, "resident"] {
+            let (events, time) = timeline(state.path(), sandbox)?;
+            ensure!(events > 0, "the timeline of {sandbox} is empty");
+            println!(
+                "  timeline of {sandbox}: {events} events in {time:.1?}; target {target:.0?}: {}",
+                verdict(time < target)
+            );
+        }
+    }
+    Ok(if is_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

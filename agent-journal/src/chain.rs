@@ -1,0 +1,172 @@
+//! A sandbox has a hash chain for each class of record. A chain grows at its tip and is pruned at its start,
+//! so what is left of it can still be checked.
+
+use std::collections::BTreeMap;
+
+use agent_api::Event;
+use ring::digest;
+use rusqlite::{Connection, OptionalExtension, Row, params};
+
+use super::record::Record;
+
+pub type Hash = [u8; 32];
+
+/// Each part goes in with its length, so that no bytes can move from one to the next.
+pub fn hash_of(parts: &[&[u8]]) -> Hash {
+    let mut context = digest::Context::new(&digest::SHA256);
+    for part in parts {
+        context.update(&(part.len() as u64).to_le_bytes());
+        context.update(part);
+    }
+    context.finish().as_ref().try_into().expect("SHA-256 has 32 bytes")
+}
+
+/// The numbers are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// No events: what the sandbox was called, each time that changed.
+    Description = 0,
+    /// Its start, policies, responses and end.
+    Life = 1,
+    /// Gaps too, as they may hide violations.
+    Violation = 2,
+    /// What the proxy passed on.
+    Request = 3,
+    Activity = 4,
+}
+
+impl Class {
+    pub const ALL: [Self; 5] =
+        [Self::Description, Self::Life, Self::Violation, Self::Request, Self::Activity];
+
+    pub fn of(event: &Event) -> Self {
+        match event.action.as_str() {
+            Event::ALLOWED if event.proxy.is_some() => Self::Request,
+            Event::ALLOWED => Self::Activity,
+            Event::NOTED if !event.is_gap() => Self::Life,
+            _ => Self::Violation,
+        }
+    }
+
+    pub fn is_allowed_act(self) -> bool {
+        matches!(self, Self::Request | Self::Activity)
+    }
+
+    /// The target of the gap that stands for its pruned records.
+    pub fn pruning_stage(self) -> Option<&'static str> {
+        match self {
+            Self::Description => None,
+            Self::Life => Some("pruned_lifecycle"),
+            Self::Violation => Some("pruned_violations"),
+            Self::Request => Some("pruned_requests"),
+            Self::Activity => Some("pruned_activity"),
+        }
+    }
+}
+
+/// One sandbox of one boot: the id of its first record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SandboxKey(pub(super) u64);
+
+impl SandboxKey {
+    /// Its chains hold no records. They count those of the sandboxes of which nothing is left.
+    pub(super) const FORGOTTEN: Self = Self(0);
+
+    pub(super) fn chain(self, class: Class) -> ChainId {
+        ChainId(self.0 << 3 | class as u64)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ChainId(pub u64);
+
+impl ChainId {
+    pub fn sandbox(self) -> SandboxKey {
+        SandboxKey(self.0 >> 3)
+    }
+
+    pub fn class(self) -> Class {
+        Class::ALL.get(self.0 as usize & 7).copied().unwrap_or(Class::Activity)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Chain {
+    /// In events, the pruned ones too.
+    pub length: u64,
+    pub tip: Hash,
+    /// The room that its records take.
+    pub bytes: u64,
+    pub pruned: Trace,
+}
+
+/// What is left of the records that were pruned.
+#[derive(Clone, Copy, Default)]
+pub struct Trace {
+    pub count: u64,
+    /// This and the hash are the last one's.
+    pub id: u64,
+    pub hash: Hash,
+    pub from: i64,
+    pub until: i64,
+}
+
+impl Trace {
+    pub fn add(&mut self, later: Self) {
+        *self = match (self.count, later.count) {
+            (_, 0) => *self,
+            (0, _) => later,
+            _ => Self {
+                count: self.count + later.count,
+                id: self.id.max(later.id),
+                hash: later.hash,
+                from: self.from.min(later.from),
+                until: self.until.max(later.until),
+            },
+        };
+    }
+
+    pub fn digest(&self) -> Hash {
+        hash_of(&[&self.id.to_le_bytes(), &self.hash, &self.from.to_le_bytes(), &self.until.to_le_bytes()])
+    }
+}
+
+impl Chain {
+    pub fn kept(&self) -> u64 {
+        self.length.saturating_sub(self.pruned.count)
+    }
+
+    pub fn add(&mut self, record: &Record) {
+        self.tip = record.hash_after(&self.tip);
+        self.length += record.span;
+        self.bytes += record.bytes();
+    }
+
+    pub fn from_row(row: &Row) -> rusqlite::Result<(ChainId, Self)> {
+        let (id, length, tip, bytes, count, last, hash, from, until) = row.try_into()?;
+        Ok((ChainId(id), Self { length, tip, bytes, pruned: Trace { count, id: last, hash, from, until } }))
+    }
+
+    pub fn load(db: &Connection, id: ChainId) -> rusqlite::Result<Option<Self>> {
+        let mut query = db.prepare_cached("SELECT * FROM chains WHERE id = ?")?;
+        Ok(query.query_row([id.0], Self::from_row).optional()?.map(|(_, chain)| chain))
+    }
+
+    pub fn each(db: &Connection, mut visit: impl FnMut(ChainId, Self)) -> rusqlite::Result<()> {
+        db.prepare("SELECT * FROM chains ORDER BY id")?
+            .query_map([], Self::from_row)?
+            .try_for_each(|row| row.map(|(id, chain)| visit(id, chain)))
+    }
+
+    pub fn load_all(db: &Connection) -> rusqlite::Result<BTreeMap<ChainId, Self>> {
+        let mut chains = BTreeMap::new();
+        Self::each(db, |id, chain| _ = chains.insert(id, chain)).map(|()| chains)
+    }
+
+    pub fn save(&self, db: &Connection, id: ChainId) -> rusqlite::Result<()> {
+        let Trace { count, id: last, hash, from, until } = self.pruned;
+        db.prepare_cached("REPLACE INTO chains VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)")?
+            .execute(params![id.0, self.length, self.tip, self.bytes, count, last, hash, from, until])
+            .map(drop)
+    }
+}

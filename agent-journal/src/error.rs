@@ -1,0 +1,56 @@
+//! Why the journal could not be written or read.
+
+use std::path::PathBuf;
+
+use agent_api::Printable;
+use agent_sys::FileError;
+use rusqlite::ErrorCode;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("there is no journal in {0:?}")]
+    Missing(PathBuf),
+    #[error("may not read the journal in {0:?}. Remedy: run this with sudo, or on a copy of the folder")]
+    Forbidden(PathBuf),
+    #[error(
+        "the journal is of version {found}, and this build knows only {known}. Remedy: use a newer Paddock"
+    )]
+    Newer { found: usize, known: usize },
+    #[error("the journal is damaged: {}", Printable(.0))]
+    Damaged(String),
+    #[error("the journal's file was removed or replaced")]
+    Vanished,
+    #[error("the journal's disk is full")]
+    Full,
+    #[error("cannot use the journal: {}", Printable(&.0.to_string()))]
+    Database(rusqlite::Error),
+    #[error(
+        "that head is older than the journal's oldest seal, number {oldest}, and can no longer be checked"
+    )]
+    HeadTooOld { oldest: u64 },
+    #[error(transparent)]
+    File(#[from] FileError),
+}
+
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        use rusqlite::Error::{
+            FromSqlConversionFailure, IntegralValueOutOfRange, InvalidColumnType, Utf8Error,
+        };
+        match (error.sqlite_error_code(), &error) {
+            (Some(ErrorCode::DiskFull), _) => Self::Full,
+            (
+                Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::ConstraintViolation),
+                _,
+            )
+            | (
+                _,
+                FromSqlConversionFailure(..)
+                | IntegralValueOutOfRange(..)
+                | InvalidColumnType(..)
+                | Utf8Error(..),
+            ) => Self::Damaged(error.to_string()),
+            _ => Self::Database(error),
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! What waits for the writer, and the count of what did not fit.
+
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    mem,
+    sync::Arc,
+};
+
+use agent_api::{Details, Event, Health};
+use jiff::Timestamp;
+use tokio::sync::oneshot;
+
+use super::{
+    chain::Class,
+    record::{Description, identity},
+};
+
+/// Each class has this many bytes of its own, so activity cannot crowd out violations. That is a second of
+/// events at the writer's full speed.
+const ROOM: u64 = 24 << 20;
+/// Once violations fill half of their room, the rest is for sandboxes that have less than this in it.
+const SHARE: u64 = ROOM / 128;
+/// About what an event takes on disk, besides its target and arguments.
+const EVENT_BYTES: u64 = 400;
+/// What each further change of a burst takes in memory, besides its target.
+const CHANGE_BYTES: usize = 80;
+/// Past this many, a loss is no longer told by sandbox.
+const LOSSES: usize = 1024;
+
+pub type Synced = Result<(), String>;
+
+#[derive(Default)]
+pub struct Queue {
+    events: VecDeque<Arc<Event>>,
+    bytes: [u64; Class::ALL.len()],
+    /// What each sandbox's violations take.
+    shares: HashMap<String, u64>,
+    /// Gaps, by their stage and their sandbox.
+    losses: BTreeMap<(&'static str, String), Event>,
+    /// How many events have left the queue for good.
+    settled: u64,
+    /// How many the writer holds.
+    taken: usize,
+    /// Each waits until `settled` reaches its number.
+    waiters: Vec<(u64, oneshot::Sender<Synced>)>,
+    pub is_closing: bool,
+    pub health: Health,
+}
+
+pub struct Batch {
+    pub events: Vec<Arc<Event>>,
+    losses: BTreeMap<(&'static str, String), Event>,
+    /// Those whom this batch satisfies.
+    waiters: Vec<(u64, oneshot::Sender<Synced>)>,
+}
+
+impl Batch {
+    pub fn gaps(&self) -> impl Iterator<Item = &Event> {
+        self.losses.values()
+    }
+}
+
+fn weight(event: &Event) -> u64 {
+    let arguments = match &event.details {
+        Some(Details::Exec { args, .. }) => args.iter().map(|argument| argument.len() + 3).sum(),
+        Some(Details::Burst { earlier }) => {
+            earlier.iter().map(|change| change.target.len() + CHANGE_BYTES).sum()
+        }
+        _ => 0,
+    };
+    EVENT_BYTES + (event.target.len() + arguments) as u64
+}
+
+impl Queue {
+    pub fn push(&mut self, event: Arc<Event>) {
+        let (class, sandbox) = (Class::of(&event), identity(&event.sandbox));
+        let is_noisy = class == Class::Violation && self.shares.get(sandbox).is_some_and(|&own| own >= SHARE);
+        if self.bytes[class as usize] >= if is_noisy { ROOM / 2 } else { ROOM } {
+            return self.lose("queue", &event);
+        }
+        self.bytes[class as usize] += weight(&event);
+        if class == Class::Violation {
+            *self.shares.entry(sandbox.to_owned()).or_default() += weight(&event);
+        }
+        self.events.push_back(event);
+    }
+
+    fn pop(&mut self) -> Option<Arc<Event>> {
+        let event = self.events.pop_front()?;
+        let (class, sandbox) = (Class::of(&event), identity(&event.sandbox));
+        self.bytes[class as usize] -= weight(&event);
+        if class == Class::Violation
+            && let Some(share) = self.shares.get_mut(sandbox)
+        {
+            *share -= weight(&event);
+            if *share == 0 {
+                self.shares.remove(sandbox);
+            }
+        }
+        Some(event)
+    }
+
+    fn lose(&mut self, stage: &'static str, event: &Event) {
+        let count = event.count.max(event.span());
+        self.health.lost = self.health.lost.saturating_add(count);
+        let mut key = (stage, identity(&event.sandbox).to_owned());
+        if self.losses.len() >= LOSSES && !self.losses.contains_key(&key) {
+            key.1.clear();
+        }
+        let is_of_node = key.1.is_empty();
+        let gap = self.losses.entry(key).or_insert_with(|| {
+            let mut description = Description::of_node("", &event.node);
+            if !is_of_node {
+                description.sandbox = event.sandbox.clone();
+            }
+            description.gap(stage, 0, event.time, event.time)
+        });
+        widen(gap, count, event.began(), event.time);
+    }
+
+    pub fn add_waiter(&mut self, waiter: oneshot::Sender<Synced>) {
+        self.waiters.push((self.settled + (self.taken + self.events.len()) as u64, waiter));
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.events.is_empty() && self.losses.is_empty() && self.waiters.is_empty() && !self.is_closing
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.events.is_empty() && self.losses.is_empty()
+    }
+
+    /// Whether it is no use waiting for more.
+    pub fn is_urgent(&self, batch_bytes: u64) -> bool {
+        self.is_closing || !self.waiters.is_empty() || self.bytes.iter().sum::<u64>() >= batch_bytes
+    }
+
+    pub fn take(&mut self, batch_bytes: u64) -> Batch {
+        let (mut events, mut bytes) = (Vec::new(), 0);
+        while bytes < batch_bytes
+            && let Some(event) = self.pop()
+        {
+            bytes += weight(&event);
+            events.push(event);
+        }
+        self.taken = events.len();
+        let reached = self.settled + self.taken as u64;
+        let waiters = self.waiters.extract_if(.., |(number, _)| *number <= reached).collect();
+        if self.events.is_empty() {
+            (self.events, self.shares) = Default::default();
+        }
+        Batch { events, losses: mem::take(&mut self.losses), waiters }
+    }
+
+    /// Returns the events, for the caller to free outside the lock.
+    pub fn stored(&mut self, batch: Batch) -> Vec<Arc<Event>> {
+        self.settled += mem::take(&mut self.taken) as u64;
+        batch.waiters.into_iter().for_each(|(_, waiter)| drop(waiter.send(Ok(()))));
+        batch.events
+    }
+
+    /// Puts the batch back, but gives up all the events that `keeps` does not choose.
+    pub fn failed(&mut self, batch: Batch, cause: &str, keeps: fn(Class) -> bool) {
+        self.waiters.extend(batch.waiters);
+        self.refuse_waiters(cause);
+        for (key, earlier) in batch.losses {
+            let (count, from, until) = (earlier.count, earlier.began(), earlier.time);
+            self.losses.entry(key).and_modify(|gap| widen(gap, count, from, until)).or_insert(earlier);
+        }
+        (self.taken, self.bytes, self.shares) = Default::default();
+        for event in batch.events.into_iter().chain(mem::take(&mut self.events)) {
+            if keeps(Class::of(&event)) { self.push(event) } else { self.lose("disk", &event) }
+        }
+    }
+
+    pub fn refuse_waiters(&mut self, cause: &str) {
+        self.waiters.drain(..).for_each(|(_, waiter)| drop(waiter.send(Err(cause.to_owned()))));
+    }
+}
+
+fn widen(gap: &mut Event, count: u64, from: Timestamp, until: Timestamp) {
+    gap.details = Some(Details::Gap { from: gap.began().min(from) });
+    gap.time = gap.time.max(until);
+    gap.count = gap.count.saturating_add(count);
+}

@@ -1,0 +1,167 @@
+//! Reads a journal, whether its daemon runs or not, and changes nothing in it.
+
+use std::path::{Path, PathBuf};
+
+use agent_api::{Event, Head, SandboxRef};
+use jiff::Timestamp;
+use rusqlite::Connection;
+
+use super::{
+    Error, Filter,
+    chain::{ChainId, Class, SandboxKey},
+    files::Folder,
+    record::{Description, Record, identity, timestamp},
+    seal::Seal,
+    selection::Selection,
+};
+
+pub struct Reader {
+    pub(super) db: Connection,
+    folder: Folder,
+    inode: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    /// It rises in the order of storing.
+    pub id: u64,
+    /// Sandboxes' ids and processes' start times are unique only within one boot.
+    pub boot: String,
+    pub event: Event,
+}
+
+impl Entry {
+    /// Whether it is no record, but the gap that stands where pruned ones were.
+    pub fn is_pruning(&self) -> bool {
+        self.event.is_gap()
+            && Class::ALL.iter().any(|class| class.pruning_stage() == Some(&self.event.target))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Sandbox {
+    pub key: SandboxKey,
+    pub boot: String,
+    pub node: String,
+    /// The fullest description of it.
+    pub sandbox: SandboxRef,
+    /// The times of its first and last events.
+    pub first: Timestamp,
+    pub last: Timestamp,
+}
+
+impl Sandbox {
+    /// `ID@BOOT`, which no other sandbox has, though names and ids repeat.
+    pub fn handle(&self) -> String {
+        handle(&self.sandbox, &self.boot)
+    }
+}
+
+pub fn handle(sandbox: &SandboxRef, boot: &str) -> String {
+    format!("{}@{boot:.8}", identity(sandbox))
+}
+
+/// How far a journal has got.
+#[derive(Clone, Debug)]
+pub struct Extent {
+    pub head: Head,
+    /// It differs in a journal that has replaced this one.
+    pub began: Timestamp,
+    pub last_id: u64,
+    /// How many events were ever stored, and how many of them `Filter::without_activity` leaves out.
+    pub events: u64,
+    pub activity: u64,
+}
+
+impl Reader {
+    /// Takes a state folder, or the folder of a journal.
+    pub fn open(state_dir: &Path) -> Result<Self, Error> {
+        let folder = Folder::find(state_dir);
+        Ok(Self { inode: folder.inode(), db: folder.open_to_read()?, folder })
+    }
+
+    /// Visits the wanted events, in the order in which they were stored.
+    pub fn each(&self, filter: &Filter, mut visit: impl FnMut(Entry)) -> Result<(), Error> {
+        self.select(filter, 0)?.try_for_each(|entry| entry.map(&mut visit))
+    }
+
+    /// The wanted events that are stored by now, with ids above `after`.
+    pub fn select<'a>(&'a self, filter: &'a Filter, after: u64) -> Result<Selection<'a>, Error> {
+        Selection::new(self, filter, after)
+    }
+
+    pub fn extent(&self) -> Result<Extent, Error> {
+        let seal = Seal::latest(&self.db)?;
+        Ok(Extent {
+            head: seal.head(),
+            began: timestamp(seal.header.began.get()),
+            last_id: seal.header.last_record.get(),
+            events: seal.header.events.get(),
+            activity: seal.header.activity.get(),
+        })
+    }
+
+    /// Those that the filter's `sandbox` and `label` choose, the oldest first.
+    pub fn sandboxes(&self, filter: &Filter) -> Result<Vec<Sandbox>, Error> {
+        let _snapshot = self.db.unchecked_transaction()?;
+        let mut end_of_chain = self.db.prepare(
+            "SELECT coalesce((SELECT time FROM records WHERE chain = ?1 ORDER BY id DESC LIMIT 1),
+                             (SELECT pruned_until FROM chains WHERE id = ?1))",
+        )?;
+        let mut found = Vec::new();
+        for key in sandbox_keys(&self.db)? {
+            let known = descriptions(&self.db, key)?;
+            let Some(Description { boot, node, sandbox }) = fullest(&known).cloned() else { continue };
+            if sandbox.is_nobody() || !known.iter().any(|(_, known)| filter.wants_sandbox(&known.sandbox)) {
+                continue;
+            }
+            let first =
+                self.db.query_row("SELECT time FROM records WHERE id = ?", [key.0], |row| row.get(0))?;
+            let mut last = first;
+            for class in Class::ALL {
+                let end: Option<i64> = end_of_chain.query_row([key.chain(class).0], |row| row.get(0))?;
+                last = end.unwrap_or(last).max(last);
+            }
+            let sandbox =
+                SandboxRef { container: sandbox.container.filter(|_| sandbox.pod.is_none()), ..sandbox };
+            found.push(Sandbox { key, boot, node, sandbox, first: timestamp(first), last: timestamp(last) });
+        }
+        Ok(found)
+    }
+
+    /// Whether its file has been set aside or removed since it was opened.
+    pub fn is_stale(&self) -> bool {
+        self.folder.inode() != self.inode
+    }
+
+    /// The damaged journals that came before this one.
+    pub fn predecessors(&self) -> Vec<PathBuf> {
+        self.folder.set_aside_so_far()
+    }
+}
+
+pub fn sandbox_keys(db: &Connection) -> Result<Vec<SandboxKey>, Error> {
+    let mut query = db.prepare_cached("SELECT id FROM chains WHERE id & 7 = ? ORDER BY id")?;
+    let keys = query.query_map([Class::Description as u8], |row| Ok(ChainId(row.get(0)?).sandbox()))?;
+    Ok(keys.collect::<Result<_, _>>()?)
+}
+
+/// Each comes with its record's id.
+pub fn descriptions(db: &Connection, key: SandboxKey) -> Result<Vec<(u64, Description)>, Error> {
+    db.prepare_cached("SELECT * FROM records WHERE chain = ? ORDER BY id")?
+        .query_and_then([key.chain(Class::Description).0], |row| {
+            let record = Record::from_row(row)?;
+            Ok((record.id, record.parse()?))
+        })?
+        .collect()
+}
+
+/// The latest of those that say the most about its container.
+pub fn fullest(descriptions: &[(u64, Description)]) -> Option<&Description> {
+    descriptions.iter().map(|(_, known)| known).max_by_key(|known| container_detail(&known.sandbox))
+}
+
+/// `None` for a pod, which is no one container.
+pub fn container_detail(sandbox: &SandboxRef) -> Option<bool> {
+    sandbox.container.as_ref().filter(|_| sandbox.pod.is_none()).map(|container| !container.engine.is_empty())
+}

@@ -1,0 +1,91 @@
+//! Events in words.
+
+use std::fmt;
+
+use agent_api::{Details, Event, Printable};
+use serde::Serialize;
+
+/// An event for one line of a terminal.
+pub struct Sentence<'a>(pub &'a Event);
+
+impl fmt::Display for Sentence<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let event = self.0;
+        match (&event.details, detail(event)) {
+            (Some(Details::Gap { .. }), Some(detail)) => write!(f, "GAP: {}", Printable(&detail)),
+            (Some(Details::Response { .. }), Some(detail)) => {
+                write!(f, "RESPONSE: {} {}", Printable(&event.operation), Printable(&detail))
+            }
+            (_, Some(detail)) => write!(f, "{event}: {}", Printable(&detail)),
+            (_, None) => event.fmt(f),
+        }
+    }
+}
+
+/// What its `details` say. It is not escaped.
+pub fn detail(event: &Event) -> Option<String> {
+    match event.details.as_ref()? {
+        Details::Burst { .. } => None,
+        Details::Exec { args, .. } if args.is_empty() => None,
+        Details::Exec { args, truncated } => Some(command_line(args, *truncated)),
+        Details::Exit { code, signal } => Some(Exit { code: *code, signal: *signal }.to_string()),
+        Details::Policy { digest, .. } => Some(format!("digest {digest:.12}")),
+        Details::Response { by, note: None } => Some(format!("by {by}")),
+        Details::Response { by, note: Some(note) } => Some(format!("by {by}: {note}")),
+        Details::Gap { from } => {
+            let amount = match event.count {
+                0 => "events may be".to_owned(),
+                1 => "1 event is".to_owned(),
+                count => format!("{count} events are"),
+            };
+            let since = if from.is_zero() { String::new() } else { format!(" since {from:.3}") };
+            let kinds = if event.rule.is_empty() { String::new() } else { format!(" [{}]", event.rule) };
+            Some(format!("{amount} missing{since}{kinds}: {}", cause_of_gap(&event.target)))
+        }
+    }
+}
+
+fn cause_of_gap(stage: &str) -> String {
+    let cause = match stage {
+        "violations" => {
+            "violations that came faster than the daemon took them; they were stopped or observed as usual, and counted"
+        }
+        "activity" => "allowed acts that came faster than the daemon took them, or while it was down",
+        "upgrade" => "an earlier build of Paddock had recorded them in another form",
+        "queue" => "they came faster than the journal could store them",
+        "disk" => "the journal could not be written",
+        "daemon" => "the daemon did not stop in good order",
+        "damaged" => "the journal before this one was damaged or removed",
+        _ if let Some(class) = stage.strip_prefix("pruned_") => {
+            return format!("{class} pruned to keep the journal's size and age");
+        }
+        _ => return format!("lost at the stage `{stage}`"),
+    };
+    cause.to_owned()
+}
+
+/// Quoted as for a shell, so that no argument passes for two.
+pub fn command_line(args: &[String], is_truncated: bool) -> String {
+    let is_plain = |c: char| c.is_alphanumeric() || "%*+,-./:=@_".contains(c);
+    let quoted = args.iter().map(|arg| match !arg.is_empty() && arg.chars().all(is_plain) {
+        true => arg.clone(),
+        false => format!("'{}'", arg.replace('\'', r"'\''")),
+    });
+    Vec::from_iter(quoted.chain(is_truncated.then(|| "(cut short)".to_owned()))).join(" ")
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Exit {
+    pub code: Option<u8>,
+    pub signal: Option<u8>,
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.signal, self.code) {
+            (Some(signal), _) => write!(f, "signal {signal}"),
+            (None, Some(code)) => write!(f, "exit {code}"),
+            (None, None) => f.write_str("ended"),
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! The seals: one hash chain over all the others. Each commit adds a seal that marks the chains which it
+//! changed. Now and then a whole seal marks every chain, so that those before it can go.
+
+use std::collections::VecDeque;
+
+use agent_api::{Head, hex};
+use rusqlite::{Connection, OptionalExtension, Row, params};
+use zerocopy::{
+    FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned,
+    little_endian::{I64, U64},
+};
+
+use super::{
+    Error, Limits,
+    chain::{Chain, ChainId, Hash, hash_of},
+};
+
+/// What a row takes besides its marks.
+pub const SEAL_BYTES: u64 = size_of::<Header>() as u64 + 50;
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Header {
+    pub previous: Hash,
+    pub time: I64,
+    /// The time of the first seal, which tells this journal from one that replaces it.
+    pub began: I64,
+    pub oldest_seal: U64,
+    pub last_record: U64,
+    pub last_event_time: I64,
+    /// How many events were ever stored, and how many of them were activity.
+    pub events: U64,
+    pub activity: U64,
+    pub is_whole: u8,
+    /// The daemon stopped in good order.
+    pub is_closing: u8,
+}
+
+#[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Mark {
+    pub kind: u8,
+    pub chain: U64,
+    pub count: U64,
+    pub hash: Hash,
+}
+
+impl Mark {
+    pub const TIP: u8 = 0;
+    pub const PRUNED: u8 = 1;
+    pub const GONE: u8 = 2;
+
+    pub fn tip(id: ChainId, chain: &Chain) -> Self {
+        Self { kind: Self::TIP, chain: id.0.into(), count: chain.length.into(), hash: chain.tip }
+    }
+
+    pub fn pruned(id: ChainId, chain: &Chain) -> Option<Self> {
+        let count = chain.pruned.count;
+        (count > 0).then(|| Self {
+            kind: Self::PRUNED,
+            chain: id.0.into(),
+            count: count.into(),
+            hash: chain.pruned.digest(),
+        })
+    }
+
+    pub fn gone(id: ChainId) -> Self {
+        Self { kind: Self::GONE, chain: id.0.into(), ..Self::new_zeroed() }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Seal {
+    pub id: u64,
+    pub hash: Hash,
+    pub header: Header,
+}
+
+impl Seal {
+    /// What comes before the first.
+    pub fn none() -> Self {
+        Self { id: 0, hash: Hash::default(), header: Header::new_zeroed() }
+    }
+
+    pub fn from_row(row: &Row) -> rusqlite::Result<Self> {
+        let header: [u8; size_of::<Header>()] = row.get(2)?;
+        Ok(Self { id: row.get(0)?, hash: row.get(1)?, header: zerocopy::transmute!(header) })
+    }
+
+    pub fn latest(db: &Connection) -> rusqlite::Result<Self> {
+        let mut query = db.prepare_cached("SELECT id, hash, header FROM seals ORDER BY id DESC LIMIT 1")?;
+        Ok(query.query_row([], Self::from_row).optional()?.unwrap_or_else(Self::none))
+    }
+
+    pub fn hash_with(&self, marks: &[u8]) -> Hash {
+        hash_of(&[&self.id.to_le_bytes(), self.header.as_bytes(), marks])
+    }
+
+    pub fn head(&self) -> Head {
+        Head { id: self.id, hash: hex(&self.hash) }
+    }
+}
+
+/// A whole seal and those up to the next.
+struct Epoch {
+    first: u64,
+    time: i64,
+    /// Without the whole seal's.
+    bytes: u64,
+}
+
+pub struct Seals {
+    pub latest: Seal,
+    epochs: VecDeque<Epoch>,
+}
+
+impl Seals {
+    pub fn load(db: &Connection) -> Result<Self, Error> {
+        let mut seals = Self { latest: Seal::none(), epochs: VecDeque::new() };
+        let mut query = db.prepare("SELECT id, hash, header, length(marks) FROM seals ORDER BY id")?;
+        let mut rows = query.query([])?;
+        while let Some(row) = rows.next()? {
+            seals.note(Seal::from_row(row)?, row.get(3)?);
+        }
+        Ok(seals)
+    }
+
+    fn note(&mut self, seal: Seal, mark_bytes: u64) {
+        self.latest = seal;
+        match self.epochs.back_mut() {
+            Some(epoch) if seal.header.is_whole == 0 => epoch.bytes += SEAL_BYTES + mark_bytes,
+            _ => self.epochs.push_back(Epoch { first: seal.id, time: seal.header.time.get(), bytes: 0 }),
+        }
+    }
+
+    /// `header` has the time and the counts, and `marks` what has changed. The chains must have been saved.
+    pub fn add(
+        &mut self,
+        db: &Connection,
+        mut header: Header,
+        mut marks: Vec<Mark>,
+        limits: &Limits,
+    ) -> Result<(), Error> {
+        let (id, now) = (self.latest.id + 1, header.time.get());
+        let is_whole = self.epochs.back().is_none_or(|epoch| {
+            epoch.bytes >= limits.room_for_seals() / 2
+                || now.saturating_sub(epoch.time) >= limits.age_in_nanoseconds() / 2
+        });
+        if is_whole {
+            marks.retain(|mark| mark.kind == Mark::GONE);
+            Chain::each(db, |id, chain| {
+                marks.push(Mark::tip(id, &chain));
+                marks.extend(Mark::pruned(id, &chain));
+            })?;
+        }
+        while let Some(second) = self.epochs.get(1)
+            && (now.saturating_sub(second.time) > limits.age_in_nanoseconds()
+                || self.epochs.iter().skip(1).map(|epoch| epoch.bytes).sum::<u64>()
+                    >= limits.room_for_seals())
+        {
+            db.execute("DELETE FROM seals WHERE id < ?", [second.first])?;
+            header.oldest_seal = second.first.into();
+            self.epochs.pop_front();
+        }
+        if id == 1 {
+            (header.began, header.oldest_seal) = (header.time, id.into());
+        }
+        (header.previous, header.is_whole) = (self.latest.hash, is_whole.into());
+        let mut seal = Seal { id, hash: Hash::default(), header };
+        seal.hash = seal.hash_with(marks.as_bytes());
+        db.prepare_cached("INSERT INTO seals VALUES (?, ?, ?, ?)")?.execute(params![
+            id,
+            seal.hash,
+            header.as_bytes(),
+            marks.as_bytes()
+        ])?;
+        self.note(seal, marks.as_bytes().len() as u64);
+        Ok(())
+    }
+}

@@ -1,0 +1,217 @@
+//! The open journal, as its one writer sees it. After an error it no longer mirrors the file, and is dropped.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, btree_map::Entry},
+    mem,
+    sync::Arc,
+};
+
+use agent_api::{Details, Event, Head};
+use jiff::Timestamp;
+use rusqlite::{Connection, params};
+
+use super::{
+    Error, Limits,
+    chain::{Chain, ChainId, Class, Hash, SandboxKey, hash_of},
+    directory::{Described, Directory},
+    files::{self, Folder},
+    record::{Body, Record, nanoseconds, timestamp, to_json},
+    schema::{self, MIGRATIONS},
+    seal::{Header, Mark, Seals},
+};
+
+pub const PAGE_BYTES: u64 = 4096;
+
+pub struct Store {
+    pub(super) db: Connection,
+    pub(super) limits: Limits,
+    /// Those that are ahead of their table.
+    unsaved: BTreeMap<ChainId, Chain>,
+    /// The chains that the next seal must mark.
+    pub(super) grown: BTreeSet<ChainId>,
+    pub(super) cut: BTreeSet<ChainId>,
+    pub(super) directory: Directory,
+    /// The stored ones, by the digest that events give.
+    pub(super) policies: HashMap<String, Hash>,
+    pub(super) pruned_events: u64,
+    seals: Seals,
+    /// The next seal's.
+    header: Header,
+}
+
+impl Store {
+    pub fn open(folder: &Folder, limits: Limits, boot: &str, check_first: bool) -> Result<Self, Error> {
+        let db = folder.open_to_write()?;
+        if check_first {
+            files::check(&db, "quick_check")?;
+        }
+        if !schema::is_unaltered(&db)? {
+            return Err(Error::Damaged("its tables were altered".to_owned()));
+        }
+        let seals = Seals::load(&db)?;
+        db.pragma_update(None, "journal_mode", "WAL")?;
+        // A head that has left the node must outlast a power cut, or the journal would look cut short.
+        db.pragma_update(None, "synchronous", "FULL")?;
+        db.pragma_update(None, "wal_autocheckpoint", limits.room_for_log() / PAGE_BYTES)?;
+        db.pragma_update(None, "journal_size_limit", limits.room_for_log())?;
+        // Enough for all the pages of a commit, so that none is written twice.
+        db.pragma_update(None, "cache_size", 4096)?;
+        db.set_prepared_statement_cache_capacity(32);
+        schema::migrate(&db, MIGRATIONS)?;
+        let mut pruned_events = 0_u64;
+        Chain::each(&db, |id, chain| {
+            if id.class() != Class::Description {
+                pruned_events = pruned_events.saturating_add(chain.pruned.count);
+            }
+        })?;
+        Ok(Self {
+            pruned_events,
+            header: seals.latest.header,
+            directory: Directory::new(boot),
+            unsaved: BTreeMap::new(),
+            grown: BTreeSet::new(),
+            cut: BTreeSet::new(),
+            policies: HashMap::new(),
+            db,
+            limits,
+            seals,
+        })
+    }
+
+    pub fn head(&self) -> Head {
+        self.seals.latest.head()
+    }
+
+    pub fn stored(&self) -> u64 {
+        self.header.events.get().saturating_sub(self.pruned_events)
+    }
+
+    /// The time of the last event, if whoever wrote last did not close the journal.
+    pub fn interrupted_at(&self) -> Option<Timestamp> {
+        let Header { is_closing, events, last_event_time, time, .. } = self.header;
+        let time = if events == 0 { time } else { last_event_time };
+        (self.seals.latest.id > 0 && is_closing == 0).then(|| timestamp(time.get()))
+    }
+
+    pub fn sealed_at(&self) -> Timestamp {
+        timestamp(self.header.time.get())
+    }
+
+    pub fn begin(&self) -> Result<(), Error> {
+        Ok(self.db.execute_batch("BEGIN IMMEDIATE")?)
+    }
+
+    pub fn append(&mut self, mut event: Event) -> Result<(), Error> {
+        // The pipeline has done so already. A record cannot be corrected once it is in the hash chain, so trust no caller.
+        agent_api::redact(&mut event);
+        let (class, time, span) = (Class::of(&event), nanoseconds(event.time), event.span());
+        let (key, description) = self.describe(&event)?;
+        let mut body = Body::of(event);
+        let policy = match &mut body.details {
+            Some(Details::Policy { digest, policy }) => Some(self.keep_policy(digest, mem::take(policy))?),
+            _ => None,
+        };
+        self.link(Record {
+            id: self.next_id().saturating_add(span - 1),
+            chain: key.chain(class),
+            time,
+            description,
+            policy,
+            body: &to_json(&body),
+            span,
+        })?;
+        self.header.events += span;
+        self.header.activity += if class == Class::Activity { span } else { 0 };
+        self.header.last_event_time = time.into();
+        Ok(())
+    }
+
+    fn next_id(&self) -> u64 {
+        self.header.last_record.get().saturating_add(1)
+    }
+
+    fn link(&mut self, record: Record) -> Result<(), Error> {
+        let chain = match self.unsaved.entry(record.chain) {
+            Entry::Occupied(chain) => chain.into_mut(),
+            Entry::Vacant(place) => place.insert(Chain::load(&self.db, record.chain)?.unwrap_or_default()),
+        };
+        chain.add(&record);
+        self.header.last_record = record.id.into();
+        Ok(record.insert(&self.db, &chain.tip)?)
+    }
+
+    fn describe(&mut self, event: &Event) -> Result<(SandboxKey, u64), Error> {
+        let next_id = self.next_id();
+        let Described { key, id, new } = self.directory.describe(&self.db, event, next_id)?;
+        if let Some(description) = new {
+            self.link(Record {
+                id,
+                chain: key.chain(Class::Description),
+                time: nanoseconds(if event.span() > 1 { event.began() } else { event.time }),
+                description: id,
+                policy: None,
+                body: &to_json(&description),
+                span: 1,
+            })?;
+        }
+        Ok((key, id))
+    }
+
+    /// Pruning and sealing go by the table alone.
+    pub(super) fn save_chains(&mut self) -> Result<(), Error> {
+        for (id, chain) in mem::take(&mut self.unsaved) {
+            chain.save(&self.db, id)?;
+            self.grown.insert(id);
+        }
+        Ok(())
+    }
+
+    fn keep_policy(&mut self, digest: &str, policy: Arc<serde_json::Value>) -> Result<Hash, Error> {
+        if let Some(hash) = self.policies.get(digest) {
+            return Ok(*hash);
+        }
+        let body = to_json(&policy);
+        let hash = hash_of(&[body.as_bytes()]);
+        self.db
+            .prepare_cached("INSERT OR IGNORE INTO policies VALUES (?, ?)")?
+            .execute(params![hash, body])?;
+        self.policies.insert(digest.to_owned(), hash);
+        Ok(hash)
+    }
+
+    /// Seals what has changed, and returns once it is on the disk.
+    pub fn commit(&mut self, now: Timestamp, is_closing: bool) -> Result<(), Error> {
+        self.save_chains()?;
+        let (grown, cut) = (mem::take(&mut self.grown), mem::take(&mut self.cut));
+        let mut marks = Vec::new();
+        for &id in grown.union(&cut) {
+            let Some(chain) = Chain::load(&self.db, id)? else {
+                marks.push(Mark::gone(id));
+                continue;
+            };
+            marks.extend(grown.contains(&id).then(|| Mark::tip(id, &chain)));
+            marks.extend(cut.contains(&id).then(|| Mark::pruned(id, &chain)).flatten());
+        }
+        if !marks.is_empty() || self.seals.latest.id == 0 || self.header.is_closing != u8::from(is_closing) {
+            let header =
+                Header { time: nanoseconds(now).into(), is_closing: is_closing.into(), ..self.header };
+            self.seals.add(&self.db, header, marks, &self.limits)?;
+            self.header = self.seals.latest.header;
+        }
+        Ok(self.db.execute_batch("COMMIT")?)
+    }
+
+    /// The caches are worth their room only while commits follow each other.
+    pub fn rest(&mut self) {
+        self.directory.forget_recent();
+        self.policies = HashMap::new();
+        // A failure only leaves it as it is.
+        let _ = self.db.execute_batch("PRAGMA shrink_memory");
+    }
+
+    /// Moves the log into the database, unless a reader is in the way.
+    pub fn empty_log(&self) -> Result<(), Error> {
+        self.db.busy_timeout(std::time::Duration::from_millis(100))?;
+        Ok(self.db.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
+    }
+}

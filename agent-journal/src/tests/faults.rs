@@ -1,0 +1,174 @@
+use std::{
+    env, fs,
+    io::{BufRead, BufReader},
+    process::{Command, Stdio},
+};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::*;
+use crate::{Error, queue::Queue};
+
+const CHILD_STATE: &str = "PADDOCK_TEST_STATE";
+
+/// Runs the calling test again in a process of its own, which finds `state` in its environment.
+fn child(state: &State) -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args(["--exact", "--nocapture", std::thread::current().name().unwrap()]);
+    command.env(CHILD_STATE, state.path()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+#[test]
+fn a_kill_loses_nothing_that_was_shown_as_stored() {
+    if let Some(state) = env::var_os(CHILD_STATE) {
+        let journal = Journal::start(state.as_ref(), Limits::default());
+        // It ends by itself only if its parent is gone.
+        for number in 0..1_000_000 {
+            journal.append(Arc::new(denied("a", &number.to_string())));
+            if number % 50 == 0 {
+                wait(journal.sync()).unwrap();
+                eprintln!("{}", journal.health().stored);
+            }
+        }
+        return;
+    }
+    let state = State::empty();
+    let mut writer = child(&state).spawn().unwrap();
+    let mut reports = BufReader::new(writer.stderr.take().unwrap())
+        .lines()
+        .map(|line| line.unwrap().parse::<usize>().unwrap());
+    let seen = reports.nth(5).unwrap();
+    writer.kill().unwrap();
+    writer.wait().unwrap();
+    let shown = reports.fold(seen, usize::max);
+
+    let events = state.events();
+    assert!(events.len() >= shown, "{} of {shown}", events.len());
+    assert!(events.iter().zip(0..).all(|(event, number)| event.target == number.to_string()));
+    store(&state.start(Limits::default()), []);
+    let gap = state.events().pop().unwrap();
+    assert_eq!((gap.target.as_str(), gap.began()), ("daemon", events.last().unwrap().time));
+    assert_eq!(state.fault(None), None);
+}
+
+#[test]
+fn a_full_disk_is_reported_and_writing_resumes_with_a_gap() {
+    if let Some(state) = env::var_os(CHILD_STATE) {
+        let journal = Journal::start(state.as_ref(), Limits::default());
+        store(&journal, [denied("a", "/before")]);
+        let usual = getrlimit(Resource::Fsize);
+        setrlimit(Resource::Fsize, Rlimit { current: Some(1000), ..usual }).unwrap();
+        journal.append(Arc::new(allowed("a", "/lost")));
+        journal.append(Arc::new(denied("a", "/held")));
+        let refusal = wait(journal.sync()).unwrap_err();
+        assert_eq!((journal.health().stored, journal.health().fault), (1, Some(refusal)));
+        assert!(wait(journal.sync()).is_err());
+        setrlimit(Resource::Fsize, usual).unwrap();
+        assert!(agent_sys::wait_until(std::time::Duration::from_mins(1), || journal
+            .health()
+            .fault
+            .is_none()));
+        store(&journal, [denied("a", "/after")]);
+        return assert_eq!(journal.health().lost, 1);
+    }
+    let state = State::empty();
+    let output = child(&state).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert_eq!(state.targets(), ["/before", "disk", "/held", "disk", "/after"]);
+    let gap = &state.events()[3];
+    assert_eq!((gap.count, gap.sandbox.name.as_str(), state.fault(None)), (1, "/sandboxes/a", None));
+}
+
+#[test]
+fn a_damaged_journal_is_set_aside_as_it_is() {
+    let damages: [fn(&mut Vec<u8>); 4] = [
+        |file| file[..16].fill(b'?'),
+        |file| file[3 * 4096..].fill(0xa5),
+        |file| file.truncate(file.len() / 2),
+        Vec::clear,
+    ];
+    let original = State::with((0..200).map(|_| denied("a", "/old")));
+    for damage in damages {
+        let state = original.copy();
+        let mut bytes = fs::read(state.file()).unwrap();
+        damage(&mut bytes);
+        fs::write(state.file(), &bytes).unwrap();
+        let verdict = Reader::open(state.path()).and_then(|reader| reader.verify(None));
+        assert!(matches!(verdict, Ok(Verdict::Broken(_)) | Err(Error::Damaged(_))), "{verdict:?}");
+
+        let journal = state.start(Limits::default());
+        store(&journal, [denied("a", "/new")]);
+        let [aside] = state.reader().predecessors().try_into().unwrap();
+        assert!(fs::read(aside.join("journal.db")).unwrap() == bytes);
+        assert!(journal.health().fault.unwrap().contains(aside.to_str().unwrap()));
+        assert_eq!(
+            (state.targets(), state.fault(None)),
+            (vec!["damaged".to_owned(), "/new".to_owned()], None)
+        );
+    }
+}
+
+#[test]
+fn a_journal_that_is_removed_begins_anew_and_says_so() {
+    let state = State::empty();
+    let journal = state.start(Limits::default());
+    store(&journal, [denied("a", "/old")]);
+    let reader = state.reader();
+    fs::remove_dir_all(state.path().join("journal")).unwrap();
+    store(&journal, [denied("a", "/new")]);
+    assert!(reader.is_stale());
+    assert_eq!(state.targets(), ["damaged", "/new"]);
+}
+
+#[test]
+fn a_folder_that_cannot_be_made_is_a_fault_and_no_more() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let journal = Journal::start(file.path(), Limits::default());
+    journal.append(Arc::new(denied("a", "/x")));
+    assert!(wait(journal.sync()).unwrap_err().contains("cannot make"));
+    journal.close();
+}
+
+#[test]
+fn activity_that_overflows_the_queue_becomes_a_gap_and_leaves_room_for_violations() {
+    let (mut queue, large) = (Queue::default(), Arc::new(allowed("noisy", &"x".repeat(1 << 20))));
+    (0..30).for_each(|_| queue.push(Arc::clone(&large)));
+    queue.push(Arc::new(denied("quiet", "/kept")));
+    let batch = queue.take(u64::MAX);
+    let gaps: Vec<_> =
+        batch.gaps().map(|gap| (gap.target.as_str(), gap.sandbox.name.as_str(), gap.count)).collect();
+    assert_eq!((gaps, queue.health.lost), (vec![("queue", "/sandboxes/noisy", 6)], 6));
+    assert_eq!((batch.events.len(), batch.events[24].target.as_str()), (25, "/kept"));
+}
+
+#[test]
+fn violations_that_wait_for_the_disk_leave_room_for_another_sandboxs() {
+    let (mut queue, large) = (Queue::default(), Arc::new(denied("noisy", &"x".repeat(1 << 20))));
+    for _ in 0..2 {
+        (0..30).for_each(|_| queue.push(Arc::clone(&large)));
+        let batch = queue.take(4 << 20);
+        queue.failed(batch, "full", |_| true);
+        queue.push(Arc::new(denied("quiet", "/kept")));
+        let batch = queue.take(u64::MAX);
+        assert_eq!((batch.events.len(), batch.events[12].sandbox.id.as_str()), (13, "id-quiet"));
+        assert_eq!(Vec::from_iter(batch.gaps().map(|gap| (&*gap.sandbox.id, gap.count))), [("id-noisy", 18)]);
+        queue.stored(batch);
+    }
+}
+
+#[test]
+fn a_daemon_that_never_could_write_leaves_a_gap_for_the_next() {
+    let state = State::with([denied("a", "/before")]);
+    state.sql().pragma_update(None, "user_version", 99).unwrap();
+    let (journal, lost) = (state.start(Limits::default()), denied("a", "/lost"));
+    journal.append(Arc::new(lost.clone()));
+    journal.close();
+    state.sql().pragma_update(None, "user_version", 1).unwrap();
+    for target in ["/after", "/later"] {
+        store(&state.start(Limits::default()), [denied("a", target)]);
+    }
+    assert_eq!(state.targets(), ["/before", "disk", "/after", "/later"]);
+    let gap = &state.events()[1];
+    assert!((gap.began()..=gap.time).contains(&lost.time), "{gap:?}");
+}

@@ -1,0 +1,46 @@
+//! What the tests of the journal share.
+
+mod bursts;
+mod directory;
+mod faults;
+mod pruning;
+mod reading;
+mod tampering;
+mod versions;
+
+use std::sync::Arc;
+
+use agent_api::{Details, Event, Head, testing::*};
+use jiff::Timestamp;
+
+use crate::{Entry, Filter, Journal, Limits, Reader, Verdict, testing::*};
+
+impl State {
+    fn entries(&self, filter: &Filter) -> Vec<Entry> {
+        let mut entries = Vec::new();
+        self.reader().each(filter, |entry| entries.push(entry)).unwrap();
+        entries
+    }
+
+    fn events(&self) -> Vec<Event> {
+        self.entries(&Filter::default()).into_iter().map(|entry| entry.event).collect()
+    }
+
+    fn targets(&self) -> Vec<String> {
+        self.events().into_iter().map(|event| event.target).collect()
+    }
+
+    fn copy(&self) -> Self {
+        let copy = Self::empty();
+        std::fs::create_dir(copy.path().join("journal")).unwrap();
+        std::fs::copy(self.file(), copy.file()).unwrap();
+        copy
+    }
+
+    fn fault(&self, kept: Option<&Head>) -> Option<String> {
+        match self.reader().verify(kept).unwrap() {
+            Verdict::Intact { .. } => None,
+            Verdict::Broken(fault) => Some(fault),
+        }
+    }
+}

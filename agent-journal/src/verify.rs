@@ -1,0 +1,231 @@
+//! Checks the seals against each other, the chains against the seals, and the records against the chains.
+
+use std::collections::{BTreeMap, HashSet};
+
+use agent_api::Head;
+use rusqlite::Connection;
+use zerocopy::FromBytes;
+
+use super::{
+    Error, Reader,
+    chain::{Chain, ChainId, Class, Hash, SandboxKey, hash_of},
+    files,
+    record::Record,
+    schema,
+    seal::{Mark, Seal},
+};
+
+#[derive(Debug, PartialEq)]
+pub enum Verdict {
+    Intact {
+        head: Head,
+        stored: u64,
+        pruned: u64,
+    },
+    /// With the first fault that was found.
+    Broken(String),
+}
+
+/// What the seals up to one of them say.
+#[derive(Clone)]
+struct Sealed {
+    seal: Seal,
+    tips: BTreeMap<ChainId, Mark>,
+    prunings: BTreeMap<ChainId, Mark>,
+}
+
+macro_rules! require {
+    ($condition:expr, $($fault:tt)*) => {
+        if !$condition {
+            return Err(Error::Damaged(format!($($fault)*)));
+        }
+    };
+}
+
+impl Reader {
+    /// `kept` is an earlier head: all that it committed to must be there still, or pruned with a trace.
+    pub fn verify(&self, kept: Option<&Head>) -> Result<Verdict, Error> {
+        let _snapshot = self.db.unchecked_transaction()?;
+        match verify(&self.db, kept) {
+            Err(Error::Damaged(fault)) => Ok(Verdict::Broken(fault)),
+            outcome => outcome,
+        }
+    }
+}
+
+fn verify(db: &Connection, kept: Option<&Head>) -> Result<Verdict, Error> {
+    require!(schema::is_unaltered(db)?, "its tables were altered");
+    let (latest, earlier) = read_seals(db, kept)?;
+    let chains = Chain::load_all(db)?;
+    check_chains(&chains, &latest)?;
+    check_records(db, &chains, earlier.as_ref())?;
+    earlier.iter().try_for_each(|earlier| check_forgotten(&chains, earlier))?;
+    // Searches go by the indexes, which this compares with the tables.
+    files::check(db, "integrity_check")?;
+
+    let header = latest.seal.header;
+    if let Some(kept) = kept.filter(|_| earlier.is_none()) {
+        require!(
+            kept.id < latest.seal.id,
+            "it ends at seal {}, before the given head: its last records were removed, or it was replaced",
+            latest.seal.id
+        );
+        return Err(Error::HeadTooOld { oldest: header.oldest_seal.get() });
+    }
+    let of_events =
+        || chains.iter().filter(|(id, _)| id.class() != Class::Description).map(|(_, chain)| chain);
+    let (stored, pruned) =
+        (of_events().map(Chain::kept).sum(), of_events().map(|chain| chain.pruned.count).sum());
+    Ok(Verdict::Intact { head: latest.seal.head(), stored, pruned })
+}
+
+/// Returns what holds at the last seal, and what held at `kept`.
+fn read_seals(db: &Connection, kept: Option<&Head>) -> Result<(Sealed, Option<Sealed>), Error> {
+    let mut state = Sealed { seal: Seal::none(), tips: BTreeMap::new(), prunings: BTreeMap::new() };
+    let (mut earlier, mut oldest) = (None, 0);
+    let mut query = db.prepare("SELECT * FROM seals ORDER BY id")?;
+    let mut rows = query.query([])?;
+    while let Some(row) = rows.next()? {
+        let (seal, last, bytes) = (Seal::from_row(row)?, state.seal, row.get::<_, Vec<u8>>(3)?);
+        let (id, header) = (seal.id, seal.header);
+        require!(seal.hash == seal.hash_with(&bytes), "seal {id} was edited");
+        if last.id == 0 {
+            require!(header.is_whole == 1, "the seals before seal {id} were removed");
+            oldest = id;
+        } else {
+            let follows = id == last.id + 1
+                && header.previous == last.hash
+                && header.last_record >= last.header.last_record;
+            require!(follows, "seal {id} does not follow seal {}", last.id);
+        }
+        for mark in <[Mark]>::ref_from_bytes(&bytes)
+            .map_err(|_| Error::Damaged(format!("seal {id} is unreadable")))?
+        {
+            let chain = ChainId(mark.chain.get());
+            match mark.kind {
+                Mark::TIP => state.tips.insert(chain, *mark),
+                Mark::PRUNED => state.prunings.insert(chain, *mark),
+                _ => state.tips.remove(&chain).and(state.prunings.remove(&chain)),
+            };
+        }
+        state.seal = seal;
+        if let Some(kept) = kept.filter(|kept| kept.id == id) {
+            require!(
+                *kept == seal.head(),
+                "seal {id} is not the given head: the journal was rewritten or replaced"
+            );
+            earlier = Some(state.clone());
+        }
+    }
+    require!(state.seal.header.oldest_seal == oldest, "the seals before seal {oldest} were removed");
+    Ok((state, earlier))
+}
+
+fn check_chains(chains: &BTreeMap<ChainId, Chain>, sealed: &Sealed) -> Result<(), Error> {
+    for &id in sealed.tips.keys().chain(chains.keys()) {
+        let as_sealed = |chain: &Chain| {
+            sealed.tips.get(&id) == Some(&Mark::tip(id, chain))
+                && sealed.prunings.get(&id).copied() == Mark::pruned(id, chain)
+                && (chain.pruned.count == 0) == (chain.pruned.id == 0)
+                && chain.pruned.count <= chain.length
+        };
+        require!(chains.get(&id).is_some_and(as_sealed), "chain {} is not as it was sealed", id.0);
+    }
+    // So not even a forged seal can make records go without a trace.
+    let accounted: u128 = chains.values().map(|chain| u128::from(chain.length)).sum();
+    let written = sealed.seal.header.last_record.get();
+    require!(
+        accounted == u128::from(written),
+        "{written} records were written, and the chains account for {accounted}"
+    );
+    Ok(())
+}
+
+/// A chain that is gone must be counted in its own class, or the gap would not tell that violations are missing.
+fn check_forgotten(chains: &BTreeMap<ChainId, Chain>, earlier: &Sealed) -> Result<(), Error> {
+    for class in Class::ALL {
+        let tally = SandboxKey::FORGOTTEN.chain(class);
+        let is_forgotten = |id: ChainId| id.class() == class && (id == tally || !chains.contains_key(&id));
+        let gone = earlier.tips.iter().filter(|(id, _)| is_forgotten(**id));
+        let gone: u128 = gone.map(|(_, tip)| u128::from(tip.count.get())).sum();
+        let counted = u128::from(chains.get(&tally).map_or(0, |chain| chain.pruned.count));
+        require!(
+            gone <= counted,
+            "{} records that the given head sealed were removed without a gap of their kind",
+            gone - counted
+        );
+    }
+    Ok(())
+}
+
+fn check_records(
+    db: &Connection,
+    chains: &BTreeMap<ChainId, Chain>,
+    earlier: Option<&Sealed>,
+) -> Result<(), Error> {
+    let policies = sound_policies(db)?;
+    // Each chain, grown again from where it was pruned, with the id of its last record.
+    let regrow = |chain: &Chain| {
+        let tip = if chain.pruned.count == 0 { Hash::default() } else { chain.pruned.hash };
+        (Chain { length: chain.pruned.count, tip, bytes: 0, ..*chain }, chain.pruned.id)
+    };
+    let mut regrown: BTreeMap<_, _> = chains.iter().map(|(&id, chain)| (id, regrow(chain))).collect();
+    let mut query = db.prepare("SELECT * FROM records ORDER BY id")?;
+    let mut rows = query.query([])?;
+    while let Some(row) = rows.next()? {
+        let id: i64 = row.get(0)?;
+        let damaged = |fault| Error::Damaged(format!("record {id} {fault}"));
+        let record = Record::from_row(row).map_err(|_| damaged("is unreadable"))?;
+        let (chain, last) = regrown.get_mut(&record.chain).ok_or_else(|| damaged("is in no sealed chain"))?;
+        chain.add(&record);
+        *last = record.id;
+        let is_linked = row.get::<_, Hash>(6).is_ok_and(|hash| hash == chain.tip);
+        require!(is_linked, "record {id} was edited or moved, or the one before it in its chain was removed");
+        require!(chain.length <= chains[&record.chain].length, "record {id} was added without a seal");
+        require!(
+            record.policy.is_none_or(|hash| policies.contains(&hash)),
+            "the policy of record {id} was edited or removed"
+        );
+        if let Some(earlier) = earlier {
+            let tip = earlier.tips.get(&record.chain).filter(|tip| chain.length <= tip.count.get());
+            let fits = tip.is_some() == (record.id <= earlier.seal.header.last_record.get())
+                && tip.is_none_or(|tip| tip.count != chain.length || tip.hash == chain.tip);
+            require!(fits, "record {id}, or one before it in its chain, is not what the given head sealed");
+        }
+    }
+    for (id, (found, last)) in &regrown {
+        let sealed = &chains[id];
+        let length_before = earlier.and_then(|earlier| earlier.tips.get(id)).map_or(0, |tip| tip.count.get());
+        let missing = sealed.length.max(length_before) - found.length;
+        require!(
+            missing == 0,
+            "chain {} lacks its last {missing} records, after record {}",
+            id.0,
+            last.max(&id.sandbox().0)
+        );
+        require!(
+            found.tip == sealed.tip,
+            "record {last}, or one before it in its chain, is not what was sealed"
+        );
+        require!(found.bytes == sealed.bytes, "the size of chain {} was edited", id.0);
+        // Without its description, a sandbox's records would be shown to nobody.
+        let described = chains.get(&id.sandbox().chain(Class::Description));
+        let is_described = described.is_some_and(|chain| chain.length > 0 && chain.pruned.count == 0);
+        require!(
+            is_described || id.sandbox() == SandboxKey::FORGOTTEN,
+            "the sandbox of record {last} was removed"
+        );
+    }
+    Ok(())
+}
+
+fn sound_policies(db: &Connection) -> Result<HashSet<Hash>, Error> {
+    let mut sound = HashSet::new();
+    for row in
+        db.prepare("SELECT hash, body FROM policies")?.query_map([], |row| <(Hash, String)>::try_from(row))?
+    {
+        let (hash, body) = row?;
+        sound.extend((hash == hash_of(&[body.as_bytes()])).then_some(hash));
+    }
+    Ok(sound)
+}

@@ -1,0 +1,156 @@
+//! The narrowest change to a policy that would allow what it refused.
+
+use std::{net::IpAddr, path::Path};
+
+use agent_api::json_line;
+use agent_common::{
+    files::Access,
+    network::Endpoint,
+    rule::{Fixed, Verdict},
+    violation::Kind,
+};
+
+use super::{
+    AddressRule, Compiled, HostPattern, HostRule, PathPattern, PortRange, Protocol, builtin::BLOCKS,
+    compiled::Origin, homes::contents::PROBED,
+};
+
+#[derive(Clone, Copy)]
+pub enum Refused<'a> {
+    File(&'a [u8], Access),
+    /// With the name that led to the address, if one did.
+    Network(Endpoint, Option<&'a str>),
+    /// A name, and the port if that is known.
+    Host(&'a str, Option<u16>),
+    Request {
+        host: &'a str,
+        port: u16,
+        method: &'a str,
+        path: &'a str,
+    },
+    /// A path, or `@` and an abstract name.
+    Socket(&'a [u8]),
+    /// The limit that was reached.
+    Fork(u64),
+    Other,
+}
+
+impl Refused<'_> {
+    /// `None` if no policy can allow it.
+    pub fn remedy(self, policy: Option<&Compiled>, verdict: Verdict) -> Option<String> {
+        let kind = verdict.kind()?;
+        match policy
+            .and_then(|policy| policy.rule(verdict.rule()))
+            .map(|rule| (rule.origin, rule.key, &rule.entry))
+        {
+            Some((Origin::Hidden, ..)) => return None,
+            Some((Origin::Policy, Some(key), entry)) => return Some(format!("remove {entry} from {key}")),
+            _ => {}
+        }
+        let line = match (self, Fixed::from_id(verdict.rule())) {
+            (Self::File(path, _), Some(Fixed::OutsideRoots | Fixed::HostSharedMemory)) => {
+                format!("files: {{ write: [{}] }}", nearest_pattern(path)?)
+            }
+            (Self::File(path, _), Some(Fixed::Home | Fixed::ReadDefault)) => {
+                // Opening a directory above a root would give away all that lies beside the root.
+                let path = str::from_utf8(path).ok()?;
+                let is_above_root =
+                    kind == Kind::Expected && !PROBED.iter().any(|name| Path::new(path).ends_with(name));
+                let pattern = PathPattern::literal(path).ok().filter(|_| !is_above_root)?;
+                format!("files: {{ read: [{}] }}", json_line(&pattern))
+            }
+            (Self::File(path, Access::Read), None) => {
+                format!("files: {{ allowRead: [{}] }}", nearest_pattern(path)?)
+            }
+            (Self::File(path, _), None) if matches!(kind, Kind::Secret | Kind::SecretProbe) => {
+                format!("files: {{ allowRead: [{0}], write: [{0}] }}", nearest_pattern(path)?)
+            }
+            // A protection, or a default secret that `allowRead` has lifted.
+            (Self::File(path, _), None) => format!("files: {{ write: [{}] }}", nearest_pattern(path)?),
+            (Self::Socket(name), Some(Fixed::UnixSocket)) => {
+                let name = str::from_utf8(name).ok().filter(|name| name.len() > 1 && !name.contains('*'))?;
+                format!("network: {{ unixSockets: [{}] }}", json_line(&name))
+            }
+            (_, Some(Fixed::MountDenied)) => {
+                return Some("add process: { mount: nested }, and mount in a user namespace".to_owned());
+            }
+            (_, Some(Fixed::OnlyByProxy)) => {
+                return Some(
+                    "have the program use the proxy in HTTPS_PROXY, which `run` and `paddock env` set"
+                        .to_owned(),
+                );
+            }
+            (Self::Network(to, Some(name)), Some(Fixed::DefaultDeny)) if exact(name).is_some() => {
+                let AddressRule { ports, protocol, .. } = rule_for(to);
+                format!(
+                    "network: {{ allow: [{}] }}",
+                    HostRule { protocol, ..HostRule::new(exact(name)?, ports) }
+                )
+            }
+            (Self::Network(to, Some(name)), Some(Fixed::UnlistedServerName)) => {
+                let AddressRule { prefix, ports, protocol } = rule_for(to);
+                let within = Vec::from_iter(
+                    BLOCKS.iter().any(|block| block.prefix.contains(&prefix)).then_some(prefix),
+                );
+                format!(
+                    "network: {{ allow: [{}] }}",
+                    HostRule { protocol, within, ..HostRule::new(exact(name)?, ports) }
+                )
+            }
+            (Self::Host(name, port), Some(Fixed::UnlistedName | Fixed::DefaultDeny)) => {
+                let ports = port.map(PortRange::single).into_iter().collect();
+                format!("network: {{ allow: [{}] }}", HostRule::new(exact(name)?, ports))
+            }
+            (Self::Request { host, port, method, path }, Some(Fixed::UnlistedRequest)) => {
+                let is_plain = |text: &str| {
+                    text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-_.~%@".contains(&byte))
+                };
+                let path = PathPattern::literal(path).ok().filter(|_| is_plain(path) && is_plain(method))?;
+                let (methods, paths) = (vec![method.to_owned()], vec![path]);
+                let rule =
+                    HostRule { methods, paths, ..HostRule::new(exact(host)?, vec![PortRange::single(port)]) };
+                let deciding = policy?.rules_at(host, port).first()?.1.host.clone();
+                let caveat = format!(", and repeat for that host the rules of {deciding}, which it replaces");
+                format!("network: {{ allow: [{rule}] }}{}", if deciding.is_wildcard() { &caveat } else { "" })
+            }
+            (
+                Self::Network(to, _),
+                None
+                | Some(Fixed::DefaultDeny | Fixed::NodeAddress | Fixed::NoServerName | Fixed::UnlistedCaller),
+            ) => {
+                format!("network: {{ allow: [{}] }}", rule_for(to))
+            }
+            (Self::Fork(limit), Some(Fixed::MaxProcesses)) => {
+                format!("process: {{ maxProcesses: {} }}", limit * 2)
+            }
+            (Self::Fork(limit), Some(Fixed::ForksPerSecond)) => {
+                format!("process: {{ forksPerSecond: {} }}", limit * 2)
+            }
+            (Self::Fork(limit), Some(Fixed::MaxThreads)) => {
+                format!("process: {{ maxThreads: {} }}", limit * 2)
+            }
+            (_, Some(Fixed::PtraceDenied)) => "process: { ptrace: inside }".to_owned(),
+            _ => return None,
+        };
+        Some(format!("add {line}"))
+    }
+}
+
+/// The path, or the nearest folder above it that a policy can name. Quoted, as a sandbox chose it.
+fn nearest_pattern(path: &[u8]) -> Option<String> {
+    let ends = (1..=path.len()).rev().filter(|&end| path.get(end).is_none_or(|&byte| byte == b'/'));
+    let mut patterns = ends.filter_map(|end| PathPattern::literal(str::from_utf8(&path[..end]).ok()?).ok());
+    patterns.next().map(|pattern| json_line(&pattern))
+}
+
+/// A sandbox chose the name, and must not get a wildcard advised.
+fn exact(name: &str) -> Option<HostPattern> {
+    name.parse().ok().filter(|pattern: &HostPattern| !pattern.is_wildcard())
+}
+
+fn rule_for(to: Endpoint) -> AddressRule {
+    let protocol = Protocol::from_number(to.protocol);
+    let has_port = matches!(protocol, Some(Protocol::Tcp | Protocol::Udp)) && to.port != 0;
+    let ports = has_port.then(|| PortRange::single(to.port)).into_iter().collect();
+    AddressRule { prefix: IpAddr::from(to.address.unwrapped()).into(), ports, protocol }
+}

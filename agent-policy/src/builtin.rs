@@ -1,0 +1,140 @@
+//! What every policy starts with.
+
+use std::{net::IpAddr, sync::LazyLock};
+
+use agent_common::violation::Kind;
+use ipnet::IpNet;
+
+/// What IANA's special-purpose registries mark as not globally reachable, and multicast.
+/// The few anycast services inside `192.0.0.0/24` and `2001::/23` go with their blocks.
+const PRIVATE: &[(&str, &str)] = &[
+    ("0.0.0.0/8", "this network"),
+    ("10.0.0.0/8", "private"),
+    ("100.64.0.0/10", "carrier-grade NAT"),
+    ("127.0.0.0/8", "the host's loopback"),
+    ("169.254.0.0/16", "link-local"),
+    ("172.16.0.0/12", "private"),
+    ("192.0.0.0/24", "protocol assignments"),
+    ("192.0.2.0/24", "documentation"),
+    ("192.88.99.0/24", "6to4 relays"),
+    ("192.168.0.0/16", "private"),
+    ("198.18.0.0/15", "benchmarking"),
+    ("198.51.100.0/24", "documentation"),
+    ("203.0.113.0/24", "documentation"),
+    ("224.0.0.0/4", "multicast"),
+    ("240.0.0.0/4", "reserved, and broadcast"),
+    ("::/96", "IPv4-compatible"),
+    ("::1/128", "the host's loopback"),
+    ("64:ff9b:1::/48", "local translation"),
+    ("100::/64", "discard"),
+    ("100:0:0:1::/64", "dummy"),
+    ("2001::/23", "protocol assignments"),
+    ("2001:db8::/32", "documentation"),
+    ("3fff::/20", "documentation"),
+    ("5f00::/16", "segment routing"),
+    ("fc00::/7", "unique local"),
+    ("fe80::/10", "link-local"),
+    ("fec0::/10", "site-local"),
+    ("ff00::/8", "multicast"),
+];
+
+/// Exact addresses, so that only a rule on that very address opens one.
+const METADATA: &[(&str, &str)] = &[
+    ("100.100.100.200/32", "Alibaba Cloud metadata"),
+    ("168.63.129.16/32", "Azure platform"),
+    ("169.254.0.23/32", "Tencent Cloud metadata"),
+    ("169.254.42.42/32", "Scaleway metadata"),
+    ("169.254.169.252/32", "GKE metadata"),
+    ("169.254.169.254/32", "cloud metadata"),
+    ("169.254.170.2/32", "ECS task credentials"),
+    ("169.254.170.23/32", "EKS pod identity"),
+    ("192.0.0.192/32", "Oracle Cloud metadata"),
+    ("fd00:42::42/128", "Scaleway metadata"),
+    ("fd00:c1::a9fe:a9fe/128", "Oracle Cloud metadata"),
+    ("fd00:ec2::23/128", "EKS pod identity"),
+    ("fd00:ec2::254/128", "EC2 metadata"),
+    ("fd20:ce::254/128", "Google Cloud metadata"),
+    ("fe80::a9fe:a9fe/128", "OpenStack metadata"),
+];
+
+pub struct Block {
+    pub prefix: IpNet,
+    pub kind: Kind,
+    pub purpose: &'static str,
+}
+
+pub static BLOCKS: LazyLock<Vec<Block>> = LazyLock::new(|| {
+    let blocks = |list: &'static [(&str, &str)], kind| {
+        list.iter().map(move |&(prefix, purpose)| Block {
+            prefix: prefix.parse().expect("a valid prefix"),
+            kind,
+            purpose,
+        })
+    };
+    blocks(METADATA, Kind::Metadata).chain(blocks(PRIVATE, Kind::Private)).collect()
+});
+
+pub fn is_metadata(address: IpAddr) -> bool {
+    BLOCKS.iter().any(|block| block.kind == Kind::Metadata && block.prefix.contains(&address))
+}
+
+/// The place for credentials' files, and where the daemon keeps its keys and its journal unless it is told another.
+pub const OWN_SECRETS: [&str; 3] =
+    ["/etc/paddock/secrets", "/var/lib/paddock/proxy", "/var/lib/paddock/journal"];
+
+/// Where a pod finds its credentials, below each of `POD_SECRET_FOLDERS`: the name that programs open, and the
+/// file that it leads to, as the kubelet keeps a volume's files in a dated folder.
+pub const POD_SECRETS: [(&str, &str); 4] = [
+    ("kubernetes.io/serviceaccount/token", "kubernetes.io/serviceaccount/*/token"),
+    ("eks.amazonaws.com/serviceaccount/token", "eks.amazonaws.com/serviceaccount/*/token"),
+    (
+        "pods.eks.amazonaws.com/serviceaccount/eks-pod-identity-token",
+        "pods.eks.amazonaws.com/serviceaccount/*/eks-pod-identity-token",
+    ),
+    ("azure/tokens/azure-identity-token", "azure/tokens/*/azure-identity-token"),
+];
+/// In most images the first leads to the second.
+pub const POD_SECRET_FOLDERS: [&str; 2] = ["/var/run/secrets", "/run/secrets"];
+
+/// Secret on the host and in containers alike.
+pub const SYSTEM_SECRETS: &[&str] = &[
+    "/etc/gshadow",
+    "/etc/gshadow-",
+    "/etc/krb5.keytab",
+    "/etc/shadow",
+    "/etc/shadow-",
+    "/etc/ssh/ssh_host_*_key",
+    "/proc/keys",
+];
+
+/// Generated bundles of CA certificates, among which nobody keeps a key. TLS fails without them.
+pub const CERTIFICATE_STORES: &[&str] = &[
+    "/etc/ca-certificates/extracted",
+    "/etc/pki/ca-trust/extracted",
+    "/etc/ssl/cert.pem",
+    agent_sys::TRUST_DIR,
+    "/var/lib/ca-certificates",
+];
+
+/// Readable under `files.readDefault: deny`. Those in `/run` hold the resolver's settings and the proxy's certificate.
+pub const SYSTEM_DIRECTORIES: &[&str] = &[
+    "/bin",
+    "/dev",
+    "/etc",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/libx32",
+    "/nix/store",
+    "/opt",
+    "/proc",
+    "/run/NetworkManager/resolv.conf",
+    agent_sys::TRUST_DIR,
+    "/run/resolvconf",
+    "/run/systemd/resolve",
+    "/sbin",
+    "/snap",
+    "/sys",
+    "/usr",
+    "/var/lib/ca-certificates",
+];

@@ -1,0 +1,225 @@
+//! Turns a document into a policy, or says where it is wrong.
+
+mod credentials;
+mod forensics;
+mod network;
+mod pods;
+
+use std::{collections::BTreeMap, fmt::Display, str::FromStr};
+
+use agent_api::{Mode, Modes};
+use agent_common::limits;
+use serde_saphyr::Spanned;
+
+use super::{
+    ContainerMatch, Error, HostPattern, Located, PathList, PathPattern, PathRule, Policy, Position,
+    schema::{self, Document, List, Narrowing, Number, Text},
+};
+
+struct Fault(Position, String);
+
+fn position<T>(value: &Spanned<T>) -> Position {
+    Position { line: value.defined.line(), column: value.defined.column() }
+}
+
+fn located<T, U>(value: T, written: &Spanned<U>) -> Located<T> {
+    Located { value, position: Some(position(written)) }
+}
+
+fn fault<T, U>(value: &Spanned<T>, cause: impl Display) -> Result<U, Fault> {
+    Err(Fault(position(value), cause.to_string()))
+}
+
+fn parsed<T: FromStr<Err: Display>>(text: &Text) -> Result<T, Fault> {
+    text.value.parse().or_else(|cause| fault(text, format_args!("`{}`: {cause}", text.value)))
+}
+
+/// A browser's address bar adds a slash to a name.
+fn host_pattern(text: &Text) -> Result<HostPattern, Fault> {
+    let name = text.value.strip_suffix('/').unwrap_or(&text.value);
+    name.parse().or_else(|cause| fault(text, format_args!("`{}`: {cause}", text.value)))
+}
+
+fn items<T>(list: &Narrowing, key: &str, item: impl Fn(&Text) -> Result<T, Fault>) -> Result<Vec<T>, Fault> {
+    match list {
+        None => Ok(Vec::new()),
+        Some(list) if list.value.as_ref().is_none_or(Vec::is_empty) => {
+            fault(list, format_args!("an empty list matches nothing; fill `{key}`, or leave it out"))
+        }
+        Some(list) => list.value.iter().flatten().map(item).collect(),
+    }
+}
+
+fn policy_name(name: &Text) -> Result<&str, Fault> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    if !(1..=limits::POLICY_NAME_BYTES).contains(&name.value.len()) || !name.value.chars().all(is_plain) {
+        return fault(name, "a name is 1 to 63 letters, digits, `-`, `_` or `.`");
+    }
+    Ok(&name.value)
+}
+
+pub fn policy(document: Document, source: &str) -> Result<Policy, Error> {
+    build(document, source).map_err(|Fault(position, cause)| Error::new(source, Some(position), cause))
+}
+
+fn build(document: Document, source: &str) -> Result<Policy, Fault> {
+    let Document {
+        version,
+        name,
+        priority,
+        mode,
+        matches,
+        hand_over_to,
+        files,
+        network,
+        credentials,
+        process,
+        record,
+        respond,
+        _schema,
+    } = document;
+    if version.value != "1" {
+        return fault(
+            &version,
+            format_args!("version `{}` is unknown; this Paddock reads version 1", version.value),
+        );
+    }
+    let (files, network, process) =
+        (files.unwrap_or_default(), network.unwrap_or_default(), process.unwrap_or_default());
+    let mode_of = |section: Option<Mode>| section.or(mode).unwrap_or(Mode::Enforce);
+
+    let mut policy = Policy::named(policy_name(&name)?, source);
+    policy.position = Some(position(&name));
+    if let Some(priority) = &priority {
+        policy.priority = match &priority.value {
+            Number::Plain(number) => *number,
+            Number::Quoted(text) => {
+                text.parse().or_else(|_| fault(priority, "a priority is a whole number"))?
+            }
+        };
+    }
+    policy.modes =
+        Modes { files: mode_of(files.mode), network: mode_of(network.mode), process: mode_of(process.mode) };
+    add_matches(&mut policy, matches)?;
+    pods::add_heirs(&mut policy, hand_over_to)?;
+    add_files(&mut policy, files)?;
+    network::add(&mut policy, network)?;
+    credentials.iter().flatten().try_for_each(|entry| credentials::add(&mut policy, entry))?;
+    add_process(&mut policy, process)?;
+    policy.record = forensics::record(record)?;
+    respond.iter().flatten().try_for_each(|entry| forensics::add_response(&mut policy, entry))?;
+    Ok(policy)
+}
+
+fn add_matches(policy: &mut Policy, matches: List<Spanned<schema::Match>>) -> Result<(), Fault> {
+    for entry in matches.unwrap_or_default() {
+        match (&entry.value.cgroup, &entry.value.container, &entry.value.pod) {
+            (Some(cgroup), None, None) => policy.selectors.push(located(parsed(cgroup)?, cgroup)),
+            (None, Some(container), None) => {
+                policy.containers.push(located(container_match(container)?, container))
+            }
+            (None, None, Some(pod)) => policy.pods.push(located(pods::pod_match(pod)?, pod)),
+            (None, None, None) => return fault(&entry, "a match needs `cgroup`, `container` or `pod`"),
+            _ => {
+                return fault(
+                    &entry,
+                    "a match has one of `cgroup`, `container` and `pod`; list two for either",
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+fn container_match(entry: &Spanned<Option<schema::Container>>) -> Result<ContainerMatch, Fault> {
+    let nothing = schema::Container::default();
+    let schema::Container { name, image, labels } = entry.value.as_ref().unwrap_or(&nothing);
+    // Docker prints a slash before a name.
+    let pattern = |text: &Option<Text>| match text {
+        Some(text) if text.value.trim_start_matches('/').is_empty() => fault(text, "the pattern is empty"),
+        text => Ok(text.as_ref().map(|text| text.value.trim_start_matches('/').to_owned())),
+    };
+    let mut wanted = ContainerMatch { name: pattern(name)?, image: pattern(image)?, labels: BTreeMap::new() };
+    if let Some(labels) = labels {
+        for (key, value) in labels.value.iter().flatten() {
+            // An engine's events use these keys for the container's own name and image.
+            if ["name", "image"].contains(&key.as_str()) {
+                return fault(
+                    value,
+                    format_args!("a label called `{key}` cannot be seen ahead of a start; use another"),
+                );
+            }
+            wanted.labels.insert(key.clone(), value.value.clone());
+        }
+        if wanted.labels.is_empty() {
+            return fault(labels, "`labels` lists no label");
+        }
+    }
+    if wanted == ContainerMatch::default() {
+        return fault(entry, "`container` needs `name`, `image` or `labels`; `name: \"*\"` matches all");
+    }
+    Ok(wanted)
+}
+
+fn add_files(policy: &mut Policy, files: schema::Files) -> Result<(), Fault> {
+    policy.read_default = files.read_default.unwrap_or_default();
+    let lists = [
+        (PathList::Read, files.read),
+        (PathList::Write, files.write),
+        (PathList::ReadOnly, files.read_only),
+        (PathList::Secret, files.secret),
+        (PathList::AllowRead, files.allow_read),
+    ];
+    for preset in files.presets.unwrap_or_default() {
+        if !policy.presets.contains(&preset) {
+            policy.presets.push(preset);
+        }
+    }
+    lists.into_iter().try_for_each(|(list, texts)| {
+        texts.iter().flatten().try_for_each(|text| add_path(policy, list, text))
+    })
+}
+
+fn add_path(policy: &mut Policy, list: PathList, text: &Text) -> Result<(), Fault> {
+    if policy.paths.len() + policy.abstract_names.len() == limits::PATHS {
+        return fault(text, format_args!("a policy takes at most {} paths", limits::PATHS));
+    }
+    if let Some(name) = text.value.strip_prefix('@').filter(|_| list == PathList::UnixSockets) {
+        if !(1..=limits::ABSTRACT_NAME_BYTES).contains(&name.len()) || name.contains('*') {
+            return fault(
+                text,
+                format_args!("an abstract name is exact, and has 1 to {} bytes", limits::ABSTRACT_NAME_BYTES),
+            );
+        }
+        policy.abstract_names.push(name.to_owned());
+        return Ok(());
+    }
+    let pattern: PathPattern = parsed(text)?;
+    if pattern.is_floating() && !matches!(list, PathList::ReadOnly | PathList::Secret) {
+        return fault(
+            text,
+            format_args!("`**/` would open that name everywhere; {} needs a full path", list.key()),
+        );
+    }
+    policy.paths.push(located(PathRule { list, pattern }, text));
+    Ok(())
+}
+
+fn add_process(policy: &mut Policy, process: schema::Process) -> Result<(), Fault> {
+    let limit = |text: Option<Text>| match text {
+        None => Ok(None),
+        Some(text) => match text.value.parse() {
+            Ok(limit @ 1..) => Ok(Some(limit)),
+            _ => fault(
+                &text,
+                format_args!("`{}`: a limit is a whole number from 1 to {}", text.value, u32::MAX),
+            ),
+        },
+    };
+    policy.ptrace = process.ptrace.unwrap_or(policy.ptrace);
+    policy.mount = process.mount.unwrap_or(policy.mount);
+    policy.max_processes = limit(process.max_processes)?.unwrap_or(policy.max_processes);
+    policy.forks_per_second = limit(process.forks_per_second)?.unwrap_or(policy.forks_per_second);
+    policy.max_threads = limit(process.max_threads)?;
+    Ok(())
+}

@@ -1,0 +1,153 @@
+//! The `network` section.
+
+use agent_common::limits;
+use serde_saphyr::Spanned;
+
+use super::{Fault, add_path, fault, host_pattern, items, parsed, position};
+use crate::{
+    AddressRule, HostPattern, HostRule, Located, Lookups, NetworkDefault, PathList, PathPattern, Policy,
+    PortRange, Protocol, Resolvers, prefix,
+    schema::{self, Destination, Text},
+};
+
+pub const ONLY_UNDER_DENY: &str =
+    "under `default: public` a sandbox could reach the host by its address; use `default: deny`";
+
+pub fn add(policy: &mut Policy, network: schema::Network) -> Result<(), Fault> {
+    network
+        .unix_sockets
+        .iter()
+        .flatten()
+        .try_for_each(|text| add_path(policy, PathList::UnixSockets, text))?;
+    if let Some(default) = network.default.filter(|default| default.value == NetworkDefault::Public) {
+        (policy.default, policy.lookups) = (default.value, Lookups::Any);
+        policy.resolvers = Resolvers::Auto(Some(position(&default)));
+    }
+    policy.lookups = network.lookups.unwrap_or(policy.lookups);
+    let mut prefixes = 0;
+    for (list, is_allowed) in [(network.allow, true), (network.deny, false)] {
+        for entry in list.iter().flatten() {
+            prefixes += add_rule(policy, entry, is_allowed)?;
+            if prefixes > limits::PREFIXES {
+                return fault(entry, format_args!("a policy takes at most {} prefixes", limits::PREFIXES));
+            }
+            if policy.hosts.len() + policy.denied_hosts.len() > limits::HOSTS {
+                return fault(entry, format_args!("a policy takes at most {} names", limits::HOSTS));
+            }
+        }
+    }
+    for suffix in network.search.iter().flatten() {
+        let name: HostPattern = parsed(suffix)?;
+        if name.is_wildcard() || policy.search.len() == limits::SEARCH_SUFFIXES {
+            return fault(
+                suffix,
+                format_args!("`search` takes at most {} exact names", limits::SEARCH_SUFFIXES),
+            );
+        }
+        policy.search.push(name);
+    }
+    if let Some(first) = policy.hosts.first() {
+        policy.resolvers = Resolvers::Auto(first.position);
+    }
+    if let Some(resolvers) = &network.resolvers {
+        policy.resolvers = match &resolvers.value {
+            schema::Resolvers::Auto => Resolvers::Auto(Some(position(resolvers))),
+            schema::Resolvers::Listed(addresses) => listed_resolvers(addresses)?,
+        };
+    }
+    Ok(())
+}
+
+fn listed_resolvers(addresses: &[Text]) -> Result<Resolvers, Fault> {
+    if let Some(excess) = addresses.get(limits::RESOLVERS) {
+        return fault(excess, format_args!("a policy takes at most {} resolvers", limits::RESOLVERS));
+    }
+    let address = |text: &Text| prefix::parse_address(&text.value).or_else(|cause| fault(text, cause));
+    Ok(Resolvers::Listed(addresses.iter().map(address).collect::<Result<_, _>>()?))
+}
+
+/// Returns how many prefixes it names.
+fn add_rule(policy: &mut Policy, entry: &Spanned<Destination>, is_allowed: bool) -> Result<usize, Fault> {
+    let Destination { cidr, host, protocol, within, proxy, methods, paths, .. } = &entry.value;
+    let ports: Vec<PortRange> = items(&entry.value.ports, "ports", parsed)?;
+    if let Some(list) = entry.value.ports.as_ref().filter(|_| *protocol == Some(Protocol::Icmp)) {
+        return fault(list, "icmp has no ports");
+    }
+    let is_about_host = within.is_some() || proxy.is_some() || methods.is_some() || paths.is_some();
+    let located = Some(position(entry));
+    match (cidr, host) {
+        (None, None) => fault(entry, "a rule needs `cidr` or `host`"),
+        (Some(_), Some(_)) => {
+            fault(entry, "a rule has `cidr` or `host`, not both; `within` limits a host's addresses")
+        }
+        (Some(_), None) if is_about_host => {
+            fault(entry, "`within`, `proxy`, `methods` and `paths` need `host`")
+        }
+        (Some(cidr), None) => {
+            let list = if is_allowed { &mut policy.allow } else { &mut policy.deny };
+            list.push(AddressRule { prefix: checked_prefix(cidr)?, ports, protocol: *protocol });
+            Ok(1)
+        }
+        (None, Some(host)) if is_allowed => {
+            let rule = host_rule(
+                entry,
+                HostRule { protocol: *protocol, ..HostRule::new(host_pattern(host)?, ports) },
+            )?;
+            if rule.needs_proxy && policy.default == NetworkDefault::Public {
+                return fault(entry, ONLY_UNDER_DENY);
+            }
+            let prefixes = rule.within.len();
+            policy.hosts.push(Located { value: rule, position: located });
+            Ok(prefixes)
+        }
+        (None, Some(_)) if policy.default == NetworkDefault::Public => fault(entry, ONLY_UNDER_DENY),
+        (None, Some(_)) if is_about_host || protocol.is_some() || !ports.is_empty() => {
+            fault(entry, "in `deny`, a host is refused as a whole; give `host` alone")
+        }
+        (None, Some(host)) => {
+            policy.denied_hosts.push(host_pattern(host)?);
+            Ok(0)
+        }
+    }
+}
+
+fn checked_prefix(text: &Text) -> Result<ipnet::IpNet, Fault> {
+    prefix::parse(&text.value).or_else(|cause| fault(text, cause))
+}
+
+fn host_rule(entry: &Spanned<Destination>, mut rule: HostRule) -> Result<HostRule, Fault> {
+    let method = |text: &Text| match text.value.as_str() {
+        name if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-') => {
+            fault(text, "a method is one word, such as GET; leave `methods` out to match all")
+        }
+        name => Ok(name.to_ascii_uppercase()),
+    };
+    let path = |text: &Text| match text.value.as_str() {
+        path if !path.starts_with('/') => fault(text, "a request's path starts with `/`"),
+        path if path.contains(['?', '#']) => fault(text, "a rule sees a request's path, and not its query"),
+        path if !path.bytes().all(|byte| byte.is_ascii_graphic()) => {
+            fault(text, "write the path as it is sent, percent-encoded")
+        }
+        path if path.split('/').any(|segment| segment.contains('*') && !["*", "**"].contains(&segment)) => {
+            fault(text, "in a request's path, `*` stands for one whole component")
+        }
+        _ => parsed::<PathPattern>(text),
+    };
+    if rule.ports.len() > limits::PORTS_PER_HOST_RULE {
+        return fault(
+            entry,
+            format_args!("a host's rule takes at most {} ports; use ranges", limits::PORTS_PER_HOST_RULE),
+        );
+    }
+    rule.within = items(&entry.value.within, "within", checked_prefix)?;
+    rule.methods = items(&entry.value.methods, "methods", method)?;
+    rule.paths = items(&entry.value.paths, "paths", path)?;
+    rule.needs_proxy = entry.value.proxy.unwrap_or(rule.looks_at_requests());
+    if rule.looks_at_requests() && !rule.needs_proxy {
+        return fault(entry, "only the proxy sees `methods` and `paths`; leave `proxy: false` out");
+    }
+    if rule.needs_proxy && rule.protocol.is_some_and(|protocol| protocol != Protocol::Tcp) {
+        return fault(entry, "the proxy carries only tcp");
+    }
+    Ok(rule)
+}

@@ -1,0 +1,204 @@
+//! A policy as the kernel takes it.
+
+use std::sync::OnceLock;
+
+use agent_api::{Details, Mode, hex, json_line, padded};
+use agent_common::{
+    files::Access,
+    hosts::table,
+    rule::{FIRST_POLICY_RULE, Fixed, RuleId},
+    sandbox::{NO_POLICY, PolicyKey, PolicyName, Settings},
+};
+use sha2::{Digest, Sha256};
+use zerocopy::IntoBytes;
+
+use super::{
+    Error, Lookups, Mount, PathList, Policy, Ptrace, hosts::HostTables, names::Names, resolvers::Resolution,
+    routes::RouteTables,
+};
+
+#[derive(Debug)]
+pub struct Compiled {
+    pub policy: Policy,
+    pub settings: Settings,
+    pub names: Names,
+    pub routes: RouteTables,
+    pub hosts: HostTables,
+    rules: Rules,
+    details: OnceLock<Details>,
+}
+
+/// The rules that verdicts refer to.
+#[derive(Debug, Default)]
+pub(super) struct Rules(Vec<Rule>);
+
+#[derive(Debug)]
+pub(super) struct Rule {
+    /// The policy's key that holds it; `None` if it is built in.
+    pub key: Option<&'static str>,
+    pub entry: String,
+    pub origin: Origin,
+}
+
+/// Decides what lifts a rule.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Origin {
+    /// An entry of the policy, or a default.
+    Policy,
+    /// A symlink that a user made. It must not make a policy invalid.
+    Host,
+    /// A `write` entry for the path lifts it.
+    Protection,
+    /// Nothing lifts it.
+    Hidden,
+}
+
+impl Rules {
+    pub fn add(&mut self, key: Option<&'static str>, entry: impl ToString) -> RuleId {
+        self.add_from(Origin::Policy, key, entry)
+    }
+
+    pub fn add_from(&mut self, origin: Origin, key: Option<&'static str>, entry: impl ToString) -> RuleId {
+        self.0.push(Rule { key, entry: entry.to_string(), origin });
+        FIRST_POLICY_RULE + RuleId::try_from(self.0.len() - 1).expect("the limits keep rules few")
+    }
+}
+
+impl Compiled {
+    /// Reads the host's resolvers, if the policy asks for them.
+    pub fn new(policy: Policy) -> Result<Self, Error> {
+        Self::with_flags(policy, 0)
+    }
+
+    /// For the agent's own proof.
+    pub fn probe(policy: Policy) -> Result<Self, Error> {
+        Self::with_flags(policy, Settings::PROBE)
+    }
+
+    fn with_flags(policy: Policy, extra_flags: u64) -> Result<Self, Error> {
+        let mut rules = Rules::default();
+        let names = Names::compile(&policy, &mut rules)?;
+        let resolution = Resolution::of(&policy, &names)?;
+        let mut routes = RouteTables::compile(&policy, &resolution.addresses, &mut rules)?;
+        let hosts = HostTables::compile(&policy, &resolution.search, &mut routes, &mut rules)?;
+
+        let flags = [
+            (Settings::AUDIT_FILES, policy.modes.files == Mode::Audit),
+            (Settings::AUDIT_NETWORK, policy.modes.network == Mode::Audit),
+            (Settings::AUDIT_PROCESS, policy.modes.process == Mode::Audit),
+            (Settings::PTRACE_INSIDE, policy.ptrace == Ptrace::Inside),
+            (Settings::MOUNT_NESTED, policy.mount == Mount::Nested),
+            (names.floating_flags, true),
+            (Settings::HOSTS, !hosts.routes.is_empty()),
+            (Settings::LISTED_LOOKUPS, policy.lookups == Lookups::Listed),
+            (Settings::RUN, policy.is_of_run),
+            (Settings::PROXY, policy.needs_proxy()),
+            (Settings::RECORD_PROCESSES, policy.record.processes),
+            (Settings::RECORD_ARGUMENTS, policy.record.arguments),
+            (Settings::RECORD_FILES, policy.record.files),
+            (Settings::RECORD_NETWORK, policy.record.network),
+        ];
+        let settings = Settings {
+            key: NO_POLICY,
+            ledger: Self::ledger_of(&policy.name),
+            name: padded(&policy.name),
+            root: names.root,
+            max_processes: policy.max_processes,
+            forks_per_second: policy.forks_per_second,
+            max_threads: policy.thread_limit().into(),
+            flags: flags.iter().filter(|(_, is_set)| *is_set).fold(extra_flags, |all, (flag, _)| all | flag),
+        };
+        let mut compiled = Self { policy, settings, names, routes, hosts, rules, details: OnceLock::new() };
+        compiled.settings.key = compiled.fingerprint();
+        compiled.refuse_idle_paths()?;
+        Ok(compiled)
+    }
+
+    pub fn ledger_of(name: &str) -> u64 {
+        let name: PolicyName = padded(name);
+        shortened(Sha256::new_with_prefix(name))
+    }
+
+    pub fn key(&self) -> PolicyKey {
+        self.settings.key
+    }
+
+    /// As the journal keeps it.
+    pub fn details(&self) -> &Details {
+        self.details.get_or_init(|| {
+            let policy =
+                serde_json::to_value(Policy { homes: None, ..self.policy.clone() }).unwrap_or_default();
+            let digest = hex(&Sha256::digest(policy.to_string()));
+            Details::Policy { digest, policy: policy.into() }
+        })
+    }
+
+    pub(super) fn rule(&self, id: RuleId) -> Option<&Rule> {
+        self.rules.0.get(usize::from(id.checked_sub(FIRST_POLICY_RULE)?))
+    }
+
+    /// The words for a rule. `policy` is `None` once the policy that gave the verdict has been replaced.
+    pub fn rule_text(policy: Option<&Self>, id: RuleId) -> String {
+        if let Some(fixed) = Fixed::from_id(id) {
+            return fixed.text().to_owned();
+        }
+        match policy.and_then(|policy| policy.rule(id)) {
+            Some(Rule { key, entry, .. }) => format!("{}: {entry}", key.unwrap_or("built-in")),
+            None => "a rule of an earlier version of the policy".to_owned(),
+        }
+    }
+
+    fn fingerprint(&self) -> PolicyKey {
+        let mut hash = Sha256::new_with_prefix(self.settings.as_bytes());
+        for (key, node) in &self.names.edges {
+            hash.update([key.as_bytes(), node.as_bytes()].concat());
+        }
+        for (key, glob) in &self.names.globs {
+            hash.update([key.as_bytes(), glob.as_bytes()].concat());
+        }
+        for (key, route) in &self.routes.prefixes {
+            hash.update([key.0.as_bytes(), key.1.as_bytes(), route.as_bytes()].concat());
+        }
+        for (key, route) in &self.routes.ports {
+            hash.update([key.0.as_bytes(), key.1.as_bytes(), route.as_bytes()].concat());
+        }
+        for (key, route) in &self.hosts.routes {
+            hash.update([key.0.as_bytes(), key.1.as_bytes(), route.as_bytes()].concat());
+        }
+        // The kernel has none of these, but the key is also how the proxy finds them.
+        self.policy.hosts.iter().for_each(|rule| hash.update(json_line(&rule.value)));
+        self.policy.credentials.iter().for_each(|credential| hash.update(json_line(&credential.value)));
+        (shortened(hash) & !table::MASK).max(table::MASK + 1)
+    }
+
+    /// An entry that another one cancels would look enforced and do nothing.
+    fn refuse_idle_paths(&self) -> Result<(), Error> {
+        for rule in &self.policy.paths {
+            let (access, should_allow) = match rule.value.list {
+                _ if rule.value.pattern.is_floating() => continue,
+                PathList::Write => (Access::Write, true),
+                PathList::AllowRead | PathList::Read => (Access::Read, true),
+                PathList::ReadOnly => (Access::Write, false),
+                PathList::Secret => (Access::Read, false),
+                PathList::UnixSockets | PathList::Protected | PathList::Replaced => continue,
+            };
+            // No name in a policy is a literal `*`, so that component takes its own pattern's edge.
+            let path = rule.value.pattern.to_string();
+            let verdict = self.file_verdict(path.as_ref(), access);
+            let is_by_user = self.rule(verdict.rule()).is_some_and(|winner| winner.origin == Origin::Host);
+            if verdict.allows() != should_allow && !is_by_user {
+                let (key, winner) = (rule.value.list.key(), Self::rule_text(Some(self), verdict.rule()));
+                return Err(self
+                    .policy
+                    .error(rule.position, format_args!("{key}: {path} has no effect against {winner}")));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn shortened(hash: Sha256) -> u64 {
+    let digest: [u8; 32] = hash.finalize().into();
+    let [first, ..]: [u64; 4] = zerocopy::transmute!(digest);
+    first
+}

@@ -1,0 +1,165 @@
+//! Answers what the kernel would, from the same tables and the same decision code.
+
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    os::unix::fs::FileTypeExt,
+    path::{Path, PathBuf},
+};
+
+use agent_api::Mode;
+use agent_common::{
+    files::{Access, HARMLESS_DEVICES, KERNEL_FILE_SYSTEMS},
+    hosts,
+    network::{Address, Endpoint},
+    rule::{Fixed, Verdict},
+    violation::Kind,
+};
+
+use super::{Compiled, Lookups, Protocol, Refused};
+
+/// Stands for wherever a name leads. It is public, and no policy is likely to name it.
+pub const SOME_PUBLIC_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 175, 48, 255);
+/// These lead to what a process has open already, which it may open again.
+pub const STANDARD_STREAMS: [&str; 3] = ["/dev/stdin", "/dev/stdout", "/dev/stderr"];
+
+pub enum Question {
+    /// The path is absolute, without symlinks or `..`.
+    File(PathBuf, Access),
+    Connect {
+        address: IpAddr,
+        port: u16,
+        protocol: Protocol,
+    },
+    /// As `Connect`, after a look-up of the name gave the address.
+    ConnectByName {
+        name: String,
+        address: IpAddr,
+        port: u16,
+        protocol: Protocol,
+    },
+    Lookup(String),
+    /// A Unix listener outside the sandbox: a path, or `@` and an abstract name.
+    Socket(String),
+    /// Through the proxy, wherever the name leads.
+    Request {
+        host: String,
+        port: u16,
+        method: String,
+        path: String,
+    },
+}
+
+#[derive(Debug)]
+pub struct Explanation {
+    /// `None` if it is allowed.
+    pub refusal: Option<Kind>,
+    pub mode: Mode,
+    pub rule: String,
+    pub remedy: Option<String>,
+}
+
+impl Compiled {
+    pub fn explain(&self, question: &Question, node_addresses: &[IpAddr]) -> Explanation {
+        let endpoint = |address: IpAddr, port, protocol: Protocol| Endpoint {
+            address: Address::from(address).routed(),
+            port,
+            protocol: protocol.numbers()[0].into(),
+        };
+        let (verdict, act) = match *question {
+            // A sandbox's own terminals have no name that is known ahead.
+            Question::File(ref path, access) if is_terminal(path) => {
+                (Verdict::refuse(Kind::FileOther, Fixed::ForeignTerminal.id()), Refused::File(&[], access))
+            }
+            Question::File(ref path, access) => {
+                (self.file_verdict(path, access), Refused::File(path.as_os_str().as_encoded_bytes(), access))
+            }
+            Question::Connect { address, port, protocol } => {
+                let to = endpoint(address, port, protocol);
+                (self.routes.verdict(&to, node_addresses), Refused::Network(to, None))
+            }
+            Question::ConnectByName { ref name, address, port, protocol } => {
+                match self.lookup_verdict(name) {
+                    verdict if verdict.allows() => {
+                        let to = endpoint(address, port, protocol);
+                        (self.verdict_by_name(name, &to, node_addresses), Refused::Network(to, Some(name)))
+                    }
+                    verdict => (verdict, Refused::Host(name, Some(port))),
+                }
+            }
+            Question::Lookup(ref name) => (self.lookup_verdict(name), Refused::Host(name, None)),
+            Question::Socket(ref name) => (self.names.socket_verdict(name), Refused::Socket(name.as_bytes())),
+            Question::Request { ref host, port, ref method, ref path } => {
+                match self.passage_verdict(host, port) {
+                    verdict if verdict.allows() => (
+                        self.request_verdict(host, port, method, path),
+                        Refused::Request { host, port, method, path },
+                    ),
+                    verdict => (verdict, Refused::Host(host, Some(port))),
+                }
+            }
+        };
+        self.explanation(verdict, act)
+    }
+
+    pub fn explanation(&self, verdict: Verdict, act: Refused<'_>) -> Explanation {
+        let modes = self.policy.modes;
+        Explanation {
+            refusal: verdict.kind(),
+            mode: if matches!(act, Refused::File(..)) { modes.files } else { modes.network },
+            rule: Self::rule_text(Some(self), verdict.rule()),
+            remedy: act.remedy(Some(self), verdict),
+        }
+    }
+
+    fn lookup_verdict(&self, name: &str) -> Verdict {
+        match self.policy.lookups {
+            Lookups::Listed => self.hosts.route(name).verdict,
+            Lookups::Any => Verdict::allow(Fixed::AnyLookup.id()),
+        }
+    }
+
+    fn verdict_by_name(&self, name: &str, to: &Endpoint, node_addresses: &[IpAddr]) -> Verdict {
+        let by_address = self.routes.verdict(to, node_addresses);
+        let judge = |table| self.routes.verdict_in(table, to, node_addresses);
+        let by_name = hosts::verdict(0, self.hosts.route(name).table, judge);
+        hosts::combined(by_address, by_name.unwrap_or(by_address))
+    }
+
+    /// The kernel knows devices and file systems by number. Here they are known by their usual
+    /// names, and `/dev/shm` is taken for the host's.
+    pub(super) fn file_verdict(&self, path: &Path, access: Access) -> Verdict {
+        if is_terminal(path)
+            || HARMLESS_DEVICES
+                .iter()
+                .map(|device| device.0)
+                .chain(STANDARD_STREAMS)
+                .chain(["/dev/pts/ptmx"])
+                .any(|name| path == Path::new(name))
+        {
+            return Verdict::allow(Fixed::HarmlessDevice.id());
+        }
+        let access = match path.metadata().map(|file| file.file_type()) {
+            Ok(kind) if kind.is_block_device() => {
+                return Verdict::refuse(Kind::FileOther, Fixed::DeviceNode.id());
+            }
+            Ok(kind) if kind.is_char_device() => Access::Write,
+            _ => access,
+        };
+        let by_name = self.names.verdict(path, access);
+        if access == Access::Read {
+            by_name
+        } else if KERNEL_FILE_SYSTEMS.iter().any(|(place, _)| path.starts_with(place)) {
+            Verdict::refuse(Kind::FileOther, Fixed::KernelFileSystem.id())
+        } else if by_name.rule() == Fixed::OwnSharedMemory.id() {
+            Verdict::refuse(Kind::OutsideRoots, Fixed::HostSharedMemory.id())
+        } else if by_name.rule() == Fixed::TerminationLog.id() && !path.is_file() {
+            Verdict::refuse(Kind::OutsideRoots, Fixed::OutsideRoots.id())
+        } else {
+            by_name
+        }
+    }
+}
+
+fn is_terminal(path: &Path) -> bool {
+    path.strip_prefix("/dev/pts").is_ok_and(|rest| rest.to_string_lossy().parse::<u32>().is_ok())
+}

@@ -1,0 +1,205 @@
+//! Rules on host names, and the credentials that are bound to them.
+
+use std::{fmt, net::IpAddr, str::FromStr};
+
+use agent_api::json_line;
+use agent_common::{hosts::HostName, limits};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::{AddressRule, PathPattern, PortRange, Protocol};
+
+const LABEL_BYTES: usize = 63;
+
+/// A name, or with `*.` before it every name below it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct HostPattern {
+    pub(super) name: String,
+    pub(super) is_wildcard: bool,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum HostError {
+    #[error("that is an address; give it as `cidr`")]
+    Address,
+    #[error("a host has no scheme, port or path; give the name alone")]
+    Url,
+    #[error("`*` works only as the whole first label, as in *.example.org")]
+    MisplacedWildcard,
+    #[error("write an international name in its `xn--` form, which is what programs look up")]
+    International,
+    #[error("a name is labels of 1 to 63 letters, digits, `-` or `_`, with dots between")]
+    Malformed,
+    #[error("a name has at most {} characters", limits::HOST_NAME_BYTES)]
+    TooLong,
+}
+
+impl HostPattern {
+    pub fn is_wildcard(&self) -> bool {
+        self.is_wildcard
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        self.covers(&Self { name: name.to_owned(), is_wildcard: false })
+    }
+
+    /// Whether it matches every name that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        let is_below = || other.name.strip_suffix(&self.name).is_some_and(|start| start.ends_with('.'));
+        self == other || (self.is_wildcard && is_below())
+    }
+
+    /// What a resolver asks for when it tries a search suffix. `None` if that is too long.
+    pub(super) fn with_suffix(&self, suffix: &Self) -> Option<Self> {
+        format!("{self}.{suffix}").parse().ok()
+    }
+
+    /// The start of each `HostName` that it matches, and how many bytes of that count.
+    pub(super) fn prefix(&self) -> (HostName, usize) {
+        let dot = if self.is_wildcard { "." } else { "" };
+        (HostName::new(&format!("{dot}{}", self.name)), self.name.len() + 1)
+    }
+}
+
+impl FromStr for HostPattern {
+    type Err = HostError;
+
+    fn from_str(text: &str) -> Result<Self, HostError> {
+        let text = text.strip_suffix('.').unwrap_or(text);
+        let (name, is_wildcard) = text.strip_prefix("*.").map_or((text, false), |name| (name, true));
+        let is_label =
+            |label: &str| (1..=LABEL_BYTES).contains(&label.len()) && label.bytes().all(HostName::allows);
+        let ends_in_number = name.rsplit('.').next().is_some_and(|last| last.parse::<u64>().is_ok());
+        match () {
+            () if ends_in_number || name.parse::<IpAddr>().is_ok() || name.parse::<IpNet>().is_ok() => {
+                Err(HostError::Address)
+            }
+            () if name.contains([':', '/']) => Err(HostError::Url),
+            () if name.contains('*') || name.starts_with('.') => Err(HostError::MisplacedWildcard),
+            () if name.contains(|c: char| !c.is_ascii() && c.is_alphanumeric()) => {
+                Err(HostError::International)
+            }
+            () if !name.split('.').all(is_label) => Err(HostError::Malformed),
+            () if text.len() > limits::HOST_NAME_BYTES => Err(HostError::TooLong),
+            () => Ok(Self { name: name.to_ascii_lowercase(), is_wildcard }),
+        }
+    }
+}
+
+impl fmt::Display for HostPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", if self.is_wildcard { "*." } else { "" }, self.name)
+    }
+}
+
+impl TryFrom<String> for HostPattern {
+    type Error = HostError;
+
+    fn try_from(text: String) -> Result<Self, HostError> {
+        text.parse()
+    }
+}
+
+impl From<HostPattern> for String {
+    fn from(pattern: HostPattern) -> Self {
+        pattern.to_string()
+    }
+}
+
+/// An empty list means all, and for `within` every public address.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HostRule {
+    pub host: HostPattern,
+    pub ports: Vec<PortRange>,
+    pub protocol: Option<Protocol>,
+    pub within: Vec<IpNet>,
+    /// Also true of any rule with methods or paths.
+    pub needs_proxy: bool,
+    pub methods: Vec<String>,
+    pub paths: Vec<PathPattern>,
+}
+
+impl HostRule {
+    pub fn new(host: HostPattern, ports: Vec<PortRange>) -> Self {
+        let (within, methods, paths) = Default::default();
+        Self { host, ports, protocol: None, within, needs_proxy: false, methods, paths }
+    }
+
+    pub(super) fn has_tcp_port(&self, port: u16) -> bool {
+        self.protocol.is_none_or(|protocol| protocol == Protocol::Tcp)
+            && PortRange::include(&self.ports, port)
+    }
+
+    pub(super) fn looks_at_requests(&self) -> bool {
+        !(self.methods.is_empty() && self.paths.is_empty())
+    }
+
+    pub(super) fn port_ranges(&self) -> &[PortRange] {
+        if self.ports.is_empty() { &[PortRange::ALL] } else { &self.ports }
+    }
+
+    pub(super) fn prefixes(&self) -> Vec<IpNet> {
+        let everywhere = [IpNet::V4(Default::default()), IpNet::V6(Default::default())];
+        if self.within.is_empty() { everywhere.to_vec() } else { self.within.clone() }
+    }
+
+    /// What it opens of the addresses that its names lead to.
+    pub(super) fn reach(&self) -> impl Iterator<Item = AddressRule> {
+        self.prefixes().into_iter().map(|prefix| AddressRule {
+            prefix,
+            ports: self.ports.clone(),
+            protocol: self.protocol,
+        })
+    }
+}
+
+/// As `run --allow` takes it: a name, and perhaps ports after a colon.
+impl FromStr for HostRule {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (host, ports) = text.split_once(':').filter(|_| !text.contains('/')).unzip();
+        let host = host.unwrap_or(text).parse().map_err(|cause: HostError| cause.to_string())?;
+        Ok(Self::new(host, ports.map(str::parse).transpose()?.into_iter().collect()))
+    }
+}
+
+/// As a policy file would have it.
+impl fmt::Display for HostRule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fn list(
+            f: &mut fmt::Formatter<'_>,
+            key: &str,
+            items: &[impl fmt::Display],
+            quote: &str,
+        ) -> fmt::Result {
+            let items: Vec<_> = items.iter().map(|item| format!("{quote}{item}{quote}")).collect();
+            if items.is_empty() { Ok(()) } else { write!(f, ", {key}: [{}]", items.join(", ")) }
+        }
+        write!(f, "{{ host: \"{}\"", self.host)?;
+        list(f, "ports", &self.ports, "")?;
+        if let Some(protocol) = self.protocol {
+            write!(f, ", protocol: {protocol}")?;
+        }
+        list(f, "within", &self.within, "\"")?;
+        list(f, "methods", &self.methods, "")?;
+        list(f, "paths", &Vec::from_iter(self.paths.iter().map(json_line)), "")?;
+        f.write_str(if self.needs_proxy && !self.looks_at_requests() { ", proxy: true }" } else { " }" })
+    }
+}
+
+/// Says where a secret is and where it goes. The secret itself is never part of a policy.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Credential {
+    pub host: HostPattern,
+    pub ports: Vec<PortRange>,
+    pub file: PathPattern,
+    pub header: String,
+    /// The word before the secret, such as `Bearer`.
+    pub scheme: Option<String>,
+    /// Makes the secret the password of basic authentication.
+    pub username: Option<String>,
+    /// The variable that holds a placeholder in the sandbox.
+    pub variable: Option<String>,
+}

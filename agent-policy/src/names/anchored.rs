@@ -1,0 +1,139 @@
+//! Builds the automaton of the patterns that start at `/`.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use agent_common::{
+    files::Node,
+    rule::{NO_RULE, RuleId},
+};
+
+use super::{Label, Names, TooLarge, globs::Globs};
+use crate::{
+    entries::{Effect, Entry},
+    pattern::{WILDCARD, component_matches},
+};
+
+/// What a directory hands down to all that lies below it.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+struct Inherited {
+    writable_by: RuleId,
+    read_only_by: RuleId,
+    secret_by: Option<RuleId>,
+    default_secret_by: Option<RuleId>,
+    socket_by: RuleId,
+    is_lifted: bool,
+    /// Those of a `Node` that say who may read it, and `UNPROTECTED`.
+    flags: u8,
+}
+
+impl Inherited {
+    fn apply(&mut self, entry: &Entry) {
+        match entry.effect {
+            Effect::Unlisted => self.flags |= Node::UNLISTED,
+            // What can be written can be renamed or linked to a name that can be read.
+            Effect::Home if self.writable_by != NO_RULE => {}
+            Effect::Home => self.flags = self.flags & !Node::OPENED | Node::IN_HOME,
+            Effect::WriteIfOwn if self.writable_by != NO_RULE => {}
+            Effect::WriteIfOwn | Effect::Write => {
+                (self.writable_by, self.read_only_by) = (entry.rule, NO_RULE)
+            }
+            // Lifting a default secret lets it be read, not written.
+            Effect::DefaultSecret => {
+                (self.default_secret_by, self.read_only_by) = (Some(entry.rule), entry.rule)
+            }
+            Effect::Protect if self.read_only_by != NO_RULE => {}
+            Effect::Protect | Effect::ReadOnly => self.read_only_by = entry.rule,
+            Effect::Unprotect => self.flags |= Node::UNPROTECTED,
+            Effect::Public => self.flags |= Node::PUBLIC,
+            Effect::Secret => self.secret_by = Some(entry.rule),
+            Effect::Socket => self.socket_by = entry.rule,
+            Effect::AllowRead => self.is_lifted = true,
+            Effect::LeadToCache | Effect::Probed | Effect::Read => {}
+        }
+        if matches!(entry.effect, Effect::Read | Effect::AllowRead | Effect::Write | Effect::WriteIfOwn) {
+            self.flags = self.flags & !(Node::UNLISTED | Node::IN_HOME) | Node::OPENED;
+        }
+    }
+}
+
+struct Builder<'a> {
+    names: &'a mut Names,
+    entries: &'a [Entry],
+    /// An exact edge repeats the patterns of the wildcard beside it, and most of those lead to the same states.
+    built: HashMap<(u8, Vec<usize>, Inherited), Node>,
+}
+
+/// `entries` are in the order of their effects. Gives the state of `/`.
+pub fn add(names: &mut Names, entries: &[Entry]) -> Result<Node, TooLarge> {
+    let root = Node::plain(Node::ANCHORED_ROOT);
+    let all = Vec::from_iter(0..entries.len());
+    Builder { names, entries, built: HashMap::new() }.complete(root, &all, Inherited::default())
+}
+
+impl Builder<'_> {
+    /// Completes `node`, which the paths of all `passing` entries pass through, and adds all below it.
+    fn complete(
+        &mut self,
+        mut node: Node,
+        passing: &[usize],
+        mut inherited: Inherited,
+    ) -> Result<Node, TooLarge> {
+        let (depth, entries) = (usize::from(node.depth), self.entries);
+        let (ending, longer): (Vec<usize>, Vec<usize>) =
+            passing.iter().partition(|&&index| entries[index].pattern.components().len() == depth);
+        for entry in ending.into_iter().map(|index| &entries[index]) {
+            inherited.apply(entry);
+            if entry.effect == Effect::LeadToCache {
+                node.flags |= Node::LEADS_TO_CACHE;
+            }
+        }
+        let default_secret_by = inherited.default_secret_by.filter(|_| !inherited.is_lifted);
+        let protection = longer.iter().map(|&index| &entries[index]).find(|entry| entry.effect.protects());
+        // A directory that holds a secret could be moved to one that is writable.
+        node.flags |= inherited.flags & !if inherited.writable_by == NO_RULE { 0 } else { Node::PUBLIC };
+        node.writable_by = inherited.writable_by;
+        node.read_only_by = inherited.read_only_by;
+        node.socket_by = inherited.socket_by;
+        node.secret_by = inherited.secret_by.or(default_secret_by).unwrap_or(NO_RULE);
+        node.pinned_by = protection.map_or(NO_RULE, |entry| entry.rule);
+
+        let next = |index: usize| entries[index].pattern.components()[depth].as_str();
+        let (patterned, named): (Vec<usize>, Vec<usize>) =
+            longer.iter().partition(|&&index| next(index).contains('*'));
+        let mut by_name = BTreeMap::<_, Vec<_>>::new();
+        named.into_iter().for_each(|index| by_name.entry(next(index)).or_default().push(index));
+        let components = BTreeSet::from_iter(patterned.iter().map(|&index| next(index)));
+        let globs = Globs::among(components.iter().copied().filter(|&name| name != WILDCARD));
+        if self.names.add_globs(node.id, &globs)? {
+            node.flags |= Node::HAS_GLOBS;
+        }
+        let mut masks = globs.possible_masks();
+        if components.contains(WILDCARD) {
+            node.flags |= Node::HAS_WILDCARD;
+            masks.insert(0);
+        }
+        // Each edge carries every pattern that its names match, so a path never needs two.
+        let exact = by_name.into_iter().map(|(name, passing)| (Label::Name(name), passing));
+        for (label, mut passing) in
+            exact.chain(masks.into_iter().map(|mask| (Label::Globs(mask), Vec::new())))
+        {
+            let continues = |&index: &usize| match label {
+                Label::Name(name) => component_matches(next(index), name),
+                Label::Globs(mask) => next(index) == WILDCARD || globs.mask_has(mask, next(index)),
+            };
+            passing.extend(patterned.iter().copied().filter(continues));
+            passing.sort_unstable();
+            let key = (node.depth + 1, passing, inherited);
+            let child = match self.built.get(&key) {
+                Some(&child) => child,
+                None => {
+                    let child = Node { depth: key.0, ..self.names.new_node() };
+                    let child = self.complete(child, &key.1, inherited)?;
+                    *self.built.entry(key).or_insert(child)
+                }
+            };
+            self.names.add_edge(node.id, label, child)?;
+        }
+        Ok(node)
+    }
+}

@@ -1,0 +1,211 @@
+//! Compiles path patterns into the two automata of `agent_common::files`, and runs them on a path.
+
+mod anchored;
+mod floating;
+mod globs;
+
+use std::{
+    collections::BTreeMap,
+    path::{self, Path},
+    sync::Arc,
+};
+
+use agent_api::padded;
+use agent_common::{
+    files::{self, Access, CHUNK_BYTES, Component, NameKey, Node},
+    globs::{Glob, GlobKey},
+    limits,
+    rule::Verdict,
+    sandbox::{NO_POLICY, Settings},
+};
+
+use self::globs::Globs;
+use super::{
+    Error, Homes, PathPattern, Policy,
+    compiled::Rules,
+    entries::{self, Gathered},
+};
+
+/// The keys carry no policy yet: its key is a hash of them.
+#[derive(Debug)]
+pub struct Names {
+    pub root: Node,
+    pub edges: BTreeMap<NameKey, Node>,
+    pub globs: BTreeMap<GlobKey, Glob>,
+    /// The flags of `Settings` that describe the `**/` patterns.
+    pub floating_flags: u64,
+    last_id: u32,
+}
+
+/// The names that an edge is for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Label<'a> {
+    Name(&'a str),
+    /// Any other name that matches just the globs of this mask.
+    Globs(u32),
+}
+
+#[derive(Debug, thiserror::Error)]
+enum TooLarge {
+    #[error("the paths overlap in too many ways; use fewer patterns with `*`")]
+    Edges,
+    #[error(
+        "one directory, or `**/`, takes at most {} different names with a `*` in them",
+        limits::GLOBS_PER_STATE
+    )]
+    Globs,
+}
+
+impl Names {
+    /// For questions about files alone.
+    pub fn of(policy: &Policy) -> Result<Self, Error> {
+        Self::compile(policy, &mut Rules::default())
+    }
+
+    /// For questions about these paths, and about what lies above or below them. It leaves out the rules that cannot matter there.
+    pub fn around(policy: &Policy, paths: &[impl AsRef<Path>]) -> Result<Self, Error> {
+        let matters = |pattern: &PathPattern| {
+            pattern.is_floating() || paths.iter().any(|path| pattern.meets(path.as_ref()))
+        };
+        let mut homes = Arc::unwrap_or_clone(policy.homes());
+        homes.patterns.retain(matters);
+        let mut gathered = entries::gather(policy, &homes, &mut Rules::default())?;
+        gathered.entries.retain(|entry| matters(&entry.pattern));
+        Self::build(policy, &homes, gathered, &mut Rules::default())
+    }
+
+    pub(super) fn compile(policy: &Policy, rules: &mut Rules) -> Result<Self, Error> {
+        let homes = policy.homes();
+        Self::build(policy, &homes, entries::gather(policy, &homes, rules)?, rules)
+    }
+
+    fn build(policy: &Policy, homes: &Homes, gathered: Gathered, rules: &mut Rules) -> Result<Self, Error> {
+        let Gathered { mut entries, probes } = gathered;
+        entries.sort_by_key(|entry| entry.effect);
+        let (floating, anchored): (Vec<_>, Vec<_>) =
+            entries.into_iter().partition(|entry| entry.pattern.is_floating());
+
+        let (root, (edges, globs)) = (Node::plain(Node::ANCHORED_ROOT), Default::default());
+        let mut names = Self { root, edges, globs, floating_flags: 0, last_id: Node::PROBES };
+        let too_large = |cause: TooLarge| policy.error(None, cause);
+        names.root = anchored::add(&mut names, &anchored).map_err(too_large)?;
+        names.floating_flags = floating::add(&mut names, &floating).map_err(too_large)?;
+        for name in &policy.abstract_names {
+            let socket_by = rules.add(Some("network.unixSockets"), format_args!("@{name}"));
+            let node = Node { socket_by, ..names.new_node() };
+            names.add_edge(Node::ABSTRACT_ROOT, Label::Name(name), node).map_err(too_large)?;
+        }
+        let end = Node::plain(Node::SETTLED);
+        for (rule, program) in probes {
+            names.edges.insert(NameKey::of_probe(NO_POLICY, rule, padded(program)), end);
+        }
+        for directory in &homes.directories {
+            let key = NameKey::of_directory(NO_POLICY, directory.inode, directory.device, directory.name);
+            names.edges.insert(key, Node { flags: if directory.is_home { Node::IN_HOME } else { 0 }, ..end });
+        }
+        Ok(names)
+    }
+
+    /// Returns whether there are any.
+    fn add_globs(&mut self, state: u32, globs: &Globs<'_>) -> Result<bool, TooLarge> {
+        let globs = globs.compiled();
+        if globs.len() > limits::GLOBS_PER_STATE as usize {
+            return Err(TooLarge::Globs);
+        }
+        self.globs.extend(
+            (0..).zip(&globs).map(|(index, &glob)| (GlobKey { policy: NO_POLICY, state, index }, glob)),
+        );
+        Ok(!globs.is_empty())
+    }
+
+    fn new_node(&mut self) -> Node {
+        self.last_id += 1;
+        Node::plain(self.last_id)
+    }
+
+    fn add_edge(&mut self, parent: u32, label: Label<'_>, target: Node) -> Result<(), TooLarge> {
+        let key = match label {
+            Label::Name(name) => self.add_leading_chunks(parent, name.as_bytes()),
+            Label::Globs(mask) => key_for_globs(parent, mask),
+        };
+        self.edges.insert(key, target);
+        if self.edges.len() > limits::NAME_ENTRIES_PER_POLICY { Err(TooLarge::Edges) } else { Ok(()) }
+    }
+
+    /// Gives the key of the last.
+    fn add_leading_chunks(&mut self, parent: u32, name: &[u8]) -> NameKey {
+        let mut key = key_for(parent, name);
+        fill(name, 0, &mut key.chunk);
+        for offset in (CHUNK_BYTES..name.len()).step_by(CHUNK_BYTES) {
+            let between = self.new_node();
+            key = key_for(self.edges.entry(key).or_insert(between).id, name);
+            fill(name, offset, &mut key.chunk);
+        }
+        key
+    }
+
+    /// On a Unix listener's path, or `@` and its abstract name.
+    pub(super) fn socket_verdict(&self, name: &str) -> Verdict {
+        let Some(name) = name.strip_prefix('@') else { return self.verdict(name.as_ref(), Access::Connect) };
+        let found = Reader { names: self, name: name.as_bytes() }.exact_child(Node::ABSTRACT_ROOT);
+        let none = Node::plain(Node::SETTLED);
+        files::verdict(Access::Connect, &found.unwrap_or(none), &none, 0)
+    }
+
+    /// The verdict by name alone, on an absolute path without symlinks or `..`.
+    pub fn verdict(&self, path: &Path, access: Access) -> Verdict {
+        let normal = path.components().filter(|component| matches!(component, path::Component::Normal(_)));
+        let mut components: Vec<_> =
+            normal.map(|name| Reader { names: self, name: name.as_os_str().as_encoded_bytes() }).collect();
+        let flags = if self.floating_flags & Settings::FLOATING_GLOBS == 0 { 0 } else { Node::HAS_GLOBS };
+        let mut floating = Node { flags, ..Node::plain(Node::FLOATING_ROOT) };
+        for (below, component) in (0..).zip(components.iter_mut().rev()) {
+            files::ascend(&mut floating, below, component);
+        }
+        let mut anchored = self.root;
+        for component in &mut components {
+            files::descend(&mut anchored, component);
+        }
+        files::verdict(access, &anchored, &floating, components.len() as u32)
+    }
+}
+
+fn key_for(parent: u32, name: &[u8]) -> NameKey {
+    NameKey::new(NO_POLICY, parent, name.len() as u32)
+}
+
+fn key_for_globs(parent: u32, mask: u32) -> NameKey {
+    NameKey::of_words(NO_POLICY, parent, 0, [mask.into(), 0, 0])
+}
+
+fn fill(name: &[u8], offset: usize, chunk: &mut [u8; CHUNK_BYTES]) {
+    chunk.iter_mut().zip(&name[offset..]).for_each(|(slot, byte)| *slot = *byte);
+}
+
+struct Reader<'a> {
+    names: &'a Names,
+    name: &'a [u8],
+}
+
+impl Component for Reader<'_> {
+    fn exact_child(&mut self, parent: u32) -> Option<Node> {
+        let lookup = |key: &NameKey| self.names.edges.get(key).copied();
+        files::follow(&mut key_for(parent, self.name), |offset, chunk| fill(self.name, offset, chunk), lookup)
+    }
+
+    fn matching_globs(&mut self, state: u32) -> u32 {
+        let globs = (0..).map_while(|index| {
+            Some((index, self.names.globs.get(&GlobKey { policy: NO_POLICY, state, index })?))
+        });
+        let copy = |offset: u32, count: u32, part: &mut _| {
+            fill(&self.name[..(offset + count) as usize], offset as usize, part)
+        };
+        globs.fold(0, |mask, (index, glob)| {
+            mask | u32::from(glob.matches(self.name.len() as u32, copy)) << index
+        })
+    }
+
+    fn wildcard_child(&mut self, parent: u32, globs: u32) -> Option<Node> {
+        self.names.edges.get(&key_for_globs(parent, globs)).copied()
+    }
+}

@@ -1,0 +1,37 @@
+//! A `pod` match as it is written.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_saphyr::Spanned;
+
+use super::{List, Scalar, Text, not_null};
+use crate::pods::Operator;
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Pod {
+    /// `*` stands for any text. A `kube-` namespace is matched only by its exact name.
+    #[serde(default, deserialize_with = "not_null")]
+    #[schemars(with = "Scalar")]
+    pub namespace: Option<Text>,
+    #[serde(default, alias = "matchLabels", deserialize_with = "not_null")]
+    #[schemars(with = "BTreeMap<String, Scalar>")]
+    pub labels: Option<Spanned<Option<BTreeMap<String, Text>>>>,
+    /// As in a label selector of Kubernetes.
+    #[serde(default, deserialize_with = "not_null")]
+    #[schemars(with = "Vec<Expression>", length(min = 1))]
+    pub match_expressions: Option<Spanned<List<Spanned<Expression>>>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Expression {
+    #[schemars(with = "String")]
+    pub key: Text,
+    pub operator: Operator,
+    /// For `In` and `NotIn`.
+    #[schemars(with = "List<Scalar>")]
+    pub values: List<Text>,
+}

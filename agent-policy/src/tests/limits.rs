@@ -1,0 +1,138 @@
+//! At each limit the last entry still decides, and one past it is refused.
+
+use std::fs;
+
+use agent_common::files::Access;
+
+use super::HEAD;
+use crate::{Compiled, Protocol, Question, load};
+
+struct Limit {
+    most: usize,
+    /// A file with that many.
+    text: fn(usize) -> String,
+    /// What the entry with that number, counted from 1, allows.
+    act: fn(usize) -> Question,
+    refusal: &'static str,
+}
+
+impl Limit {
+    #[track_caller]
+    fn check(self) {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let load_with = |count| {
+            fs::write(&file, (self.text)(count)).unwrap();
+            load(&[file.path().to_owned()])
+        };
+        let compiled =
+            load_with(self.most).unwrap().into_iter().map(|policy| Compiled::new(policy).unwrap().into());
+        let policies = Vec::from_iter(compiled);
+        crate::Selection::new(&policies).unwrap();
+        let allows = |entry| policies.last().unwrap().explain(&(self.act)(entry), &[]).refusal.is_none();
+        assert_eq!([self.most, self.most + 1].map(allows), [true, false]);
+
+        let message = load_with(self.most + 1).unwrap_err().to_string();
+        assert!(message.ends_with(self.refusal), "{message}");
+    }
+}
+
+fn listing(key: &str, count: usize, entry: fn(usize) -> String) -> String {
+    format!("{HEAD}{key}:{}", String::from_iter((1..=count).map(|n| format!("\n    - {}", entry(n)))))
+}
+
+fn write(path: String) -> Question {
+    Question::File(path.into(), Access::Write)
+}
+
+#[test]
+fn a_file_of_1_mib() {
+    Limit {
+        most: 1 << 20,
+        text: |bytes| {
+            let last = format!("\nfiles: {{ write: [/{bytes}] }}");
+            format!("{HEAD}{}{last}", "#".repeat(bytes - HEAD.len() - last.len()))
+        },
+        act: |bytes| write(format!("/{bytes}/a")),
+        refusal: ": a policy file may be at most 1 MiB",
+    }
+    .check();
+}
+
+#[test]
+fn a_policy_of_1024_paths() {
+    fn path(n: usize) -> String {
+        format!("/{n}{}", "/a".repeat(15))
+    }
+    Limit {
+        most: 1024,
+        text: |count| listing("files:\n  write", count, path),
+        act: |n| write(path(n)),
+        refusal: ":1029:7: a policy takes at most 1024 paths",
+    }
+    .check();
+}
+
+#[test]
+fn a_path_of_16_components() {
+    fn path(depth: usize) -> String {
+        format!("{}/last", "/a".repeat(depth - 1))
+    }
+    Limit {
+        most: 16,
+        text: |depth| format!("{HEAD}files: {{ write: [{}] }}", path(depth)),
+        act: |depth| write(format!("{}/below", path(depth))),
+        refusal: "a path has at most 16 components",
+    }
+    .check();
+}
+
+#[test]
+fn a_policy_of_4096_prefixes() {
+    Limit {
+        most: 4096,
+        text: |count| {
+            listing("network:\n  allow", count, |n| format!("{{ cidr: 'fd01:{n:x}::/32', ports: [{n}] }}"))
+        },
+        act: |n| Question::Connect {
+            address: format!("fd01:{n:x}::1").parse().unwrap(),
+            port: n as u16,
+            protocol: Protocol::Tcp,
+        },
+        refusal: ":4101:7: a policy takes at most 4096 prefixes",
+    }
+    .check();
+}
+
+#[test]
+fn a_policy_of_1024_names() {
+    Limit {
+        most: 1024,
+        text: |count| listing("network:\n  allow", count, |n| format!("{{ host: h{n}.test, ports: [443] }}")),
+        act: |n| Question::ConnectByName {
+            name: format!("h{n}.test"),
+            address: [93, 184, 215, 14].into(),
+            port: 443,
+            protocol: Protocol::Tcp,
+        },
+        refusal: ":1029:7: a policy takes at most 1024 names",
+    }
+    .check();
+}
+
+#[test]
+fn a_node_of_256_policies() {
+    Limit {
+        most: 256,
+        text: |count| {
+            let policy = |n| {
+                format!(
+                    "--- {{ version: 1, name: p{n}, match: [cgroup: /c{n}], files: {{ write: [/{n}] }} }}\n"
+                )
+            };
+            (1..=count).map(policy).collect()
+        },
+        act: |n| write(format!("/{n}/a")),
+        refusal: ":257:25: a node takes at most 256 policies",
+    }
+    .check();
+}

@@ -1,0 +1,123 @@
+//! Why the proxy answers a request itself, and what it says.
+
+use agent_api::Printable;
+use agent_common::violation::Kind;
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::{
+    Response, StatusCode,
+    header::{self, HeaderValue},
+};
+
+use super::{Error, Refusal, limits::PATH_BYTES, token};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Problem {
+    #[error("denied; rule: {}{}", .0.rule, remedy(.0))]
+    Refused(Refusal),
+    #[error(
+        "this connection comes from no sandbox that may use the proxy; a sandbox that may can simply try again"
+    )]
+    Stranger,
+    #[error("malformed request: {0}")]
+    Malformed(String),
+    #[error("the request's head is too large, or has too many lines")]
+    TooLarge,
+    #[error("the path is longer than {PATH_BYTES} bytes")]
+    LongPath,
+    #[error("the client took too long to send {0}")]
+    Slow(&'static str),
+    #[error("this host needs the sandbox's token, as the password in the proxy's URL")]
+    NoToken,
+    #[error(transparent)]
+    BadToken(#[from] token::Fault),
+    #[error("this sandbox has too many connections open")]
+    Crowded,
+    #[error("the proxy has too many connections open")]
+    Full,
+    /// The cause names a file of the host, so only the report shows it.
+    #[error("the secret of credential {name:?} cannot be used")]
+    Secret { name: String, cause: Box<Error> },
+    #[error("{0}")]
+    Upstream(String),
+    #[error("{0} took too long")]
+    Silent(String),
+    #[error("the client left before the answer")]
+    Gone,
+}
+
+fn remedy(refusal: &Refusal) -> String {
+    refusal.remedy.as_ref().map(|remedy| format!("; to allow it, {remedy}")).unwrap_or_default()
+}
+
+/// A refusal by the proxy itself, which no policy line lifts.
+fn built_in(reason: impl std::fmt::Display) -> Refusal {
+    Refusal { kind: Kind::NetworkOther, rule: format!("proxy: {reason}"), remedy: None }
+}
+
+impl Problem {
+    pub fn forbidden(reason: impl std::fmt::Display) -> Self {
+        Self::Refused(built_in(reason))
+    }
+
+    pub fn malformed(cause: impl ToString) -> Self {
+        Self::Malformed(cause.to_string())
+    }
+
+    pub fn status(&self) -> Option<StatusCode> {
+        Some(match self {
+            Self::Refused(_) | Self::Stranger => StatusCode::FORBIDDEN,
+            Self::Malformed(_) => StatusCode::BAD_REQUEST,
+            Self::TooLarge => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+            Self::LongPath => StatusCode::URI_TOO_LONG,
+            Self::Slow(_) => StatusCode::REQUEST_TIMEOUT,
+            Self::NoToken | Self::BadToken(_) => StatusCode::PROXY_AUTHENTICATION_REQUIRED,
+            Self::Crowded | Self::Full => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Secret { .. } | Self::Upstream(_) => StatusCode::BAD_GATEWAY,
+            Self::Silent(_) => StatusCode::GATEWAY_TIMEOUT,
+            Self::Gone => return None,
+        })
+    }
+
+    /// None if the sandbox did nothing wrong. git asks without a token first, and sends it once challenged.
+    pub fn refusal(&self) -> Option<Refusal> {
+        match self {
+            Self::Refused(refusal) => Some(refusal.clone()),
+            Self::NoToken
+            | Self::Full
+            | Self::Secret { .. }
+            | Self::Upstream(_)
+            | Self::Silent(_)
+            | Self::Gone => None,
+            _ => Some(built_in(self)),
+        }
+    }
+
+    fn text(&self) -> String {
+        format!("paddock: {}\n", Printable(&self.to_string()))
+    }
+
+    /// It ends the connection, since what the client sends next may be the rest of this request.
+    pub fn response(&self) -> Response<Full<Bytes>> {
+        let mut response = Response::new(Full::from(self.text()));
+        *response.status_mut() = self.status().unwrap_or(StatusCode::BAD_REQUEST);
+        let challenge = (response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED)
+            .then_some((header::PROXY_AUTHENTICATE, "Basic realm=\"paddock\""));
+        let always = [(header::CONTENT_TYPE, "text/plain; charset=utf-8"), (header::CONNECTION, "close")];
+        for (name, value) in always.into_iter().chain(challenge) {
+            response.headers_mut().insert(name, HeaderValue::from_static(value));
+        }
+        response
+    }
+
+    /// The response as bytes, for when there is no request for hyper to answer.
+    pub fn written_out(&self) -> Vec<u8> {
+        let (response, text) = (self.response(), self.text());
+        let mut bytes = format!("HTTP/1.1 {}\r\n", response.status()).into_bytes();
+        for (name, value) in response.headers() {
+            bytes.extend([name.as_ref(), &b": "[..], value.as_bytes(), b"\r\n"].concat());
+        }
+        bytes.extend(format!("content-length: {}\r\n\r\n{text}", text.len()).bytes());
+        bytes
+    }
+}

@@ -1,0 +1,161 @@
+//! Clients and upstreams that are malformed, slow or too many.
+
+use std::time::Duration;
+
+use agent_common::violation::Kind;
+
+use super::{
+    peer::{hello, soon},
+    rig::{Rig, refusal, sandbox},
+};
+use crate::{Outcome, Passage, Refusal, Report, admission::Admission, limits::Limits, problem::Problem};
+
+const SHORT: Duration = Duration::from_millis(500);
+const POST: &str = "POST http://api.test:PORT/";
+
+#[tokio::test]
+async fn a_malformed_request_is_told_why_and_reported_once() {
+    let rig = Rig::new(Passage::Open).await;
+    for (request, status, cause) in [
+        ("\u{1b}[2J\r\n\r\n".to_owned(), 400, "invalid HTTP method"),
+        ("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_owned(), 400, "version"),
+        ("GET http://api.test/ HTTP/1.1\r\n\r\n".to_owned(), 400, "no Host header"),
+        (rig.request("GET /", ""), 400, "this is a proxy"),
+        (rig.request("GET ftp://api.test/", ""), 400, "only http and https"),
+        (rig.request("GET http://me:password@api.test:PORT/", ""), 400, "plain host name"),
+        (rig.request("CONNECT 2130706433:PORT", ""), 400, "plain host name"),
+        (rig.request("CONNECT api.test", ""), 400, "with a port"),
+        (rig.request("CONNECT other.test:PORT", ""), 403, "Host header names api.test"),
+        (rig.request(POST, "Host: other.test\r\n"), 400, "more than one Host"),
+        (rig.request(POST, "Content-Length: 1\r\nContent-Length: 2\r\n"), 400, "content-length"),
+        (rig.request(POST, "Transfer-Encoding : chunked\r\n"), 400, "header"),
+        (rig.request(POST, "Transfer-Encoding: gzip, chunked\r\n"), 400, "transfer coding"),
+        (rig.request(POST, "Transfer-Encoding: chunked\r\n") + "zz\r\n", 400, "wrongly chunked"),
+        (
+            rig.request(&format!("{} http://api.test:PORT/", "M".repeat(33)), ""),
+            400,
+            "method is longer than 32",
+        ),
+        (rig.request(&format!("{POST}{}", "p".repeat(8192)), ""), 414, "path is longer than 8192"),
+        (rig.request(POST, &"X: y\r\n".repeat(200)), 431, "too many lines"),
+        (rig.request(POST, &format!("X: {}\r\n", "y".repeat(200_000))), 431, "too large"),
+    ] {
+        let mut client = rig.client(&request).await;
+        client.message().await.assert(status, cause);
+        assert!(!format!("{:?}", rig.world().reports).contains("password"));
+        rig.assert_denied(cause);
+        assert_eq!(client.rest().await, b"");
+    }
+}
+
+#[tokio::test]
+async fn the_longest_method_and_path_pass_with_a_longer_query() {
+    let rig = Rig::new(Passage::Checked).await;
+    let (method, target) = ("M".repeat(32), format!("/{}?{}", "p".repeat(8191), "q".repeat(20_000)));
+    let _client = rig.client(&rig.request(&format!("{method} http://api.test:PORT{target}"), "")).await;
+    assert_eq!(rig.server().await.head().await.first_line(), format!("{method} {target} HTTP/1.1"));
+}
+
+#[test]
+fn a_report_clips_each_text_that_may_quote_the_client() {
+    let (long, clipped) = ("é".repeat(5000), "é".repeat(512) + "…");
+    let quoting = |text: &str| Refusal { remedy: Some(text.to_owned()), ..refusal(Kind::Unlisted, text) };
+    let mut report = Report::new(sandbox(1));
+    report.weigh(Err(quoting(&long)), true).unwrap();
+    assert_eq!(report.outcome, Outcome::Audited(quoting(&clipped)));
+    report.fail(&Problem::Refused(quoting(&long)));
+    assert_eq!(report.outcome, Outcome::Denied(quoting(&clipped)));
+    report.aim(long.clone());
+    report.fail(&Problem::Upstream(long));
+    assert_eq!([report.target, report.failure.unwrap()], [clipped.as_str(); 2]);
+}
+
+#[tokio::test]
+async fn garbage_after_a_good_request_gets_one_answer_of_its_own() {
+    let rig = Rig::new(Passage::Open).await;
+    let mut client = rig.client(&(rig.request(POST, "") + "\0\r\n\r\n")).await;
+    let mut server = rig.server().await;
+    server.head().await;
+    server.reply("", "good").await;
+    client.message().await.assert(200, "good");
+    client.message().await.assert(400, "malformed");
+    assert_eq!(client.rest().await, b"");
+    assert_eq!(rig.world().reports.len(), 2);
+}
+
+#[tokio::test]
+async fn a_slow_head_gets_a_408_and_an_unused_connection_is_no_violation() {
+    let rig = Rig::limited(Passage::Open, Limits { head_time: SHORT, ..Limits::default() }).await;
+    rig.ask("").await.assert(408, "a request");
+    rig.ask("GET http://api.test/ HT").await.assert(408, "the request's head");
+    rig.assert_denied("too long");
+}
+
+#[tokio::test]
+async fn a_slow_hello_gets_a_408() {
+    let rig = Rig::limited(Passage::Checked, Limits { hello_time: SHORT, ..Limits::default() }).await;
+    let mut client = rig.tunnel("api.test", "").await;
+    client.send(&hello("api.test")[..20]).await;
+    client.message().await.assert(408, "first message");
+    rig.assert_denied("too long");
+}
+
+#[tokio::test]
+async fn a_slow_lookup_or_handshake_gets_a_504() {
+    let rig = Rig::limited(Passage::Open, Limits { connect_time: SHORT, ..Limits::default() }).await;
+    rig.ask("CONNECT slow.test:1 HTTP/1.1\r\n\r\n").await.assert(504, "looking up slow.test:1 took too long");
+    rig.ask(&rig.request("GET https://api.test:PORT/", "")).await.assert(504, "took too long");
+}
+
+#[tokio::test]
+async fn a_stalled_request_is_blamed_on_the_side_that_stalled() {
+    let rig = Rig::limited(Passage::Open, Limits { idle_time: SHORT, ..Limits::default() }).await;
+    rig.ask(&rig.request(POST, "Content-Length: 9\r\n")).await.assert(408, "the request's body");
+    rig.assert_denied("too long");
+    rig.ask(&rig.request(POST, "")).await.assert(504, "the answer from");
+    assert_eq!(rig.report().status, Some(504));
+}
+
+#[tokio::test]
+async fn an_idle_tunnel_is_closed_at_both_ends() {
+    let limits = Limits { idle_time: SHORT, parting_time: SHORT, ..Limits::default() };
+    let rig = Rig::limited(Passage::Open, limits).await;
+    let mut client = rig.tunnel("127.0.0.1", "").await;
+    assert_eq!(rig.server().await.rest().await, b"");
+    assert_eq!(client.rest().await, b"");
+    assert_eq!(soon(rig.next_report()).await.status, Some(200));
+}
+
+#[tokio::test]
+async fn a_sandbox_at_its_limit_gets_a_503_and_another_is_served() {
+    let rig =
+        Rig::limited(Passage::Inspected, Limits { connections_per_sandbox: 1, ..Limits::default() }).await;
+    let _first = rig.inspected("api.test").await;
+    rig.ask(&rig.request(POST, "")).await.assert(503, "this sandbox has too many");
+    rig.assert_denied("too many");
+    rig.world().sandbox = Some(2);
+    rig.tunnel("api.test", "").await;
+}
+
+#[tokio::test]
+async fn a_full_proxy_is_no_violation_of_the_sandbox_that_it_turns_away() {
+    let rig = Rig::limited(Passage::Inspected, Limits { connections: 1, ..Limits::default() }).await;
+    let _first = rig.inspected("api.test").await;
+    rig.world().sandbox = Some(2);
+    rig.ask(&rig.request(POST, "")).await.assert(503, "the proxy has too many");
+    let report = rig.report();
+    assert_eq!((report.outcome.violation(), report.status), (None, Some(503)));
+    assert!(report.failure.unwrap().contains("the proxy has too many"));
+}
+
+#[test]
+fn busy_sandboxes_leave_room_for_modest_ones_and_a_closed_connection_frees_its_place() {
+    let limits = Limits { connections: 16, modest_connections: 2, ..Limits::default() };
+    let admission = Admission::default();
+    let take_all =
+        |sandbox| std::iter::from_fn(|| admission.admit(sandbox, &limits).ok()).collect::<Vec<_>>();
+    let seats = [1, 2, 3, 4].map(take_all);
+    assert_eq!(seats.each_ref().map(Vec::len), [12, 2, 2, 0]);
+    drop(seats);
+    assert_eq!(take_all(4).len(), 12);
+}

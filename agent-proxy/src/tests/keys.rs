@@ -1,0 +1,130 @@
+//! The key file, what is published of it, and secret files.
+
+use std::{
+    env,
+    fs::{self, Permissions},
+    os::unix::fs::{PermissionsExt, symlink},
+    path::Path,
+    process::Command,
+};
+
+use hyper::HeaderMap;
+use rustls::pki_types::{CertificateDer, pem::PemObject};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::rig::{HOUR, SECRET, bearer, sandbox, write_private};
+use crate::{Credential, Keys, read_secret};
+
+fn mode(path: &Path) -> u32 {
+    fs::metadata(path).unwrap().permissions().mode() & 0o777
+}
+
+#[test]
+fn keys_are_private_and_outlast_a_restart() {
+    let parent = TempDir::new().unwrap();
+    let folder = parent.path().join("proxy");
+    let (first, second) = (Keys::open(&folder).unwrap(), Keys::open(&folder).unwrap());
+    assert_eq!((mode(&folder), mode(&folder.join("keys.json"))), (0o700, 0o600));
+    assert_eq!(first.authority.certificate, second.authority.certificate);
+    assert!(second.signer.verify(&first.token("/sandboxes/1", HOUR), &sandbox(1)).is_some());
+}
+
+#[test]
+fn a_damaged_key_file_is_an_error_and_stays_as_it_is() {
+    let [(folder, good), (_, other)] = [(); 2].map(|()| {
+        let folder = TempDir::new().unwrap();
+        Keys::open(folder.path()).unwrap();
+        let json: Value =
+            serde_json::from_slice(&fs::read(folder.path().join("keys.json")).unwrap()).unwrap();
+        (folder, json)
+    });
+    let with = |key: &str, value: Value| {
+        let mut json = good.clone();
+        json[key] = value;
+        json.to_string()
+    };
+    for (content, cause) in [
+        (String::new(), "damaged"),
+        (with("ca_key", other["ca_key"].clone()), "damaged"),
+        (with("token_key", "".into()), "damaged"),
+        (with("version", 2.into()), "format version 2"),
+    ] {
+        let file = folder.path().join("keys.json");
+        write_private(&file, &content);
+        let error = Keys::open(folder.path()).err().unwrap().to_string();
+        assert!(error.contains(cause) && error.contains("keys.json"), "{error}");
+        assert_eq!(fs::read_to_string(file).unwrap(), content);
+    }
+}
+
+#[test]
+fn what_is_published_is_readable_by_all_and_holds_no_key() {
+    let (keys, parent) = (Keys::ephemeral().unwrap(), TempDir::new().unwrap());
+    let folder = parent.path().join("trust/solo-1");
+    let close = |folder| fs::set_permissions(folder, Permissions::from_mode(0o700)).unwrap();
+    close(parent.path());
+    keys.publish(&folder).unwrap();
+    assert_eq!([parent.path(), &parent.path().join("trust"), &folder].map(mode), [0o700, 0o755, 0o755]);
+    close(&folder);
+    keys.publish(&folder).unwrap();
+    assert_eq!((mode(&folder), fs::read_dir(&folder).unwrap().count()), (0o755, 2));
+    for file in ["ca.pem", "bundle.pem"].map(|name| folder.join(name)) {
+        assert_eq!(mode(&file), 0o644);
+        assert_eq!(
+            CertificateDer::pem_file_iter(&file).unwrap().last().unwrap().unwrap(),
+            keys.authority.certificate
+        );
+        assert!(!fs::read_to_string(file).unwrap().contains("PRIVATE KEY"));
+    }
+}
+
+/// Threads share a umask, so this takes a process.
+#[test]
+fn no_umask_closes_what_is_published() {
+    for umask in ["027", "077"] {
+        let script = format!("umask {umask} && exec \"$0\" what_is_published_is_readable_by_all");
+        let output =
+            Command::new("sh").args(["-c", &script]).arg(env::current_exe().unwrap()).output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"), "{output:?}");
+    }
+}
+
+#[test]
+fn a_secret_is_read_through_a_link_and_without_an_editors_additions() {
+    let folder = TempDir::new().unwrap();
+    let [file, link] = ["secret", "link"].map(|name| folder.path().join(name));
+    write_private(&file, format!("\u{feff}{SECRET}\r\n"));
+    symlink(file, &link).unwrap();
+    let (secret, mut headers) = (read_secret(&bearer(&link)).unwrap(), HeaderMap::new());
+    secret.inject(&mut headers);
+    assert_eq!(headers["authorization"], format!("Bearer {SECRET}"));
+    assert!(!format!("{secret:?} {headers:?}").contains(SECRET));
+}
+
+#[test]
+fn an_unfit_secret_file_is_named_and_never_quoted() {
+    let folder = TempDir::new().unwrap();
+    let file = folder.path().join("secret");
+    let error_of = |credential| read_secret(&credential).unwrap_err().to_string();
+    for (content, mode, cause) in [
+        (SECRET.to_owned(), 0o640, "mode is 0640"),
+        ("sk-Test".to_owned(), 0o600, "shorter than 8"),
+        (SECRET.repeat(1000), 0o600, "longer than 8192"),
+        (format!("{SECRET}\r\nX-More: 1"), 0o600, "one line"),
+    ] {
+        write_private(&file, content);
+        fs::set_permissions(&file, Permissions::from_mode(mode)).unwrap();
+        let error = error_of(bearer(&file));
+        assert!(
+            error.contains(cause) && error.contains(file.to_str().unwrap()) && !error.contains("sk-Test"),
+            "{error}"
+        );
+    }
+    let pipe = folder.path().join("pipe");
+    rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RUSR).unwrap();
+    assert!(error_of(bearer(&pipe)).contains("not a regular file"));
+    for header in ["Host", "Connection", "two words"] {
+        assert!(error_of(Credential { header: header.to_owned(), ..bearer(&file) }).contains("cannot carry"));
+    }
+}

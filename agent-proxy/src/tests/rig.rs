@@ -1,0 +1,286 @@
+//! A proxy with rules that a test sets, a resolver that knows only loopback, and a listener as its upstream.
+
+use std::{
+    fs, io,
+    net::{Ipv4Addr, SocketAddr},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
+
+use agent_api::{ContainerRef, SandboxRef};
+use agent_common::violation::Kind;
+use base64::{Engine, engine::general_purpose::STANDARD};
+use tempfile::TempDir;
+use tokio::net::{TcpListener, TcpStream};
+
+use super::peer::{Message, Peer, soon};
+use crate::{dial::Resolver, limits::Limits, *};
+
+pub const SECRET: &str = "sk-Test/0123+456789=abc";
+pub const HOUR: Duration = Duration::from_secs(3600);
+
+#[derive(Default)]
+pub struct World {
+    /// Whose the next connection is.
+    pub sandbox: Option<u64>,
+    pub identified: usize,
+    pub container: Option<ContainerRef>,
+    /// None refuses every host.
+    pub passage: Option<Passage>,
+    pub is_audited: bool,
+    /// How far the proxy's clock is ahead.
+    pub time_skipped: Duration,
+    pub refused_addresses: Vec<(Ipv4Addr, Kind)>,
+    /// For `api.test`.
+    pub credentials: Vec<Credential>,
+    pub addresses: Vec<Ipv4Addr>,
+    pub lookups: Vec<String>,
+    pub reports: Vec<Report>,
+}
+
+#[derive(Clone)]
+struct Mock(Arc<Mutex<World>>);
+
+pub fn refusal(kind: Kind, rule: &str) -> Refusal {
+    Refusal { kind, rule: rule.to_owned(), remedy: Some("add a line".to_owned()) }
+}
+
+pub fn allowed(rule: &str) -> Outcome {
+    Outcome::Allowed { rule: rule.to_owned() }
+}
+
+pub fn sandbox(id: u64) -> SandboxRef {
+    SandboxRef {
+        labels: Default::default(),
+        id: id.to_string(),
+        name: format!("/sandboxes/{id}"),
+        policy: "p".to_owned(),
+        container: None,
+        pod: None,
+    }
+}
+
+pub fn write_private(path: &Path, content: impl AsRef<[u8]>) {
+    fs::write(path, content).unwrap();
+    fs::set_permissions(path, fs::Permissions::from_mode(0o600)).unwrap();
+}
+
+pub fn bearer(file: &Path) -> Credential {
+    let [name, header, prefix] = ["api", "Authorization", "Bearer "].map(str::to_owned);
+    Credential { name, file: file.to_owned(), header, prefix, username: None }
+}
+
+pub fn presenting(token: &str) -> String {
+    format!("Proxy-Authorization: Basic {}\r\n", STANDARD.encode(format!("paddock:{token}")))
+}
+
+impl Rules for Mock {
+    fn is_audited(&self) -> bool {
+        lock(&self.0).is_audited
+    }
+
+    fn passage(&self, _: &Host, _: u16) -> Result<(Passage, String), Refusal> {
+        Ok((lock(&self.0).passage.ok_or(refusal(Kind::Unlisted, "no host"))?, "host".to_owned()))
+    }
+
+    fn request(&self, _: &Host, _: u16, method: &str, path: &str) -> Ruling {
+        let is_refused = method == "DELETE" || path.starts_with("/admin");
+        if is_refused { Err(refusal(Kind::Unlisted, "no path")) } else { Ok("path".to_owned()) }
+    }
+
+    fn address(&self, _: &Host, to: SocketAddr) -> Ruling {
+        assert!(to.ip().is_loopback());
+        let refused =
+            lock(&self.0).refused_addresses.iter().copied().find(|(address, _)| to.ip() == *address);
+        refused.map_or(Ok("address".to_owned()), |(_, kind)| Err(refusal(kind, "no address")))
+    }
+
+    fn credentials(&self, host: &Host, _: u16) -> Vec<Credential> {
+        if host.bare() == "api.test" { lock(&self.0).credentials.clone() } else { Vec::new() }
+    }
+}
+
+impl Keeper for Mock {
+    async fn identify(&self, _: &TcpStream) -> Option<u64> {
+        let mut world = lock(&self.0);
+        world.identified += 1;
+        world.sandbox
+    }
+
+    async fn caller(&self, id: u64) -> Option<Caller> {
+        let sandbox = SandboxRef { container: lock(&self.0).container.clone(), ..sandbox(id) };
+        Some(Caller { sandbox, rules: Arc::new(self.clone()) })
+    }
+
+    async fn report(&self, report: Report) {
+        // An answer that did not wait for this would now get ahead of it.
+        tokio::time::sleep(Duration::from_millis(2)).await;
+        lock(&self.0).reports.push(report);
+    }
+}
+
+fn resolver(mock: Mock) -> Resolver {
+    Box::new(move |name, port| {
+        let mut world = lock(&mock.0);
+        let found = world.addresses.iter().map(|&address| SocketAddr::from((address, port))).collect();
+        world.lookups.push(name.clone());
+        Box::pin(async move {
+            match name.as_str() {
+                "missing.test" => Err(io::Error::other("no such name")),
+                "slow.test" => std::future::pending().await,
+                _ => Ok(found),
+            }
+        })
+    })
+}
+
+pub struct Rig {
+    mock: Mock,
+    running: Arc<Proxy<Mock>>,
+    pub proxy: SocketAddr,
+    pub upstream: TcpListener,
+    pub port: u16,
+    pub keys: Arc<Keys>,
+    /// The CA that upstreams get their certificates from.
+    pub public_ca: Keys,
+    pub folder: TempDir,
+}
+
+impl Rig {
+    pub async fn new(passage: Passage) -> Self {
+        Self::limited(passage, Limits::default()).await
+    }
+
+    pub async fn limited(passage: Passage, limits: Limits) -> Self {
+        Self::with_keys(passage, limits, Keys::ephemeral().unwrap()).await
+    }
+
+    pub async fn with_keys(passage: Passage, limits: Limits, keys: Keys) -> Self {
+        let addresses = vec![Ipv4Addr::LOCALHOST];
+        let world = World { sandbox: Some(1), passage: Some(passage), addresses, ..World::default() };
+        let mock = Mock(Arc::new(Mutex::new(world)));
+        let (keys, public_ca) = (Arc::new(keys), Keys::ephemeral().unwrap());
+        let roots = [&public_ca, &keys].map(|keys| keys.authority.certificate.clone()).into();
+        let world = Arc::clone(&mock.0);
+        let clock = Box::new(move || token::time_in(lock(&world).time_skipped));
+        let proxy =
+            Proxy::with(Arc::clone(&keys), mock.clone(), limits, resolver(mock.clone()), clock, roots)
+                .unwrap();
+        let bind = async || TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+        let (listener, upstream) = (bind().await, bind().await);
+        let (address, port) = (listener.local_addr().unwrap(), upstream.local_addr().unwrap().port());
+        tokio::spawn(Arc::clone(&proxy).serve(listener));
+        Self {
+            mock,
+            running: proxy,
+            proxy: address,
+            upstream,
+            port,
+            keys,
+            public_ca,
+            folder: TempDir::new().unwrap(),
+        }
+    }
+
+    pub async fn with_credential() -> Self {
+        let rig = Self::new(Passage::Inspected).await;
+        rig.world().credentials = vec![bearer(&rig.folder.path().join("secret"))];
+        rig.set_secret(SECRET);
+        rig
+    }
+
+    pub fn set_secret(&self, secret: &str) {
+        write_private(&self.folder.path().join("secret"), format!("{secret}\n"));
+    }
+
+    pub fn world(&self) -> MutexGuard<'_, World> {
+        lock(&self.mock.0)
+    }
+
+    pub fn change_policy(&self, change: impl FnOnce(&mut World)) {
+        change(&mut self.world());
+        self.running.judge_again();
+    }
+
+    /// The one report since the last call.
+    #[track_caller]
+    pub fn report(&self) -> Report {
+        let mut reports = std::mem::take(&mut self.world().reports);
+        assert_eq!(reports.len(), 1, "{reports:?}");
+        assert!(!format!("{reports:?}").contains(SECRET));
+        reports.remove(0)
+    }
+
+    pub async fn next_report(&self) -> Report {
+        self.until(|world| !world.reports.is_empty()).await;
+        self.report()
+    }
+
+    pub async fn until(&self, holds: impl Fn(&World) -> bool) {
+        while !holds(&self.world()) {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+
+    #[track_caller]
+    pub fn assert_denied(&self, text: &str) {
+        let report = self.report();
+        assert!(
+            matches!(&report.outcome, Outcome::Denied(refusal) if refusal.rule.contains(text)),
+            "{report:?}"
+        );
+    }
+
+    /// `PORT` stands for the upstream's.
+    pub fn fill(&self, text: &str) -> String {
+        text.replace("PORT", &self.port.to_string())
+    }
+
+    /// A request for `api.test`. Each header ends in CRLF.
+    pub fn request(&self, start: &str, headers: &str) -> String {
+        self.fill(&format!("{start} HTTP/1.1\r\nHost: api.test:PORT\r\n{headers}\r\n"))
+    }
+
+    pub async fn client(&self, text: &str) -> Peer {
+        let mut client = Peer::new(TcpStream::connect(self.proxy).await.unwrap());
+        client.send(self.fill(text)).await;
+        client
+    }
+
+    pub async fn ask(&self, text: &str) -> Message {
+        self.client(text).await.message().await
+    }
+
+    pub async fn tunnel(&self, host: &str, headers: &str) -> Peer {
+        let mut client = self.client(&format!("CONNECT {host}:PORT HTTP/1.1\r\n{headers}\r\n")).await;
+        client.message().await.assert(200, "");
+        client
+    }
+
+    /// A client inside an inspected tunnel, with a good token.
+    pub async fn inspected(&self, host: &str) -> Peer {
+        let client = self.tunnel(host, &presenting(&self.keys.token("/sandboxes/1", HOUR))).await;
+        let client = client.start_tls(host, &self.keys).await.unwrap();
+        assert_eq!(soon(self.next_report()).await.outcome, allowed("host"));
+        client
+    }
+
+    pub async fn server(&self) -> Peer {
+        Peer::new(soon(self.upstream.accept()).await.unwrap().0)
+    }
+
+    pub async fn tls_server(&self, host: &str) -> Peer {
+        self.server().await.accept_tls(host, &self.public_ca).await.unwrap()
+    }
+
+    /// The client, the server and what it got, after one inspected request.
+    pub async fn exchange(&self, start: &str, headers: &str) -> (Peer, Peer, Message) {
+        let mut client = self.inspected("api.test").await;
+        client.send(self.request(start, headers)).await;
+        let mut server = self.tls_server("api.test").await;
+        let request = server.head().await;
+        (client, server, request)
+    }
+}
