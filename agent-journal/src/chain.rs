@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use agent_api::Event;
-use ring::digest;
+use agent_sys::Sha256;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
 use super::record::Record;
@@ -13,12 +13,12 @@ pub type Hash = [u8; 32];
 
 /// Each part goes in with its length, so that no bytes can move from one to the next.
 pub fn hash_of(parts: &[&[u8]]) -> Hash {
-    let mut context = digest::Context::new(&digest::SHA256);
+    let mut hash = Sha256::default();
     for part in parts {
-        context.update(&(part.len() as u64).to_le_bytes());
-        context.update(part);
+        hash.update((part.len() as u64).to_le_bytes());
+        hash.update(part);
     }
-    context.finish().as_ref().try_into().expect("SHA-256 has 32 bytes")
+    hash.finish()
 }
 
 /// The numbers are stored.

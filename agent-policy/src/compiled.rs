@@ -9,7 +9,7 @@ use agent_common::{
     rule::{FIRST_POLICY_RULE, Fixed, RuleId},
     sandbox::{NO_POLICY, PolicyKey, PolicyName, Settings},
 };
-use sha2::{Digest, Sha256};
+use agent_sys::Sha256;
 use zerocopy::IntoBytes;
 
 use super::{
@@ -116,7 +116,7 @@ impl Compiled {
 
     pub fn ledger_of(name: &str) -> u64 {
         let name: PolicyName = padded(name);
-        shortened(Sha256::new_with_prefix(name))
+        shortened(Sha256::digest(name))
     }
 
     pub fn key(&self) -> PolicyKey {
@@ -149,7 +149,8 @@ impl Compiled {
     }
 
     fn fingerprint(&self) -> PolicyKey {
-        let mut hash = Sha256::new_with_prefix(self.settings.as_bytes());
+        let mut hash = Sha256::default();
+        hash.update(self.settings.as_bytes());
         for (key, node) in &self.names.edges {
             hash.update([key.as_bytes(), node.as_bytes()].concat());
         }
@@ -168,7 +169,7 @@ impl Compiled {
         // The kernel has none of these, but the key is also how the proxy finds them.
         self.policy.hosts.iter().for_each(|rule| hash.update(json_line(&rule.value)));
         self.policy.credentials.iter().for_each(|credential| hash.update(json_line(&credential.value)));
-        (shortened(hash) & !table::MASK).max(table::MASK + 1)
+        (shortened(hash.finish()) & !table::MASK).max(table::MASK + 1)
     }
 
     /// An entry that another one cancels would look enforced and do nothing.
@@ -197,8 +198,7 @@ impl Compiled {
     }
 }
 
-fn shortened(hash: Sha256) -> u64 {
-    let digest: [u8; 32] = hash.finalize().into();
+fn shortened(digest: [u8; 32]) -> u64 {
     let [first, ..]: [u64; 4] = zerocopy::transmute!(digest);
     first
 }

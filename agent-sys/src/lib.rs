@@ -14,6 +14,7 @@ pub mod mount_table;
 mod mounts;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod raw;
+mod sha256;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod start;
 mod stat;
@@ -40,6 +41,7 @@ pub use self::{
         Arrival, SignalQueue, enter_private_namespaces, return_free_memory, set_up_loopback,
         survive_file_size_limit, watch_readable,
     },
+    sha256::Sha256,
     start::{Confinement, StartError, become_user, start_confined},
     stat::ProcessStat,
     tcp::{listen_keeping_syns, saved_syn},

@@ -16,13 +16,13 @@ use std::{
     thread,
 };
 
+use agent_sys::Sha256;
 use proptest::{prelude::*, test_runner::RngSeed};
 use rustix::{
     fs::{CWD, FileType, Mode, RenameFlags, XattrFlags, getxattr, mknodat, renameat_with, setxattr},
     process::{Pid, Signal, kill_process},
 };
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
 const MANIFEST: &str = "paddock-manifest.json";
 const SHA256_OF_ABC: &str = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
@@ -93,7 +93,7 @@ impl Site {
     fn take_export(&self) -> Vec<Vec<u8>> {
         let read = |file: &Value| {
             let bytes = fs::read(self.at("out/dest").join(file["path"].as_str().unwrap())).unwrap();
-            assert_eq!(file["sha256"], format!("{:x}", Sha256::digest(&bytes)));
+            assert_eq!(file["sha256"], agent_api::hex(&Sha256::digest(&bytes)));
             assert_eq!(file["size"], bytes.len());
             bytes
         };

@@ -4,7 +4,7 @@
 use std::io::{self, BufRead, Read, Write};
 
 use agent_api::{hex, json_line};
-use ring::digest::{Context, SHA256, digest};
+use agent_sys::Sha256;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -34,12 +34,12 @@ struct End {
 
 struct Sum {
     lines: u64,
-    hash: Context,
+    hash: Sha256,
 }
 
 impl Sum {
     fn new() -> Self {
-        Self { lines: 0, hash: Context::new(&SHA256) }
+        Self { lines: 0, hash: Sha256::default() }
     }
 
     fn add(&mut self, line: &[u8]) {
@@ -48,12 +48,12 @@ impl Sum {
     }
 
     fn end(&self) -> End {
-        End { lines: self.lines, sha256: hex(self.hash.clone().finish().as_ref()) }
+        End { lines: self.lines, sha256: hex(&self.hash.clone().finish()) }
     }
 }
 
 fn line_of(data: &str) -> String {
-    let hash = hex(digest(&SHA256, data.as_bytes()).as_ref());
+    let hash = hex(&Sha256::digest(data));
     [BEFORE_HASH, &hash, BEFORE_DATA, data, AFTER_DATA].concat()
 }
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use agent_common::runtime::{Family, Gvisor, ProgramKey, ProgramStep};
-use sha2::{Digest, Sha256};
+use agent_sys::Sha256;
 
 use super::{Enforcer, Error, sets, succession::or_warn};
 use crate::{discovery, kernel::ProgramSet};

@@ -7,7 +7,8 @@ use std::{
     os::unix::fs::{FileTypeExt, MetadataExt},
 };
 
-use sha2::{Digest, Sha256};
+use agent_api::hex;
+use agent_sys::Sha256;
 
 use super::{Error, error::Refusal, handle::Handle};
 
@@ -51,10 +52,10 @@ impl<'a> Artefact<'a> {
     fn read(&self, path: &str, mut each: impl FnMut(&[u8]) -> Result<(), Error>) -> Result<String, Error> {
         let unreadable = |cause| Refusal::Unreadable(cause).of(path);
         let mut file = self.file.open_to_read().map_err(unreadable)?;
-        let (mut chunk, mut hash, mut left) = (vec![0; CHUNK_BYTES], Sha256::new(), self.size());
+        let (mut chunk, mut hash, mut left) = (vec![0; CHUNK_BYTES], Sha256::default(), self.size());
         loop {
             match file.read(&mut chunk).map_err(unreadable)? {
-                0 if left == 0 => return Ok(format!("{:x}", hash.finalize())),
+                0 if left == 0 => return Ok(hex(&hash.finish())),
                 count if count == 0 || count as u64 > left => return Err(Refusal::Changed.of(path)),
                 count => {
                     left -= count as u64;

@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 
 use agent_api::hex;
 use agent_common::layout::placeholder;
-use sha2::{Digest, Sha256};
+use agent_sys::Sha256;
 
 use super::btf::Cast;
 
@@ -19,7 +19,10 @@ const KERNEL_FUNCTION: u8 = 0x20;
 
 /// Equal for two builds only if their programs and maps are the same.
 pub fn object_id() -> String {
-    hex(&Sha256::new_with_prefix(PORTABLE).chain_update(DIRECT).finalize()[..6])
+    let mut hash = Sha256::default();
+    hash.update(PORTABLE);
+    hash.update(DIRECT);
+    hex(&hash.finish()[..6])
 }
 
 /// `arrays` has a descriptor for each of `placeholder::ARRAYS`.

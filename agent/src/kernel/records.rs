@@ -6,7 +6,7 @@ use agent_common::{
     rule::Fixed,
     violation::Kind,
 };
-use sha2::{Digest, Sha256};
+use agent_sys::Sha256;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::Act;
@@ -56,7 +56,7 @@ pub fn vocabulary() -> u64 {
     }
     let tables = format!("{:?}", (Hook::ALL, Fixed::ALL, Kind::ALL, VIOLATION_SIZES));
     let words = [layout::<Violation>(), layout::<Birth>(), layout::<End>(), layout::<Unguarded>(), tables];
-    let digest: [u8; 32] = Sha256::digest(words.concat()).into();
+    let digest = Sha256::digest(words.concat());
     let [first, ..]: [u64; 4] = zerocopy::transmute!(digest);
     first
 }

@@ -4,9 +4,9 @@ use std::{
     os::unix::fs::{PermissionsExt, symlink},
 };
 
+use agent_sys::Sha256;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::json;
-use sha2::{Digest, Sha256};
 
 use super::{incident::*, *};
 

@@ -7,8 +7,8 @@ mod sections;
 mod summary;
 
 pub use self::policy::policy_keys;
+use agent_sys::Sha256;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use ring::digest::{SHA256, digest};
 
 use self::html::{Html, html};
 use super::History;
@@ -56,7 +56,7 @@ pub fn page(history: &History, checksum: &str) -> String {
 </body>
 </html>
 "##,
-        BASE64_STANDARD.encode(digest(&SHA256, STYLE.as_bytes())),
+        BASE64_STANDARD.encode(Sha256::digest(STYLE)),
         history.title(),
         Html::literal(STYLE),
         summary::header(history),
