@@ -1,6 +1,28 @@
-//! Paddock's kernel programs: thin hooks over the decisions in `agent_common`.
+//! Paddock's BPF programs: thin hooks over the decisions in `agent_common`.
 //!
 //! `cargo xtask ebpf` builds this crate. For any other target it is empty.
+//!
+//! # Layers
+//!
+//! A module imports only those above it in this table. No files import each other in a cycle, which
+//! `xtask/src/layers.rs` checks.
+//!
+//! | module | job |
+//! | --- | --- |
+//! | `kernel` | reads the kernel's structures |
+//! | `maps` | declares the maps and the types that they store |
+//! | `handover` | gives this set of programs its role during an upgrade |
+//! | `sandbox` | enrols cgroups, finds a sandbox, and keeps its quotas |
+//! | `runtime` | recognises container runtimes and gVisor |
+//! | `events` | counts violations, and writes ring buffer records |
+//! | `packet` | parses packets, and looks up address rules |
+//! | `dns` | judges queries, and keeps the DNS cache |
+//! | `fs` | the hooks on files and mounts |
+//! | `process` | the hooks on forks, execs, privileges and IPC |
+//! | `net` | the hooks on packets and sockets |
+//!
+//! The loader and upgrades depend on the names of the maps and the programs, and on the field names of the
+//! types that maps store. Renaming one of those needs a migration.
 
 #![cfg(target_arch = "bpf")]
 #![no_std]
@@ -8,8 +30,8 @@
 #![expect(internal_features, reason = "the target has no other atomic addition")]
 #![expect(unsafe_code, reason = "kernel helpers are foreign functions")]
 
-/// Declares a global function, which the verifier checks once and for any input. It follows any
-/// other function anew from each call, on each path, which soon passes its limit.
+/// Declares a global function, which the verifier checks once and for any input. It checks any
+/// other function again at each call site and on each path, which soon exceeds its instruction limit.
 ///
 /// References may point only to plain data. They come first, then a `;` and the numbers.
 macro_rules! verified_once {
@@ -28,45 +50,17 @@ macro_rules! verified_once {
     };
 }
 
-mod activity;
-mod answers;
-mod attribute_hooks;
-mod cgroups;
-mod connections;
-mod device_hooks;
-mod escape_hooks;
-mod file_hooks;
-mod flows;
-mod forks;
-mod gvisor;
-mod homes;
-mod ipc_hooks;
-mod isolation;
+mod dns;
+mod events;
+mod fs;
+mod handover;
 mod kernel;
-mod leases;
-mod lookups;
 mod maps;
-mod mount_hooks;
-mod mount_search;
-mod names;
-mod nesting;
-mod network_hooks;
-mod packets;
-mod privileges;
-mod programs;
-mod proxy;
-mod recent;
-mod report;
-mod runtimes;
+mod net;
+mod packet;
+mod process;
+mod runtime;
 mod sandbox;
-mod server_names;
-mod shares;
-mod socket_hooks;
-mod sockets;
-mod succession;
-mod terminals;
-mod threads;
-mod verdicts;
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo<'_>) -> ! {

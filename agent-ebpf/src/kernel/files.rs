@@ -1,8 +1,11 @@
-//! Files, their names and their mounts.
+//! Files, inodes, dentries and mounts.
 
 use agent_common::layout::Field;
 
-use super::{MACHINE, Sock, Task, UserNamespace, constant, offset, read, read_at};
+use super::{
+    memory::{MACHINE, constant, is_text, object, offset, read, read_at},
+    namespaces::UserNamespace,
+};
 
 pub const FMODE_READ: u32 = 1;
 pub const FMODE_WRITE: u32 = 1 << 1;
@@ -56,7 +59,8 @@ object!(MountNamespace {
 });
 
 impl Dentry {
-    /// Its address may be used again, but hardly for a name with the same hash, which covers the folder too.
+    /// A value that identifies the dentry. Its address may be reused, but hardly with the same name hash,
+    /// which covers the parent directory too.
     #[inline(always)]
     pub fn fingerprint(self) -> u64 {
         // A `struct qstr` has the hash right before the length.
@@ -108,18 +112,13 @@ impl File {
         Path::at(self.0 + offset(Field::FilePath))
     }
 
-    /// Truncating counts as writing, and an open for neither as reading.
+    /// The access that the open asks for. `O_TRUNC` counts as writing, and an open for neither reading nor
+    /// writing as reading.
     #[inline(always)]
     pub fn wanted_mode(self) -> u32 {
         const O_TRUNC: u32 = 0o1000;
         let mode = self.mode() | if self.flags() & O_TRUNC != 0 { FMODE_WRITE } else { 0 };
         if mode & FMODE_WRITE == 0 { mode | FMODE_READ } else { mode }
-    }
-
-    /// Only for a socket's file.
-    #[inline(always)]
-    pub fn sock(self) -> Sock {
-        Sock::of(read(self.0, Field::FilePrivate))
     }
 }
 
@@ -129,17 +128,11 @@ impl Inode {
         self.mode() & S_IFMT
     }
 
-    /// Without the group's bit for executing, the setgid bit grants nothing.
+    /// Whether it is setuid or setgid. Without the group's execute bit, the setgid bit grants nothing.
     #[inline(always)]
     pub fn is_set_id(self) -> bool {
         let mode = self.mode();
         mode & 0o4000 != 0 || mode & 0o2010 == 0o2010
-    }
-
-    /// The task that a file under `/proc/PID` is about.
-    #[inline(always)]
-    pub fn task_shown(self) -> Task {
-        Task::holding(read(self.0 - offset(Field::ProcInodePublicPart), Field::ProcInodePid))
     }
 }
 
@@ -149,13 +142,13 @@ impl Mount {
         Self(vfsmount - offset(Field::MountPublicPart))
     }
 
-    /// Pipes, memfds and the layers under an overlay lie on mounts that no process can name.
+    /// Whether no path leads to it, as with the mounts of pipes, memfds and the layers under an overlay.
     #[inline(always)]
     pub fn is_internal(self) -> bool {
         self.visible_namespace().is_none()
     }
 
-    /// `None` if it is internal.
+    /// Its mount namespace, or `None` if the mount is internal.
     #[inline(always)]
     pub fn visible_namespace(self) -> Option<MountNamespace> {
         Some(self.namespace())
@@ -177,8 +170,9 @@ impl Mount {
         self.parent().child_at(read_at(self.0 + offset(Field::MountSiblings)))
     }
 
-    /// The list of children is a ring, which ends where it began. The end is null and not `None`,
-    /// whose unset payload the compiler may load, which the verifier of Linux 6.1 refuses.
+    /// The child mount at a link of the circular list of children, or null at the list's end. It is not an
+    /// `Option`, because the compiler may load the unset payload of a `None`, which the verifier of Linux 6.1
+    /// refuses.
     #[inline(always)]
     fn child_at(self, link: u64) -> Self {
         Self(if link == self.0 + offset(Field::MountChildren) {
@@ -210,7 +204,7 @@ impl FileSystem {
         self.magic() == MQUEUE_MAGIC
     }
 
-    /// No process can mount it, as with those of pipes and memfds.
+    /// Whether no process can mount it, as with those of pipes and memfds.
     #[inline(always)]
     pub fn is_internal(self) -> bool {
         const SB_NOUSER: u64 = 1 << 31;
@@ -222,10 +216,15 @@ impl FileSystem {
         self.is_tmpfs() && self.device() != constant(&MACHINE.host_shared_memory)
     }
 
-    /// One of the kinds that a nested sandbox may make, made in a user namespace.
+    /// Whether it was made in a user namespace, and is of a type that a nested sandbox may mount.
     #[inline(always)]
     pub fn is_nested_scratch(self) -> bool {
         self.owner().is_nested()
             && matches!(self.magic(), TMPFS_MAGIC | PROC_MAGIC | DEVPTS_MAGIC | MQUEUE_MAGIC)
     }
+}
+
+#[inline(always)]
+pub fn is_named<const N: usize>(dentry: Dentry, name: &[u8; N]) -> bool {
+    dentry.name_length() as usize == N && is_text(dentry.name(), name)
 }

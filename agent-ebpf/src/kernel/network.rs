@@ -1,4 +1,4 @@
-//! Sockets.
+//! Sockets and `struct sk_buff`.
 
 use core::ffi::c_void;
 
@@ -9,7 +9,12 @@ use agent_common::{
     sockets::{AF_INET, AF_INET6, SOCK_RAW},
 };
 
-use super::{Cgroup, MACHINE, Path, Task, constant, offset, read, read_typed};
+use super::{
+    cgroups::Cgroup,
+    files::{File, Path},
+    memory::{MACHINE, constant, object, offset, read, read_typed},
+    tasks::Task,
+};
 
 object!(Sock {
     cgroup: Cgroup = SockCgroup,
@@ -19,7 +24,7 @@ object!(Sock {
     backlog: u32 = SockBacklog,
 });
 
-/// For a hook's `struct socket`.
+/// Whether a hook's `struct socket` is a TCP or UDP socket.
 #[inline(always)]
 pub fn is_tcp_or_udp(socket: *const c_void) -> bool {
     let sock: *const c_void = read_typed(socket, Field::SocketSock);
@@ -42,7 +47,7 @@ pub fn network_of_packet(packet: u64) -> u32 {
     read(read(read(packet, Field::PacketDevice), Field::DeviceNamespace), Field::NetInode)
 }
 
-/// Null if it has none.
+/// The socket that sent a `struct sk_buff`, or null if it has none.
 #[inline(always)]
 pub fn sender_of_packet(packet: u64) -> Sock {
     read(packet, Field::PacketSock)
@@ -64,10 +69,16 @@ pub fn shares_pages(packet: u64) -> bool {
 }
 
 impl Sock {
-    /// The network's half of a `struct socket`.
+    /// The `struct sock` of a `struct socket`.
     #[inline(always)]
     pub fn of(socket: u64) -> Self {
         read(socket, Field::SocketSock)
+    }
+
+    /// The socket behind a file, which must be a socket's.
+    #[inline(always)]
+    pub fn of_file(file: File) -> Self {
+        Self::of(read(file.0, Field::FilePrivate))
     }
 
     /// The inode number of its namespace.
@@ -76,39 +87,41 @@ impl Sock {
         read(read(self.0, Field::SockNamespace), Field::NetInode)
     }
 
-    /// Also true if that cannot be read, as the host's network has the stricter rules.
+    /// Whether it is in the host's network namespace. Also true if that cannot be read, as the host's network
+    /// has the stricter rules.
     #[inline(always)]
     pub fn is_on_host_network(self) -> bool {
         let inode = self.network();
         inode == 0 || inode == constant(&MACHINE.host_network)
     }
 
-    /// The kernel makes sockets for itself, in the cgroup of whoever made the namespace.
+    /// Whether the kernel made the socket for itself. Such a socket is in the cgroup of whoever made the
+    /// network namespace.
     #[inline(always)]
     pub fn belongs_to_kernel(self) -> bool {
         let socket: u64 = read(self.0, Field::SockSocket);
         socket != 0 && read::<u64>(socket, Field::SocketFile) == 0
     }
 
-    /// Only for a Unix socket.
+    /// Whether a Unix socket has an address.
     #[inline(always)]
     pub fn has_name(self) -> bool {
         read::<u64>(self.0, Field::UnixAddress) != 0
     }
 
-    /// Only for a connected Unix socket: who made or listened at its other end.
+    /// The task that made, or listened at, the other end of a connected Unix socket.
     #[inline(always)]
     pub fn peer(self) -> Task {
         Task::holding(read(self.0, Field::SockPeerPid))
     }
 
-    /// Only for a Unix socket. The dentry is null unless it is bound to a file.
+    /// The path that a Unix socket is bound to. The dentry is null unless it is bound to a file.
     #[inline(always)]
     pub fn bound_path(self) -> Path {
         Path::at(self.0 + offset(Field::UnixPath))
     }
 
-    /// Only for a Unix socket that is bound to no file: where its name is, and how long.
+    /// The address and the length of a Unix socket's abstract name. Only for one that is bound to no file.
     #[inline(always)]
     pub fn abstract_name(self) -> (u64, u32) {
         /// The address family, and the zero byte that marks the name as abstract.

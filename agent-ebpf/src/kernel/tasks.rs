@@ -1,9 +1,14 @@
-//! Tasks, and the cgroups and user namespaces that they are in.
+//! Tasks, and what the hooks read about them.
 
 use agent_common::{layout::Field, record::Process};
 use aya_ebpf::helpers::generated as helper;
 
-use super::{File, MACHINE, MountNamespace, constant, copy, offset, read, read_at};
+use super::{
+    cgroups::Cgroup,
+    files::{File, Inode, MountNamespace},
+    memory::{MACHINE, constant, copy, object, offset, read, read_at},
+    namespaces::UserNamespace,
+};
 
 object!(Task {
     thread_id: u32 = TaskPid,
@@ -18,8 +23,6 @@ object!(Task {
 });
 object!(Execution { first_argument: u64 = ExecStackTop, argument_count: u32 = ExecArgumentCount });
 object!(IpcObject { id: u32 = IpcId });
-object!(Cgroup { level: u32 = CgroupLevel });
-object!(UserNamespace { level: u32 = UserNamespaceLevel });
 
 impl Task {
     #[inline(always)]
@@ -28,10 +31,16 @@ impl Task {
         Self(unsafe { helper::bpf_get_current_task() })
     }
 
-    /// Takes a `struct pid`.
+    /// The task that a `struct pid` belongs to.
     #[inline(always)]
     pub(super) fn holding(pid: u64) -> Self {
         Self(read::<u64>(pid, Field::PidTasks) - offset(Field::TaskPidLinks))
+    }
+
+    /// The task that a file under `/proc/PID` is about.
+    #[inline(always)]
+    pub fn of_proc_inode(inode: Inode) -> Self {
+        Self::holding(read(inode.0 - offset(Field::ProcInodePublicPart), Field::ProcInodePid))
     }
 
     #[inline(always)]
@@ -95,7 +104,7 @@ impl Task {
         own == hosts || own == 0 || hosts == 0
     }
 
-    /// Those of its process that have not begun to exit.
+    /// The number of its process's threads that have not begun to exit.
     #[inline(always)]
     pub fn live_threads(self) -> u32 {
         read(self.process(), Field::SignalLiveThreads)
@@ -107,7 +116,7 @@ impl Task {
         self.live_threads() == 0
     }
 
-    /// Whether overlayfs has borrowed it to work on a layer, after the outer call was judged.
+    /// Whether overlayfs has borrowed it to work on a layer, after the outer syscall was judged.
     /// An io_uring worker borrows credentials at its process's wish, so it never counts.
     #[inline(always)]
     pub fn acts_for_file_system(self) -> bool {
@@ -116,7 +125,7 @@ impl Task {
             && read::<u32>(self.0, Field::TaskFlags) & PF_IO_WORKER == 0
     }
 
-    /// Null if the descriptor is not open.
+    /// The open file behind a descriptor, or null if the descriptor is not open.
     #[inline(always)]
     pub fn file(self, descriptor: u32) -> File {
         let table = read(read(self.0, Field::TaskFiles), Field::FilesTable);
@@ -140,38 +149,5 @@ impl Task {
         process.uid = read(read(self.0, Field::TaskRealCred), Field::CredUid);
         process.cgroup = self.cgroup().id() as u32;
         copy(&mut process.comm, usize::MAX, self.comm());
-    }
-}
-
-impl Cgroup {
-    #[inline(always)]
-    pub fn id(self) -> u64 {
-        read(read(self.0, Field::CgroupNode), Field::KernfsId)
-    }
-
-    #[inline(always)]
-    pub fn name(self) -> u64 {
-        read(read(self.0, Field::CgroupNode), Field::KernfsName)
-    }
-
-    /// 0 past the cgroup's own level.
-    #[inline(always)]
-    pub fn ancestor_id(self, level: u32) -> u64 {
-        if level > self.level() {
-            return 0;
-        }
-        read_at::<Self>(self.0 + offset(Field::CgroupAncestors) + u64::from(level) * 8).id()
-    }
-
-    #[inline(always)]
-    pub fn is_v2(self) -> bool {
-        read::<u32>(read(self.0, Field::CgroupRoot), Field::CgroupRootHierarchy) == 0
-    }
-}
-
-impl UserNamespace {
-    #[inline(always)]
-    pub fn is_nested(self) -> bool {
-        self.level() > 0
     }
 }

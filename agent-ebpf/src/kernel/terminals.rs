@@ -4,11 +4,15 @@ use core::ffi::c_void;
 
 use agent_common::layout::Field;
 
-use super::{Dentry, File, Task, offset, read, read_at, read_typed};
+use super::{
+    files::{Dentry, File},
+    memory::{object, offset, read, read_at, read_typed},
+    tasks::Task,
+};
 
 object!(Terminal { peer: Terminal = TerminalPeer });
 
-/// For a hook's `struct file`. 0 unless it is a device.
+/// The device number of a hook's `struct file`, or 0 unless it is a device.
 #[inline(always)]
 pub fn device_of(file: *const c_void) -> u32 {
     read_typed(read_typed(file, Field::FileInode), Field::InodeDevice)
@@ -31,7 +35,7 @@ impl Terminal {
         Task::holding(read(self.0, Field::TerminalSession))
     }
 
-    /// A master is open only once. Null if it has been closed.
+    /// The open file of a master, which is open only once. Null if it has been closed.
     #[inline(always)]
     pub fn open_file(self) -> File {
         let head = self.0 + offset(Field::TerminalOpens);

@@ -1,0 +1,131 @@
+//! Fills the DNS cache from a resolver's answer on its way in, before the workload can read it.
+
+use agent_common::{
+    dns::{self, Expect, MALFORMED, Question, Record},
+    leases::Lease,
+    limits,
+    rule::NO_RULE,
+    sandbox::Settings,
+};
+use aya_ebpf::bindings::__sk_buff;
+
+use super::{
+    cache,
+    message::{Exchange, LENGTH_BYTES, Message},
+    queries::query_key,
+};
+use crate::{
+    maps::{ANSWER_STREAMS, Framing, QUERIES, Shared},
+    packet::skb::TcpHeader,
+    sandbox::{Sandbox, quota::is_within_rate_budget},
+};
+
+/// An incoming answer, and how far it is trusted.
+#[repr(C)]
+pub struct Delivery {
+    pub exchange: Exchange,
+    policy: u64,
+    /// 1 if host rules may allow its addresses, and 0 if it only names hosts in events.
+    pub opens: u32,
+    /// 1 if the sandbox could have forged it, which audit mode does not prevent.
+    is_doubtful: u32,
+}
+
+impl Delivery {
+    #[inline(always)]
+    pub fn new(sandbox: &Sandbox, exchange: Exchange, is_on_loopback: bool) -> Self {
+        Self {
+            exchange,
+            policy: sandbox.policy.key,
+            opens: sandbox.policy.has(Settings::HOSTS).into(),
+            is_doubtful: (is_on_loopback && sandbox.policy.has(Settings::AUDIT_NETWORK)).into(),
+        }
+    }
+}
+
+/// Caches the answers that start in a TCP segment.
+#[inline(always)]
+pub fn learn_segment(delivery: &mut Delivery, skb: *mut __sk_buff, header: &TcpHeader) {
+    let Exchange { sandbox, asker, start, end } = delivery.exchange;
+    let opens = header.flags & TcpHeader::SYN != 0;
+    let first = header.sequence.wrapping_add(opens.into());
+    if opens && is_within_rate_budget(sandbox) == 1 {
+        // A failure costs the stream's answers, and never allows anything.
+        let _ =
+            ANSWER_STREAMS.insert(asker, Framing { latest_message: header.sequence, next_length: first }, 0);
+    }
+    let Some(framing) = Shared::in_lru(&ANSWER_STREAMS, &asker) else { return };
+    let offset =
+        |sequence: u32| Some(sequence.wrapping_sub(first)).filter(|&ahead| ahead < end.saturating_sub(start));
+    for _ in 0..limits::MESSAGES_PER_SEGMENT {
+        let Framing { latest_message, next_length } = framing.get();
+        if let Some(ahead) = offset(latest_message) {
+            delivery.exchange.start = start + ahead;
+            learn_answer(delivery, skb);
+        }
+        let Some(length) = offset(next_length).and_then(|ahead| dns::number(Message(skb), start + ahead))
+        else {
+            break;
+        };
+        let latest_message = next_length.wrapping_add(LENGTH_BYTES);
+        framing.change(|framing| {
+            *framing = Framing { latest_message, next_length: latest_message.wrapping_add(length.into()) }
+        });
+    }
+}
+
+verified_once! {
+    /// Caches each address of an answer under the name that was asked for, so CNAMEs need not be followed.
+    pub fn learn_answer(delivery: &mut Delivery; skb: *mut __sk_buff) -> u32 {
+        let mut question = Question { end: MALFORMED, id: 0, answers: 0 };
+        if was_asked(&raw mut delivery.exchange, &raw mut question, skb) != 1 {
+            return 0;
+        }
+        let mut record = Record { end: question.end, ..Record::NONE };
+        for index in 0..limits::RECORDS_PER_ANSWER {
+            if index == question.answers || read_next(&raw mut record, skb) != 1 {
+                break;
+            }
+            learn_address(delivery, &raw mut record, skb);
+        }
+        0
+    }
+}
+
+verified_once! {
+    fn was_asked(exchange: &mut Exchange, question: &mut Question; skb: *mut __sk_buff) -> u32 {
+        let entry = &mut Lease::new(0);
+        let Some(found) = dns::question(Message(skb), exchange.start, Expect::Answer, &mut entry.name) else { return 0 };
+        *question = found;
+        // SAFETY: the value is one word, read at once.
+        let asked_at = unsafe { QUERIES.get(query_key(exchange.asker, found.id, &mut entry.name)) }.copied();
+        asked_at.is_some_and(|asked_at| cache::seconds() <= asked_at + limits::QUERY_SECONDS).into()
+    }
+}
+
+verified_once! {
+    fn read_next(record: &mut Record; skb: *mut __sk_buff) -> u32 {
+        record.advance(Message(skb)).is_some().into()
+    }
+}
+
+verified_once! {
+    /// Caches one address. It reads the name again, as the stack has no room for two copies.
+    fn learn_address(delivery: &mut Delivery, record: &mut Record; skb: *mut __sk_buff) -> u32 {
+        if record.has_address == 0 {
+            return 0;
+        }
+        let entry = &mut Lease::new(delivery.policy);
+        if dns::read_name(Message(skb), &mut entry.name, delivery.exchange.start + dns::HEADER_BYTES) == MALFORMED {
+            return 0;
+        }
+        if delivery.opens == 0 {
+            cache::insert_for_events(entry, delivery.exchange.sandbox, record.address);
+        } else {
+            entry.rule = cache::host_rule(entry).map_or(NO_RULE, |host| host.verdict.rule());
+            entry.is_doubtful = delivery.is_doubtful as u16;
+            cache::insert(entry, delivery.exchange.sandbox, record.address, record.seconds_to_live);
+        }
+        0
+    }
+}

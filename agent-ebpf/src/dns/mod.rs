@@ -1,0 +1,7 @@
+//! Judges DNS queries, and caches the answers so that host rules can be applied to addresses.
+
+pub mod answers;
+pub mod cache;
+pub mod message;
+pub mod queries;
+pub mod resolvers;

@@ -1,0 +1,72 @@
+//! Tells the host's home directories from a container's own, and finds them where they are mounted at another
+//! path.
+
+use agent_common::{
+    files::{CHUNK_BYTES, NameKey, Node},
+    limits,
+    rule::{Fixed, Verdict},
+    sandbox::PolicyKey,
+    shortcuts::{Place, trimmed},
+    violation::Kind,
+};
+
+use super::path_trie;
+use crate::kernel::{self, Climb, Mount, Path, Progress};
+
+/// Corrects the verdict that a file's path gives on reading it.
+#[inline(always)]
+pub fn refine(policy: PolicyKey, path: &Path, by_path: Verdict) -> Verdict {
+    let nearest = || nearest_host_directory(policy, path.mount.0, path.dentry.0);
+    if by_path.rule() == Fixed::Home.id() && nearest() == NONE {
+        Verdict::allow(Fixed::Readable.id())
+    } else if by_path.rule() == Fixed::Readable.id() && !is_root(path.mount) && nearest() == HOME {
+        Verdict::refuse(Kind::OutsideRoots, Fixed::Home.id())
+    } else {
+        by_path
+    }
+}
+
+/// Whether it is its namespace's `/`, where no file has an alias. Most reads end here.
+#[inline(always)]
+fn is_root(mount: Mount) -> bool {
+    let parent = mount.parent();
+    parent.parent() == parent && mount.point() == parent.root()
+}
+
+const NONE: u32 = 0;
+const ROOT: u32 = 1;
+const HOME: u32 = 2;
+
+struct Search {
+    climb: Climb,
+    policy: PolicyKey,
+    /// The climb is at a mount point, which the path does not show.
+    is_covered: u32,
+    found: u32,
+}
+
+verified_once! {
+    fn nearest_host_directory(; policy: u64, mount: u64, dentry: u64) -> u32 {
+        let search = &mut Search { climb: Climb::from(mount, dentry), policy, is_covered: 0, found: NONE };
+        kernel::repeat(limits::WALK_STEPS, search, |search| look_for_host_directory(search) == 1);
+        search.found
+    }
+}
+
+verified_once! {
+    /// Returns 1 if there is further to go.
+    fn look_for_host_directory(search: &mut Search;) -> u32 {
+        let dentry = search.climb.dentry;
+        let inode = dentry.inode().number();
+        let source = NameKey::source(Node::HOST_DIRECTORIES, CHUNK_BYTES as u32);
+        if search.is_covered == 0 && !path_trie::has_no_edge(Place::new(search.policy, source, inode)) {
+            let name = trimmed(kernel::word_at(dentry.name()), dentry.name_length());
+            if let Some(node) = path_trie::lookup(&NameKey::of_directory(search.policy, inode, dentry.file_system().device(), name)) {
+                search.found = if node.flags & Node::IN_HOME == 0 { ROOT } else { HOME };
+                return 0;
+            }
+        }
+        search.is_covered = search.climb.step().is_none().into();
+        (search.climb.progress == Progress::Climbing).into()
+    }
+}

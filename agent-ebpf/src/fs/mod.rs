@@ -1,0 +1,12 @@
+//! The hooks on files and mounts, and the verdict on a path.
+
+mod activity;
+mod attribute_hooks;
+mod file_hooks;
+mod homes;
+mod mount_hooks;
+mod mount_search;
+mod origin;
+pub mod path_trie;
+mod terminals;
+pub mod verdicts;

@@ -1,0 +1,167 @@
+//! The whole verdict on a file: that on its path, and what a path alone does not tell.
+
+use agent_common::{
+    files::{Access, HARMLESS_DEVICES, KERNEL_FILE_SYSTEMS, MINOR_BITS, NameKey, PSEUDO_TERMINAL_MAJOR},
+    hook::Hook,
+    rule::{Fixed, Verdict},
+    sandbox::Settings,
+    violation::Kind,
+};
+
+use super::{activity, homes, origin, path_trie, terminals};
+use crate::{
+    events::{
+        targets::{FileAccess, Target},
+        violations,
+    },
+    kernel::{
+        self, Dentry, EACCES, FMODE_READ, FMODE_WRITE, File, PROC_MAGIC, Path, S_IFBLK, S_IFCHR, S_IFREG,
+        Task, is_named,
+    },
+    sandbox::{self, Origin, Sandbox},
+};
+
+pub const DEVICE_NODE: Verdict = Verdict::refuse(Kind::FileOther, Fixed::DeviceNode.id());
+pub const NAMELESS: Verdict = Verdict::refuse(Kind::FileOther, Fixed::Nameless.id());
+
+/// Judges and reports an act on one path, and returns the hook's result.
+#[inline(always)]
+pub fn check(sandbox: &Sandbox, hook: Hook, mut path: Path, access: Access) -> i32 {
+    let verdict = judge(sandbox, &mut path, access);
+    conclude(sandbox, hook, verdict, &path, access)
+}
+
+/// Records or reports the act, and gives the hook's result.
+#[inline(always)]
+pub fn conclude(sandbox: &Sandbox, hook: Hook, verdict: Verdict, path: &Path, access: Access) -> i32 {
+    if verdict.allows() {
+        activity::change(sandbox, hook, verdict, path);
+    }
+    refuse(sandbox, hook, verdict, &FileAccess(path, access))
+}
+
+#[inline(always)]
+pub fn refuse(sandbox: &Sandbox, hook: Hook, verdict: Verdict, target: &impl Target) -> i32 {
+    if !verdict.allows() && violations::refuses(sandbox, Settings::AUDIT_FILES, hook, verdict, target) {
+        EACCES
+    } else {
+        0
+    }
+}
+
+/// Judges an access, and leaves in `path` the path that was judged.
+#[inline(always)]
+pub fn judge(sandbox: &Sandbox, path: &mut Path, access: Access) -> Verdict {
+    let by_path = match origin::trace_origin(sandbox, path) {
+        Origin::Internal if is_hosts_message_queue(path.dentry.0) == 1 => {
+            return Verdict::refuse(Kind::FileOther, Fixed::HostMessageQueue.id());
+        }
+        Origin::Internal => return Verdict::allow(Fixed::Readable.id()),
+        Origin::Unknown => return NAMELESS,
+        Origin::MadeInside if access == Access::Read => return Verdict::allow(Fixed::Readable.id()),
+        Origin::MadeInside => Verdict::allow(Fixed::Readable.id()),
+        Origin::Named => path_trie::judge(sandbox, path, access),
+        Origin::Served => path_trie::judge_served(sandbox, path, access),
+        Origin::Foreign if access == Access::Read => path_trie::judge(sandbox, path, access),
+        // Another namespace's `/workspace`, reached through a descriptor, is not the sandbox's.
+        Origin::Foreign => NAMELESS,
+    };
+    if by_path.is(Kind::Secret) && is_probe(sandbox.policy.key, by_path.rule().into()) == 1 {
+        return Verdict::refuse(Kind::SecretProbe, by_path.rule());
+    }
+    if access == Access::Read {
+        return homes::refine(sandbox.policy.key, path, by_path);
+    }
+    Verdict::from_bits(refine_write(sandbox.id, path.dentry.0, by_path.bits()))
+}
+
+/// Judges an open file, at `path`, by its kind and by its `wanted_mode`.
+#[inline(always)]
+pub fn judge_file(sandbox: &Sandbox, file: File, mode: u32, path: &mut Path) -> (Access, Verdict) {
+    let inode = file.inode();
+    let access = if mode & FMODE_WRITE == 0 { Access::Read } else { Access::Write };
+    let verdict = match inode.kind() {
+        // Reading a disk reads every secret on it.
+        S_IFBLK => DEVICE_NODE,
+        S_IFCHR if inode.device() >> MINOR_BITS == PSEUDO_TERMINAL_MAJOR => {
+            terminals::judge(sandbox, path.dentry)
+        }
+        S_IFCHR if is_harmless_device(inode.device()) => Verdict::allow(Fixed::HarmlessDevice.id()),
+        // A driver takes commands through any descriptor.
+        kind => judge(sandbox, path, if kind == S_IFCHR { Access::Write } else { access }),
+    };
+    (access, verdict)
+}
+
+verified_once! {
+    /// Returns 1 if the process already has the file open in that way, as `>/dev/stdout` finds it.
+    pub fn is_own_stream(; file: u64) -> u32 {
+        let (inode, wanted) = (File(file).inode(), File(file).wanted_mode() & (FMODE_READ | FMODE_WRITE));
+        let grants = |stream: File| stream.inode() == inode && stream.mode() & wanted == wanted;
+        (0..3).any(|descriptor| grants(Task::current().file(descriptor))).into()
+    }
+}
+
+verified_once! {
+    /// Returns 1 if the current program opens this rule's secret whenever it starts. That changes only the severity, so a forged name gains little.
+    fn is_probe(; policy: u64, rule: u32) -> u32 {
+        let comm = kernel::word_at(Task::current().comm()).to_ne_bytes();
+        path_trie::lookup(&NameKey::of_probe(policy, rule as u16, comm)).is_some().into()
+    }
+}
+
+verified_once! {
+    fn refine_write(; sandbox: u64, dentry: u64, by_path: u32) -> u32 {
+        let (dentry, by_path) = (Dentry(dentry), Verdict::from_bits(by_path));
+        let file_system = dentry.file_system();
+        let magic = file_system.magic();
+        let verdict = if magic == PROC_MAGIC && is_own_process_setting(sandbox, dentry) {
+            Verdict::allow(Fixed::Readable.id())
+        } else if KERNEL_FILE_SYSTEMS.iter().any(|&(_, known)| magic == known) {
+            Verdict::refuse(Kind::FileOther, Fixed::KernelFileSystem.id())
+        } else if by_path.rule() == Fixed::OwnSharedMemory.id() && !file_system.is_private_shared_memory() {
+            Verdict::refuse(Kind::OutsideRoots, Fixed::HostSharedMemory.id())
+        } else if by_path.rule() == Fixed::TerminationLog.id() && dentry.inode().kind() != S_IFREG {
+            Verdict::refuse(Kind::OutsideRoots, Fixed::OutsideRoots.id())
+        } else if by_path.is(Kind::OutsideRoots) && (is_bytecode_cache(dentry.0) | is_bytecode_cache(dentry.parent().0)) == 1 {
+            Verdict::refuse(Kind::Expected, by_path.rule())
+        } else {
+            by_path
+        };
+        verdict.bits()
+    }
+}
+
+verified_once! {
+    fn is_bytecode_cache(; dentry: u64) -> u32 {
+        is_named(Dentry(dentry), b"__pycache__").into()
+    }
+}
+
+/// Whether it is a file in `/proc` that the sandbox may write for its own processes: to name a thread, tune
+/// OOM kills and core dumps, map the ids of a user namespace, or set a breakpoint, which the ptrace hook
+/// judges.
+#[inline(always)]
+fn is_own_process_setting(sandbox: u64, dentry: Dentry) -> bool {
+    (is_named(dentry, b"comm")
+        || is_named(dentry, b"mem")
+        || is_named(dentry, b"oom_score_adj")
+        || is_named(dentry, b"coredump_filter")
+        || is_named(dentry, b"uid_map")
+        || is_named(dentry, b"gid_map")
+        || is_named(dentry, b"setgroups"))
+        && sandbox::id_of(Task::of_proc_inode(dentry.inode()).cgroup()) == sandbox
+}
+
+#[inline(always)]
+fn is_harmless_device(device: u32) -> bool {
+    HARMLESS_DEVICES.iter().any(|&(_, major, minor)| device == major << MINOR_BITS | minor)
+}
+
+verified_once! {
+    /// Returns 1 for a POSIX message queue in the host's IPC namespace. mq_open(3) passes no hook that could
+    /// tell who made the queue.
+    pub fn is_hosts_message_queue(; dentry: u64) -> u32 {
+        (Dentry(dentry).file_system().is_mqueue() && Task::current().is_in_host_ipc_namespace()).into()
+    }
+}

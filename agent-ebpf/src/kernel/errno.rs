@@ -1,0 +1,5 @@
+//! The error numbers that hooks return.
+
+pub const EPERM: i32 = -1;
+pub const EAGAIN: i32 = -11;
+pub const EACCES: i32 = -13;

@@ -1,0 +1,196 @@
+//! The maps. The agent alone writes the first group, and the programs the second.
+//!
+//! The maps are pinned by name and an upgrade finds them by it, so their names must not change.
+
+use agent_common::{
+    files::Node,
+    globs::{Glob, GlobKey},
+    hook::Hook,
+    hosts::{CallKey, HostKey},
+    leases::{Lease, LeaseKey},
+    limits,
+    network::{Address, Endpoint, Flow, FlowKey, PortKey, PrefixKey, Route},
+    record::{Untold, Violation},
+    runtime::{GuardedNetwork, Gvisor, Mark, ProgramKey, ProgramStep},
+    sandbox::{CgroupPath, Enrolment, PolicyKey, SandboxState, Settings},
+    shortcuts::ShortEdge,
+    succession::{Inherited, Standing},
+    violation::{Loss, ProxyTally, Tally},
+};
+use aya_ebpf::{
+    bindings::BPF_F_NO_PREALLOC,
+    btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, SkStorage},
+    macros::btf_map,
+};
+
+use super::{
+    seqlock::Recent,
+    values::{
+        Charge, Connection, Draft, Framing, GivenStream, Handshake, QueryKey, QuotaKey, QuotaSlot, Usage,
+    },
+};
+
+type OnDemand<K, V, const MAX: usize> = HashMap<K, V, MAX, { BPF_F_NO_PREALLOC as usize }>;
+
+#[btf_map]
+pub static POLICIES: OnDemand<PolicyKey, Settings, { limits::POLICY_ENTRIES }> = HashMap::new();
+#[btf_map]
+pub static SETTINGS_COPIES: Array<Settings, { limits::POLICIES }> = Array::new();
+/// The path trie. The key is a `NameKey`, whose first field the LPM trie adds.
+#[btf_map]
+pub static NAMES: LpmTrie<[u32; 11], Node, { limits::NAME_ENTRIES }> = LpmTrie::new();
+#[btf_map]
+pub static GLOBS: OnDemand<GlobKey, Glob, { limits::GLOB_ENTRIES }> = HashMap::new();
+#[btf_map]
+pub static SHORT_EDGES: Array<ShortEdge, { limits::SHORT_EDGES }> = Array::new();
+#[btf_map]
+pub static NAME_BITS: Array<u64, { limits::NAME_BITS / 64 }> = Array::new();
+#[btf_map]
+pub static PREFIXES: LpmTrie<PrefixKey, Route, { limits::PREFIX_ENTRIES }> = LpmTrie::new();
+#[btf_map]
+pub static PORTS: LpmTrie<PortKey, Route, { limits::PORT_ENTRIES }> = LpmTrie::new();
+#[btf_map]
+pub static HOSTS: LpmTrie<HostKey, Route, { limits::HOST_ENTRIES }> = LpmTrie::new();
+/// Where the proxy listens.
+#[btf_map]
+pub static PROXIES: OnDemand<Endpoint, u8, { limits::NODE_ADDRESSES }> = HashMap::new();
+/// The proxy's counters for each policy. No program reads it: it is a map so that it lasts as long as
+/// `TOTALS`.
+#[btf_map]
+pub static PROXY_TOTALS: OnDemand<u64, ProxyTally, { limits::POLICY_ENTRIES }> = HashMap::new();
+#[btf_map]
+pub static NODE_ADDRESSES: OnDemand<Address, u8, { limits::NODE_ADDRESSES }> = HashMap::new();
+#[btf_map]
+pub static SELECTORS: OnDemand<
+    CgroupPath,
+    Enrolment,
+    { 2 * limits::SELECTORS + limits::NAMES_PER_CONTAINER * limits::CONTAINERS },
+> = HashMap::new();
+#[btf_map]
+pub static RUNTIMES: OnDemand<ProgramKey, ProgramStep, { 2 * limits::RUNTIME_COMPONENTS }> = HashMap::new();
+/// gVisor's network namespaces whose devices have the tc filters, by the namespace's inode number.
+#[btf_map]
+pub static GUARDED_NETWORKS: OnDemand<u32, GuardedNetwork, { limits::SANDBOXES }> = HashMap::new();
+/// The responses in force against each sandbox, such as isolation.
+#[btf_map]
+pub static RESTRAINTS: OnDemand<u64, u64, { limits::SANDBOXES }> = HashMap::new();
+/// 0 if no sandbox is isolated, which saves a lookup in `RESTRAINTS` for each packet.
+#[btf_map]
+pub static MAY_BE_ISOLATED: Array<u64, 1> = Array::new();
+
+/// This set's generation, and the state of its handover.
+#[btf_map]
+pub static STANDING: Array<Standing, 1> = Array::new();
+/// The generation of the active set. A new set shares this map, `CONNECTIONS` and `HANDSHAKES` with the set
+/// that it replaces.
+#[btf_map]
+pub static LEADER: Array<u64, 1> = Array::new();
+/// The counters of earlier sets. No program reads this map or the next two.
+#[btf_map]
+pub static PAST_TOTALS: OnDemand<u64, Tally, { limits::POLICY_ENTRIES }> = HashMap::new();
+#[btf_map]
+pub static PAST_SANDBOXES: OnDemand<u64, Inherited, { limits::SANDBOXES }> = HashMap::new();
+#[btf_map]
+pub static PAST_LOSSES: Array<u64, { Loss::COUNT }> = Array::new();
+
+/// `SELECTORS` by cgroup id. The agent adds the cgroups that exist, and a program those made later.
+/// Allocated ahead, as that program runs with interrupts off and must not fail.
+#[btf_map]
+pub static ENROLLED: HashMap<u64, Enrolment, { 2 * limits::SELECTORS + limits::CONTAINERS }> = HashMap::new();
+#[btf_map]
+pub static EPOCH: Array<u64, 1> = Array::new();
+
+#[btf_map]
+pub static RECENT_CGROUPS: Array<[Recent<2>; limits::RECENT_CGROUPS], 1> = Array::new();
+#[btf_map]
+pub static RECENT_ROUTES: Array<Recent<4>, { limits::RECENT_ROUTES }> = Array::new();
+#[btf_map]
+pub static TOTALS: OnDemand<u64, Tally, { limits::POLICY_ENTRIES }> = HashMap::new();
+#[btf_map]
+pub static SANDBOXES: OnDemand<u64, SandboxState, { limits::SANDBOXES }> = HashMap::new();
+/// The sandbox that each live process is charged to.
+#[btf_map]
+pub static PROCESSES: OnDemand<u32, Charge, { limits::PROCESSES }> = HashMap::new();
+/// The marks of container runtimes' processes. Preallocated, as forks are seen with interrupts off.
+#[btf_map]
+pub static MARKS: HashMap<u32, Mark, { limits::MARKS }> = HashMap::new();
+/// The cgroups that gVisor runs in. The agent adds those that it entered before the programs were attached.
+#[btf_map]
+pub static GVISORS: OnDemand<u64, Gvisor, { limits::SANDBOXES }> = HashMap::new();
+/// 0 if gVisor has not run, which saves a lookup in `GVISORS` for each open and fork.
+#[btf_map]
+pub static MAY_BE_GVISOR: Array<u64, 1> = Array::new();
+/// Which side of a flow sent first.
+#[btf_map]
+pub static FLOWS: LruHashMap<FlowKey, Flow, { limits::FLOWS }> = LruHashMap::new();
+/// The DNS cache: the names that resolved to each address, for each sandbox.
+#[btf_map]
+pub static LEASES: LruHashMap<LeaseKey, Lease, { limits::LEASES }> = LruHashMap::new();
+/// The DNS cache whose entries allow nothing, and only put host names into events.
+#[btf_map]
+pub static HINTS: LruHashMap<LeaseKey, Lease, { limits::HINTS }> = LruHashMap::new();
+/// The message boundaries of DNS over TCP, by the cookie of the socket.
+#[btf_map]
+pub static ANSWER_STREAMS: LruHashMap<u64, Framing, { limits::QUERIES }> = LruHashMap::new();
+/// Each sandbox's rate budget and use of its quotas.
+#[btf_map]
+pub static NOTES: LruHashMap<u64, Usage, { limits::HINTS }> = LruHashMap::new();
+/// The key that occupies each slot of a sandbox's quota.
+#[btf_map]
+pub static PLACES: LruHashMap<QuotaSlot, QuotaKey, { limits::PLACES }> = LruHashMap::new();
+/// Socket storage for each socket's verdict.
+#[btf_map]
+pub static CONNECTIONS: SkStorage<Connection> = SkStorage::new();
+/// Socket storage for the check of the SNI or the `Host` header.
+#[btf_map]
+pub static HANDSHAKES: SkStorage<Handshake> = SkStorage::new();
+#[btf_map]
+pub static GVISOR_HANDSHAKES: LruHashMap<FlowKey, Handshake, { limits::GVISOR_HANDSHAKES }> =
+    LruHashMap::new();
+/// The query table: when each DNS query was sent, in seconds since boot.
+#[btf_map]
+pub static QUERIES: LruHashMap<QueryKey, u32, { limits::QUERIES }> = LruHashMap::new();
+/// The sandbox behind each connection to the proxy.
+#[btf_map]
+pub static CALLS: LruHashMap<CallKey, u64, { limits::CALLS }> = LruHashMap::new();
+/// The sandbox that opened each pseudo-terminal's master, by the address of that open file.
+#[btf_map]
+pub static TERMINALS: LruHashMap<u64, u64, { limits::TERMINALS }> = LruHashMap::new();
+/// The sandbox that made each System V object, by its address.
+#[btf_map]
+pub static IPC_OBJECTS: LruHashMap<u64, u64, { limits::IPC_OBJECTS }> = LruHashMap::new();
+/// The dentry that each sandboxed thread was last refused to create.
+#[btf_map]
+pub static REFUSED_CREATIONS: LruHashMap<u32, u64, { limits::REFUSED_CREATIONS }> = LruHashMap::new();
+#[btf_map]
+pub static GIVEN_STREAMS: LruHashMap<GivenStream, u8, { limits::GIVEN_STREAMS }> = LruHashMap::new();
+/// How often each hook has seen the self-test.
+#[btf_map]
+pub static PROOFS: Array<u64, { Hook::COUNT }> = Array::new();
+#[btf_map]
+pub static LOSSES: Array<u64, { Loss::COUNT }> = Array::new();
+#[btf_map]
+pub static EVENTS: RingBuf<Violation, { limits::EVENT_RING_BYTES }> = RingBuf::new();
+#[btf_map]
+pub static ACTIVITY: RingBuf<Violation, { limits::ACTIVITY_RING_BYTES }> = RingBuf::new();
+#[btf_map]
+pub static DRAFTS: PerCpuArray<Draft, { limits::DRAFTS }> = PerCpuArray::new();
+/// When each flow was last recorded.
+#[btf_map]
+pub static RECORDED_FLOWS: LruHashMap<FlowKey, u64, { limits::HINTS }> = LruHashMap::new();
+/// The counts of each sandbox's dropped events. The agent takes the entries out.
+#[btf_map]
+pub static UNTOLD: OnDemand<u64, Untold, { limits::SANDBOXES }> = HashMap::new();
+/// How many entries `UNTOLD` has had. It spares the agent a scan of an empty map.
+#[btf_map]
+pub static UNTOLD_MADE: Array<u64, 1> = Array::new();
+
+/// The one element of an array, without a lookup.
+macro_rules! sole {
+    ($array:ident) => {
+        $crate::maps::Shared::sole::<{ agent_common::layout::placeholder::of_array(stringify!($array)) }>(
+            &$crate::maps::$array,
+        )
+    };
+}
+pub(crate) use sole;

@@ -1,0 +1,9 @@
+//! The BPF maps, the types that they store, and access to values that CPUs share.
+
+mod definitions;
+pub mod ring_buffer;
+mod seqlock;
+mod shared;
+mod values;
+
+pub use self::{definitions::*, seqlock::*, shared::*, values::*};

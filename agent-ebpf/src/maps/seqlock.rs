@@ -1,0 +1,48 @@
+//! A cache entry that CPUs read and write without a lock, in the manner of a seqlock.
+
+use core::ptr;
+
+use super::shared::Shared;
+
+/// A cached answer to a question. A reader that finds `begun` and `ended` equal has seen no write in between.
+#[repr(C)]
+pub struct Recent<const WORDS: usize> {
+    begun: u64,
+    ended: u64,
+    question: [u64; WORDS],
+    answer: [u64; 2],
+}
+
+/// The entry's answer, unless it is to another question or is being written.
+#[inline(always)]
+pub fn read_cached<const WORDS: usize>(
+    entry: Shared<Recent<WORDS>>,
+    question: [u64; WORDS],
+) -> Option<[u64; 2]> {
+    let seen = entry.view();
+    let (ended, answer) = (load(&seen.ended), [load(&seen.answer[0]), load(&seen.answer[1])]);
+    let difference = (0..WORDS).fold(0, |bits, index| bits | (load(&seen.question[index]) ^ question[index]));
+    (difference == 0 && load(&seen.begun) == ended).then_some(answer)
+}
+
+/// Stores an answer, unless another CPU is writing the entry.
+#[inline(always)]
+pub fn write_cached<const WORDS: usize>(
+    entry: Shared<Recent<WORDS>>,
+    question: [u64; WORDS],
+    answer: [u64; 2],
+) {
+    let ended = load(&entry.view().ended);
+    // Only a writer that began after all the others had ended may write.
+    if entry.part(|entry| &mut entry.begun).fetch_add(1) == ended {
+        (0..WORDS).for_each(|index| entry.part(|entry| &mut entry.question[index]).set(question[index]));
+        (0..2).for_each(|index| entry.part(|entry| &mut entry.answer[index]).set(answer[index]));
+    }
+    entry.part(|entry| &mut entry.ended).fetch_add(1);
+}
+
+#[inline(always)]
+pub fn load(word: &u64) -> u64 {
+    // SAFETY: a reference is valid to read. Volatile, so that the loads keep their order.
+    unsafe { ptr::read_volatile(word) }
+}

@@ -1,0 +1,110 @@
+//! The keys and values that only the programs read. Those that the agent reads too are in `agent_common`.
+//!
+//! An upgrade pairs fields by their BTF names, so a renamed field loses its value.
+
+use agent_common::{
+    leases::{Lease, LeaseKey},
+    limits::ARGUMENT_BYTES,
+    network::{Endpoint, FlowKey},
+    record::Violation,
+    rule::Verdict,
+    sandbox::{PolicyKey, Window},
+    server_name::Parser,
+};
+
+/// A per-CPU scratch buffer for an activity record. Records vary in length, so each is built here and then
+/// copied to the ring buffer.
+#[repr(C)]
+pub struct Draft {
+    pub writers: u64,
+    pub record: Violation,
+    /// Arguments begin right behind the path, and may run on into this.
+    pub overflow: [u8; 2 * ARGUMENT_BYTES],
+}
+
+/// The message boundaries in a TCP stream of DNS answers, as sequence numbers. A segment may start anywhere,
+/// also in bytes that the sandbox chose.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Framing {
+    pub latest_message: u32,
+    pub next_length: u32,
+}
+
+/// The socket storage that says what a socket was allowed to reach, and under which policy.
+#[repr(C)]
+pub struct Connection {
+    /// The policy that last judged it. For UDP the epoch is mixed in.
+    pub judged_under: PolicyKey,
+    /// The remote end. For a UDP socket, the latest one.
+    pub peer: Endpoint,
+    /// One of the states in `net::connections`.
+    pub standing: u32,
+    /// A copy of the DNS cache entry that allowed the peer, as the connection may outlast the entry.
+    pub lease: Lease,
+}
+
+const _: () = assert!(size_of::<Connection>() == 184, "builds share this map: give it a new name");
+
+/// Identifies a DNS query in the query table.
+#[repr(C)]
+pub struct QueryKey {
+    pub asker: u64,
+    pub id: u32,
+    /// A hash of the name. It only pairs an answer with a query: the answer's own name is what is judged.
+    pub name_digest: u32,
+}
+
+/// A live process's contribution to its sandbox's counts.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Charge {
+    pub sandbox: u64,
+    /// Tells it from a later process with the same id.
+    pub process: u64,
+    /// What it adds to its sandbox's `extra_threads`.
+    pub extra_threads: u64,
+}
+
+/// An open file that a sandbox has as a standard stream. Addresses are reused, but hardly these two together
+/// with the same inode number.
+#[repr(C)]
+pub struct GivenStream {
+    pub sandbox: u64,
+    pub file: u64,
+    pub inode: u64,
+    pub inode_number: u64,
+}
+
+/// The state of the check of a connection's SNI or `Host` header.
+#[repr(C)]
+pub struct Handshake {
+    pub verdict: Verdict,
+    pub is_reported: u32,
+    pub check: u32,
+    pub first_sequence: u32,
+    pub next_sequence: u32,
+    pub parser: Parser,
+}
+
+const _: () = assert!(size_of::<Handshake>() == 212, "builds share this map: give it a new name");
+
+/// A sandbox's rate budget, and how many entries it has added to each map that has a quota.
+#[repr(C)]
+pub struct Usage {
+    pub window: Window,
+    pub entries: [u64; 3],
+}
+
+/// One slot of a sandbox's quota in one map.
+#[repr(C)]
+pub struct QuotaSlot {
+    pub sandbox: u64,
+    pub store: u32,
+    pub index: u32,
+}
+
+/// A key of any of the maps that have a quota.
+pub type QuotaKey = [u64; 4];
+const _: () =
+    assert!(size_of::<LeaseKey>() == size_of::<QuotaKey>() && size_of::<FlowKey>() == size_of::<QuotaKey>());

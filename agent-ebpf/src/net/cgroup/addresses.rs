@@ -1,0 +1,105 @@
+//! Refuses a destination at `connect` and `sendmsg`, where a dropped packet would leave the caller waiting.
+
+use agent_common::{
+    hook::Hook,
+    limits,
+    network::{Address, Endpoint, TCP},
+    sandbox::Settings,
+    sockets::SOCK_STREAM,
+    violation::Kind,
+};
+use aya_ebpf::{helpers::generated as helper, macros::cgroup_sock_addr, programs::SockAddrContext};
+
+use super::common::{PASS, REFUSE, refuse, stays_inside};
+use crate::{
+    dns::{queries, resolvers},
+    events::violations::report_isolated,
+    net::{connections, flows::History, sockets::Socket, targets::Destination, verdicts::judge},
+    packet::skb::NOWHERE,
+    sandbox::Sandbox,
+};
+
+#[cgroup_sock_addr(connect4)]
+fn connect4(context: SockAddrContext) -> i32 {
+    check_address(&context, Hook::Connect4, v4_address(&context))
+}
+
+#[cgroup_sock_addr(connect6)]
+fn connect6(context: SockAddrContext) -> i32 {
+    check_address(&context, Hook::Connect6, v6_address(&context))
+}
+
+#[cgroup_sock_addr(sendmsg4)]
+fn sendmsg4(context: SockAddrContext) -> i32 {
+    check_address(&context, Hook::Sendmsg4, v4_address(&context))
+}
+
+#[cgroup_sock_addr(sendmsg6)]
+fn sendmsg6(context: SockAddrContext) -> i32 {
+    check_address(&context, Hook::Sendmsg6, v6_address(&context))
+}
+
+#[inline(always)]
+fn v4_address(context: &SockAddrContext) -> Address {
+    // SAFETY: this is the program's context.
+    Address::v4(unsafe { (*context.sock_addr).user_ip4 })
+}
+
+#[inline(always)]
+fn v6_address(context: &SockAddrContext) -> Address {
+    // SAFETY: this is the program's context. Volatile, so that each word is one plain load.
+    let word = |index: usize| unsafe { (&raw const (*context.sock_addr).user_ip6[index]).read_volatile() };
+    Address { words: [word(0), word(1), word(2), word(3)] }
+}
+
+#[inline(always)]
+fn check_address(context: &SockAddrContext, hook: Hook, address: Address) -> i32 {
+    let Some(sandbox) = Sandbox::current() else { return PASS };
+    // SAFETY: this is the program's context.
+    let (sock, port) = unsafe { ((*context.sock_addr).__bindgen_anon_1.sk, (*context.sock_addr).user_port) };
+    let Some(socket) = Socket::new(context.sock_addr.cast(), sock) else { return REFUSE };
+    let protocol = if socket.kind == SOCK_STREAM { TCP.into() } else { socket.protocol };
+    let to = Endpoint { address: address.routed(), port: u16::from_be(port as u16), protocol };
+    if sandbox.is_isolated() {
+        report_isolated(&sandbox, hook, Kind::NetworkOther, &Destination { to: &to, sent_by_current: true });
+        return REFUSE;
+    }
+    let verdict = judge(&sandbox, &to);
+    let connects = matches!(hook, Hook::Connect4 | Hook::Connect6);
+    if connects && socket.is_tcp() && queries::holds_back(&sandbox) && resolvers::is_name_server(&to) {
+        give_up_when_stuck(context);
+    }
+    if verdict.allows() || stays_inside(&sandbox, &socket, &NOWHERE, &to) {
+        return PASS;
+    }
+    if socket.kind != SOCK_STREAM {
+        // Connecting a datagram socket sends nothing, and resolvers do it to choose a source address.
+        // An audited datagram goes on to `egress`, which counts it. That hook never sees a socket
+        // that was made outside the sandbox.
+        let egress_decides =
+            connects || sandbox.policy.has(Settings::AUDIT_NETWORK) || connections::was_opened_to(sock, &to);
+        if (egress_decides && sandbox.contains(socket.sock.cgroup())) || socket.history(&to) == History::Heard
+        {
+            return PASS;
+        }
+    }
+    refuse(&sandbox, &socket, hook, verdict, &to, &Destination { to: &to, sent_by_current: true })
+}
+
+/// Sets `TCP_USER_TIMEOUT`. A refused segment brings its sender no error, and TCP would go on trying for
+/// minutes.
+#[inline(always)]
+fn give_up_when_stuck(context: &SockAddrContext) {
+    const TCP_USER_TIMEOUT: i32 = 18;
+    let mut limit = limits::STUCK_QUERY_MILLISECONDS;
+    // SAFETY: this is the program's context, and the size is that of the value.
+    unsafe {
+        helper::bpf_setsockopt(
+            context.sock_addr.cast(),
+            TCP.into(),
+            TCP_USER_TIMEOUT,
+            (&raw mut limit).cast(),
+            4,
+        )
+    };
+}

@@ -1,0 +1,290 @@
+//! The authority on every IP packet that a sandbox's socket sends.
+
+use agent_common::{
+    dns,
+    hook::Hook,
+    network::{Endpoint, UDP},
+    packet::Packet,
+    rule::{Fixed, Verdict},
+    sandbox::Settings,
+    sockets::SOCK_RAW,
+    violation::Kind,
+};
+use aya_ebpf::{
+    bindings::{__sk_buff, BPF_TCP_SYN_SENT},
+    helpers::generated as helper,
+    macros::cgroup_skb,
+    programs::SkBuffContext,
+};
+
+use super::{
+    common::{DROP_AS_CONGESTED, PASS, REFUSE, destination, refuse, stays_inside},
+    sni_check,
+};
+use crate::{
+    dns::{
+        message::{self, Exchange},
+        queries, resolvers,
+    },
+    events::{targets::Target, violations::report_isolated},
+    handover, kernel,
+    net::{
+        activity::{self, REFUSAL},
+        connections::{self, ACCEPTED, AUDITED, CUT, DUE},
+        flows::History,
+        proxy,
+        sockets::{Receiver, Socket},
+        targets::Query,
+        verdicts::{DISGUISED, judge, with_host_rules},
+    },
+    packet::skb::{Skb, TcpHeader, UNREAD},
+    sandbox::Sandbox,
+};
+
+/// No verdict yet: the address may be reached, but the packet may be DNS.
+const REACHABLE: i32 = -1;
+const QUERY: i32 = -2;
+const AUDITED_QUERY: i32 = -3;
+const NO_SOCKET_STORAGE: Verdict = Verdict::refuse(Kind::NetworkOther, Fixed::Internal.id());
+
+/// Judges an outgoing packet. Each step parses the packet for itself, as the stack has no room for two steps
+/// at once.
+#[cgroup_skb(egress)]
+fn egress(context: SkBuffContext) -> i32 {
+    let skb: Skb = Skb(context.skb.skb);
+    let Some(sandbox) = Sandbox::of_packet(skb.0) else { return PASS };
+    match if sandbox.is_isolated() { cut_off(&sandbox, skb) } else { check_destination(&sandbox, skb) } {
+        QUERY => check_query(&sandbox, skb),
+        AUDITED_QUERY => track_audited_query(&sandbox, skb),
+        PASS if sandbox.policy.has(Settings::HOSTS) && sni_check::may_need_check(skb) => {
+            sni_check::check(&sandbox, skb)
+        }
+        PASS => PASS,
+        DROP_AS_CONGESTED => DROP_AS_CONGESTED,
+        _ => REFUSE,
+    }
+}
+
+#[inline(never)]
+fn cut_off(sandbox: &Sandbox, skb: Skb) -> i32 {
+    let Some(socket) = Socket::of_packet(skb).filter(|socket| !socket.sock.belongs_to_kernel()) else {
+        return REFUSE;
+    };
+    let mut packet = UNREAD;
+    skb.parse(&mut packet);
+    if !socket.is_tcp() || activity::is_first_lately(&raw mut packet.to, socket.cookie(), REFUSAL) == 1 {
+        report_isolated(sandbox, Hook::Egress, Kind::NetworkOther, &destination(sandbox, &packet.to));
+    }
+    if socket.is_tcp() { DROP_AS_CONGESTED } else { REFUSE }
+}
+
+#[inline(never)]
+fn check_destination(sandbox: &Sandbox, skb: Skb) -> i32 {
+    // The sandbox was found through this socket.
+    let Some(socket) = Socket::of_packet(skb) else { return REFUSE };
+    let mut packet = UNREAD;
+    let is_plain = skb.parse(&mut packet);
+    // TCP is judged at its opening and at each change of policy. Inbound connections never are.
+    let is_open = is_plain && socket.is_tcp() && socket.state != BPF_TCP_SYN_SENT as u16;
+    let standing =
+        if is_open { connections::review(&raw mut packet.from, skb.0, sandbox.policy.key) } else { DUE };
+    if standing == CUT {
+        return DROP_AS_CONGESTED;
+    }
+    if standing == ACCEPTED && !packet.to.address.is_loopback() {
+        activity::answer(sandbox, &packet.to, || socket.cookie());
+    }
+    let is_settled = is_plain
+        && socket.is_udp()
+        && connections::is_settled(&raw mut packet.to, skb.0, sandbox.policy.key) == 1
+        && !activity::is_due(sandbox, &mut packet.to, || socket.cookie());
+    if standing == DUE && !is_settled {
+        let outcome = judge_destination(sandbox, &socket, skb, &mut packet, is_open);
+        if outcome == PASS && socket.is_udp() && packet.to.port == dns::PORT {
+            return AUDITED_QUERY;
+        }
+        if outcome != REACHABLE {
+            return outcome;
+        }
+    }
+    if resolvers::poses_as_resolver(sandbox, &packet.from) {
+        let target = &destination(sandbox, &packet.to);
+        return refuse_packet(sandbox, &socket, queries::FORGED, &packet.to, target);
+    }
+    if resolvers::is_name_server(&packet.to) && !is_own_name_server(sandbox, &socket, skb, &packet) {
+        QUERY
+    } else {
+        PASS
+    }
+}
+
+/// Adds to the query table a query to a server that only audit mode lets the sandbox reach. Its answer allows
+/// nothing, but lets events name hosts.
+#[inline(never)]
+fn track_audited_query(sandbox: &Sandbox, skb: Skb) -> i32 {
+    if let Some(socket) = Socket::of_packet(skb) {
+        let mut exchange =
+            Exchange::new(sandbox.id, socket.cookie(), skb.0, Packet::transport(&skb), UDP.into());
+        queries::judge_query(&raw mut exchange, skb.0, sandbox.policy.key);
+    }
+    PASS
+}
+
+#[inline(never)]
+fn check_query(sandbox: &Sandbox, skb: Skb) -> i32 {
+    let Some(socket) = Socket::of_packet(skb) else { return REFUSE };
+    let mut packet = UNREAD;
+    skb.parse(&mut packet);
+    let mut exchange =
+        Exchange::new(sandbox.id, socket.cookie(), skb.0, Packet::transport(&skb), packet.to.protocol);
+    let verdict = Verdict::from_bits(judge_queries(
+        &raw mut exchange,
+        sandbox.policy_pointer(),
+        skb.0,
+        socket.is_tcp().into(),
+    ));
+    match queries::filtered(sandbox, verdict) {
+        filtered if filtered.allows() => {
+            activity::lookup(sandbox, verdict, &packet.to, &exchange, skb.0);
+            PASS
+        }
+        queries::UNFINISHED => enforced(sandbox),
+        verdict => refuse_query(sandbox, &socket, verdict, &packet.to, &exchange),
+    }
+}
+
+#[inline(never)]
+fn refuse_query(
+    sandbox: &Sandbox,
+    socket: &Socket,
+    verdict: Verdict,
+    to: &Endpoint,
+    exchange: &Exchange,
+) -> i32 {
+    let query = Query { skb: socket.context.cast(), exchange, server: destination(sandbox, to) };
+    refuse_packet(sandbox, socket, verdict, to, &query)
+}
+
+#[inline(always)]
+fn judge_destination(
+    sandbox: &Sandbox,
+    socket: &Socket,
+    skb: Skb,
+    packet: &mut Packet,
+    is_open: bool,
+) -> i32 {
+    let is_plain = !packet.disguised;
+    // Neighbour discovery, multicast reports, resets and ICMP errors come from the kernel's raw sockets.
+    if socket.kind == SOCK_RAW && socket.sock.belongs_to_kernel() {
+        return PASS;
+    }
+    let mut verdict = if is_plain { judge(sandbox, &packet.to) } else { DISGUISED };
+    if is_open {
+        // An earlier build may have opened it, and left no note.
+        verdict = with_host_rules(sandbox, &packet.to, verdict, || 0);
+    }
+    if is_plain && !verdict.allows() && sandbox.policy.has(Settings::HOSTS) {
+        let (to, policy) = (&raw mut packet.to, sandbox.policy_pointer());
+        verdict = Verdict::from_bits(connections::judge_by_own_name(to, policy, skb.0, verdict.bits()));
+    }
+    if verdict == proxy::OPEN && !is_open {
+        proxy::announce(&raw mut packet.from, skb.tcp_header(Packet::transport(&skb)).sequence, sandbox.id);
+    }
+    let passes = verdict.allows() || (is_plain && is_own_or_answer(sandbox, socket, skb, packet));
+    let lasts = socket.is_tcp() || (verdict.allows() && socket.is_udp() && packet.to.port != dns::PORT);
+    if !passes || (lasts && !connections::admit(sandbox, skb, &packet.to)) {
+        let verdict = if passes { NO_SOCKET_STORAGE } else { verdict };
+        return refuse_opening(sandbox, socket, skb, verdict, &packet.to, is_open);
+    }
+    if verdict.allows() && !is_open {
+        activity::packet(sandbox, verdict, &packet.to, || socket.cookie());
+    } else if !verdict.allows() && !packet.to.address.is_loopback() {
+        activity::answer(sandbox, &packet.to, || socket.cookie());
+    }
+    REACHABLE
+}
+
+verified_once! {
+    /// Judges the DNS queries in a packet. What is judged must be what the server reads, so GSO, urgent data
+    /// and pages that the sender can still change are refused.
+    fn judge_queries(exchange: &mut Exchange, policy: &mut Settings; context: *mut __sk_buff, is_tcp: u32) -> u32 {
+        let (skb, packet): (Skb, _) = (Skb(context), kernel::address_of(context));
+        if is_tcp == 0 {
+            let is_fixed = !skb.is_batch() && !kernel::has_pages(packet);
+            return if is_fixed { queries::judge_query(exchange, context, policy.key) } else { queries::UNREADABLE.bits() };
+        }
+        let header = skb.tcp_header(Packet::transport(&skb));
+        let sock = skb.sock();
+        // SAFETY: the helper gets a socket that is not null, and the verifier tracks its result.
+        let tcp = if sock.is_null() { None } else { unsafe { helper::bpf_tcp_sock(sock).as_ref() } };
+        let was_sent = tcp.is_some_and(|tcp| header.sequence.wrapping_sub(tcp.snd_nxt).cast_signed() < 0);
+        if exchange.is_empty() || (was_sent && !header.opens()) {
+            queries::PASSES.bits()
+        } else if header.flags & TcpHeader::URGENT != 0 || kernel::shares_pages(packet) {
+            exchange.start += message::LENGTH_BYTES;
+            queries::UNREADABLE.bits()
+        } else {
+            let sandbox = &Sandbox { id: exchange.sandbox, policy };
+            queries::judge_segment(exchange, context, sandbox).bits()
+        }
+    }
+}
+
+/// Whether a query stays inside the sandbox, on loopback. With no resolver set, the C library sends its
+/// queries there.
+#[inline(always)]
+fn is_own_name_server(sandbox: &Sandbox, socket: &Socket, skb: Skb, packet: &Packet) -> bool {
+    skb.is_on_loopback()
+        && packet.to.address.is_loopback()
+        && packet.to.port == dns::PORT
+        && !resolvers::is_resolver(sandbox, &packet.to)
+        && socket.receiver(sandbox, &packet.from, &packet.to) != Receiver::Outside
+}
+
+#[inline(always)]
+fn is_own_or_answer(sandbox: &Sandbox, socket: &Socket, skb: Skb, packet: &Packet) -> bool {
+    (skb.is_on_loopback() && stays_inside(sandbox, socket, &packet.from, &packet.to))
+        || socket.history(&packet.to) == History::Heard
+}
+
+#[inline(always)]
+fn enforced(sandbox: &Sandbox) -> i32 {
+    if sandbox.policy.has(Settings::AUDIT_NETWORK) || handover::is_standby() { PASS } else { REFUSE }
+}
+
+/// Refuses a packet for its destination. A connection that was open already is reported once, however many
+/// segments follow.
+#[inline(always)]
+fn refuse_opening(
+    sandbox: &Sandbox,
+    socket: &Socket,
+    skb: Skb,
+    verdict: Verdict,
+    to: &Endpoint,
+    is_open: bool,
+) -> i32 {
+    let standing = if sandbox.policy.has(Settings::AUDIT_NETWORK) { AUDITED } else { CUT };
+    let is_news = !socket.is_tcp() || connections::refuse(sandbox, skb, to, standing);
+    // The connect hook or an earlier SYN may have reported it.
+    let was_reported =
+        if is_open { !is_news } else { socket.is_tcp() && socket.history(to) == History::Refused };
+    if was_reported {
+        return enforced(sandbox);
+    }
+    refuse(sandbox, socket, Hook::Egress, verdict, to, &destination(sandbox, to))
+}
+
+#[inline(always)]
+fn refuse_packet(
+    sandbox: &Sandbox,
+    socket: &Socket,
+    verdict: Verdict,
+    to: &Endpoint,
+    target: &impl Target,
+) -> i32 {
+    // The connect hook or an earlier segment has reported this connection.
+    if socket.is_tcp() && socket.history(to) == History::Refused {
+        return enforced(sandbox);
+    }
+    refuse(sandbox, socket, Hook::Egress, verdict, to, target)
+}

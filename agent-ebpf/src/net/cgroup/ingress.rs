@@ -1,0 +1,122 @@
+//! Fills the DNS cache from resolvers' answers, and records who sends datagrams to a sandbox so that it may
+//! answer them. Under `run` it also judges who connects.
+
+use agent_common::{
+    dns,
+    hook::Hook,
+    network::{Endpoint, Flow},
+    packet::Packet,
+    rule::{Fixed, Verdict},
+    sandbox::Settings,
+    violation::Kind,
+};
+use aya_ebpf::{
+    bindings::{BPF_TCP_ESTABLISHED, BPF_TCP_LISTEN},
+    macros::cgroup_skb,
+    programs::SkBuffContext,
+};
+
+use super::common::{PASS, REFUSE};
+use crate::{
+    dns::{
+        answers::{self, Delivery},
+        message::Exchange,
+        resolvers,
+    },
+    events::violations,
+    kernel,
+    net::{
+        connections,
+        flows::History,
+        sockets::{Receiver, Socket},
+        targets::Destination,
+        verdicts::judge_sender,
+    },
+    packet::skb::{Skb, UNREAD},
+    sandbox::Sandbox,
+};
+
+#[cgroup_skb(ingress)]
+fn ingress(context: SkBuffContext) -> i32 {
+    let skb: Skb = Skb(context.skb.skb);
+    let Some(sandbox) = Sandbox::of_packet(skb.0) else { return PASS };
+    if sandbox.is_isolated() {
+        return REFUSE;
+    }
+    let Some(socket) = Socket::of_packet(skb) else { return PASS };
+    if socket.state == BPF_TCP_LISTEN as u16 && filters_callers(&sandbox, skb) {
+        return if check_caller(&sandbox, skb) { PASS } else { REFUSE };
+    }
+    let is_udp = socket.is_udp();
+    if !(is_udp || (socket.is_tcp() && socket.peer_port == dns::PORT)) {
+        return PASS;
+    }
+    let is_connected = is_udp && socket.state == BPF_TCP_ESTABLISHED as u16 && socket.peer_port != dns::PORT;
+    if is_connected && connections::hears_only_answers(skb.0) == 1 {
+        return PASS;
+    }
+    sandbox.record_self_test(Hook::Ingress);
+    let mut packet = UNREAD;
+    if !skb.parse(&mut packet) {
+        return PASS;
+    }
+    // A sandbox can send itself a datagram from any source that it likes.
+    let is_local = packet.from.address.is_loopback() || packet.from.address.same(&packet.to.address);
+    let is_trusted = (is_local || !skb.is_on_loopback()) && resolvers::is_resolver(&sandbox, &packet.from);
+    if is_trusted || (is_udp && packet.from.port == dns::PORT && sandbox.policy.has(Settings::AUDIT_NETWORK))
+    {
+        let transport = Packet::transport(&skb);
+        let exchange = Exchange::new(sandbox.id, socket.cookie(), skb.0, transport, packet.from.protocol);
+        let delivery = &mut Delivery::new(&sandbox, exchange, skb.is_on_loopback());
+        delivery.opens &= u32::from(is_trusted);
+        if is_udp {
+            answers::learn_answer(delivery, skb.0);
+        } else {
+            answers::learn_segment(delivery, skb.0, &skb.tcp_header(transport));
+        }
+    }
+    let answers = |from: &mut Endpoint| from.port != dns::PORT && connections::hear(from, skb.0) == 1;
+    if !is_udp || answers(&mut packet.from) || judge_sender(&sandbox, &packet.from).allows() {
+        return PASS;
+    }
+    if skb.is_on_loopback()
+        && !(is_local && socket.receiver(&sandbox, &packet.to, &packet.from) == Receiver::Outside)
+    {
+        return PASS;
+    }
+    let may_answer = !filters_callers(&sandbox, skb) || is_allowed_caller(&sandbox, &mut packet);
+    if may_answer && socket.history(&packet.from) != History::Refused {
+        socket.remember(&packet.from, Flow { heard_at: kernel::now() }, sandbox.id);
+    }
+    PASS
+}
+
+/// Whether callers must be on the allowlist. No firewall or published port stands between a `run` and the
+/// network, so its server would hand the workspace to anyone.
+#[inline(always)]
+fn filters_callers(sandbox: &Sandbox, skb: Skb) -> bool {
+    sandbox.policy.has(Settings::RUN) && !skb.is_on_loopback()
+}
+
+/// Returns whether a segment for a listener may pass.
+#[inline(never)]
+fn check_caller(sandbox: &Sandbox, skb: Skb) -> bool {
+    const NOT_ALLOWED: Verdict = Verdict::refuse(Kind::NetworkOther, Fixed::UnlistedCaller.id());
+    let mut packet = UNREAD;
+    if skb.parse(&mut packet) && is_allowed_caller(sandbox, &mut packet) {
+        return true;
+    }
+    packet.from.port = packet.to.port;
+    let caller = Destination { to: &packet.from, sent_by_current: false };
+    !violations::reports(sandbox, Settings::AUDIT_NETWORK, Hook::Ingress, NOT_ALLOWED, &caller)
+}
+
+/// Whether the policy allows the caller's address. A caller chooses its own port, so rules are matched
+/// against the server's.
+#[inline(always)]
+fn is_allowed_caller(sandbox: &Sandbox, packet: &mut Packet) -> bool {
+    let own_port = core::mem::replace(&mut packet.from.port, packet.to.port);
+    let verdict = judge_sender(sandbox, &packet.from);
+    packet.from.port = own_port;
+    verdict.allows()
+}

@@ -1,0 +1,7 @@
+//! The cgroup hooks on sockets' addresses and on packets.
+
+mod addresses;
+mod common;
+mod egress;
+mod ingress;
+mod sni_check;

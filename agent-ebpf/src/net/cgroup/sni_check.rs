@@ -1,0 +1,112 @@
+//! Applies the check of the SNI or `Host` to a packet that `egress` has allowed.
+
+use agent_common::{hook::Hook, network::TCP, packet::Packet, rule::Verdict, sandbox::Settings};
+use aya_ebpf::{
+    bindings::{BPF_SK_STORAGE_GET_F_CREATE, BPF_TCP_SYN_SENT},
+    helpers::generated as helper,
+};
+
+use super::common::{DROP_AS_CONGESTED, PASS, REFUSE, destination};
+use crate::{
+    events::violations,
+    handover,
+    maps::{HANDSHAKES, Handshake},
+    net::{
+        flows::History,
+        sni::{self, BY_NAME, OUT_OF_ORDER, PASSED, QUIC, Segment, Server, UNCHECKED},
+        sockets::Socket,
+    },
+    packet::skb::{NOWHERE, Skb, TcpHeader, UNREAD},
+    sandbox::Sandbox,
+};
+
+#[inline(always)]
+fn stored(skb: Skb, flags: u32) -> Option<&'static mut Handshake> {
+    let (map, sock) = ((&raw const HANDSHAKES).cast_mut().cast(), skb.sock());
+    if sock.is_null() {
+        return None;
+    }
+    // SAFETY: the socket is a full one, its storage outlives the program's run, and any bytes are a valid handshake.
+    unsafe {
+        helper::bpf_sk_storage_get(map, sock.cast(), core::ptr::null_mut(), flags.into())
+            .cast::<Handshake>()
+            .as_mut()
+    }
+}
+
+/// A quick test that ends the check for most packets, whose connection has already named its server.
+#[inline(always)]
+pub fn may_need_check(skb: Skb) -> bool {
+    // SAFETY: the verifier tracks the socket, and allows these reads once it is known not to be null.
+    let Some(sock) = (unsafe { skb.sock().as_ref() }) else { return false };
+    if sock.protocol != TCP.into() {
+        return sni::is_long_enough_for_quic(skb.0);
+    }
+    sock.state == BPF_TCP_SYN_SENT || stored(skb, 0).is_some_and(|handshake| handshake.verdict != PASSED)
+}
+
+/// Parses the packet into `segment`. It is not inlined, so that the parsed packet leaves the stack again.
+#[inline(never)]
+fn read(skb: Skb, segment: &mut Segment) {
+    let mut packet = UNREAD;
+    skb.parse(&mut packet);
+    *segment = Segment::new(skb.0, Packet::transport(&skb), packet.to);
+}
+
+#[inline(never)]
+pub fn check(sandbox: &Sandbox, skb: Skb) -> i32 {
+    let segment = &mut Segment { to: NOWHERE, start: 0, sequence: 0, flags: 0 };
+    read(skb, segment);
+    if segment.to.protocol != TCP.into() {
+        return check_datagram(sandbox, skb, segment);
+    }
+    if segment.opens() {
+        let check = sni::check_for(sandbox, &segment.to);
+        match stored(skb, if check == UNCHECKED { 0 } else { BPF_SK_STORAGE_GET_F_CREATE }) {
+            Some(handshake) => _ = sni::begin_handshake(handshake, segment, check),
+            None if check == UNCHECKED => {}
+            // There is no memory for it, and TCP sends the SYN again.
+            None => return REFUSE,
+        }
+    }
+    // During an upgrade both sets of programs share the handshake. The old set parses the segment, and the
+    // new one finds no unread bytes.
+    let Some(handshake) = stored(skb, 0).filter(|_| !handover::is_standby()) else { return PASS };
+    let verdict = Verdict::from_bits(sni::read_segment(handshake, segment, sandbox.policy_pointer(), skb.0));
+    if verdict.allows() || segment.flags & TcpHeader::RST != 0 {
+        return PASS;
+    }
+    if verdict != OUT_OF_ORDER && handshake.is_reported == 0 && handover::is_active() {
+        handshake.is_reported = 1;
+        let server = Server { destination: destination(sandbox, &segment.to), handshake };
+        violations::reports(sandbox, Settings::AUDIT_NETWORK, Hook::Egress, verdict, &server);
+    }
+    if sandbox.policy.has(Settings::AUDIT_NETWORK) { PASS } else { DROP_AS_CONGESTED }
+}
+
+/// Refuses a datagram that may open a QUIC connection. Those to QUIC's usual ports were already refused by
+/// their destination, but it can use any other port too.
+#[inline(always)]
+fn check_datagram(sandbox: &Sandbox, skb: Skb, segment: &Segment) -> i32 {
+    let is_opening = |skb: Skb| {
+        Socket::of_packet(skb)
+            .is_some_and(|socket| socket.is_udp() && socket.history(&segment.to) != History::Heard)
+    };
+    if !sni::may_be_quic(skb.0, segment)
+        || sni::check_for(sandbox, &segment.to) != BY_NAME
+        || !is_opening(skb)
+    {
+        return PASS;
+    }
+    if violations::reports(
+        sandbox,
+        Settings::AUDIT_NETWORK,
+        Hook::Egress,
+        QUIC,
+        &destination(sandbox, &segment.to),
+    ) {
+        REFUSE
+    } else {
+        PASS
+    }
+}

@@ -1,0 +1,220 @@
+//! Keeps each socket's verdict in socket storage, so that a connection is judged once, and again when the
+//! policy changes.
+
+use agent_common::{
+    hosts::{self, table},
+    network::{Address, Endpoint, TCP},
+    sandbox::{PolicyKey, Settings},
+    sockets::AF_INET,
+};
+use aya_ebpf::{
+    bindings::{__sk_buff, BPF_SK_STORAGE_GET_F_CREATE, BPF_TCP_LISTEN, bpf_sock},
+    helpers::generated as helper,
+};
+
+use super::sockets;
+use crate::{
+    dns::cache,
+    handover,
+    kernel::{self, Sock},
+    maps::{CONNECTIONS, Connection},
+    packet::{routes::judge_in_table, skb::Skb},
+    sandbox::{Sandbox, epoch},
+};
+
+const UNSEEN: u32 = 0;
+/// The peer sent first.
+const INBOUND: u32 = 1;
+pub const OPEN: u32 = 2;
+pub const AUDITED: u32 = 3;
+pub const CUT: u32 = 4;
+/// This and `ACCEPTED` are results of `review` and are never stored: the current policy has not judged the
+/// socket, or it has just turned out to be inbound.
+pub const DUE: u32 = 5;
+pub const ACCEPTED: u32 = 6;
+
+#[inline(always)]
+fn stored(sock: *mut bpf_sock, flags: u32) -> Option<&'static mut Connection> {
+    if sock.is_null() {
+        return None;
+    }
+    let map = (&raw const CONNECTIONS).cast_mut().cast();
+    // SAFETY: the socket is a full one, its storage outlives the program's run, and any bytes are a valid `Connection`.
+    unsafe {
+        helper::bpf_sk_storage_get(map, sock.cast(), core::ptr::null_mut(), flags.into())
+            .cast::<Connection>()
+            .as_mut()
+    }
+}
+
+/// The socket's storage, created if need be. The sets of programs share it during an upgrade, so only the
+/// active set gets it.
+#[inline(always)]
+fn writable(context: *mut __sk_buff) -> Option<&'static mut Connection> {
+    if handover::is_active() { stored(Skb::<0>(context).sock(), BPF_SK_STORAGE_GET_F_CREATE) } else { None }
+}
+
+#[inline(always)]
+fn has_peer(connection: &Connection, peer: &Endpoint) -> bool {
+    connection.standing >= OPEN
+        && connection.peer.address.same(&peer.address)
+        && connection.peer.port == peer.port
+}
+
+/// Whether the sandbox sent first to this peer on this socket.
+#[inline(always)]
+pub fn was_opened_to(sock: *mut bpf_sock, peer: &Endpoint) -> bool {
+    stored(sock, 0).is_some_and(|connection| has_peer(connection, peer))
+}
+
+verified_once! {
+    /// The state of a TCP socket that is past its SYN.
+    pub fn review(own: &mut Endpoint; context: *mut __sk_buff, policy: u64) -> u32 {
+        let sock = Skb::<0>(context).sock();
+        // SAFETY: the verifier tracks `sock`, and allows the read once it is known not to be null.
+        if unsafe { sock.as_ref() }.is_some_and(|sock| sock.state == BPF_TCP_LISTEN) {
+            return INBOUND;
+        }
+        let standing = match stored(sock, 0) {
+            Some(known) if known.standing == INBOUND || known.judged_under == policy => return known.standing,
+            Some(known) => known.standing,
+            None => UNSEEN,
+        };
+        if !handover::is_active() {
+            return standing;
+        }
+        // Each SYN from a sandbox creates socket storage. So this socket was accepted, or was opened before
+        // its sandbox was confined.
+        if standing == UNSEEN && was_accepted(context, sock, own) {
+            if let Some(connection) = writable(context) {
+                connection.standing = INBOUND;
+            }
+            return ACCEPTED;
+        }
+        DUE
+    }
+}
+
+/// Mixes the epoch into a policy's key, so that a datagram is also judged again once the node has another
+/// address.
+#[inline(always)]
+fn stamp(policy: PolicyKey) -> PolicyKey {
+    policy ^ epoch::current()
+}
+
+verified_once! {
+    /// Returns 1 if the last datagram of this socket went to the same peer, and nothing has changed since it was allowed.
+    pub fn is_settled(to: &mut Endpoint; context: *mut __sk_buff, policy: u64) -> u32 {
+        let holds = |known: &Connection| known.standing == OPEN && known.judged_under == stamp(policy) && has_peer(known, to);
+        stored(Skb::<0>(context).sock(), 0).is_some_and(|known| holds(known)).into()
+    }
+}
+
+verified_once! {
+    /// Returns 1 if a UDP socket is connected to a peer that it spoke to first. It gets datagrams from no other.
+    pub fn hears_only_answers(; context: *mut __sk_buff) -> u32 {
+        let sock = Skb::<0>(context).sock();
+        // SAFETY: the verifier tracks `sock`, and allows these reads once it is known not to be null.
+        let Some(full) = (unsafe { sock.as_ref() }) else { return 0 };
+        let Some(known) = stored(sock, 0) else { return 0 };
+        // SAFETY: a reference is valid to read. Volatile, so that each word is one plain load.
+        let load = |word: &u32| unsafe { core::ptr::read_volatile(word) };
+        let [a, b, c, d] = &full.dst_ip6;
+        let v6 = Address { words: [load(a), load(b), load(c), load(d)] };
+        let v4 = Address::v4(load(&full.dst_ip4));
+        let address = if full.family == AF_INET { v4 } else { v6 };
+        has_peer(known, &Endpoint { address, port: u16::from_be(full.dst_port), protocol: 0 }).into()
+    }
+}
+
+/// Whether a socket came from `accept`. It inherits its listener's backlog; that may be 0, and then the
+/// listener must still be there.
+#[inline(always)]
+fn was_accepted(context: *mut __sk_buff, sock: *mut bpf_sock, own: &Endpoint) -> bool {
+    Sock(kernel::address_of(sock)).backlog() != 0 || sockets::has_listener(context.cast(), own)
+}
+
+/// Stores that a packet to `to` was allowed. Returns false if there is no memory for the socket storage.
+#[inline(always)]
+pub fn admit(sandbox: &Sandbox, skb: Skb, to: &Endpoint) -> bool {
+    let to = core::ptr::from_ref(to).cast_mut();
+    match store_connection(to, skb.0, sandbox.policy.key, OPEN) {
+        FAILED => return false,
+        CHANGED if sandbox.policy.has(Settings::HOSTS) => {
+            let slot = cache::admitting_slot(to, sandbox.policy_pointer(), sandbox.id);
+            if slot != cache::NO_SLOT {
+                store_host_name(to, skb.0, sandbox.id, slot);
+            }
+        }
+        _ => {}
+    }
+    true
+}
+
+/// Stores that an open connection is refused now. Returns whether that is a change.
+#[inline(always)]
+pub fn refuse(sandbox: &Sandbox, skb: Skb, to: &Endpoint, standing: u32) -> bool {
+    store_connection(core::ptr::from_ref(to).cast_mut(), skb.0, sandbox.policy.key, standing) >= CHANGED
+}
+
+const SAME: u32 = 0;
+const CHANGED: u32 = 1;
+const FAILED: u32 = 2;
+
+verified_once! {
+    fn store_connection(to: &mut Endpoint; context: *mut __sk_buff, policy: u64, standing: u32) -> u32 {
+        let Some(connection) = writable(context) else {
+            return if handover::is_active() { FAILED } else { SAME };
+        };
+        let is_tcp = to.protocol == TCP.into();
+        if connection.standing == INBOUND && !is_tcp {
+            return SAME;
+        }
+        let policy = if is_tcp { policy } else { stamp(policy) };
+        let is_same = has_peer(connection, to) && connection.standing == standing;
+        if !has_peer(connection, to) {
+            connection.lease.expires = 0;
+        }
+        let was_judged = connection.judged_under == policy;
+        (connection.judged_under, connection.peer, connection.standing) = (policy, *to, standing);
+        if is_same && (was_judged || standing != OPEN) { SAME } else { CHANGED }
+    }
+}
+
+verified_once! {
+    fn store_host_name(to: &mut Endpoint; context: *mut __sk_buff, sandbox: u64, slot: u32) -> u32 {
+        if let (Some(entry), Some(connection)) = (cache::in_slot(sandbox, &to.address, slot), writable(context)) {
+            connection.lease = *entry;
+        }
+        0
+    }
+}
+
+verified_once! {
+    /// Judges a connection by the host name that it was opened under. Returns `refusal`, the verdict so far,
+    /// unless a host rule still allows that name.
+    pub fn judge_by_own_name(to: &mut Endpoint, policy: &mut Settings; context: *mut __sk_buff, refusal: u32) -> u32 {
+        let of_host = table_of_own_name(to, policy, context);
+        let verdict = hosts::verdict(policy.key, of_host, |table| judge_in_table(table, to));
+        verdict.filter(|verdict| verdict.allows()).map_or(refusal, |verdict| verdict.bits())
+    }
+}
+
+verified_once! {
+    fn table_of_own_name(to: &mut Endpoint, policy: &mut Settings; context: *mut __sk_buff) -> u32 {
+        match stored(Skb::<0>(context).sock(), 0) {
+            Some(connection) if has_peer(connection, to) => cache::table_under(&connection.lease, policy, 0),
+            _ => table::NONE,
+        }
+    }
+}
+
+verified_once! {
+    /// Handles an incoming datagram. Returns 1 if it comes from the peer that the sandbox sent to first.
+    pub fn hear(from: &mut Endpoint; context: *mut __sk_buff) -> u32 {
+        if let Some(connection) = writable(context).filter(|connection| connection.standing == UNSEEN) {
+            connection.standing = INBOUND;
+        }
+        was_opened_to(Skb::<0>(context).sock(), from).into()
+    }
+}

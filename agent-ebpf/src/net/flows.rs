@@ -1,0 +1,52 @@
+//! Tracks which side sent first between a sandbox and a peer, so that the sandbox may answer a peer that its
+//! policy refuses.
+
+use agent_common::{
+    limits,
+    network::{Flow, FlowKey, TCP},
+};
+
+use crate::{
+    kernel::{self, SECOND},
+    maps::FLOWS,
+    sandbox::quota::{self, Store},
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum History {
+    Unknown,
+    /// The peer sent first, and may be answered.
+    Heard,
+    /// The sandbox sent first, and that was reported.
+    Refused,
+    /// gVisor sent first, and was allowed to.
+    Opened,
+}
+
+#[inline(always)]
+pub fn history(key: &FlowKey) -> History {
+    let is_recent = |flow: Flow| kernel::now() < flow.heard_at + limits::REPLY_SECONDS * SECOND;
+    // SAFETY: the value is one word, read at once.
+    match unsafe { FLOWS.get(key) }.copied() {
+        Some(Flow::OUTBOUND) => History::Refused,
+        Some(Flow::OPENED | Flow::UNCHECKED) => History::Opened,
+        // A connection may be idle for any time.
+        Some(flow) if key.peer.protocol == TCP.into() || is_recent(flow) => History::Heard,
+        _ => History::Unknown,
+    }
+}
+
+#[inline(always)]
+pub fn is_unchecked(key: &FlowKey) -> bool {
+    // SAFETY: the value is one word, read at once.
+    unsafe { FLOWS.get(key) }.copied() == Some(Flow::UNCHECKED)
+}
+
+/// Stores a flow. A failure costs a reply or a second count, and never allows anything.
+#[inline(always)]
+pub fn remember(key: &FlowKey, flow: Flow, sandbox: u64) {
+    if FLOWS.get_ptr(key).is_none() {
+        quota::make_room(Store::Flows, key, sandbox);
+    }
+    let _ = FLOWS.insert(key, flow, 0);
+}

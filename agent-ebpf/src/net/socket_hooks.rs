@@ -1,0 +1,239 @@
+//! The hooks on sockets that the network hooks never see, and on descriptors that come from outside.
+
+use agent_common::{
+    files::Access,
+    hook::Hook,
+    rule::{Fixed, Verdict},
+    sandbox::Settings,
+    sockets::{self, AF_INET, AF_INET6, AF_NETLINK, AF_PACKET, AF_UNIX, SOCK_DGRAM},
+    violation::Kind,
+};
+use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
+
+use crate::{
+    events::{
+        targets::{AbstractName, FileAccess, Number, Target},
+        violations::{self, refuse_privilege, report_isolated},
+    },
+    fs::{path_trie, verdicts},
+    kernel::{self, EPERM, File, S_IFSOCK, Sock, Task, argument},
+    maps::{GIVEN_STREAMS, GivenStream},
+    net::gvisor::guard,
+    process::escape_hooks::IO_URING,
+    runtime::marks::{self, is_gvisor},
+    sandbox::{self, Sandbox, isolation, quota::is_within_rate_budget},
+};
+
+const MADE_OUTSIDE: Verdict = Verdict::refuse(Kind::SocketOther, Fixed::ForeignSocket.id());
+const NOT_ALLOWED: Verdict = Verdict::refuse(Kind::UnixSocket, Fixed::UnixSocket.id());
+
+#[inline(always)]
+fn refuse(sandbox: &Sandbox, hook: Hook, verdict: Verdict, target: &impl Target) -> i32 {
+    if !verdict.allows() && violations::refuses(sandbox, Settings::AUDIT_NETWORK, hook, verdict, target) {
+        EPERM
+    } else {
+        0
+    }
+}
+
+#[inline(always)]
+fn described(family: u32, kind: u32, protocol: u32) -> Number {
+    Number(u64::from(family as u16) << 48 | u64::from(kind as u16) << 32 | u64::from(protocol))
+}
+
+#[inline(always)]
+fn describe(sock: Sock) -> Number {
+    described(sock.family().into(), sock.kind().into(), sock.protocol().into())
+}
+
+#[lsm(hook = "socket_create")]
+fn socket_create(context: LsmContext) -> i32 {
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    let (family, kind, protocol, is_kernels) =
+        (context.arg(0), context.arg(1), context.arg(2), context.arg::<i32>(3));
+    if is_kernels != 0 {
+        return 0;
+    }
+    refuse(
+        &sandbox,
+        Hook::SocketCreate,
+        sockets::verdict(family, kind, protocol),
+        &described(family, kind, protocol),
+    )
+}
+
+/// Refuses `IP_HDRINCL`. A hand-made header could show one destination while the packet is routed to another.
+#[lsm(hook = "socket_setsockopt")]
+fn socket_setsockopt(context: LsmContext) -> i32 {
+    const IP_HDRINCL: (u32, u32) = (0, 3);
+    const IPV6_HDRINCL: (u32, u32) = (41, 36);
+    const IPV6_HDRINCL_ON_RAW: (u32, u32) = (255, 36);
+    if !matches!((context.arg(1), context.arg(2)), IP_HDRINCL | IPV6_HDRINCL | IPV6_HDRINCL_ON_RAW) {
+        return 0;
+    }
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    let verdict = Verdict::refuse(Kind::SocketOther, Fixed::SocketKind.id());
+    refuse(&sandbox, Hook::SocketOption, verdict, &describe(Sock::of(argument(context.as_ptr(), 0))))
+}
+
+/// Refuses a send on a socket that was made outside the sandbox, which the egress hook misses because it goes
+/// by the socket's own cgroup. For TCP and UDP the address hooks cover that.
+#[lsm(hook = "socket_sendmsg")]
+fn socket_sendmsg(context: LsmContext) -> i32 {
+    let is_tcp_or_udp = kernel::is_tcp_or_udp(context.arg(0));
+    if is_tcp_or_udp && !isolation::may_be_any() {
+        return 0;
+    }
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    let sock = Sock::of(argument(context.as_ptr(), 0));
+    let family = u32::from(sock.family());
+    if family == AF_UNIX && kernel::has_control_data(argument(context.as_ptr(), 1)) {
+        record_given_streams(&sandbox);
+    }
+    if sandbox.is_isolated() && leads_outside(sock.0, sandbox.id) == 1 {
+        report_isolated(&sandbox, Hook::SocketSend, Kind::UnixSocket, &describe(sock));
+        return EPERM;
+    }
+    let has_other_hooks = match family {
+        AF_UNIX | AF_NETLINK => true,
+        AF_PACKET if is_gvisor(Task::current(), sandbox.id) => {
+            return guard::hold_until_guarded(&sandbox, sock);
+        }
+        _ => is_tcp_or_udp,
+    };
+    // The kernel sends for whoever is current, as a network file system does.
+    if has_other_hooks || sock.belongs_to_kernel() || sandbox.contains(sock.cgroup()) {
+        return 0;
+    }
+    refuse(&sandbox, Hook::SocketSend, MADE_OUTSIDE, &describe(sock))
+}
+
+verified_once! {
+    /// Returns 1 for a connection that no other hook can cut. A Unix socket that the sandbox was given may be its output.
+    fn leads_outside(; sock: u64, sandbox: u64) -> u32 {
+        let sock = Sock(sock);
+        let is_own = sandbox::id_of(sock.cgroup()) == sandbox;
+        match sock.family().into() {
+            // An accepted socket has its client's cgroup, and its listener's name.
+            AF_UNIX => {
+                (is_own || (sock.has_name() && !marks::is_runtime(Task::current(), sandbox)))
+                    && u32::from(sock.kind()) != SOCK_DGRAM
+                    && sandbox::id_of(sock.peer().cgroup()) != sandbox
+            }
+            AF_INET | AF_INET6 => !is_own && !sock.belongs_to_kernel(),
+            _ => false,
+        }
+        .into()
+    }
+}
+
+#[lsm(hook = "unix_stream_connect")]
+fn unix_stream_connect(context: LsmContext) -> i32 {
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    check_peer(&sandbox, Hook::UnixConnect, Sock(argument(context.as_ptr(), 1)))
+}
+
+#[lsm(hook = "unix_may_send")]
+fn unix_may_send(context: LsmContext) -> i32 {
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    check_peer(&sandbox, Hook::UnixSend, Sock::of(argument(context.as_ptr(), 1)))
+}
+
+/// Judges a Unix socket's peer by the address that it was bound to, as the path that the caller gave could be
+/// a symlink.
+#[inline(always)]
+fn check_peer(sandbox: &Sandbox, hook: Hook, peer: Sock) -> i32 {
+    if sandbox.contains(peer.cgroup()) {
+        return 0;
+    }
+    let path = peer.bound_path();
+    if sandbox.is_isolated() && !marks::sets_up(Task::current(), sandbox.id) {
+        if path.dentry.0 == 0 {
+            let (name, length) = peer.abstract_name();
+            report_isolated(sandbox, hook, Kind::UnixSocket, &AbstractName { name, length });
+        } else {
+            report_isolated(sandbox, hook, Kind::UnixSocket, &FileAccess(&path, Access::Connect));
+        }
+        return EPERM;
+    }
+    if path.dentry.0 != 0 {
+        let verdict = path_trie::judge(sandbox, &path, Access::Connect);
+        return refuse(
+            sandbox,
+            hook,
+            if verdict.allows() { verdict } else { NOT_ALLOWED },
+            &FileAccess(&path, Access::Connect),
+        );
+    }
+    let (name, length) = peer.abstract_name();
+    if path_trie::allows_abstract_socket(sandbox.policy.key, name, length) == 1 {
+        return 0;
+    }
+    refuse(sandbox, hook, NOT_ALLOWED, &AbstractName { name, length })
+}
+
+/// A descriptor from `SCM_RIGHTS` or `pidfd_getfd` is judged as if it were opened now.
+#[lsm(hook = "file_receive")]
+fn file_receive(context: LsmContext) -> i32 {
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    let file = File(argument(context.as_ptr(), 0));
+    if was_given(sandbox.id, file.0) == 1 {
+        return 0;
+    }
+    let mut path = file.path();
+    if !path.mount.is_internal() {
+        // It gets files from runsc, and from its gofer, whose open has been judged.
+        if is_gvisor(Task::current(), sandbox.id) {
+            return 0;
+        }
+        let (access, verdict) = verdicts::judge_file(&sandbox, file, file.wanted_mode(), &mut path);
+        return verdicts::refuse(&sandbox, Hook::Receive, verdict, &FileAccess(&path, access));
+    }
+    if file.inode().kind() == S_IFSOCK
+        && is_for_gvisor(sandbox.id, Sock::of_file(file).0) == 0
+        && !sandbox.contains(Sock::of_file(file).cgroup())
+    {
+        return refuse(&sandbox, Hook::Receive, MADE_OUTSIDE, &describe(Sock::of_file(file)));
+    }
+    if kernel::is_text(path.dentry.name(), b"[io_uring]\0") {
+        return refuse_privilege(&sandbox, Hook::Receive, IO_URING, &Number(0));
+    }
+    0
+}
+
+verified_once! {
+    /// Returns 1 for the sockets that runsc hands to gVisor: its devices, and channels to itself.
+    fn is_for_gvisor(; sandbox: u64, sock: u64) -> u32 {
+        let family = u32::from(Sock(sock).family());
+        let is_expected = matches!(family, AF_PACKET | AF_UNIX) && is_gvisor(Task::current(), sandbox);
+        if is_expected && family == AF_PACKET {
+            guard::ask_for_guard(sandbox, Sock(sock));
+        }
+        is_expected.into()
+    }
+}
+
+verified_once! {
+    fn was_given(; sandbox: u64, file: u64) -> u32 {
+        GIVEN_STREAMS.get_ptr(given(sandbox, File(file))).is_some().into()
+    }
+}
+
+/// Records the current process's standard streams. It may pass them to another process inside, as tmux does,
+/// wherever they lead.
+#[inline(always)]
+fn record_given_streams(sandbox: &Sandbox) {
+    for descriptor in 0..3 {
+        let stream = &given(sandbox.id, Task::current().file(descriptor));
+        if GIVEN_STREAMS.get_ptr(stream).is_none() && is_within_rate_budget(sandbox.id) == 1 {
+            // A failure only means that the stream cannot be passed on.
+            let _ = GIVEN_STREAMS.insert(stream, 1, 0);
+        }
+    }
+}
+
+#[inline(always)]
+fn given(sandbox: u64, file: File) -> GivenStream {
+    let inode = file.inode();
+    GivenStream { sandbox, file: file.0, inode: inode.0, inode_number: inode.number() }
+}

@@ -1,0 +1,172 @@
+//! The hooks on ways past the other controls: capabilities, signals, scheduling, perf and io_uring.
+
+use agent_common::{
+    capabilities::{self, Call, Capability, Role},
+    hook::Hook,
+    rule::{Fixed, Verdict},
+    sandbox::Settings,
+    violation::Kind,
+};
+use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
+
+use crate::{
+    events::{
+        targets::Number,
+        violations::{refuse_privilege, refuse_silently},
+    },
+    kernel::{self, File, S_IFCHR, Task, UserNamespace, argument, find_syscall},
+    runtime::marks::is_runtime,
+    sandbox::{Sandbox, nesting},
+};
+
+pub const IO_URING: Verdict = Verdict::refuse(Kind::EscapeProbe, Fixed::IoUring.id());
+
+#[lsm(hook = "capable")]
+fn capable(context: LsmContext) -> i32 {
+    const CAP_OPT_NOAUDIT: u32 = 2;
+    let number = context.arg::<u32>(2) % u64::BITS;
+    let capability = 1 << number;
+    if capability & Capability::REFUSED == 0 {
+        return 0;
+    }
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    let (syscall, role) = current_syscall();
+    let task = Task::current();
+    // A runtime's namespaces must not pass for the sandbox's nesting.
+    if role == Role::OwnHook || task.acts_for_file_system() || is_runtime(task, sandbox.id) {
+        return 0;
+    }
+    if is_for_nesting(capability, role, UserNamespace(argument(context.as_ptr(), 1)))
+        && nesting::begin_nesting(&sandbox)
+    {
+        return 0;
+    }
+    if context.arg::<u32>(3) & CAP_OPT_NOAUDIT != 0 {
+        // Otherwise the kernel only wants to know how much to show or to permit.
+        return if role == Role::Restricts { 0 } else { refuse_silently(&sandbox) };
+    }
+    let mut verdict = capabilities::refusal(capability, role);
+    if verdict.is(Kind::Mount) && sandbox.policy.has(Settings::MOUNT_NESTED) {
+        verdict = Verdict::refuse(Kind::Mount, Fixed::MountOutsideNest.id());
+    }
+    refuse_privilege(&sandbox, Hook::Capable, verdict, &Number(u64::from(syscall) << 32 | u64::from(number)))
+}
+
+/// The index of the current syscall in `Call::ALL`, or one past the end, and its role.
+#[inline(always)]
+fn current_syscall() -> (u32, Role) {
+    let index = find_syscall();
+    let role = Call::ALL
+        .iter()
+        .find(|&&syscall| syscall as u32 == index)
+        .map_or(Role::Other, |syscall| syscall.facts().1);
+    (index, role)
+}
+
+#[inline(always)]
+fn is_for_nesting(capability: u64, role: Role, over: UserNamespace) -> bool {
+    let sets_up =
+        capability & (Capability::SysAdmin.bit() | Capability::NetAdmin.bit()) != 0 && over.is_nested();
+    // The host's root has these over everyone's user namespaces, and needs them only to make its own.
+    sets_up
+        && match role {
+            Role::MakesNamespace | Role::Writes => true,
+            Role::MakesFileSystem | Role::EntersNamespace => false,
+            _ => Task::current().user_namespace().is_nested(),
+        }
+}
+
+#[lsm(hook = "task_kill")]
+fn task_kill(context: LsmContext) -> i32 {
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    let target = Task(argument(context.as_ptr(), 0));
+    // With credentials given, the sender is a driver and not the current task.
+    if argument(context.as_ptr(), 3) != 0 || sandbox.contains(target.cgroup()) {
+        return 0;
+    }
+    let only_asks_if_it_lives = context.arg::<i32>(2) == 0;
+    let kind = if only_asks_if_it_lives { Kind::EscapeProbe } else { Kind::Outsider };
+    refuse_privilege(&sandbox, Hook::Signal, Verdict::refuse(kind, Fixed::PtraceOutside.id()), &target)
+}
+
+#[lsm(hook = "task_setrlimit")]
+fn task_setrlimit(context: LsmContext) -> i32 {
+    check_resources(&context, Hook::SetLimit)
+}
+
+#[lsm(hook = "task_setnice")]
+fn task_setnice(context: LsmContext) -> i32 {
+    check_resources(&context, Hook::SetNice)
+}
+
+/// Also runs for a change of CPU affinity.
+#[lsm(hook = "task_setscheduler")]
+fn task_setscheduler(context: LsmContext) -> i32 {
+    check_resources(&context, Hook::SetScheduler)
+}
+
+#[lsm(hook = "task_setioprio")]
+fn task_setioprio(context: LsmContext) -> i32 {
+    check_resources(&context, Hook::SetIoPriority)
+}
+
+/// Refuses a change to an outsider's limits or priority. A limit on CPU time kills a process as a signal
+/// does, and a low priority starves it.
+#[inline(always)]
+fn check_resources(context: &LsmContext, hook: Hook) -> i32 {
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    let target = Task(argument(context.as_ptr(), 0));
+    // The self-test changes its own: on an outsider, the kernel's check of capabilities could refuse first.
+    if sandbox.record_self_test(hook) || sandbox.contains(target.cgroup()) {
+        return 0;
+    }
+    refuse_privilege(&sandbox, hook, Verdict::refuse(Kind::Outsider, Fixed::PtraceOutside.id()), &target)
+}
+
+/// Refuses to direct a descriptor's signals at another process. The kernel sends those itself, so there is no
+/// sender to judge later.
+#[lsm(hook = "file_fcntl")]
+fn file_fcntl(context: LsmContext) -> i32 {
+    const O_ASYNC: u32 = 0o20_000;
+    const F_SETFL: u32 = 4;
+    const F_SETOWN: u32 = 8;
+    /// Its argument lies in memory that another thread could change after the check.
+    const F_SETOWN_EX: u32 = 15;
+    let command: u32 = context.arg(1);
+    let asks_for_signals = command == F_SETFL && context.arg::<u32>(2) & O_ASYNC != 0;
+    if command != F_SETOWN && command != F_SETOWN_EX && !asks_for_signals {
+        return 0;
+    }
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    // A terminal makes its foreground group the owner, whoever that is.
+    if asks_for_signals && File(argument(context.as_ptr(), 0)).inode().kind() != S_IFCHR {
+        return 0;
+    }
+    let owner = argument(context.as_ptr(), 2) as u32;
+    if command == F_SETOWN && (owner == 0 || owner == Task::current().visible_process_id()) {
+        return 0;
+    }
+    refuse_privilege(
+        &sandbox,
+        Hook::Fcntl,
+        Verdict::refuse(Kind::Escape, Fixed::SignalOwner.id()),
+        &Number(command.into()),
+    )
+}
+
+#[lsm(hook = "perf_event_open")]
+fn perf_event_open(_context: LsmContext) -> i32 {
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    refuse_privilege(&sandbox, Hook::Perf, Verdict::refuse(Kind::Escape, Fixed::Perf.id()), &Number(0))
+}
+
+/// Refuses io_uring. A ring runs requests under borrowed credentials, which would be mistaken for overlayfs's
+/// inner calls.
+#[lsm(hook = "inode_init_security_anon")]
+fn inode_init_security_anon(context: LsmContext) -> i32 {
+    let Some(sandbox) = Sandbox::current() else { return 0 };
+    if !kernel::is_text(kernel::name_in(argument(context.as_ptr(), 1)), b"[io_uring]\0") {
+        return 0;
+    }
+    refuse_privilege(&sandbox, Hook::IoUring, IO_URING, &Number(0))
+}

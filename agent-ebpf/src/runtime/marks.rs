@@ -1,0 +1,187 @@
+//! Marks the processes of container runtimes, from their exec outside a sandbox to the exec of the workload
+//! inside.
+
+use agent_common::{
+    limits,
+    runtime::{Exec, Family, Mark},
+};
+use aya_log_ebpf::warn;
+
+use super::{gvisor, programs::family_of};
+use crate::{
+    kernel::{Cgroup, Task},
+    maps::{MARKS, Shared},
+    sandbox,
+};
+
+/// Updates the mark of a task that has executed a program of `family`. Returns whether it is still a runtime.
+#[inline(always)]
+pub fn update_on_exec(task: Task, family: u32) -> bool {
+    if let Some(mark) = entry_of(task) {
+        let family = mark.view().family_after(&Exec {
+            family,
+            is_sealed_copy: task.program().path().mount.namespace() != task.mount_namespace(),
+            namespaces: task.namespaces(),
+            cgroup: task.cgroup().id(),
+        });
+        // Written in place, because removing an entry can fail.
+        mark.change(|mark| (mark.family, mark.forks, mark.program) = (family, 0, task.program().0));
+        if family == Family::Gvisor as u32 {
+            gvisor::record_start(task);
+        }
+        if family != Family::NONE {
+            return true;
+        }
+        let _ = MARKS.remove(task.process_id());
+    }
+    false
+}
+
+/// The process's entry in `MARKS`, whichever program it runs now.
+#[inline(always)]
+pub fn entry_of(task: Task) -> Option<Shared<Mark>> {
+    Shared::in_map(&MARKS, &task.process_id()).filter(|mark| mark.view().process == task.process())
+}
+
+/// The process's mark, if it still runs the program that was marked.
+#[inline(always)]
+fn mark_of(task: Task) -> Option<Shared<Mark>> {
+    entry_of(task).filter(|mark| mark.view().program == task.program().0)
+}
+
+/// Marks a runtime that may have started before the programs were attached, as systemd did.
+#[inline(always)]
+pub fn mark_if_runtime(task: Task) {
+    if !task.is_main_thread() || task.program().0 == 0 || mark_of(task).is_some() {
+        return;
+    }
+    if gvisor::awaits_mark(task) {
+        begin_mark(task.0, Family::Gvisor as u32);
+    } else if sandbox::id_of(task.cgroup()) == 0 {
+        begin_mark(task.0, family_of(task.0));
+    }
+}
+
+verified_once! {
+    pub fn begin_mark(; task: u64, family: u32) -> u32 {
+        let (task, cgroup) = (Task(task), Task(task).cgroup());
+        let is_gvisor = family == Family::Gvisor as u32;
+        // Any container may have a file at a runtime's path.
+        if family == Family::NONE || !(is_gvisor || task.is_in_host_pid_namespace()) {
+            return 0;
+        }
+        let mut mark = Mark {
+            process: task.process(),
+            program: task.program().0,
+            namespaces: task.namespaces(),
+            cgroup: cgroup.id(),
+            family,
+            ..Mark::NONE
+        };
+        // The agent vouches for that one, wherever it came from.
+        if !is_gvisor {
+            for level in 0..limits::CGROUP_DEPTH {
+                mark.origin[level as usize] = ancestor_of(cgroup.0, level + 1);
+            }
+        }
+        store(task, &mark);
+        0
+    }
+}
+
+verified_once! {
+    fn ancestor_of(; cgroup: u64, level: u32) -> u32 {
+        Cgroup(cgroup).ancestor_id(level) as u32
+    }
+}
+
+#[inline(always)]
+fn store(task: Task, mark: &Mark) {
+    if MARKS.insert(task.process_id(), mark, 0).is_err() {
+        warn!((), "too many runtimes run at once; process {} is confined like a workload", task.process_id());
+    }
+}
+
+verified_once! {
+    /// Gives a new process its parent's mark, if forks inherit it. Every new process passes here, so none is
+    /// left with the mark of an earlier one with the same pid.
+    pub fn pass_mark_to(; child: u64) -> u32 {
+        let (parent, child) = (Task::current(), Task(child));
+        if let Some(stale) = Shared::in_map(&MARKS, &child.process_id()) {
+            stale.change(|mark| mark.family = Family::NONE);
+        }
+        let Some(parents) = mark_of(parent) else { return 0 };
+        if child.cgroup() != parent.cgroup() {
+            gvisor::record_arrival(child, Some(parents.view()));
+        }
+        let mut mark = parents.get();
+        (mark.process, mark.forks) = (child.process(), mark.forks.saturating_add(1));
+        let sandbox = sandbox::id_of(child.cgroup());
+        if parents.view().passes_to_forks() && mark.family != Family::NONE && (sandbox == 0 || mark_counts(&raw mut mark, sandbox) == 1) {
+            store(child, &mark);
+        }
+        0
+    }
+}
+
+/// Handles a task's move to another cgroup.
+#[inline(always)]
+pub fn record_move(task: Task) {
+    match mark_of(task) {
+        Some(mark) => gvisor::record_arrival(task, Some(mark.view())),
+        None => gvisor::record_arrival(task, None),
+    }
+}
+
+#[inline(always)]
+pub fn is_marked(task: Task) -> bool {
+    entry_of(task).is_some_and(|mark| mark.view().family != Family::NONE)
+}
+
+#[inline(always)]
+pub fn forget(task: Task) {
+    if entry_of(task).is_some() {
+        let _ = MARKS.remove(task.process_id());
+    }
+}
+
+verified_once! {
+    fn mark_counts(mark: &mut Mark; sandbox: u64) -> u32 {
+        mark.counts_in(sandbox).into()
+    }
+}
+
+verified_once! {
+    /// The family of the task's mark, if it has one that counts in the sandbox.
+    pub fn family_in(; task: u64, sandbox: u64) -> u32 {
+        match mark_of(Task(task)) {
+            Some(mark) if mark_counts(mark.pointer(), sandbox) == 1 => mark.view().family,
+            _ => Family::NONE,
+        }
+    }
+}
+
+/// Whether the task is a runtime's process. No workload may trace or inspect such a task.
+#[inline(always)]
+pub fn is_runtime(task: Task, sandbox: u64) -> bool {
+    family_in(task.0, sandbox) != Family::NONE
+}
+
+/// Whether it is a runtime that has not started the workload yet.
+#[inline(always)]
+pub fn sets_up(task: Task, sandbox: u64) -> bool {
+    let family = family_in(task.0, sandbox);
+    family != Family::NONE && family != Family::Gvisor as u32
+}
+
+/// Like `sets_up`, but also in the middle of an exec, when the mark still names the old program. It grants nothing.
+#[inline(always)]
+pub fn has_yet_to_start_workload(task: Task, sandbox: u64) -> bool {
+    entry_of(task)
+        .is_some_and(|mark| !mark.view().is(Family::Gvisor) && mark_counts(mark.pointer(), sandbox) == 1)
+}
+
+#[inline(always)]
+pub fn is_gvisor(task: Task, sandbox: u64) -> bool {
+    family_in(task.0, sandbox) == Family::Gvisor as u32
+}

@@ -1,0 +1,33 @@
+//! Caches each cgroup's sandbox and policy for one epoch, as every hook on the host begins by looking them
+//! up.
+
+use agent_common::{limits, sandbox::Membership};
+
+use super::epoch;
+use crate::maps::{Recent, Shared, read_cached, sole, write_cached};
+
+#[inline(always)]
+fn entry_of(cgroup: u64) -> Shared<Recent<2>> {
+    sole!(RECENT_CGROUPS).part(|entries| &mut entries[cgroup as usize % limits::RECENT_CGROUPS])
+}
+
+/// Fills `found` from the cache. Returns false on a miss.
+#[inline(always)]
+pub fn get(cgroup: u64, found: &mut Membership) -> bool {
+    let question = [cgroup, epoch::current()];
+    let Some([sandbox, policy]) = read_cached(entry_of(cgroup), question) else {
+        return false;
+    };
+    *found = Membership { sandbox, policy };
+    true
+}
+
+/// Runs `search`, which fills `found`, and caches the result. `search` returns the cgroup that it started
+/// from, as the task may have been moved meanwhile.
+#[inline(always)]
+pub fn fill(cgroup: u64, found: &mut Membership, search: impl FnOnce(&mut Membership) -> u64) {
+    let question = [cgroup, epoch::current()];
+    if search(found) == cgroup {
+        write_cached(entry_of(cgroup), question, [found.sandbox, found.policy]);
+    }
+}

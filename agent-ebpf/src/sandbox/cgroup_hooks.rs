@@ -1,0 +1,92 @@
+//! Enrols a cgroup while it is being created, before any process can enter it and with no help from the
+//! agent. Drops its state when it is removed.
+
+use agent_common::{
+    hook::Hook,
+    record::{Birth, End},
+    sandbox::{CgroupPath, Enrolment, NO_POLICY},
+};
+use aya_ebpf::{EbpfContext, macros::btf_tracepoint, programs::BtfTracePointContext};
+use aya_log_ebpf::{debug, error};
+
+use super::{epoch, lookup::Sandbox};
+use crate::{
+    handover,
+    kernel::{self, Cgroup, Task, argument},
+    maps::{ENROLLED, GVISORS, PAST_SANDBOXES, RESTRAINTS, SANDBOXES, SELECTORS, Shared, ring_buffer::emit},
+};
+
+#[btf_tracepoint(function = "cgroup_mkdir")]
+fn cgroup_made(context: BtfTracePointContext) -> i32 {
+    let (cgroup, path) = (Cgroup(argument(context.as_ptr(), 0)), argument(context.as_ptr(), 1));
+    if !cgroup.is_v2() {
+        return 0;
+    }
+    let id = cgroup.id();
+    if !enrol(cgroup, path) {
+        error!((), "cannot enrol cgroup {}: the map is full", id);
+    }
+    // A cgroup inside a sandbox is reported too, as an engine may put a container there. Those that the
+    // sandbox creates itself are not: in audit mode they could flood the ring buffer.
+    let is_news = |sandbox: &Sandbox| {
+        (sandbox.id == id || !sandbox.contains(Task::current().cgroup()))
+            && !sandbox.record_self_test(Hook::CgroupMade)
+    };
+    if let Some(sandbox) = Sandbox::of(cgroup).filter(is_news)
+        && handover::is_active()
+    {
+        debug!((), "cgroup {} is confined from its start", id);
+        // If this is lost, the agent finds the name in the cgroup file system.
+        emit(|birth: &mut Birth| {
+            (birth.time, birth.sandbox, birth.policy_name) = (kernel::now(), id, sandbox.policy.name);
+            birth.within = sandbox.id;
+            birth.policy = if sandbox.id == id { sandbox.policy.key } else { NO_POLICY };
+            kernel::copy_string(&mut birth.path, path);
+        });
+    }
+    0
+}
+
+/// Enrols a cgroup that a selector matches. Returns false if one matches and the map is full.
+#[inline(never)]
+fn enrol(cgroup: Cgroup, path: u64) -> bool {
+    let by_path = selected_by(path);
+    let above = cgroup.ancestor_id(cgroup.level() - 1);
+    let parent = Shared::in_map(&ENROLLED, &above).map_or(Enrolment::NONE, Shared::get);
+    let enrolment = by_path.with_container(&selected_by(cgroup.name()), &parent);
+    enrolment.own | enrolment.children == NO_POLICY || ENROLLED.insert(cgroup.id(), enrolment, 0).is_ok()
+}
+
+#[inline(never)]
+fn selected_by(text: u64) -> Enrolment {
+    let mut key: CgroupPath = [0; _];
+    kernel::copy_string(&mut key, text);
+    Shared::in_map(&SELECTORS, &key).map_or(Enrolment::NONE, Shared::get)
+}
+
+#[btf_tracepoint(function = "cgroup_rmdir")]
+fn cgroup_removed(context: BtfTracePointContext) -> i32 {
+    let cgroup = Cgroup(argument(context.as_ptr(), 0));
+    if !cgroup.is_v2() {
+        return 0;
+    }
+    let id = cgroup.id();
+    if let Some(sandbox) = Sandbox::of(cgroup)
+        .filter(|sandbox| sandbox.id == id && !sandbox.record_self_test(Hook::CgroupRemoved))
+        && handover::is_active()
+    {
+        emit(|end: &mut End| {
+            *end = End { time: kernel::now(), sandbox: id, policy_name: sandbox.policy.name }
+        });
+    }
+    // Most cgroups have none of these entries.
+    let _ = GVISORS.remove(id);
+    let _ = RESTRAINTS.remove(id);
+    // Its sockets may outlive it, so cached lookups must be invalidated.
+    if ENROLLED.remove(id).is_ok() {
+        epoch::advance();
+    }
+    let _ = SANDBOXES.remove(id);
+    let _ = PAST_SANDBOXES.remove(id);
+    0
+}

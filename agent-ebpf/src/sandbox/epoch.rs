@@ -1,0 +1,18 @@
+//! The epoch, which is part of every cached verdict and lookup, so that one write invalidates them all.
+
+use crate::{
+    kernel,
+    maps::{load, sole},
+};
+
+/// The time of the last change that could give a cgroup another sandbox or policy, or the node another address.
+#[inline(always)]
+pub fn current() -> u64 {
+    load(sole!(EPOCH).view())
+}
+
+/// Begins a new epoch.
+#[inline(always)]
+pub fn advance() {
+    sole!(EPOCH).set(kernel::now());
+}

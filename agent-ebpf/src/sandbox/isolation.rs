@@ -1,0 +1,17 @@
+//! Whether a response has cut a sandbox off the network. Isolation overrides its policy and its mode.
+
+use agent_common::sandbox::restraint;
+
+use crate::maps::{RESTRAINTS, Shared, sole};
+
+/// False if no sandbox on the node is isolated.
+#[inline(always)]
+pub fn may_be_any() -> bool {
+    sole!(MAY_BE_ISOLATED).get() != 0
+}
+
+verified_once! {
+    pub fn has_isolation(; sandbox: u64) -> u32 {
+        Shared::in_map(&RESTRAINTS, &sandbox).is_some_and(|held| held.get() & restraint::ISOLATED != 0).into()
+    }
+}

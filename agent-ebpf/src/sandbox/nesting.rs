@@ -1,0 +1,44 @@
+//! Tracks the mount namespace that a sandbox started from, for policies with `mount: nested`.
+
+use agent_common::sandbox::{SandboxState, Settings};
+
+use super::lookup::Sandbox;
+use crate::{
+    kernel::{MountNamespace, Task},
+    maps::Shared,
+};
+
+/// Records the sandbox's first mount namespace. Returns whether the current task may nest.
+#[inline(always)]
+pub fn begin_nesting(sandbox: &Sandbox) -> bool {
+    let Some(state) = sandbox.state().filter(|_| sandbox.policy.has(Settings::MOUNT_NESTED)) else {
+        return false;
+    };
+    let own = Task::current().mount_namespace();
+    match first_namespace(state) {
+        // Paths from one namespace must not be judged by those of another.
+        Some(first) => own == first || own.owner().is_nested(),
+        None if own.owner().is_nested() => false,
+        None => {
+            state.part(|state| &mut state.first_namespace_id).set(own.id());
+            state.part(|state| &mut state.first_namespace).set(own.0);
+            true
+        }
+    }
+}
+
+/// Whether the current task's mounts are of the sandbox's own making, and seen by nobody else.
+#[inline(always)]
+pub fn is_in_nest(sandbox: &Sandbox) -> bool {
+    let task = Task::current();
+    task.user_namespace().is_nested() && task.mount_namespace().owner().is_nested() && begin_nesting(sandbox)
+}
+
+/// The mount namespace that the sandbox started from. `None` if the sandbox has not nested, or if that
+/// namespace has ended, as its memory may have been reused.
+#[inline(always)]
+pub fn first_namespace(state: Shared<SandboxState>) -> Option<MountNamespace> {
+    let first = MountNamespace(state.part(|state| &mut state.first_namespace).get());
+    let is_same = first.id() == state.part(|state| &mut state.first_namespace_id).get();
+    (first.0 != 0 && is_same && first.root().namespace() == first).then_some(first)
+}
