@@ -1,7 +1,7 @@
 //! Counts a violation, and sends its record if there is room. Neither can change the verdict.
 
 use agent_common::{
-    hook::Hook,
+    hook::{Attach, Hook},
     limits,
     record::Violation,
     rule::{Fixed, Verdict},
@@ -64,13 +64,28 @@ const NO_RECORD: u32 = 0;
 const RECORD: u32 = 1;
 const NO_REFUSAL: u32 = 2;
 
+/// Whether each hook is attached to the root cgroup, by the hook's number.
+static IS_CGROUP_HOOK: [bool; Hook::COUNT] = {
+    let mut table = [false; _];
+    let mut index = 0;
+    while index < Hook::COUNT {
+        let hook = Hook::ALL[index];
+        table[hook as usize] =
+            matches!(hook.facts().attach, Attach::Egress | Attach::Ingress | Attach::SocketAddress);
+        index += 1;
+    }
+    table
+};
+
 verified_once! {
     /// Counts a violation, unless another set of programs does so during an upgrade. Returns what is left to
     /// do: `RECORD`, `NO_RECORD` or `NO_REFUSAL`.
     fn count_violation(policy: &mut Settings; id: u64, verdict: u32, action: u32, hook: u32) -> u32 {
-        // A device has one set's filter at a time. An LSM hook ends at its first refusal, and a cgroup's runs every program.
+        // A device has only one set's filter at a time, so no other set sees this violation.
         let is_alone = hook == Hook::DeviceEgress as u32;
-        let is_last = action == Action::Denied as u32 && !(Hook::Egress as u32..=Hook::Sendmsg6 as u32).contains(&hook);
+        // An LSM hook ends at its first refusal, so the active set would not see it either. A cgroup hook
+        // runs every attached program.
+        let is_last = action == Action::Denied as u32 && IS_CGROUP_HOOK.get(hook as usize) != Some(&true);
         match handover::role() {
             Role::Heir if !is_alone => return NO_REFUSAL,
             Role::Retired if !is_alone && !is_last => return NO_RECORD,

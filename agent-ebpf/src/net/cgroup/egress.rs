@@ -180,7 +180,9 @@ fn judge_destination(
     }
     let mut verdict = if is_plain { judge(sandbox, &packet.to) } else { DISGUISED };
     if is_open {
-        // An earlier build may have opened it, and left no note.
+        // An open connection outlasts its DNS cache entry, so expired entries count too. Socket storage holds
+        // only the name whose rule allowed the connection. It has none if the connection is older than the
+        // programs or was only audited, and a new policy may allow the peer by another of its names.
         verdict = with_host_rules(sandbox, &packet.to, verdict, || 0);
     }
     if is_plain && !verdict.allows() && sandbox.policy.has(Settings::HOSTS) {
