@@ -6,7 +6,7 @@
 
 use agent_common::succession::Role;
 
-use crate::maps::sole;
+use crate::maps::{LEADER, STANDING, sole};
 
 /// Whether this set is on standby, active or draining.
 #[inline(always)]

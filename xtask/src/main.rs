@@ -12,6 +12,8 @@ mod host;
 mod image;
 mod kubernetes;
 mod lab;
+#[cfg(test)]
+mod layers;
 mod licences;
 mod lint;
 mod monitoring;

@@ -184,13 +184,3 @@ pub static UNTOLD: OnDemand<u64, Untold, { limits::SANDBOXES }> = HashMap::new()
 /// How many entries `UNTOLD` has had. It spares the agent a scan of an empty map.
 #[btf_map]
 pub static UNTOLD_MADE: Array<u64, 1> = Array::new();
-
-/// The one element of an array, without a lookup.
-macro_rules! sole {
-    ($array:ident) => {
-        $crate::maps::Shared::sole::<{ agent_common::layout::placeholder::of_array(stringify!($array)) }>(
-            &$crate::maps::$array,
-        )
-    };
-}
-pub(crate) use sole;

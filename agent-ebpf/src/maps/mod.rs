@@ -3,7 +3,7 @@
 mod definitions;
 pub mod ring_buffer;
 mod seqlock;
-mod shared;
+pub mod shared;
 mod values;
 
 pub use self::{definitions::*, seqlock::*, shared::*, values::*};

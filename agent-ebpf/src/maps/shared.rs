@@ -21,6 +21,16 @@ impl<T> Clone for Shared<T> {
 
 impl<T> Copy for Shared<T> {}
 
+/// The one element of an array, without a lookup.
+macro_rules! sole {
+    ($array:ident) => {
+        $crate::maps::shared::Shared::sole::<
+            { agent_common::layout::placeholder::of_array(stringify!($array)) },
+        >(&$array)
+    };
+}
+pub(crate) use sole;
+
 impl<T> Shared<T> {
     /// The value of a one-element array. Call it through `sole!`.
     #[inline(always)]

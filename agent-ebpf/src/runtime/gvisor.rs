@@ -5,7 +5,7 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 
 use crate::{
     kernel::Task,
-    maps::{GVISORS, Shared, sole},
+    maps::{GVISORS, MAY_BE_GVISOR, Shared, sole},
 };
 
 /// Records the cgroup of a process that has become gVisor.

@@ -4,7 +4,7 @@
 use agent_common::{limits, sandbox::Membership};
 
 use super::epoch;
-use crate::maps::{Recent, Shared, read_cached, sole, write_cached};
+use crate::maps::{RECENT_CGROUPS, Recent, Shared, read_cached, sole, write_cached};
 
 #[inline(always)]
 fn entry_of(cgroup: u64) -> Shared<Recent<2>> {

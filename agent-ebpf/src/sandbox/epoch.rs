@@ -2,7 +2,7 @@
 
 use crate::{
     kernel,
-    maps::{load, sole},
+    maps::{EPOCH, load, sole},
 };
 
 /// The time of the last change that could give a cgroup another sandbox or policy, or the node another address.

@@ -2,7 +2,7 @@
 
 use agent_common::sandbox::restraint;
 
-use crate::maps::{RESTRAINTS, Shared, sole};
+use crate::maps::{MAY_BE_ISOLATED, RESTRAINTS, Shared, sole};
 
 /// False if no sandbox on the node is isolated.
 #[inline(always)]
