@@ -2,6 +2,7 @@
 
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod attempts;
+mod backoff;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod bpf;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
@@ -31,6 +32,7 @@ use std::{
 
 pub use self::{
     attempts::{Attempt, Ipc, SET_FLAGS_32, Sleeper, ioctl_as_32_bit_caller},
+    backoff::backoff,
     bpf::RawMap,
     counters::lasting_counters,
     diag::{SocketOwner, owner_of_peer},

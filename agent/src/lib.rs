@@ -5,9 +5,10 @@
 //! daemon    launcher    export
 //! web       alerts
 //! control   supervisor  metrics     otlp     kubernetes
-//! enforcer  pipeline    inspection  gateway  learning  post
+//! enforcer  pipeline    inspection  gateway  learning
 //! kernel
 //! discovery
+//! http_client  worker
 //! ```
 
 mod alerts;
@@ -18,6 +19,7 @@ mod discovery;
 mod enforcer;
 mod export;
 mod gateway;
+mod http_client;
 mod inspection;
 mod kernel;
 mod kubernetes;
@@ -28,6 +30,6 @@ mod manual;
 mod metrics;
 mod otlp;
 mod pipeline;
-mod post;
 mod supervisor;
 mod web;
+mod worker;

@@ -14,7 +14,7 @@ use tokio::{sync::oneshot, time::timeout};
 use tracing::{info, warn};
 
 use super::{format::Format, memory::Shared};
-use crate::post::{self, Answer, Poster};
+use crate::http_client::{Endpoint, Reply, backoff};
 
 const ROUND_EVERY: Duration = Duration::from_millis(500);
 /// Keeps a post under 200 KiB.
@@ -28,7 +28,7 @@ pub(super) struct Setback {
 
 pub struct Courier {
     pub(super) shared: Shared,
-    pub(super) poster: Poster,
+    pub(super) receiver: Endpoint,
     format: Format,
     /// It lies with the journal, which no sandbox can read.
     file: PathBuf,
@@ -40,14 +40,14 @@ impl Courier {
     /// Many webhooks have their key in the path.
     pub(super) fn endpoint(&self) -> String {
         match self.format {
-            Format::Alertmanager => self.poster.url.to_string(),
-            Format::Webhook => self.poster.url.origin(),
+            Format::Alertmanager => self.receiver.url.to_string(),
+            Format::Webhook => self.receiver.url.origin(),
         }
     }
 
-    pub(super) fn new(poster: Poster, format: Format, state_dir: &Path, hold: Duration) -> Self {
+    pub(super) fn new(receiver: Endpoint, format: Format, state_dir: &Path, hold: Duration) -> Self {
         let file = agent_journal::folder(state_dir).join("alerts.json");
-        Self { shared: Shared::new(hold), poster, format, file, saved: String::new(), cannot_save: false }
+        Self { shared: Shared::new(hold), receiver, format, file, saved: String::new(), cannot_save: false }
     }
 
     pub(super) fn recall(&mut self) {
@@ -89,7 +89,7 @@ impl Courier {
             };
             failures = if outcome.is_ok() { 0 } else { failures.saturating_add(1) };
             if let Err(setback) = outcome {
-                next_try = Instant::now() + post::pause(failures, setback.retry_after);
+                next_try = Instant::now() + backoff(failures, setback.retry_after);
             }
         }
         self.save();
@@ -113,9 +113,9 @@ impl Courier {
 
     /// Every refusal is tried again: a wrong token or path can be mended while the alerts wait.
     async fn deliver(&self, json: String) -> Result<(), Setback> {
-        match self.poster.post(json.into()).await {
-            Ok(Answer { status, .. }) if status.is_success() => Ok(()),
-            Ok(Answer { status, retry_after, .. }) => {
+        match self.receiver.post(json.into()).await {
+            Ok(Reply { status, .. }) if status.is_success() => Ok(()),
+            Ok(Reply { status, retry_after, .. }) => {
                 Err(Setback { cause: format!("the receiver answered {status}"), retry_after })
             }
             Err(error) => Err(Setback { cause: error.to_string(), retry_after: None }),

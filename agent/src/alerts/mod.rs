@@ -28,7 +28,8 @@ use agent_api::{AlertStatus, Event, Status, parse_age};
 use self::{format::Format, memory::Shared};
 use crate::{
     control::Command,
-    post::{self, Poster, Url, Worker},
+    http_client::{self, Endpoint, Url},
+    worker::Worker,
 };
 
 /// Longer than a container's first event waits for its name.
@@ -62,14 +63,14 @@ fn parse_hold(text: &str) -> Result<Duration, &'static str> {
 
 impl Options {
     /// Finds what is wrong with them, and starts nothing.
-    pub fn check(&self, state_dir: &Path) -> Result<Option<Courier>, post::Error> {
+    pub fn check(&self, state_dir: &Path) -> Result<Option<Courier>, http_client::Error> {
         let (url, format) = match (self.alertmanager.clone(), self.alert_webhook.clone()) {
             (Some(url), _) => (url.or_path("/api/v2/alerts"), Format::Alertmanager),
             (_, Some(url)) => (url, Format::Webhook),
             (None, None) => return Ok(None),
         };
-        let poster = Poster::new(url, self.alert_headers.clone())?;
-        Ok(Some(Courier::new(poster, format, state_dir, self.alert_hold)))
+        let receiver = Endpoint::new(url, self.alert_headers.clone())?;
+        Ok(Some(Courier::new(receiver, format, state_dir, self.alert_hold)))
     }
 }
 

@@ -13,8 +13,8 @@ fn subscriber<W: Write>(
     level: LevelFilter,
     output: impl Fn() -> W + Send + Sync + 'static,
 ) -> impl Subscriber + Send + Sync {
-    // At debug level aya logs every relocation.
-    let libraries = ["aya::", "aya_obj"].map(|target| (target, level.min(LevelFilter::WARN)));
+    // At debug level aya logs every relocation, and hyper every connection.
+    let libraries = ["aya::", "aya_obj", "hyper_util"].map(|target| (target, level.min(LevelFilter::WARN)));
     let lines = tracing_subscriber::fmt::layer().with_writer(move || Redacting(output()));
     tracing_subscriber::registry()
         .with(lines.log_internal_errors(false))

@@ -13,7 +13,7 @@ use std::{fs, io, net::IpAddr, path::PathBuf};
 pub use self::{
     cgroups::{Cgroup, Cgroups, cgroup_of, lineage, parent},
     container::{Container, DOCKER, PODMAN, container_id, is_container_id, is_virtual_machine},
-    engines::{Change, Engine, Lines, News, USUAL_SOCKETS},
+    engines::{Change, Engine, News, USUAL_SOCKETS},
     host::{is_in_container, is_in_first_namespace, join_host_cgroups, reach},
     networks::Network,
     pod::{Pod, PodNews, PodSource, container_in_pod, is_pod_uid, pod_cgroup_names, pod_uid},

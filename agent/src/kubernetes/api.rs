@@ -23,12 +23,11 @@ use serde_json::Value;
 use tokio::{net::TcpStream, time::timeout};
 
 use super::PolicyState;
-use crate::post;
 
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 /// A listing of a node's pods, or of policies at their limits, fits.
-const ANSWER_BYTES: usize = 64 << 20;
+pub const ANSWER_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Copy)]
 pub struct Resource {
@@ -172,7 +171,9 @@ impl Api {
             .map_err(broken)?;
         let roots = CertificateDer::pem_slice_iter(&read("ca.crt")?).flatten().collect();
         let (tls, server) = (
-            post::connector(roots).map_err(broken)?,
+            tokio_rustls::TlsConnector::from(std::sync::Arc::new(
+                agent_proxy::client_trusting(roots).map_err(broken)?,
+            )),
             ServerName::try_from(self.host.clone()).map_err(broken)?,
         );
 

@@ -6,7 +6,6 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::api::{Api, Error, Verb};
-use crate::post;
 
 pub async fn remove_taint(api: Arc<Api>, node: String, key: String) {
     for failures in 1.. {
@@ -14,7 +13,7 @@ pub async fn remove_taint(api: Arc<Api>, node: String, key: String) {
             Ok(()) => return,
             Err(error) => tracing::warn!("cannot take the taint {key} off the node: {error}"),
         }
-        sleep(post::pause(failures, None)).await;
+        sleep(agent_sys::backoff(failures)).await;
     }
 }
 

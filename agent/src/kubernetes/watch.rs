@@ -13,10 +13,10 @@ use tokio::{
 
 use super::{
     News,
-    api::{Api, Error, Resource, Verb, broken, unreadable},
+    api::{ANSWER_BYTES, Api, Error, Resource, Verb, broken, unreadable},
     objects::Metadata,
 };
-use crate::{discovery::Lines, post};
+use crate::http_client::JsonLines;
 
 /// A quiet watch may get no bookmark, so silence is no fault. It is renewed, in case a proxy has lost its other end.
 const SILENCE_LIMIT: Duration = Duration::from_secs(600);
@@ -87,7 +87,7 @@ impl Follower {
                 }
             }
             if failures > 0 {
-                sleep(post::pause(failures, None)).await;
+                sleep(agent_sys::backoff(failures)).await;
             }
         }
     }
@@ -123,7 +123,8 @@ impl Follower {
             "watch=1&allowWatchBookmarks=true&resourceVersion={}",
             version.as_deref().unwrap_or_default()
         );
-        let mut lines = Lines::new(self.api.open(name, Verb::Watch, &self.route(&query)).await?);
+        let mut lines =
+            JsonLines::new(self.api.open(name, Verb::Watch, &self.route(&query)).await?, ANSWER_BYTES);
         self.tell(News::State(name, None)).await;
         while let Some(line) =
             timeout(SILENCE_LIMIT, lines.next_line()).await.unwrap_or(Ok(None)).map_err(broken)?

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::post::{Answer, Poster};
+use crate::http_client::{Endpoint, Reply};
 
 const QUOTED_CHARACTERS: usize = 200;
 
@@ -27,8 +27,8 @@ impl<E: std::error::Error> From<E> for Setback {
     }
 }
 
-pub async fn deliver(poster: &Poster, request: String, records: u64) -> Result<Receipt, Setback> {
-    let Answer { status, retry_after, body } = poster.post(request.into()).await?;
+pub async fn deliver(endpoint: &Endpoint, request: String, records: u64) -> Result<Receipt, Setback> {
+    let Reply { status, retry_after, body } = endpoint.post(request.into()).await?;
     let body: Value = serde_json::from_slice(&body).unwrap_or_default();
     let quote = |message: &Value| match message.as_str() {
         Some(message) if !message.is_empty() => {

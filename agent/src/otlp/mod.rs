@@ -19,7 +19,10 @@ use agent_api::{OtlpStatus, Status};
 use tokio::sync::watch;
 
 use self::shipper::Shipper;
-use crate::post::{self, Poster, Url, Worker};
+use crate::{
+    http_client::{self, Endpoint, Url},
+    worker::Worker,
+};
 
 const STAGE: &str = "otlp";
 
@@ -39,10 +42,10 @@ pub struct Options {
 
 impl Options {
     /// Finds what is wrong with them, and starts nothing.
-    pub fn check(&self, state_dir: &Path) -> Result<Option<Shipper>, post::Error> {
+    pub fn check(&self, state_dir: &Path) -> Result<Option<Shipper>, http_client::Error> {
         let Some(url) = self.otlp_endpoint.clone() else { return Ok(None) };
-        let poster = Poster::new(url.or_path("/v1/logs"), self.otlp_headers.clone())?;
-        Ok(Some(Shipper::new(poster, state_dir, self.otlp_activity)))
+        let endpoint = Endpoint::new(url.or_path("/v1/logs"), self.otlp_headers.clone())?;
+        Ok(Some(Shipper::new(endpoint, state_dir, self.otlp_activity)))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Works through the journal in rounds. A round that fails is made again from the cursor, after a pause.
+//! Works through the journal in rounds. A round that fails is made again from the cursor, after a backoff.
 
 use std::{
     mem,
@@ -21,7 +21,7 @@ use super::{
     cursor::Cursor,
     encode::Batch,
 };
-use crate::post::{Poster, pause};
+use crate::http_client::{Endpoint, backoff};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// How many entries are given up to get past a damaged one. The journal reads that many at a time.
@@ -29,7 +29,7 @@ const PAST_DAMAGE: u64 = 512;
 
 pub struct Shipper {
     pub(super) status: watch::Sender<OtlpStatus>,
-    poster: Poster,
+    endpoint: Endpoint,
     state_dir: PathBuf,
     with_activity: bool,
     cursor: Option<Cursor>,
@@ -37,10 +37,10 @@ pub struct Shipper {
 }
 
 impl Shipper {
-    pub(super) fn new(poster: Poster, state_dir: &Path, with_activity: bool) -> Self {
+    pub(super) fn new(endpoint: Endpoint, state_dir: &Path, with_activity: bool) -> Self {
         let status =
-            watch::Sender::new(OtlpStatus { endpoint: poster.url.to_string(), ..Default::default() });
-        Self { status, poster, state_dir: state_dir.to_owned(), with_activity, cursor: None, reader: None }
+            watch::Sender::new(OtlpStatus { endpoint: endpoint.url.to_string(), ..Default::default() });
+        Self { status, endpoint, state_dir: state_dir.to_owned(), with_activity, cursor: None, reader: None }
     }
 
     pub(super) async fn run(mut self, mut stop: oneshot::Receiver<()>) {
@@ -60,7 +60,7 @@ impl Shipper {
                     failures = failures.saturating_add(1);
                     last_cause = Some(setback.cause);
                     self.set_fault(last_cause.clone());
-                    pause(failures, setback.retry_after)
+                    backoff(failures, setback.retry_after)
                 }
             };
             if timeout(wait, &mut stop).await.is_ok() {
@@ -184,7 +184,7 @@ impl Shipper {
     async fn settle(&mut self, batch: Batch, cursor: &Cursor, missing: u64) -> Result<(), Setback> {
         let mut rejected = 0;
         if batch.count > 0 {
-            let receipt = collector::deliver(&self.poster, batch.request(), batch.count).await?;
+            let receipt = collector::deliver(&self.endpoint, batch.request(), batch.count).await?;
             rejected = receipt.rejected;
             self.set_fault(receipt.complaint);
         }
@@ -206,8 +206,8 @@ impl Shipper {
     fn set_fault(&self, fault: Option<String>) {
         if self.status.borrow().fault != fault {
             match &fault {
-                Some(fault) => warn!("sending events to {}: {}", self.poster.url, Printable(fault)),
-                None => info!("events reach {} again", self.poster.url),
+                Some(fault) => warn!("sending events to {}: {}", self.endpoint.url, Printable(fault)),
+                None => info!("events reach {} again", self.endpoint.url),
             }
             self.status.send_modify(|status| status.fault = fault);
         }

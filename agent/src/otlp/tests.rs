@@ -13,7 +13,7 @@ use agent_journal::{
 use serde_json::{Value, json};
 
 use super::*;
-use crate::post::{pause, tests::Mock};
+use crate::http_client::mock::Mock;
 
 /// `store` has a runtime of its own, so it needs another thread.
 fn add(state: &State, limits: Limits, events: impl IntoIterator<Item = Event> + Send) {
@@ -215,14 +215,6 @@ async fn its_thread_sends_the_last_events_as_it_stops() {
     tokio::task::spawn_blocking(|| drop(exporter)).await.unwrap();
     status.wait_for(|status| status.sent == 2).await.unwrap();
     assert_eq!(targets(&mock), ["/first", "/last"]);
-}
-
-#[test]
-fn pauses_double_up_to_a_bound_and_heed_retry_after_up_to_another() {
-    for (failures, full) in [(1, 1000), (2, 2000), (5, 16_000), (6, 30_000), (u32::MAX, 30_000)] {
-        assert!((full * 3 / 4..=full).contains(&pause(failures, None).as_millis()), "{failures}");
-    }
-    assert_eq!([45, u64::MAX].map(|asked| pause(1, Some(Duration::from_secs(asked))).as_secs()), [45, 300]);
 }
 
 #[tokio::test]

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
-use crate::post::tests::Mock;
+use crate::http_client::mock::Mock;
 
 const HOLD: u64 = 300;
 
@@ -21,8 +21,8 @@ struct Rig {
 }
 
 fn courier(mock: &Mock, format: Format, state: &TempDir) -> Courier {
-    let poster = Poster::new(mock.url.clone(), None).unwrap();
-    let mut courier = Courier::new(poster, format, state.path(), Duration::from_secs(HOLD));
+    let receiver = Endpoint::new(mock.url.clone(), None).unwrap();
+    let mut courier = Courier::new(receiver, format, state.path(), Duration::from_secs(HOLD));
     courier.recall();
     courier
 }

@@ -2,22 +2,21 @@
 //! missing or silent holds nothing else up.
 
 mod api;
-mod http;
 
 use std::{convert::Infallible, path::PathBuf, time::Duration};
 
-use hyper::StatusCode;
+use hyper::{Response, StatusCode, body::Incoming};
 use jiff::Timestamp;
+use serde::de::DeserializeOwned;
 use tokio::{
     sync::mpsc,
     time::{Instant, sleep},
 };
 
-pub use self::http::Lines;
 use agent_api::EngineState;
 
-use self::http::{Error, within};
 use super::{Container, DOCKER, PODMAN, is_container_id};
+use crate::http_client::{Client, Error, JsonLines, with_timeout};
 
 pub const USUAL_SOCKETS: [&str; 2] = ["/run/docker.sock", "/run/podman/podman.sock"];
 
@@ -26,6 +25,8 @@ const PING_EVERY: Duration = Duration::from_secs(10);
 const PING_LIMIT: Duration = Duration::from_secs(10);
 /// An engine answers for a container only once it has finished starting or stopping it.
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
+/// A listing of ten thousand containers fits.
+const ANSWER_BYTES: usize = 64 << 20;
 const QUEUED_LOOKS: usize = 4096;
 /// `{"type":["container"]}`
 const ONLY_CONTAINERS: &str = "%7B%22type%22%3A%5B%22container%22%5D%7D";
@@ -74,7 +75,7 @@ impl Engine {
         while !self.news.is_closed() {
             let Err(error) = self.converse(&mut since, &mut last_event).await;
             let state =
-                if matches!(error, Error::Missing) { EngineState::Missing } else { EngineState::Failing };
+                if matches!(error, Error::NoSocket) { EngineState::Missing } else { EngineState::Failing };
             self.tell(News::State { state, detail: error.to_string() }).await;
             sleep(RETRY_AFTER).await;
         }
@@ -85,10 +86,18 @@ impl Engine {
         let _ = self.news.send((self.index, news)).await;
     }
 
+    async fn get(&self, route: &str) -> Result<Response<Incoming>, Error> {
+        Client::unix(self.socket.clone()).get(&format!("http://localhost{route}")).await
+    }
+
+    async fn get_json<T: DeserializeOwned>(&self, route: &str) -> Result<T, Error> {
+        Client::unix(self.socket.clone()).get_json(&format!("http://localhost{route}"), ANSWER_BYTES).await
+    }
+
     async fn converse(&self, since: &mut Timestamp, last_event: &mut Timestamp) -> Result<Infallible, Error> {
         let engine = self.ping().await?;
         let route = format!("/events?since={}&filters={ONLY_CONTAINERS}", since.as_second());
-        let events = Lines::new(within(ANSWER_LIMIT, http::get(&self.socket, &route)).await?);
+        let events = JsonLines::new(with_timeout(ANSWER_LIMIT, self.get(&route)).await?, ANSWER_BYTES);
         let (looks, next_look) = mpsc::channel(QUEUED_LOOKS);
         tokio::select! {
             ended = self.read_events(engine, events, last_event, looks) => ended,
@@ -99,7 +108,7 @@ impl Engine {
 
     /// Gives the engine's name.
     async fn ping(&self) -> Result<&'static str, Error> {
-        let answer = within(PING_LIMIT, http::get(&self.socket, "/_ping")).await?;
+        let answer = with_timeout(PING_LIMIT, self.get("/_ping")).await?;
         Ok(if answer.headers().contains_key("libpod-api-version") { PODMAN } else { DOCKER })
     }
 
@@ -116,7 +125,7 @@ impl Engine {
     async fn read_events(
         &self,
         engine: &str,
-        mut events: Lines,
+        mut events: JsonLines,
         last_event: &mut Timestamp,
         looks: mpsc::Sender<String>,
     ) -> Result<Infallible, Error> {
@@ -158,7 +167,7 @@ impl Engine {
     ) -> Result<Infallible, Error> {
         let since = Instant::now();
         let mut listing: Vec<api::Summary> =
-            within(ANSWER_LIMIT, http::get_json(&self.socket, "/containers/json?all=1")).await?;
+            with_timeout(ANSWER_LIMIT, self.get_json("/containers/json?all=1")).await?;
         listing.retain(|summary| is_container_id(&summary.id));
         let to_look_at = listing.iter().filter(|summary| !summary.says_enough());
         let to_look_at: Vec<_> = to_look_at.map(|summary| summary.id.clone()).collect();
@@ -176,16 +185,15 @@ impl Engine {
 
     async fn describe(&self, engine: &str, id: &str) {
         let details = async {
-            let details: api::Details =
-                http::get_json(&self.socket, &format!("/containers/{id}/json")).await?;
+            let details: api::Details = self.get_json(&format!("/containers/{id}/json")).await?;
             let mut runtime = None;
             if engine == PODMAN {
                 let route = format!("/v4.0.0/libpod/containers/{id}/json");
-                runtime = Some(http::get_json::<api::PodmanDetails>(&self.socket, &route).await?.runtime);
+                runtime = Some(self.get_json::<api::PodmanDetails>(&route).await?.runtime);
             }
             Ok(details.container(engine, runtime))
         };
-        match within(ANSWER_LIMIT, details).await {
+        match with_timeout(ANSWER_LIMIT, details).await {
             Ok(container) if container.now.id == id => self.tell(News::Described(container)).await,
             Ok(_) | Err(Error::Status(StatusCode::NOT_FOUND)) => {}
             Err(error) => tracing::warn!("{engine} did not describe the container {id}: {error}"),

@@ -38,7 +38,7 @@ impl Worker {
     }
 }
 
-/// Gives the last posts a moment to leave. The next daemon sends those that did not.
+/// Gives the last requests a moment to leave. The next daemon sends those that did not.
 impl Drop for Worker {
     fn drop(&mut self) {
         self.close(CLOSE_LIMIT);
