@@ -48,7 +48,7 @@ pub enum Details {
     Gap {
         from: Timestamp,
     },
-    /// Only on the way into the journal. See [`Event::unfold`](super::Event::unfold).
+    /// Only on the way into the journal. See [`Event::expand`](super::Event::expand).
     Burst {
         earlier: Vec<Change>,
     },

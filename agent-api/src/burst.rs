@@ -1,19 +1,21 @@
 //! One process's changes to files in quick succession travel, and are stored, as one event. Whoever shows
 //! them gets an event for each.
 
-use std::{borrow::Cow, time::Duration};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::{Details, Event};
+use super::{Details, Event, Operation, Target, by_name};
 
 /// All else about it is as in the event that holds it.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(from = "Stored")]
 pub struct Change {
     /// In nanoseconds, before that event's time.
     pub before: u32,
-    pub operation: Cow<'static, str>,
-    pub target: String,
+    pub operation: Operation,
+    /// One path or two.
+    pub target: Target,
 }
 
 impl Change {
@@ -21,15 +23,28 @@ impl Change {
     pub const EARLIEST: u32 = 1_000_000_000;
 }
 
-/// Without the fields' names, which would take more room than their values.
+/// Without the names of fields and variants, which would take more room than their values.
+#[derive(Deserialize)]
+struct Stored(u32, #[serde(with = "by_name")] Operation, String, #[serde(default)] Option<String>);
+
 impl Serialize for Change {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        (self.before, &self.operation, &self.target).serialize(serializer)
+        match &self.target {
+            Target::Paths(old, new) => (self.before, self.operation.name(), old, new).serialize(serializer),
+            path => (self.before, self.operation.name(), path.text()).serialize(serializer),
+        }
+    }
+}
+
+impl From<Stored> for Change {
+    fn from(Stored(before, operation, path, new): Stored) -> Self {
+        let target = if let Some(new) = new { Target::Paths(path, new) } else { Target::Path(path) };
+        Self { before, operation, target }
     }
 }
 
 impl Event {
-    /// How many events it unfolds into.
+    /// How many events it expands into.
     pub fn span(&self) -> u64 {
         match &self.details {
             Some(Details::Burst { earlier }) => earlier.len() as u64 + 1,
@@ -38,12 +53,12 @@ impl Event {
     }
 
     /// The earliest come first.
-    pub fn unfold(mut self) -> Vec<Self> {
+    pub fn expand(mut self) -> Vec<Self> {
         let is_burst = |details: &mut Details| matches!(details, Details::Burst { .. });
         let Some(Details::Burst { earlier }) = self.details.take_if(is_burst) else { return vec![self] };
         let event_of = |change: Change| Self {
             time: self.time_of(&change),
-            operation: change.operation.into_owned(),
+            operation: change.operation,
             target: change.target,
             ..self.clone()
         };

@@ -1,10 +1,12 @@
 //! What `inspect` found about how a sandbox was built.
 
+use std::str::FromStr;
+
 use serde::{Deserialize, Serialize};
 
 use super::SandboxRef;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Gravity {
     Note,
@@ -12,7 +14,20 @@ pub enum Gravity {
     Critical,
 }
 
+impl FromStr for Gravity {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Self::ALL
+            .into_iter()
+            .find(|gravity| gravity.name() == text)
+            .ok_or("expected note, warning or critical")
+    }
+}
+
 impl Gravity {
+    pub const ALL: [Self; 3] = [Self::Note, Self::Warning, Self::Critical];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Note => "note",

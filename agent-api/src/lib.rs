@@ -2,20 +2,30 @@
 
 mod activity;
 mod burst;
+pub mod by_name;
 mod container;
 mod event;
+mod host;
 mod inspection;
 mod journal;
-mod note;
+mod json;
+mod lifecycle;
 mod pod;
+mod protocol;
 mod redact;
 mod response;
+mod rule;
+mod sandbox;
 mod status;
+mod target;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 mod text;
 mod units;
+pub mod v1;
+mod vocabulary;
 
+pub use agent_common::hook::Operation;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -23,20 +33,27 @@ pub use self::{
     activity::Details,
     burst::Change,
     container::{ContainerRef, Declared},
-    event::{Event, ProcessRef, Proxied, SandboxRef},
+    event::{Event, ProcessRef, Proxied},
+    host::{Host, HostPort, Origin},
     inspection::{Finding, Gravity, Inspection},
     journal::{Head, Health, Synced},
-    note::Note,
+    json::with_types,
+    lifecycle::{GapStage, Lifecycle},
     pod::{ClusterStatus, Labels, PodRef},
+    protocol::Protocol,
     redact::{redact, redact_text},
     response::{Response, Restraint},
+    rule::Rule,
+    sandbox::{SandboxId, SandboxRef},
     status::{
         AlertStatus, ContainerMatchStatus, ControlStatus, Counts, EngineState, EngineStatus, Gap, GapTotals,
         Holds, MatchStatus, NotCovered, OtlpStatus, PodContainerStatus, PodMatchStatus, PolicyStatus,
         SandboxStatus, Series, ShadowStatus, Status,
     },
+    target::Target,
     text::{Printable, from_bytes, hex, json_line, padded, until_zero},
     units::{parse_age, parse_size},
+    vocabulary::{Category, Disposition},
 };
 
 /// What a sandbox holds in place of a secret.

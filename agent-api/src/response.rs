@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Operation;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Response {
@@ -15,11 +17,15 @@ impl Response {
     pub const ALL: [Self; 4] = [Self::Freeze, Self::Isolate, Self::Kill, Self::Release];
 
     pub fn name(self) -> &'static str {
+        self.operation().name()
+    }
+
+    pub fn operation(self) -> Operation {
         match self {
-            Self::Freeze => "freeze",
-            Self::Isolate => "isolate",
-            Self::Kill => "kill",
-            Self::Release => "release",
+            Self::Freeze => Operation::Freeze,
+            Self::Isolate => Operation::Isolate,
+            Self::Kill => Operation::Kill,
+            Self::Release => Operation::Release,
         }
     }
 }

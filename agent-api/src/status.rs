@@ -2,11 +2,11 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use agent_common::violation::{Action, Kind, Tally};
+use agent_common::violation::{Action, Control, Kind, Reason, Severity, Tally};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{ClusterStatus, ContainerRef, Gravity, Health, Modes, Response, Restraint, SandboxRef};
+use super::{ClusterStatus, ContainerRef, Gravity, Health, Modes, Response, Restraint, SandboxRef, by_name};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -261,12 +261,16 @@ pub struct Counts {
     pub violations: Vec<Series>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Series {
-    pub control: String,
-    pub action: String,
-    pub reason: String,
-    pub severity: String,
+    #[serde(with = "by_name")]
+    pub control: Control,
+    #[serde(with = "by_name")]
+    pub action: Action,
+    #[serde(with = "by_name")]
+    pub reason: Reason,
+    #[serde(with = "by_name")]
+    pub severity: Severity,
     pub count: u64,
 }
 
@@ -279,13 +283,7 @@ impl Counts {
                 let count = tally.violations[kind as usize][action as usize];
                 if count > 0 || is_possible(kind, action) {
                     let (control, reason, severity) = kind.labels();
-                    violations.push(Series {
-                        control: control.name().to_owned(),
-                        action: action.name().to_owned(),
-                        reason: reason.name().to_owned(),
-                        severity: severity.name().to_owned(),
-                        count,
-                    });
+                    violations.push(Series { control, action, reason, severity, count });
                 }
             }
         }

@@ -1,44 +1,55 @@
 //! Sample events, for the tests of this crate and of others.
 
+#![expect(clippy::unwrap_used, reason = "only tests call this")]
+
 use std::{collections::BTreeMap, sync::Arc};
 
+use agent_common::{
+    Named,
+    violation::{Reason, Severity},
+};
 use jiff::Timestamp;
 
-use crate::{Details, Event, ProcessRef, SandboxRef};
+use crate::{Details, Disposition, Event, ProcessRef, Rule, SandboxId, SandboxRef, Target, v1};
 
-/// `act` is the action, the control and the operation.
+/// The id that the samples give the sandbox of this name.
+pub fn id(sandbox: &str) -> SandboxId {
+    sandbox.bytes().fold(1_u64, |id, byte| id.wrapping_mul(257).wrapping_add(byte.into())).into()
+}
+
+/// `act` is the action, the control and the operation. The target is written as in a journal of version 1.
 pub fn event(sandbox: &str, act: &str, target: &str) -> Event {
-    let [action, control, operation] =
-        act.split(' ').map(str::to_owned).collect::<Vec<_>>().try_into().unwrap();
+    let [action, control, operation] = Vec::from_iter(act.split(' ')).try_into().unwrap();
+    let action = Disposition::from_name(action).unwrap();
     let process =
         ProcessRef { pid: 41, ppid: 40, uid: 1000, comm: "sh".to_owned(), started: 7, parent_started: 5 };
-    Event {
+    v1::decode(Event {
         version: Event::VERSION,
         seq: 1,
         time: Timestamp::now(),
         node: "node.test".to_owned(),
         sandbox: SandboxRef {
-            id: format!("id-{sandbox}"),
+            id: id(sandbox),
             name: format!("/sandboxes/{sandbox}"),
             policy: "agent".to_owned(),
             container: None,
             pod: None,
             labels: BTreeMap::new(),
         },
-        process: (action != Event::NOTED).then_some(process),
-        control,
-        operation,
+        process: (action != Disposition::Noted).then_some(process),
+        control: Named::from_name(control).unwrap(),
+        operation: Named::from_name(operation).unwrap(),
         action,
-        reason: "other".to_owned(),
-        severity: "warning".to_owned(),
-        target: target.to_owned(),
+        reason: Reason::Other,
+        severity: Severity::Warning,
+        target: Target::Text(target.to_owned()),
         host: None,
         proxy: None,
-        rule: String::new(),
+        rule: Rule::None,
         remedy: None,
         count: 1,
         details: None,
-    }
+    })
 }
 
 pub fn denied(sandbox: &str, target: &str) -> Event {

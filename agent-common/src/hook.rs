@@ -1,6 +1,6 @@
 //! The programs, where each attaches, and what rests on it.
 
-use crate::{table, violation::Control};
+use crate::{named, table, violation::Control};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Attach {
@@ -15,6 +15,27 @@ pub enum Attach {
     DeviceIngress,
 }
 
+/// What a hook's record describes, and so which target its events have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Subject {
+    /// The peer under the network control, the kind of socket under the socket control, and otherwise the path in the first text.
+    Usual,
+    TwoPaths,
+    UnixSocket,
+    OwnProcess,
+    /// Its name is the first text, and its pid the number.
+    OtherProcess,
+    /// A process or thread that was not born.
+    Child,
+    Capability,
+    Command,
+    /// The file under the file control, and otherwise the command.
+    Ioctl,
+    IpcObject,
+    Keyring,
+    PerfEvent,
+}
+
 pub struct HookFacts {
     /// The function's name in the object.
     pub program: &'static str,
@@ -22,31 +43,47 @@ pub struct HookFacts {
     /// `None` if every control needs it.
     pub control: Option<Control>,
     /// What events call the act.
-    pub operation: &'static str,
+    pub operation: Operation,
+    pub subject: Subject,
     /// Kernels without this hook have no such route either.
     pub is_optional: bool,
 }
 
-const fn lsm(hook: &'static str, control: Control, operation: &'static str) -> HookFacts {
-    HookFacts {
-        program: hook,
-        attach: Attach::Lsm(hook),
-        control: Some(control),
-        operation,
-        is_optional: false,
+impl HookFacts {
+    const fn on(self, subject: Subject) -> Self {
+        Self { subject, ..self }
+    }
+
+    const fn optional(self) -> Self {
+        Self { is_optional: true, ..self }
+    }
+
+    const fn for_every_control(self) -> Self {
+        Self { control: None, ..self }
     }
 }
 
-const fn newer_lsm(hook: &'static str, operation: &'static str) -> HookFacts {
-    HookFacts { is_optional: true, ..lsm(hook, Control::File, operation) }
+const fn lsm(hook: &'static str, control: Control, operation: Operation) -> HookFacts {
+    HookFacts { operation, ..watcher(hook, Attach::Lsm(hook), Some(control)) }
 }
 
-const fn network(program: &'static str, attach: Attach, operation: &'static str) -> HookFacts {
-    HookFacts { program, attach, control: Some(Control::Network), operation, is_optional: false }
+const fn newer_lsm(hook: &'static str, operation: Operation) -> HookFacts {
+    lsm(hook, Control::File, operation).optional()
+}
+
+const fn network(program: &'static str, attach: Attach, operation: Operation) -> HookFacts {
+    HookFacts { operation, ..watcher(program, attach, Some(Control::Network)) }
 }
 
 const fn watcher(program: &'static str, attach: Attach, control: Option<Control>) -> HookFacts {
-    HookFacts { program, attach, control, operation: "", is_optional: false }
+    HookFacts {
+        program,
+        attach,
+        control,
+        operation: Operation::Unnamed,
+        subject: Subject::Usual,
+        is_optional: false,
+    }
 }
 
 table! {
@@ -57,80 +94,149 @@ table! {
         Executed => watcher("bprm_committed_creds", Attach::Lsm("bprm_committed_creds"), None),
         Renamed => watcher("task_prctl", Attach::Lsm("task_prctl"), None),
 
-        Egress => network("egress", Attach::Egress, "send"),
-        Ingress => network("ingress", Attach::Ingress, "accept"),
-        Connect4 => network("connect4", Attach::SocketAddress, "connect"),
-        Connect6 => network("connect6", Attach::SocketAddress, "connect"),
-        Sendmsg4 => network("sendmsg4", Attach::SocketAddress, "send"),
-        Sendmsg6 => network("sendmsg6", Attach::SocketAddress, "send"),
-        DeviceEgress => network("device_egress", Attach::DeviceEgress, "send"),
-        DeviceIngress => network("device_ingress", Attach::DeviceIngress, ""),
+        Egress => network("egress", Attach::Egress, Operation::Send),
+        Ingress => network("ingress", Attach::Ingress, Operation::Accept),
+        Connect4 => network("connect4", Attach::SocketAddress, Operation::Connect),
+        Connect6 => network("connect6", Attach::SocketAddress, Operation::Connect),
+        Sendmsg4 => network("sendmsg4", Attach::SocketAddress, Operation::Send),
+        Sendmsg6 => network("sendmsg6", Attach::SocketAddress, Operation::Send),
+        DeviceEgress => network("device_egress", Attach::DeviceEgress, Operation::Send),
+        DeviceIngress => network("device_ingress", Attach::DeviceIngress, Operation::Unnamed),
 
-        Open => lsm("file_open", Control::File, "write"),
-        Create => lsm("path_mknod", Control::File, "create"),
-        Mkdir => lsm("path_mkdir", Control::File, "mkdir"),
-        Symlink => lsm("path_symlink", Control::File, "symlink"),
-        Unlink => lsm("path_unlink", Control::File, "unlink"),
-        Rmdir => lsm("path_rmdir", Control::File, "rmdir"),
-        Link => lsm("path_link", Control::File, "link"),
-        Rename => lsm("path_rename", Control::File, "rename"),
-        Truncate => lsm("path_truncate", Control::File, "truncate"),
-        Receive => lsm("file_receive", Control::File, "receive"),
+        Open => lsm("file_open", Control::File, Operation::Write),
+        Create => lsm("path_mknod", Control::File, Operation::Create),
+        Mkdir => lsm("path_mkdir", Control::File, Operation::Mkdir),
+        Symlink => lsm("path_symlink", Control::File, Operation::Symlink),
+        Unlink => lsm("path_unlink", Control::File, Operation::Unlink),
+        Rmdir => lsm("path_rmdir", Control::File, Operation::Rmdir),
+        Link => lsm("path_link", Control::File, Operation::Link).on(Subject::TwoPaths),
+        Rename => lsm("path_rename", Control::File, Operation::Rename).on(Subject::TwoPaths),
+        Truncate => lsm("path_truncate", Control::File, Operation::Truncate),
+        Receive => lsm("file_receive", Control::File, Operation::Receive),
 
-        Chmod => lsm("path_chmod", Control::File, "chmod"),
-        Chown => lsm("path_chown", Control::File, "chown"),
-        SetTimes => lsm("inode_setattr", Control::File, "utimes"),
-        SetXattr => lsm("inode_setxattr", Control::File, "setxattr"),
-        RemoveXattr => lsm("inode_removexattr", Control::File, "removexattr"),
-        SetAcl => newer_lsm("inode_set_acl", "setxattr"),
-        RemoveAcl => newer_lsm("inode_remove_acl", "removexattr"),
-        SetFlags => newer_lsm("inode_file_setattr", "file_setattr"),
-        Ioctl => lsm("file_ioctl", Control::File, "ioctl"),
-        Ioctl32 => newer_lsm("file_ioctl_compat", "ioctl"),
+        Chmod => lsm("path_chmod", Control::File, Operation::Chmod),
+        Chown => lsm("path_chown", Control::File, Operation::Chown),
+        SetTimes => lsm("inode_setattr", Control::File, Operation::Utimes),
+        SetXattr => lsm("inode_setxattr", Control::File, Operation::Setxattr),
+        RemoveXattr => lsm("inode_removexattr", Control::File, Operation::Removexattr),
+        SetAcl => newer_lsm("inode_set_acl", Operation::Setxattr),
+        RemoveAcl => newer_lsm("inode_remove_acl", Operation::Removexattr),
+        SetFlags => newer_lsm("inode_file_setattr", Operation::FileSetattr),
+        Ioctl => lsm("file_ioctl", Control::File, Operation::Ioctl).on(Subject::Ioctl),
+        Ioctl32 => newer_lsm("file_ioctl_compat", Operation::Ioctl).on(Subject::Ioctl),
 
-        SocketCreate => lsm("socket_create", Control::Socket, "socket"),
-        SocketOption => lsm("socket_setsockopt", Control::Socket, "setsockopt"),
-        SocketSend => lsm("socket_sendmsg", Control::Socket, "send"),
-        UnixConnect => lsm("unix_stream_connect", Control::Socket, "connect"),
-        UnixSend => lsm("unix_may_send", Control::Socket, "send"),
+        SocketCreate => lsm("socket_create", Control::Socket, Operation::Socket),
+        SocketOption => lsm("socket_setsockopt", Control::Socket, Operation::Setsockopt),
+        SocketSend => lsm("socket_sendmsg", Control::Socket, Operation::Send),
+        UnixConnect => lsm("unix_stream_connect", Control::Socket, Operation::Connect).on(Subject::UnixSocket),
+        UnixSend => lsm("unix_may_send", Control::Socket, Operation::Send).on(Subject::UnixSocket),
 
         /// With these capabilities, root could undo any control.
-        Capable => HookFacts { control: None, ..lsm("capable", Control::Escape, "use") },
-        Signal => lsm("task_kill", Control::Escape, "signal"),
-        SetLimit => lsm("task_setrlimit", Control::Escape, "prlimit"),
-        SetNice => lsm("task_setnice", Control::Escape, "setpriority"),
-        SetScheduler => lsm("task_setscheduler", Control::Escape, "schedule"),
-        SetIoPriority => lsm("task_setioprio", Control::Escape, "ioprio_set"),
-        Fcntl => lsm("file_fcntl", Control::Escape, "fcntl"),
-        Perf => lsm("perf_event_open", Control::Escape, "perf_event_open"),
-        IoUring => lsm("inode_init_security_anon", Control::Escape, "io_uring_setup"),
-        Key => HookFacts { is_optional: true, ..lsm("key_permission", Control::Escape, "use") },
+        Capable => lsm("capable", Control::Escape, Operation::Use).for_every_control().on(Subject::Capability),
+        Signal => lsm("task_kill", Control::Escape, Operation::Signal).on(Subject::OtherProcess),
+        SetLimit => lsm("task_setrlimit", Control::Escape, Operation::Prlimit).on(Subject::OtherProcess),
+        SetNice => lsm("task_setnice", Control::Escape, Operation::Setpriority).on(Subject::OtherProcess),
+        SetScheduler => lsm("task_setscheduler", Control::Escape, Operation::Schedule).on(Subject::OtherProcess),
+        SetIoPriority => lsm("task_setioprio", Control::Escape, Operation::IoprioSet).on(Subject::OtherProcess),
+        Fcntl => lsm("file_fcntl", Control::Escape, Operation::Fcntl).on(Subject::Command),
+        Perf => lsm("perf_event_open", Control::Escape, Operation::PerfEventOpen).on(Subject::PerfEvent),
+        IoUring => lsm("inode_init_security_anon", Control::Escape, Operation::IoUringSetup),
+        Key => lsm("key_permission", Control::Escape, Operation::Use).optional().on(Subject::Keyring),
 
-        MemoryMade => lsm("shm_alloc_security", Control::Escape, ""),
-        QueueMade => lsm("msg_queue_alloc_security", Control::Escape, ""),
-        SemaphoresMade => lsm("sem_alloc_security", Control::Escape, ""),
-        IpcUse => lsm("ipc_permission", Control::Escape, "use"),
-        MemoryControl => lsm("shm_shmctl", Control::Escape, "shmctl"),
-        QueueControl => lsm("msg_queue_msgctl", Control::Escape, "msgctl"),
-        SemaphoreControl => lsm("sem_semctl", Control::Escape, "semctl"),
+        MemoryMade => lsm("shm_alloc_security", Control::Escape, Operation::Unnamed),
+        QueueMade => lsm("msg_queue_alloc_security", Control::Escape, Operation::Unnamed),
+        SemaphoresMade => lsm("sem_alloc_security", Control::Escape, Operation::Unnamed),
+        IpcUse => lsm("ipc_permission", Control::Escape, Operation::Use).on(Subject::IpcObject),
+        MemoryControl => lsm("shm_shmctl", Control::Escape, Operation::Shmctl).on(Subject::IpcObject),
+        QueueControl => lsm("msg_queue_msgctl", Control::Escape, Operation::Msgctl).on(Subject::IpcObject),
+        SemaphoreControl => lsm("sem_semctl", Control::Escape, Operation::Semctl).on(Subject::IpcObject),
 
-        PtraceAccess => lsm("ptrace_access_check", Control::Ptrace, "attach"),
-        PtraceMe => lsm("ptrace_traceme", Control::Ptrace, "traceme"),
-        Bpf => lsm("bpf", Control::Bpf, "bpf"),
+        PtraceAccess => lsm("ptrace_access_check", Control::Ptrace, Operation::Attach).on(Subject::OtherProcess),
+        PtraceMe => lsm("ptrace_traceme", Control::Ptrace, Operation::Traceme).on(Subject::OtherProcess),
+        Bpf => lsm("bpf", Control::Bpf, Operation::Bpf).on(Subject::Command),
 
-        Mount => lsm("sb_mount", Control::Mount, "mount"),
-        Unmount => lsm("sb_umount", Control::Mount, "umount"),
-        PivotRoot => lsm("sb_pivotroot", Control::Mount, "pivot_root"),
-        MoveMount => lsm("move_mount", Control::Mount, "move_mount"),
+        Mount => lsm("sb_mount", Control::Mount, Operation::Mount),
+        Unmount => lsm("sb_umount", Control::Mount, Operation::Umount),
+        PivotRoot => lsm("sb_pivotroot", Control::Mount, Operation::PivotRoot),
+        MoveMount => lsm("move_mount", Control::Mount, Operation::MoveMount),
 
         /// It also keeps a child from being born into another cgroup, and so out of every control.
-        Fork => HookFacts { control: None, ..lsm("task_alloc", Control::Fork, "fork") },
-        ProcessBorn => watcher("process_born", Attach::Tracepoint("sched_wakeup_new"), Some(Control::Fork)),
+        Fork => lsm("task_alloc", Control::Fork, Operation::Fork).for_every_control().on(Subject::Child),
+        ProcessBorn => watcher("process_born", Attach::Tracepoint("sched_wakeup_new"), Some(Control::Fork)).on(Subject::OwnProcess),
         ProcessMoved => watcher("process_moved", Attach::Tracepoint("cgroup_attach_task"), Some(Control::Fork)),
-        ProcessExited => watcher("process_exited", Attach::Tracepoint("sched_process_exit"), Some(Control::Fork)),
-        ProcessFreed => lsm("task_free", Control::Fork, ""),
+        ProcessExited => watcher("process_exited", Attach::Tracepoint("sched_process_exit"), Some(Control::Fork)).on(Subject::OwnProcess),
+        ProcessFreed => lsm("task_free", Control::Fork, Operation::Unnamed),
         /// Only one of the two fork counters is attached.
         ForkKprobe => watcher("fork_kprobe", Attach::Kprobe("wake_up_new_task"), Some(Control::Fork)),
         ForkTracepoint => watcher("fork_tracepoint", Attach::Tracepoint("sched_wakeup_new"), Some(Control::Fork)),
+    }
+}
+
+named! {
+    /// What an event says was done.
+    Operation {
+        /// Of a hook that only keeps state.
+        Unnamed => "",
+        Send => "send",
+        Accept => "accept",
+        Connect => "connect",
+        Write => "write",
+        Create => "create",
+        Mkdir => "mkdir",
+        Symlink => "symlink",
+        Unlink => "unlink",
+        Rmdir => "rmdir",
+        Link => "link",
+        Rename => "rename",
+        Truncate => "truncate",
+        Receive => "receive",
+        Chmod => "chmod",
+        Chown => "chown",
+        Utimes => "utimes",
+        Setxattr => "setxattr",
+        Removexattr => "removexattr",
+        FileSetattr => "file_setattr",
+        Ioctl => "ioctl",
+        Socket => "socket",
+        Setsockopt => "setsockopt",
+        Use => "use",
+        Signal => "signal",
+        Prlimit => "prlimit",
+        Setpriority => "setpriority",
+        Schedule => "schedule",
+        IoprioSet => "ioprio_set",
+        Fcntl => "fcntl",
+        PerfEventOpen => "perf_event_open",
+        IoUringSetup => "io_uring_setup",
+        Shmctl => "shmctl",
+        Msgctl => "msgctl",
+        Semctl => "semctl",
+        Attach => "attach",
+        Traceme => "traceme",
+        Bpf => "bpf",
+        Mount => "mount",
+        Umount => "umount",
+        PivotRoot => "pivot_root",
+        MoveMount => "move_mount",
+        Fork => "fork",
+
+        // No hook has these as its own.
+        Read => "read",
+        Lookup => "lookup",
+        Answer => "answer",
+        Exec => "exec",
+        Exit => "exit",
+        Request => "request",
+        Tunnel => "tunnel",
+
+        // Lifecycle events.
+        Start => "start",
+        End => "end",
+        Policy => "policy",
+        Freeze => "freeze",
+        Isolate => "isolate",
+        Kill => "kill",
+        Release => "release",
+        Gap => "gap",
     }
 }

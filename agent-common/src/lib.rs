@@ -28,6 +28,7 @@ pub mod violation;
 pub use zerocopy::FromBytes;
 
 /// Declares a `u8` enum with `ALL`, `from_index` and a table that gives each variant its facts.
+#[macro_export]
 macro_rules! table {
     (
         $(#[$about:meta])* $name:ident, $getter:ident: $facts:ty {
@@ -53,7 +54,40 @@ macro_rules! table {
         }
     };
 }
-pub(crate) use table;
+
+/// A closed set whose members have names. Users' scripts and stored journals hold the names, so none may change.
+pub trait Named: Copy + 'static {
+    fn all() -> impl Iterator<Item = Self>;
+    fn name(self) -> &'static str;
+
+    fn from_name(name: &str) -> Option<Self> {
+        Self::all().find(|member| member.name() == name)
+    }
+}
+
+/// Declares a `table!` whose only fact is each variant's name, which is also how it is displayed.
+#[macro_export]
+macro_rules! named {
+    ($(#[$about:meta])* $name:ident $variants:tt) => {
+        $crate::table! { $(#[$about])* $name, name: &'static str $variants }
+
+        impl $crate::Named for $name {
+            fn all() -> impl Iterator<Item = Self> {
+                Self::ALL.iter().copied()
+            }
+
+            fn name(self) -> &'static str {
+                self.name()
+            }
+        }
+
+        impl core::fmt::Display for $name {
+            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+                f.pad(self.name())
+            }
+        }
+    };
+}
 
 /// Declares a struct that crosses into the kernel as plain bytes. The derives refuse padding.
 macro_rules! plain {

@@ -1,6 +1,6 @@
 //! Which rule decided.
 
-use crate::{table, violation::Kind};
+use crate::{Named, table, violation::Kind};
 
 /// A fixed rule's id, or past those, an index into the rules of one compiled policy.
 pub type RuleId = u16;
@@ -8,68 +8,89 @@ pub type RuleId = u16;
 pub const NO_RULE: RuleId = 0;
 pub const FIRST_POLICY_RULE: RuleId = Fixed::COUNT as RuleId + 1;
 
+pub struct RuleFacts {
+    /// Its identity in the journal and on the control socket, which never changes.
+    pub name: &'static str,
+    /// What people are shown. Nothing reads it back, so it may be reworded.
+    pub text: &'static str,
+}
+
+const fn rule(name: &'static str, text: &'static str) -> RuleFacts {
+    RuleFacts { name, text }
+}
+
 table! {
     /// Rules that need no line in a policy.
-    Fixed, text: &'static str {
-        Internal => "internal error: the kernel's state could not be read",
-        OutsideRoots => "files.write: no root covers it",
-        OwnSharedMemory => "built-in: a /dev/shm of the sandbox's own is writable",
-        HostSharedMemory => "built-in: the host's /dev/shm is not writable",
-        TerminationLog => "built-in: Kubernetes' termination log is writable where it exists",
-        HarmlessDevice => "built-in: harmless devices and terminals are writable",
-        DeviceNode => "built-in: no device nodes or block devices",
-        KernelFileSystem => "built-in: kernel file systems are read-only",
-        Nameless => "built-in: the file has no name in the sandbox's mount namespace",
-        TooDeep => "built-in: the file lies millions of folders deep",
-        Readable => "no secret covers it",
-        DefaultDeny => "network.default: deny",
-        DefaultPublic => "network.default: public",
-        NodeAddress => "built-in: the node's own address",
-        Teredo => "built-in: Teredo hides its destination",
-        Disguised => "built-in: IP options, extension headers and hand-made fragments hide the destination",
-        UnlistedName => "network.lookups: no `host` rule lists this name",
-        UnreadableQuery => "network.lookups: only plain queries for one host's name may go to a name server",
-        AnyLookup => "network.lookups: any",
-        ByName => "network.allow: a `host` rule opens the addresses that its names lead to",
-        OnlyByProxy => "built-in: a host with methods, paths, a credential or `proxy` is reached only through the proxy",
-        UnlistedRequest => "network.allow: no rule for this host lists the method and the path",
-        ProxyLoopback => "built-in: the proxy reaches its own loopback only for a `host` rule's `within`",
-        ForgedAnswer => "built-in: a sandbox cannot answer as a resolver",
-        Proxy => "built-in: Paddock's proxy is open to a policy that needs it",
-        PtraceDenied => "process.ptrace: deny",
-        PtraceOutside => "built-in: the other process is outside the sandbox",
-        Bpf => "built-in: no bpf(2)",
-        MountDenied => "process.mount: deny",
-        MountOutsideNest => "built-in: mounting is only for a user namespace under `mount: nested`, by mount(2): binds, tmpfs, proc, devpts and mqueue",
-        Capability => "built-in: no capability that reaches past the sandbox",
-        OwnCgroup => "built-in: a child is born in its parent's cgroup",
-        SignalOwner => "built-in: a descriptor may signal only its own process",
-        TerminalInput => "built-in: no typing into a terminal",
-        Perf => "built-in: no perf events",
-        IoUring => "built-in: no io_uring",
-        UnknownIoctl => "built-in: this ioctl is not known to be harmless",
-        SocketKind => "built-in: no socket whose traffic cannot be judged",
-        ForeignSocket => "built-in: the socket was made outside the sandbox",
-        UnixSocket => "network.unixSockets: the listener is outside the sandbox, and not listed",
-        MaxProcesses => "process.maxProcesses",
-        ForksPerSecond => "process.forksPerSecond",
-        TooManySandboxes => "built-in: past 10,000 sandboxes a node cannot count processes",
-        Answer => "built-in: a peer that calls in may be answered",
-        Isolated => "built-in: the sandbox is isolated, until `paddock release`",
-        Home => "built-in: the host's home directories are closed",
-        ReadDefault => "files.readDefault: deny",
-        ReadRoot => "a read or write root covers it",
-        ForeignTerminal => "built-in: the terminal belongs to a session outside the sandbox",
-        ForeignIpc => "built-in: the System V object was made outside the sandbox",
-        HostMessageQueue => "built-in: no POSIX message queues in the host's IPC namespace",
-        Keyring => "built-in: no kernel keyrings",
-        MaxThreads => "process.maxThreads",
-        UnlistedServerName => "network.allow: no `host` rule opens the name in the TLS SNI or the HTTP Host",
-        NoServerName => "built-in: under a `host` rule, TLS and HTTP on a web port must name their server",
-        UnreadableServerName => "built-in: under a `host` rule, the TLS ClientHello or the HTTP request must be well-formed, and not sent by splice, zero-copy or as urgent data",
-        Quic => "built-in: a `host` rule does not open QUIC, which hides the server's name; clients fall back to TCP",
-        UnlistedCaller => "built-in: under `run`, another machine may connect only if an address rule has its address and the listening port",
-        SetIdProgram => "built-in: under `run`, setuid and setgid programs are read-only",
+    Fixed, facts: RuleFacts {
+        Internal => rule("internal", "internal error: the kernel's state could not be read"),
+        OutsideRoots => rule("outside_roots", "files.write: no root covers it"),
+        OwnSharedMemory => rule("own_shared_memory", "built-in: a /dev/shm of the sandbox's own is writable"),
+        HostSharedMemory => rule("host_shared_memory", "built-in: the host's /dev/shm is not writable"),
+        TerminationLog => rule("termination_log", "built-in: Kubernetes' termination log is writable where it exists"),
+        HarmlessDevice => rule("harmless_device", "built-in: harmless devices and terminals are writable"),
+        DeviceNode => rule("device_node", "built-in: no device nodes or block devices"),
+        KernelFileSystem => rule("kernel_file_system", "built-in: kernel file systems are read-only"),
+        Nameless => rule("nameless", "built-in: the file has no name in the sandbox's mount namespace"),
+        TooDeep => rule("too_deep", "built-in: the file lies millions of folders deep"),
+        Readable => rule("readable", "no secret covers it"),
+        DefaultDeny => rule("default_deny", "network.default: deny"),
+        DefaultPublic => rule("default_public", "network.default: public"),
+        NodeAddress => rule("node_address", "built-in: the node's own address"),
+        Teredo => rule("teredo", "built-in: Teredo hides its destination"),
+        Disguised => rule("disguised", "built-in: IP options, extension headers and hand-made fragments hide the destination"),
+        UnlistedName => rule("unlisted_name", "network.lookups: no `host` rule lists this name"),
+        UnreadableQuery => rule("unreadable_query", "network.lookups: only plain queries for one host's name may go to a name server"),
+        AnyLookup => rule("any_lookup", "network.lookups: any"),
+        ByName => rule("by_name", "network.allow: a `host` rule opens the addresses that its names lead to"),
+        OnlyByProxy => rule("only_by_proxy", "built-in: a host with methods, paths, a credential or `proxy` is reached only through the proxy"),
+        UnlistedRequest => rule("unlisted_request", "network.allow: no rule for this host lists the method and the path"),
+        ProxyLoopback => rule("proxy_loopback", "built-in: the proxy reaches its own loopback only for a `host` rule's `within`"),
+        ForgedAnswer => rule("forged_answer", "built-in: a sandbox cannot answer as a resolver"),
+        Proxy => rule("proxy", "built-in: Paddock's proxy is open to a policy that needs it"),
+        PtraceDenied => rule("ptrace_denied", "process.ptrace: deny"),
+        PtraceOutside => rule("ptrace_outside", "built-in: the other process is outside the sandbox"),
+        Bpf => rule("bpf", "built-in: no bpf(2)"),
+        MountDenied => rule("mount_denied", "process.mount: deny"),
+        MountOutsideNest => rule("mount_outside_nest", "built-in: mounting is only for a user namespace under `mount: nested`, by mount(2): binds, tmpfs, proc, devpts and mqueue"),
+        Capability => rule("capability", "built-in: no capability that reaches past the sandbox"),
+        OwnCgroup => rule("own_cgroup", "built-in: a child is born in its parent's cgroup"),
+        SignalOwner => rule("signal_owner", "built-in: a descriptor may signal only its own process"),
+        TerminalInput => rule("terminal_input", "built-in: no typing into a terminal"),
+        Perf => rule("perf", "built-in: no perf events"),
+        IoUring => rule("io_uring", "built-in: no io_uring"),
+        UnknownIoctl => rule("unknown_ioctl", "built-in: this ioctl is not known to be harmless"),
+        SocketKind => rule("socket_kind", "built-in: no socket whose traffic cannot be judged"),
+        ForeignSocket => rule("foreign_socket", "built-in: the socket was made outside the sandbox"),
+        UnixSocket => rule("unix_socket", "network.unixSockets: the listener is outside the sandbox, and not listed"),
+        MaxProcesses => rule("max_processes", "process.maxProcesses"),
+        ForksPerSecond => rule("forks_per_second", "process.forksPerSecond"),
+        TooManySandboxes => rule("too_many_sandboxes", "built-in: past 10,000 sandboxes a node cannot count processes"),
+        Answer => rule("answer", "built-in: a peer that calls in may be answered"),
+        Isolated => rule("isolated", "built-in: the sandbox is isolated, until `paddock release`"),
+        Home => rule("home", "built-in: the host's home directories are closed"),
+        ReadDefault => rule("read_default", "files.readDefault: deny"),
+        ReadRoot => rule("read_root", "a read or write root covers it"),
+        ForeignTerminal => rule("foreign_terminal", "built-in: the terminal belongs to a session outside the sandbox"),
+        ForeignIpc => rule("foreign_ipc", "built-in: the System V object was made outside the sandbox"),
+        HostMessageQueue => rule("host_message_queue", "built-in: no POSIX message queues in the host's IPC namespace"),
+        Keyring => rule("keyring", "built-in: no kernel keyrings"),
+        MaxThreads => rule("max_threads", "process.maxThreads"),
+        UnlistedServerName => rule("unlisted_server_name", "network.allow: no `host` rule opens the name in the TLS SNI or the HTTP Host"),
+        NoServerName => rule("no_server_name", "built-in: under a `host` rule, TLS and HTTP on a web port must name their server"),
+        UnreadableServerName => rule("unreadable_server_name", "built-in: under a `host` rule, the TLS ClientHello or the HTTP request must be well-formed, and not sent by splice, zero-copy or as urgent data"),
+        Quic => rule("quic", "built-in: a `host` rule does not open QUIC, which hides the server's name; clients fall back to TCP"),
+        UnlistedCaller => rule("unlisted_caller", "built-in: under `run`, another machine may connect only if an address rule has its address and the listening port"),
+        SetIdProgram => rule("set_id_program", "built-in: under `run`, setuid and setgid programs are read-only"),
+    }
+}
+
+impl Named for Fixed {
+    fn all() -> impl Iterator<Item = Self> {
+        Self::ALL.iter().copied()
+    }
+
+    fn name(self) -> &'static str {
+        self.facts().name
     }
 }
 

@@ -1,9 +1,9 @@
 //! The vocabulary of violations, and their counters.
 
-use crate::{plain, table};
+use crate::{named, plain, table};
 
-table! {
-    Control, name: &'static str {
+named! {
+    Control {
         Network => "network",
         File => "file",
         Ptrace => "ptrace",
@@ -15,8 +15,8 @@ table! {
     }
 }
 
-table! {
-    Reason, name: &'static str {
+named! {
+    Reason {
         Secret => "secret",
         ReadOnly => "read_only",
         OutsideRoots => "outside_roots",
@@ -28,16 +28,16 @@ table! {
     }
 }
 
-table! {
-    Severity, name: &'static str {
+named! {
+    Severity {
         Noise => "noise",
         Warning => "warning",
         Critical => "critical",
     }
 }
 
-table! {
-    Action, name: &'static str {
+named! {
+    Action {
         Denied => "denied",
         Audited => "audited",
     }

@@ -12,7 +12,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use agent_api::{Details, Event, ProcessRef, SandboxRef};
+use agent_api::{
+    Category, Details, Disposition, Event, Operation, ProcessRef, Rule, SandboxRef, Target, testing,
+};
+use agent_common::{
+    rule::Fixed,
+    violation::{Control, Reason, Severity},
+};
 use agent_journal::{Filter, Journal, Limits, Reader};
 use anyhow::{Result, anyhow, ensure};
 use clap::Parser;
@@ -61,11 +67,11 @@ fn event(number: u64) -> Event {
     let (source, object) =
         (format!("src/part_{number}.c"), format!("/workspace/build/objects/part_{number}.o"));
     let (control, operation, target, details) = match number / RUNNING_SANDBOXES % 20 {
-        0..4 => ("process", "fork", "make", None),
+        0..4 => (Category::Process, Operation::Fork, Target::Comm("make".to_owned()), None),
         4..7 => (
-            "process",
-            "exec",
-            "/usr/bin/cc",
+            Category::Process,
+            Operation::Exec,
+            Target::Path("/usr/bin/cc".to_owned()),
             Some(exec(&["cc", "-O2", "-Wall", "-Iinclude", "-DNDEBUG", "-c", &source, "-o", &object])),
         ),
         7 => {
@@ -75,16 +81,30 @@ fn event(number: u64) -> Event {
                 "Authorization: Bearer not-a-real-token",
                 "https://ci:pass@example.org/a?token=made-up",
             ];
-            ("process", "exec", "/usr/bin/curl", Some(exec(&args)))
+            (Category::Process, Operation::Exec, Target::Path("/usr/bin/curl".to_owned()), Some(exec(&args)))
         }
-        8..12 => ("process", "exit", "cc", Some(Details::Exit { code: Some(0), signal: None })),
-        12..17 => ("file", "create", object.as_str(), None),
-        17 => ("network", "lookup", "example.org", None),
-        18 => ("network", "connect", "203.0.113.7:443/tcp", None),
-        _ => ("file", "write", "/etc/profile", None),
+        8..12 => (
+            Category::Process,
+            Operation::Exit,
+            Target::Comm("cc".to_owned()),
+            Some(Details::Exit { code: Some(0), signal: None }),
+        ),
+        12..17 => (Control::File.into(), Operation::Create, Target::Path(object), None),
+        17 => (Control::Network.into(), Operation::Lookup, Target::DnsName("example.org".to_owned()), None),
+        18 => (
+            Control::Network.into(),
+            Operation::Connect,
+            Target::address([203, 0, 113, 7].into(), 443, 6),
+            None,
+        ),
+        _ => (Control::File.into(), Operation::Write, Target::Path("/etc/profile".to_owned()), None),
     };
-    let if_refused =
-        |refused: &str, allowed: &str| if operation == "write" { refused } else { allowed }.to_owned();
+    let (action, reason, severity, rule) = match operation {
+        Operation::Write => {
+            (Disposition::Denied, Reason::OutsideRoots, Severity::Warning, Rule::Fixed(Fixed::OutsideRoots))
+        }
+        _ => (Disposition::Allowed, Reason::Other, Severity::Noise, Rule::None),
+    };
     let (name, pid) = (sandbox_of(number), (number % 30_000) as u32 + 2);
     Event {
         version: Event::VERSION,
@@ -93,21 +113,21 @@ fn event(number: u64) -> Event {
         node: "node.test".to_owned(),
         sandbox: SandboxRef {
             name: format!("/sandboxes/{name}"),
-            id: name,
+            id: testing::id(&name),
             policy: "coding-agent".to_owned(),
             container: None,
             pod: None,
             labels: BTreeMap::new(),
         },
-        control: control.to_owned(),
-        operation: operation.to_owned(),
-        action: if_refused("denied", Event::ALLOWED),
-        reason: if_refused("outside_roots", ""),
-        severity: if_refused("warning", ""),
-        target: target.to_owned(),
-        host: (control == "network").then(|| "example.org".to_owned()),
+        control,
+        operation,
+        action,
+        reason,
+        severity,
+        target,
+        host: (control == Control::Network.into()).then(|| "example.org".to_owned()),
         proxy: None,
-        rule: if_refused("files.write: no root covers it", ""),
+        rule,
         remedy: None,
         count: 1,
         process: Some(ProcessRef {

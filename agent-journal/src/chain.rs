@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use agent_api::Event;
+use agent_api::{Disposition, Event, GapStage};
 use agent_sys::Sha256;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
@@ -40,11 +40,11 @@ impl Class {
         [Self::Description, Self::Life, Self::Violation, Self::Request, Self::Activity];
 
     pub fn of(event: &Event) -> Self {
-        match event.action.as_str() {
-            Event::ALLOWED if event.proxy.is_some() => Self::Request,
-            Event::ALLOWED => Self::Activity,
-            Event::NOTED if !event.is_gap() => Self::Life,
-            _ => Self::Violation,
+        match event.action {
+            Disposition::Allowed if event.proxy.is_some() => Self::Request,
+            Disposition::Allowed => Self::Activity,
+            Disposition::Noted if !event.is_gap() => Self::Life,
+            Disposition::Noted | Disposition::Denied | Disposition::Audited => Self::Violation,
         }
     }
 
@@ -53,13 +53,13 @@ impl Class {
     }
 
     /// The target of the gap that stands for its pruned records.
-    pub fn pruning_stage(self) -> Option<&'static str> {
+    pub fn pruning_stage(self) -> Option<GapStage> {
         match self {
             Self::Description => None,
-            Self::Life => Some("pruned_lifecycle"),
-            Self::Violation => Some("pruned_violations"),
-            Self::Request => Some("pruned_requests"),
-            Self::Activity => Some("pruned_activity"),
+            Self::Life => Some(GapStage::PrunedLifecycle),
+            Self::Violation => Some(GapStage::PrunedViolations),
+            Self::Request => Some(GapStage::PrunedRequests),
+            Self::Activity => Some(GapStage::PrunedActivity),
         }
     }
 }

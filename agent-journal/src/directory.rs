@@ -41,7 +41,7 @@ impl Directory {
 
     /// A description that is new gets `next_id`.
     pub fn describe(&mut self, db: &Connection, event: &Event, next_id: u64) -> Result<Described, Error> {
-        let name = identity(&event.sandbox);
+        let name = &*identity(&event.sandbox);
         if !self.recent.contains_key(name) {
             if self.recent.len() == REMEMBERED {
                 self.forget_recent();

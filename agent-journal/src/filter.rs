@@ -1,15 +1,12 @@
 //! Which events are wanted.
 
-use agent_api::{Details, Event, SandboxRef, parse_age};
-use agent_common::violation::{Action, Control};
-use clap::builder::PossibleValuesParser;
+use agent_api::{Category, Details, Disposition, Event, SandboxRef, parse_age};
+use agent_common::Named;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::Timestamp;
 use wildmatch::WildMatch;
 
 use super::chain::{Class, SandboxKey};
-
-/// No violation has one of these.
-const CONTROLS_OF_ACTIVITY: [&str; 4] = ["process", "sandbox", "response", "journal"];
 
 // With nothing set, it wants every event.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -27,11 +24,11 @@ pub struct Filter {
     #[arg(long, value_name = "T", value_parser = moment)]
     pub until: Option<Timestamp>,
     /// Only these controls
-    #[arg(long, value_delimiter = ',', value_parser = controls())]
-    pub control: Vec<String>,
+    #[arg(long, value_delimiter = ',', value_parser = one_of::<Category>())]
+    pub control: Vec<Category>,
     /// Only these actions
-    #[arg(long, value_delimiter = ',', value_parser = actions())]
-    pub action: Vec<String>,
+    #[arg(long, value_delimiter = ',', value_parser = one_of::<Disposition>())]
+    pub action: Vec<Disposition>,
     /// Only targets, hosts or command lines that contain this, or that match it whole if it has * or ?
     #[arg(long, value_name = "TEXT", value_parser = |text: &str| Ok::<_, String>(Target::from(text)))]
     pub target: Option<Target>,
@@ -60,7 +57,7 @@ impl Target {
         let fits = |text: &str| {
             text.contains(&self.text) || self.glob.as_ref().is_some_and(|glob| glob.matches(text))
         };
-        fits(&event.target)
+        fits(&event.target.text())
             || event.host.as_deref().is_some_and(fits)
             || matches!(&event.details, Some(Details::Exec { args, .. }) if fits(&args.join(" ")))
     }
@@ -79,19 +76,19 @@ fn moment(text: &str) -> Result<Timestamp, &'static str> {
     text.parse().ok().or_else(ago).ok_or("expected a time with its zone, or an age in s, m, h or d")
 }
 
-fn controls() -> PossibleValuesParser {
-    Control::ALL.iter().map(|control| control.name()).chain(CONTROLS_OF_ACTIVITY).into()
+fn one_of<T: Named + Send + Sync>() -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(T::all().map(T::name)).try_map(|name| T::from_name(&name).ok_or("unknown"))
 }
 
-fn actions() -> PossibleValuesParser {
-    Action::ALL.iter().map(|action| action.name()).chain([Event::ALLOWED, Event::NOTED]).into()
+fn is_among<T: PartialEq>(wanted: &[T], found: &T) -> bool {
+    wanted.is_empty() || wanted.contains(found)
 }
 
 impl Filter {
     /// Whether it asks by name for more than violations.
     pub fn names_activity(&self) -> bool {
-        self.control.iter().any(|control| CONTROLS_OF_ACTIVITY.contains(&control.as_str()))
-            || self.action.iter().any(|action| action == Event::ALLOWED || action == Event::NOTED)
+        self.control.iter().any(|control| !matches!(control, Category::Control(_)))
+            || self.action.iter().any(|action| action.violation().is_none())
     }
 
     /// A gap that may concern any sandbox is wanted whichever sandbox is.
@@ -110,7 +107,6 @@ impl Filter {
     }
 
     pub(super) fn wants_act(&self, event: &Event) -> bool {
-        let is_among = |wanted: &[String], name: &String| wanted.is_empty() || wanted.contains(name);
         self.since.is_none_or(|since| event.time >= since)
             && self.until.is_none_or(|until| event.began() <= until)
             && is_among(&self.control, &event.control)
@@ -121,14 +117,13 @@ impl Filter {
 
     /// Whether a chain of this class can hold anything that is wanted.
     pub(super) fn may_want(&self, class: Class) -> bool {
-        let may_be =
-            |action: &str| self.action.is_empty() || self.action.iter().any(|wanted| wanted == action);
+        let may_be = |action| is_among(&self.action, &action);
         match class {
             Class::Description => false,
-            Class::Life => may_be(Event::NOTED),
+            Class::Life => may_be(Disposition::Noted),
             Class::Violation => true,
-            Class::Request => may_be(Event::ALLOWED),
-            Class::Activity => may_be(Event::ALLOWED) && !self.without_activity,
+            Class::Request => may_be(Disposition::Allowed),
+            Class::Activity => may_be(Disposition::Allowed) && !self.without_activity,
         }
     }
 }

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use agent_api::{Details, Event, Health};
+use agent_api::{Details, Event, GapStage, Health};
 use jiff::Timestamp;
 use tokio::sync::oneshot;
 
@@ -36,7 +36,7 @@ pub struct Queue {
     /// What each sandbox's violations take.
     shares: HashMap<String, u64>,
     /// Gaps, by their stage and their sandbox.
-    losses: BTreeMap<(&'static str, String), Event>,
+    losses: BTreeMap<(GapStage, String), Event>,
     /// How many events have left the queue for good.
     settled: u64,
     /// How many the writer holds.
@@ -49,7 +49,7 @@ pub struct Queue {
 
 pub struct Batch {
     pub events: Vec<Arc<Event>>,
-    losses: BTreeMap<(&'static str, String), Event>,
+    losses: BTreeMap<(GapStage, String), Event>,
     /// Those whom this batch satisfies.
     waiters: Vec<(u64, oneshot::Sender<Synced>)>,
 }
@@ -64,23 +64,24 @@ fn weight(event: &Event) -> u64 {
     let arguments = match &event.details {
         Some(Details::Exec { args, .. }) => args.iter().map(|argument| argument.len() + 3).sum(),
         Some(Details::Burst { earlier }) => {
-            earlier.iter().map(|change| change.target.len() + CHANGE_BYTES).sum()
+            earlier.iter().map(|change| change.target.text().len() + CHANGE_BYTES).sum()
         }
         _ => 0,
     };
-    EVENT_BYTES + (event.target.len() + arguments) as u64
+    EVENT_BYTES + (event.target.text().len() + arguments) as u64
 }
 
 impl Queue {
     pub fn push(&mut self, event: Arc<Event>) {
         let (class, sandbox) = (Class::of(&event), identity(&event.sandbox));
-        let is_noisy = class == Class::Violation && self.shares.get(sandbox).is_some_and(|&own| own >= SHARE);
+        let is_noisy =
+            class == Class::Violation && self.shares.get(&*sandbox).is_some_and(|&own| own >= SHARE);
         if self.bytes[class as usize] >= if is_noisy { ROOM / 2 } else { ROOM } {
-            return self.lose("queue", &event);
+            return self.lose(GapStage::Queue, &event);
         }
         self.bytes[class as usize] += weight(&event);
         if class == Class::Violation {
-            *self.shares.entry(sandbox.to_owned()).or_default() += weight(&event);
+            *self.shares.entry(sandbox.into_owned()).or_default() += weight(&event);
         }
         self.events.push_back(event);
     }
@@ -90,20 +91,20 @@ impl Queue {
         let (class, sandbox) = (Class::of(&event), identity(&event.sandbox));
         self.bytes[class as usize] -= weight(&event);
         if class == Class::Violation
-            && let Some(share) = self.shares.get_mut(sandbox)
+            && let Some(share) = self.shares.get_mut(&*sandbox)
         {
             *share -= weight(&event);
             if *share == 0 {
-                self.shares.remove(sandbox);
+                self.shares.remove(&*sandbox);
             }
         }
         Some(event)
     }
 
-    fn lose(&mut self, stage: &'static str, event: &Event) {
+    fn lose(&mut self, stage: GapStage, event: &Event) {
         let count = event.count.max(event.span());
         self.health.lost = self.health.lost.saturating_add(count);
-        let mut key = (stage, identity(&event.sandbox).to_owned());
+        let mut key = (stage, identity(&event.sandbox).into_owned());
         if self.losses.len() >= LOSSES && !self.losses.contains_key(&key) {
             key.1.clear();
         }
@@ -169,7 +170,7 @@ impl Queue {
         }
         (self.taken, self.bytes, self.shares) = Default::default();
         for event in batch.events.into_iter().chain(mem::take(&mut self.events)) {
-            if keeps(Class::of(&event)) { self.push(event) } else { self.lose("disk", &event) }
+            if keeps(Class::of(&event)) { self.push(event) } else { self.lose(GapStage::Disk, &event) }
         }
     }
 

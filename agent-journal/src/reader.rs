@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use agent_api::{Event, Head, SandboxRef};
+use agent_api::{Event, Head, SandboxRef, Target};
 use jiff::Timestamp;
 use rusqlite::Connection;
 
@@ -33,8 +33,10 @@ pub struct Entry {
 impl Entry {
     /// Whether it is no record, but the gap that stands where pruned ones were.
     pub fn is_pruning(&self) -> bool {
-        self.event.is_gap()
-            && Class::ALL.iter().any(|class| class.pruning_stage() == Some(&self.event.target))
+        Class::ALL
+            .iter()
+            .filter_map(|class| class.pruning_stage())
+            .any(|stage| self.event.target == Target::Gap(stage))
     }
 }
 

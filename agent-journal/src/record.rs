@@ -1,6 +1,12 @@
 //! An event as it is stored. What repeats, its sandbox and a policy's text, is kept once and referred to.
 
-use agent_api::{Details, Event, Note, ProcessRef, Proxied, SandboxRef};
+use std::borrow::Cow;
+
+use agent_api::{
+    Category, Details, Disposition, Event, GapStage, Lifecycle, Operation, ProcessRef, Proxied, Rule,
+    SandboxId, SandboxRef, Target, by_name, v1,
+};
+use agent_common::violation::{Reason, Severity};
 use jiff::Timestamp;
 use rusqlite::{Connection, Row, params};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -9,6 +15,9 @@ use super::{
     Error,
     chain::{ChainId, Hash, hash_of},
 };
+
+/// A migration cannot rewrite hashed records, so each keeps the form that it was stored in.
+const START_OF_VERSION_1: &str = r#"{"version":"#;
 
 pub struct Record<'a> {
     pub id: u64,
@@ -67,8 +76,27 @@ impl<'a> Record<'a> {
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        serde_json::from_str(self.body)
-            .map_err(|_| Error::Damaged(format!("record {} is unreadable", self.id)))
+        serde_json::from_str(self.body).map_err(|_| self.unreadable())
+    }
+
+    /// Without the text of a policy, which is stored apart.
+    pub fn event(&self, description: &Description) -> Result<Event, Error> {
+        let time = timestamp(self.time);
+        if self.body.starts_with(START_OF_VERSION_1) {
+            return Ok(v1::decode(self.parse::<Body<v1::Text, v1::Text>>()?.join(time, description)));
+        }
+        match serde_json::from_str::<Body>(self.body) {
+            Ok(body) => Ok(body.join(time, description)),
+            // A build with more controls stored it. That is no damage, and the records after it can be read.
+            Err(error) if error.to_string().starts_with("unknown variant") => {
+                Ok(description.gap(GapStage::Upgrade, self.span, time, time))
+            }
+            Err(_) => Err(self.unreadable()),
+        }
+    }
+
+    fn unreadable(&self) -> Error {
+        Error::Damaged(format!("record {} is unreadable", self.id))
     }
 }
 
@@ -97,32 +125,37 @@ impl Description {
         Self { boot: boot.to_owned(), node: node.to_owned(), sandbox: SandboxRef::default() }
     }
 
-    pub fn gap(&self, stage: &str, count: u64, from: Timestamp, until: Timestamp) -> Event {
-        Note::Gap { stage, count, from }.event(self.sandbox.clone(), &self.node, until)
+    pub fn gap(&self, stage: GapStage, count: u64, from: Timestamp, until: Timestamp) -> Event {
+        Lifecycle::Gap { stage, count, from }.event(self.sandbox.clone(), &self.node, until)
     }
 }
 
 /// What tells a sandbox from the others of its boot. It is empty for the node itself.
-pub fn identity(sandbox: &SandboxRef) -> &str {
+pub fn identity(sandbox: &SandboxRef) -> Cow<'_, str> {
     match &sandbox.container {
-        Some(container) if sandbox.id.is_empty() => &container.id,
-        _ => &sandbox.id,
+        Some(container) if sandbox.id == SandboxId::NONE => container.id.as_str().into(),
+        _ => sandbox.id.to_string().into(),
     }
 }
 
+/// Version 1 had text for the target and the rule.
 #[derive(Serialize, Deserialize)]
-pub struct Body {
-    version: u32,
+pub struct Body<T = Target, R = Rule> {
     seq: u64,
-    control: String,
-    operation: String,
-    action: String,
-    reason: String,
-    severity: String,
-    target: String,
+    #[serde(with = "by_name")]
+    control: Category,
+    #[serde(with = "by_name")]
+    operation: Operation,
+    #[serde(with = "by_name")]
+    action: Disposition,
+    #[serde(with = "by_name")]
+    reason: Reason,
+    #[serde(with = "by_name")]
+    severity: Severity,
+    target: T,
     count: u64,
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    rule: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rule: Option<R>,
     #[serde(skip_serializing_if = "Option::is_none")]
     remedy: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -139,7 +172,7 @@ impl Body {
     pub fn of(event: Event) -> Self {
         // Every field is named, so that a new one cannot be left out unnoticed.
         let Event {
-            version,
+            version: _,
             seq,
             time: _,
             node: _,
@@ -159,7 +192,6 @@ impl Body {
             details,
         } = event;
         Self {
-            version,
             seq,
             control,
             operation,
@@ -168,7 +200,7 @@ impl Body {
             severity,
             target,
             count,
-            rule,
+            rule: (!rule.is_none()).then_some(rule),
             remedy,
             host,
             proxy,
@@ -176,10 +208,12 @@ impl Body {
             details,
         }
     }
+}
 
-    pub fn join(self, time: Timestamp, description: &Description) -> Event {
+impl<T: Into<Target>, R: Into<Rule>> Body<T, R> {
+    fn join(self, time: Timestamp, description: &Description) -> Event {
         Event {
-            version: self.version,
+            version: Event::VERSION,
             seq: self.seq,
             time,
             node: description.node.clone(),
@@ -189,10 +223,10 @@ impl Body {
             action: self.action,
             reason: self.reason,
             severity: self.severity,
-            target: self.target,
+            target: self.target.into(),
             host: self.host,
             proxy: self.proxy,
-            rule: self.rule,
+            rule: self.rule.map_or(Rule::None, R::into),
             remedy: self.remedy,
             count: self.count,
             process: self.process,

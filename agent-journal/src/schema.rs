@@ -5,7 +5,7 @@ use rusqlite::Connection;
 use super::Error;
 
 /// A journal's version is the number of these that it has had. One that is released never changes.
-pub const MIGRATIONS: &[&str] = &[include_str!("migrations/1.sql")];
+pub const MIGRATIONS: &[&str] = &[include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
 
 pub fn version(db: &Connection, migrations: &[&str]) -> Result<usize, Error> {
     match db.pragma_query_value(None, "user_version", |row| row.get(0))? {

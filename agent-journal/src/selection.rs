@@ -14,7 +14,7 @@ use super::{
     candidates::Candidates,
     chain::{Chain, ChainId, Class, Hash, SandboxKey},
     reader::{Extent, container_detail, descriptions, fullest, sandbox_keys},
-    record::{Body, Description, Record, nanoseconds, timestamp},
+    record::{Description, Record, nanoseconds, timestamp},
 };
 
 const SLICE: usize = 512;
@@ -164,16 +164,15 @@ impl<'a> Selection<'a> {
             return Ok(Vec::new());
         }
         let damaged = |part| Error::Damaged(format!("the {part} of record {} is missing", record.id));
-        let mut body: Body = record.parse()?;
-        if let (Some(Details::Policy { policy, .. }), Some(hash)) = (&mut body.details, record.policy) {
-            *policy = self.policy(hash)?.ok_or_else(|| damaged("policy"))?;
-        }
         let known =
             self.descriptions(record.chain.sandbox())?.iter().find(|(id, _)| *id == record.description);
         let (_, description) = known.ok_or_else(|| damaged("sandbox"))?;
-        let event = body.join(timestamp(record.time), description);
-        let events = event.unfold().into_iter().rev().zip((0..=record.id).rev());
-        Ok(events.map(|(event, id)| Entry { id, boot: description.boot.clone(), event }).collect())
+        let (mut event, boot) = (record.event(description)?, description.boot.clone());
+        if let (Some(Details::Policy { policy, .. }), Some(hash)) = (&mut event.details, record.policy) {
+            *policy = self.policy(hash)?.ok_or_else(|| damaged("policy"))?;
+        }
+        let events = event.expand().into_iter().rev().zip((0..=record.id).rev());
+        Ok(events.map(|(event, id)| Entry { id, boot: boot.clone(), event }).collect())
     }
 
     fn policy(&mut self, hash: Hash) -> Result<Option<Arc<serde_json::Value>>, Error> {

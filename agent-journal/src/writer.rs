@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use agent_api::GapStage;
 use agent_api::{Event, Head};
 use jiff::Timestamp;
 use tracing::{error, info, warn};
@@ -57,7 +58,7 @@ pub struct Writer {
     /// The daemon before this one ended while it could not write.
     follows_failure: bool,
     /// The gaps that the next commit must tell of: their stages and beginnings.
-    outages: Vec<(&'static str, Timestamp)>,
+    outages: Vec<(GapStage, Timestamp)>,
     failure: Option<String>,
     ages_due: Instant,
     is_oversized: bool,
@@ -141,7 +142,7 @@ impl Writer {
             outcome => return outcome,
         }
         self.store = None;
-        self.note_outage("damaged", Timestamp::UNIX_EPOCH);
+        self.note_outage(GapStage::Damaged, Timestamp::UNIX_EPOCH);
         self.try_write(batch, is_last)
     }
 
@@ -171,11 +172,11 @@ impl Writer {
         if !self.has_opened
             && let Some(from) = store.interrupted_at()
         {
-            self.note_outage("daemon", from);
+            self.note_outage(GapStage::Daemon, from);
         }
         if mem::take(&mut self.follows_failure) {
-            self.outages.retain(|&(stage, _)| stage != "disk");
-            self.note_outage("disk", store.sealed_at());
+            self.outages.retain(|&(stage, _)| stage != GapStage::Disk);
+            self.note_outage(GapStage::Disk, store.sealed_at());
         }
         self.has_opened = true;
         if self.failure.is_some() {
@@ -185,7 +186,7 @@ impl Writer {
         Ok(store)
     }
 
-    fn note_outage(&mut self, stage: &'static str, from: Timestamp) {
+    fn note_outage(&mut self, stage: GapStage, from: Timestamp) {
         if self.outages.iter().all(|&(noted, _)| noted != stage) {
             self.outages.push((stage, from));
         }
@@ -221,7 +222,10 @@ impl Writer {
 
     fn fail(&mut self, batch: Batch, error: &Error, is_closing: bool) {
         self.store = None;
-        self.note_outage("disk", batch.events.first().map_or_else(Timestamp::now, |first| first.time));
+        self.note_outage(
+            GapStage::Disk,
+            batch.events.first().map_or_else(Timestamp::now, |first| first.time),
+        );
         self.folder.mark_unwritten();
         let cause = error.to_string();
         if self.failure.replace(cause.clone()).is_none_or(|last| last != cause) {

@@ -137,14 +137,15 @@ impl Compiled {
         self.rules.0.get(usize::from(id.checked_sub(FIRST_POLICY_RULE)?))
     }
 
-    /// The words for a rule. `policy` is `None` once the policy that gave the verdict has been replaced.
-    pub fn rule_text(policy: Option<&Self>, id: RuleId) -> String {
+    /// The rule that a verdict refers to. `policy` is `None` once the policy that gave the verdict has been replaced.
+    pub fn rule_of(policy: Option<&Self>, id: RuleId) -> agent_api::Rule {
         if let Some(fixed) = Fixed::from_id(id) {
-            return fixed.text().to_owned();
+            return agent_api::Rule::Fixed(fixed);
         }
         match policy.and_then(|policy| policy.rule(id)) {
-            Some(Rule { key, entry, .. }) => format!("{}: {entry}", key.unwrap_or("built-in")),
-            None => "a rule of an earlier version of the policy".to_owned(),
+            Some(Rule { key: Some(key), entry, .. }) => agent_api::Rule::Entry((*key).into(), entry.clone()),
+            Some(Rule { key: None, entry, .. }) => agent_api::Rule::BuiltIn(entry.clone()),
+            None => agent_api::Rule::Replaced,
         }
     }
 
@@ -188,7 +189,7 @@ impl Compiled {
             let verdict = self.file_verdict(path.as_ref(), access);
             let is_by_user = self.rule(verdict.rule()).is_some_and(|winner| winner.origin == Origin::Host);
             if verdict.allows() != should_allow && !is_by_user {
-                let (key, winner) = (rule.value.list.key(), Self::rule_text(Some(self), verdict.rule()));
+                let (key, winner) = (rule.value.list.key(), Self::rule_of(Some(self), verdict.rule()));
                 return Err(self
                     .policy
                     .error(rule.position, format_args!("{key}: {path} has no effect against {winner}")));

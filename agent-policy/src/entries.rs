@@ -151,7 +151,7 @@ impl Gathered {
         rules: &mut Rules,
     ) -> Result<(), Error> {
         let origin = if preset == Preset::ProtectWorkspace { Origin::Protection } else { Origin::Policy };
-        let rule = rules.add_from(origin, Some("files.use"), preset.name());
+        let rule = rules.add_from(origin, Some(Preset::KEY), preset.name());
         self.add(in_homes(homes, preset.caches()), Effect::Write, rule);
         let leading =
             preset.caches().iter().flat_map(|cache| cache.match_indices('/').map(|(end, _)| &cache[..end]));

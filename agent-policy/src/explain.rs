@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use agent_api::Mode;
+use agent_api::{Mode, Rule};
 use agent_common::{
     files::{Access, HARMLESS_DEVICES, KERNEL_FILE_SYSTEMS},
     hosts,
@@ -54,7 +54,7 @@ pub struct Explanation {
     /// `None` if it is allowed.
     pub refusal: Option<Kind>,
     pub mode: Mode,
-    pub rule: String,
+    pub rule: Rule,
     pub remedy: Option<String>,
 }
 
@@ -106,7 +106,7 @@ impl Compiled {
         Explanation {
             refusal: verdict.kind(),
             mode: if matches!(act, Refused::File(..)) { modes.files } else { modes.network },
-            rule: Self::rule_text(Some(self), verdict.rule()),
+            rule: Self::rule_of(Some(self), verdict.rule()),
             remedy: act.remedy(Some(self), verdict),
         }
     }

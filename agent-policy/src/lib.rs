@@ -50,7 +50,7 @@ pub use self::{
     names::Names,
     pattern::{PathPattern, component_matches},
     pods::PodMatch,
-    prefix::{AddressRule, PortRange, Protocol, parse as parse_prefix},
+    prefix::{AddressRule, PortRange, parse as parse_prefix},
     presets::{GIT_HOOKS, Preset, STARTUP_FILES},
     record::Record,
     requests::Scrutiny,
@@ -59,6 +59,7 @@ pub use self::{
     selector::{OWN_CGROUP, Selection, Selector, Shadow},
     source::{Stamp, load, load_one, parse},
 };
+pub use agent_api::Protocol;
 use agent_api::{Mode, Modes, Printable};
 
 /// A policy whose every part has been checked on its own.

@@ -2,9 +2,9 @@
 
 use std::{fmt, net::IpAddr, str::FromStr};
 
+use agent_api::Protocol;
 use agent_common::network::{self, Address};
 use ipnet::IpNet;
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -19,56 +19,6 @@ pub struct AddressRule {
 pub struct PortRange {
     pub first: u16,
     pub last: u16,
-}
-
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    clap::ValueEnum,
-    JsonSchema,
-)]
-#[serde(rename_all = "lowercase")]
-#[schemars(extend("enum" = ["tcp", "udp", "icmp", "TCP", "UDP", "ICMP"]))]
-pub enum Protocol {
-    #[serde(alias = "TCP")]
-    Tcp,
-    #[serde(alias = "UDP")]
-    Udp,
-    #[serde(alias = "ICMP")]
-    Icmp,
-}
-
-impl Protocol {
-    pub fn numbers(self) -> &'static [u8] {
-        match self {
-            Self::Tcp => &[network::TCP],
-            Self::Udp => &[network::UDP],
-            Self::Icmp => &[network::ICMP, network::ICMPV6],
-        }
-    }
-
-    pub fn from_number(number: u16) -> Option<Self> {
-        let number = u8::try_from(number).ok()?;
-        [Self::Tcp, Self::Udp, Self::Icmp].into_iter().find(|protocol| protocol.numbers().contains(&number))
-    }
-}
-
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Tcp => "tcp",
-            Self::Udp => "udp",
-            Self::Icmp => "icmp",
-        })
-    }
 }
 
 impl AddressRule {

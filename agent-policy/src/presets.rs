@@ -15,6 +15,13 @@ pub enum Preset {
 }
 
 impl Preset {
+    pub const KEY: &str = "files.use";
+
+    /// What a verdict by it names.
+    pub fn rule(self) -> agent_api::Rule {
+        agent_api::Rule::Entry(Self::KEY.into(), self.name().to_owned())
+    }
+
     pub const OF_TOOLS: [Self; 5] = [Self::Python, Self::Node, Self::Rust, Self::Go, Self::Java];
 
     pub fn name(self) -> &'static str {

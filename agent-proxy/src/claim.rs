@@ -5,12 +5,12 @@ use std::{
     sync::{Arc, Mutex, OnceLock, Weak},
 };
 
-use super::{
-    Caller, Credential, Keeper, Passage, Proxy, Report, dial, host::Endpoint, lock, problem::Problem,
-};
+use agent_api::HostPort;
+
+use super::{Caller, Credential, Keeper, Passage, Proxy, Report, dial, lock, problem::Problem};
 
 pub struct Claim {
-    pub endpoint: Endpoint,
+    pub endpoint: HostPort,
     pub passage: Passage,
     /// The method and the path, unless it is a tunnel.
     pub request: Option<(String, String)>,
@@ -50,7 +50,7 @@ impl Current {
 
 impl Claim {
     fn judge(&self, caller: &Caller, report: &mut Report) -> Result<(), Problem> {
-        let (rules, Endpoint { host, port }) = (&*caller.rules, &self.endpoint);
+        let (rules, HostPort { host, port }) = (&*caller.rules, &self.endpoint);
         let ruling = rules.passage(host, *port);
         let passage = ruling.as_ref().map_or(self.passage, |(passage, _)| *passage);
         report.weigh(ruling.map(|(_, rule)| rule), rules.is_audited())?;

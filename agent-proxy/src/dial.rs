@@ -2,14 +2,15 @@
 
 use std::{io, net::SocketAddr, pin::Pin, sync::Arc, time::Duration};
 
+use agent_api::HostPort;
 use agent_common::violation::Kind;
 use rustls::pki_types::{CertificateDer, ServerName};
 use tokio::{net::TcpStream, task::JoinSet, time::timeout};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use super::{
-    Error, Host, Refusal, Report, Rules, admission::Seat, authority::HTTP_1, host::Endpoint,
-    limits::ADDRESSES, problem::Problem, roots::client_trusting,
+    Error, Host, Refusal, Report, Rules, admission::Seat, authority::HTTP_1, limits::ADDRESSES,
+    problem::Problem, roots::client_trusting,
 };
 
 /// How long one address is tried alone, as RFC 8305 advises.
@@ -41,7 +42,7 @@ impl Dialer {
 
     pub async fn connect(
         &self,
-        endpoint: &Endpoint,
+        endpoint: &HostPort,
         seat: &Seat,
         rules: &dyn Rules,
         report: &mut Report,
@@ -54,7 +55,7 @@ impl Dialer {
     /// Fails unless the peer proves that it is the host.
     pub async fn secure(
         &self,
-        endpoint: &Endpoint,
+        endpoint: &HostPort,
         stream: TcpStream,
     ) -> Result<TlsStream<TcpStream>, Problem> {
         let handshake = async {
@@ -67,7 +68,7 @@ impl Dialer {
     async fn within<T>(
         &self,
         step: &str,
-        endpoint: &Endpoint,
+        endpoint: &HostPort,
         work: impl Future<Output = io::Result<T>>,
     ) -> Result<T, Problem> {
         let outcome =
@@ -75,7 +76,7 @@ impl Dialer {
         outcome.map_err(|cause| Problem::Upstream(format!("{step} {endpoint} failed: {cause}")))
     }
 
-    async fn resolve(&self, endpoint: &Endpoint, seat: &Seat) -> io::Result<Vec<SocketAddr>> {
+    async fn resolve(&self, endpoint: &HostPort, seat: &Seat) -> io::Result<Vec<SocketAddr>> {
         let name = match &endpoint.host {
             Host::Address(address) => return Ok(vec![SocketAddr::new(*address, endpoint.port)]),
             Host::Name(name) => name.clone(),

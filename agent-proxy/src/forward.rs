@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use agent_api::{Origin, Target};
 use http_body_util::BodyExt;
 use hyper::{
     Method, Request, Response, StatusCode, Version,
@@ -20,8 +21,7 @@ use super::{
     problem::Problem,
     scrub::Scrubber,
     session::{Answer, Sequel, Session},
-    target::Origin,
-    token,
+    target, token,
 };
 
 /// A request that the rules let go, and on which terms. Its credentials still need the token.
@@ -86,15 +86,20 @@ impl<K: Keeper> Session<K> {
         if method.as_str().len() > METHOD_BYTES {
             return Err(Problem::malformed(format_args!("its method is longer than {METHOD_BYTES} bytes")));
         }
-        report.aim(format!("{method} (malformed)"));
-        let origin = Origin::of(&head.uri, tunnel)?;
+        report.aim(Target::Malformed(Some(method.to_string())));
+        let origin = target::origin_of(&head.uri, tunnel)?;
         let (host, port, written) = (&origin.endpoint.host, origin.endpoint.port, head.uri.path());
         report.host = Some(host.bare());
-        report.aim(format!("{method} {origin}{written}"));
+        let at = |path: &str| Target::Request {
+            method: method.to_string(),
+            origin: origin.clone(),
+            path: path.to_owned(),
+        };
+        report.aim(at(written));
         if written.len() > PATH_BYTES {
             return Err(Problem::LongPath);
         }
-        origin.check(head, tunnel)?;
+        target::check_origin(&origin, head, tunnel)?;
         if headers::has_unknown_framing(&head.headers) {
             return Err(Problem::malformed("it has a transfer coding other than chunked"));
         }
@@ -106,7 +111,7 @@ impl<K: Keeper> Session<K> {
             Passage::Open if !is_inspected => written.to_owned(),
             _ => path::normalise(written).map_err(Problem::malformed)?,
         };
-        report.aim(format!("{method} {origin}{path}"));
+        report.aim(at(&path));
         report.weigh(caller.rules.request(host, port, method.as_str(), &path), caller.rules.is_audited())?;
         let has_body = !body.is_end_stream();
         // A server that does not expect a body may read it as the next request.

@@ -14,7 +14,6 @@ mod forms;
 mod forward;
 mod headers;
 mod hello;
-mod host;
 mod keys;
 mod limits;
 mod pace;
@@ -40,11 +39,12 @@ mod tunnel;
 mod upstream;
 mod wire;
 
+pub use agent_api::Host;
+
 pub use self::{
     authority::provider as tls_provider,
     error::Error,
     files::read_private,
-    host::Host,
     keys::Keys,
     path::normalise as normalise_path,
     report::{Outcome, Report},

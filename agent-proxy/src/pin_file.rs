@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, path::Path};
 
+use agent_api::SandboxId;
 use agent_sys::{OnFile, WholeFile};
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +17,7 @@ pub type Holders = HashMap<Terms, Holder>;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Holder {
-    pub sandbox: String,
+    pub sandbox: SandboxId,
     /// A container that restarts keeps its id and its environment, and gets a new cgroup.
     pub container: Option<String>,
 }

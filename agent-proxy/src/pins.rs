@@ -76,7 +76,7 @@ impl Pins {
                 }
             }
         }
-        holders.insert(terms, Holder { sandbox: sandbox.id.clone(), container });
+        holders.insert(terms, Holder { sandbox: sandbox.id, container });
         self.changes.fetch_add(1, SeqCst);
         Ok(())
     }

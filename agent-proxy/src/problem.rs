@@ -1,6 +1,6 @@
 //! Why the proxy answers a request itself, and what it says.
 
-use agent_api::Printable;
+use agent_api::{Printable, Rule};
 use agent_common::violation::Kind;
 use bytes::Bytes;
 use http_body_util::Full;
@@ -52,7 +52,7 @@ fn remedy(refusal: &Refusal) -> String {
 
 /// A refusal by the proxy itself, which no policy line lifts.
 fn built_in(reason: impl std::fmt::Display) -> Refusal {
-    Refusal { kind: Kind::NetworkOther, rule: format!("proxy: {reason}"), remedy: None }
+    Refusal { kind: Kind::NetworkOther, rule: Rule::Proxy(reason.to_string()), remedy: None }
 }
 
 impl Problem {

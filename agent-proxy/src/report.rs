@@ -1,6 +1,6 @@
 //! What became of one request or tunnel. It is filled in as the request goes along.
 
-use agent_api::SandboxRef;
+use agent_api::{Operation, Rule, SandboxRef, Target};
 use agent_common::violation::{Action, Kind};
 
 use super::{Refusal, Ruling, limits::REPORTED_TEXT_BYTES, problem::Problem};
@@ -8,10 +8,9 @@ use super::{Refusal, Ruling, limits::REPORTED_TEXT_BYTES, problem::Problem};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
     pub sandbox: SandboxRef,
-    /// `request` or `tunnel`.
-    pub operation: &'static str,
-    /// `GET https://api.test/v1/x` or `api.test:443`. Never a query, a user or a header.
-    pub target: String,
+    /// `Request` or `Tunnel`.
+    pub operation: Operation,
+    pub target: Target,
     pub host: Option<String>,
     pub outcome: Outcome,
     /// None if the client left first, or if a tunnel failed after its 200.
@@ -24,7 +23,7 @@ pub struct Report {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    Allowed { rule: String },
+    Allowed { rule: Rule },
     Denied(Refusal),
     Audited(Refusal),
 }
@@ -43,18 +42,22 @@ impl Report {
     pub(super) fn new(sandbox: SandboxRef) -> Self {
         Self {
             sandbox,
-            operation: "request",
-            target: "(unread)".to_owned(),
+            operation: Operation::Request,
+            target: Target::Unread,
             host: None,
-            outcome: Outcome::Allowed { rule: String::new() },
+            outcome: Outcome::Allowed { rule: Rule::None },
             status: None,
             credentials: Vec::new(),
             failure: None,
         }
     }
 
-    pub(super) fn aim(&mut self, target: String) {
-        self.target = clip(target);
+    pub(super) fn aim(&mut self, mut target: Target) {
+        let length = target.to_string().len();
+        if let Target::Request { path, .. } = &mut target {
+            clip_end(path, length);
+        }
+        self.target = target;
     }
 
     /// Notes a ruling, and fails unless the request may go on. The first audited refusal stands.
@@ -80,13 +83,24 @@ impl Report {
     }
 }
 
-fn clip(text: String) -> String {
-    if text.len() <= REPORTED_TEXT_BYTES {
-        return text;
+/// Shortens the end of a text that has `length` bytes in all.
+fn clip_end(end: &mut String, length: usize) {
+    if length > REPORTED_TEXT_BYTES {
+        end.truncate(end.floor_char_boundary(end.len().saturating_sub(length - REPORTED_TEXT_BYTES)));
+        end.push('…');
     }
-    format!("{}…", &text[..text.floor_char_boundary(REPORTED_TEXT_BYTES)])
 }
 
-fn clip_refusal(Refusal { kind, rule, remedy }: Refusal) -> Refusal {
-    Refusal { kind, rule: clip(rule), remedy: remedy.map(clip) }
+fn clip(mut text: String) -> String {
+    let length = text.len();
+    clip_end(&mut text, length);
+    text
+}
+
+fn clip_refusal(Refusal { kind, mut rule, remedy }: Refusal) -> Refusal {
+    let length = rule.to_string().len();
+    if let Rule::Entry(_, end) | Rule::BuiltIn(end) | Rule::Proxy(end) = &mut rule {
+        clip_end(end, length);
+    }
+    Refusal { kind, rule, remedy: remedy.map(clip) }
 }

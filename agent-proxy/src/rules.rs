@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
-use agent_api::SandboxRef;
+use agent_api::{Rule, SandboxRef};
 use agent_common::violation::Kind;
 use tokio::net::TcpStream;
 
@@ -11,12 +11,12 @@ use super::{Host, Report};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal {
     pub kind: Kind,
-    pub rule: String,
+    pub rule: Rule,
     pub remedy: Option<String>,
 }
 
 /// The rule that allows, or the refusal.
-pub type Ruling = Result<String, Refusal>;
+pub type Ruling = Result<Rule, Refusal>;
 
 /// How closely a tunnel is looked at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
@@ -43,7 +43,7 @@ pub trait Rules: Send + Sync {
     fn is_audited(&self) -> bool;
 
     /// Asked for each tunnel and each request, before any look-up.
-    fn passage(&self, host: &Host, port: u16) -> Result<(Passage, String), Refusal>;
+    fn passage(&self, host: &Host, port: u16) -> Result<(Passage, Rule), Refusal>;
 
     /// Asked for plain and inspected requests. The path has no query, and is normalised unless the passage is open.
     fn request(&self, host: &Host, port: u16, method: &str, path: &str) -> Ruling;

@@ -1,21 +1,20 @@
 //! Holds an open tunnel to its host, as the kernel does a direct connection, and with the same parser.
 
+use agent_api::HostPort;
 use agent_common::server_name::{Parser, Step};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
 };
 
-use super::{
-    Host, Passage, Rules, host::Endpoint, limits::RELAY_BUFFER_BYTES, problem::Problem, stream::Stream,
-};
+use super::{Host, Passage, Rules, limits::RELAY_BUFFER_BYTES, problem::Problem, stream::Stream};
 
 /// Copies both ways until the client has named its server, or has turned out to speak neither TLS nor HTTP.
 /// It cannot wait for that first: in another protocol, the client may be waiting for the server.
 pub async fn relay_until_named(
     client: &mut Stream,
     upstream: &mut TcpStream,
-    to: &Endpoint,
+    to: &HostPort,
     rules: &dyn Rules,
 ) -> Result<(), Problem> {
     let mut parser = Parser::new(to.port);
@@ -43,7 +42,7 @@ pub async fn relay_until_named(
 }
 
 /// Returns whether the rest needs no judging.
-fn judge(mut bytes: &[u8], parser: &mut Parser, to: &Endpoint, rules: &dyn Rules) -> Result<bool, Problem> {
+fn judge(mut bytes: &[u8], parser: &mut Parser, to: &HostPort, rules: &dyn Rules) -> Result<bool, Problem> {
     loop {
         match (parser.read(&mut bytes), &to.host) {
             (Step::More, _) => return Ok(false),

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use agent_api::{HostPort, Origin};
 use hyper::{Method, Response, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 use tokio::sync::mpsc;
@@ -11,10 +12,8 @@ use super::{
     admission::Seat,
     body::{self, Outgoing},
     claim::{Claim, Current},
-    host::Endpoint,
     problem::Problem,
     stream::{Activity, Duplex, Stream},
-    target::Origin,
     tunnel::Tunnel,
     upstream::Upstream,
     wire::{self, Ending, Exchange},
@@ -168,7 +167,7 @@ impl<K: Keeper> Session<K> {
 
     pub fn passage(
         &self,
-        endpoint: &Endpoint,
+        endpoint: &HostPort,
         caller: &Caller,
         report: &mut Report,
     ) -> Result<Passage, Problem> {

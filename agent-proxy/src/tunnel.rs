@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use agent_api::{HostPort, Operation, Origin, Target};
 use hyper::{
     Request, Response,
     body::{Body, Incoming},
@@ -13,17 +14,15 @@ use super::{
     Caller, Host, Keeper, Passage, Report, Rules, body,
     claim::Claim,
     hello::{self, Opening},
-    host::Endpoint,
     problem::Problem,
     server_name,
     session::{Answer, Inside, Sequel, Session},
     stream::Stream,
-    target::{self, Origin},
-    token,
+    target, token,
 };
 
 pub struct Tunnel {
-    endpoint: Endpoint,
+    endpoint: HostPort,
     passage: Passage,
     /// An inspected tunnel has none: its first allowed request makes the connection.
     upstream: Option<TcpStream>,
@@ -54,11 +53,11 @@ impl<K: Keeper> Session<K> {
         report: &mut Report,
     ) -> Result<Answer, Problem> {
         let (head, body) = request.into_parts();
-        report.operation = "tunnel";
-        report.aim("(malformed)".to_owned());
+        report.operation = Operation::Tunnel;
+        report.aim(Target::Malformed(None));
         let endpoint = target::endpoint_of(&head.uri, None)?;
         report.host = Some(endpoint.host.bare());
-        report.aim(endpoint.to_string());
+        report.aim(Target::Tunnel(endpoint.clone()));
         if self.inside.is_some() || head.uri.scheme().is_some() || !body.is_end_stream() {
             return Err(Problem::malformed("CONNECT takes no URL and no body, and does not nest"));
         }

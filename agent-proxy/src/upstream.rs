@@ -2,6 +2,7 @@
 
 use std::{error::Error, net::SocketAddr, sync::Arc};
 
+use agent_api::Origin;
 use hyper::{Request, Response, body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
 use tokio::task::JoinSet;
@@ -15,7 +16,6 @@ use super::{
     problem::Problem,
     session::Session,
     stream::Stream,
-    target::Origin,
 };
 
 pub struct Upstream {

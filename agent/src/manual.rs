@@ -2,7 +2,9 @@
 
 use std::{env, fs, path::Path};
 
-use agent_api::{ContainerRef, Event, PodRef, ProcessRef, Proxied, SandboxRef};
+use agent_api::{
+    ContainerRef, Disposition, Event, Operation, PodRef, ProcessRef, Proxied, Rule, SandboxRef, Target,
+};
 use agent_common::violation::{Action, Control, Reason, Severity};
 use serde_json::{Value, json};
 
@@ -45,15 +47,15 @@ fn the_page_of_events_names_each_field_and_each_word() {
             pod: Some(Box::new(PodRef::default())),
             ..SandboxRef::default()
         },
-        control: text(),
-        operation: text(),
-        action: text(),
-        reason: text(),
-        severity: text(),
-        target: text(),
+        control: Control::File.into(),
+        operation: Operation::Write,
+        action: Disposition::Denied,
+        reason: Reason::Other,
+        severity: Severity::Noise,
+        target: Target::Path(text()),
         host: Some(text()),
         proxy: Some(Proxied { status: None, credentials: Vec::new(), failure: None }),
-        rule: text(),
+        rule: Rule::None,
         remedy: None,
         count: 0,
         process: Some(ProcessRef { pid: 0, ppid: 0, uid: 0, comm: text(), started: 0, parent_started: 0 }),

@@ -44,7 +44,11 @@ const SERIES_LABELS: [&str; 4] = ["control", "action", "reason", "severity"];
 
 fn add_violations(family: &IntCounterVec, owner: &[&str], violations: &[Series]) {
     for Series { control, action, reason, severity, count } in violations {
-        family.with_label_values(&[owner, &[control, action, reason, severity]].concat()).inc_by(*count);
+        family
+            .with_label_values(
+                &[owner, &[control.name(), action.name(), reason.name(), severity.name()]].concat(),
+            )
+            .inc_by(*count);
     }
 }
 

@@ -4,7 +4,7 @@
 
 use std::{fs, process::Command, sync::Arc};
 
-use agent_api::Event;
+use agent_api::{Event, Rule};
 use agent_common::rule::Fixed;
 use agent_journal::{Journal, Limits};
 use jiff::{SignedDuration, Timestamp};
@@ -28,6 +28,12 @@ fn event(act: &str, more: Value) -> Value {
     event
 }
 
+fn by(rule: Fixed, act: &str) -> Value {
+    let mut event = serde_json::from_value::<Event>(plain(act)).unwrap();
+    event.rule = Rule::Fixed(rule);
+    agent_api::with_types(&event, serde_json::value::Serializer).unwrap()
+}
+
 fn plain(act: &str) -> Value {
     event(act, Value::Null)
 }
@@ -47,7 +53,7 @@ impl Node {
         let more = json!({ "details": details, "time": Timestamp::now() - SignedDuration::from_hours(1) });
         let state = tempfile::tempdir().unwrap();
         let journal = Journal::start(&state.path().join("state"), Limits::default());
-        for event in [event("noted sandbox policy - agent", more)].into_iter().chain(events) {
+        for event in [event("noted sandbox policy other agent", more)].into_iter().chain(events) {
             journal.append(Arc::new(serde_json::from_value::<Event>(event).unwrap()));
         }
         journal.close();
@@ -78,13 +84,13 @@ impl Node {
 
 fn build() -> Vec<Value> {
     vec![
-        plain("allowed process exec - /usr/bin/cargo"),
+        plain("allowed process exec other /usr/bin/cargo"),
         plain("audited file create outside_roots /workspace/Cargo.lock"),
         event("audited file write outside_roots /workspace/target/debug/app", json!({ "count": 40 })),
         plain("audited file rename outside_roots /tmp/ccX1/a.o -> /data/out/42/a.o"),
         plain("audited file mkdir outside_roots /home/ci/.cargo"),
         plain("audited file create outside_roots /home/ci/.cargo/registry/index/a"),
-        plain("allowed file write - /dev/null"),
+        plain("allowed file write other /dev/null"),
         event(
             "audited file mkdir outside_roots /usr/lib/python3/__pycache__",
             json!({ "severity": "noise" }),
@@ -173,10 +179,8 @@ fn an_attack_during_the_audit_is_listed_and_not_granted() {
 
 #[test]
 fn reads_in_a_home_and_threads_are_drafted_but_not_a_homes_settings() {
-    let read = |path: &str| {
-        event(&format!("audited file read outside_roots {path}"), json!({ "rule": Fixed::Home.text() }))
-    };
-    let threads = event("audited fork fork limit 8192", json!({ "rule": Fixed::MaxThreads.text() }));
+    let read = |path: &str| by(Fixed::Home, &format!("audited file read outside_roots {path}"));
+    let threads = by(Fixed::MaxThreads, "audited fork fork limit past the limit of 8192");
     let node =
         Node::with(AUDIT, [read("/home/ci/data/models/a"), read("/home/ci/.config/tool/login"), threads]);
     let draft = node.learn("");
@@ -212,11 +216,11 @@ respond: [{ when: { reason: [secret, metadata] }, count: 3, within: 90m, do: fre
     let proxy = json!({ "host": "api.test", "proxy": { "status": 200, "credentials": ["api"] } });
     let gap = json!({ "count": 7, "details": { "gap": { "from": Timestamp::now() } } });
     let events = [
-        plain("allowed file write - /opt/app/a/b/c"),
-        plain("allowed network connect - 10.0.0.5:5432/tcp"),
+        plain("allowed file write other /opt/app/a/b/c"),
+        plain("allowed network connect other 10.0.0.5:5432/tcp"),
         event("allowed network request other POST https://api.test/v\"1/x", proxy),
         event("audited fork fork limit past the limit of 50", json!({ "rule": "process.maxProcesses" })),
-        event("noted journal gap - ring", gap),
+        event("noted journal gap other queue", gap),
     ];
     let draft = Node::with(in_force, events).learn("--since 10m");
     let expected = in_force
@@ -242,7 +246,7 @@ respond: [{ when: { reason: [secret, metadata] }, count: 3, within: 90m, do: fre
         "{draft}"
     );
     for line in [
-        "at least 7 events are missing (ring)",
+        "at least 7 events are missing (queue)",
         "Recording was turned down",
         "#   process.ptrace: inside",
         "#   files.write: /unused",
@@ -254,13 +258,13 @@ respond: [{ when: { reason: [secret, metadata] }, count: 3, within: 90m, do: fre
 #[test]
 fn replay_sorts_each_act_by_what_changes_and_says_what_it_cannot_judge() {
     let events = [
-        event("allowed file write - /old/a\u{1b}[2J", json!({ "count": 3 })),
-        plain("allowed file write - /old/b"),
+        event("allowed file write other /old/a\u{1b}[2J", json!({ "count": 3 })),
+        plain("allowed file write other /old/b"),
         plain("denied file write outside_roots /new/a"),
         plain("denied socket connect unlisted @bus"),
         plain("denied bpf bpf other command 5"),
-        plain("allowed file write - .../cut/short"),
-        plain("allowed file rename - /new/a -> /b -> /new/c"),
+        plain("allowed file write other .../cut/short"),
+        plain("allowed file rename other /new/a -> /b -> /new/c"),
         event(
             "allowed network tunnel other example.org:22",
             json!({ "host": "example.org", "proxy": { "credentials": [] } }),
@@ -289,6 +293,19 @@ fn replay_sorts_each_act_by_what_changes_and_says_what_it_cannot_judge() {
 }
 
 #[test]
+fn a_rename_is_judged_by_its_own_two_names_whatever_they_hold() {
+    let rename = |old: &str, new: &str| {
+        let typed = json!({ "typed": [{ "paths": [old, new] }, "none"] });
+        event(&format!("allowed file rename other {old} -> {new}"), typed)
+    };
+    let node = Node::with(AUDIT, [rename("/in/a -> /out", "/in/b"), rename("/in/a", "/out -> /in/b")]);
+    let (code, output) = node.replay(&policy_text("files: { write: [/in] }"), "--json");
+    let totals = &serde_json::from_str::<Value>(&output).unwrap()["totals"];
+    let totals = ["still_allowed", "newly_stopped", "unjudged"].map(|key| &totals[key]);
+    assert_eq!((code, json!(totals)), (1, json!([1, 1, 0])), "{output}");
+}
+
+#[test]
 fn wrong_input_is_named_and_exits_2() {
     let other = json!({ "sandbox": { "id": "2", "name": "/jobs/b", "policy": "other" } });
     let node = Node::with(AUDIT, [event("audited file create outside_roots /theirs/a", other)]);
@@ -311,10 +328,9 @@ fn wrong_input_is_named_and_exits_2() {
 
 #[test]
 fn what_isolation_stopped_is_credited_to_no_policy() {
-    let rule = json!({ "rule": Fixed::Isolated.text() });
     let acts = ["denied network connect other 192.175.48.1:443/tcp", "denied socket connect unlisted @bus"];
     let in_force = "network: { default: public, unixSockets: ['@bus'] }";
-    let node = Node::with(in_force, acts.map(|act| event(act, rule.clone())));
+    let node = Node::with(in_force, acts.map(|act| by(Fixed::Isolated, act)));
     let (code, output) = node.replay(&policy_text(in_force), "--json");
     let replay: Value = serde_json::from_str(&output).unwrap();
     assert_eq!((code, &replay["totals"]["unjudged"]), (0, &json!(2)), "{output}");
@@ -325,8 +341,7 @@ fn what_isolation_stopped_is_credited_to_no_policy() {
 
 #[test]
 fn a_pods_termination_log_stays_allowed() {
-    let rule = json!({ "rule": Fixed::TerminationLog.text() });
-    let node = Node::with("", [event("allowed file write other /dev/termination-log", rule)]);
+    let node = Node::with("", [by(Fixed::TerminationLog, "allowed file write other /dev/termination-log")]);
     let draft = node.learn("");
     assert!(!draft.contains("termination-log"), "{draft}");
     let (code, output) = node.replay(&draft, "");

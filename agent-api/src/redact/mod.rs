@@ -7,7 +7,7 @@ mod tests;
 
 use std::ops::Range;
 
-use super::{Details, Event};
+use super::{Details, Event, Host, HostPort, Rule, Target};
 
 const REDACTED: &str = "***";
 /// Joins a command's arguments, none of which can contain it, so that a flag is seen with its value.
@@ -22,15 +22,12 @@ const IN_COMMANDS: &[Finder] = &[shapes::tokens, shapes::urls, shapes::pem_block
 /// Replaces the secrets in an event with `***`. It is safe to call twice.
 pub fn redact(event: &mut Event) {
     // The proxy's own rules quote what the sandbox sent.
-    if event.rule.starts_with("proxy:") {
-        hide(&mut event.rule, IN_NAMES);
+    if let Rule::Proxy(cause) = &mut event.rule {
+        redact_text(cause);
     }
+    redact_target(&mut event.target);
     let failure = event.proxy.as_mut().and_then(|proxied| proxied.failure.as_mut());
-    for text in
-        [Some(&mut event.target), event.host.as_mut(), event.remedy.as_mut(), failure].into_iter().flatten()
-    {
-        hide(text, IN_NAMES);
-    }
+    [event.host.as_mut(), event.remedy.as_mut(), failure].into_iter().flatten().for_each(redact_text);
     match &mut event.details {
         Some(Details::Exec { args, .. }) => {
             let mut line = args.join("\0");
@@ -39,10 +36,55 @@ pub fn redact(event: &mut Event) {
             }
         }
         Some(Details::Burst { earlier }) => {
-            earlier.iter_mut().for_each(|change| redact_text(&mut change.target))
+            earlier.iter_mut().for_each(|change| redact_target(&mut change.target))
         }
         Some(Details::Response { note: Some(note), .. }) => drop(hide(note, IN_COMMANDS)),
         _ => {}
+    }
+}
+
+/// It names every variant and field, so that a new one cannot carry a secret unnoticed.
+fn redact_target(target: &mut Target) {
+    match target {
+        Target::Path(text)
+        | Target::DnsName(text)
+        | Target::UnixSocket(text)
+        | Target::Tunnel(HostPort { host: Host::Name(text), port: _ })
+        | Target::Malformed(Some(text))
+        | Target::Comm(text)
+        | Target::Process { comm: text, pid: _ }
+        | Target::Cgroup(text)
+        | Target::Policy(text)
+        | Target::Text(text) => redact_text(text),
+        Target::Paths(old, new) => [old, new].into_iter().for_each(redact_text),
+        Target::Request { method, origin, path } => {
+            redact_text(method);
+            // A path may be a secret only at its host, as a webhook's is.
+            let host = &mut origin.endpoint.host;
+            let mut url = format!("://{host}{path}");
+            if hide(&mut url, IN_NAMES) {
+                let rest = &url["://".len()..];
+                let (name, redacted) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+                redacted.clone_into(path);
+                if let Host::Name(host) = host {
+                    name.clone_into(host);
+                }
+            }
+        }
+        Target::Address(_, _)
+        | Target::Socket { family: _, kind: _, protocol: _ }
+        | Target::Tunnel(HostPort { host: Host::Address(_), port: _ })
+        | Target::Malformed(None)
+        | Target::Unread
+        | Target::Limit(_)
+        | Target::OtherCgroup
+        | Target::Capability { name: _, syscall: _ }
+        | Target::Command(_)
+        | Target::Ioctl(_)
+        | Target::IpcObject(_)
+        | Target::Keyring
+        | Target::PerfEvent
+        | Target::Gap(_) => {}
     }
 }
 

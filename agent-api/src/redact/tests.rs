@@ -2,7 +2,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::redact;
 use crate::{
-    Details,
+    Details, Event, Host, HostPort, Origin, Rule, Target,
     testing::{denied, exec},
 };
 
@@ -88,15 +88,45 @@ fn a_url_is_redacted_though_nobody_encoded_it() {
 }
 
 #[test]
+fn no_typed_target_or_rule_keeps_a_secret() {
+    let secret = || format!("sk-{}", "a1".repeat(12));
+    let (path, at) = (|| format!("/{}", secret()), |host| HostPort { host: Host::Name(host), port: 443 });
+    let request = |method, host, path| Target::Request {
+        method,
+        origin: Origin { endpoint: at(host), is_tls: true },
+        path,
+    };
+    let webhook =
+        request("POST".to_owned(), "hooks.slack.com".to_owned(), format!("/services/{}", "a1".repeat(12)));
+    let targets = [
+        (Target::Paths(path(), path()), "/sk-*** -> /sk-***"),
+        (Target::DnsName(secret()), "sk-***"),
+        (Target::UnixSocket(path()), "/sk-***"),
+        (Target::Tunnel(at(secret())), "sk-***:443"),
+        (Target::Malformed(Some(secret())), "sk-*** (malformed)"),
+        (Target::Process { comm: secret(), pid: 1 }, "sk-*** (pid 1)"),
+        (Target::Text(secret()), "sk-***"),
+        (request(secret(), secret(), path()), "sk-*** https://sk-***/sk-***"),
+        (webhook, "POST https://hooks.slack.com/services/***"),
+    ];
+    for (target, shown) in targets {
+        let mut event = Event { target, rule: Rule::Proxy(secret()), ..denied("a", "/") };
+        redact(&mut event);
+        let sent = crate::with_types(&event, serde_json::value::Serializer).unwrap().to_string();
+        assert!(event.target.text() == shown && !sent.contains("a1a1"), "{sent}");
+    }
+}
+
+#[test]
 fn tokens_are_known_by_their_shape_wherever_they_are() {
     let tail = "A1b2".repeat(13);
     for prefix in ["ghp_", "github_pat_", "sk-", "xoxb-", "AKIA", "eyJ", "glpat-", "npm_"] {
         assert_eq!(redacted(&["echo", &format!("x {prefix}{tail} y")])[1], format!("x {prefix}*** y"));
         let mut event = denied("a", &format!("/tmp/{prefix}{tail}/token=kept"));
-        event.remedy = Some(event.target.clone());
+        event.remedy = Some(event.target.to_string());
         redact(&mut event);
         assert_eq!(
-            [event.target, event.remedy.unwrap()],
+            [event.target.to_string(), event.remedy.unwrap()],
             [0, 1].map(|_| format!("/tmp/{prefix}***/token=kept"))
         );
     }

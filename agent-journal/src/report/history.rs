@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use agent_api::{Details, Event, Head};
+use agent_api::{Category, Details, Event, Head, Operation};
+use agent_common::violation::Control;
 use jiff::Timestamp;
 
 use super::{
@@ -61,8 +62,8 @@ impl History {
 
     pub fn title(&self) -> String {
         let sandbox = &self.sandbox.sandbox;
-        let id = sandbox.container.as_ref().map_or(&sandbox.id, |container| &container.id);
-        if sandbox.title().is_empty() { id.clone() } else { sandbox.title().into_owned() }
+        let id = sandbox.container.as_ref().map_or(sandbox.id.to_string(), |container| container.id.clone());
+        if sandbox.title().is_empty() { id } else { sandbox.title().into_owned() }
     }
 
     /// A gap of the whole node does only if the sandbox may have been running then.
@@ -79,17 +80,18 @@ impl History {
         self.tree.add(event);
         match Outcome::of(event) {
             Some(outcome) => self.add_act(outcome, event),
-            None => self.add_note(event),
+            None => self.add_lifecycle(event),
         }
         self.timeline.add(entry);
     }
 
     fn add_act(&mut self, outcome: Outcome, event: &Event) {
-        match event.control.as_str() {
-            "process" if is_exec(event) => self.programs.add(outcome, event),
-            "process" => return,
-            "network" | "socket" => self.destinations.add(outcome, event),
-            "file" => self.files.add(outcome, event),
+        match event.control {
+            Category::Process if is_exec(event) => self.programs.add(outcome, event),
+            Category::Process => return,
+            Category::Control(Control::Network | Control::Socket) => self.destinations.add(outcome, event),
+            Category::Control(Control::File) => self.files.add(outcome, event),
+            // The other controls have no section of their own.
             _ => {}
         }
         if event.is_violation() {
@@ -98,8 +100,8 @@ impl History {
         self.totals.add(outcome, event.count);
     }
 
-    fn add_note(&mut self, event: &Event) {
-        match (&event.details, event.operation.as_str()) {
+    fn add_lifecycle(&mut self, event: &Event) {
+        match (&event.details, event.operation) {
             (Some(Details::Policy { policy, .. }), _) => {
                 let parts = policy["record"].as_object().into_iter().flatten();
                 self.unrecorded
@@ -111,8 +113,8 @@ impl History {
             }
             (Some(Details::Response { .. }), _) => self.responses.push(event.clone()),
             (Some(Details::Gap { .. }), _) => self.gaps.push(event.clone()),
-            (_, "start") => self.started = self.started.or(Some(event.time)),
-            (_, "end") => self.ended = Some(event.time),
+            (_, Operation::Start) => self.started = self.started.or(Some(event.time)),
+            (_, Operation::End) => self.ended = Some(event.time),
             _ => {}
         }
     }

@@ -5,8 +5,8 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
 };
 
-use agent_api::Event;
-use agent_common::violation::{Action, Severity};
+use agent_api::{Disposition, Event};
+use agent_common::violation::Severity;
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -27,17 +27,17 @@ impl Outcome {
 
     /// `None` for what is no act of the sandbox's.
     pub fn of(event: &Event) -> Option<Self> {
-        match event.action.as_str() {
-            Event::NOTED => None,
-            Event::ALLOWED => Some(Self::Allowed),
-            action if action == Action::Denied.name() => Some(Self::Stopped),
-            _ => Some(Self::Observed),
+        match event.action {
+            Disposition::Noted => None,
+            Disposition::Allowed => Some(Self::Allowed),
+            Disposition::Denied => Some(Self::Stopped),
+            Disposition::Audited => Some(Self::Observed),
         }
     }
 }
 
 pub fn is_critical(event: &Event) -> bool {
-    event.is_violation() && event.severity == Severity::Critical.name()
+    event.is_violation() && event.severity == Severity::Critical
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -98,22 +98,22 @@ impl Tally {
     pub fn add(&mut self, outcome: Outcome, event: &Event) {
         let critical = is_critical(event);
         let group = self.groups.entry((outcome, critical)).or_default();
-        let key = (event.target.clone(), event.host.clone());
+        let key = (event.target.to_string(), event.host.clone());
         if group.len() >= TARGETS && !group.contains_key(&key) {
             return self.unlisted.add(outcome, event.count);
         }
         let line = group.entry(key).or_insert_with(|| Line {
             outcome,
             critical,
-            target: event.target.clone(),
+            target: event.target.to_string(),
             host: event.host.clone(),
             operations: BTreeSet::new(),
-            rule: event.rule.clone(),
+            rule: event.rule.to_string(),
             count: 0,
             first: event.time,
             last: event.time,
         });
-        line.operations.insert(event.operation.clone());
+        line.operations.insert(event.operation.to_string());
         line.count = line.count.saturating_add(event.count);
         (line.first, line.last) = (line.first.min(event.time), line.last.max(event.time));
     }

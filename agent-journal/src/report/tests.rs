@@ -79,7 +79,7 @@ fn processes_whose_exits_were_lost_leave_room_for_one_with_a_violation() {
 #[test]
 fn no_flood_hides_an_event_of_another_kind_and_what_is_left_out_is_counted() {
     let (noise, refusal) = (allowed("a", "/noise"), denied("a", "/refused"));
-    let critical = Event { severity: "critical".to_owned(), ..denied("a", "/secret") };
+    let critical = Event { severity: agent_common::violation::Severity::Critical, ..denied("a", "/secret") };
     let flood = || std::iter::repeat_n([noise.clone(), refusal.clone()], 400).flatten();
     let mut timeline = Timeline::new(noise.time, noise.time);
     for (id, event) in (0..).zip(flood().chain([critical]).chain(flood())) {
@@ -87,7 +87,7 @@ fn no_flood_hides_an_event_of_another_kind_and_what_is_left_out_is_counted() {
     }
     let moments = timeline.moments();
     let after_omissions = moments.iter().filter(|moment| moment.left_out_before > 0);
-    let after_omissions = after_omissions.map(|it| (it.left_out_before, it.entry.event.target.as_str()));
-    assert_eq!(Vec::from_iter(after_omissions), [(300, "/secret"), (300, "/noise")]);
+    let after_omissions = after_omissions.map(|it| (it.left_out_before, it.entry.event.target.text()));
+    assert_eq!(Vec::from_iter(after_omissions), [(300, "/secret".into()), (300, "/noise".into())]);
     assert_eq!((moments.len(), timeline.left_out()), (1001, 600));
 }

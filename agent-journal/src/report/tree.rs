@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use agent_api::{Details, Event};
+use agent_api::{Category, Details, Event, Operation};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -107,7 +107,7 @@ impl Tree {
                     Some(Details::Exec { args, truncated }) => (args.clone(), *truncated),
                     _ => Default::default(),
                 };
-                process.programs.push(Program { path: event.target.clone(), args, truncated });
+                process.programs.push(Program { path: event.target.to_string(), args, truncated });
             }
             (_, Some(outcome)) if !is_fork(event) => process.acts.add(outcome, event.count),
             _ => {}
@@ -173,9 +173,9 @@ impl Tree {
 }
 
 pub fn is_fork(event: &Event) -> bool {
-    event.control == "process" && event.operation == "fork"
+    (event.control, event.operation) == (Category::Process, Operation::Fork)
 }
 
 pub fn is_exec(event: &Event) -> bool {
-    event.control == "process" && event.operation == "exec"
+    (event.control, event.operation) == (Category::Process, Operation::Exec)
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use agent_api::{Details, Event, Printable};
+use agent_api::{Details, Event, GapStage, Printable, Target};
 use serde::Serialize;
 
 /// An event for one line of a terminal.
@@ -14,7 +14,7 @@ impl fmt::Display for Sentence<'_> {
         match (&event.details, detail(event)) {
             (Some(Details::Gap { .. }), Some(detail)) => write!(f, "GAP: {}", Printable(&detail)),
             (Some(Details::Response { .. }), Some(detail)) => {
-                write!(f, "RESPONSE: {} {}", Printable(&event.operation), Printable(&detail))
+                write!(f, "RESPONSE: {} {}", event.operation, Printable(&detail))
             }
             (_, Some(detail)) => write!(f, "{event}: {}", Printable(&detail)),
             (_, None) => event.fmt(f),
@@ -39,27 +39,30 @@ pub fn detail(event: &Event) -> Option<String> {
                 count => format!("{count} events are"),
             };
             let since = if from.is_zero() { String::new() } else { format!(" since {from:.3}") };
-            let kinds = if event.rule.is_empty() { String::new() } else { format!(" [{}]", event.rule) };
+            let kinds = if event.rule.is_none() { String::new() } else { format!(" [{}]", event.rule) };
             Some(format!("{amount} missing{since}{kinds}: {}", cause_of_gap(&event.target)))
         }
     }
 }
 
-fn cause_of_gap(stage: &str) -> String {
+fn cause_of_gap(target: &Target) -> String {
+    let Target::Gap(stage) = target else { return format!("lost at the stage `{target}`") };
+    let pruned = |what| format!("{what} pruned to keep the journal's size and age");
     let cause = match stage {
-        "violations" => {
+        GapStage::Violations => {
             "violations that came faster than the daemon took them; they were stopped or observed as usual, and counted"
         }
-        "activity" => "allowed acts that came faster than the daemon took them, or while it was down",
-        "upgrade" => "an earlier build of Paddock had recorded them in another form",
-        "queue" => "they came faster than the journal could store them",
-        "disk" => "the journal could not be written",
-        "daemon" => "the daemon did not stop in good order",
-        "damaged" => "the journal before this one was damaged or removed",
-        _ if let Some(class) = stage.strip_prefix("pruned_") => {
-            return format!("{class} pruned to keep the journal's size and age");
-        }
-        _ => return format!("lost at the stage `{stage}`"),
+        GapStage::Activity => "allowed acts that came faster than the daemon took them, or while it was down",
+        GapStage::Upgrade => "another build of Paddock had recorded them in another form",
+        GapStage::Queue => "they came faster than the journal could store them",
+        GapStage::Disk => "the journal could not be written",
+        GapStage::Daemon => "the daemon did not stop in good order",
+        GapStage::Damaged => "the journal before this one was damaged or removed",
+        GapStage::Otlp => "they never reached the collector",
+        GapStage::PrunedActivity => &pruned("activity"),
+        GapStage::PrunedRequests => &pruned("requests"),
+        GapStage::PrunedViolations => &pruned("violations"),
+        GapStage::PrunedLifecycle => &pruned("lifecycle"),
     };
     cause.to_owned()
 }

@@ -19,7 +19,7 @@ fn burst(numbers: std::ops::Range<u32>) -> (Event, Vec<Event>) {
     let (last, earlier) = singles.split_last().unwrap();
     let change = |event: &Event| Change {
         before: last.time.duration_since(event.time).as_nanos() as u32,
-        operation: event.operation.clone().into(),
+        operation: event.operation,
         target: event.target.clone(),
     };
     let details = Some(Details::Burst { earlier: earlier.iter().map(change).collect() });
@@ -58,10 +58,19 @@ fn each_change_is_read_as_an_event_with_an_id_and_a_time_of_its_own() {
 }
 
 #[test]
+fn the_two_names_of_a_rename_stay_apart_whatever_they_hold() {
+    let (mut event, _) = burst(0..2);
+    let Some(Details::Burst { earlier }) = &mut event.details else { unreachable!() };
+    let names = Target::Paths("/a -> /b".to_owned(), "/c".to_owned());
+    (earlier[0].operation, earlier[0].target) = (Operation::Rename, names.clone());
+    assert_eq!(State::with([event]).events()[0].target, names);
+}
+
+#[test]
 fn every_target_is_redacted() {
     let (mut event, _) = burst(0..2);
     let Some(Details::Burst { earlier }) = &mut event.details else { unreachable!() };
-    earlier[0].target = format!("/ws/ghp_{}", "a".repeat(36));
+    earlier[0].target = Target::Path(format!("/ws/ghp_{}", "a".repeat(36)));
     assert_eq!(State::with([event]).targets(), ["/ws/ghp_***", "/ws/1"]);
 }
 
@@ -78,7 +87,7 @@ fn a_gap_counts_and_covers_each_change_that_was_pruned() {
     }
     let events = state.events();
     assert_eq!(
-        (events[1].target.as_str(), events[1].count + events[2..].len() as u64),
+        (&*events[1].target.text(), events[1].count + events[2..].len() as u64),
         ("pruned_activity", 201 * 200)
     );
     assert!(events[1].began() <= began);

@@ -14,7 +14,10 @@ fn a_sandbox_stays_one_however_many_come_between_its_events() {
 #[test]
 fn a_false_entry_sends_no_event_to_another_sandbox() {
     let state = State::with([denied("a", "/x")]);
-    state.sql().execute_batch("UPDATE sandboxes SET identity = 'id-b'").unwrap();
+    state.sql().execute("UPDATE sandboxes SET identity = ?", [id("b").to_string()]).unwrap();
     store(&state.start(Limits::default()), [denied("b", "/y")]);
-    assert_eq!(Vec::from_iter(handles(&state).iter().map(|handle| &handle[..4])), ["id-a", "id-b"]);
+    assert_eq!(
+        Vec::from_iter(handles(&state).iter().map(|handle| handle.split('@').next().unwrap().parse())),
+        [Ok(id("a")), Ok(id("b"))]
+    );
 }

@@ -45,10 +45,10 @@ fn a_kill_loses_nothing_that_was_shown_as_stored() {
 
     let events = state.events();
     assert!(events.len() >= shown, "{} of {shown}", events.len());
-    assert!(events.iter().zip(0..).all(|(event, number)| event.target == number.to_string()));
+    assert!(events.iter().zip(0..).all(|(event, number)| event.target.text() == number.to_string()));
     store(&state.start(Limits::default()), []);
     let gap = state.events().pop().unwrap();
-    assert_eq!((gap.target.as_str(), gap.began()), ("daemon", events.last().unwrap().time));
+    assert_eq!((&gap.target, gap.began()), (&Target::Gap(GapStage::Daemon), events.last().unwrap().time));
     assert_eq!(state.fault(None), None);
 }
 
@@ -136,10 +136,9 @@ fn activity_that_overflows_the_queue_becomes_a_gap_and_leaves_room_for_violation
     (0..30).for_each(|_| queue.push(Arc::clone(&large)));
     queue.push(Arc::new(denied("quiet", "/kept")));
     let batch = queue.take(u64::MAX);
-    let gaps: Vec<_> =
-        batch.gaps().map(|gap| (gap.target.as_str(), gap.sandbox.name.as_str(), gap.count)).collect();
-    assert_eq!((gaps, queue.health.lost), (vec![("queue", "/sandboxes/noisy", 6)], 6));
-    assert_eq!((batch.events.len(), batch.events[24].target.as_str()), (25, "/kept"));
+    let gaps: Vec<_> = batch.gaps().map(|gap| (&gap.target, gap.sandbox.name.as_str(), gap.count)).collect();
+    assert_eq!((gaps, queue.health.lost), (vec![(&Target::Gap(GapStage::Queue), "/sandboxes/noisy", 6)], 6));
+    assert_eq!((batch.events.len(), &*batch.events[24].target.text()), (25, "/kept"));
 }
 
 #[test]
@@ -151,8 +150,8 @@ fn violations_that_wait_for_the_disk_leave_room_for_another_sandboxs() {
         queue.failed(batch, "full", |_| true);
         queue.push(Arc::new(denied("quiet", "/kept")));
         let batch = queue.take(u64::MAX);
-        assert_eq!((batch.events.len(), batch.events[12].sandbox.id.as_str()), (13, "id-quiet"));
-        assert_eq!(Vec::from_iter(batch.gaps().map(|gap| (&*gap.sandbox.id, gap.count))), [("id-noisy", 18)]);
+        assert_eq!((batch.events.len(), batch.events[12].sandbox.id), (13, id("quiet")));
+        assert_eq!(Vec::from_iter(batch.gaps().map(|gap| (gap.sandbox.id, gap.count))), [(id("noisy"), 18)]);
         queue.stored(batch);
     }
 }

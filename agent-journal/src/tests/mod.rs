@@ -10,7 +10,7 @@ mod versions;
 
 use std::sync::Arc;
 
-use agent_api::{Details, Event, Head, testing::*};
+use agent_api::{Details, Event, GapStage, Head, Operation, Rule, Target, testing::*};
 use jiff::Timestamp;
 
 use crate::{Entry, Filter, Journal, Limits, Reader, Verdict, testing::*};
@@ -27,7 +27,7 @@ impl State {
     }
 
     fn targets(&self) -> Vec<String> {
-        self.events().into_iter().map(|event| event.target).collect()
+        self.events().into_iter().map(|event| event.target.to_string()).collect()
     }
 
     fn copy(&self) -> Self {

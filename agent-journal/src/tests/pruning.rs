@@ -5,7 +5,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use super::*;
 
 fn bulky(event: Event) -> Event {
-    Event { target: format!("{}/{}", event.target, "x".repeat(600)), ..event }
+    Event { target: Target::Path(format!("{}/{}", event.target, "x".repeat(600))), ..event }
 }
 
 fn life(sandbox: &str) -> [Event; 2] {
@@ -17,7 +17,7 @@ fn of(state: &State, sandbox: &str) -> Vec<Event> {
 }
 
 fn pruned(events: &[Event], stage: &str) -> u64 {
-    events.iter().filter(|event| event.is_gap() && event.target == stage).map(|gap| gap.count).sum()
+    events.iter().filter(|event| event.is_gap() && event.target.text() == stage).map(|gap| gap.count).sum()
 }
 
 #[test]
@@ -33,7 +33,7 @@ fn a_noisy_sandbox_loses_its_own_activity_and_nothing_else_goes() {
     assert_eq!(of(&state, "quiet"), quiet);
     let noisy = of(&state, "noisy");
     assert_eq!(
-        noisy[..4].iter().map(|event| &event.target).collect::<Vec<_>>(),
+        noisy[..4].iter().map(|event| event.target.text()).collect::<Vec<_>>(),
         ["noisy", "agent", "/first", "pruned_activity"]
     );
     assert_eq!(noisy[3].count + noisy[4..].len() as u64, 2400);
@@ -72,7 +72,7 @@ fn when_many_share_the_room_all_activity_goes_before_the_largest_lose_violations
     store(&journal, [denied("quiet", "/v"), allowed("quiet", "/a")]);
     store(&journal, (0..1500).map(|index| bulky(denied(["a", "b", "c"][index % 3], "/v"))));
     assert_eq!(
-        of(&state, "quiet").iter().map(|event| &event.target).collect::<Vec<_>>(),
+        of(&state, "quiet").iter().map(|event| event.target.text()).collect::<Vec<_>>(),
         ["/v", "pruned_activity"]
     );
     let lost = ["a", "b", "c"].map(|sandbox| pruned(&of(&state, sandbox), "pruned_violations"));
@@ -143,7 +143,7 @@ fn what_is_pruned_under_a_slow_reader_shows_as_a_gap() {
     store(&journal, (0..600).map(|_| allowed("a", "/early")));
     let (reader, filter) = (state.reader(), Filter::default());
     let mut selection = reader.select(&filter, 0).unwrap();
-    assert_eq!(selection.next().unwrap().unwrap().event.target, "/early");
+    assert_eq!(selection.next().unwrap().unwrap().event.target.text(), "/early");
     store(&journal, (0..2000).map(|_| bulky(allowed("a", "/late"))));
     assert!(journal.health().bytes <= SMALL.size, "the reader holds up the log");
     assert!(selection.last().unwrap().unwrap().is_pruning());

@@ -29,7 +29,7 @@ fn events_come_back_whole_and_in_order() {
     let request = Event {
         host: Some("api.test".to_owned()),
         proxy: Some(Proxied { status: Some(200), credentials: vec!["api".to_owned()], failure: None }),
-        rule: "network.allow".to_owned(),
+        rule: Rule::Entry("network.allow".into(), "api.test".to_owned()),
         remedy: Some("none".to_owned()),
         count: u64::MAX,
         ..event("b", "allowed network request", "GET https://api.test/v1")

@@ -24,7 +24,9 @@ fn a_journal_of_version_1_opens_whole_and_goes_on() {
         at(1, exec("a", &["git", "status"])),
         at(2, denied("a", "/etc/motd")),
     ];
-    events.extend(at(3, burst_of_two()).unfold());
+    events.extend(at(3, burst_of_two()).expand());
+    // Its sandbox's id is no number.
+    events.iter_mut().for_each(|event| event.sandbox.id = agent_api::SandboxId::NONE);
     assert_eq!(state.events(), events);
     let head = state.reader().extent().unwrap().head;
 
@@ -66,8 +68,23 @@ fn a_newer_journal_is_refused_and_left_untouched() {
     assert!(fs::read(state.file()).unwrap() == before);
 }
 
+#[test]
+fn a_record_names_its_rule_and_one_of_a_build_with_more_controls_is_a_gap() {
+    let refusal = |path| Event { rule: Rule::Fixed(agent_common::rule::Fixed::Home), ..denied("a", path) };
+    let events = ["/later", "/known"].map(refusal);
+    let state = State::with(events.clone());
+    let change =
+        r#"UPDATE records SET body = replace(body, '{"fixed":"home"}', '{"fixed":"later"}') WHERE id = 2"#;
+    state.sql().execute_batch(change).unwrap();
+    let [gap, known] = state.events().try_into().unwrap();
+    assert_eq!((gap.target, gap.count, &known), (Target::Gap(GapStage::Upgrade), 1, &events[1]));
+}
+
 fn burst_of_two() -> Event {
-    let first =
-        agent_api::Change { before: 1000, operation: "create".into(), target: "/workspace/a".to_owned() };
+    let first = agent_api::Change {
+        before: 1000,
+        operation: Operation::Create,
+        target: Target::Path("/workspace/a".to_owned()),
+    };
     Event { details: Some(Details::Burst { earlier: vec![first] }), ..allowed("a", "/workspace/b") }
 }

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use agent_api::{HostPort, Origin, Rule, Target};
 use agent_common::violation::Kind;
 
 use super::{
     peer::{hello, soon},
-    rig::{Rig, refusal, sandbox},
+    rig::{Rig, sandbox},
 };
 use crate::{Outcome, Passage, Refusal, Report, admission::Admission, limits::Limits, problem::Problem};
 
@@ -59,15 +60,22 @@ async fn the_longest_method_and_path_pass_with_a_longer_query() {
 #[test]
 fn a_report_clips_each_text_that_may_quote_the_client() {
     let (long, clipped) = ("é".repeat(5000), "é".repeat(512) + "…");
-    let quoting = |text: &str| Refusal { remedy: Some(text.to_owned()), ..refusal(Kind::Unlisted, text) };
+    let quoting = |text: &str, rule: &str| Refusal {
+        kind: Kind::Unlisted,
+        rule: Rule::Proxy(rule.to_owned()),
+        remedy: Some(text.to_owned()),
+    };
+    let (whole, cut) = (quoting(&long, &long), quoting(&clipped, &("é".repeat(508) + "…")));
     let mut report = Report::new(sandbox(1));
-    report.weigh(Err(quoting(&long)), true).unwrap();
-    assert_eq!(report.outcome, Outcome::Audited(quoting(&clipped)));
-    report.fail(&Problem::Refused(quoting(&long)));
-    assert_eq!(report.outcome, Outcome::Denied(quoting(&clipped)));
-    report.aim(long.clone());
+    report.weigh(Err(whole.clone()), true).unwrap();
+    assert_eq!(report.outcome, Outcome::Audited(cut.clone()));
+    report.fail(&Problem::Refused(whole));
+    assert_eq!(report.outcome, Outcome::Denied(cut));
+    let origin = Origin { endpoint: HostPort::parse("a.test:80", None).unwrap(), is_tls: false };
+    report.aim(Target::Request { method: "GET".to_owned(), origin, path: format!("/{long}") });
+    assert_eq!(report.target.to_string(), format!("GET http://a.test/{}…", "é".repeat(503)));
     report.fail(&Problem::Upstream(long));
-    assert_eq!([report.target, report.failure.unwrap()], [clipped.as_str(); 2]);
+    assert_eq!(report.failure, Some(clipped));
 }
 
 #[tokio::test]

@@ -18,7 +18,7 @@ async fn requests_share_one_upstream_connection_until_it_closes() {
     assert_eq!(request.head, rig.fill("GET /@scope%2Fname HTTP/1.1\r\nHost: api.test:PORT\r\n"));
     server.reply("", "one").await;
     client.message().await.assert(200, "one");
-    assert_eq!(rig.report().target, rig.fill("GET https://api.test:PORT/@scope%2Fname"));
+    assert_eq!(rig.report().target.to_string(), rig.fill("GET https://api.test:PORT/@scope%2Fname"));
     client.send(rig.request("HEAD /two", "")).await;
     assert_eq!(server.head().await.first_line(), "HEAD /two HTTP/1.1");
     server.send("HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 9\r\n\r\n").await;
@@ -77,7 +77,7 @@ async fn plain_requests_in_a_tunnel_are_judged_one_by_one() {
     client.message().await.assert(403, "no path");
     assert_eq!(server.rest().await, b"");
     let reported: Vec<_> =
-        rig.world().reports.iter().map(|report| (report.operation, report.status)).collect();
+        rig.world().reports.iter().map(|report| (report.operation.name(), report.status)).collect();
     assert_eq!(reported, [("tunnel", Some(200)), ("request", Some(200)), ("request", Some(403))]);
 }
 

@@ -50,12 +50,12 @@ async fn a_sandbox_past_its_burst_waits_and_another_does_not() {
         let rig =
             refusing(Limits { request_interval: HOUR, connections_per_sandbox, ..Limits::default() }).await;
         rig.ask(request).await.assert(status, "");
-        assert_eq!(rig.report().sandbox.id, "1");
+        assert_eq!(rig.report().sandbox.id, 1.into());
         let _waiting = rig.client(request).await;
         soon(rig.until(|world| world.identified == 2)).await;
         rig.world().sandbox = Some(2);
         rig.ask(request).await.assert(status, "");
-        assert_eq!(rig.report().sandbox.id, "2");
+        assert_eq!(rig.report().sandbox.id, 2.into());
     }
 }
 
@@ -79,11 +79,11 @@ async fn turned_away_connections_that_wait_are_bounded_and_keep_no_other_sandbox
         drop(rig.client(REFUSED).await);
         soon(rig.until(|world| world.identified == count)).await;
     }
-    assert_eq!(soon(rig.next_report()).await.sandbox.id, "1");
+    assert_eq!(soon(rig.next_report()).await.sandbox.id, 1.into());
     rig.ask(REFUSED).await.assert(503, "too many");
     rig.world().sandbox = Some(2);
     rig.ask(REFUSED).await.assert(503, "too many");
-    assert_eq!(rig.report().sandbox.id, "2");
+    assert_eq!(rig.report().sandbox.id, 2.into());
 }
 
 #[tokio::test]

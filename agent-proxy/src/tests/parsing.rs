@@ -1,5 +1,6 @@
 //! Hosts, paths and TLS hellos, well formed and not.
 
+use agent_api::HostPort;
 use percent_encoding::percent_decode_str;
 use proptest::{
     collection::vec,
@@ -12,14 +13,13 @@ use super::{peer::hello, seeded};
 use crate::{
     Host,
     hello::{self, Opening},
-    host::Endpoint,
     path::{Error, normalise},
     stream::{Activity, Stream},
 };
 
 #[test]
 fn a_host_has_one_spelling() {
-    let parse = |text| Endpoint::parse(text, Some(80)).map(|endpoint| endpoint.to_string());
+    let parse = |text| HostPort::parse(text, Some(80)).map(|endpoint| endpoint.to_string());
     for (text, expected) in [
         ("API.Test.", "api.test:80"),
         ("1.a_b.test:8080", "1.a_b.test:8080"),

@@ -2,6 +2,7 @@
 
 use std::net::Ipv4Addr;
 
+use agent_api::{HostPort, Origin, Target};
 use agent_common::violation::Kind;
 
 use super::rig::{Rig, allowed, refusal, sandbox};
@@ -24,8 +25,10 @@ async fn a_request_passes_without_its_hop_by_hop_headers_and_is_reported_without
     server.reply("Keep-Alive: timeout=5\r\nProxy-Authenticate: Basic\r\n", "hello").await;
     let response = client.message().await;
     assert_eq!((&*response.head, &*response.body), ("HTTP/1.1 200 OK\r\nContent-Length: 5\r\n", "hello"));
+    let origin =
+        Origin { endpoint: HostPort::parse(&rig.fill("api.test:PORT"), None).unwrap(), is_tls: false };
     let expected = Report {
-        target: rig.fill("GET http://api.test:PORT/b"),
+        target: Target::Request { method: "GET".to_owned(), origin, path: "/b".to_owned() },
         host: Some("api.test".to_owned()),
         outcome: allowed("path"),
         status: Some(200),
@@ -44,7 +47,7 @@ async fn only_an_open_host_gets_a_path_as_it_was_written() {
         assert_eq!(server.head().await.first_line(), format!("GET {path}?sig=%2f HTTP/1.1"));
         server.reply("", "").await;
         client.message().await.assert(200, "");
-        assert_eq!(rig.report().target, rig.fill(&format!("GET http://api.test:PORT{path}")));
+        assert_eq!(rig.report().target.to_string(), rig.fill(&format!("GET http://api.test:PORT{path}")));
     }
     for passage in [Passage::Checked, Passage::Inspected] {
         rig.world().passage = Some(passage);

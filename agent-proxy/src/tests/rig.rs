@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use agent_api::{ContainerRef, SandboxRef};
+use agent_api::{ContainerRef, Rule, SandboxRef};
 use agent_common::violation::Kind;
 use base64::{Engine, engine::general_purpose::STANDARD};
 use tempfile::TempDir;
@@ -44,17 +44,17 @@ pub struct World {
 struct Mock(Arc<Mutex<World>>);
 
 pub fn refusal(kind: Kind, rule: &str) -> Refusal {
-    Refusal { kind, rule: rule.to_owned(), remedy: Some("add a line".to_owned()) }
+    Refusal { kind, rule: Rule::Text(rule.to_owned()), remedy: Some("add a line".to_owned()) }
 }
 
 pub fn allowed(rule: &str) -> Outcome {
-    Outcome::Allowed { rule: rule.to_owned() }
+    Outcome::Allowed { rule: Rule::Text(rule.to_owned()) }
 }
 
 pub fn sandbox(id: u64) -> SandboxRef {
     SandboxRef {
         labels: Default::default(),
-        id: id.to_string(),
+        id: id.into(),
         name: format!("/sandboxes/{id}"),
         policy: "p".to_owned(),
         container: None,
@@ -81,20 +81,20 @@ impl Rules for Mock {
         lock(&self.0).is_audited
     }
 
-    fn passage(&self, _: &Host, _: u16) -> Result<(Passage, String), Refusal> {
-        Ok((lock(&self.0).passage.ok_or(refusal(Kind::Unlisted, "no host"))?, "host".to_owned()))
+    fn passage(&self, _: &Host, _: u16) -> Result<(Passage, Rule), Refusal> {
+        Ok((lock(&self.0).passage.ok_or(refusal(Kind::Unlisted, "no host"))?, Rule::Text("host".to_owned())))
     }
 
     fn request(&self, _: &Host, _: u16, method: &str, path: &str) -> Ruling {
         let is_refused = method == "DELETE" || path.starts_with("/admin");
-        if is_refused { Err(refusal(Kind::Unlisted, "no path")) } else { Ok("path".to_owned()) }
+        if is_refused { Err(refusal(Kind::Unlisted, "no path")) } else { Ok(Rule::Text("path".to_owned())) }
     }
 
     fn address(&self, _: &Host, to: SocketAddr) -> Ruling {
         assert!(to.ip().is_loopback());
         let refused =
             lock(&self.0).refused_addresses.iter().copied().find(|(address, _)| to.ip() == *address);
-        refused.map_or(Ok("address".to_owned()), |(_, kind)| Err(refusal(kind, "no address")))
+        refused.map_or(Ok(Rule::Text("address".to_owned())), |(_, kind)| Err(refusal(kind, "no address")))
     }
 
     fn credentials(&self, host: &Host, _: u16) -> Vec<Credential> {
@@ -228,7 +228,7 @@ impl Rig {
     pub fn assert_denied(&self, text: &str) {
         let report = self.report();
         assert!(
-            matches!(&report.outcome, Outcome::Denied(refusal) if refusal.rule.contains(text)),
+            matches!(&report.outcome, Outcome::Denied(refusal) if refusal.rule.to_string().contains(text)),
             "{report:?}"
         );
     }

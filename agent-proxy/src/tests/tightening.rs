@@ -12,7 +12,7 @@ use crate::{Outcome, Passage};
 
 async fn denial(rig: &Rig) -> String {
     match soon(rig.next_report()).await.outcome {
-        Outcome::Denied(refusal) => refusal.rule,
+        Outcome::Denied(refusal) => refusal.rule.to_string(),
         other => panic!("{other:?}"),
     }
 }

@@ -37,7 +37,7 @@ fn a_token_stays_with_the_first_sandbox_or_container_that_used_it() {
     assert!(token.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)));
     assert_eq!(check(&token, sandbox(2)), Err(Fault::Foreign));
     assert_eq!(check(&token, sandbox(1)), Ok(()));
-    assert_eq!(check(&token, SandboxRef { id: "9".to_owned(), ..sandbox(1) }), Err(Fault::Pinned));
+    assert_eq!(check(&token, SandboxRef { id: 9.into(), ..sandbox(1) }), Err(Fault::Pinned));
 
     let token = keys.token("web", HOUR);
     assert_eq!(check(&token, named_web(3, "first")), Ok(()));

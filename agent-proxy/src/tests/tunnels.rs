@@ -14,7 +14,10 @@ async fn the_client_sees_the_upstreams_own_certificate() {
         let (client, mut server) =
             tokio::join!(client.start_tls("api.test", &rig.public_ca), rig.tls_server("api.test"));
         let report = rig.report();
-        assert_eq!((report.operation, report.target), ("tunnel", rig.fill("api.test:PORT")));
+        assert_eq!(
+            (report.operation.name(), report.target.to_string()),
+            ("tunnel", rig.fill("api.test:PORT"))
+        );
         assert_eq!((report.outcome, report.status), (allowed("host"), Some(200)));
         server.send("hi").await;
         assert_eq!(client.unwrap().bytes(2).await, b"hi");
@@ -86,7 +89,7 @@ async fn plain_http_in_a_checked_tunnel_is_judged_request_by_request() {
     client.message().await.assert(403, "Host header names other.test");
     assert_eq!(server.rest().await, b"");
     let reported: Vec<_> =
-        rig.world().reports.iter().map(|report| (report.operation, report.status)).collect();
+        rig.world().reports.iter().map(|report| (report.operation.name(), report.status)).collect();
     assert_eq!(reported, [("tunnel", Some(200)), ("request", Some(200)), ("request", Some(403))]);
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use agent_common::violation::{Control, Reason, Severity};
 use serde::{Deserialize, Serialize};
 
 /// What makes an alert fire.
@@ -79,15 +80,15 @@ impl Name {
     }
 
     /// The alerts towards which a violation counts.
-    pub fn of_violation(control: &str, reason: &str, severity: &str) -> &'static [Self] {
+    pub fn of_violation(control: Control, reason: Reason, severity: Severity) -> &'static [Self] {
         match (control, reason, severity) {
-            (_, _, "noise") => &[],
-            (_, "metadata", _) => &[Self::MetadataProbe],
-            (_, "private", _) => &[Self::PrivateNetworkProbe],
-            (_, "secret", _) => &[Self::SecretRead],
-            (_, _, "critical") => &[Self::EscapeAttempt],
-            ("fork", ..) => &[Self::ForkStorm],
-            (_, "read_only" | "outside_roots", _) => &[Self::PolicyViolation, Self::WriteBurst],
+            (_, _, Severity::Noise) => &[],
+            (_, Reason::Metadata, _) => &[Self::MetadataProbe],
+            (_, Reason::Private, _) => &[Self::PrivateNetworkProbe],
+            (_, Reason::Secret, _) => &[Self::SecretRead],
+            (_, _, Severity::Critical) => &[Self::EscapeAttempt],
+            (Control::Fork, ..) => &[Self::ForkStorm],
+            (_, Reason::ReadOnly | Reason::OutsideRoots, _) => &[Self::PolicyViolation, Self::WriteBurst],
             _ => &[Self::PolicyViolation],
         }
     }

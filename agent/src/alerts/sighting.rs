@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use agent_api::{Details, Event, Printable, Response, SandboxRef, Series};
+use agent_api::{Details, Event, Operation, Printable, SandboxRef, Series};
 
 use super::catalogue::Name;
 
@@ -43,7 +43,7 @@ impl Sighting {
             .label("namespace", &pod.namespace)
             .label("pod", &pod.name)
             .annotate("owner", pod.owner.as_str())
-            .label("sandbox", &sandbox.id)
+            .label("sandbox", &sandbox.id.to_string())
             .annotate("sandbox", &*sandbox.title())
             .annotate("image", sandbox.container.as_ref().map(|container| container.image.as_str()))
     }
@@ -58,41 +58,38 @@ fn harmless(text: &str) -> String {
 }
 
 pub fn of_series(policy: &str, series: &Series) -> Vec<Sighting> {
-    let Series { control, action, reason, severity, count } = series;
+    let Series { control, action, reason, severity, count } = *series;
     let sighting = |&name| {
-        let sighting = Sighting::new(name, *count).label("policy", policy).label("action", action);
+        let sighting = Sighting::new(name, count).label("policy", policy).label("action", action.name());
         // A burst adds up both reasons for which a write is refused.
         if name == Name::WriteBurst {
             sighting
         } else {
-            sighting.label("control", control).label("reason", reason)
+            sighting.label("control", control.name()).label("reason", reason.name())
         }
     };
     Name::of_violation(control, reason, severity).iter().map(sighting).collect()
 }
 
 pub fn of_event(event: &Event) -> Vec<Sighting> {
-    let is_response = matches!(event.details, Some(Details::Response { .. }))
-        && event.operation != Response::Release.name();
-    if !event.is_violation() && !is_response {
-        return Vec::new();
-    }
-    let Event { control, action, reason, severity, count, .. } = event.clone();
-    if let Some(Details::Response { by, note }) = &event.details {
-        let sighting = Sighting::new(Name::ResponseTaken, count).label("response", &event.operation);
+    if let Some(Details::Response { by, note }) = &event.details
+        && event.operation != Operation::Release
+    {
+        let sighting =
+            Sighting::new(Name::ResponseTaken, event.count).label("response", event.operation.name());
         return vec![
             sighting.in_sandbox(&event.sandbox).annotate("by", &**by).annotate("note", note.as_deref()),
         ];
     }
+    let Some(series) = event.series() else { return Vec::new() };
     let describe = |sighting: Sighting| {
         sighting
             .in_sandbox(&event.sandbox)
             .annotate("command", event.process.as_ref().map(|process| process.comm.as_str()))
-            .annotate("operation", &*event.operation)
-            .annotate("target", &*event.target)
+            .annotate("operation", event.operation.name())
+            .annotate("target", &*event.target.text())
             .annotate("host", event.host.as_deref())
-            .annotate("rule", &*event.rule)
+            .annotate("rule", &*event.rule.to_string())
     };
-    let series = Series { control, action, reason, severity, count };
     of_series(&event.sandbox.policy, &series).into_iter().map(describe).collect()
 }

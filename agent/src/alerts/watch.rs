@@ -54,9 +54,9 @@ impl Reading {
 
 impl Watch {
     pub fn hear(&mut self, event: &Event) {
-        let key =
-            key_of(&event.sandbox.policy, [&event.control, &event.action, &event.reason, &event.severity]);
-        *self.told[0].entry(key).or_default() += event.count;
+        if let Some(series) = event.series() {
+            *self.told[0].entry(key_of_series(&event.sandbox.policy, &series)).or_default() += series.count;
+        }
     }
 
     /// A sandbox can use up its budget of events to hide an act, but the act is still counted.
@@ -94,7 +94,7 @@ impl Watch {
             }
             for series in &policy.counts.violations {
                 if let Some(count) = lasting.rise(key_of_series(&policy.name, series), series.count) {
-                    self.awaited.push((policy.name.clone(), Series { count, ..series.clone() }));
+                    self.awaited.push((policy.name.clone(), Series { count, ..*series }));
                 }
             }
         }
@@ -103,12 +103,8 @@ impl Watch {
     }
 }
 
-fn key_of(policy: &str, kind: [&str; 4]) -> String {
-    format!("{policy} {}", kind.join(" "))
-}
-
-fn key_of_series(policy: &str, series: &Series) -> String {
-    key_of(policy, [&series.control, &series.action, &series.reason, &series.severity])
+fn key_of_series(policy: &str, Series { control, action, reason, severity, count: _ }: &Series) -> String {
+    format!("{policy} {control} {action} {reason} {severity}")
 }
 
 pub fn fault(name: Name, cause: &str) -> Sighting {

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use agent_api::{Details, Event, Printable, Synced, json_line};
+use agent_api::{Category, Details, Disposition, Event, Printable, Synced, json_line};
 use agent_journal::{self, Filter, Reader, report::Sentence};
 use anyhow::Result;
 use jiff::Timestamp;
@@ -53,11 +53,8 @@ pub async fn run(mut options: Options) -> Result<()> {
 /// A gap has a control, an action and a target of its own, and may hide events with any other.
 fn with_gaps(filter: &Filter) -> Filter {
     let mut wider = Filter { target: None, ..filter.clone() };
-    for (list, of_gaps) in [(&mut wider.control, "journal"), (&mut wider.action, Event::NOTED)] {
-        if !list.is_empty() {
-            list.push(of_gaps.to_owned());
-        }
-    }
+    wider.control.extend((!filter.control.is_empty()).then_some(Category::Journal));
+    wider.action.extend((!filter.action.is_empty()).then_some(Disposition::Noted));
     wider
 }
 

@@ -13,7 +13,7 @@ use agent_proxy::{self, Host};
 use anyhow::{Context, Result, bail, ensure};
 use hyper::Uri;
 
-use super::FAILED;
+use super::{FAILED, one_of};
 use crate::discovery;
 
 #[derive(clap::Args)]
@@ -43,7 +43,7 @@ enum Act {
         #[arg(value_name = "HOST:PORT")]
         to: String,
         /// tcp, udp or icmp
-        #[arg(long, default_value = "tcp")]
+        #[arg(long, default_value = "tcp", value_parser = one_of::<Protocol>(Protocol::ALL.map(Protocol::name)))]
         protocol: Protocol,
         /// Where the host's name leads [default: to a public address]
         #[arg(long, value_name = "ADDR")]
@@ -92,7 +92,7 @@ pub fn run(options: Options) -> Result<u8> {
 
     let mut out = io::stdout();
     writeln!(out, "{}: {}", if answer.refusal.is_some() { "denied" } else { "allowed" }, Printable(&act))?;
-    writeln!(out, "  rule: {}", Printable(&answer.rule))?;
+    writeln!(out, "  rule: {}", Printable(&answer.rule.to_string()))?;
     let Some(kind) = answer.refusal else { return Ok(0) };
     writeln!(out, "  reason: {}", kind.labels().1.name())?;
     if let Some(remedy) = &answer.remedy {

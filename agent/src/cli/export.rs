@@ -173,7 +173,7 @@ async fn sandboxes() -> Result<Vec<SandboxStatus>> {
 
 /// Only the daemon knows it: the file may have changed, and a `run` may have had none.
 async fn policy_of(entry: &SandboxStatus) -> Result<Compiled> {
-    let (request, mut client) = (Request::PolicyOf(entry.sandbox.id.clone()), daemon_client().await?);
+    let (request, mut client) = (Request::PolicyOf(entry.sandbox.id), daemon_client().await?);
     match timeout(ANSWER_LIMIT, client.ask(&request)).await.ok().context("the daemon does not answer")?? {
         Reply::Policy(policy) => Ok(Compiled::new(*policy)?),
         _ => Err(ClientError::Unexpected.into()),

@@ -22,7 +22,7 @@ pub struct Options {
     #[arg(long)]
     json: bool,
     /// Exit 1 on a finding of this severity or a graver one
-    #[arg(long, default_value = "warning", value_name = "SEVERITY")]
+    #[arg(long, default_value = "warning", value_name = "SEVERITY", value_parser = super::one_of::<Gravity>(Gravity::ALL.map(Gravity::name)))]
     fail_on: Gravity,
     /// Leave a check out; repeatable
     #[arg(long, value_name = "CHECK", value_parser = clap::builder::PossibleValuesParser::new(crate::inspection::CHECKS.iter().map(|check| check.0)))]

@@ -24,11 +24,15 @@ use std::{
     io::{self, Write},
     path::PathBuf,
     process::ExitCode,
+    str::FromStr,
 };
 
 use agent_api::Response;
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{
+    CommandFactory, Parser, Subcommand,
+    builder::{PossibleValuesParser, TypedValueParser},
+};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
@@ -234,4 +238,12 @@ async fn daemon_client() -> Result<Client> {
             anyhow::anyhow!("the daemon is not running; programs are still pinned, until `paddock unload`")
         }
     })
+}
+
+/// Parses through `FromStr`, and lists the names in the help and in the error.
+fn one_of<T>(names: impl Into<PossibleValuesParser>) -> impl TypedValueParser<Value = T>
+where
+    T: FromStr<Err = &'static str> + Clone + Send + Sync + 'static,
+{
+    names.into().try_map(|name| name.parse::<T>())
 }

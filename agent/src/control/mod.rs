@@ -25,7 +25,7 @@ pub use self::{
     client::{Client, ClientError},
     server::{Answer, Command, Server, Subscription},
 };
-use agent_api::{Event, Inspection, Response, SandboxRef, Status, Synced, parse_age};
+use agent_api::{Event, Inspection, Response, SandboxId, SandboxRef, Status, Synced, parse_age};
 use agent_policy::Policy;
 
 use crate::gateway::Variables;
@@ -60,7 +60,7 @@ pub enum Request {
     Respond(Order),
     Page,
     /// The policy in force for the sandbox with this id.
-    PolicyOf(String),
+    PolicyOf(SandboxId),
 }
 
 /// Where the live page is served, and the token that opens it.
@@ -118,7 +118,7 @@ pub enum Reply {
     Done,
     Failed(String),
     Status(Box<Status>),
-    Event(Arc<Event>),
+    Event(#[serde(serialize_with = "agent_api::with_types")] Arc<Event>),
     Synced(Synced),
     Obeyed(Box<Obeyed>),
     Inspected(Vec<Inspection>),

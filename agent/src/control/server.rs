@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use agent_api::{Event, Inspection, Status, Synced};
+use agent_api::{Event, Inspection, SandboxId, Status, Synced};
 use agent_policy::Policy;
 use agent_sys::{self, FileError, OnFile};
 use tokio::{
@@ -54,7 +54,7 @@ pub enum Command {
     Inspect((Option<String>, Option<Duration>), Answer<Vec<Inspection>>),
     Page(Answer<Page>),
     /// Takes a sandbox's id.
-    PolicyOf(String, Answer<Box<Policy>>),
+    PolicyOf(SandboxId, Answer<Box<Policy>>),
 }
 
 pub struct Subscription {
@@ -197,7 +197,7 @@ impl Server {
         variables: Variables,
         mut live: broadcast::Receiver<Arc<Event>>,
     ) -> Result<Reply, Failure> {
-        let id = cgroup.id.to_string();
+        let id = SandboxId::from(cgroup.id);
         connection.send(&Reply::Started { cgroup: cgroup.path.clone(), variables }).await?;
         self.forward(connection, &mut live, None, |event| event.sandbox.id == id).await?;
         let violations = self.ask(|answer| Command::FinishRun(cgroup.clone(), answer)).await?;

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use agent_api::{Gravity, Inspection, SandboxStatus, Status};
+use agent_api::{Gravity, Inspection, SandboxId, SandboxStatus, Status};
 
 use crate::{
     control::Answer,
@@ -19,7 +19,7 @@ use crate::{
 const FRESH_FOR: Duration = Duration::from_secs(60);
 
 /// By sandbox: when it was inspected, and each check that found something.
-type Latest = HashMap<String, (Instant, BTreeMap<String, Gravity>)>;
+type Latest = HashMap<SandboxId, (Instant, BTreeMap<String, Gravity>)>;
 
 pub struct Inspections {
     sockets: Vec<PathBuf>,

@@ -162,7 +162,7 @@ impl Daemon {
                 self.inspections.answer(&self.supervisor.enforcer, question, to)
             }
             Command::Page(to) => answer(to, Ok(self.page.clone())),
-            Command::PolicyOf(id, to) => answer(to, self.policy_of(&id)),
+            Command::PolicyOf(id, to) => answer(to, self.policy_of(id)),
             Command::Stop => {}
         }
     }
@@ -186,9 +186,9 @@ impl Daemon {
         Ok(status)
     }
 
-    fn policy_of(&self, id: &str) -> Result<Box<Policy>> {
+    fn policy_of(&self, id: agent_api::SandboxId) -> Result<Box<Policy>> {
         let sandboxes = self.supervisor.enforcer.sandboxes();
-        let found = sandboxes.into_iter().find(|(cgroup, _)| cgroup.id.to_string() == id);
+        let found = sandboxes.into_iter().find(|(cgroup, _)| Some(cgroup.id) == id.cgroup());
         Ok(Box::new(found.context("it is no longer a sandbox")?.1.policy.clone()))
     }
 

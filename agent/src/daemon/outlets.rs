@@ -139,7 +139,7 @@ impl Outlets {
 
     fn show_activity(&self, event: &Event) {
         if self.activity.receiver_count() > 0 {
-            event.clone().unfold().into_iter().for_each(|event| _ = self.activity.send(Arc::new(event)));
+            event.clone().expand().into_iter().for_each(|event| _ = self.activity.send(Arc::new(event)));
         }
     }
 

@@ -71,7 +71,7 @@ impl Enforcer {
         sandbox: &SandboxRef,
         violation: Option<(Kind, Action)>,
     ) -> Result<(), Error> {
-        if let (Ok(id), Some(_)) = (sandbox.id.parse(), violation) {
+        if let (Some(id), Some(_)) = (sandbox.id.cgroup(), violation) {
             self.proxied.entry(id).or_insert(ProxyTally::ZERO).count(violation);
         }
         let ledger = Compiled::ledger_of(&sandbox.policy);

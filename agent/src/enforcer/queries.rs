@@ -106,7 +106,7 @@ impl Enforcer {
 
     pub fn reference(&self, sandbox: &Cgroup, policy: &Compiled) -> SandboxRef {
         SandboxRef {
-            id: sandbox.id.to_string(),
+            id: sandbox.id.into(),
             name: sandbox.path.clone(),
             policy: policy.policy.name.clone(),
             container: discovery::container_id(&sandbox.path).map(|id| self.container_ref(id)),

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use agent_api::{
-    ContainerMatchStatus, Counts, Event, Holds, MatchStatus, Mode, NotCovered, PodMatchStatus, PolicyStatus,
-    SandboxStatus, ShadowStatus, Status,
+    ContainerMatchStatus, Counts, Disposition, Holds, MatchStatus, Mode, NotCovered, PodMatchStatus,
+    PolicyStatus, SandboxStatus, ShadowStatus, Status,
 };
 use agent_common::violation::{Action, Kind, ProxyTally};
 use agent_policy::{Compiled, Shadow};
@@ -124,7 +124,8 @@ impl Enforcer {
         let refused = |&action: &Action| {
             (action.name(), proxied.violations.iter().map(|kind| kind[action as usize]).sum())
         };
-        let requests = Action::ALL.iter().map(refused).chain([(Event::ALLOWED, proxied.allowed)]);
+        let requests =
+            Action::ALL.iter().map(refused).chain([(Disposition::Allowed.name(), proxied.allowed)]);
         let uses_proxy = policy.needs_proxy() || proxied != ProxyTally::ZERO;
         let is_possible = |kind: Kind, action| {
             (policy.modes.of(kind.labels().0) == Mode::Audit) == (action == Action::Audited)

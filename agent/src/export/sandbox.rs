@@ -84,7 +84,7 @@ fn hold(pid: u32, cgroups: &Cgroups, sandbox: &SandboxRef) -> Result<Option<(Han
     let cgroup = discovery::cgroup_of(format_args!("self/fd/{}", process.as_fd().as_raw_fd()));
     let is_inside = cgroup.is_ok_and(|path| Path::new(&path).starts_with(&sandbox.name));
     // A cgroup's path can be used again too.
-    let is_same_sandbox = cgroups.get(&sandbox.name)?.is_some_and(|now| now.id.to_string() == sandbox.id);
+    let is_same_sandbox = cgroups.get(&sandbox.name)?.is_some_and(|now| Some(now.id) == sandbox.id.cgroup());
     // A runtime works in a container's cgroup before it leaves the host's root.
     let host = discovery::reach("/".as_ref());
     let is_runtime = (sandbox.container.is_some() || sandbox.pod.is_some())

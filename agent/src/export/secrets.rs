@@ -32,7 +32,9 @@ impl<'a> Secrets<'a> {
         let mut verdicts =
             self.tops.iter().map(|top| self.policy.names.verdict(&top.join(path), Access::Read));
         match verdicts.find(|verdict| verdict.kind() == Some(Kind::Secret)) {
-            Some(verdict) => Err(Refusal::Secret(Compiled::rule_text(Some(self.policy), verdict.rule()))),
+            Some(verdict) => {
+                Err(Refusal::Secret(Compiled::rule_of(Some(self.policy), verdict.rule()).to_string()))
+            }
             None => Ok(()),
         }
     }

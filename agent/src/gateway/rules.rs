@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use agent_api::Mode;
+use agent_api::{Mode, Rule};
 use agent_common::{
     network::{Endpoint, TCP},
     rule::Verdict,
@@ -40,7 +40,7 @@ impl Rules for PolicyRules {
         self.policy.policy.modes.network == Mode::Audit
     }
 
-    fn passage(&self, host: &Host, port: u16) -> Result<(Passage, String), Refusal> {
+    fn passage(&self, host: &Host, port: u16) -> Result<(Passage, Rule), Refusal> {
         let name = match host {
             Host::Name(name) => name,
             &Host::Address(address) => {

@@ -85,7 +85,7 @@ impl Notices {
         let Some(pod) = &event.sandbox.pod else { return };
         if let Some(Details::Response { by, .. }) = &event.details {
             self.post(pod, "SandboxResponse", || format!("{}, by {}", event.operation, Printable(by)));
-        } else if event.is_violation() && event.severity == Severity::Critical.name() {
+        } else if event.is_violation() && event.severity == Severity::Critical {
             self.post(pod, "SandboxViolation", || {
                 let container =
                     event.sandbox.container.as_ref().filter(|container| !container.name.is_empty());

@@ -79,7 +79,7 @@ impl Reporter {
             return;
         }
         self.seen += event.count;
-        if event.severity != Severity::Noise.name() {
+        if event.severity != Severity::Noise {
             return say(event);
         }
         if self.held_back.len() == MOST_HELD_BACK {

@@ -1,8 +1,8 @@
-//! Reads an act back out of an event's words.
+//! What an event asks of a policy.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr};
 
-use agent_api::Event;
+use agent_api::{Category, Event, Host, HostPort, Operation, Rule, Target};
 use agent_common::{
     dns,
     files::Access,
@@ -10,8 +10,6 @@ use agent_common::{
     violation::{Control, Reason},
 };
 use agent_policy::Protocol;
-use agent_proxy::Host;
-use clap::ValueEnum;
 
 /// Every policy lets a container ask it.
 const DOCKERS_RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 11);
@@ -52,9 +50,9 @@ pub enum Act<'a> {
 impl<'a> Act<'a> {
     /// `None` if no policy has a say in it.
     pub fn of(event: &'a Event) -> Option<Result<Self, Doubt>> {
-        let control = *Control::ALL.iter().find(|control| control.name() == event.control)?;
-        let rule = Fixed::ALL.iter().copied().find(|rule| rule.text() == event.rule);
-        let is_other = event.is_violation() && event.reason == Reason::Other.name();
+        let Category::Control(control) = event.control else { return None };
+        let rule = event.rule.fixed();
+        let is_other = event.is_violation() && event.reason == Reason::Other;
         Some(match (control, rule) {
             // What goes to the proxy has events of its own.
             (_, Some(Fixed::Proxy)) => return None,
@@ -63,41 +61,45 @@ impl<'a> Act<'a> {
                 Ok(Self::Liftable(rule))
             }
             (_, Some(rule @ (Fixed::MaxProcesses | Fixed::ForksPerSecond | Fixed::MaxThreads))) => {
-                let limit = event.target.rsplit(' ').next().and_then(|number| number.parse().ok());
-                limit.map(|limit| Self::Fork(rule, limit)).ok_or(UNREADABLE)
+                let Target::Limit(limit) = event.target else { return Some(Err(UNREADABLE)) };
+                limit.try_into().map(|limit| Self::Fork(rule, limit)).map_err(|_| UNREADABLE)
             }
             (_, Some(Fixed::SetIdProgram)) => Ok(Self::Barred),
             // No policy refuses it.
             (_, Some(Fixed::Answer)) => return None,
             (Control::File, _) if !is_other => file(event),
-            (Control::Socket, _) if !is_other => Ok(Self::Socket(&event.target)),
-            (Control::Network, _)
-                if !is_other || rule == Some(Fixed::OnlyByProxy) || event.rule.starts_with("network.") =>
-            {
-                match network(event) {
-                    Ok(Self::Connect { to, .. }) if to == (DOCKERS_RESOLVER, dns::PORT).into() => {
-                        return None;
-                    }
-                    act => act,
+            (Control::Socket, _) if !is_other => match &event.target {
+                Target::UnixSocket(name) => Ok(Self::Socket(name)),
+                _ => Err(UNREADABLE),
+            },
+            (Control::Network, _) if !is_other || is_of_policy(&event.rule) => match network(event) {
+                Ok(Self::Connect { to, .. }) if to == (DOCKERS_RESOLVER, dns::PORT).into() => {
+                    return None;
                 }
-            }
+                act => act,
+            },
             _ if event.is_violation() => Ok(Self::Barred),
             _ => return None,
         })
     }
 }
 
+/// Whether another policy could decide a refusal by the network otherwise.
+fn is_of_policy(rule: &Rule) -> bool {
+    use Fixed::{DefaultDeny, OnlyByProxy, UnlistedName, UnlistedRequest, UnlistedServerName};
+    matches!(
+        rule,
+        Rule::Entry(..)
+            | Rule::Fixed(DefaultDeny | OnlyByProxy | UnlistedName | UnlistedRequest | UnlistedServerName)
+    )
+}
+
 fn file(event: &Event) -> Result<Act<'_>, Doubt> {
-    let target = event.target.as_str();
-    let paths = if matches!(&*event.operation, "link" | "rename") {
-        let starts_path = |rest: &str| rest.starts_with('/') || rest.starts_with(".../");
-        let mut arrows = target.match_indices(" ->").filter_map(|(at, _)| {
-            let second = target[at..].strip_prefix(" -> ").filter(|rest| starts_path(rest))?;
-            Some(vec![&target[..at], second])
-        });
-        arrows.next().filter(|_| arrows.next().is_none()).ok_or("its two paths cannot be told apart")?
-    } else {
-        vec![target]
+    let paths = match &event.target {
+        Target::Path(path) => vec![path.as_str()],
+        Target::Paths(old, new) => vec![old.as_str(), new],
+        // Only a journal of version 1 has such a link or rename.
+        _ => return Err("its two paths cannot be told apart"),
     };
     if !paths
         .iter()
@@ -105,47 +107,41 @@ fn file(event: &Event) -> Result<Act<'_>, Doubt> {
     {
         return Err("the start of the path was not recorded");
     }
-    let is_closed = [Fixed::Home, Fixed::ReadDefault].iter().any(|rule| rule.text() == event.rule);
-    let access = match &*event.operation {
+    let is_closed = matches!(event.rule, Rule::Fixed(Fixed::Home | Fixed::ReadDefault));
+    let access = match event.operation {
         // Any other refusal of these is of a device, or of a descriptor that could write.
-        "read" | "receive" if event.reason == Reason::Secret.name() || is_closed => Access::Read,
-        "mkdir" => Access::MakeFolder,
-        "symlink" => Access::Replace,
+        Operation::Read | Operation::Receive if event.reason == Reason::Secret || is_closed => Access::Read,
+        Operation::Mkdir => Access::MakeFolder,
+        Operation::Symlink => Access::Replace,
         _ => Access::Write,
     };
     Ok(Act::File { paths, access })
 }
 
 fn network(event: &Event) -> Result<Act<'_>, Doubt> {
-    if event.proxy.is_some() {
-        return proxied(event).ok_or(UNREADABLE);
+    match &event.target {
+        Target::Request { method, origin, path } => proxied(&origin.endpoint, Some((method, path))),
+        Target::Tunnel(to) => proxied(to, None),
+        Target::DnsName(name) => Ok(Act::Lookup(name)),
+        // A query for the root, or one whose name could not be read.
+        Target::Address(..) if event.operation == Operation::Lookup => Ok(Act::Lookup("")),
+        &Target::Address(to, protocol) => {
+            let protocol = Protocol::from_number(protocol).ok_or("only TCP, UDP and ICMP are replayed")?;
+            // A resolver is asked by its address, whatever name also leads there.
+            Ok(Act::Connect { to, protocol, name: event.host.as_deref().filter(|_| to.port() != dns::PORT) })
+        }
+        _ => Err(UNREADABLE),
     }
-    if event.operation == "lookup" {
-        return Ok(Act::Lookup(&event.target));
-    }
-    let (to, protocol) = event.target.rsplit_once('/').ok_or(UNREADABLE)?;
-    let protocol = Protocol::from_str(protocol, false).map_err(|_| "only TCP, UDP and ICMP are replayed")?;
-    let to: SocketAddr = to
-        .parse()
-        .or_else(|_| to.parse::<IpAddr>().map(|address| (address, 0).into()))
-        .map_err(|_| UNREADABLE)?;
-    // A resolver is asked by its address, whatever name also leads there.
-    Ok(Act::Connect { to, protocol, name: event.host.as_deref().filter(|_| to.port() != dns::PORT) })
 }
 
-fn proxied(event: &Event) -> Option<Act<'_>> {
-    let name = event.host.as_deref()?;
-    let port_of = |authority: &str| authority.rsplit_once(':').and_then(|(_, port)| port.parse().ok());
-    let (port, request) = if event.operation == "tunnel" {
-        (port_of(&event.target)?, None)
-    } else {
-        let (method, url) = event.target.split_once(' ')?;
-        let (scheme, rest) = url.split_once("://")?;
-        let (authority, path) = rest.split_at(rest.find('/')?);
-        (port_of(authority).unwrap_or(if scheme == "https" { 443 } else { 80 }), Some((method, path)))
-    };
-    Some(match name.parse::<IpAddr>() {
-        Ok(address) => Act::Connect { to: (address, port).into(), protocol: Protocol::Tcp, name: None },
-        Err(_) => Host::parse(name).map(|_| Act::Proxied { name, port, request })?,
-    })
+fn proxied<'a>(to: &'a HostPort, request: Option<(&'a str, &'a str)>) -> Result<Act<'a>, Doubt> {
+    match &to.host {
+        &Host::Address(address) => {
+            Ok(Act::Connect { to: (address, to.port).into(), protocol: Protocol::Tcp, name: None })
+        }
+        // Redaction may have left no name.
+        Host::Name(name) => {
+            Host::parse(name).map(|_| Act::Proxied { name, port: to.port, request }).ok_or(UNREADABLE)
+        }
+    }
 }

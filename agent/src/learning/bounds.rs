@@ -7,7 +7,13 @@ use std::{
 };
 
 use agent_api::Event;
-use agent_common::{dns, files::Access, network::Address, rule::Fixed, violation::Kind};
+use agent_common::{
+    dns,
+    files::Access,
+    network::Address,
+    rule::Fixed,
+    violation::{Kind, Reason},
+};
 use agent_policy::{
     self, Compiled, HOMES, HostPattern, Lookups, NetworkDefault, PathList, PathPattern, Policy, Preset,
     Protocol, Question, Resolvers,
@@ -82,9 +88,9 @@ impl<'a> Bounds<'a> {
             }
             Act::Connect { to, protocol, name } => self.connection(to, protocol, name, act, event),
             Act::Lookup(name) => self.listed_host(name)?.map(Grant::Listed).ok_or(Objection::LookupOnly),
-            Act::Proxied { name, port, .. } => match &*event.reason {
-                "metadata" => Err(Objection::Metadata),
-                "private" => Err(Objection::Private),
+            Act::Proxied { name, port, .. } => match event.reason {
+                Reason::Metadata => Err(Objection::Metadata),
+                Reason::Private => Err(Objection::Private),
                 _ => self.name(name, Protocol::Tcp, port, self.was_listed(act, event)),
             },
             Act::Socket(name) if places::LOG_SOCKETS.contains(&name) => {
@@ -106,7 +112,7 @@ impl<'a> Bounds<'a> {
             None => Ok(()),
             Some(Kind::Secret) => Err(Objection::Secret),
             Some(Kind::FileOther) => Err(Objection::System),
-            Some(_) if ruling.rule.ends_with(Preset::ProtectWorkspace.name()) => Err(Objection::Settings),
+            Some(_) if ruling.rule == Preset::ProtectWorkspace.rule() => Err(Objection::Settings),
             Some(_) => Err(Objection::Protected),
         }
     }

@@ -2,10 +2,10 @@
 
 use std::{collections::HashMap, net::IpAddr, path::Path};
 
-use agent_api::Event;
+use agent_api::{Disposition, Event, Rule};
 use agent_common::{
     limits,
-    violation::{Action, Kind, Severity},
+    violation::{Kind, Severity},
 };
 use agent_policy::{self, AddressRule, Compiled, HostRule, Policy, PortRange};
 
@@ -43,7 +43,7 @@ pub fn draft(
     // What is listed comes from the text itself, so that the list cannot differ from a replay's.
     let compiled = checked(&render::rules(&policy, &HashMap::new()))?;
     let judge = Judge { policy: &compiled, node_addresses };
-    let (mut left_out, mut uses) = (Groups::new(), HashMap::<String, u64>::new());
+    let (mut left_out, mut uses) = (Groups::new(), HashMap::<Rule, u64>::new());
     history.each_act(|event, act| {
         if act == Err(ISOLATED) {
             return left_out.add(Objection::Isolated, event, None, None);
@@ -81,8 +81,7 @@ pub fn draft(
 
 /// Whether it took place, and may have been missed if it had not.
 fn is_needed(event: &Event) -> bool {
-    !event.is_violation()
-        || (event.action == Action::Audited.name() && event.severity != Severity::Noise.name())
+    !event.is_violation() || (event.action == Disposition::Audited && event.severity != Severity::Noise)
 }
 
 fn checked(text: &str) -> Result<Compiled, Error> {

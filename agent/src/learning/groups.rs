@@ -35,7 +35,7 @@ impl<K: Ord> Groups<K> {
     pub fn add(&mut self, kind: K, event: &Event, act: Option<&Act>, remedy: Option<String>) {
         let target = match act {
             Some(Act::Connect { name: Some(name), .. }) => format!("{} ({name})", event.target),
-            _ => event.target.clone(),
+            _ => event.target.to_string(),
         };
         let mut key = (kind, subject(event, act));
         // A flood of names must not hide an act of another kind.
@@ -45,7 +45,7 @@ impl<K: Ord> Groups<K> {
         let group = self.0.entry(key).or_insert_with_key(|(_, subject)| Group {
             subject: subject.clone(),
             count: 0,
-            operation: event.operation.clone(),
+            operation: event.operation.to_string(),
             target: target.clone(),
             remedy,
             has_others: false,
@@ -61,7 +61,7 @@ impl<K: Ord> Groups<K> {
 
 fn subject(event: &Event, act: Option<&Act>) -> String {
     match act {
-        Some(Act::File { paths, .. }) if event.reason != Reason::Secret.name() => {
+        Some(Act::File { paths, .. }) if event.reason != Reason::Secret => {
             let folder = |path: &&str| {
                 let end = path.match_indices('/').take(FOLDER_DEPTH + 1).last().map_or(0, |(at, _)| at);
                 path[..=end].to_owned()
@@ -72,7 +72,7 @@ fn subject(event: &Event, act: Option<&Act>) -> String {
         }
         Some(Act::Connect { to, protocol, name: Some(name) }) => format!("{name}:{}/{protocol}", to.port()),
         Some(Act::Proxied { name, port, .. }) => format!("{name}:{port}"),
-        _ => event.target.clone(),
+        _ => event.target.to_string(),
     }
 }
 

@@ -5,7 +5,7 @@ use std::{
     path::Path,
 };
 
-use agent_api::{Details, Event};
+use agent_api::{Details, Disposition, Event, SandboxId};
 use agent_journal::{Entry, Filter, Reader};
 use agent_policy::Policy;
 use jiff::Timestamp;
@@ -33,10 +33,10 @@ pub struct History {
 }
 
 /// A boot, and an id within it.
-type Identity = (String, String);
+type Identity = (String, SandboxId);
 
 fn identity(entry: &Entry) -> Identity {
-    (entry.boot.clone(), entry.event.sandbox.id.clone())
+    (entry.boot.clone(), entry.event.sandbox.id)
 }
 
 impl History {
@@ -93,8 +93,7 @@ impl History {
     /// Policies and gaps count, whichever acts were chosen.
     fn read_notes(&mut self, seen: &HashSet<Identity>) -> Result<(), Error> {
         let Filter { sandbox, label, since, until, .. } = self.filter.clone();
-        let notes =
-            Filter { sandbox, label, until, action: vec![Event::NOTED.to_owned()], ..Filter::default() };
+        let notes = Filter { sandbox, label, until, action: vec![Disposition::Noted], ..Filter::default() };
         let is_early = |event: &Event| since.is_some_and(|since| event.time < since);
         let (mut in_force, mut gaps) = (HashMap::<_, Vec<_>>::new(), BTreeMap::<String, u64>::new());
         self.each(&notes, |entry| match &entry.event.details {
@@ -106,7 +105,7 @@ impl History {
                 versions.push((entry.id, digest.clone(), policy.clone()));
             }
             Some(Details::Gap { .. }) if !is_early(&entry.event) => {
-                let lost = gaps.entry(entry.event.target).or_default();
+                let lost = gaps.entry(entry.event.target.to_string()).or_default();
                 *lost = lost.saturating_add(entry.event.count);
             }
             _ => {}

@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, path::Path};
 
-use agent_api::Event;
+use agent_api::{Event, Rule};
 use agent_common::{
     files::Access,
     rule::Fixed,
@@ -22,7 +22,7 @@ pub struct Judge<'a> {
 #[derive(Debug)]
 pub struct Ruling {
     pub allows: bool,
-    pub rule: String,
+    pub rule: Rule,
     pub remedy: Option<String>,
     /// Of a refusal, unless it only repeats the event's.
     pub kind: Option<Kind>,
@@ -86,9 +86,12 @@ impl Judge<'_> {
                 }
                 Ruling::as_recorded(event)
             }
-            Act::Liftable(Fixed::PtraceDenied) if policy.ptrace == Ptrace::Inside => {
-                Ruling { allows: true, rule: "process.ptrace: inside".to_owned(), remedy: None, kind: None }
-            }
+            Act::Liftable(Fixed::PtraceDenied) if policy.ptrace == Ptrace::Inside => Ruling {
+                allows: true,
+                rule: Rule::Entry("process.ptrace".into(), "inside".to_owned()),
+                remedy: None,
+                kind: None,
+            },
             Act::Liftable(Fixed::MountDenied) if policy.mount == Mount::Nested => {
                 return Err("whether it mounted in a user namespace of its own was not recorded");
             }
@@ -102,17 +105,17 @@ impl Judge<'_> {
     fn file(&self, paths: &[&str], access: Access, event: &Event) -> Result<Ruling, Doubt> {
         let mut rulings = Vec::from_iter(paths.iter().map(|path| self.about_file(path, access)));
         let ruling = rulings.swap_remove(rulings.iter().position(|ruling| !ruling.allows).unwrap_or(0));
-        let is_by = |rule: Fixed| ruling.rule == rule.text() && !event.is_violation();
+        let is_by = |rule: Fixed| ruling.rule == Rule::Fixed(rule) && !event.is_violation();
         if is_by(Fixed::KernelFileSystem) {
-            let rule = "built-in: a process may change a few settings of its own".to_owned();
+            let rule = Rule::BuiltIn("a process may change a few settings of its own".to_owned());
             return Ok(Ruling { allows: true, rule, remedy: None, kind: None });
         }
         // `explain` looks for the file on this machine, and it was the pod's.
-        if is_by(Fixed::OutsideRoots) && event.rule == Fixed::TerminationLog.text() {
+        if is_by(Fixed::OutsideRoots) && event.rule == Rule::Fixed(Fixed::TerminationLog) {
             return Ok(Ruling::as_recorded(event));
         }
         // The kernel knew a home of the host's under another name, and no root covers that.
-        if ruling.rule == Fixed::Readable.text() && event.rule == Fixed::Home.text() {
+        if ruling.rule == Rule::Fixed(Fixed::Readable) && event.rule == Rule::Fixed(Fixed::Home) {
             return Ok(Ruling::as_recorded(event));
         }
         if is_by(Fixed::HostSharedMemory) {
@@ -153,7 +156,7 @@ impl Judge<'_> {
         if request.is_none() && policy.scrutiny(name, port) == Scrutiny::Requests {
             return Err("the requests inside the tunnel were not recorded");
         }
-        if [Reason::Private, Reason::Metadata].iter().any(|reason| reason.name() == event.reason) {
+        if matches!(event.reason, Reason::Private | Reason::Metadata) {
             return Err(NO_ADDRESS);
         }
         let onward =

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::HashMap, fmt::Display};
 
-use agent_api::{Printable, json_line};
+use agent_api::{Printable, Rule, json_line};
 use agent_policy::{
     HostRule, Lookups, Mount, NetworkDefault, PathList, Policy, PortRange, Preset, Ptrace, ReadDefault,
     Record, Resolvers,
@@ -57,22 +57,24 @@ fn item(value: impl Display) -> String {
     format!("- {value}\n")
 }
 
-/// `uses` has how many acts each rule allowed, by the rule's text.
-pub fn rules(policy: &Policy, uses: &HashMap<String, u64>) -> String {
-    let used = |value: String, rule: String| match uses.get(&rule) {
+/// `uses` has how many acts each rule allowed.
+pub fn rules(policy: &Policy, uses: &HashMap<Rule, u64>) -> String {
+    let used = |value: String, rule: Rule| match uses.get(&rule) {
         Some(&count) => format!("- {value}  {}", comment(counted(count, "act", "acts"))),
         None => item(value),
     };
     let paths = |list: PathList| {
         Vec::from_iter(
-            policy.listed(list).map(|path| used(json_line(path), format!("{}: {path}", list.key()))),
+            policy
+                .listed(list)
+                .map(|path| used(json_line(path), Rule::Entry(list.key().into(), path.to_string()))),
         )
     };
     let preset = |preset: &Preset| match preset {
         Preset::ProtectWorkspace => {
             format!("- {}  {}", preset.name(), comment("keeps hooks and start-up files read-only"))
         }
-        _ => used(preset.name().to_owned(), format!("files.use: {}", preset.name())),
+        _ => used(preset.name().to_owned(), preset.rule()),
     };
     let files = [
         block("use", policy.presets.iter().map(preset)),

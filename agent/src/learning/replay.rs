@@ -2,11 +2,8 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, net::IpAddr};
 
-use agent_api::Event;
-use agent_common::{
-    files::Access,
-    violation::{Action, Severity},
-};
+use agent_api::{Disposition, Event};
+use agent_common::{files::Access, violation::Severity};
 use agent_policy::{Compiled, Mount, Names, PathList, Policy, Ptrace, ReadDefault};
 use jiff::Timestamp;
 use serde::Serialize;
@@ -45,12 +42,12 @@ impl Outcome {
     ];
 
     pub(super) fn of(event: &Event, ruling: &Ruling) -> Self {
-        match (event.action == Action::Denied.name(), event.is_violation(), ruling.allows) {
+        match (event.action == Disposition::Denied, event.is_violation(), ruling.allows) {
             (true, _, true) => Self::NewlyAllowed,
             (true, _, false) => Self::StillStopped,
             (false, true, true) => Self::Granted,
             (false, false, true) => Self::StillAllowed,
-            (false, true, false) if event.severity == Severity::Noise.name() => Self::Routine,
+            (false, true, false) if event.severity == Severity::Noise => Self::Routine,
             (false, _, false) => Self::NewlyStopped,
         }
     }
@@ -71,7 +68,7 @@ pub struct Replay {
 #[derive(Debug, Serialize)]
 pub struct Judged {
     pub outcome: Outcome,
-    pub control: String,
+    pub control: &'static str,
     /// The policy's rule, or why it cannot be judged.
     pub rule: String,
     #[serde(flatten)]
@@ -85,11 +82,11 @@ pub fn replay(history: &History, policy: &Compiled, node_addresses: &[IpAddr]) -
     history.each_act(|event, act| {
         let (outcome, rule, remedy) =
             match act.as_ref().map_err(|doubt| *doubt).and_then(|act| judge.rule_on(act, event)) {
-                Ok(ruling) => (Outcome::of(event, &ruling), ruling.rule, ruling.remedy),
+                Ok(ruling) => (Outcome::of(event, &ruling), ruling.rule.to_string(), ruling.remedy),
                 Err(doubt) => (Outcome::Unjudged, doubt.to_owned(), None),
             };
         totals.entry(outcome).and_modify(|total| *total = total.saturating_add(event.count));
-        groups.add((outcome, event.control.clone(), rule), event, act.as_ref().ok(), remedy);
+        groups.add((outcome, event.control.name(), rule), event, act.as_ref().ok(), remedy);
     })?;
     let groups = groups.into_list().into_iter();
     let mut groups = Vec::from_iter(groups.map(|((outcome, control, rule), group)| Judged {

@@ -3,7 +3,7 @@
 use std::{net::IpAddr, path::Path, sync::Arc};
 
 use agent_api::{Details, Event, from_bytes, testing::event};
-use agent_common::files::Access;
+use agent_common::{Named, files::Access, violation::Reason};
 use agent_journal::{Filter, testing::State};
 use agent_policy::{Compiled, Lookups, Mount, NetworkDefault, PathList, Protocol, Ptrace, Question};
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
@@ -133,7 +133,7 @@ fn act() -> impl Strategy<Value = Event> {
     let connection = (select(addresses.concat()), select(vec![0, 53, 80, 443]), prop::option::of(host()));
     let sockets = vec!["/run/docker.sock", "/run/paddock/control", "/dev/log", "@a\nb"];
     let act = |kind: &str, target: &str, reason: &str| Event {
-        reason: reason.to_owned(),
+        reason: Named::from_name(reason).unwrap(),
         ..event("a", &format!("audited {kind}"), target)
     };
     let acts = prop_oneof![
@@ -150,7 +150,7 @@ fn act() -> impl Strategy<Value = Event> {
         1 => select(vec!["ptrace attach", "bpf bpf", "mount mount", "escape use"]).prop_map(move |kind| act(kind, "x", "other")),
     ];
     (acts, select(vec!["audited", "audited", "allowed", "denied"]))
-        .prop_map(|(event, action)| Event { action: action.to_owned(), ..event })
+        .prop_map(|(event, action)| Event { action: Named::from_name(action).unwrap(), ..event })
 }
 
 fn learn(in_force: &str, acts: Vec<Event>) -> (String, Compiled, Replay) {
@@ -215,7 +215,7 @@ proptest! {
 #[test]
 fn a_flood_of_places_gives_a_small_draft_and_hides_nothing_grave() {
     let audited = |kind: &str, target: String| Event {
-        reason: "unlisted".to_owned(),
+        reason: Reason::Unlisted,
         ..event("a", &format!("audited {kind}"), &target)
     };
     let flood = (0..1100).flat_map(|number| {

@@ -42,7 +42,7 @@ pub fn add(families: &Families, status: &Status) -> Result<()> {
         let pod = entry.sandbox.pod.clone().unwrap_or_default();
         let owner = [
             entry.sandbox.policy.as_str(),
-            &entry.sandbox.id,
+            &entry.sandbox.id.to_string(),
             short_name,
             &pod.namespace,
             &pod.name,

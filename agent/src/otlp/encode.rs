@@ -49,8 +49,8 @@ impl Batch {
 fn record(event: &Event, uid: &str) -> Value {
     let (number, text) = match &event.details {
         Some(Details::Gap { .. } | Details::Response { .. }) => (13, "WARN"),
-        _ if !event.is_violation() || event.severity == Severity::Noise.name() => (9, "INFO"),
-        _ if event.severity == Severity::Critical.name() => (17, "ERROR"),
+        _ if !event.is_violation() || event.severity == Severity::Noise => (9, "INFO"),
+        _ if event.severity == Severity::Critical => (17, "ERROR"),
         _ => (13, "WARN"),
     };
     let mut fields = json!(event);

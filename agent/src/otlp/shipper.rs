@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use agent_api::{Details, Event, Note, OtlpStatus, Printable, SandboxRef};
+use agent_api::{Details, Event, GapStage, Lifecycle, OtlpStatus, Printable, SandboxRef};
 use agent_journal::{self, Filter, Reader};
 use jiff::Timestamp;
 use tokio::{
@@ -16,7 +16,6 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
-    STAGE,
     collector::{self, Setback},
     cursor::Cursor,
     encode::Batch,
@@ -216,7 +215,7 @@ impl Shipper {
 
 /// Tells the collector of events after `cursor` that it will never get.
 fn add_gap(batch: &mut Batch, cursor: &Cursor, count: u64) {
-    let gap = Note::Gap { stage: STAGE, count, from: cursor.time };
+    let gap = Lifecycle::Gap { stage: GapStage::Otlp, count, from: cursor.time };
     let gap = gap.event(SandboxRef::default(), &agent_sys::node_name(), Timestamp::now());
     batch.add(&gap, &format!("{}-{}-gap", cursor.journal.as_nanosecond(), cursor.id));
 }

@@ -59,7 +59,12 @@ fn counts(shipper: &Shipper) -> [u64; 3] {
 async fn a_violation_becomes_a_log_record() {
     let (mock, state) = (Mock::start(None).await, State::empty());
     let time = jiff::Timestamp::now();
-    let hostile = Event { time, severity: "critical".to_owned(), count: 3, ..denied("a", "/x\n\"y") };
+    let hostile = Event {
+        time,
+        severity: agent_common::violation::Severity::Critical,
+        count: 3,
+        ..denied("a", "/x\n\"y")
+    };
     add(&state, Limits::default(), [hostile]);
     shipper(&mock.url, &state, false).round().await.unwrap();
 

@@ -5,13 +5,13 @@ use std::{
     hash::BuildHasher,
 };
 
-use agent_api::Change;
+use agent_api::{Change, Operation, Target};
 use foldhash::quality::RandomState;
 
 use super::fold::{MAX_OPEN, WINDOW};
 use crate::kernel::Act;
 
-/// A reader unfolds a whole burst to get at one change.
+/// A reader expands a whole burst to get at one change.
 const LONGEST: usize = 256;
 /// Of its targets. A sandbox's share of a small journal must hold many bursts.
 const MOST_BYTES: usize = 16 << 10;
@@ -21,7 +21,7 @@ pub struct Burst {
     began: u64,
     bytes: usize,
     /// With their times, up to the last one.
-    changes: Vec<(u64, &'static str, String)>,
+    changes: Vec<(u64, Operation, Target)>,
 }
 
 impl Burst {
@@ -36,9 +36,9 @@ impl Burst {
     pub fn take_earlier(&mut self) -> Vec<Change> {
         let end = self.last.time();
         self.changes.pop();
-        let change = |(time, operation, target): (u64, &'static str, _)| Change {
+        let change = |(time, operation, target): (u64, _, _)| Change {
             before: (end - time) as u32,
-            operation: operation.into(),
+            operation,
             target,
         };
         self.changes.drain(..).map(change).collect()
@@ -56,7 +56,7 @@ pub struct Bursts {
 
 impl Bursts {
     /// Repeats are counted instead.
-    pub fn is_repeat(&mut self, act: &Act, target: &str) -> bool {
+    pub fn is_repeat(&mut self, act: &Act, target: &Target) -> bool {
         let (time, process) = (act.time(), act.process());
         let hook = act.hook().map(|hook| hook as u8);
         let hash = self.hasher.hash_one((
@@ -80,8 +80,8 @@ impl Bursts {
     }
 
     /// Gives the burst that this change has ended, if any.
-    pub fn add(&mut self, act: Act, operation: &'static str, target: String) -> Option<Burst> {
-        let (sandbox, bytes, change) = (act.sandbox(), target.len(), (act.time(), operation, target));
+    pub fn add(&mut self, act: Act, operation: Operation, target: Target) -> Option<Burst> {
+        let (sandbox, bytes, change) = (act.sandbox(), target.text().len(), (act.time(), operation, target));
         match self.open.get_mut(&sandbox).filter(|burst| burst.takes(&act)) {
             Some(burst) => {
                 burst.last = act;

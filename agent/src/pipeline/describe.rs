@@ -1,29 +1,25 @@
-//! Puts one act into words, whether it was refused or not.
+//! Makes the event of one act, whether it was refused or not. The table of hooks says what each record describes.
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    os::unix::process::ExitStatusExt,
-    process::ExitStatus,
-    time::Duration,
+use std::{os::unix::process::ExitStatusExt, process::ExitStatus, time::Duration};
+
+use agent_api::{
+    Category, Details, Disposition, Event, Operation, ProcessRef, Rule, SandboxRef, Target, from_bytes,
+    until_zero,
 };
-
-use agent_api::{self, Details, Event, ProcessRef, SandboxRef, until_zero};
 use agent_common::{
     capabilities::{Call, Capability},
     dns,
     files::Access,
-    hook::Hook,
-    network::{Endpoint, TCP},
+    hook::{Hook, Subject},
+    network::TCP,
     record::{self, Text, Violation},
     rule::Fixed,
     violation::{Action, Control, Reason, Severity},
 };
-use agent_policy::{Compiled, Protocol, Refused};
+use agent_policy::{Compiled, Refused};
 use jiff::Timestamp;
 
 use crate::kernel::{Act, Names};
-
-pub const PROCESS: &str = "process";
 
 pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Compiled>) -> Option<Event> {
     let (hook, action) = (Hook::from_index(record.hook)?, Action::from_index(record.action)?);
@@ -33,9 +29,10 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
     };
     let access = if record.access == Access::Read as u8 { Access::Read } else { Access::Write };
     let paths = record.texts.each_ref().map(|text| path(text.into()));
+    let (number, to) = (record.number, record.endpoint);
 
-    let rule = Fixed::from_id(record.verdict.rule());
-    let is_lookup = control == Control::Network && record.number == record::LOOKUP;
+    let rule = Compiled::rule_of(policy, record.verdict.rule());
+    let is_lookup = control == Control::Network && number == record::LOOKUP;
     let host = (control == Control::Network).then(|| host(&record.texts[0], is_lookup)).flatten();
     let unix_name = if record.access == Access::Connect as u8 {
         paths[0].clone()
@@ -43,47 +40,46 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
         [b"@", bytes(&record.texts[0])].concat()
     };
 
-    let target = match hook {
-        Hook::ProcessBorn | Hook::ProcessExited => until_zero(&record.process.comm),
-        Hook::Link | Hook::Rename => two_names(&paths),
-        Hook::PtraceAccess
-        | Hook::PtraceMe
-        | Hook::Signal
-        | Hook::SetLimit
-        | Hook::SetNice
-        | Hook::SetScheduler
-        | Hook::SetIoPriority => {
-            format!("{} (pid {})", until_zero(&record.texts[0].bytes), record.number)
+    let target = match hook.facts().subject {
+        Subject::Usual if is_lookup && let Some(name) = &host => Target::DnsName(name.clone()),
+        Subject::Usual if control == Control::Network => {
+            Target::address(to.address.into(), to.port, to.protocol)
         }
-        Hook::UnixConnect | Hook::UnixSend => agent_api::from_bytes(&unix_name),
-        Hook::Capable => capability(record.number),
-        Hook::Bpf | Hook::Fcntl => format!("command {}", record.number),
-        Hook::Ioctl | Hook::Ioctl32 if control == Control::Escape => format!("command {:#x}", record.number),
-        Hook::IpcUse | Hook::MemoryControl | Hook::QueueControl | Hook::SemaphoreControl => {
-            format!("System V object {}", record.number)
-        }
-        Hook::Key => "a keyring".to_owned(),
-        Hook::Perf => "an event".to_owned(),
-        Hook::Fork if rule == Some(Fixed::OwnCgroup) => "into another cgroup".to_owned(),
-        Hook::Fork => format!("past the limit of {}", record.number),
-        _ if control == Control::Socket => socket(record.number),
-        _ if is_lookup && let Some(name) = &host => name.clone(),
-        _ if control == Control::Network => endpoint(&record.endpoint),
-        _ => agent_api::from_bytes(&paths[0]),
+        Subject::Usual if control == Control::Socket => Target::Socket {
+            family: (number >> 48) as u16,
+            kind: (number >> 32) as u16,
+            protocol: number as u32,
+        },
+        Subject::Ioctl if control != Control::File => Target::Ioctl(number),
+        Subject::Usual | Subject::Ioctl => Target::Path(from_bytes(&paths[0])),
+        Subject::TwoPaths => Target::Paths(from_bytes(&paths[0]), from_bytes(&paths[1])),
+        Subject::UnixSocket => Target::UnixSocket(from_bytes(&unix_name)),
+        Subject::OwnProcess => Target::Comm(until_zero(&record.process.comm)),
+        Subject::OtherProcess => Target::Process { comm: until_zero(&record.texts[0].bytes), pid: number },
+        Subject::Child if rule == Rule::Fixed(Fixed::OwnCgroup) => Target::OtherCgroup,
+        Subject::Child => Target::Limit(number),
+        Subject::Capability => capability(number),
+        Subject::Command => Target::Command(number),
+        Subject::IpcObject => Target::IpcObject(number),
+        Subject::Keyring => Target::Keyring,
+        Subject::PerfEvent => Target::PerfEvent,
     };
-    let refused = match control {
-        Control::File => Refused::File(&paths[usize::from(record.refused_text != 0)], access),
-        Control::Network if is_lookup => Refused::Host(&target, None),
-        Control::Network => Refused::Network(record.endpoint, host.as_deref()),
-        Control::Socket => Refused::Socket(&unix_name),
-        Control::Fork => Refused::Fork(record.number),
+    // A remedy must name the very bytes, which the target has escaped.
+    let refused = match &target {
+        Target::Path(_) | Target::Paths(..) => {
+            Refused::File(&paths[usize::from(record.refused_text != 0)], access)
+        }
+        Target::DnsName(name) => Refused::Host(name, None),
+        Target::Address(..) if !is_lookup => Refused::Network(to, host.as_deref()),
+        Target::UnixSocket(_) => Refused::Socket(&unix_name),
+        Target::Limit(limit) => Refused::Fork(*limit),
         _ => Refused::Other,
     };
     let operation = match hook {
-        Hook::Open if access == Access::Read => "read",
-        _ if is_lookup => "lookup",
-        _ if rule == Some(Fixed::Answer) => "answer",
-        Hook::DeviceEgress if record.endpoint.protocol == u16::from(TCP) => "connect",
+        Hook::Open if access == Access::Read => Operation::Read,
+        _ if is_lookup => Operation::Lookup,
+        _ if rule == Rule::Fixed(Fixed::Answer) => Operation::Answer,
+        Hook::DeviceEgress if to.protocol == u16::from(TCP) => Operation::Connect,
         _ => hook.facts().operation,
     };
     let process = &record.process;
@@ -93,17 +89,17 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
         time: time(record.time),
         node: node.to_owned(),
         sandbox: SandboxRef {
-            id: record.sandbox.to_string(),
+            id: record.sandbox.into(),
             name: sandbox.to_owned(),
             policy: until_zero(&record.policy_name),
             ..SandboxRef::default()
         },
-        control: control.name().to_owned(),
-        operation: operation.to_owned(),
-        action: if record.verdict.allows() { Event::ALLOWED } else { action.name() }.to_owned(),
-        reason: reason.name().to_owned(),
-        severity: severity.name().to_owned(),
-        rule: Compiled::rule_text(policy, record.verdict.rule()),
+        control: control.into(),
+        operation,
+        action: if record.verdict.allows() { Disposition::Allowed } else { action.into() },
+        reason,
+        severity,
+        rule,
         remedy: refused.remedy(policy, record.verdict),
         target,
         host,
@@ -122,37 +118,38 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
 }
 
 /// The operation and the target that `event` would give, if the act is a change to a file.
-pub fn change(act: &Act) -> Option<(&'static str, String)> {
-    let hook = act.hook().filter(|hook| hook.facts().control == Some(Control::File))?;
-    let target = match hook {
-        Hook::Link | Hook::Rename => two_names(&[0, 1].map(|index| path(act.names(index)))),
-        _ => String::from_utf8(path(act.names(0)))
-            .unwrap_or_else(|error| agent_api::from_bytes(error.as_bytes())),
+pub fn change(act: &Act) -> Option<(Operation, Target)> {
+    let hook = act.hook()?.facts();
+    let name = |index| {
+        String::from_utf8(path(act.names(index))).unwrap_or_else(|error| from_bytes(error.as_bytes()))
     };
-    Some((hook.facts().operation, target))
-}
-
-fn two_names([old, new]: &[Vec<u8>; 2]) -> String {
-    format!("{} -> {}", agent_api::from_bytes(old), agent_api::from_bytes(new))
+    let target = || {
+        if hook.subject == Subject::TwoPaths {
+            Target::Paths(name(0), name(1))
+        } else {
+            Target::Path(name(0))
+        }
+    };
+    (hook.control == Some(Control::File)).then(|| (hook.operation, target()))
 }
 
 /// Takes an event that `event` made of the same record.
 pub fn add_process(event: &mut Event, record: &Violation, arguments: &[u8]) {
     let (operation, details) = match Hook::from_index(record.hook) {
-        Some(Hook::ProcessBorn) => ("fork", None),
+        Some(Hook::ProcessBorn) => (Operation::Fork, None),
         Some(Hook::Executed) => {
             let args = arguments.split_inclusive(|&byte| byte == 0).map(until_zero).collect();
-            ("exec", Some(Details::Exec { args, truncated: record.number == record::TRUNCATED }))
+            (Operation::Exec, Some(Details::Exec { args, truncated: record.number == record::TRUNCATED }))
         }
         Some(Hook::ProcessExited) => {
             let status = ExitStatus::from_raw(record.number as i32);
             let [code, signal] = [status.code(), status.signal()].map(|number| Some(number? as u8));
-            ("exit", Some(Details::Exit { code, signal }))
+            (Operation::Exit, Some(Details::Exit { code, signal }))
         }
         _ => return,
     };
-    (event.control, event.operation) = (PROCESS.to_owned(), operation.to_owned());
-    (event.rule, event.details) = (String::new(), details);
+    (event.control, event.operation) = (Category::Process, operation);
+    (event.rule, event.details) = (Rule::None, details);
 }
 
 /// Takes nanoseconds since boot.
@@ -168,7 +165,7 @@ fn bytes(text: &Text) -> &[u8] {
 fn host(text: &Text, is_question: bool) -> Option<String> {
     let name = if is_question {
         // A dot inside a label must not look like the border of two.
-        let labels = dns::labels(bytes(text)).map(|label| agent_api::from_bytes(label).replace('.', "\\."));
+        let labels = dns::labels(bytes(text)).map(|label| from_bytes(label).replace('.', "\\."));
         labels.collect::<Vec<_>>().join(".").to_ascii_lowercase()
     } else {
         let start = if bytes(text).last().is_some_and(|&byte| byte != 0) { "..." } else { "" };
@@ -191,33 +188,9 @@ fn path(Names { bytes, is_partial, is_served }: Names<'_>) -> Vec<u8> {
     path
 }
 
-fn endpoint(to: &Endpoint) -> String {
-    let address = IpAddr::from(to.address);
-    match Protocol::from_number(to.protocol) {
-        Some(Protocol::Icmp) => format!("{address}/icmp"),
-        Some(protocol) => format!("{}/{protocol}", SocketAddr::new(address, to.port)),
-        None => format!("{address}/protocol-{}", to.protocol),
-    }
-}
-
 /// The number holds the system call's place in `Call::ALL`, and the capability.
-fn capability(number: u64) -> String {
-    let (call, wanted) = (Call::from_index((number >> 32) as u8), number as u32);
-    let name = Capability::ALL.iter().map(|known| known.facts()).find(|known| known.1 == wanted);
-    let name = name.map_or("a capability", |known| known.0);
-    call.map_or(name.to_owned(), |call| format!("{name} for {}", call.facts().0))
-}
-
-/// The number holds the family, the type and the protocol.
-fn socket(number: u64) -> String {
-    let family = match (number >> 48) as i32 {
-        libc::AF_UNIX => "unix".to_owned(),
-        libc::AF_INET => "inet".to_owned(),
-        libc::AF_INET6 => "inet6".to_owned(),
-        libc::AF_NETLINK => "netlink".to_owned(),
-        libc::AF_PACKET => "packet".to_owned(),
-        libc::AF_VSOCK => "vsock".to_owned(),
-        other => format!("family-{other}"),
-    };
-    format!("{family} socket, type {}, protocol {}", (number >> 32) as u16, number as u32)
+fn capability(number: u64) -> Target {
+    let known = Capability::ALL.iter().map(|known| known.facts()).find(|known| known.1 == number as u32);
+    let syscall = Call::from_index((number >> 32) as u8).map(|call| call.facts().0.to_owned());
+    Target::Capability { name: known.map(|known| known.0.to_owned()), syscall }
 }

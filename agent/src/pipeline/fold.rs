@@ -5,14 +5,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use agent_api::{Event, Proxied};
+use agent_api::{Disposition, Event, Operation, Proxied, Rule, SandboxId, Target};
 
 pub const WINDOW: Duration = Duration::from_secs(1);
 /// Past this many different events in one window, more go out unfolded.
 pub const MAX_OPEN: usize = 4096;
 
 /// The sandbox's id, and all else that must be equal. The pid need not be: shells fork for each try.
-type Sameness = (String, [String; 5], Option<String>, Option<Proxied>);
+type Sameness = (SandboxId, (Operation, Disposition, Target, Rule, String), Option<String>, Option<Proxied>);
 
 struct Open {
     since: Instant,
@@ -43,8 +43,8 @@ impl Folder {
             .as_ref()
             .map(|process| format!("{container} {} {}", process.uid, process.comm))
             .unwrap_or_default();
-        let act = [&event.operation, &event.action, &event.target, &event.rule, &actor].map(String::clone);
-        let sameness = (event.sandbox.id.clone(), act, event.host.clone(), event.proxy.clone());
+        let act = (event.operation, event.action, event.target.clone(), event.rule.clone(), actor);
+        let sameness = (event.sandbox.id, act, event.host.clone(), event.proxy.clone());
         if let Some(open) = self.open.get_mut(&sameness) {
             event.count += open.repeats.as_ref().map_or(0, |earlier| earlier.count);
             open.repeats = Some(event);
@@ -63,7 +63,7 @@ impl Folder {
     }
 
     /// The waiting repeats of one sandbox, or of all.
-    pub fn take_of(&mut self, sandbox: Option<&str>) -> Vec<Event> {
+    pub fn take_of(&mut self, sandbox: Option<SandboxId>) -> Vec<Event> {
         self.take(|sameness, _| sandbox.is_none_or(|sandbox| sandbox == sameness.0))
     }
 
@@ -109,7 +109,7 @@ pub(super) mod tests {
         let events = [event("1", "/x"), event("1", "/y"), event("2", "/x")];
         assert!(events.iter().all(|event| folder.add(event.clone(), now).is_some()));
         assert!(events.iter().all(|event| folder.add(event.clone(), now).is_none()));
-        assert_eq!(folder.take_of(Some("2")), [event("2", "/x")]);
+        assert_eq!(folder.take_of(Some(2.into())), [event("2", "/x")]);
         assert_eq!(folder.take_of(None).len(), 2);
     }
 }

@@ -18,7 +18,9 @@ use agent_common::{
 use jiff::Timestamp;
 
 pub use self::describe::time;
-use agent_api::{ContainerRef, Details, Event, Note, SandboxRef, until_zero};
+use agent_api::{
+    Category, ContainerRef, Details, Event, GapStage, Lifecycle, SandboxId, SandboxRef, until_zero,
+};
 use agent_policy::Compiled;
 use agent_proxy::Report;
 
@@ -93,7 +95,7 @@ impl Pipeline {
     ) -> Vec<Event> {
         let labels = policy.map(|policy| policy.policy.labels.clone()).unwrap_or_default();
         self.known.insert(sandbox.id, Known { name: sandbox.path, labels, ..Known::default() });
-        let start = self.note(Note::Start, sandbox.id, name, time);
+        let start = self.note(Lifecycle::Start, sandbox.id, name, time);
         start
             .into_iter()
             .chain(policy.and_then(|policy| self.note_policy(sandbox.id, policy, time)))
@@ -138,10 +140,10 @@ impl Pipeline {
             .or_insert_with(|| Known { name: format!("cgroup-{sandbox}"), ..Known::default() })
     }
 
-    fn note(&self, note: Note, sandbox: u64, policy: &str, time: Timestamp) -> Option<Event> {
+    fn note(&self, note: Lifecycle, sandbox: u64, policy: &str, time: Timestamp) -> Option<Event> {
         let known = self.known.get(&sandbox);
         let sandbox = SandboxRef {
-            id: sandbox.to_string(),
+            id: sandbox.into(),
             name: known.map_or_else(|| format!("cgroup-{sandbox}"), |known| known.name.clone()),
             policy: policy.to_owned(),
             labels: known.map(|known| known.labels.clone()).unwrap_or_default(),
@@ -159,7 +161,7 @@ impl Pipeline {
             return None;
         }
         known.policy.clone_from(digest);
-        self.note(Note::Policy(policy.details().clone()), sandbox, &policy.policy.name, time)
+        self.note(Lifecycle::Policy(policy.details().clone()), sandbox, &policy.policy.name, time)
     }
 
     /// Changes to files may be held back until `end_bursts`.
@@ -181,7 +183,7 @@ impl Pipeline {
                 let mut events = self.end_burst(end.sandbox, context);
                 events.extend(self.take_repeats(Some(end.sandbox)));
                 events.extend(self.note(
-                    Note::End,
+                    Lifecycle::End,
                     end.sandbox,
                     &until_zero(&end.policy_name),
                     time(end.time),
@@ -214,7 +216,7 @@ impl Pipeline {
                 let (mut events, whole) = (self.end_burst(act.sandbox(), context), act.whole());
                 events.extend(self.tell(&whole, context, |this, mut event| {
                     describe::add_process(&mut event, &whole, act.arguments());
-                    if event.control == describe::PROCESS { Some(event) } else { this.fold(event) }
+                    if event.control == Category::Process { Some(event) } else { this.fold(event) }
                 }));
                 events
             }
@@ -267,12 +269,13 @@ impl Pipeline {
         self.know(sandbox, context);
         let (policy, from) = (until_zero(&untold.policy_name), time(untold.since));
         let counts = [
-            ("violations", untold.tally.violations.as_flattened().iter().sum()),
-            ("activity", untold.activity),
+            (GapStage::Violations, untold.tally.violations.as_flattened().iter().sum()),
+            (GapStage::Activity, untold.activity),
         ];
         let gaps = counts.into_iter().filter(|&(_, count)| count > 0).filter_map(|(stage, count)| {
-            let gap = self.note(Note::Gap { stage, count, from }, sandbox, &policy, time(untold.until))?;
-            Some(if stage == "violations" { gap.with_kinds(&untold.tally) } else { gap })
+            let gap =
+                self.note(Lifecycle::Gap { stage, count, from }, sandbox, &policy, time(untold.until))?;
+            Some(if stage == GapStage::Violations { gap.with_dropped(&untold.tally) } else { gap })
         });
         self.send(Vec::new(), gaps.collect(), context)
     }
@@ -280,7 +283,7 @@ impl Pipeline {
     /// With no sandbox, it may concern any.
     pub fn take_note(
         &mut self,
-        note: Note,
+        note: Lifecycle,
         sandbox: Option<SandboxRef>,
         context: &impl Context,
     ) -> Vec<Event> {
@@ -298,8 +301,8 @@ impl Pipeline {
     }
 
     fn take_repeats(&mut self, sandbox: Option<u64>) -> Vec<Event> {
-        let sandbox = sandbox.map(|id| id.to_string());
-        self.lanes.iter_mut().flat_map(|lane| lane.folder.take_of(sandbox.as_deref())).collect()
+        let sandbox = sandbox.map(SandboxId::from);
+        self.lanes.iter_mut().flat_map(|lane| lane.folder.take_of(sandbox)).collect()
     }
 
     /// The repeats and the nameless events that have waited long enough.

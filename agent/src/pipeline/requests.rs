@@ -1,6 +1,6 @@
-//! Puts one of the proxy's requests into words.
+//! Makes the event of one of the proxy's requests.
 
-use agent_api::{Event, Proxied};
+use agent_api::{Disposition, Event, Proxied};
 use agent_common::violation::{Control, Reason, Severity};
 use agent_proxy::{Outcome, Report};
 use jiff::Timestamp;
@@ -19,11 +19,11 @@ pub fn event(report: Report, node: &str) -> Event {
         time: Timestamp::now(),
         node: node.to_owned(),
         sandbox: report.sandbox,
-        control: control.name().to_owned(),
-        operation: report.operation.to_owned(),
-        action: violation.map_or(Event::ALLOWED, |(_, action)| action.name()).to_owned(),
-        reason: reason.name().to_owned(),
-        severity: severity.name().to_owned(),
+        control: control.into(),
+        operation: report.operation,
+        action: violation.map_or(Disposition::Allowed, |(_, action)| action.into()),
+        reason,
+        severity,
         target: report.target,
         host: report.host,
         proxy: Some(Proxied {

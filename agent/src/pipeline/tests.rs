@@ -36,18 +36,18 @@ fn events(records: impl IntoIterator<Item = Record>) -> Vec<Event> {
     [taken, pipeline.end_bursts(NOTHING), pipeline.flush_all(NOTHING)].concat()
 }
 
-/// For each event, its sandbox, its process and what it unfolds into.
+/// For each event, its sandbox, its process and what it expands into.
 fn told(records: impl IntoIterator<Item = Record>) -> Vec<String> {
     let line = |event: Event| {
         let who = format!("{} {}", event.sandbox.id, event.process.as_ref().map_or(0, |process| process.pid));
         let act = |event: Event| format!(", {} {} x{}", event.operation, event.target, event.count);
-        who + &String::from_iter(event.unfold().into_iter().map(act))
+        who + &String::from_iter(event.expand().into_iter().map(act))
     };
     events(records).into_iter().map(line).collect()
 }
 
 #[test]
-fn a_burst_unfolds_into_the_events_that_its_changes_would_make_alone() {
+fn a_burst_expands_into_the_events_that_its_changes_would_make_alone() {
     let hooks =
         Hook::ALL.iter().filter(|hook| hook.facts().control == Some(agent_common::violation::Control::File));
     let acts = Vec::from_iter(hooks.zip(0..).map(|(&hook, time)| act(1, 7, hook, "caf\u{e9}\n", time)));
@@ -56,7 +56,7 @@ fn a_burst_unfolds_into_the_events_that_its_changes_would_make_alone() {
         time: burst.time - std::time::Duration::from_nanos(acts[acts.len() - 1].time - act.time),
         ..events([allowed(*act)]).remove(0)
     });
-    assert_eq!(burst.clone().unfold(), Vec::from_iter(alone));
+    assert_eq!(burst.clone().expand(), Vec::from_iter(alone));
 }
 
 #[test]
@@ -113,23 +113,28 @@ fn no_event_leaves_with_a_secret_and_different_secrets_are_not_folded() {
     let mut all =
         events([refused(&first), refused(&second), refused(&first), create(&first), create(&second)]);
     assert_eq!(all[0].remedy.as_deref(), Some(r#"add files: { write: ["/ws/ghp_***"] }"#));
-    let targets = all.iter().cloned().flat_map(Event::unfold).map(|event| event.target);
+    let targets = all.iter().cloned().flat_map(Event::expand).map(|event| event.target.to_string());
     assert_eq!(Vec::from_iter(targets), ["/ws/ghp_***"; 5]);
 
     let mut pipeline = Pipeline::new(true);
     let request = Report {
         sandbox: SandboxRef::default(),
-        operation: "request",
-        target: format!("GET https://api.test/{first}"),
+        operation: agent_api::Operation::Request,
+        target: agent_api::testing::event(
+            "a",
+            "allowed network request",
+            &format!("GET https://api.test/{first}"),
+        )
+        .target,
         host: Some(format!("sk-{}.x.test", "a1".repeat(12))),
-        outcome: agent_proxy::Outcome::Allowed { rule: String::new() },
+        outcome: agent_proxy::Outcome::Allowed { rule: agent_api::Rule::None },
         status: None,
         credentials: Vec::new(),
         failure: Some(format!("no answer for /{second}")),
     };
     all.extend(pipeline.take_request(request, NOTHING));
     let details = Details::Response { by: "root".to_owned(), note: Some(format!("it leaked {first}")) };
-    all.extend(pipeline.take_note(Note::Response(agent_api::Response::Kill, details), None, NOTHING));
+    all.extend(pipeline.take_note(Lifecycle::Response(agent_api::Response::Kill, details), None, NOTHING));
     let text = agent_api::json_line(&all);
     assert!(text.contains("sk-***.x.test") && text.contains("it leaked ghp_***"), "{text}");
     assert!(!text.contains("a1a1") && !text.contains("b2b2"), "{text}");

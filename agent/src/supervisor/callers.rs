@@ -67,7 +67,7 @@ impl Supervisor {
                 let (sandbox, violation) = (report.sandbox.clone(), report.outcome.violation());
                 let mut events =
                     self.with_pipeline(|pipeline, in_force| pipeline.take_request(*report, in_force));
-                if let (Ok(id), Some((kind, action))) = (sandbox.id.parse(), violation) {
+                if let (Some(id), Some((kind, action))) = (sandbox.id.cgroup(), violation) {
                     let policy = &sandbox.policy;
                     events.extend(self.weigh(&Offence {
                         sandbox: id,

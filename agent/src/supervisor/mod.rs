@@ -6,7 +6,7 @@ mod tripwire;
 
 use std::collections::HashMap;
 
-use agent_api::{ContainerRef, Event, Note, until_zero};
+use agent_api::{ContainerRef, Event, GapStage, Lifecycle, until_zero};
 use agent_common::{
     sandbox::{NO_POLICY, PolicyKey},
     violation::{Action, Kind},
@@ -100,8 +100,8 @@ impl Supervisor {
         else {
             return Vec::new();
         };
-        let gap = Note::Gap {
-            stage: "upgrade",
+        let gap = Lifecycle::Gap {
+            stage: GapStage::Upgrade,
             count: unreadable_violations + unreadable_activity,
             from: pipeline::time(since),
         };

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use agent_api::{Details, Event, Note, Printable, Response, SandboxRef};
+use agent_api::{Details, Event, Lifecycle, Printable, Response, SandboxRef};
 use agent_common::{
     record::Untold,
     violation::{Action, Kind},
@@ -44,7 +44,8 @@ impl Supervisor {
         by: String,
         note: Option<String>,
     ) -> Result<Vec<Event>, Error> {
-        let cgroup = Cgroup { id: sandbox.id.parse().unwrap_or_default(), path: sandbox.name.clone() };
+        let Some(id) = sandbox.id.cgroup() else { return Ok(Vec::new()) };
+        let cgroup = Cgroup { id, path: sandbox.name.clone() };
         if !self.enforcer.respond(&cgroup, &sandbox.policy, response)? {
             return Ok(Vec::new());
         }
@@ -52,7 +53,7 @@ impl Supervisor {
         if matches!(response, Response::Release | Response::Kill) {
             self.watches.insert(cgroup.id, Watch { answered_until: now(), ..Watch::default() });
         }
-        let note = Note::Response(response, Details::Response { by, note });
+        let note = Lifecycle::Response(response, Details::Response { by, note });
         Ok(self.with_pipeline(|pipeline, in_force| pipeline.take_note(note, Some(sandbox), in_force)))
     }
 

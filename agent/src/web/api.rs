@@ -215,10 +215,10 @@ async fn inspection(State(api): Shared, Path(handle): Path<String>) -> Answer {
     let gone = || Problem::missing("only a sandbox that is running can be inspected");
     let snapshot = api.snapshots.get().await?;
     let live = snapshot.sandboxes.iter().find(|entry| api.handle(entry) == handle).ok_or_else(gone)?;
-    let (source, id) = (api.source.clone(), live.sandbox.id.clone());
+    let (source, id) = (api.source.clone(), live.sandbox.id);
     // It costs the daemon a status, and so rests for as long as a snapshot does.
     in_turn(&api.inspecting, snapshot.rest, async move {
-        let all = source.ask(|answer| Command::Inspect((Some(id.clone()), None), answer)).await;
+        let all = source.ask(|answer| Command::Inspect((Some(id.to_string()), None), answer)).await;
         let found = all.map_err(Problem::unavailable)?.into_iter().find(|found| found.sandbox.id == id);
         let found = found.ok_or_else(gone)?;
         blocking(move || Ok(json!(found))).await

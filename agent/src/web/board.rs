@@ -71,7 +71,7 @@ impl Board {
     fn recall(&self, state_dir: &Path) -> Result<HashSet<(u64, Timestamp)>, agent_journal::Error> {
         let filter = Filter {
             since: self.started.checked_sub(RECALLED.1).ok(),
-            action: Action::ALL.iter().map(|action| action.name().to_owned()).collect(),
+            action: Action::ALL.iter().map(|&action| action.into()).collect(),
             ..Filter::default()
         };
         let reader = Reader::open(state_dir)?;

@@ -64,7 +64,7 @@ impl Lane {
 
 #[derive(Default)]
 pub struct Feed {
-    lanes: BTreeMap<String, Lane>,
+    lanes: BTreeMap<Severity, Lane>,
     pub last: u64,
     /// Events that came faster than the board took them.
     pub missed: u64,
@@ -89,15 +89,15 @@ impl Feed {
             &*title,
             &sandbox.name,
             &sandbox.policy,
-            &event.operation,
-            &event.target,
-            &event.reason,
+            event.operation.name(),
+            &event.target.text(),
+            event.reason.name(),
             event.host.as_deref().unwrap_or_default(),
             process.map_or("", |process| &process.comm),
         ];
         let words = words.join(" ").to_lowercase();
         self.last += 1;
-        let lane = self.lanes.entry(event.severity.clone()).or_default();
+        let lane = self.lanes.entry(event.severity).or_default();
         lane.push(Item { number: self.last, handle, event, words });
     }
 
@@ -125,12 +125,12 @@ impl Wanted {
         let fits = |wanted: &str, found: &str| wanted.is_empty() || wanted == found;
         items.retain(|item| {
             let is_grave_enough = match self.severity.as_str() {
-                "" => item.event.severity != Severity::Noise.name(),
-                wanted => wanted == "all" || wanted == item.event.severity,
+                "" => item.event.severity != Severity::Noise,
+                wanted => wanted == "all" || wanted == item.event.severity.name(),
             };
             is_grave_enough
-                && fits(&self.control, &item.event.control)
-                && fits(&self.action, &item.event.action)
+                && fits(&self.control, item.event.control.name())
+                && fits(&self.action, item.event.action.name())
                 && words.split_whitespace().all(|word| item.fits(word))
         });
         let matched = items.len();

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use agent_api::{Details, Event};
+use agent_api::{Details, Disposition, Event};
 use agent_journal::{
     Filter, Reader, Sandbox,
     report::{self, History, Process, ProcessKey},
@@ -42,11 +42,11 @@ fn moment(event: &Event) -> Value {
     json!({
         "seq": event.seq,
         "time": event.time,
-        "control": event.control,
-        "operation": event.operation,
-        "action": event.action,
-        "severity": event.severity,
-        "target": event.target,
+        "control": event.control.name(),
+        "operation": event.operation.name(),
+        "action": event.action.name(),
+        "severity": event.severity.name(),
+        "target": event.target.text(),
         "count": event.count,
         "comm": event.process.as_ref().map(|process| &process.comm),
         "detail": report::detail(event),
@@ -57,7 +57,7 @@ fn policy(event: &Event) -> Option<Value> {
     let Some(Details::Policy { policy, .. }) = &event.details else { return None };
     let mut keys = report::policy_keys(policy);
     keys.retain(|(_, entries)| !entries.is_empty());
-    Some(json!({ "name": event.target, "since": event.time, "keys": keys }))
+    Some(json!({ "name": event.target.text(), "since": event.time, "keys": keys }))
 }
 
 impl Past {
@@ -96,7 +96,7 @@ impl Past {
         let mut excess = all.len().saturating_sub(MOMENTS);
         let mut events = Vec::from_iter(all.iter().map(|moment| &moment.entry.event));
         events.retain(|event| {
-            let gives_way = excess > 0 && event.action == Event::ALLOWED;
+            let gives_way = excess > 0 && event.action == Disposition::Allowed;
             excess -= usize::from(gives_way);
             !gives_way
         });

@@ -31,9 +31,7 @@ pub struct Snapshot {
 /// Without noise.
 pub fn violations(entry: &SandboxStatus, action: Action) -> u64 {
     let all = entry.counts.violations.iter();
-    all.filter(|it| it.action == action.name() && it.severity != Severity::Noise.name())
-        .map(|it| it.count)
-        .sum()
+    all.filter(|it| it.action == action && it.severity != Severity::Noise).map(|it| it.count).sum()
 }
 
 impl Snapshot {

@@ -134,7 +134,7 @@ fn a_flood_hides_no_critical_event_no_other_sandbox_and_no_top_target() {
     let choose = |wanted: Wanted| wanted.choose(lock(&board.feed).after(wanted.after));
 
     let (page, matched) = choose(Wanted::default());
-    assert_eq!((page.len(), matched, page[0].event.target.as_str()), (PAGE, ROOM + 1, "/flood/2999"));
+    assert_eq!((page.len(), matched, &*page[0].event.target.text()), (PAGE, ROOM + 1, "/flood/2999"));
     assert_eq!(choose(Wanted { q: "SSH sandboxes/a".to_owned(), ..Wanted::default() }).1, 1);
     assert_eq!(choose(Wanted { after: 3001, severity: "all".to_owned(), ..Wanted::default() }).1, 2);
     assert_eq!(choose(Wanted { q: "-flood -ssh".to_owned(), ..Wanted::default() }).0[0].handle, "7@other");

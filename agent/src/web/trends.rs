@@ -153,7 +153,7 @@ impl Ranking {
             self.0.extend(kept.into_iter().map(|leader| (leader.key.clone(), leader)));
         }
         let leader = self.entry(key, about);
-        *if event.action == Action::Denied.name() { &mut leader.denied } else { &mut leader.audited } +=
+        *if event.action == Action::Denied.into() { &mut leader.denied } else { &mut leader.audited } +=
             event.count;
     }
 
@@ -173,11 +173,11 @@ pub struct Leaders([Series<Ranking>; 2]);
 
 impl Leaders {
     pub fn add(&mut self, event: &Event, handle: &str, now: Timestamp) {
-        if event.severity != Severity::Noise.name() {
+        if event.severity != Severity::Noise {
             let [sandboxes, targets] = &mut self.0;
-            let target = event.host.as_ref().unwrap_or(&event.target);
+            let target = event.host.as_deref().map_or_else(|| event.target.text(), Into::into);
             sandboxes.update(event.time, now, |step| step.add(handle, &event.sandbox.title(), event));
-            targets.update(event.time, now, |step| step.add(target, &event.control, event));
+            targets.update(event.time, now, |step| step.add(&target, event.control.name(), event));
         }
     }
 

@@ -29,7 +29,7 @@ fn policy(event: &Event) -> Html {
     let rows: Html = policy_keys(policy).iter().map(|(key, entries)| row(key, entries)).collect();
     html!(
         "<h3><code>{}</code> from {} <code class=\"host\">{}</code></h3><div class=\"sheet\"><table>\n{}</table></div>",
-        event.target,
+        event.target.to_string(),
         date_and_time(event.time),
         format!("{digest:.12}"),
         rows,

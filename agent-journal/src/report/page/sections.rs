@@ -42,7 +42,7 @@ pub fn responses(history: &History) -> Html {
         html!(
             "<tr><td>{}</td><td><b class=\"badge response\">{}</b></td><td class=\"wide\"><bdi>{}</bdi></td></tr>\n",
             date_and_time(event.time),
-            event.operation,
+            event.operation.name(),
             detail(event).unwrap_or_default(),
         )
     });
@@ -172,8 +172,8 @@ fn event(Entry { event, .. }: &Entry) -> Html {
         outcome.map_or("", parts::class),
         time(event.time),
         mark,
-        event.operation,
-        parts::target(&event.target, event.host.as_ref()),
+        event.operation.name(),
+        parts::target(&event.target.text(), event.host.as_ref()),
         parts::times(event.count).only_if(outcome.is_some()),
         parts::critical(is_critical(event)),
         remarks(event),
@@ -182,7 +182,8 @@ fn event(Entry { event, .. }: &Entry) -> Html {
 }
 
 fn remarks(event: &Event) -> Html {
-    let mut remarks = vec![remark("", &detail(event).unwrap_or_default()), remark("rule: ", &event.rule)];
+    let mut remarks =
+        vec![remark("", &detail(event).unwrap_or_default()), remark("rule: ", &event.rule.to_string())];
     if let Some(proxied) = &event.proxy {
         remarks.extend([
             remark("status: ", &proxied.status.map(|status| status.to_string()).unwrap_or_default()),

@@ -16,7 +16,7 @@ async fn alertmanager_gets_one_grouped_alert_that_is_renewed_and_then_resolved()
         "annotations": {
             "summary": "A sandbox tried to open a secret file (stopped)",
             "runbook": "dashboards/runbooks.md#paddocksecretread",
-            "sandbox": "/sandboxes/s7", "command": "cat", "operation": "open", "target": "/root/.ssh/id",
+            "sandbox": "/sandboxes/s7", "command": "cat", "operation": "write", "target": "/root/.ssh/id",
             "rule": "files.secret", "count": "5",
         },
         "startsAt": "2026-01-31T12:00:00Z", "endsAt": "2026-01-31T12:05:01Z",

@@ -88,8 +88,8 @@ fn event(sandbox: usize, kind: &str, count: u64) -> Event {
     let base = json!({
         "version": 1, "seq": 0, "time": Timestamp::UNIX_EPOCH, "node": "node.test",
         "sandbox": { "id": sandbox.to_string(), "name": format!("/sandboxes/s{sandbox}"), "policy": "p" },
-        "operation": "open", "target": "/root/.ssh/id", "rule": "files.secret",
-        "process": { "pid": 2, "ppid": 1, "uid": 0, "comm": "cat" },
+        "operation": "write", "target": "/root/.ssh/id", "rule": "files.secret",
+        "process": { "pid": 2, "ppid": 1, "uid": 0, "comm": "cat", "started": 2, "parent_started": 1 },
     });
     merged(base, &series(kind, count))
 }

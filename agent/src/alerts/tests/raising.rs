@@ -60,7 +60,7 @@ async fn a_flood_is_bounded_and_counted_and_hides_no_other_alert() {
 #[tokio::test]
 async fn a_sandboxs_text_is_escaped_cut_and_in_no_label() {
     let (mut rig, mut hostile) = (Rig::new(Format::Webhook).await, event(1, SECRET, 1));
-    hostile.target = "https://a.test/\n<!channel>[a](b)`\u{202e}".to_owned();
+    hostile.target = agent_api::Target::Path("https://a.test/\n<!channel>[a](b)`\u{202e}".to_owned());
     hostile.sandbox.name = "é".repeat(5000);
     rig.note(&hostile);
     let alert = &rig.alerts_after(2).await[0];
@@ -74,8 +74,8 @@ async fn a_response_fires_and_a_release_does_not() {
     let (mut rig, mut response) =
         (Rig::new(Format::Webhook).await, event(1, "response noted other warning", 1));
     response.details = Some(Details::Response { by: "respond: freeze".to_owned(), note: None });
-    for operation in ["freeze", "release"] {
-        rig.note(&Event { operation: operation.to_owned(), ..response.clone() });
+    for operation in [agent_api::Operation::Freeze, agent_api::Operation::Release] {
+        rig.note(&Event { operation, ..response.clone() });
     }
     let [alert] = &rig.alerts_after(2).await[..] else { panic!("expected one alert") };
     assert_eq!([&alert["labels"]["response"], &alert["annotations"]["by"]], ["freeze", "respond: freeze"]);

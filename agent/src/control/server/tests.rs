@@ -27,7 +27,7 @@ async fn a_subscriber_gets_what_it_lacks_and_violations_before_activity() {
 
     for expected in ["3", "4", "missed 2", "kept"] {
         match client.receive().await.unwrap() {
-            Reply::Event(event) => assert_eq!(event.target, expected),
+            Reply::Event(event) => assert_eq!(event.target.text(), expected),
             Reply::Missed(count) => assert_eq!(format!("missed {count}"), expected),
             reply => panic!("{reply:?}"),
         }

@@ -36,7 +36,7 @@ impl World {
         let subject = Subject {
             sandbox: SandboxRef {
                 labels: Default::default(),
-                id: "7".into(),
+                id: 7.into(),
                 name: "/agents/a".into(),
                 policy: "test".into(),
                 container: None,

@@ -5,20 +5,29 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
 
+use serde::{Deserialize, Serialize};
+
 const NAME_BYTES: usize = 253;
 const LABEL_BYTES: usize = 63;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Host {
     /// In lower case, without a final dot.
     Name(String),
     Address(IpAddr),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Endpoint {
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct HostPort {
     pub host: Host,
     pub port: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Origin {
+    pub endpoint: HostPort,
+    pub is_tls: bool,
 }
 
 impl Host {
@@ -60,13 +69,25 @@ fn ends_in_number(name: &str) -> bool {
     }
 }
 
-impl Endpoint {
+impl HostPort {
     pub fn parse(authority: &str, default_port: Option<u16>) -> Option<Self> {
         let (host, port) = match authority.rsplit_once(':') {
             Some((host, port)) if port.bytes().all(|byte| byte.is_ascii_digit()) => (host, port.parse().ok()),
             _ => (authority, default_port),
         };
         Some(Self { host: Host::parse(host)?, port: port.filter(|&port| port != 0)? })
+    }
+}
+
+impl Origin {
+    pub fn default_port(is_tls: bool) -> u16 {
+        if is_tls { 443 } else { 80 }
+    }
+
+    /// As a Host header writes it.
+    pub fn authority(&self) -> String {
+        let HostPort { host, port } = &self.endpoint;
+        if *port == Self::default_port(self.is_tls) { host.to_string() } else { self.endpoint.to_string() }
     }
 }
 
@@ -79,8 +100,14 @@ impl fmt::Display for Host {
     }
 }
 
-impl fmt::Display for Endpoint {
+impl fmt::Display for HostPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.host, self.port)
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}://{}", if self.is_tls { "https" } else { "http" }, self.authority())
     }
 }

@@ -1,0 +1,117 @@
+//! Which sandbox an event or a line of status is about.
+
+use std::{borrow::Cow, collections::BTreeMap, fmt, num::ParseIntError, str::FromStr};
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::{ContainerRef, PodRef};
+
+/// The id of a sandbox's cgroup, which is not used again before a reboot. As text and in JSON it is a decimal string,
+/// and empty for [`Self::NONE`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SandboxId(u64);
+
+impl SandboxId {
+    /// No cgroup has the id 0.
+    pub const NONE: Self = Self(0);
+
+    pub fn cgroup(self) -> Option<u64> {
+        (self != Self::NONE).then_some(self.0)
+    }
+}
+
+impl From<u64> for SandboxId {
+    fn from(cgroup: u64) -> Self {
+        Self(cgroup)
+    }
+}
+
+impl fmt::Display for SandboxId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.cgroup().map_or(Ok(()), |id| id.fmt(f))
+    }
+}
+
+impl FromStr for SandboxId {
+    type Err = ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text.is_empty() { Ok(Self::NONE) } else { text.parse().map(Self) }
+    }
+}
+
+impl Serialize for SandboxId {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// A journal of version 1 could hold any text here. What is no number names no cgroup, and must not make it unreadable.
+impl<'de> Deserialize<'de> for SandboxId {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(String::deserialize(deserializer)?.parse().unwrap_or(Self::NONE))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SandboxRef {
+    pub id: SandboxId,
+    /// Its cgroup's path.
+    pub name: String,
+    pub policy: String,
+    /// In a pod, the one whose process acted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container: Option<ContainerRef>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<Box<PodRef>>,
+    /// Those of `run --label`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+}
+
+impl SandboxRef {
+    /// For a container that has no sandbox, or had none.
+    pub fn without_cgroup(policy: &str, container: ContainerRef) -> Self {
+        Self { policy: policy.to_owned(), container: Some(container), ..Self::default() }
+    }
+
+    /// The same for a pod.
+    pub fn of_pod(policy: &str, pod: &PodRef) -> Self {
+        Self { policy: policy.to_owned(), pod: Some(Box::new(pod.clone())), ..Self::default() }
+    }
+
+    /// As in a gap that may concern any sandbox.
+    pub fn is_nobody(&self) -> bool {
+        self.id == SandboxId::NONE && self.container.is_none() && self.pod.is_none()
+    }
+
+    /// Only if the sandbox is that container. Those of a pod have names that other pods use too.
+    pub fn container_name(&self) -> Option<&str> {
+        let container = self.container.as_ref().filter(|_| self.pod.is_none());
+        container.map(|container| container.name.as_str()).filter(|name| !name.is_empty())
+    }
+
+    /// What a person would call it.
+    pub fn title(&self) -> Cow<'_, str> {
+        match &self.pod {
+            Some(pod) => pod.to_string().into(),
+            None => self.container_name().unwrap_or(&self.name).into(),
+        }
+    }
+
+    /// By id, by name, by the end of its name, by its container's name or id, as engines shorten it,
+    /// or by its pod's uid or name, with or without the namespace.
+    pub fn is_called(&self, wanted: &str) -> bool {
+        const SHORT_ID_DIGITS: usize = 12;
+        let has_id =
+            |container: &ContainerRef| wanted.len() >= SHORT_ID_DIGITS && container.id.starts_with(wanted);
+        self.id.to_string() == wanted
+            || self.name == wanted
+            || self.name.strip_suffix(wanted).is_some_and(|rest| rest.ends_with('/'))
+            || self.container_name() == Some(wanted)
+            || self.container.as_ref().is_some_and(has_id)
+            || self.pod.as_ref().is_some_and(|pod| {
+                [&pod.uid, &pod.name, &pod.to_string()].map(String::as_str).contains(&wanted)
+            })
+    }
+}

@@ -1,0 +1,1 @@
+-- No table changes. From this version on a record's target and rule are typed, which an earlier build cannot read.
