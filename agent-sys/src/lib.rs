@@ -11,6 +11,7 @@ mod diag;
 mod files;
 mod links;
 pub mod mount_table;
+mod mountinfo;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod mounts;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
@@ -19,6 +20,7 @@ mod sha256;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod start;
 mod stat;
+mod status;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod tcp;
 
@@ -38,6 +40,7 @@ pub use self::{
     diag::{SocketOwner, owner_of_peer},
     files::WholeFile,
     links::{follow_links, follow_links_below},
+    mountinfo::{MountInfo, mount_points},
     mounts::{enter_mount_namespace, make_read_only, map_owners, user_namespace},
     raw::{
         Arrival, SignalQueue, enter_private_namespaces, return_free_memory, set_up_loopback,
@@ -46,6 +49,7 @@ pub use self::{
     sha256::Sha256,
     start::{Confinement, StartError, become_user, start_confined},
     stat::ProcessStat,
+    status::ProcessStatus,
     tcp::{listen_keeping_syns, saved_syn},
 };
 
@@ -90,16 +94,6 @@ pub fn folders_in(parent: &Path) -> Vec<fs::DirEntry> {
     entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).collect()
 }
 
-/// Where file systems of one type are mounted.
-pub fn mount_points(file_system: &str) -> Vec<PathBuf> {
-    let table = fs::read("/proc/self/mounts").unwrap_or_default();
-    let table = String::from_utf8_lossy(&table);
-    let rows = table.lines().map(|row| row.split(' ').collect::<Vec<_>>());
-    rows.filter(|row| row.get(2) == Some(&file_system))
-        .map(|row| row[1].replace("\\040", " ").into())
-        .collect()
-}
-
 /// A device's number as the kernel keeps it, which is not as stat(2) gives it.
 pub fn kernel_device(major: u32, minor: u32) -> u32 {
     major << agent_common::files::MINOR_BITS | minor
@@ -135,10 +129,7 @@ pub fn wait_for_running_programs() {
 
 /// Whether the signal was set to be ignored, as `nohup` does.
 pub fn is_ignored(signal: rustix::process::Signal) -> bool {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    mask.is_some_and(|mask| mask >> (signal.as_raw() - 1) & 1 == 1)
+    ProcessStatus::of("self").is_some_and(|status| status.ignores(signal))
 }
 
 pub fn node_name() -> String {

@@ -3,10 +3,10 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    ffi::OsStr,
-    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
+
+use super::MountInfo;
 
 /// Names a file in a way that holds in every mount namespace.
 #[derive(Clone, Debug, PartialEq)]
@@ -53,11 +53,7 @@ impl Mount {
 impl MountTable {
     /// From the text of `mountinfo`.
     pub fn parse(text: &[u8]) -> Option<Self> {
-        let rows = text
-            .split(|&byte| byte == b'\n')
-            .filter(|line| !line.is_empty())
-            .map(parse_row)
-            .collect::<Option<Vec<_>>>()?;
+        let rows = MountInfo::rows(text).map(|row| row.map(Row::from)).collect::<Option<Vec<_>>>()?;
         let ids: HashSet<u64> = rows.iter().map(|row| row.id).collect();
         // The order of the rows does not tell what lies on top, but their parents do.
         let mut children: HashMap<Option<u64>, Vec<Row>> = HashMap::new();
@@ -142,36 +138,15 @@ fn joined(base: &Path, rest: &Path) -> PathBuf {
     base.components().chain(rest.components()).collect()
 }
 
-fn parse_row(line: &[u8]) -> Option<Row> {
-    let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
-    let [id, parent, device, root, point, options, .., file_system_options] = fields[..] else { return None };
-    let number = |field| str::from_utf8(field).ok()?.parse().ok();
-    let deleted_root = root.strip_suffix(b"//deleted");
-    let mount = Mount {
-        source: Place {
-            device: Some(str::from_utf8(device).ok()?.to_owned()),
-            path: unescaped(deleted_root.unwrap_or(root)),
-        },
-        point: unescaped(point),
-        is_writable: options.starts_with(b"rw") && file_system_options.starts_with(b"rw"),
-        is_deleted: deleted_root.is_some(),
-        covered: Vec::new(),
-    };
-    Some(Row { id: number(id)?, parent: number(parent)?, mount })
-}
-
-/// The kernel writes a space, a tab, a line break and a backslash in octal.
-fn unescaped(mut field: &[u8]) -> PathBuf {
-    let mut bytes = Vec::with_capacity(field.len());
-    loop {
-        let (byte, rest) = match field {
-            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
-                ((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'), rest)
-            }
-            [byte, rest @ ..] => (*byte, rest),
-            [] => return OsStr::from_bytes(&bytes).into(),
+impl From<MountInfo> for Row {
+    fn from(row: MountInfo) -> Self {
+        let mount = Mount {
+            source: Place { device: Some(row.device), path: row.root },
+            point: row.point,
+            is_writable: row.is_writable,
+            is_deleted: row.is_root_deleted,
+            covered: Vec::new(),
         };
-        bytes.push(byte);
-        field = rest;
+        Self { id: row.id, parent: row.parent, mount }
     }
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use agent_api::{SandboxRef, SandboxStatus};
-use agent_sys::{OnFile, ProcessStat};
+use agent_sys::{MountInfo, OnFile, ProcessStat};
 
 use super::{
     Error, Source,
@@ -99,6 +99,10 @@ fn is_mounted_by_host(process: &Handle, folder: &Handle) -> io::Result<bool> {
     if fs::read_link(process.path().join("ns/user"))? != fs::read_link("/proc/self/ns/user")? {
         return Ok(false);
     }
-    let start = format!("{} ", folder.mount_id()?);
-    Ok(table.split(b'\n').map_while(Result::ok).any(|row| row.starts_with(start.as_bytes())))
+    let id = folder.mount_id()?;
+    Ok(table
+        .split(b'\n')
+        .map_while(Result::ok)
+        .filter_map(|row| MountInfo::parse(&row))
+        .any(|row| row.id == id))
 }

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use agent_sys::{ProcessStat, mount_table::MountTable};
+use agent_sys::{ProcessStat, ProcessStatus, mount_table::MountTable};
 
 use super::{
     Subject,
@@ -27,18 +27,11 @@ pub struct Process {
 
 /// Each part can fail alone, as some take more rights to read than others.
 pub struct Details {
-    pub status: io::Result<Status>,
+    pub status: io::Result<ProcessStatus>,
     pub namespaces: io::Result<Namespaces>,
     pub environment: io::Result<Suspects>,
     /// `None` if another process has shown them.
     pub mounts: Option<io::Result<MountTable>>,
-}
-
-pub struct Status {
-    /// By its real, effective, saved or file system uid: it can switch to any of them.
-    pub is_root: bool,
-    pub permitted: u64,
-    pub has_seccomp: bool,
 }
 
 /// The targets of the links in `ns`, such as `net:[4026531840]`.
@@ -92,7 +85,7 @@ impl Process {
         let namespaces = Namespaces::read(&self.folder);
         let is_known = namespaces.as_ref().is_ok_and(|namespaces| known_mounts.contains(&namespaces.mount));
         let details = Details {
-            status: read::parsed(&file("status"), Status::parse),
+            status: read::parsed(&file("status"), ProcessStatus::parse),
             namespaces,
             environment: read::whole(&file("environ")).map(|block| Suspects::in_block(&block)),
             mounts: (!is_known).then(|| read::parsed(&file("mountinfo"), MountTable::parse)),
@@ -109,21 +102,6 @@ impl Process {
 impl fmt::Display for Process {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} (pid {})", self.name, self.pid)
-    }
-}
-
-impl Status {
-    fn parse(text: &[u8]) -> Option<Self> {
-        let field = |key: &str| {
-            let value = read::lines(text).find_map(|line| line.strip_prefix(key.as_bytes()))?;
-            str::from_utf8(value).ok().map(str::trim)
-        };
-        Some(Self {
-            is_root: field("Uid:")?.split_ascii_whitespace().any(|uid| uid == "0"),
-            permitted: u64::from_str_radix(field("CapPrm:")?, 16).ok()?,
-            // A kernel built without seccomp has no such line.
-            has_seccomp: field("Seccomp:").is_some_and(|mode| mode != "0"),
-        })
     }
 }
 

@@ -1,11 +1,9 @@
 //! A job-control stop. A process can ignore one or leave the job, so the whole sandbox is frozen for it.
 
-use std::{
-    fs,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use agent_common::sandbox::restraint::FROZEN;
+use agent_sys::ProcessStatus;
 use anyhow::Result;
 use rustix::process::Signal;
 
@@ -55,6 +53,5 @@ impl Pause {
 }
 
 fn is_stopped(pid: u32) -> bool {
-    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-    String::from_utf8_lossy(&status).contains("\nState:\tT")
+    ProcessStatus::of(pid).is_some_and(|status| status.is_stopped)
 }
