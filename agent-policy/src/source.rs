@@ -154,14 +154,9 @@ fn read(path: &Path) -> Result<String, String> {
     decode(&bytes)
 }
 
-/// UTF-8, or UTF-16 as Windows tools save it.
+/// UTF-8, or UTF-16 with a byte order mark, as Windows tools save it.
 fn decode(bytes: &[u8]) -> Result<String, String> {
-    let unmarked = match bytes {
-        [0, ..] => encoding_rs::UTF_16BE,
-        [_, 0, ..] => encoding_rs::UTF_16LE,
-        _ => encoding_rs::UTF_8,
-    };
-    let (text, encoding, is_damaged) = unmarked.decode(bytes);
+    let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(bytes);
     let line_of = |mark: char| text.split(mark).next().unwrap_or_default().matches('\n').count() + 1;
     if is_damaged {
         let line = line_of('\u{fffd}');
@@ -170,7 +165,7 @@ fn decode(bytes: &[u8]) -> Result<String, String> {
     if text.contains('\0') {
         let line = line_of('\0');
         return Err(format!(
-            "line {line} has a zero byte, as where encodings are mixed; save the file as UTF-8"
+            "line {line} has a zero byte, as in UTF-16 without a byte order mark; save the file as UTF-8"
         ));
     }
     Ok(text.into_owned())

@@ -24,8 +24,6 @@ use super::{
     lock,
 };
 
-const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
-
 pub struct Secret {
     header: HeaderName,
     value: HeaderValue,
@@ -54,15 +52,15 @@ pub fn read_secret(credential: &Credential) -> Result<Secret, Error> {
         .filter(|name| !headers::is_hop_by_hop(name) && !headers::MANAGED.contains(&name.as_str()))
         .ok_or_else(|| Error::Header(header.clone()))?;
     let content = files::read_private(file, SECRET_FILE_BYTES)?;
-    let content = content.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&content).trim_ascii();
-    if !content.iter().all(|byte| (b' '..=b'~').contains(byte)) {
+    let (text, ..) = encoding_rs::UTF_8.decode(&content);
+    let secret = text.trim_ascii();
+    if !secret.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
         return Err(Flaw::NotForHeader.of(file));
     }
-    if content.len() < SHORTEST_SECRET {
+    if secret.len() < SHORTEST_SECRET {
         return Err(Flaw::Short(SHORTEST_SECRET).of(file));
     }
-    let secret = String::from_utf8_lossy(content);
-    let mut texts = vec![secret.to_string()];
+    let mut texts = vec![secret.to_owned()];
     // A file may hold `Bearer` and the token, and a server echo the token alone.
     let last_word = secret.rsplit_once(' ').map(|(_, word)| word);
     texts.extend(last_word.filter(|word| word.len() >= SHORTEST_SECRET).map(str::to_owned));

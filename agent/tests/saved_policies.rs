@@ -90,7 +90,11 @@ fn cases() -> Vec<(&'static str, Saving, Expected)> {
         ("no last newline", saved(CLEAN.trim_end()), Same),
         ("UTF-16LE and CRLF", saved(utf16(&marked.replace('\n', "\r\n"), u16::to_le_bytes)), Same),
         ("UTF-16BE", saved(utf16(&marked, u16::to_be_bytes)), Same),
-        ("UTF-16 without a BOM", saved(utf16(CLEAN, u16::to_le_bytes)), Same),
+        (
+            "UTF-16 without a BOM",
+            saved(utf16(CLEAN, u16::to_le_bytes)),
+            Refused("UTF-16 without a byte order mark"),
+        ),
         ("UTF-16 appended to UTF-8", saved(appended), Refused("line 9 has a zero byte")),
         ("Latin-1", saved([CLEAN.as_bytes(), b"# caf\xe9"].concat()), Refused("line 9 is not valid UTF-8")),
         ("tabs after colons", edited(": ", ":\t"), Same),

@@ -31,7 +31,7 @@ fn without_user_name(rest: &str) -> &str {
 
 /// The files that a git configuration includes, from the home or from its own directory. Git stops at one that it cannot read.
 pub fn includes(text: &str) -> impl Iterator<Item = &str> {
-    let sections = text.split("\n[").map(|section| section.trim_start_matches(['\u{feff}', '[']));
+    let sections = text.split("\n[").map(|section| section.trim_start_matches('['));
     let including = sections.filter(|section| section.starts_with("include"));
     let entries = including.flat_map(str::lines).filter_map(|line| line.split_once('='));
     entries.filter(|(key, _)| key.trim() == "path").map(|(_, path)| path.trim().trim_matches('"'))

@@ -81,7 +81,7 @@ impl Tree {
         let file = File::options().read(true).custom_flags(flags).open(self.locate(path)).ok()?;
         let mut bytes = Vec::new();
         file.take(MOST_BYTES).read_to_end(&mut bytes).ok()?;
-        Some(String::from_utf8_lossy(&bytes).into_owned())
+        Some(encoding_rs::UTF_8.decode_with_bom_removal(&bytes).0.into_owned())
     }
 
     /// The other names that the host's bind mounts give a real path.

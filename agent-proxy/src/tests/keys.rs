@@ -100,6 +100,12 @@ fn a_secret_is_read_through_a_link_and_without_an_editors_additions() {
     secret.inject(&mut headers);
     assert_eq!(headers["authorization"], format!("Bearer {SECRET}"));
     assert!(!format!("{secret:?} {headers:?}").contains(SECRET));
+
+    let as_powershell_saves_it = format!("\u{feff}{SECRET}\r\n");
+    fs::write(&link, Vec::from_iter(as_powershell_saves_it.encode_utf16().flat_map(u16::to_le_bytes)))
+        .unwrap();
+    read_secret(&bearer(&link)).unwrap().inject(&mut headers);
+    assert_eq!(headers["authorization"], format!("Bearer {SECRET}"));
 }
 
 #[test]

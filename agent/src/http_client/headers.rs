@@ -15,10 +15,10 @@ const RESERVED: [&str; 4] = ["content-encoding", "content-length", "content-type
 
 pub fn read(file: &Path) -> Result<HeaderMap, Error> {
     let content = agent_proxy::read_private(file, FILE_BYTES)?;
-    let content = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&content);
+    let (content, ..) = encoding_rs::UTF_8.decode(&content);
     let mut headers = HeaderMap::new();
-    for (line, text) in (1..).zip(content.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii)) {
-        if !text.is_empty() && !text.starts_with(b"#") {
+    for (line, text) in (1..).zip(content.lines().map(str::trim_ascii)) {
+        if !text.is_empty() && !text.starts_with('#') {
             let (name, value) =
                 parse(text).map_err(|flaw| Error::Header { file: file.to_owned(), line, flaw })?;
             headers.append(name, value);
@@ -27,11 +27,14 @@ pub fn read(file: &Path) -> Result<HeaderMap, Error> {
     Ok(headers)
 }
 
-fn parse(line: &[u8]) -> Result<(HeaderName, HeaderValue), &'static str> {
+fn parse(line: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
     const MALFORMED: &str = "is not a header, as in `Authorization: Bearer TOKEN`";
-    let colon = line.iter().position(|&byte| byte == b':').ok_or(MALFORMED)?;
-    let name = HeaderName::from_bytes(line[..colon].trim_ascii()).map_err(|_| MALFORMED)?;
-    let mut value = HeaderValue::from_bytes(line[colon + 1..].trim_ascii()).map_err(|_| MALFORMED)?;
+    if line.contains(char::REPLACEMENT_CHARACTER) {
+        return Err("is not valid UTF-8");
+    }
+    let (name, value) = line.split_once(':').ok_or(MALFORMED)?;
+    let name = HeaderName::try_from(name.trim_ascii()).map_err(|_| MALFORMED)?;
+    let mut value = HeaderValue::try_from(value.trim_ascii()).map_err(|_| MALFORMED)?;
     value.set_sensitive(true);
     if RESERVED.contains(&name.as_str()) {
         Err("has a header that Paddock sets itself")

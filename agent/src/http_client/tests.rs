@@ -37,6 +37,17 @@ async fn https_needs_a_trusted_certificate_and_a_rotated_token_is_used_at_once()
 }
 
 #[test]
+fn a_file_of_headers_in_utf_16_is_read_and_a_value_in_latin_1_is_refused() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, Vec::from_iter("\u{feff}X-Key: 1\r\n".encode_utf16().flat_map(u16::to_le_bytes)))
+        .unwrap();
+    assert_eq!(headers::read(file.path()).unwrap()["x-key"], "1");
+    fs::write(&file, b"# caf\xe9\nX-Key: caf\xe9\n").unwrap();
+    let complaint = headers::read(file.path()).unwrap_err().to_string();
+    assert!(complaint.contains("line 2") && complaint.contains("not valid UTF-8"), "{complaint}");
+}
+
+#[test]
 fn a_wrong_file_of_headers_is_refused_without_being_quoted() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let complaint = |content: &str| {
