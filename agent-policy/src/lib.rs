@@ -27,6 +27,7 @@ mod selector;
 mod source;
 #[cfg(test)]
 mod tests;
+mod totals;
 mod warnings;
 
 use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc};

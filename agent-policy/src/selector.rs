@@ -6,7 +6,7 @@ use agent_api::{ContainerRef, Labels};
 use agent_common::{limits, sandbox::Enrolment};
 use serde::{Deserialize, Serialize};
 
-use super::{Compiled, Error};
+use super::{Compiled, Error, totals};
 
 /// Holds the sandboxes of `run` and of the proofs. No policy may match it, so none can shadow them.
 pub const OWN_CGROUP: &str = "/paddock";
@@ -95,28 +95,11 @@ pub struct Selection {
 
 impl Selection {
     pub fn new(policies: &[Arc<Compiled>]) -> Result<Self, Error> {
+        totals::check(policies)?;
         let mut claims: Vec<_> = policies
             .iter()
             .flat_map(|owner| owner.policy.selectors.iter().map(move |selector| (selector, owner)))
             .collect();
-        if let Some((excess, owner)) = claims.get(limits::SELECTORS) {
-            return Err(owner
-                .policy
-                .error(excess.position, format_args!("a node takes at most {} matches", limits::SELECTORS)));
-        }
-        let (mut edges, mut globs) = (0, 0);
-        for owner in policies {
-            (edges, globs) = (edges + owner.names.edges.len(), globs + owner.names.globs.len());
-            // The other half is for the policies that replace these, and for those of `run`.
-            let sizes = [
-                ("paths", edges, limits::NAME_ENTRIES / 2),
-                ("names with a `*` in them", globs, limits::GLOB_ENTRIES / 2),
-            ];
-            if let Some((what, _, most)) = sizes.into_iter().find(|(_, size, most)| size > most) {
-                let cause = format!("the policies' {what} together compile to over {most} entries");
-                return Err(owner.policy.error(owner.policy.position, cause));
-            }
-        }
         claims.sort_by_key(|(selector, owner)| {
             (selector.value.depth(), Reverse(owner.policy.priority), &owner.policy.name)
         });

@@ -136,3 +136,45 @@ fn a_node_of_256_policies() {
     }
     .check();
 }
+
+#[test]
+fn a_node_of_4096_matches_of_any_kind_in_any_number_of_policies() {
+    const KINDS: [&str; 3] = ["container: { name: c# }", "pod: { namespace: n# }", "cgroup: /c"];
+    for (kinds, per_policy, line) in [(0..1, 5000, 4101), (1..2, 5000, 4101), (0..3, 1000, 4117)] {
+        let select = |count: usize| {
+            let entry = |n: usize| {
+                let head = format!("---\nversion: 1\nname: p{n}\nmatch:\n");
+                let entry = KINDS[kinds.start + n % kinds.len()].replace('#', &n.to_string());
+                format!("{}- {entry}\n", if n.is_multiple_of(per_policy) { &head } else { "" })
+            };
+            let policies = crate::parse(&String::from_iter((0..count).map(entry)), "p.yaml").unwrap();
+            crate::Selection::new(&Vec::from_iter(
+                policies.into_iter().map(|it| Compiled::new(it).unwrap().into()),
+            ))
+        };
+        select(4096).unwrap();
+        let message = select(4097).map(drop).unwrap_err().to_string();
+        assert!(message.starts_with(&format!("p.yaml:{line}:")), "{message}");
+        assert!(message.ends_with("a node takes at most 4096 matches"), "{message}");
+    }
+}
+
+#[test]
+fn network_rules_that_would_fill_a_map_of_the_node_together_are_refused() {
+    let ports = listing("network:\n  allow", 4000, |n| {
+        format!("{{ cidr: 'fd01:{n:x}::/32', ports: [{n}, 5001, 5003] }}")
+    });
+    let suffixes = Vec::from_iter((0..8).map(|n| format!("s{n}.example"))).join(", ");
+    let hosts = listing("network:\n  allow", 1024, |n| format!("host: h{n}.test"))
+        + &format!("\n  search: [{suffixes}]");
+    for (text, refusal) in [
+        (ports, "ports together compile to over 1048576"),
+        (hosts, "host rules together compile to over 524288"),
+    ] {
+        let policy =
+            std::sync::Arc::new(Compiled::new(crate::parse(&text, "p.yaml").unwrap().remove(0)).unwrap());
+        crate::Selection::new(&vec![policy.clone(); 16]).unwrap();
+        let message = crate::Selection::new(&vec![policy; 256]).map(drop).unwrap_err().to_string();
+        assert!(message.contains(refusal), "{message}");
+    }
+}
