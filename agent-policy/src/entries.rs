@@ -162,7 +162,7 @@ impl Gathered {
         for root in policy.listed(PathList::Write) {
             for name in STARTUP_FILES {
                 let path = root.join(name).map_err(|cause| {
-                    policy.error(None, format_args!("files.use needs {root}/{name}: {cause}"))
+                    policy.error(policy.position, format_args!("files.use needs {root}/{name}: {cause}"))
                 })?;
                 self.add([path], Effect::Protect, rule);
             }

@@ -67,7 +67,7 @@ impl HostTables {
             let host = Host::at(pattern, policy, &listed);
             let reach = host.direct_reach(&policy.allow).ok_or_else(|| {
                 policy.error(
-                    None,
+                    policy.position,
                     format_args!("the rules for {pattern} name too many ports and prefixes together"),
                 )
             })?;

@@ -146,9 +146,10 @@ impl RouteTables {
 
     fn check_size(&self, policy: &Policy) -> Result<(), Error> {
         if self.is_too_large() {
-            return Err(
-                policy.error(None, "the rules name too many different ports; use ranges, or fewer prefixes")
-            );
+            return Err(policy.error(
+                policy.position,
+                "the rules name too many different ports; use ranges, or fewer prefixes",
+            ));
         }
         Ok(())
     }

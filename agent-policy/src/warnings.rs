@@ -1,8 +1,8 @@
 //! What is valid in a policy, but probably not meant.
 
-use std::path::PathBuf;
+use std::{fmt::Display, path::PathBuf};
 
-use super::{Error, Located, Lookups, PathList, PathRule, Policy, Resolvers};
+use super::{Error, Located, Lookups, PathList, PathRule, Policy, Position, Resolvers};
 
 impl Policy {
     /// A policy for the daemon `needs_match`.
@@ -14,18 +14,23 @@ impl Policy {
         if needs_match {
             warnings.extend(self.absent_roots());
             if self.selectors.is_empty() && !self.matches_images() {
-                warnings.push(self.error(None, "with no `match`, it confines nothing"));
+                warnings.push(self.warning(None, "with no `match`, it confines nothing"));
             }
         }
         if self.resolvers == Resolvers::Listed(Vec::new()) {
             let cause = "network.resolvers is empty, so only Docker's own resolver can open this name";
             let direct = self.hosts.iter().find(|rule| !rule.value.needs_proxy);
-            warnings.extend(direct.map(|rule| self.error(rule.position, cause)));
+            warnings.extend(direct.map(|rule| self.warning(rule.position, cause)));
         } else if self.lookups == Lookups::Listed && self.hosts.is_empty() {
             let cause = "no `host` rule lists a name, so every query is refused; list the names, or set network.lookups to `any`";
-            warnings.push(self.error(None, cause));
+            warnings.push(self.warning(None, cause));
         }
         warnings
+    }
+
+    /// A file may hold several policies.
+    fn warning(&self, position: Option<Position>, cause: impl Display) -> Error {
+        self.error(position, format_args!("policy {}: {cause}", self.name))
     }
 
     /// Whether it matches sandboxes that bring their own files.
@@ -43,7 +48,7 @@ impl Policy {
             // `check` may run as a user who cannot look there.
             path.try_exists().is_ok_and(|exists| !exists).then(|| {
                 let cause = format!("files.write: {path:?} does not exist on this machine");
-                self.error(
+                self.warning(
                     rule.position,
                     format_args!("{cause}; the rule holds once it does, and in a sandbox that has its own"),
                 )
@@ -58,7 +63,7 @@ impl Policy {
         (path.is_absolute() && link != real && self.pods.is_empty()).then(|| {
             let cause =
                 format!("on this machine {link:?} leads to {real:?}, and files are judged after symlinks");
-            self.error(rule.position, format_args!("{cause}; list the real path too"))
+            self.warning(rule.position, format_args!("{cause}; list the real path too"))
         })
     }
 
@@ -68,7 +73,7 @@ impl Policy {
         let path = rule.value.pattern.to_string();
         rule.value.pattern.components().iter().any(is_odd).then(|| {
             let cause = format!("{path:?} is read as one path, with a name that ends in a space or a comma");
-            self.error(rule.position, format_args!("{cause}; give each path an item of its own"))
+            self.warning(rule.position, format_args!("{cause}; give each path an item of its own"))
         })
     }
 }

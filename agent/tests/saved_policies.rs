@@ -104,6 +104,11 @@ fn cases() -> Vec<(&'static str, Saving, Expected)> {
         ("JSON in UTF-16", saved(utf16(&format!("\u{feff}{JSON}"), u16::to_le_bytes)), Same),
         ("empty documents", saved(format!("---\n# none\n---\n{CLEAN}...\n---\n")), Same),
         ("a wrong second document", saved(format!("{CLEAN}---\nname: b\n")), Refused("`version`")),
+        (
+            "a doubtful second document",
+            saved(format!("{CLEAN}---\nversion: 1\nname: b\nnetwork: {{ resolvers: [10.0.0.53] }}\n")),
+            Warned("a.yaml: policy b: no `host` rule"),
+        ),
         ("one document twice", saved(format!("{CLEAN}---\n{CLEAN}")), Refused(":11:7: the name `saved`")),
         ("two documents run together", saved(CLEAN.repeat(2)), Refused(":9:1: duplicate")),
         ("files with a BOM joined", saved(marked.repeat(2)), Refused(":9:1: a BOM")),
@@ -132,7 +137,7 @@ fn cases() -> Vec<(&'static str, Saving, Expected)> {
         (
             "an absent root",
             edited("/tmp", "/tmp, /later/*/a"),
-            Warned(":4:17: files.write: \"/later\" does not"),
+            Warned(":4:17: policy saved: files.write: \"/later\" does not"),
         ),
         (
             "an absent root of a container",

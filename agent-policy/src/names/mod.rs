@@ -87,7 +87,7 @@ impl Names {
 
         let (root, (edges, globs)) = (Node::plain(Node::ANCHORED_ROOT), Default::default());
         let mut names = Self { root, edges, globs, floating_flags: 0, last_id: Node::PROBES };
-        let too_large = |cause: TooLarge| policy.error(None, cause);
+        let too_large = |cause: TooLarge| policy.error(policy.position, cause);
         names.root = anchored::add(&mut names, &anchored).map_err(too_large)?;
         names.floating_flags = floating::add(&mut names, &floating).map_err(too_large)?;
         for name in &policy.abstract_names {
