@@ -94,7 +94,7 @@ fn a_closed_output_does_not_turn_a_denial_into_success() {
         .current_dir(EXAMPLES)
         .args(["explain", "--policy", "offline.yaml", "write", "/opt/a"])
         .stdout(closed);
-    assert_eq!(command.output().unwrap().status.code(), Some(2));
+    assert_eq!(command.output().unwrap().status.code(), Some(1));
 }
 
 #[test]

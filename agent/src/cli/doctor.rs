@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 
-use super::FAILED;
+use super::{FAILED, output};
 use crate::{
     discovery,
     enforcer::{Enforcer, Error, Owner},
@@ -15,7 +15,7 @@ use crate::{
 };
 
 pub fn run() -> Result<u8> {
-    let mut out = io::stdout();
+    let mut out = output::stdout();
     let mut has_everything = true;
     for requirement in Requirement::ALL {
         match requirement.check() {

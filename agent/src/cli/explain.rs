@@ -1,7 +1,7 @@
 //! `explain`, which needs neither root nor a kernel, and looks no name up.
 
 use std::{
-    io::{self, Write},
+    io::Write,
     net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
 };
@@ -13,7 +13,7 @@ use agent_proxy::{self, Host};
 use anyhow::{Context, Result, bail, ensure};
 use hyper::Uri;
 
-use super::{FAILED, one_of};
+use super::{FAILED, one_of, output};
 use crate::discovery;
 
 #[derive(clap::Args)]
@@ -90,7 +90,7 @@ pub fn run(options: Options) -> Result<u8> {
     let answer = policy
         .explain(&question, &discovery::node_addresses().context("cannot list this machine's addresses")?);
 
-    let mut out = io::stdout();
+    let mut out = output::stdout();
     writeln!(out, "{}: {}", if answer.refusal.is_some() { "denied" } else { "allowed" }, Printable(&act))?;
     writeln!(out, "  rule: {}", Printable(&answer.rule.to_string()))?;
     let Some(kind) = answer.refusal else { return Ok(0) };

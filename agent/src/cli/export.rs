@@ -18,7 +18,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{FAILED, daemon_client};
+use super::{FAILED, daemon_client, output};
 use crate::{
     control::{ClientError, Reply, Request},
     export::{self, Glob, Limits, Manifest, Source, Staging, View},
@@ -97,7 +97,7 @@ pub async fn run(options: Options) -> Result<u8> {
     // The exit code tells whether the export is in place, even if nobody reads the words.
     match outcome.context("the copy ended without a result")? {
         Ok(manifest) => {
-            let _ = print(&mut io::stdout(), &manifest, &options);
+            let _ = print(&mut output::stdout(), &manifest, &options);
             Ok(0)
         }
         Err(error) if error.is_refusal() => {

@@ -9,7 +9,7 @@ use agent_api::{Gravity, Inspection, Printable, json_line, parse_age};
 use anyhow::{Context, Result};
 use tokio::time::timeout;
 
-use super::{BAD_INPUT, FAILED, daemon_client};
+use super::{BAD_INPUT, FAILED, daemon_client, output};
 use crate::control::{ClientError, Reply, Request};
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(120);
@@ -43,7 +43,7 @@ pub async fn run(options: Options) -> Result<u8> {
     for inspection in &mut inspections {
         inspection.findings.retain(|finding| !options.skip.contains(&finding.check));
     }
-    let out = &mut io::stdout().lock();
+    let out = &mut output::stdout();
     match &inspections[..] {
         _ if options.json => writeln!(out, "{}", json_line(&inspections))?,
         [] => writeln!(out, "no sandbox is running")?,

@@ -11,7 +11,7 @@ use agent_journal::Filter;
 use agent_policy::{self, Compiled};
 use anyhow::{Context, Result};
 
-use super::{FAILED, stored::Place};
+use super::{FAILED, output, stored::Place};
 use crate::{
     discovery,
     learning::{self, History, Outcome, Replay},
@@ -61,7 +61,8 @@ pub struct ReplayOptions {
 
 pub async fn learn(LearnOptions { name, source }: LearnOptions) -> Result<u8> {
     let (state_dir, history, node_addresses) = source.open().await?;
-    emit(learning::draft(&history, name.as_deref(), &state_dir, &node_addresses)?.as_bytes())?;
+    output::stdout()
+        .write_all(learning::draft(&history, name.as_deref(), &state_dir, &node_addresses)?.as_bytes())?;
     Ok(0)
 }
 
@@ -71,15 +72,8 @@ pub async fn replay(ReplayOptions { policy, json, source }: ReplayOptions) -> Re
     let replay = learning::replay(&history, &policy, &node_addresses)?;
     let mut text = Vec::new();
     if json { writeln!(text, "{}", json_line(&replay)) } else { print(&mut text, &replay) }?;
-    emit(&text)?;
+    output::stdout().write_all(&text)?;
     Ok(if replay.groups.iter().any(|judged| judged.outcome == Outcome::NewlyStopped) { FAILED } else { 0 })
-}
-
-/// A reader that has seen enough, as `head` does, changes no exit code.
-fn emit(text: &[u8]) -> io::Result<()> {
-    io::stdout()
-        .write_all(text)
-        .or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
 }
 
 fn print(out: &mut impl Write, replay: &Replay) -> io::Result<()> {

@@ -9,6 +9,7 @@ mod inspect;
 mod learn;
 mod log;
 mod offline;
+mod output;
 #[cfg(test)]
 mod reference;
 mod report;
@@ -20,12 +21,7 @@ mod ui;
 mod unload;
 mod verify;
 
-use std::{
-    io::{self, Write},
-    path::PathBuf,
-    process::ExitCode,
-    str::FromStr,
-};
+use std::{io::Write, path::PathBuf, process::ExitCode, str::FromStr};
 
 use agent_api::Response;
 use anyhow::Result;
@@ -161,7 +157,7 @@ pub fn main() -> ExitCode {
     ExitCode::from(match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(execute(command))) {
         Ok(code) => code,
         Err(error) => {
-            let _ = writeln!(io::stderr(), "paddock: {error:#}");
+            let _ = writeln!(output::stderr(), "paddock: {error:#}");
             let is_bad_policy = error.is::<agent_policy::Error>()
                 || matches!(error.downcast_ref(), Some(enforcer::Error::Policy(_)));
             failure_code.unwrap_or(if is_bad_policy { BAD_INPUT } else { FAILED })
@@ -177,15 +173,13 @@ async fn execute(command: Command) -> Result<u8> {
         Command::Status { json } => return status::run(json).await,
         Command::Ui(options) => ui::run(options).await?,
         Command::Check { files } => return offline::check(&files),
-        Command::Schema { crd: false } => write!(io::stdout(), "{}", agent_policy::json_schema())?,
-        Command::Schema { crd: true } => write!(io::stdout(), "{}", agent_policy::resource::definition())?,
+        Command::Schema { crd: false } => write!(output::stdout(), "{}", agent_policy::json_schema())?,
+        Command::Schema { crd: true } => {
+            write!(output::stdout(), "{}", agent_policy::resource::definition())?
+        }
         Command::Explain(options) => return explain::run(options),
         Command::Events(options) => match events::run(options).await {
-            // The reader has seen enough, as `head` does.
-            Err(error)
-                if error
-                    .downcast_ref::<io::Error>()
-                    .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) => {}
+            Err(error) if output::has_reader_left(&error) => {}
             outcome => outcome?,
         },
         Command::Report(options) => report::run(options).await?,
@@ -206,11 +200,11 @@ async fn execute(command: Command) -> Result<u8> {
             else {
                 return Err(ClientError::Unexpected.into());
             };
-            variables.iter().try_for_each(|(name, value)| writeln!(io::stdout(), "{name}={value}"))?;
+            variables.iter().try_for_each(|(name, value)| writeln!(output::stdout(), "{name}={value}"))?;
         }
         Command::Reload => {
             daemon_client().await?.ask(&Request::Reload).await?;
-            writeln!(io::stdout(), "reloaded")?;
+            writeln!(output::stdout(), "reloaded")?;
         }
         Command::Unload { dry_run: false } => unload::run().await?,
         Command::Unload { dry_run: true } => unload::preview().await?,
@@ -218,13 +212,13 @@ async fn execute(command: Command) -> Result<u8> {
             // The library panics if a write fails.
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "paddock", &mut script);
-            io::stdout().write_all(&script)?;
+            output::stdout().write_all(&script)?;
         }
         Command::Manual { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
         Command::Idle => drop(signal(SignalKind::terminate())?.recv().await),
         Command::Probe { cgroup, set } => {
             for hook in enforcer::attempt_everything(&cgroup, &set)? {
-                writeln!(io::stdout(), "{}", hook.facts().program)?;
+                writeln!(output::stdout(), "{}", hook.facts().program)?;
             }
         }
     }

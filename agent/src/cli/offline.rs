@@ -1,17 +1,12 @@
 //! `check`, which needs neither root nor a kernel.
 
-use std::{
-    collections::HashSet,
-    io::{self, Write},
-    path::PathBuf,
-    sync::Arc,
-};
+use std::{collections::HashSet, io::Write, path::PathBuf, sync::Arc};
 
 use agent_api::Printable;
 use agent_policy::{self, Compiled, Selection};
 use anyhow::Result;
 
-use super::BAD_INPUT;
+use super::{BAD_INPUT, output};
 
 /// Checks each argument on its own, as a daemon that was given only that would.
 pub fn check(files: &[PathBuf]) -> Result<u8> {
@@ -26,10 +21,15 @@ pub fn check(files: &[PathBuf]) -> Result<u8> {
         match compile(file) {
             Ok((selection, policies)) => {
                 for policy in policies.iter().map(|compiled| &compiled.policy) {
-                    writeln!(io::stdout(), "{}: policy {} is valid", Printable(&policy.source), policy.name)?;
+                    writeln!(
+                        output::stdout(),
+                        "{}: policy {} is valid",
+                        Printable(&policy.source),
+                        policy.name
+                    )?;
                     if !names.insert(policy.name.clone()) {
                         writeln!(
-                            io::stderr(),
+                            output::stderr(),
                             "warning: one daemon cannot take two policies named {}",
                             policy.name
                         )?;
@@ -38,11 +38,11 @@ pub fn check(files: &[PathBuf]) -> Result<u8> {
                         .warnings(false)
                         .into_iter()
                         .chain(policy.absent_roots())
-                        .try_for_each(|warning| writeln!(io::stderr(), "warning: {warning}"))?;
+                        .try_for_each(|warning| writeln!(output::stderr(), "warning: {warning}"))?;
                 }
                 for shadow in selection.shadows {
                     writeln!(
-                        io::stderr(),
+                        output::stderr(),
                         "warning: policy {} loses {} to policy {}",
                         shadow.policy,
                         shadow.cgroup,
@@ -52,7 +52,7 @@ pub fn check(files: &[PathBuf]) -> Result<u8> {
             }
             Err(error) => {
                 code = BAD_INPUT;
-                writeln!(io::stderr(), "{error}")?;
+                writeln!(output::stderr(), "{error}")?;
             }
         }
     }

@@ -1,7 +1,7 @@
 //! `paddock report`.
 
 use std::{
-    io::{self, BufWriter, Write},
+    io::{BufWriter, Write},
     path::{Path, PathBuf},
 };
 
@@ -14,7 +14,7 @@ use agent_sys::{FileError, OnFile};
 use anyhow::{Result, bail, ensure};
 use tempfile::NamedTempFile;
 
-use super::stored::Place;
+use super::{output, stored::Place};
 
 const CANDIDATES_SHOWN: usize = 20;
 
@@ -70,7 +70,7 @@ pub async fn run(options: Options) -> Result<()> {
     }
     let (totals, shown) = (&history.totals, |file: &Path| Printable(&file.to_string_lossy()).to_string());
     writeln!(
-        io::stdout(),
+        output::stdout(),
         "{}: {} stopped, {} only observed, {} allowed; gaps: {}\nwrote {} and {}\nchecksum: {checksum}",
         Printable(&history.title()),
         totals.stopped,

@@ -1,11 +1,11 @@
 //! `freeze`, `isolate`, `kill` and `release`.
 
-use std::io::{self, Write};
+use std::io::Write;
 
 use agent_api::{Printable, Response};
 use anyhow::Result;
 
-use super::{daemon_client, stored::note};
+use super::{daemon_client, output, stored::note};
 use crate::control::{ClientError, Obeyed, Order, Reply, Request};
 
 #[derive(clap::Args)]
@@ -35,7 +35,7 @@ pub async fn run(response: Response, options: Options) -> Result<()> {
         (Response::Release, true) => "is released",
         (Response::Release, false) => "was neither frozen nor isolated",
     };
-    writeln!(io::stdout(), "{} {outcome}", Printable(&sandbox.title()))?;
+    writeln!(output::stdout(), "{} {outcome}", Printable(&sandbox.title()))?;
     if let Some(fault) = fault.filter(|_| is_news) {
         note(format_args!("that is not in the journal yet: {}", Printable(&fault)));
     }

@@ -8,14 +8,14 @@ use std::{
 use agent_api::{EngineState, Health, PolicyStatus, Printable, SandboxStatus, Status, json_line};
 use anyhow::Result;
 
-use super::{FAILED, daemon_client};
+use super::{FAILED, daemon_client, output};
 use crate::control::{ClientError, Reply, Request};
 
 pub async fn run(json: bool) -> Result<u8> {
     let Reply::Status(status) = daemon_client().await?.ask(&Request::Status).await? else {
         return Err(ClientError::Unexpected.into());
     };
-    let out = &mut io::stdout().lock();
+    let out = &mut output::stdout();
     if json {
         writeln!(out, "{}", json_line(&status))?;
     } else {

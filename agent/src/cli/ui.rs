@@ -1,14 +1,14 @@
 //! `paddock ui`.
 
 use std::{
-    io::{self, Write},
+    io::Write,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
 use anyhow::Result;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::daemon_client;
+use super::{daemon_client, output};
 use crate::control::{ClientError, Page, Reply, Request};
 
 #[derive(clap::Args)]
@@ -22,7 +22,7 @@ pub async fn run(options: Options) -> Result<()> {
     let Reply::Page(page) = daemon_client().await?.ask(&Request::Page).await? else {
         return Err(ClientError::Unexpected.into());
     };
-    Ok(writeln!(io::stdout(), "{}", if options.token { page.token } else { link(&page) })?)
+    Ok(writeln!(output::stdout(), "{}", if options.token { page.token } else { link(&page) })?)
 }
 
 /// The token is in the fragment, which a browser sends to no server and puts in no `Referer`.

@@ -1,15 +1,13 @@
 //! `paddock unload`.
 
-use std::{
-    io::{self, Write},
-    time::Duration,
-};
+use std::{io::Write, time::Duration};
 
 use agent_api::Printable;
 use agent_sys::{self, OnFile};
 use anyhow::{Result, bail};
 use tokio::time::{Instant, sleep};
 
+use super::output;
 use crate::{
     control::{Client, ClientError, Reply, Request},
     daemon::{Accounts, Lock},
@@ -26,15 +24,15 @@ pub async fn run() -> Result<()> {
     let _lock = stop_daemon().await?;
     agent_sys::unless_missing(std::fs::remove_file(Accounts::file())).on_file("remove", Accounts::file())?;
     match enforcer::unload()? {
-        0 => writeln!(io::stdout(), "nothing was loaded")?,
-        programs => writeln!(io::stdout(), "unloaded {programs} programs; nothing is confined any more")?,
+        0 => writeln!(output::stdout(), "nothing was loaded")?,
+        programs => writeln!(output::stdout(), "unloaded {programs} programs; nothing is confined any more")?,
     }
     Ok(())
 }
 
 pub async fn preview() -> Result<()> {
     Requirement::Root.check()?;
-    let (sets, out) = (Pins::sets(), &mut io::stdout());
+    let (sets, out) = (Pins::sets(), &mut output::stdout());
     if let Some(mut client) = Client::connect().await? {
         let Reply::Status(status) = client.ask(&Request::Status).await? else {
             return Err(ClientError::Unexpected.into());

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, BufReader, Write},
+    io::{BufReader, Write},
     path::{Path, PathBuf},
 };
 
@@ -14,7 +14,7 @@ use agent_journal::{
 use agent_sys::OnFile;
 use anyhow::{Result, ensure};
 
-use super::{FAILED, stored::Place};
+use super::{FAILED, output, stored::Place};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -34,8 +34,8 @@ pub async fn run(options: Options) -> Result<u8> {
         None => check_journal(&options.place.find().await?, options.head.as_ref())?,
     };
     match &outcome {
-        Ok(summary) => writeln!(io::stdout(), "whole: {summary}")?,
-        Err(fault) => writeln!(io::stdout(), "NOT WHOLE: {}", Printable(fault))?,
+        Ok(summary) => writeln!(output::stdout(), "whole: {summary}")?,
+        Err(fault) => writeln!(output::stdout(), "NOT WHOLE: {}", Printable(fault))?,
     }
     Ok(if outcome.is_ok() { 0 } else { FAILED })
 }

@@ -5,6 +5,7 @@
 
 mod events;
 mod incident;
+mod pipes;
 mod report;
 mod verify;
 
