@@ -2,9 +2,9 @@
 
 use agent_api::{Category, Details, Disposition, Event, SandboxRef, parse_age};
 use agent_common::Named;
+use agent_policy::Wildcard;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::Timestamp;
-use wildmatch::WildMatch;
 
 use super::chain::{Class, SandboxKey};
 
@@ -43,12 +43,12 @@ pub struct Filter {
 #[derive(Clone, Debug)]
 pub struct Target {
     text: String,
-    glob: Option<WildMatch>,
+    glob: Option<Wildcard>,
 }
 
 impl From<&str> for Target {
     fn from(text: &str) -> Self {
-        Self { text: text.to_owned(), glob: text.contains(['*', '?']).then(|| WildMatch::new(text)) }
+        Self { text: text.to_owned(), glob: text.contains(['*', '?']).then(|| Wildcard::new(text)) }
     }
 }
 

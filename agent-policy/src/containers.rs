@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, fmt};
 
 use agent_api::{ContainerRef, json_line};
 use serde::{Deserialize, Serialize};
-use wildmatch::WildMatch;
+
+use super::Wildcard;
 
 /// Every part that is given must hold. In a value, `*` stands for any text and `?` for one character.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -15,7 +16,7 @@ pub struct ContainerMatch {
 }
 
 pub(super) fn fits(pattern: &str, text: &str) -> bool {
-    WildMatch::new(pattern).matches(text)
+    Wildcard::new(pattern).matches(text)
 }
 
 impl ContainerMatch {

@@ -29,6 +29,7 @@ mod source;
 mod tests;
 mod totals;
 mod warnings;
+mod wildcard;
 
 use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc};
 
@@ -59,6 +60,7 @@ pub use self::{
     schema::json_schema,
     selector::{OWN_CGROUP, Selection, Selector, Shadow},
     source::{Stamp, load, load_one, parse},
+    wildcard::Wildcard,
 };
 pub use agent_api::Protocol;
 use agent_api::{Mode, Modes, Printable};

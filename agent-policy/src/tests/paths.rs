@@ -98,7 +98,7 @@ fn a_write_entry_lifts_the_one_protection_or_default_secret_that_it_names() {
 fn by_the_book(rules: &[PathRule], path: &[String], access: Access) -> Option<Kind> {
     let fits = |pattern: &[String], names: &[String]| {
         pattern.len() <= names.len()
-            && pattern.iter().zip(names).all(|(wanted, name)| wildmatch::WildMatch::new(wanted).matches(name))
+            && pattern.iter().zip(names).all(|(wanted, name)| crate::Wildcard::new(wanted).matches(name))
     };
     let starts = |rule: &PathRule| 0..if rule.pattern.is_floating() { path.len() } else { 1 };
     let covers = |rule: &&PathRule| starts(rule).any(|start| fits(rule.pattern.components(), &path[start..]));

@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeSet, ffi::OsStr, str::FromStr};
 
-use globset::{GlobBuilder, GlobMatcher};
+use super::name_glob::NameGlob;
 
 #[derive(Debug, thiserror::Error)]
 pub enum GlobError {
     #[error("it must name files below the source, with no `..` and no `/` at either end")]
     NotBelow,
-    #[error("{}", .0.kind())]
-    Syntax(#[from] globset::Error),
+    #[error("{0}")]
+    Syntax(&'static str),
 }
 
 #[derive(Clone)]
@@ -23,7 +23,7 @@ enum Part {
     /// `**`: any number of folders, or none.
     AnyFolders,
     Name {
-        matcher: GlobMatcher,
+        matcher: NameGlob,
         is_literal: bool,
         takes_hidden: bool,
     },
@@ -35,7 +35,7 @@ impl Part {
             "" | ".." => Err(GlobError::NotBelow),
             "**" => Ok(Self::AnyFolders),
             _ => Ok(Self::Name {
-                matcher: GlobBuilder::new(text).literal_separator(true).build()?.compile_matcher(),
+                matcher: NameGlob::parse(text).map_err(GlobError::Syntax)?,
                 is_literal: !text.contains(['*', '?', '[']),
                 takes_hidden: text.starts_with('.')
                     || text.starts_with('{') && (text.contains("{.") || text.contains(",.")),
@@ -101,7 +101,7 @@ impl<'a> Progress<'a> {
             match &parts[part] {
                 Part::AnyFolders if !is_hidden => prospect.below.reach(glob, part),
                 Part::Name { matcher, is_literal, takes_hidden }
-                    if (*takes_hidden || !is_hidden) && matcher.is_match(name) =>
+                    if (*takes_hidden || !is_hidden) && matcher.matches(name) =>
                 {
                     if part + 1 == parts.len() {
                         prospect.matches.push(glob);

@@ -8,6 +8,7 @@ mod expected;
 mod handle;
 mod limits;
 mod manifest;
+mod name_glob;
 mod names;
 mod sandbox;
 mod secrets;
