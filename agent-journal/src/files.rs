@@ -1,4 +1,4 @@
-//! The journal's folder: making the database, opening it, and setting a damaged one aside.
+//! The journal's directory: making the database, opening it, and setting a damaged one aside.
 //!
 //! Only SQLite opens the database's files. Closing any other descriptor of theirs would drop this process's locks.
 
@@ -31,14 +31,14 @@ const UNWRITTEN: &str = "unwritten";
 const SET_ASIDE: &str = "damaged-";
 
 #[derive(Clone)]
-pub struct Folder(PathBuf);
+pub struct Directory(PathBuf);
 
-impl Folder {
+impl Directory {
     pub fn of(state_dir: &Path) -> Self {
         Self(super::folder(state_dir))
     }
 
-    /// Takes a copy of the journal's own folder as well as a state folder.
+    /// Takes a copy of the journal's own directory as well as a state directory.
     pub fn find(place: &Path) -> Self {
         if place.join(DATABASE).exists() { Self(place.to_owned()) } else { Self::of(place) }
     }
@@ -139,7 +139,7 @@ impl Folder {
         let _ = fs::remove_file(self.0.join(UNWRITTEN));
     }
 
-    /// Moves the files, as they are, into a new folder beside them.
+    /// Moves the files, as they are, into a new directory beside them.
     pub fn set_aside(&self) -> Result<PathBuf, Error> {
         let aside = self.0.join(format!("{SET_ASIDE}{}", Timestamp::now().strftime("%Y%m%dT%H%M%S%.6fZ")));
         fs::create_dir(&aside).on_file("make", &aside)?;
@@ -150,10 +150,10 @@ impl Folder {
     }
 
     pub fn set_aside_so_far(&self) -> Vec<PathBuf> {
-        let mut folders = agent_sys::folders_in(&self.0);
-        folders.retain(|folder| folder.file_name().as_bytes().starts_with(SET_ASIDE.as_bytes()));
-        folders.sort_by_key(fs::DirEntry::file_name);
-        folders.iter().map(fs::DirEntry::path).collect()
+        let mut directories = agent_sys::folders_in(&self.0);
+        directories.retain(|directory| directory.file_name().as_bytes().starts_with(SET_ASIDE.as_bytes()));
+        directories.sort_by_key(fs::DirEntry::file_name);
+        directories.iter().map(fs::DirEntry::path).collect()
     }
 }
 

@@ -1,11 +1,11 @@
 //! The journal: events in SQLite, redacted, hash-chained and pruned.
 //!
-//! Events pass from `queue` through `writer` into `store`. `chain` and `seal` say how they are hashed, and
+//! Events pass from `queue` through `writer` into `store`. `chain` and `checkpoint` say how they are hashed, and
 //! `verify` checks that. A [`Reader`] needs only the files.
 
 mod candidates;
 mod chain;
-mod directory;
+mod checkpoint;
 mod error;
 mod files;
 mod filter;
@@ -15,8 +15,8 @@ mod queue;
 mod reader;
 mod record;
 pub mod report;
+mod sandbox_index;
 mod schema;
-mod seal;
 mod selection;
 mod store;
 #[cfg(any(test, feature = "testing"))]
@@ -45,7 +45,7 @@ pub use self::{
 use agent_api::{Event, Health};
 
 use self::{
-    files::Folder,
+    files::Directory,
     writer::{Shared, Writer},
 };
 
@@ -54,7 +54,7 @@ pub const USUAL_STATE_DIR: &str = "/var/lib/paddock";
 const CLOSE_LIMIT: Duration = Duration::from_secs(10);
 const STOPPED: &str = "the journal's writer has stopped";
 
-/// Where a state folder has its journal.
+/// Where a state directory has its journal.
 pub fn folder(state_dir: &Path) -> PathBuf {
     state_dir.join("journal")
 }
@@ -73,7 +73,7 @@ impl Journal {
 
     fn start_in_boot(state_dir: &Path, limits: Limits, boot: &str) -> Self {
         let shared = Arc::<Shared>::default();
-        let writer = Writer::new(Arc::clone(&shared), Folder::of(state_dir), limits, boot);
+        let writer = Writer::new(Arc::clone(&shared), Directory::of(state_dir), limits, boot);
         let farewell = Farewell(Arc::clone(&shared));
         let writer = thread::Builder::new().name("journal".to_owned()).spawn(move || {
             let _farewell = farewell;

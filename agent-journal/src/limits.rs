@@ -46,8 +46,8 @@ impl Limits {
         self.size - 4 * self.room_for_log()
     }
 
-    /// A head can be checked until the seals after it take this much.
-    pub(super) fn room_for_seals(&self) -> u64 {
+    /// A head can be checked until the checkpoints after it take this much.
+    pub(super) fn room_for_checkpoints(&self) -> u64 {
         self.size / 8
     }
 

@@ -188,7 +188,7 @@ impl Store {
         match last {
             None => Ok(true),
             Some(last) if last >= time => Ok(false),
-            Some(_) => Ok(has_ended == Some(true) || !self.directory.is_of_this_boot(&self.db, key)?),
+            Some(_) => Ok(has_ended == Some(true) || !self.sandbox_index.is_of_this_boot(&self.db, key)?),
         }
     }
 
@@ -250,7 +250,7 @@ impl Store {
             self.grown.insert(tally_id);
             self.cut.extend([id, tally_id]);
         }
-        self.directory.remove(&self.db, key).map(|()| freed)
+        self.sandbox_index.remove(&self.db, key).map(|()| freed)
     }
 
     /// Those of sandboxes that were just forgotten.

@@ -9,15 +9,15 @@ use rusqlite::Connection;
 use super::{
     Error, Filter,
     chain::{ChainId, Class, SandboxKey},
-    files::Folder,
+    checkpoint::Checkpoint,
+    files::Directory,
     record::{Description, Record, identity, timestamp},
-    seal::Seal,
     selection::Selection,
 };
 
 pub struct Reader {
     pub(super) db: Connection,
-    folder: Folder,
+    directory: Directory,
     inode: Option<u64>,
 }
 
@@ -76,10 +76,10 @@ pub struct Extent {
 }
 
 impl Reader {
-    /// Takes a state folder, or the folder of a journal.
+    /// Takes a state directory, or the directory of a journal.
     pub fn open(state_dir: &Path) -> Result<Self, Error> {
-        let folder = Folder::find(state_dir);
-        Ok(Self { inode: folder.inode(), db: folder.open_to_read()?, folder })
+        let directory = Directory::find(state_dir);
+        Ok(Self { inode: directory.inode(), db: directory.open_to_read()?, directory })
     }
 
     /// Visits the wanted events, in the order in which they were stored.
@@ -93,13 +93,13 @@ impl Reader {
     }
 
     pub fn extent(&self) -> Result<Extent, Error> {
-        let seal = Seal::latest(&self.db)?;
+        let checkpoint = Checkpoint::latest(&self.db)?;
         Ok(Extent {
-            head: seal.head(),
-            began: timestamp(seal.header.began.get()),
-            last_id: seal.header.last_record.get(),
-            events: seal.header.events.get(),
-            activity: seal.header.activity.get(),
+            head: checkpoint.head(),
+            began: timestamp(checkpoint.header.began.get()),
+            last_id: checkpoint.header.last_record.get(),
+            events: checkpoint.header.events.get(),
+            activity: checkpoint.header.activity.get(),
         })
     }
 
@@ -133,12 +133,12 @@ impl Reader {
 
     /// Whether its file has been set aside or removed since it was opened.
     pub fn is_stale(&self) -> bool {
-        self.folder.inode() != self.inode
+        self.directory.inode() != self.inode
     }
 
     /// The damaged journals that came before this one.
     pub fn predecessors(&self) -> Vec<PathBuf> {
-        self.folder.set_aside_so_far()
+        self.directory.set_aside_so_far()
     }
 }
 

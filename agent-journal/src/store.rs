@@ -13,11 +13,11 @@ use rusqlite::{Connection, params};
 use super::{
     Error, Limits,
     chain::{Chain, ChainId, Class, Hash, SandboxKey, hash_of},
-    directory::{Described, Directory},
-    files::{self, Folder},
+    checkpoint::{Checkpoints, Header, Mark},
+    files::{self, Directory},
     record::{Body, Record, nanoseconds, timestamp, to_json},
+    sandbox_index::{Described, SandboxIndex},
     schema::{self, MIGRATIONS},
-    seal::{Header, Mark, Seals},
 };
 
 pub const PAGE_BYTES: u64 = 4096;
@@ -27,28 +27,28 @@ pub struct Store {
     pub(super) limits: Limits,
     /// Those that are ahead of their table.
     unsaved: BTreeMap<ChainId, Chain>,
-    /// The chains that the next seal must mark.
+    /// The chains that the next checkpoint must mark.
     pub(super) grown: BTreeSet<ChainId>,
     pub(super) cut: BTreeSet<ChainId>,
-    pub(super) directory: Directory,
+    pub(super) sandbox_index: SandboxIndex,
     /// The stored ones, by the digest that events give.
     pub(super) policies: HashMap<String, Hash>,
     pub(super) pruned_events: u64,
-    seals: Seals,
-    /// The next seal's.
+    checkpoints: Checkpoints,
+    /// The next checkpoint's.
     header: Header,
 }
 
 impl Store {
-    pub fn open(folder: &Folder, limits: Limits, boot: &str, check_first: bool) -> Result<Self, Error> {
-        let db = folder.open_to_write()?;
+    pub fn open(directory: &Directory, limits: Limits, boot: &str, check_first: bool) -> Result<Self, Error> {
+        let db = directory.open_to_write()?;
         if check_first {
             files::check(&db, "quick_check")?;
         }
         if !schema::is_unaltered(&db)? {
             return Err(Error::Damaged("its tables were altered".to_owned()));
         }
-        let seals = Seals::load(&db)?;
+        let checkpoints = Checkpoints::load(&db)?;
         db.pragma_update(None, "journal_mode", "WAL")?;
         // A head that has left the node must outlast a power cut, or the journal would look cut short.
         db.pragma_update(None, "synchronous", "FULL")?;
@@ -66,20 +66,20 @@ impl Store {
         })?;
         Ok(Self {
             pruned_events,
-            header: seals.latest.header,
-            directory: Directory::new(boot),
+            header: checkpoints.latest.header,
+            sandbox_index: SandboxIndex::new(boot),
             unsaved: BTreeMap::new(),
             grown: BTreeSet::new(),
             cut: BTreeSet::new(),
             policies: HashMap::new(),
             db,
             limits,
-            seals,
+            checkpoints,
         })
     }
 
     pub fn head(&self) -> Head {
-        self.seals.latest.head()
+        self.checkpoints.latest.head()
     }
 
     pub fn stored(&self) -> u64 {
@@ -90,10 +90,10 @@ impl Store {
     pub fn interrupted_at(&self) -> Option<Timestamp> {
         let Header { is_closing, events, last_event_time, time, .. } = self.header;
         let time = if events == 0 { time } else { last_event_time };
-        (self.seals.latest.id > 0 && is_closing == 0).then(|| timestamp(time.get()))
+        (self.checkpoints.latest.id > 0 && is_closing == 0).then(|| timestamp(time.get()))
     }
 
-    pub fn sealed_at(&self) -> Timestamp {
+    pub fn checkpointed_at(&self) -> Timestamp {
         timestamp(self.header.time.get())
     }
 
@@ -142,7 +142,7 @@ impl Store {
 
     fn describe(&mut self, event: &Event) -> Result<(SandboxKey, u64), Error> {
         let next_id = self.next_id();
-        let Described { key, id, new } = self.directory.describe(&self.db, event, next_id)?;
+        let Described { key, id, new } = self.sandbox_index.describe(&self.db, event, next_id)?;
         if let Some(description) = new {
             self.link(Record {
                 id,
@@ -157,7 +157,7 @@ impl Store {
         Ok((key, id))
     }
 
-    /// Pruning and sealing go by the table alone.
+    /// Pruning and checkpointing go by the table alone.
     pub(super) fn save_chains(&mut self) -> Result<(), Error> {
         for (id, chain) in mem::take(&mut self.unsaved) {
             chain.save(&self.db, id)?;
@@ -179,7 +179,7 @@ impl Store {
         Ok(hash)
     }
 
-    /// Seals what has changed, and returns once it is on the disk.
+    /// Adds a checkpoint over what has changed, and returns once it is on the disk.
     pub fn commit(&mut self, now: Timestamp, is_closing: bool) -> Result<(), Error> {
         self.save_chains()?;
         let (grown, cut) = (mem::take(&mut self.grown), mem::take(&mut self.cut));
@@ -192,18 +192,21 @@ impl Store {
             marks.extend(grown.contains(&id).then(|| Mark::tip(id, &chain)));
             marks.extend(cut.contains(&id).then(|| Mark::pruned(id, &chain)).flatten());
         }
-        if !marks.is_empty() || self.seals.latest.id == 0 || self.header.is_closing != u8::from(is_closing) {
+        if !marks.is_empty()
+            || self.checkpoints.latest.id == 0
+            || self.header.is_closing != u8::from(is_closing)
+        {
             let header =
                 Header { time: nanoseconds(now).into(), is_closing: is_closing.into(), ..self.header };
-            self.seals.add(&self.db, header, marks, &self.limits)?;
-            self.header = self.seals.latest.header;
+            self.checkpoints.add(&self.db, header, marks, &self.limits)?;
+            self.header = self.checkpoints.latest.header;
         }
         Ok(self.db.execute_batch("COMMIT")?)
     }
 
     /// The caches are worth their room only while commits follow each other.
     pub fn rest(&mut self) {
-        self.directory.forget_recent();
+        self.sandbox_index.forget_recent();
         self.policies = HashMap::new();
         // A failure only leaves it as it is.
         let _ = self.db.execute_batch("PRAGMA shrink_memory");

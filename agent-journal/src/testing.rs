@@ -49,7 +49,7 @@ impl State {
 
     /// As a reader finds the journal just after its writer has started.
     pub fn create_without_commit(&self) {
-        super::files::Folder::of(self.path()).open_to_write().unwrap();
+        super::files::Directory::of(self.path()).open_to_write().unwrap();
     }
 
     pub fn reader(&self) -> Reader {

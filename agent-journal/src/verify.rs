@@ -1,4 +1,4 @@
-//! Checks the seals against each other, the chains against the seals, and the records against the chains.
+//! Checks the checkpoints against each other, the chains against the checkpoints, and the records against the chains.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -9,10 +9,10 @@ use zerocopy::FromBytes;
 use super::{
     Error, Reader,
     chain::{Chain, ChainId, Class, Hash, SandboxKey, hash_of},
+    checkpoint::{Checkpoint, Mark},
     files,
     record::Record,
     schema,
-    seal::{Mark, Seal},
 };
 
 #[derive(Debug, PartialEq)]
@@ -26,10 +26,10 @@ pub enum Verdict {
     Broken(String),
 }
 
-/// What the seals up to one of them say.
+/// What the checkpoints up to one of them say.
 #[derive(Clone)]
-struct Sealed {
-    seal: Seal,
+struct Checkpointed {
+    checkpoint: Checkpoint,
     tips: BTreeMap<ChainId, Mark>,
     prunings: BTreeMap<ChainId, Mark>,
 }
@@ -55,7 +55,7 @@ impl Reader {
 
 fn verify(db: &Connection, kept: Option<&Head>) -> Result<Verdict, Error> {
     require!(schema::is_unaltered(db)?, "its tables were altered");
-    let (latest, earlier) = read_seals(db, kept)?;
+    let (latest, earlier) = read_checkpoints(db, kept)?;
     let chains = Chain::load_all(db)?;
     check_chains(&chains, &latest)?;
     check_records(db, &chains, earlier.as_ref())?;
@@ -63,32 +63,37 @@ fn verify(db: &Connection, kept: Option<&Head>) -> Result<Verdict, Error> {
     // Searches go by the indexes, which this compares with the tables.
     files::check(db, "integrity_check")?;
 
-    let header = latest.seal.header;
+    let header = latest.checkpoint.header;
     if let Some(kept) = kept.filter(|_| earlier.is_none()) {
         require!(
-            kept.id < latest.seal.id,
+            kept.id < latest.checkpoint.id,
             "it ends at seal {}, before the given head: its last records were removed, or it was replaced",
-            latest.seal.id
+            latest.checkpoint.id
         );
-        return Err(Error::HeadTooOld { oldest: header.oldest_seal.get() });
+        return Err(Error::HeadTooOld { oldest: header.oldest_checkpoint.get() });
     }
     let of_events =
         || chains.iter().filter(|(id, _)| id.class() != Class::Description).map(|(_, chain)| chain);
     let (stored, pruned) =
         (of_events().map(Chain::kept).sum(), of_events().map(|chain| chain.pruned.count).sum());
-    Ok(Verdict::Intact { head: latest.seal.head(), stored, pruned })
+    Ok(Verdict::Intact { head: latest.checkpoint.head(), stored, pruned })
 }
 
-/// Returns what holds at the last seal, and what held at `kept`.
-fn read_seals(db: &Connection, kept: Option<&Head>) -> Result<(Sealed, Option<Sealed>), Error> {
-    let mut state = Sealed { seal: Seal::none(), tips: BTreeMap::new(), prunings: BTreeMap::new() };
+/// Returns what holds at the last checkpoint, and what held at `kept`.
+fn read_checkpoints(
+    db: &Connection,
+    kept: Option<&Head>,
+) -> Result<(Checkpointed, Option<Checkpointed>), Error> {
+    let mut state =
+        Checkpointed { checkpoint: Checkpoint::none(), tips: BTreeMap::new(), prunings: BTreeMap::new() };
     let (mut earlier, mut oldest) = (None, 0);
     let mut query = db.prepare("SELECT * FROM seals ORDER BY id")?;
     let mut rows = query.query([])?;
     while let Some(row) = rows.next()? {
-        let (seal, last, bytes) = (Seal::from_row(row)?, state.seal, row.get::<_, Vec<u8>>(3)?);
-        let (id, header) = (seal.id, seal.header);
-        require!(seal.hash == seal.hash_with(&bytes), "seal {id} was edited");
+        let (checkpoint, last, bytes) =
+            (Checkpoint::from_row(row)?, state.checkpoint, row.get::<_, Vec<u8>>(3)?);
+        let (id, header) = (checkpoint.id, checkpoint.header);
+        require!(checkpoint.hash == checkpoint.hash_with(&bytes), "seal {id} was edited");
         if last.id == 0 {
             require!(header.is_whole == 1, "the seals before seal {id} were removed");
             oldest = id;
@@ -108,32 +113,35 @@ fn read_seals(db: &Connection, kept: Option<&Head>) -> Result<(Sealed, Option<Se
                 _ => state.tips.remove(&chain).and(state.prunings.remove(&chain)),
             };
         }
-        state.seal = seal;
+        state.checkpoint = checkpoint;
         if let Some(kept) = kept.filter(|kept| kept.id == id) {
             require!(
-                *kept == seal.head(),
+                *kept == checkpoint.head(),
                 "seal {id} is not the given head: the journal was rewritten or replaced"
             );
             earlier = Some(state.clone());
         }
     }
-    require!(state.seal.header.oldest_seal == oldest, "the seals before seal {oldest} were removed");
+    require!(
+        state.checkpoint.header.oldest_checkpoint == oldest,
+        "the seals before seal {oldest} were removed"
+    );
     Ok((state, earlier))
 }
 
-fn check_chains(chains: &BTreeMap<ChainId, Chain>, sealed: &Sealed) -> Result<(), Error> {
-    for &id in sealed.tips.keys().chain(chains.keys()) {
-        let as_sealed = |chain: &Chain| {
-            sealed.tips.get(&id) == Some(&Mark::tip(id, chain))
-                && sealed.prunings.get(&id).copied() == Mark::pruned(id, chain)
+fn check_chains(chains: &BTreeMap<ChainId, Chain>, checkpointed: &Checkpointed) -> Result<(), Error> {
+    for &id in checkpointed.tips.keys().chain(chains.keys()) {
+        let as_checkpointed = |chain: &Chain| {
+            checkpointed.tips.get(&id) == Some(&Mark::tip(id, chain))
+                && checkpointed.prunings.get(&id).copied() == Mark::pruned(id, chain)
                 && (chain.pruned.count == 0) == (chain.pruned.id == 0)
                 && chain.pruned.count <= chain.length
         };
-        require!(chains.get(&id).is_some_and(as_sealed), "chain {} is not as it was sealed", id.0);
+        require!(chains.get(&id).is_some_and(as_checkpointed), "chain {} is not as it was sealed", id.0);
     }
-    // So not even a forged seal can make records go without a trace.
+    // So not even a forged checkpoint can make records go without a trace.
     let accounted: u128 = chains.values().map(|chain| u128::from(chain.length)).sum();
-    let written = sealed.seal.header.last_record.get();
+    let written = checkpointed.checkpoint.header.last_record.get();
     require!(
         accounted == u128::from(written),
         "{written} records were written, and the chains account for {accounted}"
@@ -142,7 +150,7 @@ fn check_chains(chains: &BTreeMap<ChainId, Chain>, sealed: &Sealed) -> Result<()
 }
 
 /// A chain that is gone must be counted in its own class, or the gap would not tell that violations are missing.
-fn check_forgotten(chains: &BTreeMap<ChainId, Chain>, earlier: &Sealed) -> Result<(), Error> {
+fn check_forgotten(chains: &BTreeMap<ChainId, Chain>, earlier: &Checkpointed) -> Result<(), Error> {
     for class in Class::ALL {
         let tally = SandboxKey::FORGOTTEN.chain(class);
         let is_forgotten = |id: ChainId| id.class() == class && (id == tally || !chains.contains_key(&id));
@@ -161,7 +169,7 @@ fn check_forgotten(chains: &BTreeMap<ChainId, Chain>, earlier: &Sealed) -> Resul
 fn check_records(
     db: &Connection,
     chains: &BTreeMap<ChainId, Chain>,
-    earlier: Option<&Sealed>,
+    earlier: Option<&Checkpointed>,
 ) -> Result<(), Error> {
     let policies = sound_policies(db)?;
     // Each chain, grown again from where it was pruned, with the id of its last record.
@@ -188,15 +196,15 @@ fn check_records(
         );
         if let Some(earlier) = earlier {
             let tip = earlier.tips.get(&record.chain).filter(|tip| chain.length <= tip.count.get());
-            let fits = tip.is_some() == (record.id <= earlier.seal.header.last_record.get())
+            let fits = tip.is_some() == (record.id <= earlier.checkpoint.header.last_record.get())
                 && tip.is_none_or(|tip| tip.count != chain.length || tip.hash == chain.tip);
             require!(fits, "record {id}, or one before it in its chain, is not what the given head sealed");
         }
     }
     for (id, (found, last)) in &regrown {
-        let sealed = &chains[id];
+        let checkpointed = &chains[id];
         let length_before = earlier.and_then(|earlier| earlier.tips.get(id)).map_or(0, |tip| tip.count.get());
-        let missing = sealed.length.max(length_before) - found.length;
+        let missing = checkpointed.length.max(length_before) - found.length;
         require!(
             missing == 0,
             "chain {} lacks its last {missing} records, after record {}",
@@ -204,10 +212,10 @@ fn check_records(
             last.max(&id.sandbox().0)
         );
         require!(
-            found.tip == sealed.tip,
+            found.tip == checkpointed.tip,
             "record {last}, or one before it in its chain, is not what was sealed"
         );
-        require!(found.bytes == sealed.bytes, "the size of chain {} was edited", id.0);
+        require!(found.bytes == checkpointed.bytes, "the size of chain {} was edited", id.0);
         // Without its description, a sandbox's records would be shown to nobody.
         let described = chains.get(&id.sandbox().chain(Class::Description));
         let is_described = described.is_some_and(|chain| chain.length > 0 && chain.pruned.count == 0);

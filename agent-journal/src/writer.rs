@@ -14,13 +14,13 @@ use tracing::{error, info, warn};
 use super::{
     Error, Limits,
     chain::Class,
-    files::Folder,
+    files::Directory,
     queue::{Batch, Queue},
     record::Description,
     store::Store,
 };
 
-/// How long an event waits for company. Each commit costs a flush of the disk and a seal.
+/// How long an event waits for company. Each commit costs a flush of the disk and a checkpoint.
 const LINGER: Duration = Duration::from_millis(200);
 const REST_AFTER: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(50);
@@ -48,7 +48,7 @@ impl Shared {
 
 pub struct Writer {
     shared: Arc<Shared>,
-    folder: Folder,
+    directory: Directory,
     limits: Limits,
     node: Description,
     /// With its file's inode.
@@ -66,11 +66,11 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(shared: Arc<Shared>, folder: Folder, limits: Limits, boot: &str) -> Self {
+    pub fn new(shared: Arc<Shared>, directory: Directory, limits: Limits, boot: &str) -> Self {
         Self {
-            follows_failure: folder.is_marked_unwritten(),
+            follows_failure: directory.is_marked_unwritten(),
             shared,
-            folder,
+            directory,
             limits,
             node: Description::of_node(boot, &agent_sys::node_name()),
             store: None,
@@ -134,7 +134,7 @@ impl Writer {
             // Only once, or a failing disk would be filled with damaged journals.
             Err(error @ Error::Damaged(_)) if !self.has_set_aside => {
                 self.store = None;
-                let aside = self.folder.set_aside()?;
+                let aside = self.directory.set_aside()?;
                 self.has_set_aside = true;
                 error!("{error}; it is kept in {aside:?}, and a new one begins");
             }
@@ -149,10 +149,10 @@ impl Writer {
     fn try_write(&mut self, batch: &Batch, is_last: bool) -> Result<(), Error> {
         let (store, inode) = match self.store.take() {
             Some(open) => open,
-            None => (self.open()?, self.folder.inode()),
+            None => (self.open()?, self.directory.inode()),
         };
         let (store, _) = self.store.insert((store, inode));
-        if self.folder.inode() != inode {
+        if self.directory.inode() != inode {
             return Err(Error::Vanished);
         }
         let now = Timestamp::now();
@@ -168,7 +168,7 @@ impl Writer {
     }
 
     fn open(&mut self) -> Result<Store, Error> {
-        let store = Store::open(&self.folder, self.limits, &self.node.boot, !self.has_opened)?;
+        let store = Store::open(&self.directory, self.limits, &self.node.boot, !self.has_opened)?;
         if !self.has_opened
             && let Some(from) = store.interrupted_at()
         {
@@ -176,7 +176,7 @@ impl Writer {
         }
         if mem::take(&mut self.follows_failure) {
             self.outages.retain(|&(stage, _)| stage != GapStage::Disk);
-            self.note_outage(GapStage::Disk, store.sealed_at());
+            self.note_outage(GapStage::Disk, store.checkpointed_at());
         }
         self.has_opened = true;
         if self.failure.is_some() {
@@ -194,14 +194,15 @@ impl Writer {
 
     fn succeed(&mut self, batch: Batch) {
         if !mem::take(&mut self.outages).is_empty() {
-            self.folder.unmark_unwritten();
+            self.directory.unmark_unwritten();
         }
         if self.failure.take().is_some() {
             info!("the journal is written again");
         }
-        let (bytes, damaged) = (self.folder.bytes(), self.folder.set_aside_so_far().pop());
+        let (bytes, damaged) = (self.directory.bytes(), self.directory.set_aside_so_far().pop());
         let mut queue = self.shared.lock();
-        queue.health.fault = damaged.map(|folder| format!("a damaged journal was set aside in {folder:?}"));
+        queue.health.fault =
+            damaged.map(|directory| format!("a damaged journal was set aside in {directory:?}"));
         queue.health.bytes = bytes;
         if let Some((store, _)) = &self.store {
             (queue.health.stored, queue.health.head) = (store.stored(), Some(store.head()));
@@ -226,14 +227,14 @@ impl Writer {
             GapStage::Disk,
             batch.events.first().map_or_else(Timestamp::now, |first| first.time),
         );
-        self.folder.mark_unwritten();
+        self.directory.mark_unwritten();
         let cause = error.to_string();
         if self.failure.replace(cause.clone()).is_none_or(|last| last != cause) {
             error!("{cause}; events are not being stored, and enforcement goes on");
         }
         let is_lasting = is_closing || matches!(error, Error::Newer { .. } | Error::Damaged(_));
         let keeps: fn(Class) -> bool = if is_lasting { |_| false } else { |class| !class.is_allowed_act() };
-        let bytes = self.folder.bytes();
+        let bytes = self.directory.bytes();
         let mut queue = self.shared.lock();
         queue.failed(batch, &cause, keeps);
         (queue.health.bytes, queue.health.fault) = (bytes, Some(cause));

@@ -1,10 +1,10 @@
 //! What the tests of the journal share.
 
 mod bursts;
-mod directory;
 mod faults;
 mod pruning;
 mod reading;
+mod sandbox_index;
 mod tampering;
 mod versions;
 

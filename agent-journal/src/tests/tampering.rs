@@ -6,8 +6,8 @@ use super::*;
 use crate::{
     Error,
     chain::{Chain, ChainId, Class, Hash, SandboxKey, Trace},
+    checkpoint::{CHECKPOINT_BYTES, Checkpoint, Checkpoints, Mark},
     record::Record,
-    seal::{Mark, SEAL_BYTES, Seal, Seals},
 };
 
 /// Record 1 describes the sandbox. Its violations are chain 10, and its activity chain 12.
@@ -91,9 +91,9 @@ fn forge(state: &State) {
     }
     chains.iter().for_each(|(&id, chain)| chain.save(&db, id).unwrap());
     let marks: Vec<_> = chains.iter().map(|(&id, chain)| Mark::tip(id, chain)).collect();
-    let header = Seal::latest(&db).unwrap().header;
-    Seals::load(&db).unwrap().add(&db, header, marks, &Limits::default()).unwrap();
-    assert_ne!(Seal::latest(&db).unwrap().header.as_bytes(), header.as_bytes());
+    let header = Checkpoint::latest(&db).unwrap().header;
+    Checkpoints::load(&db).unwrap().add(&db, header, marks, &Limits::default()).unwrap();
+    assert_ne!(Checkpoint::latest(&db).unwrap().header.as_bytes(), header.as_bytes());
 }
 
 #[test]
@@ -122,8 +122,8 @@ fn violations_cannot_be_passed_off_as_pruned_records_of_another_kind() {
         chain.save(&db, tally).unwrap();
         let marks =
             vec![Mark::gone(ChainId(10)), Mark::tip(tally, &chain), Mark::pruned(tally, &chain).unwrap()];
-        let header = Seal::latest(&db).unwrap().header;
-        Seals::load(&db).unwrap().add(&db, header, marks, &Limits::default()).unwrap();
+        let header = Checkpoint::latest(&db).unwrap().header;
+        Checkpoints::load(&db).unwrap().add(&db, header, marks, &Limits::default()).unwrap();
         assert_eq!(state.fault(None), None);
         assert!(state.fault(Some(&head)).unwrap().starts_with("3 records that the given head sealed"));
     }
@@ -137,11 +137,11 @@ fn a_head_can_be_checked_until_the_later_seals_fill_their_room() {
     let heads: Vec<_> = (0..110).map(|_| commit()).collect();
     let later_bytes = |head: &Head| -> u64 {
         let sum = "SELECT coalesce(sum(? + length(marks)), 0) FROM seals WHERE id > ?";
-        state.sql().query_row(sum, [SEAL_BYTES, head.id], |row| row.get(0)).unwrap()
+        state.sql().query_row(sum, [CHECKPOINT_BYTES, head.id], |row| row.get(0)).unwrap()
     };
     let (gone, kept): (Vec<_>, Vec<_>) = heads
         .iter()
         .partition(|head| matches!(state.reader().verify(Some(head)), Err(Error::HeadTooOld { .. })));
-    assert!(later_bytes(gone.last().unwrap()) >= SMALL.room_for_seals());
+    assert!(later_bytes(gone.last().unwrap()) >= SMALL.room_for_checkpoints());
     assert_eq!(state.fault(Some(kept[0])), None);
 }

@@ -15,7 +15,7 @@ use super::{
 /// Past this many, all are read again as they are needed.
 const REMEMBERED: usize = 2048;
 
-pub struct Directory {
+pub struct SandboxIndex {
     boot: String,
     /// By their identity.
     recent: HashMap<String, Known>,
@@ -34,7 +34,7 @@ pub struct Described {
     pub new: Option<Description>,
 }
 
-impl Directory {
+impl SandboxIndex {
     pub fn new(boot: &str) -> Self {
         Self { boot: boot.to_owned(), recent: HashMap::new() }
     }
@@ -68,7 +68,7 @@ impl Directory {
             return Ok(None);
         };
         let descriptions = descriptions(db, key)?;
-        // No seal covers the table, so the records have the last word.
+        // No checkpoint covers the table, so the records have the last word.
         let is_same =
             |(_, first): &(u64, Description)| first.boot == self.boot && identity(&first.sandbox) == name;
         Ok(descriptions.first().is_some_and(is_same).then_some(Known { key, descriptions }))

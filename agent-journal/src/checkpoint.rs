@@ -1,5 +1,7 @@
-//! The seals: one hash chain over all the others. Each commit adds a seal that marks the chains which it
-//! changed. Now and then a whole seal marks every chain, so that those before it can go.
+//! The checkpoints: one hash chain over all the others. Each commit adds a checkpoint that marks the chains which it
+//! changed. Now and then a whole checkpoint marks every chain, so that those before it can go.
+//!
+//! The SQL and the messages call one a seal. SQLite's own WAL checkpoints are something else.
 
 use std::collections::VecDeque;
 
@@ -16,16 +18,16 @@ use super::{
 };
 
 /// What a row takes besides its marks.
-pub const SEAL_BYTES: u64 = size_of::<Header>() as u64 + 50;
+pub const CHECKPOINT_BYTES: u64 = size_of::<Header>() as u64 + 50;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Header {
     pub previous: Hash,
     pub time: I64,
-    /// The time of the first seal, which tells this journal from one that replaces it.
+    /// The time of the first checkpoint, which tells this journal from one that replaces it.
     pub began: I64,
-    pub oldest_seal: U64,
+    pub oldest_checkpoint: U64,
     pub last_record: U64,
     pub last_event_time: I64,
     /// How many events were ever stored, and how many of them were activity.
@@ -70,13 +72,13 @@ impl Mark {
 }
 
 #[derive(Clone, Copy)]
-pub struct Seal {
+pub struct Checkpoint {
     pub id: u64,
     pub hash: Hash,
     pub header: Header,
 }
 
-impl Seal {
+impl Checkpoint {
     /// What comes before the first.
     pub fn none() -> Self {
         Self { id: 0, hash: Hash::default(), header: Header::new_zeroed() }
@@ -101,35 +103,39 @@ impl Seal {
     }
 }
 
-/// A whole seal and those up to the next.
+/// A whole checkpoint and those up to the next.
 struct Epoch {
     first: u64,
     time: i64,
-    /// Without the whole seal's.
+    /// Without the whole checkpoint's.
     bytes: u64,
 }
 
-pub struct Seals {
-    pub latest: Seal,
+pub struct Checkpoints {
+    pub latest: Checkpoint,
     epochs: VecDeque<Epoch>,
 }
 
-impl Seals {
+impl Checkpoints {
     pub fn load(db: &Connection) -> Result<Self, Error> {
-        let mut seals = Self { latest: Seal::none(), epochs: VecDeque::new() };
+        let mut checkpoints = Self { latest: Checkpoint::none(), epochs: VecDeque::new() };
         let mut query = db.prepare("SELECT id, hash, header, length(marks) FROM seals ORDER BY id")?;
         let mut rows = query.query([])?;
         while let Some(row) = rows.next()? {
-            seals.note(Seal::from_row(row)?, row.get(3)?);
+            checkpoints.note(Checkpoint::from_row(row)?, row.get(3)?);
         }
-        Ok(seals)
+        Ok(checkpoints)
     }
 
-    fn note(&mut self, seal: Seal, mark_bytes: u64) {
-        self.latest = seal;
+    fn note(&mut self, checkpoint: Checkpoint, mark_bytes: u64) {
+        self.latest = checkpoint;
         match self.epochs.back_mut() {
-            Some(epoch) if seal.header.is_whole == 0 => epoch.bytes += SEAL_BYTES + mark_bytes,
-            _ => self.epochs.push_back(Epoch { first: seal.id, time: seal.header.time.get(), bytes: 0 }),
+            Some(epoch) if checkpoint.header.is_whole == 0 => epoch.bytes += CHECKPOINT_BYTES + mark_bytes,
+            _ => self.epochs.push_back(Epoch {
+                first: checkpoint.id,
+                time: checkpoint.header.time.get(),
+                bytes: 0,
+            }),
         }
     }
 
@@ -143,7 +149,7 @@ impl Seals {
     ) -> Result<(), Error> {
         let (id, now) = (self.latest.id + 1, header.time.get());
         let is_whole = self.epochs.back().is_none_or(|epoch| {
-            epoch.bytes >= limits.room_for_seals() / 2
+            epoch.bytes >= limits.room_for_checkpoints() / 2
                 || now.saturating_sub(epoch.time) >= limits.age_in_nanoseconds() / 2
         });
         if is_whole {
@@ -156,25 +162,25 @@ impl Seals {
         while let Some(second) = self.epochs.get(1)
             && (now.saturating_sub(second.time) > limits.age_in_nanoseconds()
                 || self.epochs.iter().skip(1).map(|epoch| epoch.bytes).sum::<u64>()
-                    >= limits.room_for_seals())
+                    >= limits.room_for_checkpoints())
         {
             db.execute("DELETE FROM seals WHERE id < ?", [second.first])?;
-            header.oldest_seal = second.first.into();
+            header.oldest_checkpoint = second.first.into();
             self.epochs.pop_front();
         }
         if id == 1 {
-            (header.began, header.oldest_seal) = (header.time, id.into());
+            (header.began, header.oldest_checkpoint) = (header.time, id.into());
         }
         (header.previous, header.is_whole) = (self.latest.hash, is_whole.into());
-        let mut seal = Seal { id, hash: Hash::default(), header };
-        seal.hash = seal.hash_with(marks.as_bytes());
+        let mut checkpoint = Checkpoint { id, hash: Hash::default(), header };
+        checkpoint.hash = checkpoint.hash_with(marks.as_bytes());
         db.prepare_cached("INSERT INTO seals VALUES (?, ?, ?, ?)")?.execute(params![
             id,
-            seal.hash,
+            checkpoint.hash,
             header.as_bytes(),
             marks.as_bytes()
         ])?;
-        self.note(seal, marks.as_bytes().len() as u64);
+        self.note(checkpoint, marks.as_bytes().len() as u64);
         Ok(())
     }
 }
