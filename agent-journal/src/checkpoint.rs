@@ -94,6 +94,10 @@ impl Checkpoint {
         Ok(query.query_row([], Self::from_row).optional()?.unwrap_or_else(Self::none))
     }
 
+    pub fn load(db: &Connection, id: u64) -> rusqlite::Result<Option<Self>> {
+        db.query_row("SELECT id, hash, header FROM seals WHERE id = ?", [id], Self::from_row).optional()
+    }
+
     pub fn hash_with(&self, marks: &[u8]) -> Hash {
         hash_of(&[&self.id.to_le_bytes(), self.header.as_bytes(), marks])
     }

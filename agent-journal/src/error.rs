@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use agent_api::Printable;
 use agent_sys::FileError;
-use rusqlite::ErrorCode;
+use rusqlite::{ErrorCode, ffi::SQLITE_IOERR_SHORT_READ};
+
+use super::vfs;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -18,8 +20,8 @@ pub enum Error {
     Newer { found: usize, known: usize },
     #[error("the journal is damaged: {}", Printable(.0))]
     Damaged(String),
-    #[error("the journal's file was removed or replaced")]
-    Vanished,
+    #[error("the journal's files were truncated, removed or replaced while in use")]
+    Disturbed,
     #[error("the journal's disk is full")]
     Full,
     #[error("cannot use the journal: {}", Printable(&.0.to_string()))]
@@ -37,6 +39,12 @@ impl From<rusqlite::Error> for Error {
         use rusqlite::Error::{
             FromSqlConversionFailure, IntegralValueOutOfRange, InvalidColumnType, Utf8Error,
         };
+        if error
+            .sqlite_error()
+            .is_some_and(|error| [vfs::LOST, SQLITE_IOERR_SHORT_READ].contains(&error.extended_code.get()))
+        {
+            return Self::Disturbed;
+        }
         match (error.sqlite_error_code(), &error) {
             (Some(ErrorCode::DiskFull), _) => Self::Full,
             (

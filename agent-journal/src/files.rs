@@ -3,11 +3,12 @@
 //! Only SQLite opens the database's files. Closing any other descriptor of theirs would drop this process's locks.
 
 use std::{
+    ffi::CStr,
     fs::{self, Permissions},
     io::ErrorKind,
     os::unix::{
         ffi::OsStrExt,
-        fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
+        fs::{OpenOptionsExt, PermissionsExt},
     },
     path::{Path, PathBuf},
 };
@@ -16,11 +17,16 @@ use agent_sys::{self, OnFile};
 use jiff::Timestamp;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use rusqlite::{Connection, ErrorCode, OpenFlags, config::DbConfig};
-use rustix::fs::{Access, CWD, RenameFlags, renameat_with};
+use rustix::{
+    fs::{Access, CWD, RenameFlags, renameat_with},
+    io::Errno,
+};
 
 use super::{
     Error,
+    fingerprint::{FileState, Fingerprint},
     schema::{self, MIGRATIONS},
+    vfs,
 };
 
 const DATABASE: &str = "journal.db";
@@ -51,8 +57,19 @@ impl Directory {
         [DATABASE, LOG, LOG_INDEX].map(|file| self.size_of(file)).iter().sum()
     }
 
-    pub fn inode(&self) -> Option<u64> {
-        fs::metadata(self.0.join(DATABASE)).ok().map(|file| file.ino())
+    pub fn fingerprint(&self) -> Fingerprint {
+        let [database, log] = [DATABASE, LOG].map(|file| FileState::of(&self.0.join(file)));
+        Fingerprint { database, log }
+    }
+
+    /// Of the database, and of its WAL index.
+    pub fn inodes(&self) -> [Option<u64>; 2] {
+        [DATABASE, LOG_INDEX].map(|file| FileState::of(&self.0.join(file)).map(|file| file.inode))
+    }
+
+    /// The next connection builds another from the log, and those that are open find theirs lost.
+    pub fn discard_log_index(&self) {
+        let _ = fs::remove_file(self.0.join(LOG_INDEX));
     }
 
     /// Writes nothing to a journal that is there already.
@@ -65,7 +82,8 @@ impl Directory {
             }
             self.create()?;
         }
-        self.open(Connection::open_with_flags(self.0.join(DATABASE), OpenFlags::SQLITE_OPEN_READ_WRITE)?)
+        let flags = OpenFlags::SQLITE_OPEN_READ_WRITE;
+        self.open(Connection::open_with_flags_and_vfs(self.0.join(DATABASE), flags, vfs::name())?)
     }
 
     /// It gets its name only once it is whole, so one without tables is always damaged.
@@ -89,20 +107,25 @@ impl Directory {
             }
             outcome => Ok(outcome?),
         }?;
-        let connect = |parameters: &str| {
+        let connect = |vfs: &CStr, parameters: &str| {
             let path = percent_encode(file.as_os_str().as_bytes(), NON_ALPHANUMERIC);
             let flags = OpenFlags::SQLITE_OPEN_READ_ONLY
                 | OpenFlags::SQLITE_OPEN_URI
                 | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-            Connection::open_with_flags(format!("file:{path}?{parameters}"), flags)
+            Connection::open_with_flags_and_vfs(format!("file:{path}?{parameters}"), flags, vfs)
         };
-        match self.open(connect("")?) {
+        // Only the stock VFS can use an index that it may not write, as on a read-only mount. The daemon never meets one.
+        let is_read_only = matches!(
+            rustix::fs::access(self.0.join(LOG_INDEX), Access::WRITE_OK),
+            Err(Errno::ACCESS | Errno::ROFS)
+        );
+        match self.open(connect(if is_read_only { c"unix" } else { vfs::name() }, "")?) {
             // A copy that lacks the log's index, where none can be made. No daemon writes to such a one.
             Err(Error::Database(error))
                 if matches!(error.sqlite_error_code(), Some(ErrorCode::CannotOpen | ErrorCode::ReadOnly))
                     && !self.0.join(LOG_INDEX).exists() =>
             {
-                let db = connect(if self.size_of(LOG) == 0 { "immutable=1" } else { "vfs=unix-none" })?;
+                let db = connect(c"unix-none", if self.size_of(LOG) == 0 { "immutable=1" } else { "" })?;
                 db.pragma_update(None, "locking_mode", "EXCLUSIVE")?;
                 self.open(db)
             }

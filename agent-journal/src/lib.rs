@@ -9,6 +9,7 @@ mod checkpoint;
 mod error;
 mod files;
 mod filter;
+mod fingerprint;
 mod limits;
 mod prune;
 mod queue;
@@ -24,6 +25,8 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 mod verify;
+#[expect(unsafe_code, reason = "this module exists to hold it")]
+mod vfs;
 mod writer;
 
 use std::{

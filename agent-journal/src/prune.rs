@@ -68,7 +68,7 @@ impl Store {
         Ok(surplus > 0 || (freed > 0 && file.saturating_sub(free) > room))
     }
 
-    fn pages(&self, which: &str) -> Result<u64, Error> {
+    pub fn pages(&self, which: &str) -> Result<u64, Error> {
         Ok(self.db.pragma_query_value(None, which, |row| row.get::<_, u64>(0))? * PAGE_BYTES)
     }
 

@@ -18,7 +18,7 @@ use super::{
 pub struct Reader {
     pub(super) db: Connection,
     directory: Directory,
-    inode: Option<u64>,
+    inodes: [Option<u64>; 2],
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -79,7 +79,10 @@ impl Reader {
     /// Takes a state directory, or the directory of a journal.
     pub fn open(state_dir: &Path) -> Result<Self, Error> {
         let directory = Directory::find(state_dir);
-        Ok(Self { inode: directory.inode(), db: directory.open_to_read()?, directory })
+        let ([database, _], db) = (directory.inodes(), directory.open_to_read()?);
+        // Opening may have made the index.
+        let [_, index] = directory.inodes();
+        Ok(Self { inodes: [database, index], db, directory })
     }
 
     /// Visits the wanted events, in the order in which they were stored.
@@ -131,9 +134,10 @@ impl Reader {
         Ok(found)
     }
 
-    /// Whether its file has been set aside or removed since it was opened.
+    /// Whether it must be opened again. [`Extent::began`] then tells if the journal is the same.
     pub fn is_stale(&self) -> bool {
-        self.directory.inode() != self.inode
+        self.directory.inodes() != self.inodes
+            || matches!(Checkpoint::latest(&self.db).map_err(Error::from), Err(Error::Disturbed))
     }
 
     /// The damaged journals that came before this one.

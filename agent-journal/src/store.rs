@@ -13,7 +13,7 @@ use rusqlite::{Connection, params};
 use super::{
     Error, Limits,
     chain::{Chain, ChainId, Class, Hash, SandboxKey, hash_of},
-    checkpoint::{Checkpoints, Header, Mark},
+    checkpoint::{Checkpoint, Checkpoints, Header, Mark},
     files::{self, Directory},
     record::{Body, Record, nanoseconds, timestamp, to_json},
     sandbox_index::{Described, SandboxIndex},
@@ -80,6 +80,10 @@ impl Store {
 
     pub fn head(&self) -> Head {
         self.checkpoints.latest.head()
+    }
+
+    pub fn contains(&self, head: &Head) -> Result<bool, Error> {
+        Ok(Checkpoint::load(&self.db, head.id)?.is_some_and(|found| found.head() == *head))
     }
 
     pub fn stored(&self) -> u64 {

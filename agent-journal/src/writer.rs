@@ -15,6 +15,7 @@ use super::{
     Error, Limits,
     chain::Class,
     files::Directory,
+    fingerprint::Fingerprint,
     queue::{Batch, Queue},
     record::Description,
     store::Store,
@@ -23,6 +24,10 @@ use super::{
 /// How long an event waits for company. Each commit costs a flush of the disk and a checkpoint.
 const LINGER: Duration = Duration::from_millis(200);
 const REST_AFTER: Duration = Duration::from_secs(1);
+/// How often an idle writer looks at its files.
+const LOOK_EVERY: Duration = Duration::from_secs(5);
+/// How long a disturbance stays a fault after the recovery, so that a scrape and its alert catch it.
+const SHOW_DISTURBANCE: Duration = Duration::from_hours(1);
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LAST_RETRY: Duration = Duration::from_secs(5);
 /// Each look at the ages visits every sandbox.
@@ -51,10 +56,16 @@ pub struct Writer {
     directory: Directory,
     limits: Limits,
     node: Description,
-    /// With its file's inode.
-    store: Option<(Store, Option<u64>)>,
+    /// With its files as the last commit left them.
+    store: Option<(Store, Fingerprint)>,
+    /// That of this writer's last commit.
+    head: Option<Head>,
     has_opened: bool,
-    has_set_aside: bool,
+    /// Once, and again after each disturbance, or a failing disk would be filled with damaged journals.
+    may_set_aside: bool,
+    /// The next journal that opens is checked, and gets a gap.
+    follows_damage: bool,
+    disturbed_at: Option<Instant>,
     /// The daemon before this one ended while it could not write.
     follows_failure: bool,
     /// The gaps that the next commit must tell of: their stages and beginnings.
@@ -75,7 +86,10 @@ impl Writer {
             node: Description::of_node(boot, &agent_sys::node_name()),
             store: None,
             has_opened: false,
-            has_set_aside: false,
+            head: None,
+            may_set_aside: true,
+            follows_damage: false,
+            disturbed_at: None,
             outages: Vec::new(),
             failure: None,
             ages_due: Instant::now(),
@@ -101,17 +115,7 @@ impl Writer {
                         break;
                     }
                     if !self.is_oversized {
-                        let until_due = self.ages_due.saturating_duration_since(Instant::now());
-                        self.shared.wait_while(REST_AFTER.min(until_due), |queue| queue.is_idle());
-                        let is_idle = self.shared.lock().is_idle();
-                        self.store.iter_mut().filter(|_| is_idle).for_each(|(store, _)| store.rest());
-                        self.shared
-                            .wait_while(self.ages_due.saturating_duration_since(Instant::now()), |queue| {
-                                queue.is_idle()
-                            });
-                        if Instant::now() < self.ages_due {
-                            self.shared.wait_while(LINGER, |queue| !queue.is_urgent(step));
-                        }
+                        self.wait_for_work();
                     }
                 }
                 Err(error) => {
@@ -129,31 +133,60 @@ impl Writer {
         }
     }
 
+    fn wait_for_work(&mut self) {
+        let next_look = self.ages_due.min(Instant::now() + LOOK_EVERY);
+        let left = || next_look.saturating_duration_since(Instant::now());
+        self.shared.wait_while(REST_AFTER.min(left()), |queue| queue.is_idle());
+        let is_idle = self.shared.lock().is_idle();
+        self.store.iter_mut().filter(|_| is_idle).for_each(|(store, _)| store.rest());
+        self.shared.wait_while(left(), |queue| queue.is_idle());
+        self.shared.wait_while(LINGER.min(left()), |queue| !queue.is_urgent(self.limits.step()));
+    }
+
     fn write(&mut self, batch: &Batch, is_last: bool) -> Result<(), Error> {
-        match self.try_write(batch, is_last) {
-            // Only once, or a failing disk would be filled with damaged journals.
-            Err(error @ Error::Damaged(_)) if !self.has_set_aside => {
-                self.store = None;
-                let aside = self.directory.set_aside()?;
-                self.has_set_aside = true;
-                error!("{error}; it is kept in {aside:?}, and a new one begins");
-            }
-            Err(error @ Error::Vanished) => error!("{error}"),
-            outcome => return outcome,
+        let mut outcome = self.try_write(batch, is_last);
+        // In the middle of a commit, SQLite may report a truncated file in any way.
+        let is_cut = |(_, left): &(Store, Fingerprint)| !self.directory.fingerprint().may_grow_from(left);
+        if outcome
+            .as_ref()
+            .is_err_and(|error| matches!(error, Error::Disturbed) || self.store.as_ref().is_some_and(is_cut))
+        {
+            self.note_disturbance();
+            self.store = None;
+            self.directory.discard_log_index();
+            outcome = self.try_write(batch, is_last);
         }
-        self.store = None;
-        self.note_outage(GapStage::Damaged, Timestamp::UNIX_EPOCH);
-        self.try_write(batch, is_last)
+        if let Err(error @ Error::Damaged(_)) = &outcome
+            && self.may_set_aside
+        {
+            self.store = None;
+            let aside = self.directory.set_aside()?;
+            error!("{error}; it is kept in {aside:?}, and a new one begins");
+            (self.may_set_aside, self.follows_damage, self.head) = (false, true, None);
+            outcome = self.try_write(batch, is_last);
+        }
+        outcome
+    }
+
+    fn note_disturbance(&mut self) {
+        error!("{}; enforcement goes on", Error::Disturbed);
+        (self.may_set_aside, self.follows_damage) = (true, true);
+        self.disturbed_at = Some(Instant::now());
     }
 
     fn try_write(&mut self, batch: &Batch, is_last: bool) -> Result<(), Error> {
-        let (store, inode) = match self.store.take() {
+        let open = match self.store.take() {
             Some(open) => open,
-            None => (self.open()?, self.directory.inode()),
+            None => (self.open()?, self.directory.fingerprint()),
         };
-        let (store, _) = self.store.insert((store, inode));
-        if self.directory.inode() != inode {
-            return Err(Error::Vanished);
+        let (store, left) = self.store.insert(open);
+        let found = self.directory.fingerprint();
+        if found != *left {
+            if found.has_only_unlinked_log_of(left) {
+                // Its commits can still be saved through the open descriptor. If not, the head will tell.
+                let _ = store.empty_log();
+            }
+            return Err(Error::Disturbed);
         }
         let now = Timestamp::now();
         let outages = self.outages.iter().map(|&(stage, from)| self.node.gap(stage, 0, from, now));
@@ -164,11 +197,39 @@ impl Writer {
             self.ages_due = Instant::now() + AGE_EVERY.min(self.limits.age / 10);
         }
         self.is_oversized = store.prune_by_size()?;
-        store.commit(now, is_last)
+        let database_bytes = store.pages("page_count")?;
+        // The commit would hide a truncation behind a hole.
+        if !self.directory.fingerprint().may_grow_from(left) {
+            return Err(Error::Disturbed);
+        }
+        store.commit(now, is_last)?;
+        self.head = Some(store.head());
+        // Otherwise the next round finds the difference.
+        let found = self.directory.fingerprint();
+        if found.may_follow(left, database_bytes, self.limits.room_for_log()) {
+            *left = found;
+        }
+        Ok(())
     }
 
     fn open(&mut self) -> Result<Store, Error> {
-        let store = Store::open(&self.directory, self.limits, &self.node.boot, !self.has_opened)?;
+        let check_first = !self.has_opened || self.follows_damage;
+        let store = Store::open(&self.directory, self.limits, &self.node.boot, check_first)?;
+        if let Some(head) = &self.head
+            && !store.contains(head)?
+        {
+            // Going on would give ids out twice, and readers that follow the journal would skip those events.
+            if store.head().id > 0 {
+                return Err(Error::Damaged("it was replaced, or has lost its latest commits".to_owned()));
+            }
+            if !self.follows_damage {
+                self.note_disturbance();
+            }
+            self.head = None;
+        }
+        if mem::take(&mut self.follows_damage) {
+            self.note_outage(GapStage::Damaged, store.checkpointed_at());
+        }
         if !self.has_opened
             && let Some(from) = store.interrupted_at()
         {
@@ -200,9 +261,11 @@ impl Writer {
             info!("the journal is written again");
         }
         let (bytes, damaged) = (self.directory.bytes(), self.directory.set_aside_so_far().pop());
+        let disturbed = self.disturbed_at.filter(|at| at.elapsed() < SHOW_DISTURBANCE);
         let mut queue = self.shared.lock();
-        queue.health.fault =
-            damaged.map(|directory| format!("a damaged journal was set aside in {directory:?}"));
+        queue.health.fault = damaged
+            .map(|directory| format!("a damaged journal was set aside in {directory:?}"))
+            .or(disturbed.map(|_| format!("{}, and it is written again", Error::Disturbed)));
         queue.health.bytes = bytes;
         if let Some((store, _)) = &self.store {
             (queue.health.stored, queue.health.head) = (store.stored(), Some(store.head()));

@@ -15,6 +15,8 @@ mod mountinfo;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod mounts;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
+mod range_lock;
+#[expect(unsafe_code, reason = "this module exists to hold it")]
 mod raw;
 mod sha256;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
@@ -42,6 +44,7 @@ pub use self::{
     links::{follow_links, follow_links_below},
     mountinfo::{MountInfo, mount_points},
     mounts::{enter_mount_namespace, make_read_only, map_owners, user_namespace},
+    range_lock::RangeLock,
     raw::{
         Arrival, SignalQueue, enter_private_namespaces, return_free_memory, set_up_loopback,
         survive_file_size_limit, watch_readable,

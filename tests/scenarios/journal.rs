@@ -49,6 +49,29 @@ fn a_full_disk_and_a_damaged_file_are_reported_and_touch_no_enforcement() {
 }
 
 #[test]
+fn files_truncated_under_the_daemon_are_reported_and_touch_no_enforcement() {
+    let scene = Scene::warm();
+    let (mut daemon, sandbox) = (scene.daemon_with(BASE, "--state-dir /ws/state"), scene.sandbox());
+    assert_eq!(sandbox.act(&format!("{FORBIDDEN}-before")), EACCES);
+    assert_eq!(stored_acts("--action denied").len(), 1);
+
+    HOST.sh("truncate -s 0 /ws/state/journal/journal.db*");
+    // No event is needed for the daemon to notice.
+    wait_for("the fault", || daemon.metrics().0.contains("\npaddock_journal_up 0\n").then_some(()));
+    assert_eq!((sandbox.act(FORBIDDEN), daemon.get("/readyz").0), (EACCES, 200));
+    assert_eq!(stored_acts("--control journal,file"), ["noted gap damaged", "denied create /outside/f"]);
+    HOST.run("paddock status").expect(0, &["a damaged journal was set aside"]);
+    daemon.process.wait_for("truncated, removed or replaced");
+
+    // Nor is a reader that has left a fault, to `status` or to `run`, which has a refusal to print.
+    let unread = |script| HOST.run(&format!("cd /ws; bash -c 'exec > >(true); wait $!; {script}'"));
+    let status = unread("paddock status");
+    assert_eq!((status.code, status.stderr.as_str()), (Some(0), ""));
+    unread(r#"paddock run -- sh -c "touch /outside/f 2>/dev/null || exit 7" 2>&1"#).expect(7, &[]);
+    daemon.kill();
+}
+
+#[test]
 fn a_collector_that_comes_late_gets_what_an_earlier_daemon_stored() {
     let (scene, internet) = (Scene::warm(), Internet::start());
     let start = |port| scene.daemon_with(BASE, &format!("--otlp-endpoint http://{}:{port}", site(1)));

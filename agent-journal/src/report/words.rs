@@ -57,7 +57,7 @@ fn cause_of_gap(target: &Target) -> String {
         GapStage::Queue => "they came faster than the journal could store them",
         GapStage::Disk => "the journal could not be written",
         GapStage::Daemon => "the daemon did not stop in good order",
-        GapStage::Damaged => "the journal before this one was damaged or removed",
+        GapStage::Damaged => "the journal's files were damaged, removed or replaced",
         GapStage::Otlp => "they never reached the collector",
         GapStage::PrunedActivity => &pruned("activity"),
         GapStage::PrunedRequests => &pruned("requests"),

@@ -9,10 +9,10 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use super::*;
 use crate::{Error, queue::Queue};
 
-const CHILD_STATE: &str = "PADDOCK_TEST_STATE";
+pub const CHILD_STATE: &str = "PADDOCK_TEST_STATE";
 
 /// Runs the calling test again in a process of its own, which finds `state` in its environment.
-fn child(state: &State) -> Command {
+pub fn child(state: &State) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
     command.args(["--exact", "--nocapture", std::thread::current().name().unwrap()]);
     command.env(CHILD_STATE, state.path()).stdout(Stdio::piped()).stderr(Stdio::piped());

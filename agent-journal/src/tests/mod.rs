@@ -1,10 +1,12 @@
 //! What the tests of the journal share.
 
 mod bursts;
+mod disturbances;
 mod faults;
 mod pruning;
 mod reading;
 mod sandbox_index;
+mod sharing;
 mod tampering;
 mod versions;
 

@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, BufWriter, Write},
+    mem,
     path::Path,
     time::Duration,
 };
@@ -43,7 +44,8 @@ pub async fn run(mut options: Options) -> Result<()> {
     let wider = with_gaps(&options.filter);
     // Only `wider` chooses sandboxes, as the journal knows each by all the names that it has had.
     (options.filter.sandbox, options.filter.label) = Default::default();
-    let mut viewer = Viewer { options: &options, wider, reader: None, reached: 0, last_numbered: None };
+    let mut viewer =
+        Viewer { options: &options, wider, reader: None, began: None, reached: 0, last_numbered: None };
     match options.place.daemon().await? {
         Some(client) => viewer.with_daemon(client).await,
         None => viewer.without_daemon().await,
@@ -62,6 +64,8 @@ struct Viewer<'a> {
     options: &'a Options,
     wider: Filter,
     reader: Option<Reader>,
+    /// Tells the journal from one that replaces it.
+    began: Option<Timestamp>,
     /// The journal has been read up to this id.
     reached: u64,
     /// The last event from the journal that the daemon may remember too.
@@ -80,7 +84,11 @@ impl Viewer<'_> {
                 tokio::time::sleep(LOOK_EVERY).await;
                 match self.read_on(&place.without_daemon()) {
                     // A daemon begins a new one with its next event.
-                    Err(error) if matches!(error.downcast_ref(), Some(agent_journal::Error::Missing(_))) => {}
+                    Err(error)
+                        if matches!(
+                            error.downcast_ref(),
+                            Some(agent_journal::Error::Missing(_) | agent_journal::Error::Disturbed)
+                        ) => {}
                     outcome => outcome?,
                 }
             }
@@ -118,10 +126,13 @@ impl Viewer<'_> {
                         "earlier events are in a damaged journal, which is kept in {folder:?}"
                     ));
                 }
-                self.reached = 0;
                 reader
             }
         };
+        let began = Some(reader.extent()?.began);
+        if mem::replace(&mut self.began, began) != began {
+            self.reached = 0;
+        }
         let selection = self.reader.insert(reader).select(&self.wider, self.reached)?;
         self.reached = selection.extent.last_id;
         let mut out = BufWriter::new(io::stdout().lock());
