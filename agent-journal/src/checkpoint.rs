@@ -14,6 +14,7 @@ use zerocopy::{
 
 use super::{
     Error, Limits,
+    ages::Ages,
     chain::{Chain, ChainId, Hash, hash_of},
 };
 
@@ -110,7 +111,6 @@ impl Checkpoint {
 /// A whole checkpoint and those up to the next.
 struct Epoch {
     first: u64,
-    time: i64,
     /// Without the whole checkpoint's.
     bytes: u64,
 }
@@ -135,11 +135,7 @@ impl Checkpoints {
         self.latest = checkpoint;
         match self.epochs.back_mut() {
             Some(epoch) if checkpoint.header.is_whole == 0 => epoch.bytes += CHECKPOINT_BYTES + mark_bytes,
-            _ => self.epochs.push_back(Epoch {
-                first: checkpoint.id,
-                time: checkpoint.header.time.get(),
-                bytes: 0,
-            }),
+            _ => self.epochs.push_back(Epoch { first: checkpoint.id, bytes: 0 }),
         }
     }
 
@@ -150,11 +146,12 @@ impl Checkpoints {
         mut header: Header,
         mut marks: Vec<Mark>,
         limits: &Limits,
+        ages: &Ages,
     ) -> Result<(), Error> {
-        let (id, now) = (self.latest.id + 1, header.time.get());
+        let id = self.latest.id + 1;
         let is_whole = self.epochs.back().is_none_or(|epoch| {
             epoch.bytes >= limits.room_for_checkpoints() / 2
-                || now.saturating_sub(epoch.time) >= limits.age_in_nanoseconds() / 2
+                || epoch.first <= ages.older_than(limits.age / 2).checkpoint
         });
         if is_whole {
             marks.retain(|mark| mark.kind == Mark::GONE);
@@ -164,7 +161,7 @@ impl Checkpoints {
             })?;
         }
         while let Some(second) = self.epochs.get(1)
-            && (now.saturating_sub(second.time) > limits.age_in_nanoseconds()
+            && (second.first <= ages.older_than(limits.age).checkpoint
                 || self.epochs.iter().skip(1).map(|epoch| epoch.bytes).sum::<u64>()
                     >= limits.room_for_checkpoints())
         {

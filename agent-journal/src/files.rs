@@ -13,7 +13,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use agent_sys::{self, OnFile};
+use agent_sys::{self, OnFile, WholeFile};
 use jiff::Timestamp;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use rusqlite::{Connection, ErrorCode, OpenFlags, config::DbConfig};
@@ -34,6 +34,7 @@ const LOG: &str = "journal.db-wal";
 const LOG_INDEX: &str = "journal.db-shm";
 /// It is empty, so that a full disk can take it.
 const UNWRITTEN: &str = "unwritten";
+const AGES: &str = "ages.json";
 const SET_ASIDE: &str = "damaged-";
 
 #[derive(Clone)]
@@ -147,6 +148,15 @@ impl Directory {
             0 => Err(Error::Damaged("it has no version".to_owned())),
             _ => Ok(db),
         }
+    }
+
+    pub fn read_ages(&self) -> Vec<u8> {
+        fs::read(self.0.join(AGES)).unwrap_or_default()
+    }
+
+    /// A failure is harmless: the next daemon then has older ones, or none, and keeps events a little longer.
+    pub fn write_ages(&self, json: &str) {
+        let _ = WholeFile::UNSYNCED.replace(&self.0.join(AGES), json.as_bytes());
     }
 
     /// Tells the next daemon that events were not stored, where the journal itself cannot.

@@ -3,9 +3,11 @@
 //! Events pass from `queue` through `writer` into `store`. `chain` and `checkpoint` say how they are hashed, and
 //! `verify` checks that. A [`Reader`] needs only the files.
 
+mod ages;
 mod candidates;
 mod chain;
 mod checkpoint;
+mod clock;
 mod error;
 mod files;
 mod filter;
@@ -75,8 +77,12 @@ impl Journal {
     }
 
     fn start_in_boot(state_dir: &Path, limits: Limits, boot: &str) -> Self {
+        Self::start_with_clock(state_dir, limits, boot, clock::of_host())
+    }
+
+    fn start_with_clock(state_dir: &Path, limits: Limits, boot: &str, clock: clock::Clock) -> Self {
         let shared = Arc::<Shared>::default();
-        let writer = Writer::new(Arc::clone(&shared), Directory::of(state_dir), limits, boot);
+        let writer = Writer::new(Arc::clone(&shared), Directory::of(state_dir), limits, boot, clock);
         let farewell = Farewell(Arc::clone(&shared));
         let writer = thread::Builder::new().name("journal".to_owned()).spawn(move || {
             let _farewell = farewell;

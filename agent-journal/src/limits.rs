@@ -32,10 +32,6 @@ impl Default for Limits {
 }
 
 impl Limits {
-    pub(super) fn age_in_nanoseconds(&self) -> i64 {
-        self.age.as_nanos().try_into().unwrap_or(i64::MAX)
-    }
-
     /// The write-ahead log is emptied once it has this much.
     pub(super) fn room_for_log(&self) -> u64 {
         (self.size / 16).min(16 * MIB)

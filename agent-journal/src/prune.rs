@@ -1,16 +1,17 @@
-//! Keeps the journal within its age and its size, a bounded step in each commit.
+//! Keeps the journal within its age and its size, a bounded step in each commit. "Oldest" goes by id, never by time.
 
 use agent_api::Change;
-use jiff::Timestamp;
 use rusqlite::params;
 
 use super::{
     Error,
     chain::{Chain, ChainId, Class, SandboxKey, Trace},
-    record::{Record, nanoseconds},
+    record::Record,
     store::{PAGE_BYTES, Store},
 };
 
+/// Past every record's id.
+const ALL: u64 = u64::MAX;
 const ACTS: [Class; 3] = [Class::Activity, Class::Request, Class::Violation];
 
 /// The room that each chain of a sandbox took when a step began.
@@ -28,10 +29,10 @@ impl Holding {
 
 impl Store {
     /// Returns whether more is due.
-    pub fn prune_by_age(&mut self, now: Timestamp) -> Result<bool, Error> {
-        let oldest = nanoseconds(now).saturating_sub(self.limits.age_in_nanoseconds());
+    pub fn prune_by_age(&mut self) -> Result<bool, Error> {
+        let expired = self.ages.older_than(self.limits.age).record;
         let (wanted, holdings) = (self.limits.step(), self.holdings()?);
-        let freed = self.drop_oldest(&holdings, &ACTS, wanted, oldest)?;
+        let freed = self.drop_oldest(&holdings, &ACTS, wanted, expired)?;
         self.drop_leftovers()?;
         Ok(freed >= wanted)
     }
@@ -97,7 +98,7 @@ impl Store {
     fn trim_flood(&mut self, holdings: &[Holding], wanted: u64) -> Result<u64, Error> {
         let half = self.limits.room_for_database() / 2;
         let flood = holdings.iter().find(|holding| holding.of(&[Class::Violation]) > half);
-        flood.map_or(Ok(0), |flood| self.cut_each(flood, &ACTS, wanted, i64::MAX))
+        flood.map_or(Ok(0), |flood| self.cut_each(flood, &ACTS, wanted, ALL))
     }
 
     fn trim_activity(&mut self, holdings: &[Holding], wanted: u64) -> Result<u64, Error> {
@@ -105,7 +106,7 @@ impl Store {
     }
 
     fn drop_oldest_activity(&mut self, holdings: &[Holding], wanted: u64) -> Result<u64, Error> {
-        self.drop_oldest(holdings, &[Class::Activity, Class::Request], wanted, i64::MAX)
+        self.drop_oldest(holdings, &[Class::Activity, Class::Request], wanted, ALL)
     }
 
     /// A sandbox can bring on a response with each of its violations.
@@ -150,7 +151,7 @@ impl Store {
             if bytes <= level || freed >= wanted {
                 break;
             }
-            freed += self.cut(id, bytes - level, i64::MAX)?;
+            freed += self.cut(id, bytes - level, ALL)?;
         }
         Ok(freed)
     }
@@ -161,13 +162,13 @@ impl Store {
         holdings: &[Holding],
         classes: &[Class],
         wanted: u64,
-        before: i64,
+        up_to: u64,
     ) -> Result<u64, Error> {
         let mut freed = 0;
         for holding in holdings {
-            let cut = self.cut_each(holding, classes, wanted - freed, before)?;
+            let cut = self.cut_each(holding, classes, wanted - freed, up_to)?;
             freed += cut;
-            if cut >= holding.of(&ACTS) && self.was_over_by(holding.key, before)? {
+            if cut >= holding.of(&ACTS) && self.was_over_by(holding.key, up_to)? {
                 freed += self.forget(holding.key)?;
             }
             if freed >= wanted {
@@ -178,16 +179,16 @@ impl Store {
     }
 
     /// One that still runs will have more events, which need its start and its policy.
-    fn was_over_by(&self, key: SandboxKey, time: i64) -> Result<bool, Error> {
-        let (last, has_ended): (Option<i64>, Option<bool>) = self
+    fn was_over_by(&self, key: SandboxKey, id: u64) -> Result<bool, Error> {
+        let (last, has_ended): (Option<u64>, Option<bool>) = self
             .db
             .prepare_cached(
-                r#"SELECT max(time), max(instr(body, '"operation":"end"') > 0) FROM records WHERE chain = ?"#,
+                r#"SELECT max(id), max(instr(body, '"operation":"end"') > 0) FROM records WHERE chain = ?"#,
             )?
             .query_row([key.chain(Class::Life).0], |row| row.try_into())?;
         match last {
             None => Ok(true),
-            Some(last) if last >= time => Ok(false),
+            Some(last) if last > id => Ok(false),
             Some(_) => Ok(has_ended == Some(true) || !self.sandbox_index.is_of_this_boot(&self.db, key)?),
         }
     }
@@ -197,22 +198,22 @@ impl Store {
         holding: &Holding,
         classes: &[Class],
         wanted: u64,
-        before: i64,
+        up_to: u64,
     ) -> Result<u64, Error> {
         classes.iter().filter(|&&class| holding.of(&[class]) > 0).try_fold(0, |freed, &class| {
-            Ok(freed + self.cut(holding.key.chain(class), wanted.saturating_sub(freed), before)?)
+            Ok(freed + self.cut(holding.key.chain(class), wanted.saturating_sub(freed), up_to)?)
         })
     }
 
-    /// Removes records from a chain's start, until `wanted` bytes are freed or one is not from `before`.
-    fn cut(&mut self, id: ChainId, wanted: u64, before: i64) -> Result<u64, Error> {
+    /// Removes records from a chain's start, until `wanted` bytes are freed or all up to the id `up_to` are gone.
+    fn cut(&mut self, id: ChainId, wanted: u64, up_to: u64) -> Result<u64, Error> {
         let (mut trace, mut freed) = (Trace::default(), 0);
         let mut query = self.db.prepare_cached(
             "SELECT id, time, hash, octet_length(body), span FROM records WHERE chain = ? ORDER BY id",
         )?;
         for row in query.query_map([id.0], |row| <(u64, i64, _, u64, u16)>::try_from(row))? {
             let (id, time, hash, body_bytes, span) = row?;
-            if freed >= wanted || time >= before {
+            if freed >= wanted || id > up_to {
                 break;
             }
             let from = time.saturating_sub(if span > 1 { Change::EARLIEST.into() } else { 0 });
@@ -240,7 +241,7 @@ impl Store {
         let mut freed = 0;
         for class in Class::ALL {
             let (id, tally_id) = (key.chain(class), SandboxKey::FORGOTTEN.chain(class));
-            freed += self.cut(id, u64::MAX, i64::MAX)?;
+            freed += self.cut(id, u64::MAX, ALL)?;
             let Some(chain) = Chain::load(&self.db, id)? else { continue };
             self.db.prepare_cached("DELETE FROM chains WHERE id = ?")?.execute([id.0])?;
             let mut tally = Chain::load(&self.db, tally_id)?.unwrap_or_default();

@@ -12,8 +12,10 @@ use rusqlite::{Connection, params};
 
 use super::{
     Error, Limits,
+    ages::Ages,
     chain::{Chain, ChainId, Class, Hash, SandboxKey, hash_of},
     checkpoint::{Checkpoint, Checkpoints, Header, Mark},
+    clock::Now,
     files::{self, Directory},
     record::{Body, Record, nanoseconds, timestamp, to_json},
     sandbox_index::{Described, SandboxIndex},
@@ -34,13 +36,20 @@ pub struct Store {
     /// The stored ones, by the digest that events give.
     pub(super) policies: HashMap<String, Hash>,
     pub(super) pruned_events: u64,
+    pub(super) ages: Ages,
     checkpoints: Checkpoints,
     /// The next checkpoint's.
     header: Header,
 }
 
 impl Store {
-    pub fn open(directory: &Directory, limits: Limits, boot: &str, check_first: bool) -> Result<Self, Error> {
+    pub fn open(
+        directory: &Directory,
+        limits: Limits,
+        boot: &str,
+        now: Now,
+        check_first: bool,
+    ) -> Result<Self, Error> {
         let db = directory.open_to_write()?;
         if check_first {
             files::check(&db, "quick_check")?;
@@ -64,7 +73,12 @@ impl Store {
                 pruned_events = pruned_events.saturating_add(chain.pruned.count);
             }
         })?;
+        let ages = match Ages::restore(&directory.read_ages(), &checkpoints.latest) {
+            Some(saved) => saved,
+            None => Ages::estimate(&db, boot, now, limits.age)?,
+        };
         Ok(Self {
+            ages,
             pruned_events,
             header: checkpoints.latest.header,
             sandbox_index: SandboxIndex::new(boot),
@@ -101,7 +115,8 @@ impl Store {
         timestamp(self.header.time.get())
     }
 
-    pub fn begin(&self) -> Result<(), Error> {
+    pub fn begin(&mut self, boot: &str, now: Now) -> Result<(), Error> {
+        self.ages.advance(boot, now, self.limits.age);
         Ok(self.db.execute_batch("BEGIN IMMEDIATE")?)
     }
 
@@ -202,10 +217,16 @@ impl Store {
         {
             let header =
                 Header { time: nanoseconds(now).into(), is_closing: is_closing.into(), ..self.header };
-            self.checkpoints.add(&self.db, header, marks, &self.limits)?;
+            self.checkpoints.add(&self.db, header, marks, &self.limits, &self.ages)?;
             self.header = self.checkpoints.latest.header;
         }
-        Ok(self.db.execute_batch("COMMIT")?)
+        self.db.execute_batch("COMMIT")?;
+        self.ages.note(&self.checkpoints.latest, self.limits.age);
+        Ok(())
+    }
+
+    pub fn save_ages(&self, directory: &Directory) {
+        directory.write_ages(&to_json(&self.ages));
     }
 
     /// The caches are worth their room only while commits follow each other.

@@ -14,6 +14,7 @@ use tracing::{error, info, warn};
 use super::{
     Error, Limits,
     chain::Class,
+    clock::Clock,
     files::Directory,
     fingerprint::Fingerprint,
     queue::{Batch, Queue},
@@ -55,6 +56,7 @@ pub struct Writer {
     shared: Arc<Shared>,
     directory: Directory,
     limits: Limits,
+    clock: Clock,
     node: Description,
     /// With its files as the last commit left them.
     store: Option<(Store, Fingerprint)>,
@@ -65,24 +67,27 @@ pub struct Writer {
     may_set_aside: bool,
     /// The next journal that opens is checked, and gets a gap.
     follows_damage: bool,
-    disturbed_at: Option<Instant>,
+    /// Counted from the boot.
+    disturbed_at: Option<Duration>,
     /// The daemon before this one ended while it could not write.
     follows_failure: bool,
     /// The gaps that the next commit must tell of: their stages and beginnings.
     outages: Vec<(GapStage, Timestamp)>,
     failure: Option<String>,
-    ages_due: Instant,
+    /// Counted from the boot.
+    ages_due: Duration,
     is_oversized: bool,
     logged: Option<(Head, Instant)>,
 }
 
 impl Writer {
-    pub fn new(shared: Arc<Shared>, directory: Directory, limits: Limits, boot: &str) -> Self {
+    pub fn new(shared: Arc<Shared>, directory: Directory, limits: Limits, boot: &str, clock: Clock) -> Self {
         Self {
             follows_failure: directory.is_marked_unwritten(),
             shared,
             directory,
             limits,
+            clock,
             node: Description::of_node(boot, &agent_sys::node_name()),
             store: None,
             has_opened: false,
@@ -92,7 +97,7 @@ impl Writer {
             disturbed_at: None,
             outages: Vec::new(),
             failure: None,
-            ages_due: Instant::now(),
+            ages_due: Duration::ZERO,
             is_oversized: false,
             logged: None,
         }
@@ -134,7 +139,8 @@ impl Writer {
     }
 
     fn wait_for_work(&mut self) {
-        let next_look = self.ages_due.min(Instant::now() + LOOK_EVERY);
+        let next_look =
+            Instant::now() + LOOK_EVERY.min(self.ages_due.saturating_sub((self.clock)().since_boot));
         let left = || next_look.saturating_duration_since(Instant::now());
         self.shared.wait_while(REST_AFTER.min(left()), |queue| queue.is_idle());
         let is_idle = self.shared.lock().is_idle();
@@ -171,7 +177,7 @@ impl Writer {
     fn note_disturbance(&mut self) {
         error!("{}; enforcement goes on", Error::Disturbed);
         (self.may_set_aside, self.follows_damage) = (true, true);
-        self.disturbed_at = Some(Instant::now());
+        self.disturbed_at = Some((self.clock)().since_boot);
     }
 
     fn try_write(&mut self, batch: &Batch, is_last: bool) -> Result<(), Error> {
@@ -188,13 +194,14 @@ impl Writer {
             }
             return Err(Error::Disturbed);
         }
-        let now = Timestamp::now();
-        let outages = self.outages.iter().map(|&(stage, from)| self.node.gap(stage, 0, from, now));
+        let now = (self.clock)();
+        let outages = self.outages.iter().map(|&(stage, from)| self.node.gap(stage, 0, from, now.wall));
         let events = batch.events.iter().map(Arc::as_ref).chain(batch.gaps()).map(Event::clone);
-        store.begin()?;
+        store.begin(&self.node.boot, now)?;
         outages.chain(events).try_for_each(|event| store.append(event))?;
-        if Instant::now() >= self.ages_due && !store.prune_by_age(now)? {
-            self.ages_due = Instant::now() + AGE_EVERY.min(self.limits.age / 10);
+        let ages_are_due = now.since_boot >= self.ages_due;
+        if ages_are_due && !store.prune_by_age()? {
+            self.ages_due = now.since_boot + AGE_EVERY.min(self.limits.age / 10);
         }
         self.is_oversized = store.prune_by_size()?;
         let database_bytes = store.pages("page_count")?;
@@ -202,7 +209,10 @@ impl Writer {
         if !self.directory.fingerprint().may_grow_from(left) {
             return Err(Error::Disturbed);
         }
-        store.commit(now, is_last)?;
+        store.commit(now.wall, is_last)?;
+        if ages_are_due || is_last {
+            store.save_ages(&self.directory);
+        }
         self.head = Some(store.head());
         // Otherwise the next round finds the difference.
         let found = self.directory.fingerprint();
@@ -214,7 +224,7 @@ impl Writer {
 
     fn open(&mut self) -> Result<Store, Error> {
         let check_first = !self.has_opened || self.follows_damage;
-        let store = Store::open(&self.directory, self.limits, &self.node.boot, check_first)?;
+        let store = Store::open(&self.directory, self.limits, &self.node.boot, (self.clock)(), check_first)?;
         if let Some(head) = &self.head
             && !store.contains(head)?
         {
@@ -261,7 +271,7 @@ impl Writer {
             info!("the journal is written again");
         }
         let (bytes, damaged) = (self.directory.bytes(), self.directory.set_aside_so_far().pop());
-        let disturbed = self.disturbed_at.filter(|at| at.elapsed() < SHOW_DISTURBANCE);
+        let disturbed = self.disturbed_at.filter(|&at| (self.clock)().since_boot < at + SHOW_DISTURBANCE);
         let mut queue = self.shared.lock();
         queue.health.fault = damaged
             .map(|directory| format!("a damaged journal was set aside in {directory:?}"))
@@ -288,7 +298,7 @@ impl Writer {
         self.store = None;
         self.note_outage(
             GapStage::Disk,
-            batch.events.first().map_or_else(Timestamp::now, |first| first.time),
+            batch.events.first().map_or_else(|| (self.clock)().wall, |first| first.time),
         );
         self.directory.mark_unwritten();
         let cause = error.to_string();

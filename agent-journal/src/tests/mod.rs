@@ -1,8 +1,10 @@
 //! What the tests of the journal share.
 
 mod bursts;
+mod clocks;
 mod disturbances;
 mod faults;
+mod host;
 mod pruning;
 mod reading;
 mod sandbox_index;

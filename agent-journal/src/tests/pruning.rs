@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use proptest::{prelude::*, test_runner::RngSeed};
 
-use super::*;
+use super::{host::Host, *};
 
 fn bulky(event: Event) -> Event {
     Event { target: Target::Path(format!("{}/{}", event.target, "x".repeat(600))), ..event }
@@ -95,7 +95,6 @@ fn neither_sandboxes_without_an_end_nor_endless_responses_push_out_a_violation()
 
 #[test]
 fn old_events_go_and_a_sandbox_goes_with_its_last() {
-    let old = |event: Event| Event { time: event.time - Duration::from_hours(25), ..event };
     let end = |sandbox| event(sandbox, "noted sandbox end", sandbox);
     let ended = [policy("gone", "/only/its/own"), denied("gone", "/v"), end("gone")];
     let past = ended
@@ -103,10 +102,13 @@ fn old_events_go_and_a_sandbox_goes_with_its_last() {
         .chain(life("busy"))
         .chain([allowed("busy", "/old"), end("busy")])
         .chain(life("idle"));
-    let state = State::with(past.map(old).chain([denied("busy", "/new")]));
-    let head = state.reader().extent().unwrap().head;
-    let journal = state.start(SMALL);
-    store(&journal, []);
+    let mut host = Host::new(SMALL);
+    host.store(past);
+    host.run_for(20);
+    let head = host.store([denied("busy", "/new")]);
+    host.run_for(5);
+    host.store([]);
+    let (state, journal) = (host.state, host.journal.unwrap());
     assert_eq!(
         state.targets(),
         [

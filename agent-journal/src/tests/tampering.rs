@@ -92,7 +92,7 @@ fn forge(state: &State) {
     chains.iter().for_each(|(&id, chain)| chain.save(&db, id).unwrap());
     let marks: Vec<_> = chains.iter().map(|(&id, chain)| Mark::tip(id, chain)).collect();
     let header = Checkpoint::latest(&db).unwrap().header;
-    Checkpoints::load(&db).unwrap().add(&db, header, marks, &Limits::default()).unwrap();
+    Checkpoints::load(&db).unwrap().add(&db, header, marks, &Limits::default(), &Default::default()).unwrap();
     assert_ne!(Checkpoint::latest(&db).unwrap().header.as_bytes(), header.as_bytes());
 }
 
@@ -123,7 +123,10 @@ fn violations_cannot_be_passed_off_as_pruned_records_of_another_kind() {
         let marks =
             vec![Mark::gone(ChainId(10)), Mark::tip(tally, &chain), Mark::pruned(tally, &chain).unwrap()];
         let header = Checkpoint::latest(&db).unwrap().header;
-        Checkpoints::load(&db).unwrap().add(&db, header, marks, &Limits::default()).unwrap();
+        Checkpoints::load(&db)
+            .unwrap()
+            .add(&db, header, marks, &Limits::default(), &Default::default())
+            .unwrap();
         assert_eq!(state.fault(None), None);
         assert!(state.fault(Some(&head)).unwrap().starts_with("3 records that the given head sealed"));
     }

@@ -86,7 +86,7 @@ fn the_files_are_private_and_hold_no_secret() {
     let mode = |path: &Path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
     let files = Vec::from_iter(fs::read_dir(node.file("journal")).unwrap().map(|file| file.unwrap().path()));
     assert_eq!(mode(&node.file("journal")), 0o700);
-    assert_eq!(Vec::from_iter(files.iter().map(|file| mode(file))), [0o600; 3]);
+    assert_eq!(Vec::from_iter(files.iter().map(|file| mode(file))), [0o600; 4]);
     journal.close();
     let stored = String::from_utf8_lossy(&fs::read(node.file("journal/journal.db")).unwrap()).into_owned();
     assert!(stored.contains("me:***") && !stored.contains(SECRET));
