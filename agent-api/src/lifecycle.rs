@@ -18,6 +18,8 @@ named! {
         Disk => "disk",
         Daemon => "daemon",
         Damaged => "damaged",
+        /// A reader of the journal makes it, for damaged records.
+        Unreadable => "unreadable",
         PrunedActivity => "pruned_activity",
         PrunedRequests => "pruned_requests",
         PrunedViolations => "pruned_violations",

@@ -113,7 +113,9 @@ impl Directory {
             let flags = OpenFlags::SQLITE_OPEN_READ_ONLY
                 | OpenFlags::SQLITE_OPEN_URI
                 | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-            Connection::open_with_flags_and_vfs(format!("file:{path}?{parameters}"), flags, vfs)
+            let db = Connection::open_with_flags_and_vfs(format!("file:{path}?{parameters}"), flags, vfs)?;
+            // Or SQLite refuses all of a file that has lost its end. The connection still cannot write.
+            db.set_db_config(DbConfig::SQLITE_DBCONFIG_WRITABLE_SCHEMA, true).map(|_| db)
         };
         // Only the stock VFS can use an index that it may not write, as on a read-only mount. The daemon never meets one.
         let is_read_only = matches!(

@@ -18,10 +18,12 @@ mod queue;
 mod reader;
 mod record;
 pub mod report;
+mod salvage;
 mod sandbox_index;
 mod schema;
 mod selection;
 mod store;
+mod survey;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 #[cfg(test)]

@@ -1,24 +1,30 @@
-//! Reads a journal, whether its daemon runs or not, and changes nothing in it.
+//! Reads a journal, whether its daemon runs or not, and changes nothing in it. Of a damaged one it gives what is left.
 
-use std::path::{Path, PathBuf};
+use std::{
+    cell::Cell,
+    path::{Path, PathBuf},
+};
 
-use agent_api::{Event, Head, SandboxRef, Target};
+use agent_api::{Event, GapStage, Head, SandboxRef, Target};
 use jiff::Timestamp;
 use rusqlite::Connection;
 
 use super::{
     Error, Filter,
-    chain::{ChainId, Class, SandboxKey},
+    chain::{Chain, ChainId, Class, SandboxKey},
     checkpoint::Checkpoint,
     files::Directory,
     record::{Description, Record, identity, timestamp},
+    salvage::{scan, unless_damaged},
     selection::Selection,
+    survey::Survey,
 };
 
 pub struct Reader {
     pub(super) db: Connection,
     directory: Directory,
     inodes: [Option<u64>; 2],
+    has_met_damage: Cell<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -31,6 +37,11 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// Whether it is no record, but the gap that stands where damaged ones are.
+    pub fn is_unreadable(&self) -> bool {
+        self.event.target == Target::Gap(GapStage::Unreadable)
+    }
+
     /// Whether it is no record, but the gap that stands where pruned ones were.
     pub fn is_pruning(&self) -> bool {
         Class::ALL
@@ -53,6 +64,13 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
+    fn new(key: SandboxKey, description: &Description, (first, last): (i64, i64)) -> Self {
+        let Description { boot, node, sandbox } = description.clone();
+        let sandbox =
+            SandboxRef { container: sandbox.container.filter(|_| sandbox.pod.is_none()), ..sandbox };
+        Self { key, boot, node, sandbox, first: timestamp(first), last: timestamp(last) }
+    }
+
     /// `ID@BOOT`, which no other sandbox has, though names and ids repeat.
     pub fn handle(&self) -> String {
         handle(&self.sandbox, &self.boot)
@@ -75,6 +93,18 @@ pub struct Extent {
     pub activity: u64,
 }
 
+impl From<Checkpoint> for Extent {
+    fn from(checkpoint: Checkpoint) -> Self {
+        Self {
+            head: checkpoint.head(),
+            began: timestamp(checkpoint.header.began.get()),
+            last_id: checkpoint.header.last_record.get(),
+            events: checkpoint.header.events.get(),
+            activity: checkpoint.header.activity.get(),
+        }
+    }
+}
+
 impl Reader {
     /// Takes a state directory, or the directory of a journal.
     pub fn open(state_dir: &Path) -> Result<Self, Error> {
@@ -82,7 +112,7 @@ impl Reader {
         let ([database, _], db) = (directory.inodes(), directory.open_to_read()?);
         // Opening may have made the index.
         let [_, index] = directory.inodes();
-        Ok(Self { inodes: [database, index], db, directory })
+        Ok(Self { inodes: [database, index], has_met_damage: Cell::new(false), db, directory })
     }
 
     /// Visits the wanted events, in the order in which they were stored.
@@ -96,19 +126,50 @@ impl Reader {
     }
 
     pub fn extent(&self) -> Result<Extent, Error> {
-        let checkpoint = Checkpoint::latest(&self.db)?;
+        match self.tolerate(Checkpoint::latest(&self.db))? {
+            Some(latest) => Ok(latest.into()),
+            None => self.extent_without_head(),
+        }
+    }
+
+    /// Its head is the latest that can be read. The chains count every record, and the records tell at least their last id.
+    fn extent_without_head(&self) -> Result<Extent, Error> {
+        let mut latest = Checkpoint::none();
+        scan(&self.db, "SELECT id, hash, header FROM seals", "id", |row| {
+            latest = Checkpoint::from_row(row)?;
+            Ok(())
+        })?;
+        let mut lengths = [0_u64; Class::ALL.len()];
+        scan(&self.db, "SELECT * FROM chains", "id", |row| {
+            let (id, chain) = Chain::from_row(row)?;
+            lengths[id.class() as usize] = lengths[id.class() as usize].saturating_add(chain.length);
+            Ok(())
+        })?;
+        let (earlier, survey) = (Extent::from(latest), Survey::of(&self.db)?);
+        let records = lengths.into_iter().fold(0, u64::saturating_add).min(i64::MAX as u64);
+        let last_found = survey.last_id.max(survey.lost.last().map_or(0, |&id| id.max(1)));
         Ok(Extent {
-            head: checkpoint.head(),
-            began: timestamp(checkpoint.header.began.get()),
-            last_id: checkpoint.header.last_record.get(),
-            events: checkpoint.header.events.get(),
-            activity: checkpoint.header.activity.get(),
+            last_id: earlier.last_id.max(records).max(last_found),
+            events: earlier.events.max(records.saturating_sub(lengths[Class::Description as usize])),
+            activity: earlier.activity.max(lengths[Class::Activity as usize]),
+            ..earlier
         })
     }
 
     /// Those that the filter's `sandbox` and `label` choose, the oldest first.
     pub fn sandboxes(&self, filter: &Filter) -> Result<Vec<Sandbox>, Error> {
         let _snapshot = self.db.unchecked_transaction()?;
+        if let Some(found) = self.tolerate(self.indexed_sandboxes(filter))? {
+            return Ok(found);
+        }
+        let found = Survey::of(&self.db)?.sandboxes.into_iter().filter_map(|(key, remains)| {
+            let description = wanted(&remains.descriptions, filter)?;
+            Some(Sandbox::new(key, description, remains.times.unwrap_or_default()))
+        });
+        Ok(found.collect())
+    }
+
+    fn indexed_sandboxes(&self, filter: &Filter) -> Result<Vec<Sandbox>, Error> {
         let mut end_of_chain = self.db.prepare(
             "SELECT coalesce((SELECT time FROM records WHERE chain = ?1 ORDER BY id DESC LIMIT 1),
                              (SELECT pruned_until FROM chains WHERE id = ?1))",
@@ -116,10 +177,7 @@ impl Reader {
         let mut found = Vec::new();
         for key in sandbox_keys(&self.db)? {
             let known = descriptions(&self.db, key)?;
-            let Some(Description { boot, node, sandbox }) = fullest(&known).cloned() else { continue };
-            if sandbox.is_nobody() || !known.iter().any(|(_, known)| filter.wants_sandbox(&known.sandbox)) {
-                continue;
-            }
+            let Some(description) = wanted(&known, filter) else { continue };
             let first =
                 self.db.query_row("SELECT time FROM records WHERE id = ?", [key.0], |row| row.get(0))?;
             let mut last = first;
@@ -127,11 +185,24 @@ impl Reader {
                 let end: Option<i64> = end_of_chain.query_row([key.chain(class).0], |row| row.get(0))?;
                 last = end.unwrap_or(last).max(last);
             }
-            let sandbox =
-                SandboxRef { container: sandbox.container.filter(|_| sandbox.pod.is_none()), ..sandbox };
-            found.push(Sandbox { key, boot, node, sandbox, first: timestamp(first), last: timestamp(last) });
+            found.push(Sandbox::new(key, description, (first, last)));
         }
         Ok(found)
+    }
+
+    /// `None` where the journal is damaged. Files that were replaced only seem so to a reader of the old ones.
+    pub(super) fn tolerate<T>(&self, outcome: Result<T, impl Into<Error>>) -> Result<Option<T>, Error> {
+        let value = unless_damaged(outcome)?;
+        if value.is_none() && !self.has_met_damage.get() && self.is_stale() {
+            return Err(Error::Disturbed);
+        }
+        self.has_met_damage.set(self.has_met_damage.get() || value.is_none());
+        Ok(value)
+    }
+
+    /// Whether what it did not find may be missing for that reason.
+    pub fn has_met_damage(&self) -> bool {
+        self.has_met_damage.get()
     }
 
     /// Whether it must be opened again. [`Extent::began`] then tells if the journal is the same.
@@ -160,6 +231,12 @@ pub fn descriptions(db: &Connection, key: SandboxKey) -> Result<Vec<(u64, Descri
             Ok((record.id, record.parse()?))
         })?
         .collect()
+}
+
+/// The fullest description of a sandbox that the filter chooses by any of them.
+fn wanted<'a>(known: &'a [(u64, Description)], filter: &Filter) -> Option<&'a Description> {
+    let is_chosen = known.iter().any(|(_, known)| filter.wants_sandbox(&known.sandbox));
+    fullest(known).filter(|fullest| is_chosen && !fullest.sandbox.is_nobody())
 }
 
 /// The latest of those that say the most about its container.

@@ -1,13 +1,15 @@
 //! Streams the events that a filter wants. It reads a slice at a time and holds no lock in between, as a
-//! reader that stalls would otherwise make the write-ahead log grow without end.
+//! reader that stalls would otherwise make the write-ahead log grow without end. What is damaged becomes a gap.
 
 use std::{
-    collections::{HashMap, VecDeque, hash_map},
+    collections::{BTreeSet, HashMap, VecDeque, hash_map},
+    ops::Range,
     sync::Arc,
 };
 
-use agent_api::{Change, Details};
-use rusqlite::{Connection, params};
+use agent_api::{Change, Details, GapStage};
+use jiff::Timestamp;
+use rusqlite::params;
 
 use super::{
     Entry, Error, Filter, Reader,
@@ -15,6 +17,8 @@ use super::{
     chain::{Chain, ChainId, Class, Hash, SandboxKey},
     reader::{Extent, container_detail, descriptions, fullest, sandbox_keys},
     record::{Description, Record, nanoseconds, timestamp},
+    salvage::scan,
+    survey::Survey,
 };
 
 const SLICE: usize = 512;
@@ -24,7 +28,7 @@ const SHORT_TAIL: u64 = 5000;
 pub struct Selection<'a> {
     /// The journal as it was when the selection was made.
     pub extent: Extent,
-    db: &'a Connection,
+    reader: &'a Reader,
     filter: &'a Filter,
     candidates: Candidates,
     /// Everything up to this id has been read.
@@ -33,6 +37,13 @@ pub struct Selection<'a> {
     /// The descriptions of those that are wanted, and none for the others.
     sandboxes: HashMap<SandboxKey, Vec<(u64, Description)>>,
     policies: HashMap<Hash, Arc<serde_json::Value>>,
+    survey: Option<Survey>,
+    /// The time of the last record that was read.
+    last_time: Option<Timestamp>,
+    /// The last id of the damaged stretch that is being passed.
+    unreadable: Option<u64>,
+    /// The traces of pruning could not all be read.
+    has_lost_prunings: bool,
 }
 
 impl<'a> Selection<'a> {
@@ -40,13 +51,17 @@ impl<'a> Selection<'a> {
         let _snapshot = reader.db.unchecked_transaction()?;
         let mut selection = Self {
             extent: reader.extent()?,
-            db: &reader.db,
+            reader,
             filter,
             candidates: Candidates::default(),
             reached: after,
             ready: VecDeque::new(),
             sandboxes: HashMap::new(),
             policies: HashMap::new(),
+            survey: None,
+            last_time: None,
+            unreadable: None,
+            has_lost_prunings: false,
         };
         selection.candidates = selection.find_candidates()?;
         Ok(selection)
@@ -58,38 +73,76 @@ impl<'a> Selection<'a> {
     }
 
     fn find_candidates(&mut self) -> Result<Candidates, Error> {
-        let (db, filter, after, last) = (self.db, self.filter, self.reached, self.extent.last_id);
+        let (after, last) = (self.reached, self.extent.last_id);
         if last.saturating_sub(after) <= SHORT_TAIL {
             let all = after.saturating_add(1)..last.saturating_add(1);
             return Ok(Candidates::new([all].into()));
         }
+        let indexed = self.reader.tolerate(self.runs_by_index())?.filter(|_| self.survey.is_none());
+        Ok(Candidates::new(indexed.map_or_else(|| self.runs_by_scan(), Ok)?))
+    }
+
+    /// The times under which a wanted record of this class may be stored.
+    fn times(&self, class: Class) -> (i64, i64) {
+        let until = self.filter.until.map_or(i64::MAX, nanoseconds);
+        // A gap and a burst are stored under the time of their end, and may have begun in time.
+        let until = match class {
+            Class::Violation => i64::MAX,
+            Class::Activity => until.saturating_add(Change::EARLIEST.into()),
+            _ => until,
+        };
+        (self.filter.since.map_or(i64::MIN, nanoseconds), until)
+    }
+
+    /// A record has the id of its last event.
+    fn run_of(&self, id: u64, span: u16) -> Range<u64> {
+        id.saturating_sub(span.max(1).into()).max(self.reached) + 1..id + 1
+    }
+
+    fn runs_by_index(&mut self) -> Result<Vec<Range<u64>>, Error> {
+        let (db, filter) = (&self.reader.db, self.filter);
         let mut query = db.prepare_cached(
             "SELECT id, span FROM records WHERE chain = ? AND id > ? AND time BETWEEN ? AND ?",
         )?;
-        let (since, until) =
-            (filter.since.map_or(i64::MIN, nanoseconds), filter.until.map_or(i64::MAX, nanoseconds));
         let mut runs = Vec::new();
         for key in sandbox_keys(db)? {
             if self.descriptions(key)?.is_empty() {
                 continue;
             }
             for class in Class::ALL.into_iter().filter(|&class| filter.may_want(class)) {
-                // A gap and a burst are stored under the time of their end, and may have begun in time.
-                let until = match class {
-                    Class::Violation => i64::MAX,
-                    Class::Activity => until.saturating_add(Change::EARLIEST.into()),
-                    _ => until,
-                };
-                for row in
-                    query.query_map(params![key.chain(class).0, after, since, until], |row| row.try_into())?
+                let (since, until) = self.times(class);
+                for row in query
+                    .query_map(params![key.chain(class).0, self.reached, since, until], |row| {
+                        row.try_into()
+                    })?
                 {
-                    let (id, span): (u64, u16) = row?;
-                    // A record has the id of its last event.
-                    runs.push(id.saturating_sub(span.max(1).into()).max(after) + 1..id + 1);
+                    let (id, span) = row?;
+                    runs.push(self.run_of(id, span));
                 }
             }
         }
-        Ok(Candidates::new(runs))
+        Ok(runs)
+    }
+
+    /// Each damaged stretch has a candidate too, which becomes its gap.
+    fn runs_by_scan(&mut self) -> Result<Vec<Range<u64>>, Error> {
+        let (reader, mut runs) = (self.reader, Vec::new());
+        let mut lost = scan(&reader.db, "SELECT id, span, chain, time FROM records", "id", |row| {
+            let (id, span, chain, time) = row.try_into()?;
+            let (key, class) = (ChainId(chain).sandbox(), ChainId(chain).class());
+            let (since, until) = self.times(class);
+            if self.filter.may_want(class)
+                && (since..=until).contains(&time)
+                && !self.descriptions(key)?.is_empty()
+            {
+                runs.push(self.run_of(id, span));
+            }
+            Ok(())
+        })?;
+        lost.extend(self.survey.iter().flat_map(|survey| &survey.lost));
+        runs.extend(BTreeSet::from_iter(lost).into_iter().map(|id| self.run_of(id.max(1), 1)));
+        runs.retain(|run| run.start <= self.extent.last_id);
+        Ok(runs)
     }
 
     /// A sandbox is wanted as a whole if any of its descriptions is.
@@ -98,7 +151,13 @@ impl<'a> Selection<'a> {
             hash_map::Entry::Occupied(known) => return Ok(known.into_mut()),
             hash_map::Entry::Vacant(slot) => slot,
         };
-        let mut known = descriptions(self.db, key)?;
+        let mut known = match self.reader.tolerate(descriptions(&self.reader.db, key))? {
+            Some(known) => known,
+            None => {
+                let remains = survey(&mut self.survey, self.reader)?.sandboxes.get(&key);
+                remains.map(|remains| remains.descriptions.clone()).unwrap_or_default()
+            }
+        };
         let is_wanted = |(_, known): &(u64, Description)| {
             known.sandbox.is_nobody()
                 || (self.filter.key.is_none_or(|only| only == key)
@@ -120,53 +179,96 @@ impl<'a> Selection<'a> {
     }
 
     fn read_slice(&mut self) -> Result<(), Error> {
-        let db = self.db;
-        let _snapshot = db.unchecked_transaction()?;
+        let reader = self.reader;
+        let _snapshot = reader.db.unchecked_transaction()?;
         let ids: Vec<_> = self.candidates.by_ref().take(SLICE).collect();
         let end = ids.last().copied().filter(|_| !self.candidates.is_empty());
-        let mut query = db.prepare_cached("SELECT * FROM records WHERE id >= ? ORDER BY id LIMIT 1")?;
         let (mut entries, mut left) = (Vec::new(), &ids[..]);
-        while let Some(first) = left.first() {
-            let mut rows = query.query([first])?;
-            let Some(record) = rows.next()?.map(Record::from_row).transpose()? else { break };
-            if record.id < *first {
-                return Err(Error::Damaged(format!("record {} is out of order", record.id)));
-            }
-            let wanted;
-            (wanted, left) = left.split_at(left.partition_point(|&id| id <= record.id));
-            if wanted.last().is_some_and(|&last| last + record.span.max(1) > record.id) {
-                entries.extend(
-                    self.entries(&record)?
-                        .into_iter()
-                        .filter(|entry| wanted.binary_search(&entry.id).is_ok()),
-                );
-            }
+        while let Some(&first) = left.first() {
+            let Some(passed) = reader.tolerate(self.read_record(left, &mut entries))? else {
+                (self.unreadable, left) = (Some(first), &left[1..]);
+                continue;
+            };
+            left = &left[passed..];
         }
         // The last slice also takes in what was pruned since the selection was made.
-        let mut query = db.prepare_cached(
-            "SELECT * FROM chains WHERE pruned_id > 0 AND pruned_id > ? AND pruned_id <= ?",
-        )?;
-        for row in query.query_map([self.reached, end.unwrap_or(i64::MAX as u64)], Chain::from_row)? {
-            let (id, chain) = row?;
-            entries.extend(self.pruning(id, &chain)?);
+        if reader.tolerate(self.read_prunings(end.unwrap_or(i64::MAX as u64), &mut entries))?.is_none() {
+            self.has_lost_prunings = true;
+        }
+        self.reached = end.unwrap_or(self.extent.last_id);
+        if end.is_none() {
+            if self.has_lost_prunings {
+                (self.unreadable, self.last_time) = (Some(self.reached), None);
+            }
+            entries.extend(self.end_unreadable(Timestamp::now()));
         }
         entries.retain(|entry| self.filter.wants_act(&entry.event));
         entries.sort_by_key(|entry| entry.id);
         self.ready = entries.into();
-        self.reached = end.unwrap_or(self.extent.last_id);
         Ok(())
     }
 
+    /// Reads the record that holds the first of `ids`, or the next one. Gives how many of them it has passed.
+    fn read_record(&mut self, ids: &[u64], entries: &mut Vec<Entry>) -> Result<usize, Error> {
+        let mut query =
+            self.reader.db.prepare_cached("SELECT * FROM records WHERE id >= ? ORDER BY id LIMIT 1")?;
+        let mut rows = query.query([ids[0]])?;
+        let Some(record) = rows.next()?.map(Record::from_row).transpose()? else { return Ok(ids.len()) };
+        if record.id < ids[0] {
+            return Err(Error::Damaged(format!("record {} is out of order", record.id)));
+        }
+        let wanted = &ids[..ids.partition_point(|&id| id <= record.id)];
+        if wanted.last().is_some_and(|&last| last + record.span.max(1) > record.id) {
+            let (own, time) = (self.entries(&record)?, timestamp(record.time));
+            entries.extend(self.end_unreadable(time));
+            entries.extend(own.into_iter().filter(|entry| wanted.binary_search(&entry.id).is_ok()));
+            self.last_time = Some(time);
+        }
+        Ok(wanted.len())
+    }
+
+    fn read_prunings(&mut self, end: u64, entries: &mut Vec<Entry>) -> Result<(), Error> {
+        let mut query = self.reader.db.prepare_cached(
+            "SELECT * FROM chains WHERE pruned_id > 0 AND pruned_id > ? AND pruned_id <= ?",
+        )?;
+        for row in query.query_map([self.reached, end], Chain::from_row)? {
+            let (id, chain) = row?;
+            entries.extend(self.pruning(id, &chain)?);
+        }
+        Ok(())
+    }
+
+    /// The gap for the damaged stretch that ends here, if one does. Nobody knows whose records it held.
+    fn end_unreadable(&mut self, until: Timestamp) -> Option<Entry> {
+        let id = self.unreadable.take()?;
+        // Records are not stored in the order of their times, so no span of time may filter it out.
+        let from = self
+            .last_time
+            .unwrap_or(Timestamp::UNIX_EPOCH)
+            .min(until)
+            .min(self.filter.until.unwrap_or(until));
+        let until = until.max(self.filter.since.unwrap_or(until));
+        Some(Entry {
+            id,
+            boot: String::new(),
+            event: Description::of_node("", "").gap(GapStage::Unreadable, 0, from, until),
+        })
+    }
+
     fn entries(&mut self, record: &Record) -> Result<Vec<Entry>, Error> {
+        if record.chain.class() == Class::Description {
+            // It is no event, but its loss hides whose the others are.
+            record.parse::<Description>()?;
+        }
         if !self.filter.may_want(record.chain.class())
             || self.descriptions(record.chain.sandbox())?.is_empty()
         {
             return Ok(Vec::new());
         }
         let damaged = |part| Error::Damaged(format!("the {part} of record {} is missing", record.id));
-        let known =
-            self.descriptions(record.chain.sandbox())?.iter().find(|(id, _)| *id == record.description);
-        let (_, description) = known.ok_or_else(|| damaged("sandbox"))?;
+        let known = self.descriptions(record.chain.sandbox())?;
+        let own = known.iter().find(|(id, _)| *id == record.description).map(|(_, own)| own);
+        let description = own.or(fullest(known)).ok_or_else(|| damaged("sandbox"))?;
         let (mut event, boot) = (record.event(description)?, description.boot.clone());
         if let (Some(Details::Policy { policy, .. }), Some(hash)) = (&mut event.details, record.policy) {
             *policy = self.policy(hash)?.ok_or_else(|| damaged("policy"))?;
@@ -177,10 +279,12 @@ impl<'a> Selection<'a> {
 
     fn policy(&mut self, hash: Hash) -> Result<Option<Arc<serde_json::Value>>, Error> {
         if !self.policies.contains_key(&hash) {
-            let body: Option<String> =
-                self.db.query_row("SELECT (SELECT body FROM policies WHERE hash = ?)", [hash], |row| {
-                    row.get(0)
-                })?;
+            let find = |query| self.reader.db.query_row(query, [hash], |row| row.get::<_, Option<String>>(0));
+            let body =
+                match self.reader.tolerate(find("SELECT (SELECT body FROM policies WHERE hash = ?)"))? {
+                    Some(body) => body,
+                    None => find("SELECT (SELECT body FROM policies NOT INDEXED WHERE hash = ?)")?,
+                };
             self.policies.extend(body.and_then(|body| Some((hash, serde_json::from_str(&body).ok()?))));
         }
         Ok(self.policies.get(&hash).cloned())
@@ -205,6 +309,12 @@ impl<'a> Selection<'a> {
             boot: description.boot,
         }))
     }
+}
+
+/// Made at most once for a selection.
+fn survey<'a>(slot: &'a mut Option<Survey>, reader: &Reader) -> Result<&'a Survey, Error> {
+    let survey = slot.take().map_or_else(|| Survey::of(&reader.db), Ok)?;
+    Ok(slot.insert(survey))
 }
 
 impl Iterator for Selection<'_> {

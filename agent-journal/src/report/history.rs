@@ -66,11 +66,13 @@ impl History {
         if sandbox.title().is_empty() { id } else { sandbox.title().into_owned() }
     }
 
-    /// A gap of the whole node does only if the sandbox may have been running then.
-    pub fn concerns(&self, Entry { event, boot, .. }: &Entry) -> bool {
+    /// A gap of the whole node does only if the sandbox may have been running then, or if its times are a guess.
+    pub fn concerns(&self, entry @ Entry { event, boot, .. }: &Entry) -> bool {
         let Sandbox { first, last, .. } = self.sandbox;
         let may_go_on = self.ended.is_none() && *boot == self.sandbox.boot;
-        !event.sandbox.is_nobody() || (event.time >= first && (event.began() <= last || may_go_on))
+        !event.sandbox.is_nobody()
+            || entry.is_unreadable()
+            || (event.time >= first && (event.began() <= last || may_go_on))
     }
 
     /// Takes them in the order in which they were stored.

@@ -58,6 +58,7 @@ fn cause_of_gap(target: &Target) -> String {
         GapStage::Disk => "the journal could not be written",
         GapStage::Daemon => "the daemon did not stop in good order",
         GapStage::Damaged => "the journal's files were damaged, removed or replaced",
+        GapStage::Unreadable => "that part of the journal is damaged",
         GapStage::Otlp => "they never reached the collector",
         GapStage::PrunedActivity => &pruned("activity"),
         GapStage::PrunedRequests => &pruned("requests"),

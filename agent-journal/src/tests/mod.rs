@@ -2,6 +2,7 @@
 
 mod bursts;
 mod clocks;
+mod damage;
 mod disturbances;
 mod faults;
 mod host;

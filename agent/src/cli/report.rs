@@ -14,7 +14,10 @@ use agent_sys::{FileError, OnFile};
 use anyhow::{Result, bail, ensure};
 use tempfile::NamedTempFile;
 
-use super::{output, stored::Place};
+use super::{
+    output,
+    stored::{Place, note},
+};
 
 const CANDIDATES_SHOWN: usize = 20;
 
@@ -108,6 +111,9 @@ fn choose(reader: &Reader, wanted: &str) -> Result<Sandbox> {
     }
     let called = reader.sandboxes(&Filter { sandbox: Some(wanted.to_owned()), ..Filter::default() })?;
     let name = Printable(wanted);
+    if called.is_empty() && reader.has_met_damage() {
+        note("the journal is damaged, so it may have lost a sandbox or its name; the id may still find it");
+    }
     match &called[..] {
         [sandbox] => Ok(sandbox.clone()),
         [] if all.is_empty() => bail!("the journal holds no sandbox"),

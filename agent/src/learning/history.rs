@@ -64,7 +64,9 @@ impl History {
             }
         })?;
         if seen.is_empty() {
-            return Err(Error::Empty);
+            let damage =
+                agent_journal::Error::Damaged("no chosen event is among what can be read".to_owned());
+            return Err(if history.reader.has_met_damage() { damage.into() } else { Error::Empty });
         }
         (history.sandboxes, history.policy_names, history.from, history.until) =
             (seen.len(), names, from, until);

@@ -23,8 +23,6 @@ use super::{
 use crate::http_client::{Endpoint, backoff};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// How many entries are given up to get past a damaged one. The journal reads that many at a time.
-const PAST_DAMAGE: u64 = 512;
 
 pub struct Shipper {
     pub(super) status: watch::Sender<OtlpStatus>,
@@ -88,40 +86,32 @@ impl Shipper {
         let filter = Filter { without_activity: !self.with_activity, ..Filter::default() };
         let start = self.cursor_in(&reader, &filter).await?;
         let mut cursor = start.clone();
-        let (mut batch, mut last_id) = (Batch::default(), 0);
-        let mut is_through = false;
-        while !is_through {
-            let selection = reader.select(&filter, cursor.id)?;
-            (cursor.stored, last_id) = (self.count(&selection.extent), selection.extent.last_id);
-            self.status.send_modify(|status| status.backlog = cursor.backlog());
-            if let Some(kept) = &mut self.cursor {
-                kept.stored = cursor.stored;
+        let mut batch = Batch::default();
+        let selection = reader.select(&filter, cursor.id)?;
+        let last_id = selection.extent.last_id;
+        cursor.stored = self.count(&selection.extent);
+        self.status.send_modify(|status| status.backlog = cursor.backlog());
+        if let Some(kept) = &mut self.cursor {
+            kept.stored = cursor.stored;
+        }
+        for entry in selection {
+            match entry? {
+                // It also counts events that were sent before they were pruned.
+                entry if entry.is_pruning() => {}
+                // The gap below has their number.
+                entry if entry.is_unreadable() => {
+                    warn!("some events cannot be sent to the collector, as the journal is damaged")
+                }
+                entry => {
+                    (cursor.id, cursor.time) = (entry.id, entry.event.time);
+                    cursor.settled += 1;
+                    if self.wants(&entry.event) {
+                        batch.add(&entry.event, &format!("{}-{}", cursor.journal.as_nanosecond(), entry.id));
+                    }
+                }
             }
-            is_through = true;
-            for entry in selection {
-                match entry {
-                    // It also counts events that were sent before they were pruned.
-                    Ok(entry) if entry.is_pruning() => {}
-                    Ok(entry) => {
-                        (cursor.id, cursor.time) = (entry.id, entry.event.time);
-                        cursor.settled += 1;
-                        if self.wants(&entry.event) {
-                            batch.add(
-                                &entry.event,
-                                &format!("{}-{}", cursor.journal.as_nanosecond(), entry.id),
-                            );
-                        }
-                    }
-                    Err(damage @ agent_journal::Error::Damaged(_)) => {
-                        warn!("some events cannot be sent to the collector: {damage}");
-                        cursor.id = last_id.min(cursor.id + PAST_DAMAGE);
-                        is_through = false;
-                    }
-                    Err(error) => return Err(error.into()),
-                }
-                if batch.is_full() {
-                    self.settle(mem::take(&mut batch), &cursor, 0).await?;
-                }
+            if batch.is_full() {
+                self.settle(mem::take(&mut batch), &cursor, 0).await?;
             }
         }
         let missing = cursor.backlog();
@@ -165,8 +155,9 @@ impl Shipper {
         let stored = self.count(&selection.extent);
         let (mut left, mut is_readable) = (0, true);
         for entry in selection {
-            is_readable &= entry.is_ok();
-            left += u64::from(entry.is_ok_and(|entry| !entry.is_pruning()));
+            let entry = entry?;
+            is_readable &= !entry.is_unreadable();
+            left += u64::from(!entry.is_pruning());
         }
         let settled = if is_readable { stored.saturating_sub(left) } else { 0 };
         let cursor =

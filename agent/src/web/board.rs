@@ -77,7 +77,7 @@ impl Board {
         let reader = Reader::open(state_dir)?;
         let (mut selection, mut recalled) = (reader.select(&filter, 0)?, HashSet::new());
         selection.keep_ends(0, RECALLED.0);
-        for entry in selection.flatten() {
+        for entry in selection.flatten().filter(|entry| !entry.is_unreadable()) {
             recalled.insert((entry.event.seq, entry.event.time));
             self.add(entry.event, &entry.boot);
         }

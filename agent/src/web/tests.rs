@@ -196,3 +196,17 @@ async fn idle_clients_give_way_to_a_new_one() {
     assert!(answer.ends_with("here"), "{answer}");
     assert_eq!(clients[0].read(&mut [0]).await.unwrap(), 0);
 }
+
+#[test]
+fn a_history_with_a_damaged_record_shows_the_rest_and_the_gap() {
+    let state = agent_journal::testing::State::with(
+        ["/1", "/2", "/3"].map(|path| agent_api::testing::denied("a", path)),
+    );
+    state.sql().execute("UPDATE records SET body = '{' WHERE instr(body, '/2')", []).unwrap();
+    let handle = state.reader().sandboxes(&Default::default()).unwrap()[0].handle();
+    let history =
+        super::past::Past::open(state.path(), &handle).and_then(|past| past.history()).ok().unwrap();
+    let targets =
+        history["timeline"].as_array().unwrap().iter().map(|moment| moment["target"].as_str().unwrap());
+    assert_eq!((Vec::from_iter(targets), &history["gaps"]), (vec!["/1", "unreadable", "/3"], &json!(1)));
+}

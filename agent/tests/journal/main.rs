@@ -3,6 +3,7 @@
 
 #![cfg(test)]
 
+mod damage;
 mod events;
 mod incident;
 mod pipes;
