@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -18,6 +18,8 @@ const LINGER: Duration = Duration::from_mins(1);
 /// Lets the repeats of an act, and the alerts of one incident, leave together.
 const GATHER: Duration = Duration::from_secs(2);
 const GIVE_UP_AFTER: Duration = Duration::from_hours(1);
+/// Less than this is the time between reading two clocks.
+const SMALLEST_STEP: SignedDuration = SignedDuration::from_secs(2);
 
 /// How often a receiver hears of an alert that goes on firing.
 #[derive(Clone, Copy)]
@@ -47,6 +49,13 @@ impl Alert {
         self.told.is_some() && now >= self.until
     }
 
+    fn shift(&mut self, by: SignedDuration) {
+        for time in [&mut self.began, &mut self.until].into_iter().chain(self.told.as_mut().map(|(at, _)| at))
+        {
+            *time = time.checked_add(by).unwrap_or(*time);
+        }
+    }
+
     fn is_due(&self, pace: Pace, now: Timestamp) -> bool {
         let is_stale = |(at, count): (Timestamp, u64)| {
             // The clock may have been set back.
@@ -61,11 +70,13 @@ pub struct Book {
     open: BTreeMap<Name, BTreeMap<Pairs, Alert>>,
     /// Alerts, or their ends, that the receiver never took.
     pub abandoned: u64,
+    /// By the wall clock that the alerts' times refer to.
+    booted_at: Option<Timestamp>,
 }
 
 impl Book {
     pub fn new(hold: Duration) -> Self {
-        Self { hold, open: BTreeMap::new(), abandoned: 0 }
+        Self { hold, open: BTreeMap::new(), abandoned: 0, booted_at: None }
     }
 
     pub fn alerts(&self) -> impl Iterator<Item = &Alert> {
@@ -76,7 +87,22 @@ impl Book {
         self.alerts().filter(|alert| alert.has_fired).count() as u64
     }
 
-    pub fn restore(&mut self, alert: Alert) {
+    /// Moves the alerts along when the wall clock is set, so that none is given up early or fires without end.
+    pub fn follow_clock(&mut self, booted_at: Timestamp) {
+        let step = booted_at.duration_since(*self.booted_at.get_or_insert(booted_at));
+        if step.abs() >= SMALLEST_STEP {
+            self.booted_at = Some(booted_at);
+            self.open.values_mut().flat_map(BTreeMap::values_mut).for_each(|alert| alert.shift(step));
+        }
+    }
+
+    /// The clock may have been set since it was saved. So one that seems too old, or from the future, has just ended.
+    pub fn restore(&mut self, mut alert: Alert, now: Timestamp) {
+        let ends_in = alert.until.duration_since(now);
+        let plausible = if ends_in.is_negative() { GIVE_UP_AFTER } else { self.life(alert.name) + GATHER };
+        if ends_in.unsigned_abs() >= plausible {
+            alert.shift(-ends_in);
+        }
         self.open.entry(alert.name).or_default().insert(alert.labels.clone(), alert);
     }
 

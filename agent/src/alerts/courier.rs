@@ -50,9 +50,9 @@ impl Courier {
         Self { shared: Shared::new(hold), receiver, format, file, saved: String::new(), cannot_save: false }
     }
 
-    pub(super) fn recall(&mut self) {
+    pub(super) fn recall(&mut self, now: Timestamp) {
         match fs::read(&self.file).and_then(|json| Ok(serde_json::from_slice(&json)?)) {
-            Ok(stored) => self.shared.lock().restore(stored),
+            Ok(stored) => self.shared.lock().restore(stored, now),
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(error) => {
                 warn!("cannot read {:?}, so the last daemon's alerts are forgotten: {error}", self.file)
@@ -84,7 +84,7 @@ impl Courier {
                 continue;
             }
             let outcome = tokio::select! {
-                outcome = self.round(false, Timestamp::now()) => outcome,
+                outcome = self.round(false, self.shared.now()) => outcome,
                 _ = &mut stop => break,
             };
             failures = if outcome.is_ok() { 0 } else { failures.saturating_add(1) };
@@ -93,7 +93,7 @@ impl Courier {
             }
         }
         self.save();
-        if failures == 0 && self.round(true, Timestamp::now()).await.is_ok() {
+        if failures == 0 && self.round(true, self.shared.now()).await.is_ok() {
             self.save();
         }
     }

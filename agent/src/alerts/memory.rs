@@ -43,8 +43,8 @@ impl Memory {
         Stored::First { alerts: self.book.alerts().cloned().collect(), watch: self.watch.clone() }
     }
 
-    pub fn restore(&mut self, Stored::First { alerts, watch }: Stored) {
-        alerts.into_iter().for_each(|alert| self.book.restore(alert));
+    pub fn restore(&mut self, Stored::First { alerts, watch }: Stored, now: Timestamp) {
+        alerts.into_iter().for_each(|alert| self.book.restore(alert, now));
         self.watch = watch;
     }
 }
@@ -56,6 +56,13 @@ pub struct Shared(Arc<Mutex<Memory>>);
 impl Shared {
     pub fn new(hold: Duration) -> Self {
         Self(Arc::new(Mutex::new(Memory { book: Book::new(hold), watch: Watch::default(), fault: None })))
+    }
+
+    /// The wall clock, which the open alerts follow.
+    pub fn now(&self) -> Timestamp {
+        let mut memory = self.lock();
+        memory.book.follow_clock(agent_sys::booted_at());
+        Timestamp::now()
     }
 
     pub fn note(&self, event: &Event, now: Timestamp) {

@@ -19,7 +19,6 @@ use std::{
     time::Duration,
 };
 
-use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
 
 pub use self::courier::Courier;
@@ -82,7 +81,7 @@ pub struct Alerter {
 
 impl Alerter {
     pub fn start(mut courier: Courier, requests: StatusRequests) -> io::Result<Self> {
-        courier.recall();
+        courier.recall(courier.shared.now());
         let (shared, endpoint) = (courier.shared.clone(), courier.endpoint());
         let watched = shared.clone();
         let worker = Worker::start("alerts", async move |stopped| {
@@ -93,7 +92,7 @@ impl Alerter {
     }
 
     pub fn note(&self, event: &Event) {
-        self.shared.note(event, Timestamp::now());
+        self.shared.note(event, self.shared.now());
     }
 
     pub fn add_to(&self, status: &mut Status) {
@@ -120,7 +119,8 @@ async fn keep_watch(shared: Shared, requests: StatusRequests) {
             Ok(None) => return,
             Err(_) => Err(format!("it gave no status in {} s", STATUS_LIMIT.as_secs())),
         };
-        shared.lock().look(status.as_ref(), Timestamp::now());
+        let now = shared.now();
+        shared.lock().look(status.as_ref(), now);
         drop(status);
         tokio::time::sleep(LOOK_EVERY).await;
     }

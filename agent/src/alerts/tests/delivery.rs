@@ -93,5 +93,23 @@ async fn a_daemon_that_stops_posts_what_it_has_whatever_state_its_file_was_in() 
     };
     tokio::task::spawn_blocking(stop).await.unwrap();
     assert_eq!(rig.mock.requests().len(), 1);
-    assert_eq!(courier(&rig.mock, rig.format, &rig.state).shared.lock().book.firing(), 1);
+    assert_eq!(courier(&rig.mock, rig.format, &rig.state, rig.now).shared.lock().book.firing(), 1);
+}
+
+#[tokio::test]
+async fn a_step_of_the_clock_neither_drops_an_alert_nor_keeps_it_firing() {
+    for (years, restarts) in [(1, false), (-1, false), (1, true), (-1, true)] {
+        let (mut rig, step) =
+            (Rig::new(Format::Webhook).await, jiff::SignedDuration::from_hours(years * 365 * 24));
+        let booted_at = rig.now;
+        rig.courier.shared.lock().book.follow_clock(booted_at);
+        rig.note(&event(7, SECRET, 1));
+        rig.now += step;
+        if restarts {
+            rig.restart();
+        }
+        rig.courier.shared.lock().book.follow_clock(booted_at + step);
+        assert_eq!(rig.news_after(2).await, ["firing PaddockSecretRead 1"], "{years} {restarts}");
+        assert_eq!(rig.news_after(HOLD).await, ["resolved PaddockSecretRead 1"], "{years} {restarts}");
+    }
 }

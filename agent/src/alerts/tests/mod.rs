@@ -4,6 +4,7 @@ mod catalogue;
 mod delivery;
 mod raising;
 
+use jiff::Timestamp;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -20,10 +21,10 @@ struct Rig {
     now: Timestamp,
 }
 
-fn courier(mock: &Mock, format: Format, state: &TempDir) -> Courier {
+fn courier(mock: &Mock, format: Format, state: &TempDir, now: Timestamp) -> Courier {
     let receiver = Endpoint::new(mock.url.clone(), None).unwrap();
     let mut courier = Courier::new(receiver, format, state.path(), Duration::from_secs(HOLD));
-    courier.recall();
+    courier.recall(now);
     courier
 }
 
@@ -31,12 +32,12 @@ impl Rig {
     async fn new(format: Format) -> Self {
         let (mock, state) = (Mock::start(None).await, TempDir::new().unwrap());
         let now = "2026-01-31T12:00:00Z".parse().unwrap();
-        Self { courier: courier(&mock, format, &state), mock, format, state, now }
+        Self { courier: courier(&mock, format, &state, now), mock, format, state, now }
     }
 
     fn restart(&mut self) {
         self.courier.save();
-        self.courier = courier(&self.mock, self.format, &self.state);
+        self.courier = courier(&self.mock, self.format, &self.state, self.now);
     }
 
     fn note(&self, event: &Event) {
