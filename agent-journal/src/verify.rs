@@ -53,7 +53,7 @@ impl Reader {
     }
 }
 
-fn verify(db: &Connection, kept: Option<&Head>) -> Result<Verdict, Error> {
+pub fn verify(db: &Connection, kept: Option<&Head>) -> Result<Verdict, Error> {
     require!(schema::is_unaltered(db)?, "its tables were altered");
     let (latest, earlier) = read_checkpoints(db, kept)?;
     let chains = Chain::load_all(db)?;

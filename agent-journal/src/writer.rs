@@ -20,6 +20,7 @@ use super::{
     queue::{Batch, Queue},
     record::Description,
     store::Store,
+    verify::verify,
 };
 
 /// How long an event waits for company. Each commit costs a flush of the disk and a checkpoint.
@@ -223,8 +224,8 @@ impl Writer {
     }
 
     fn open(&mut self) -> Result<Store, Error> {
-        let check_first = !self.has_opened || self.follows_damage;
-        let store = Store::open(&self.directory, self.limits, &self.node.boot, (self.clock)(), check_first)?;
+        let store =
+            Store::open(&self.directory, self.limits, &self.node.boot, (self.clock)(), !self.has_opened)?;
         if let Some(head) = &self.head
             && !store.contains(head)?
         {
@@ -237,7 +238,10 @@ impl Writer {
             }
             self.head = None;
         }
-        if mem::take(&mut self.follows_damage) {
+        if self.follows_damage {
+            // One journal's log over another's database can pass SQLite's own checks.
+            verify(&store.db, None)?;
+            self.follows_damage = false;
             self.note_outage(GapStage::Damaged, store.checkpointed_at());
         }
         if !self.has_opened
