@@ -11,6 +11,7 @@ mod folder;
 mod homes;
 mod host;
 mod hosts;
+pub mod learning;
 mod names;
 mod pattern;
 mod pods;

@@ -5,7 +5,7 @@
 //! daemon    launcher    export
 //! web       alerts
 //! control   supervisor  metrics     otlp     kubernetes
-//! enforcer  pipeline    inspection  gateway  learning
+//! enforcer  pipeline    inspection  gateway
 //! kernel
 //! discovery
 //! http_client  worker
@@ -24,7 +24,6 @@ mod inspection;
 mod kernel;
 mod kubernetes;
 mod launcher;
-mod learning;
 #[cfg(test)]
 mod manual;
 mod metrics;

@@ -6,16 +6,17 @@ use std::{
     path::PathBuf,
 };
 
-use agent_api::{Printable, json_line};
-use agent_journal::Filter;
-use agent_policy::{self, Compiled};
+use agent_api::{Disposition, Event, Printable, json_line};
+use agent_journal::{Entry, Filter, Reader};
+use agent_policy::{
+    Compiled,
+    learning::{self, EventSource, History, Outcome, Replay, SourceError},
+};
 use anyhow::{Context, Result};
+use jiff::Timestamp;
 
 use super::{FAILED, output, stored::Place};
-use crate::{
-    discovery,
-    learning::{self, History, Outcome, Replay},
-};
+use crate::discovery;
 
 const SHOWN_FOR_EACH_OUTCOME: usize = 25;
 
@@ -33,8 +34,54 @@ struct Source {
 impl Source {
     async fn open(self) -> Result<(PathBuf, History, Vec<IpAddr>)> {
         let state_dir = self.place.find().await?;
-        let history = History::open(&state_dir, self.filter, self.policy_name)?;
+        let reader = Reader::open(&state_dir)?;
+        let stored = Stored { last_id: reader.extent()?.last_id, reader, filter: self.filter };
+        let history = History::new(stored, self.policy_name)?;
         Ok((state_dir, history, discovery::node_addresses().context("cannot list this machine's addresses")?))
+    }
+}
+
+struct Stored {
+    reader: Reader,
+    filter: Filter,
+    /// Every pass ends here, though the daemon goes on writing.
+    last_id: u64,
+}
+
+impl Stored {
+    fn each(&self, filter: &Filter, visit: &mut dyn FnMut(String, Event)) -> Result<(), SourceError> {
+        Ok(self.reader.each(filter, |Entry { id, boot, event }| {
+            if id <= self.last_id || event.is_gap() {
+                visit(boot, event);
+            }
+        })?)
+    }
+}
+
+impl EventSource for Stored {
+    fn each_chosen(&self, visit: &mut dyn FnMut(String, Event)) -> Result<(), SourceError> {
+        self.each(&self.filter, visit)
+    }
+
+    fn each_lifecycle(&self, visit: &mut dyn FnMut(String, Event)) -> Result<(), SourceError> {
+        let Filter { sandbox, label, until, .. } = self.filter.clone();
+        self.each(
+            &Filter { sandbox, label, until, action: vec![Disposition::Noted], ..Filter::default() },
+            visit,
+        )
+    }
+
+    fn since(&self) -> Option<Timestamp> {
+        self.filter.since
+    }
+
+    fn follows_damage(&self) -> bool {
+        !self.reader.predecessors().is_empty()
+    }
+
+    fn why_empty(&self) -> Option<SourceError> {
+        let damage = agent_journal::Error::Damaged("no chosen event is among what can be read".to_owned());
+        self.reader.has_met_damage().then(|| damage.into())
     }
 }
 

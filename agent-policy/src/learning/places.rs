@@ -1,8 +1,7 @@
 //! Which folders a draft may open. They go by name alone, since a container's are not this machine's.
 
-use agent_policy::{PathPattern, Preset, SECRETS, STARTUP_FILES, component_matches};
-
 use super::objection::Objection;
+use crate::{PathPattern, Preset, SECRETS, STARTUP_FILES, component_matches};
 
 const SYSTEM: &[&str] = &[
     "bin", "boot", "dev", "efi", "etc", "gnu", "home", "host", "hostfs", "lib", "lib32", "lib64", "libx32",

@@ -9,7 +9,8 @@ use agent_common::{
     rule::Fixed,
     violation::{Control, Reason},
 };
-use agent_policy::Protocol;
+
+use crate::Protocol;
 
 /// Every policy lets a container ask it.
 const DOCKERS_RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 11);

@@ -4,7 +4,6 @@ use std::{cmp::Reverse, collections::BTreeMap, net::IpAddr};
 
 use agent_api::{Disposition, Event};
 use agent_common::{files::Access, violation::Severity};
-use agent_policy::{Compiled, Mount, Names, PathList, Policy, Ptrace, ReadDefault};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -13,6 +12,7 @@ use super::{
     groups::Groups,
     judge::{Judge, Ruling},
 };
+use crate::{Compiled, Mount, Names, PathList, Policy, Ptrace, ReadDefault};
 
 /// In the order of their weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]

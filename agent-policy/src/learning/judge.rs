@@ -8,11 +8,11 @@ use agent_common::{
     rule::Fixed,
     violation::{Kind, Reason},
 };
-use agent_policy::{
-    Compiled, Explanation, Lookups, Mount, Ptrace, Question, Refused, SOME_PUBLIC_ADDRESS, Scrutiny,
-};
 
 use super::act::{Act, Doubt};
+use crate::{
+    Compiled, Explanation, Lookups, Mount, Ptrace, Question, Refused, SOME_PUBLIC_ADDRESS, Scrutiny,
+};
 
 pub struct Judge<'a> {
     pub policy: &'a Compiled,

@@ -3,13 +3,13 @@
 use std::{cmp::Reverse, collections::HashMap, fmt::Display};
 
 use agent_api::{Printable, Rule, json_line};
-use agent_policy::{
-    HostRule, Lookups, Mount, NetworkDefault, PathList, Policy, PortRange, Preset, Ptrace, ReadDefault,
-    Record, Resolvers,
-};
 use serde_json::json;
 
 use super::{Group, History, objection::Objection};
+use crate::{
+    HostRule, Lookups, Mount, NetworkDefault, PathList, Policy, PortRange, Preset, Ptrace, ReadDefault,
+    Record, Resolvers,
+};
 
 const LISTED_FOR_EACH_REASON: usize = 20;
 const COMMENT_CHARACTERS: usize = 240;

@@ -14,10 +14,6 @@ use agent_common::{
     rule::Fixed,
     violation::{Kind, Reason},
 };
-use agent_policy::{
-    self, Compiled, HOMES, HostPattern, Lookups, NetworkDefault, PathList, PathPattern, Policy, Preset,
-    Protocol, Question, Resolvers,
-};
 
 use super::{
     act::Act,
@@ -25,6 +21,10 @@ use super::{
     judge::Judge,
     objection::Objection,
     places::{self, Area},
+};
+use crate::{
+    Compiled, HOMES, HostPattern, Lookups, NetworkDefault, PathList, PathPattern, Policy, Preset, Protocol,
+    Question, Resolvers,
 };
 
 pub struct Bounds<'a> {
@@ -45,7 +45,7 @@ impl<'a> Bounds<'a> {
         base: &'a Policy,
         state_dir: &Path,
         node_addresses: &'a [IpAddr],
-    ) -> Result<Self, agent_policy::Error> {
+    ) -> Result<Self, crate::Error> {
         let real = |path: &Path| fs::canonicalize(path).or_else(|_| path::absolute(path)).ok();
         let source = Some(Path::new(&base.source)).filter(|source| source.is_absolute());
         let own_files = [Some(state_dir), source, Some(Path::new("/etc/resolv.conf"))].into_iter().flatten();
@@ -206,7 +206,7 @@ impl<'a> Bounds<'a> {
         event: &Event,
     ) -> Result<Grant, Objection> {
         let (address, port) = (IpAddr::from(Address::from(to.ip()).routed().unwrapped()), to.port());
-        if agent_policy::is_metadata(address) {
+        if crate::is_metadata(address) {
             return Err(Objection::Metadata);
         }
         if Address::from(address).is_teredo() || (port == 0) != (protocol == Protocol::Icmp) {

@@ -2,13 +2,12 @@
 
 use std::{net::IpAddr, path::Path, sync::Arc};
 
-use agent_api::{Details, Event, from_bytes, testing::event};
+use agent_api::{Details, Disposition, Event, from_bytes, testing::event};
 use agent_common::{Named, files::Access, violation::Reason};
-use agent_journal::{Filter, testing::State};
-use agent_policy::{Compiled, Lookups, Mount, NetworkDefault, PathList, Protocol, Ptrace, Question};
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 
 use super::*;
+use crate::{Compiled, Lookups, Mount, NetworkDefault, PathList, Protocol, Ptrace, Question};
 
 const IN_FORCE: [&str; 4] = [
     "",
@@ -153,16 +152,36 @@ fn act() -> impl Strategy<Value = Event> {
         .prop_map(|(event, action)| Event { action: Named::from_name(action).unwrap(), ..event })
 }
 
+impl EventSource for Vec<Event> {
+    fn each_chosen(&self, visit: &mut dyn FnMut(String, Event)) -> Result<(), SourceError> {
+        self.iter().for_each(|event| visit("boot".to_owned(), event.clone()));
+        Ok(())
+    }
+
+    fn each_lifecycle(&self, visit: &mut dyn FnMut(String, Event)) -> Result<(), SourceError> {
+        Vec::from_iter(self.iter().filter(|event| event.action == Disposition::Noted).cloned())
+            .each_chosen(visit)
+    }
+
+    fn since(&self) -> Option<jiff::Timestamp> {
+        None
+    }
+
+    fn follows_damage(&self) -> bool {
+        false
+    }
+}
+
 fn learn(in_force: &str, acts: Vec<Event>) -> (String, Compiled, Replay) {
     let text = format!("version: 1\nname: agent\nmode: audit\n{in_force}");
-    let policy = Arc::new(serde_json::to_value(&agent_policy::parse(&text, "test").unwrap()[0]).unwrap());
+    let policy = Arc::new(serde_json::to_value(&crate::parse(&text, "test").unwrap()[0]).unwrap());
     let details = Some(Details::Policy { digest: "digest".to_owned(), policy });
-    let state = State::with(
+    let events = Vec::from_iter(
         [Event { details, ..event("a", "noted sandbox policy", "agent") }].into_iter().chain(acts),
     );
-    let history = History::open(state.path(), Filter::default(), None).unwrap();
+    let history = History::new(events, None).unwrap();
     let text = draft(&history, None, Path::new("/var/lib/paddock"), &[]).unwrap();
-    let [policy] = agent_policy::parse(&text, "draft").unwrap().try_into().unwrap();
+    let [policy] = crate::parse(&text, "draft").unwrap().try_into().unwrap();
     let policy = Compiled::new(policy).unwrap();
     let replay = replay(&history, &policy, &[]).unwrap();
     (text, policy, replay)

@@ -7,7 +7,6 @@ use agent_common::{
     limits,
     violation::{Kind, Severity},
 };
-use agent_policy::{self, AddressRule, Compiled, HostRule, Policy, PortRange};
 
 use super::{
     Error, History, Outcome,
@@ -19,6 +18,7 @@ use super::{
     objection::Objection,
     render,
 };
+use crate::{AddressRule, Compiled, HostRule, Policy, PortRange};
 
 /// The text has been checked as `paddock check` would.
 pub fn draft(
@@ -88,7 +88,7 @@ fn checked(text: &str) -> Result<Compiled, Error> {
     if text.len() > limits::POLICY_FILE_BYTES {
         return Err(Error::TooLong);
     }
-    agent_policy::parse(text, "the draft")
+    crate::parse(text, "the draft")
         .and_then(|mut policies| Compiled::new(policies.remove(0)))
         .map_err(Error::Draft)
 }

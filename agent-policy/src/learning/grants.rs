@@ -6,14 +6,14 @@ use std::{
 };
 
 use agent_common::{dns, files::Access, limits, violation::Kind};
-use agent_policy::{
-    AddressRule, Compiled, HostPattern, HostRule, Located, Names, PathList, PathPattern, Policy, PortRange,
-    Preset, Protocol, Question, Resolvers, is_metadata,
-};
 
 use super::{
     bounds::{Bounds, protections},
     places,
+};
+use crate::{
+    AddressRule, Compiled, HostPattern, HostRule, Located, Names, PathList, PathPattern, Policy, PortRange,
+    Preset, Protocol, Question, Resolvers, is_metadata,
 };
 
 /// These keep a draft small enough to read. The first to be seen are kept.

@@ -1,4 +1,4 @@
-//! Drafts a policy from the journal, and tries a policy on it.
+//! Drafts a policy from recorded events, and tries a policy on them.
 //!
 //! A `history` turns events into each `act`, and a `judge` decides on those as `explain` does. For a `draft`,
 //! the `bounds` say what an act may be granted, and a `replay` of the result finds all that it leaves out.
@@ -20,7 +20,7 @@ mod tests;
 pub use self::{
     draft::draft,
     groups::Group,
-    history::History,
+    history::{EventSource, History, SourceError},
     replay::{Outcome, Replay, replay},
 };
 use agent_api::Printable;
@@ -28,15 +28,15 @@ use agent_api::Printable;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Journal(#[from] agent_journal::Error),
+    Source(#[from] SourceError),
     #[error("the journal holds nothing of such a sandbox in that time; `paddock events` shows what it has")]
     Empty,
     #[error("these sandboxes ran under several policies; choose one with --policy-name: {}", Printable(.0))]
     SeveralPolicies(String),
     #[error("cannot use the policy that was in force: {0}")]
-    InForce(agent_policy::Error),
+    InForce(crate::Error),
     #[error("cannot draft a valid policy: {0}")]
-    Draft(agent_policy::Error),
+    Draft(crate::Error),
     #[error("cannot draft a valid policy: with the rules that it must keep, it would be over 1 MiB")]
     TooLong,
 }
