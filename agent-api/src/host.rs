@@ -5,6 +5,7 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
 
+use agent_common::{hosts::HostName, limits};
 use serde::{Deserialize, Serialize};
 
 const NAME_BYTES: usize = 253;
@@ -30,6 +31,23 @@ pub struct Origin {
     pub is_tls: bool,
 }
 
+/// Worded for the author of a policy.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum HostError {
+    #[error("that is an address; give it as `cidr`")]
+    Address,
+    #[error("a host has no scheme, port or path; give the name alone")]
+    Url,
+    #[error("`*` works only as the whole first label, as in *.example.org")]
+    MisplacedWildcard,
+    #[error("write an international name in its `xn--` form, which is what programs look up")]
+    International,
+    #[error("a name is labels of 1 to 63 letters, digits, `-` or `_`, with dots between")]
+    Malformed,
+    #[error("a name has at most {} characters", limits::HOST_NAME_BYTES)]
+    TooLong,
+}
+
 impl Host {
     /// Reads a host as a URL writes it, with IPv6 in brackets.
     pub fn parse(text: &str) -> Option<Self> {
@@ -40,8 +58,7 @@ impl Host {
             return Some(Self::Address(address.into()));
         }
         let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
-        let is_name = name.len() <= NAME_BYTES && name.split('.').all(is_label) && !ends_in_number(&name);
-        is_name.then_some(Self::Name(name))
+        (check_host_name(&name).is_ok() && is_safe_to_resolve(&name)).then_some(Self::Name(name))
     }
 
     /// As a certificate names it: an address has no brackets.
@@ -53,20 +70,39 @@ impl Host {
     }
 }
 
-fn is_label(label: &str) -> bool {
-    (1..=LABEL_BYTES).contains(&label.len())
-        && !label.starts_with('-')
-        && !label.ends_with('-')
-        && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_'))
+/// Checks a DNS name without its final dot. Policies and the proxy share these rules, so each can name what the other does.
+pub fn check_host_name(name: &str) -> Result<(), HostError> {
+    let is_label =
+        |label: &str| (1..=LABEL_BYTES).contains(&label.len()) && label.bytes().all(HostName::allows);
+    let is_number = |label: &str| !label.is_empty() && label.bytes().all(|byte| byte.is_ascii_digit());
+    let is_prefix = name
+        .split_once('/')
+        .is_some_and(|(start, length)| start.parse::<IpAddr>().is_ok() && is_number(length));
+    match () {
+        // getaddrinfo reads `2130706433` as an address.
+        () if is_number(last_label(name)) || name.parse::<IpAddr>().is_ok() || is_prefix => {
+            Err(HostError::Address)
+        }
+        () if name.contains([':', '/']) => Err(HostError::Url),
+        () if name.contains('*') || name.starts_with('.') => Err(HostError::MisplacedWildcard),
+        () if name.contains(|c: char| !c.is_ascii() && c.is_alphanumeric()) => Err(HostError::International),
+        () if !name.split('.').all(is_label) => Err(HostError::Malformed),
+        () => Ok(()),
+    }
 }
 
-/// getaddrinfo reads `2130706433` and `0x7f.1` as addresses.
-fn ends_in_number(name: &str) -> bool {
-    let last = name.rsplit('.').next().unwrap_or(name);
-    match last.strip_prefix("0x") {
-        Some(digits) => digits.bytes().all(|byte| byte.is_ascii_hexdigit()),
-        None => last.bytes().all(|byte| byte.is_ascii_digit()),
-    }
+fn last_label(name: &str) -> &str {
+    name.rsplit('.').next().unwrap_or(name)
+}
+
+/// A policy may list more names than the proxy will resolve. getaddrinfo reads `1.0x7f` as an address too.
+fn is_safe_to_resolve(name: &str) -> bool {
+    let is_hex = last_label(name)
+        .strip_prefix("0x")
+        .is_some_and(|digits| digits.bytes().all(|byte| byte.is_ascii_hexdigit()));
+    name.len() <= NAME_BYTES
+        && !is_hex
+        && !name.split('.').any(|label| label.starts_with('-') || label.ends_with('-'))
 }
 
 impl HostPort {
@@ -109,5 +145,22 @@ impl fmt::Display for HostPort {
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}://{}", if self.is_tls { "https" } else { "http" }, self.authority())
+    }
+}
+
+#[test]
+fn the_proxy_resolves_only_names_that_a_policy_can_list_and_not_all_of_those() {
+    for (name, checked, is_resolved) in [
+        ("a-b.x_y.test", Ok(()), true),
+        ("-a.test", Ok(()), false),
+        ("1.0x7f", Ok(()), false),
+        ("2130706433", Err(HostError::Address), false),
+        ("fd00::/8", Err(HostError::Address), false),
+        ("a.test/8", Err(HostError::Url), false),
+        ("a*.test", Err(HostError::MisplacedWildcard), false),
+        ("é.test", Err(HostError::International), false),
+        ("", Err(HostError::Malformed), false),
+    ] {
+        assert_eq!((check_host_name(name), Host::parse(name).is_some()), (checked, is_resolved), "{name}");
     }
 }

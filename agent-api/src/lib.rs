@@ -34,7 +34,7 @@ pub use self::{
     burst::Change,
     container::{ContainerRef, Declared},
     event::{Event, ProcessRef, Proxied},
-    host::{Host, HostPort, Origin},
+    host::{Host, HostError, HostPort, Origin, check_host_name},
     inspection::{Finding, Gravity, Inspection},
     journal::{Head, Health, Synced},
     json::with_types,

@@ -1,15 +1,13 @@
 //! Rules on host names, and the credentials that are bound to them.
 
-use std::{fmt, net::IpAddr, str::FromStr};
+use std::{fmt, str::FromStr};
 
-use agent_api::json_line;
+use agent_api::{HostError, check_host_name, json_line};
 use agent_common::{hosts::HostName, limits};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{AddressRule, PathPattern, PortRange, Protocol};
-
-const LABEL_BYTES: usize = 63;
 
 /// A name, or with `*.` before it every name below it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -17,22 +15,6 @@ const LABEL_BYTES: usize = 63;
 pub struct HostPattern {
     pub(super) name: String,
     pub(super) is_wildcard: bool,
-}
-
-#[derive(Debug, PartialEq, thiserror::Error)]
-pub enum HostError {
-    #[error("that is an address; give it as `cidr`")]
-    Address,
-    #[error("a host has no scheme, port or path; give the name alone")]
-    Url,
-    #[error("`*` works only as the whole first label, as in *.example.org")]
-    MisplacedWildcard,
-    #[error("write an international name in its `xn--` form, which is what programs look up")]
-    International,
-    #[error("a name is labels of 1 to 63 letters, digits, `-` or `_`, with dots between")]
-    Malformed,
-    #[error("a name has at most {} characters", limits::HOST_NAME_BYTES)]
-    TooLong,
 }
 
 impl HostPattern {
@@ -68,22 +50,11 @@ impl FromStr for HostPattern {
     fn from_str(text: &str) -> Result<Self, HostError> {
         let text = text.strip_suffix('.').unwrap_or(text);
         let (name, is_wildcard) = text.strip_prefix("*.").map_or((text, false), |name| (name, true));
-        let is_label =
-            |label: &str| (1..=LABEL_BYTES).contains(&label.len()) && label.bytes().all(HostName::allows);
-        let ends_in_number = name.rsplit('.').next().is_some_and(|last| last.parse::<u64>().is_ok());
-        match () {
-            () if ends_in_number || name.parse::<IpAddr>().is_ok() || name.parse::<IpNet>().is_ok() => {
-                Err(HostError::Address)
-            }
-            () if name.contains([':', '/']) => Err(HostError::Url),
-            () if name.contains('*') || name.starts_with('.') => Err(HostError::MisplacedWildcard),
-            () if name.contains(|c: char| !c.is_ascii() && c.is_alphanumeric()) => {
-                Err(HostError::International)
-            }
-            () if !name.split('.').all(is_label) => Err(HostError::Malformed),
-            () if text.len() > limits::HOST_NAME_BYTES => Err(HostError::TooLong),
-            () => Ok(Self { name: name.to_ascii_lowercase(), is_wildcard }),
+        check_host_name(name)?;
+        if text.len() > limits::HOST_NAME_BYTES {
+            return Err(HostError::TooLong);
         }
+        Ok(Self { name: name.to_ascii_lowercase(), is_wildcard })
     }
 }
 
