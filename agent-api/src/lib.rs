@@ -26,6 +26,7 @@ pub mod v1;
 mod vocabulary;
 
 pub use agent_common::hook::Operation;
+use agent_common::violation::{Control, Section};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -76,12 +77,11 @@ pub struct Modes {
 }
 
 impl Modes {
-    pub fn of(self, control: agent_common::violation::Control) -> Mode {
-        use agent_common::violation::Control;
-        match control {
-            Control::File => self.files,
-            Control::Network | Control::Socket => self.network,
-            _ => self.process,
+    pub fn of(self, control: Control) -> Mode {
+        match control.section() {
+            Section::Files => self.files,
+            Section::Network => self.network,
+            Section::Process => self.process,
         }
     }
 

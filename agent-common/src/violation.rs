@@ -15,6 +15,24 @@ named! {
     }
 }
 
+/// The part of a policy whose mode a control follows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Section {
+    Files,
+    Network,
+    Process,
+}
+
+impl Control {
+    pub const fn section(self) -> Section {
+        match self {
+            Self::File => Section::Files,
+            Self::Network | Self::Socket => Section::Network,
+            Self::Ptrace | Self::Bpf | Self::Mount | Self::Fork | Self::Escape => Section::Process,
+        }
+    }
+}
+
 named! {
     Reason {
         Secret => "secret",

@@ -6,8 +6,8 @@ use agent_api::json_line;
 use agent_common::{
     files::Access,
     network::Endpoint,
-    rule::{Fixed, Verdict},
-    violation::Kind,
+    rule::{Fixed, Remedy, Verdict},
+    violation::{Control, Kind},
 };
 
 use super::{
@@ -31,11 +31,11 @@ pub enum Refused<'a> {
     /// A path, or `@` and an abstract name.
     Socket(&'a [u8]),
     /// The limit that was reached.
-    Fork(u64),
+    Limit(u64),
     Other,
 }
 
-impl Refused<'_> {
+impl<'a> Refused<'a> {
     /// `None` if no policy can allow it.
     pub fn remedy(self, policy: Option<&Compiled>, verdict: Verdict) -> Option<String> {
         let kind = verdict.kind()?;
@@ -47,39 +47,59 @@ impl Refused<'_> {
             Some((Origin::Policy, Some(key), entry)) => return Some(format!("remove {entry} from {key}")),
             _ => {}
         }
-        let line = match (self, Fixed::from_id(verdict.rule())) {
-            (Self::File(path, _), Some(Fixed::OutsideRoots | Fixed::HostSharedMemory)) => {
-                format!("files: {{ write: [{}] }}", nearest_pattern(path)?)
+        let rule = Fixed::from_id(verdict.rule());
+        let line = match (self, rule.map(|rule| rule.facts().remedy)) {
+            (_, Some(Remedy::None)) => return None,
+            (_, Some(Remedy::Root(key))) => nested(key, format!("[{}]", nearest_pattern(self.path()?)?)),
+            (_, Some(Remedy::List(key))) => nested(key, format!("[{}]", self.exact_entry(kind)?)),
+            (Self::Limit(limit), Some(Remedy::Raise(key))) => nested(key, (limit * 2).to_string()),
+            (_, Some(Remedy::Raise(_))) => return None,
+            (_, Some(Remedy::Set(key, value))) if rule == Some(Fixed::MountDenied) => {
+                nested(key, value.to_owned()) + ", and mount in a user namespace"
             }
-            (Self::File(path, _), Some(Fixed::Home | Fixed::ReadDefault)) => {
-                // Opening a directory above a root would give away all that lies beside the root.
-                let path = str::from_utf8(path).ok()?;
-                let is_above_root =
-                    kind == Kind::Expected && !PROBED.iter().any(|name| Path::new(path).ends_with(name));
-                let pattern = PathPattern::literal(path).ok().filter(|_| !is_above_root)?;
-                format!("files: {{ read: [{}] }}", json_line(&pattern))
-            }
-            (Self::File(path, Access::Read), None) => {
-                format!("files: {{ allowRead: [{}] }}", nearest_pattern(path)?)
-            }
-            (Self::File(path, _), None) if matches!(kind, Kind::Secret | Kind::SecretProbe) => {
-                format!("files: {{ allowRead: [{0}], write: [{0}] }}", nearest_pattern(path)?)
-            }
-            // A protection, or a default secret that `allowRead` has lifted.
-            (Self::File(path, _), None) => format!("files: {{ write: [{}] }}", nearest_pattern(path)?),
-            (Self::Socket(name), Some(Fixed::UnixSocket)) => {
-                let name = str::from_utf8(name).ok().filter(|name| name.len() > 1 && !name.contains('*'))?;
-                format!("network: {{ unixSockets: [{}] }}", json_line(&name))
-            }
-            (_, Some(Fixed::MountDenied)) => {
-                return Some("add process: { mount: nested }, and mount in a user namespace".to_owned());
-            }
-            (_, Some(Fixed::OnlyByProxy)) => {
+            (_, Some(Remedy::Set(key, value))) => nested(key, value.to_owned()),
+            (_, Some(Remedy::Destination)) if rule == Some(Fixed::OnlyByProxy) => {
                 return Some(
                     "have the program use the proxy in HTTPS_PROXY, which `run` and `paddock env` set"
                         .to_owned(),
                 );
             }
+            // What is left without a fixed rule is a default: a secret, a protection or a private prefix.
+            (Self::File(path, access), None) if kind.labels().0 == Control::File => {
+                let pattern = nearest_pattern(path)?;
+                match (access, kind) {
+                    (Access::Read, _) => format!("files: {{ allowRead: [{pattern}] }}"),
+                    (_, Kind::Secret | Kind::SecretProbe) => {
+                        format!("files: {{ allowRead: [{pattern}], write: [{pattern}] }}")
+                    }
+                    // A protection, or a default secret that `allowRead` has lifted.
+                    _ => format!("files: {{ write: [{pattern}] }}"),
+                }
+            }
+            (_, None | Some(Remedy::Destination)) => self.destination(policy, rule)?,
+        };
+        Some(format!("add {line}"))
+    }
+
+    fn path(self) -> Option<&'a [u8]> {
+        if let Self::File(path, _) = self { Some(path) } else { None }
+    }
+
+    /// Quoted, as a sandbox chose it.
+    fn exact_entry(self, kind: Kind) -> Option<String> {
+        if let Self::Socket(name) = self {
+            let name = str::from_utf8(name).ok().filter(|name| name.len() > 1 && !name.contains('*'))?;
+            return Some(json_line(&name));
+        }
+        // Opening a directory above a root would give away all that lies beside the root.
+        let path = str::from_utf8(self.path()?).ok()?;
+        let is_above_root =
+            kind == Kind::Expected && !PROBED.iter().any(|name| Path::new(path).ends_with(name));
+        PathPattern::literal(path).ok().filter(|_| !is_above_root).map(|pattern| json_line(&pattern))
+    }
+
+    fn destination(self, policy: Option<&Compiled>, rule: Option<Fixed>) -> Option<String> {
+        Some(match (self, rule) {
             (Self::Network(to, Some(name)), Some(Fixed::DefaultDeny)) if exact(name).is_some() => {
                 let AddressRule { ports, protocol, .. } = rule_for(to);
                 format!(
@@ -120,19 +140,16 @@ impl Refused<'_> {
             ) => {
                 format!("network: {{ allow: [{}] }}", rule_for(to))
             }
-            (Self::Fork(limit), Some(Fixed::MaxProcesses)) => {
-                format!("process: {{ maxProcesses: {} }}", limit * 2)
-            }
-            (Self::Fork(limit), Some(Fixed::ForksPerSecond)) => {
-                format!("process: {{ forksPerSecond: {} }}", limit * 2)
-            }
-            (Self::Fork(limit), Some(Fixed::MaxThreads)) => {
-                format!("process: {{ maxThreads: {} }}", limit * 2)
-            }
-            (_, Some(Fixed::PtraceDenied)) => "process: { ptrace: inside }".to_owned(),
             _ => return None,
-        };
-        Some(format!("add {line}"))
+        })
+    }
+}
+
+/// `a.b` and `1` give `a: { b: 1 }`.
+fn nested(key: &str, value: String) -> String {
+    match key.split_once('.') {
+        Some((outer, inner)) => format!("{outer}: {{ {} }}", nested(inner, value)),
+        None => format!("{key}: {value}"),
     }
 }
 

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use agent_api::{Mode, Rule};
+use agent_api::{Mode, Operation, Rule};
 use agent_common::{
     files::{Access, HARMLESS_DEVICES, KERNEL_FILE_SYSTEMS},
     hosts,
@@ -21,6 +21,22 @@ use super::{Compiled, Lookups, Protocol, Refused};
 pub const SOME_PUBLIC_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 175, 48, 255);
 /// These lead to what a process has open already, which it may open again.
 pub const STANDARD_STREAMS: [&str; 3] = ["/dev/stdin", "/dev/stdout", "/dev/stderr"];
+
+/// An operation on one path that a policy decides. Each is a subcommand of `explain`, and `replay` asks it of events.
+pub struct PathQuestion {
+    pub operation: Operation,
+    pub access: Access,
+    pub help: &'static str,
+}
+
+pub const PATH_QUESTIONS: &[PathQuestion] = &[
+    PathQuestion {
+        operation: Operation::Write,
+        access: Access::Write,
+        help: "May a sandbox write, create or remove this path?",
+    },
+    PathQuestion { operation: Operation::Read, access: Access::Read, help: "May a sandbox read this path?" },
+];
 
 pub enum Question {
     /// The path is absolute, without symlinks or `..`.
@@ -53,6 +69,7 @@ pub enum Question {
 pub struct Explanation {
     /// `None` if it is allowed.
     pub refusal: Option<Kind>,
+    /// Of the control that refuses.
     pub mode: Mode,
     pub rule: Rule,
     pub remedy: Option<String>,
@@ -102,10 +119,9 @@ impl Compiled {
     }
 
     pub fn explanation(&self, verdict: Verdict, act: Refused<'_>) -> Explanation {
-        let modes = self.policy.modes;
         Explanation {
             refusal: verdict.kind(),
-            mode: if matches!(act, Refused::File(..)) { modes.files } else { modes.network },
+            mode: verdict.kind().map_or(Mode::Enforce, |kind| self.policy.modes.of(kind.labels().0)),
             rule: Self::rule_of(Some(self), verdict.rule()),
             remedy: act.remedy(Some(self), verdict),
         }
@@ -125,9 +141,19 @@ impl Compiled {
         hosts::combined(by_address, by_name.unwrap_or(by_address))
     }
 
+    /// A new kind of access needs an arm here, and a row in [`PATH_QUESTIONS`].
+    pub(super) fn file_verdict(&self, path: &Path, access: Access) -> Verdict {
+        match access {
+            Access::Read | Access::Write | Access::Replace | Access::MakeFolder => {
+                self.file_system_verdict(path, access)
+            }
+            Access::Connect => self.names.verdict(path, access),
+        }
+    }
+
     /// The kernel knows devices and file systems by number. Here they are known by their usual
     /// names, and `/dev/shm` is taken for the host's.
-    pub(super) fn file_verdict(&self, path: &Path, access: Access) -> Verdict {
+    fn file_system_verdict(&self, path: &Path, access: Access) -> Verdict {
         if is_terminal(path)
             || HARMLESS_DEVICES
                 .iter()

@@ -11,6 +11,7 @@ mod folder;
 mod homes;
 mod host;
 mod hosts;
+mod keys;
 pub mod learning;
 mod names;
 mod pattern;
@@ -43,13 +44,14 @@ pub use self::{
     builtin::{POD_SECRET_FOLDERS, is_metadata},
     compiled::Compiled,
     containers::ContainerMatch,
-    explain::{Explanation, Question, SOME_PUBLIC_ADDRESS, STANDARD_STREAMS},
+    explain::{Explanation, PATH_QUESTIONS, PathQuestion, Question, SOME_PUBLIC_ADDRESS, STANDARD_STREAMS},
     homes::{
         HOMES, Homes,
         contents::{SECRETS, TOOLCHAINS},
         holds_credential,
     },
     host::{Credential, HostPattern, HostRule},
+    keys::PathList,
     names::Names,
     pattern::{PathPattern, component_matches},
     pods::PodMatch,
@@ -225,34 +227,6 @@ impl Policy {
 pub struct PathRule {
     pub list: PathList,
     pub pattern: PathPattern,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum PathList {
-    Write,
-    ReadOnly,
-    Secret,
-    AllowRead,
-    UnixSockets,
-    Read,
-    /// Read-only, unless `write` names it or a path below it. `run` adds these, and no policy file can.
-    Protected,
-    /// Secret, while `run` shows a copy without credentials in its place.
-    Replaced,
-}
-
-impl PathList {
-    pub fn key(self) -> &'static str {
-        match self {
-            Self::Write => "files.write",
-            Self::ReadOnly => "files.readOnly",
-            Self::Secret => "files.secret",
-            Self::AllowRead => "files.allowRead",
-            Self::UnixSockets => "network.unixSockets",
-            Self::Read => "files.read",
-            Self::Protected | Self::Replaced => "built-in",
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

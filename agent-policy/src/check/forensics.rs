@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use agent_api::parse_age;
-use agent_common::violation::{Action, Control, Kind, Reason, Severity};
+use agent_common::{
+    Named,
+    violation::{Action, Control, Kind, Reason, Severity},
+};
 use serde_saphyr::Spanned;
 
 use super::{Fault, fault, position};
 use crate::{
     Policy, Record, Response,
     respond::Condition,
-    schema::{
-        forensics as schema,
-        forensics::{Label, Words},
-    },
+    schema::{forensics as schema, forensics::Words},
     source::did_you_mean,
 };
 
@@ -94,9 +94,9 @@ fn condition(entry: &Spanned<Option<schema::When>>) -> Result<Condition, Fault> 
     Ok(condition)
 }
 
-fn known<L: Label>(list: &Option<Spanned<Words>>, key: &str) -> Result<Vec<String>, Fault> {
+fn known<L: Named>(list: &Option<Spanned<Words>>, key: &str) -> Result<Vec<String>, Fault> {
     let Some(list) = list else { return Ok(Vec::new()) };
-    let (written, known) = (&list.value.0, L::words());
+    let (written, known) = (&list.value.0, Vec::from_iter(L::all().map(L::name)));
     if written.is_empty() {
         return fault(list, format_args!("an empty list matches nothing; fill `{key}`, or leave it out"));
     }

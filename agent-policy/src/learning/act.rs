@@ -6,11 +6,11 @@ use agent_api::{Category, Event, Host, HostPort, Operation, Rule, Target};
 use agent_common::{
     dns,
     files::Access,
-    rule::Fixed,
+    rule::{Fixed, Remedy},
     violation::{Control, Reason},
 };
 
-use crate::Protocol;
+use crate::{PATH_QUESTIONS, Protocol};
 
 /// Every policy lets a container ask it.
 const DOCKERS_RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 11);
@@ -40,8 +40,8 @@ pub enum Act<'a> {
         request: Option<(&'a str, &'a str)>,
     },
     Socket(&'a str),
-    /// A fork past this limit.
-    Fork(Fixed, u32),
+    /// The key of a limit, and the value that was reached.
+    Limit(&'static str, u32),
     /// Refused by a rule that one key of a policy lifts.
     Liftable(Fixed),
     /// Refused under every policy.
@@ -51,36 +51,40 @@ pub enum Act<'a> {
 impl<'a> Act<'a> {
     /// `None` if no policy has a say in it.
     pub fn of(event: &'a Event) -> Option<Result<Self, Doubt>> {
-        let Category::Control(control) = event.control else { return None };
         let rule = event.rule.fixed();
+        let remedy = rule.map_or(Remedy::None, |rule| rule.facts().remedy);
         let is_other = event.is_violation() && event.reason == Reason::Other;
-        Some(match (control, rule) {
-            // What goes to the proxy has events of its own.
-            (_, Some(Fixed::Proxy)) => return None,
+        let question = PATH_QUESTIONS.iter().find(|question| question.operation == event.operation);
+        Some(match (event.control, rule) {
+            // What goes to the proxy has events of its own, and no policy refuses an answer.
+            (_, Some(Fixed::Proxy | Fixed::Answer)) => return None,
             (_, Some(Fixed::Isolated)) => Err(ISOLATED),
-            (_, Some(rule @ (Fixed::PtraceDenied | Fixed::MountDenied | Fixed::UnreadableQuery))) => {
-                Ok(Self::Liftable(rule))
-            }
-            (_, Some(rule @ (Fixed::MaxProcesses | Fixed::ForksPerSecond | Fixed::MaxThreads))) => {
-                let Target::Limit(limit) = event.target else { return Some(Err(UNREADABLE)) };
-                limit.try_into().map(|limit| Self::Fork(rule, limit)).map_err(|_| UNREADABLE)
-            }
             (_, Some(Fixed::SetIdProgram)) => Ok(Self::Barred),
-            // No policy refuses it.
-            (_, Some(Fixed::Answer)) => return None,
-            (Control::File, _) if !is_other => file(event),
-            (Control::Socket, _) if !is_other => match &event.target {
+            (_, Some(rule @ Fixed::UnreadableQuery)) => Ok(Self::Liftable(rule)),
+            (Category::Control(Control::File), _) if !is_other => file(event, file_access(event)),
+            _ if !is_other && let Some(question) = question => file(event, question.access),
+            (_, Some(rule)) if matches!(remedy, Remedy::Set(..)) => Ok(Self::Liftable(rule)),
+            _ if let Remedy::Raise(key) = remedy => match event.target {
+                Target::Limit(reached) => Ok(Self::Limit(key, reached.try_into().unwrap_or(u32::MAX))),
+                _ => Err(UNREADABLE),
+            },
+            (Category::Control(Control::Socket), _) if !is_other => match &event.target {
                 Target::UnixSocket(name) => Ok(Self::Socket(name)),
                 _ => Err(UNREADABLE),
             },
-            (Control::Network, _) if !is_other || is_of_policy(&event.rule) => match network(event) {
-                Ok(Self::Connect { to, .. }) if to == (DOCKERS_RESOLVER, dns::PORT).into() => {
-                    return None;
+            (Category::Control(Control::Network), _) if !is_other || is_of_policy(&event.rule) => {
+                match network(event) {
+                    Ok(Self::Connect { to, .. }) if to == (DOCKERS_RESOLVER, dns::PORT).into() => {
+                        return None;
+                    }
+                    act => act,
                 }
-                act => act,
-            },
-            _ if event.is_violation() => Ok(Self::Barred),
-            _ => return None,
+            }
+            _ if !event.is_violation() => return None,
+            _ if matches!(remedy, Remedy::List(_) | Remedy::Root(_)) => {
+                Err("`explain` has no question for such an act")
+            }
+            _ => Ok(Self::Barred),
         })
     }
 }
@@ -95,7 +99,18 @@ fn is_of_policy(rule: &Rule) -> bool {
     )
 }
 
-fn file(event: &Event) -> Result<Act<'_>, Doubt> {
+fn file_access(event: &Event) -> Access {
+    let is_closed = matches!(event.rule, Rule::Fixed(Fixed::Home | Fixed::ReadDefault));
+    match event.operation {
+        // Any other refusal of these is of a device, or of a descriptor that could write.
+        Operation::Read | Operation::Receive if event.reason == Reason::Secret || is_closed => Access::Read,
+        Operation::Mkdir => Access::MakeFolder,
+        Operation::Symlink => Access::Replace,
+        _ => Access::Write,
+    }
+}
+
+fn file(event: &Event, access: Access) -> Result<Act<'_>, Doubt> {
     let paths = match &event.target {
         Target::Path(path) => vec![path.as_str()],
         Target::Paths(old, new) => vec![old.as_str(), new],
@@ -108,14 +123,6 @@ fn file(event: &Event) -> Result<Act<'_>, Doubt> {
     {
         return Err("the start of the path was not recorded");
     }
-    let is_closed = matches!(event.rule, Rule::Fixed(Fixed::Home | Fixed::ReadDefault));
-    let access = match event.operation {
-        // Any other refusal of these is of a device, or of a descriptor that could write.
-        Operation::Read | Operation::Receive if event.reason == Reason::Secret || is_closed => Access::Read,
-        Operation::Mkdir => Access::MakeFolder,
-        Operation::Symlink => Access::Replace,
-        _ => Access::Write,
-    };
     Ok(Act::File { paths, access })
 }
 

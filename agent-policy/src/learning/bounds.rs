@@ -53,7 +53,7 @@ impl<'a> Bounds<'a> {
             Vec::from_iter(own_files.filter_map(|file| PathPattern::literal(real(file)?.to_str()?).ok()));
 
         let mut widest =
-            Policy { default: NetworkDefault::Public, hidden: base.hidden.clone(), ..protections(base) };
+            Policy { default: NetworkDefault::Public, hidden: base.hidden.clone(), ..base.protections() };
         widest.hidden.extend(base.secret_files());
         own_files.iter().for_each(|file| widest.add_path(PathList::ReadOnly, file.clone()));
         let closed = widest.clone();
@@ -83,9 +83,14 @@ impl<'a> Bounds<'a> {
     pub fn grants_for(&self, act: &Act, event: &Event) -> Result<Vec<Grant>, Objection> {
         let grant = match *act {
             Act::File { ref paths, access: Access::Read } => self.read(paths[0]),
-            Act::File { ref paths, access } => {
+            Act::File {
+                ref paths,
+                access: access @ (Access::Write | Access::Replace | Access::MakeFolder),
+            } => {
                 return paths.iter().map(|path| self.file(path, access)).collect();
             }
+            // A draft keeps the lists for any other access as they are.
+            Act::File { .. } => Err(Objection::Protected),
             Act::Connect { to, protocol, name } => self.connection(to, protocol, name, act, event),
             Act::Lookup(name) => self.listed_host(name)?.map(Grant::Listed).ok_or(Objection::LookupOnly),
             Act::Proxied { name, port, .. } => match event.reason {
@@ -97,9 +102,7 @@ impl<'a> Bounds<'a> {
                 places::literal(&places::components(name)).map(Grant::Socket)
             }
             Act::Socket(_) => Err(Objection::Socket),
-            Act::Fork(Fixed::MaxProcesses, limit) => Ok(Grant::Processes(limit.saturating_mul(2))),
-            Act::Fork(Fixed::MaxThreads, limit) => Ok(Grant::Threads(limit.saturating_mul(2))),
-            Act::Fork(_, limit) => Ok(Grant::Forks(limit.saturating_mul(2))),
+            Act::Limit(key, reached) => Ok(Grant::Limit(key, reached.saturating_mul(2))),
             Act::Liftable(Fixed::UnreadableQuery) => Err(Objection::LookupOnly),
             Act::Liftable(_) | Act::Barred => Err(Objection::Privilege),
         };
@@ -266,29 +269,4 @@ impl<'a> Bounds<'a> {
 /// The pattern for exactly this name, as it is spelled.
 pub fn exact(name: &str) -> Option<HostPattern> {
     name.parse().ok().filter(|host: &HostPattern| !host.is_wildcard() && host.to_string() == name)
-}
-
-/// All of a policy that grants nothing, in enforce mode.
-pub fn protections(base: &Policy) -> Policy {
-    let mut paths = base.paths.clone();
-    paths.retain(|rule| matches!(rule.value.list, PathList::ReadOnly | PathList::Secret));
-    Policy {
-        priority: base.priority,
-        selectors: base.selectors.clone(),
-        containers: base.containers.clone(),
-        pods: base.pods.clone(),
-        hand_over_to: base.hand_over_to.clone(),
-        cluster_networks: base.cluster_networks.clone(),
-        paths,
-        read_default: base.read_default,
-        presets: vec![Preset::ProtectWorkspace],
-        deny: base.deny.clone(),
-        denied_hosts: base.denied_hosts.clone(),
-        max_processes: base.max_processes,
-        forks_per_second: base.forks_per_second,
-        max_threads: base.max_threads,
-        record: base.record,
-        respond: base.respond.clone(),
-        ..Policy::named(&base.name, "the draft")
-    }
 }

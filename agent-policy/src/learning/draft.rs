@@ -65,7 +65,7 @@ pub fn draft(
                     question(act).filter(|_| objection == Objection::Private),
                 );
             }
-            None if matches!(act, Some(Act::Fork(..))) => {}
+            None if matches!(act, Some(Act::Limit(..))) => {}
             None => left_out.add(Objection::Unjudged, event, act.as_ref(), None),
         }
     })?;

@@ -7,10 +7,7 @@ use std::{
 
 use agent_common::{dns, files::Access, limits, violation::Kind};
 
-use super::{
-    bounds::{Bounds, protections},
-    places,
-};
+use super::{bounds::Bounds, places};
 use crate::{
     AddressRule, Compiled, HostPattern, HostRule, Located, Names, PathList, PathPattern, Policy, PortRange,
     Preset, Protocol, Question, Resolvers, is_metadata,
@@ -37,9 +34,7 @@ pub enum Grant {
     Address(IpAddr, Protocol, u16),
     Resolver(IpAddr),
     Socket(PathPattern),
-    Processes(u32),
-    Forks(u32),
-    Threads(u32),
+    Limit(&'static str, u32),
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -61,9 +56,7 @@ pub struct Grants {
     addresses: BTreeMap<(IpAddr, Protocol), BTreeSet<u16>>,
     resolvers: BTreeSet<IpAddr>,
     sockets: Vec<PathPattern>,
-    processes: u32,
-    forks: u32,
-    threads: Option<u32>,
+    limits: BTreeMap<&'static str, u32>,
 }
 
 fn add_bounded<K: Ord, V: Ord>(
@@ -105,17 +98,16 @@ impl Grants {
                 self.resolvers.extend((self.resolvers.len() < RESOLVERS).then_some(address))
             }
             Grant::Socket(path) => add_new(&mut self.sockets, path),
-            Grant::Processes(limit) => self.processes = self.processes.max(limit),
-            Grant::Threads(limit) => self.threads = self.threads.max(Some(limit)),
-            Grant::Forks(limit) => self.forks = self.forks.max(limit),
+            Grant::Limit(key, limit) => {
+                let highest = self.limits.entry(key).or_default();
+                *highest = limit.max(*highest);
+            }
         }
     }
 
     pub fn into_policy(self, bounds: &Bounds) -> Policy {
-        let mut policy = protections(bounds.base);
-        policy.max_processes = policy.max_processes.max(self.processes);
-        policy.forks_per_second = policy.forks_per_second.max(self.forks);
-        policy.max_threads = policy.max_threads.max(self.threads);
+        let mut policy = bounds.base.protections();
+        self.limits.iter().for_each(|(key, &limit)| policy.raise(key, limit));
         self.add_destinations(&mut policy, bounds.base);
         self.add_sockets(&mut policy, bounds.base);
         self.add_roots(&mut policy, bounds);

@@ -5,14 +5,12 @@ use std::{net::IpAddr, path::Path};
 use agent_api::{Event, Rule};
 use agent_common::{
     files::Access,
-    rule::Fixed,
+    rule::{Fixed, Remedy},
     violation::{Kind, Reason},
 };
 
 use super::act::{Act, Doubt};
-use crate::{
-    Compiled, Explanation, Lookups, Mount, Ptrace, Question, Refused, SOME_PUBLIC_ADDRESS, Scrutiny,
-};
+use crate::{Compiled, Explanation, Lookups, Mount, Question, Refused, SOME_PUBLIC_ADDRESS, Scrutiny};
 
 pub struct Judge<'a> {
     pub policy: &'a Compiled,
@@ -73,30 +71,30 @@ impl Judge<'_> {
             Act::Lookup(name) => self.ask(&Question::Lookup(name.to_owned())),
             Act::Proxied { name, port, request } => return self.proxied(name, port, request, event),
             Act::Socket(name) => self.ask(&Question::Socket(name.to_owned())),
-            Act::Fork(rule, reached) => {
-                let limit = match rule {
-                    Fixed::MaxProcesses => policy.max_processes,
-                    Fixed::MaxThreads => policy.thread_limit(),
-                    _ => policy.forks_per_second,
-                };
-                if limit > reached {
+            Act::Limit(key, reached) => {
+                if policy.setting(key).is_none_or(|limit| limit.laxness > reached) {
                     return Err(
                         "this limit is higher, and how far past the old one it went was not recorded",
                     );
                 }
                 Ruling::as_recorded(event)
             }
-            Act::Liftable(Fixed::PtraceDenied) if policy.ptrace == Ptrace::Inside => Ruling {
-                allows: true,
-                rule: Rule::Entry("process.ptrace".into(), "inside".to_owned()),
-                remedy: None,
-                kind: None,
-            },
             Act::Liftable(Fixed::MountDenied) if policy.mount == Mount::Nested => {
                 return Err("whether it mounted in a user namespace of its own was not recorded");
             }
             Act::Liftable(Fixed::UnreadableQuery) if policy.lookups == Lookups::Any => {
                 return Err("the query could not be read");
+            }
+            Act::Liftable(rule)
+                if let Remedy::Set(key, value) = rule.facts().remedy
+                    && policy.setting(key).is_some_and(|setting| setting.value.as_deref() == Some(value)) =>
+            {
+                Ruling {
+                    allows: true,
+                    rule: Rule::Entry(key.into(), value.to_owned()),
+                    remedy: None,
+                    kind: None,
+                }
             }
             Act::Liftable(_) | Act::Barred => Ruling::as_recorded(event),
         })

@@ -7,8 +7,8 @@ use serde_json::json;
 
 use super::{Group, History, objection::Objection};
 use crate::{
-    HostRule, Lookups, Mount, NetworkDefault, PathList, Policy, PortRange, Preset, Ptrace, ReadDefault,
-    Record, Resolvers,
+    HostRule, PathList, Policy, PortRange, Preset, Record, Resolvers,
+    keys::{InDraft, Setting},
 };
 
 const LISTED_FOR_EACH_REASON: usize = 20;
@@ -53,6 +53,26 @@ fn block(key: &str, lines: impl IntoIterator<Item = String>) -> String {
     }
 }
 
+/// The keys above some lines, and those lines.
+type Leaf = (Vec<&'static str>, String);
+
+fn leaf(key: &'static str, lines: impl FnOnce(&str) -> String) -> Leaf {
+    let mut above = Vec::from_iter(key.split('.'));
+    let lines = lines(above.pop().unwrap_or(key));
+    (above, lines)
+}
+
+/// Gathers the leaves of each key where it first appears.
+fn nested(leaves: &[Leaf]) -> String {
+    let write = |(index, (above, lines)): (usize, &Leaf)| {
+        let Some(key) = above.first() else { return lines.clone() };
+        let inside = |(above, lines): &Leaf| Some((above.strip_prefix(&[*key])?.to_vec(), lines.clone()));
+        let is_first = leaves[..index].iter().all(|earlier| earlier.0.first() != Some(key));
+        block(key, is_first.then(|| nested(&Vec::from_iter(leaves.iter().filter_map(inside)))))
+    };
+    leaves.iter().enumerate().map(write).collect()
+}
+
 fn item(value: impl Display) -> String {
     format!("- {value}\n")
 }
@@ -63,12 +83,9 @@ pub fn rules(policy: &Policy, uses: &HashMap<Rule, u64>) -> String {
         Some(&count) => format!("- {value}  {}", comment(counted(count, "act", "acts"))),
         None => item(value),
     };
-    let paths = |list: PathList| {
-        Vec::from_iter(
-            policy
-                .listed(list)
-                .map(|path| used(json_line(path), Rule::Entry(list.key().into(), path.to_string()))),
-        )
+    let list = |&list: &PathList| {
+        let entry = |entry: String| used(json_line(&entry), Rule::Entry(list.key().into(), entry));
+        leaf(list.key(), |name| block(name, policy.entries(list).into_iter().map(entry)))
     };
     let preset = |preset: &Preset| match preset {
         Preset::ProtectWorkspace => {
@@ -76,18 +93,6 @@ pub fn rules(policy: &Policy, uses: &HashMap<Rule, u64>) -> String {
         }
         _ => used(preset.name().to_owned(), preset.rule()),
     };
-    let files = [
-        block("use", policy.presets.iter().map(preset)),
-        if policy.read_default == ReadDefault::Deny {
-            "readDefault: deny\n".to_owned()
-        } else {
-            String::new()
-        },
-        block("read", paths(PathList::Read)),
-        block("write", paths(PathList::Write)),
-        block("readOnly", paths(PathList::ReadOnly)),
-        block("secret", paths(PathList::Secret)),
-    ];
     let credentials = policy.credentials.iter().map(|credential| {
         let it = &credential.value;
         let mut fields = json!({
@@ -97,15 +102,18 @@ pub fn rules(policy: &Policy, uses: &HashMap<Rule, u64>) -> String {
         fields.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
         item(json_line(&fields))
     });
+    let leaves = [
+        (vec!["files"], block("use", policy.presets.iter().map(preset))),
+        (vec!["network"], network(policy).concat()),
+        (vec![], block("credentials", credentials)),
+    ];
+    let leaves = leaves.into_iter().chain(settings(policy)).chain(PathList::ALL.iter().map(list));
     [
         format!("version: 1\nname: {}\n", json_line(&policy.name)),
         if policy.priority == 0 { String::new() } else { format!("priority: {}\n", policy.priority) },
         "mode: enforce\n".to_owned(),
         matches(policy),
-        block("files", files),
-        block("network", network(policy, paths(PathList::UnixSockets))),
-        block("credentials", credentials),
-        block("process", limits(policy)),
+        nested(&Vec::from_iter(leaves)),
         record(policy.record),
         block("respond", policy.respond.iter().map(|rule| item(rule.as_written()))),
     ]
@@ -129,7 +137,7 @@ fn matches(policy: &Policy) -> String {
     }
 }
 
-fn network(policy: &Policy, sockets: Vec<String>) -> [String; 5] {
+fn network(policy: &Policy) -> [String; 4] {
     let addresses =
         policy.allow.iter().map(|rule| format!("- {rule}  {}", comment("no name was seen to lead here")));
     let denied_hosts = policy.denied_hosts.iter().map(|host| item(HostRule::new(host.clone(), Vec::new())));
@@ -144,28 +152,27 @@ fn network(policy: &Policy, sockets: Vec<String>) -> [String; 5] {
             )
         }
     };
-    let abstract_names = policy.abstract_names.iter().map(|name| item(json_line(&format!("@{name}"))));
     [
         block("allow", policy.hosts.iter().map(|rule| item(&rule.value)).chain(addresses)),
         block("deny", policy.deny.iter().map(item).chain(denied_hosts)),
         resolvers,
         block("search", policy.search.iter().map(|suffix| item(json_line(suffix)))),
-        block("unixSockets", sockets.into_iter().chain(abstract_names)),
     ]
 }
 
-fn limits(policy: &Policy) -> impl Iterator<Item = String> {
-    let usual = Policy::named("", "");
-    let limits = [
-        ("maxProcesses", policy.max_processes, usual.max_processes),
-        ("forksPerSecond", policy.forks_per_second, usual.forks_per_second),
-        ("maxThreads", policy.max_threads.unwrap_or(0), 0),
-    ];
-    let note = || comment("the limit in force, doubled if it was reached");
-    limits
-        .into_iter()
-        .filter(|(_, own, usual)| own != usual)
-        .map(move |(key, own, _)| format!("{key}: {own}  {}", note()))
+/// Those that are not at their default.
+fn settings(policy: &Policy) -> impl Iterator<Item = Leaf> {
+    let settings = policy.settings().into_iter().zip(Policy::named("", "").settings());
+    settings.filter(|(own, usual)| own.value != usual.value).filter_map(
+        |(Setting { key, value, is_limit, .. }, _)| {
+            let end = if is_limit {
+                format!("  {}", comment("the limit in force, doubled if it was reached"))
+            } else {
+                "\n".to_owned()
+            };
+            value.map(|value| leaf(key, |name| format!("{name}: {value}{end}")))
+        },
+    )
 }
 
 fn record(record: Record) -> String {
@@ -196,11 +203,11 @@ pub fn left_out(mut groups: Vec<(Objection, Group)>) -> String {
 /// What the policy in force allowed by a rule that the draft lacks.
 pub fn dropped(base: &Policy, draft: &Policy) -> String {
     let grants = |policy: &Policy| {
-        let lists = [PathList::Write, PathList::AllowRead, PathList::UnixSockets].into_iter();
-        let mut rules = Vec::from_iter(
-            lists.flat_map(|list| policy.listed(list).map(move |path| format!("{}: {path}", list.key()))),
-        );
-        rules.extend(policy.abstract_names.iter().map(|name| format!("network.unixSockets: @{name}")));
+        let lists = PathList::ALL.iter().filter(|list| list.facts().1 == InDraft::Learned);
+        let entries = |&list: &PathList| {
+            policy.entries(list).into_iter().map(move |entry| format!("{}: {entry}", list.key()))
+        };
+        let mut rules = Vec::from_iter(lists.flat_map(entries));
         rules.extend(policy.presets.iter().map(|preset| format!("files.use: {}", preset.name())));
         rules.extend(policy.allow.iter().map(|rule| format!("network.allow: {rule}")));
         rules.extend(policy.hosts.iter().map(|rule| format!("network.allow: {}", rule.value)));
@@ -210,18 +217,13 @@ pub fn dropped(base: &Policy, draft: &Policy) -> String {
         if let Resolvers::Listed(addresses) = &policy.resolvers {
             rules.extend(addresses.iter().map(|address| format!("network.resolvers: {address}")));
         }
-        let switches = [
-            (policy.default == NetworkDefault::Public, "network.default: public"),
-            (policy.lookups == Lookups::Any, "network.lookups: any"),
-            (policy.ptrace == Ptrace::Inside, "process.ptrace: inside"),
-            (policy.mount == Mount::Nested, "process.mount: nested"),
-        ];
-        Vec::from_iter(
-            switches.iter().filter(|(is_on, _)| *is_on).map(|(_, rule)| (*rule).to_owned()).chain(rules),
-        )
+        rules
     };
-    let (kept, mut rules) = (grants(draft), grants(base));
-    rules.retain(|rule| !kept.contains(rule));
+    let tightened =
+        base.settings().into_iter().zip(draft.settings()).filter(|(old, new)| old.laxness > new.laxness);
+    let tightened = tightened.filter_map(|(old, _)| Some(format!("{}: {}", old.key, old.value?)));
+    let kept = grants(draft);
+    let rules = Vec::from_iter(tightened.chain(grants(base).into_iter().filter(|rule| !kept.contains(rule))));
     if rules.is_empty() {
         return String::new();
     }

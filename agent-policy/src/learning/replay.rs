@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap, net::IpAddr};
 
 use agent_api::{Disposition, Event};
-use agent_common::{files::Access, violation::Severity};
+use agent_common::violation::Severity;
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -12,7 +12,7 @@ use super::{
     groups::Groups,
     judge::{Judge, Ruling},
 };
-use crate::{Compiled, Mount, Names, PathList, Policy, Ptrace, ReadDefault};
+use crate::{Compiled, Policy};
 
 /// In the order of their weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -107,54 +107,12 @@ pub fn replay(history: &History, policy: &Compiled, node_addresses: &[IpAddr]) -
     })
 }
 
-/// Where the policy is stricter than one in force, about acts that leave no event while they are allowed.
 fn blind_spots(history: &History, policy: &Policy) -> Vec<String> {
-    let lacks = |one: &Policy, other: &Policy, list| {
-        other.listed(list).any(|path| !one.listed(list).any(|it| it == path))
-    };
-    let any = |is_laxer: &dyn Fn(&Policy) -> bool| history.policies.iter().any(is_laxer);
-    let spots = [
-        (
-            any(&|old| lacks(old, policy, PathList::Secret) || lacks(policy, old, PathList::AllowRead)),
-            "makes more files secret, and allowed reads",
-        ),
-        (any(&|old| closes_reads(old, policy)), "closes files that were readable, and allowed reads"),
-        (
-            any(&|old| {
-                lacks(policy, old, PathList::UnixSockets)
-                    || old.abstract_names.iter().any(|name| !policy.abstract_names.contains(name))
-            }),
-            "lists fewer Unix sockets, and allowed connections to those",
-        ),
-        (
-            any(&|old| old.ptrace == Ptrace::Inside && policy.ptrace == Ptrace::Deny),
-            "denies ptrace, and allowed uses of it",
-        ),
-        (
-            any(&|old| old.mount == Mount::Nested && policy.mount == Mount::Deny),
-            "denies mounting, and allowed mounts",
-        ),
-        (
-            any(&|old| {
-                old.max_processes > policy.max_processes
-                    || old.thread_limit() > policy.thread_limit()
-                    || old.forks_per_second > policy.forks_per_second
-            }),
-            "lowers a limit on processes, and their peaks",
-        ),
-    ];
-    let spots = spots.iter().filter(|(holds, _)| *holds);
+    let spots = policy.blind_spots(&history.policies).into_iter();
     let mut caveats =
-        Vec::from_iter(spots.map(|(_, what)| format!("Not judged: the policy {what} are not recorded.")));
+        Vec::from_iter(spots.map(|what| format!("Not judged: the policy {what} are not recorded.")));
     if policy.modes.summary() != "enforce" {
         caveats.push("The policy is not all in enforce mode, and was judged as if it were.".to_owned());
     }
     caveats
-}
-
-fn closes_reads(old: &Policy, new: &Policy) -> bool {
-    let Ok(names) = Names::of(new) else { return false };
-    let mut roots = old.listed(PathList::Read).chain(old.listed(PathList::Write));
-    (old.read_default, new.read_default) == (ReadDefault::Allow, ReadDefault::Deny)
-        || roots.any(|root| !names.verdict(root.to_string().as_ref(), Access::Read).allows())
 }

@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use agent_common::violation::{Action, Control, Reason, Severity};
+use agent_common::{
+    Named,
+    violation::{Action, Control, Reason, Severity},
+};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{
     Deserialize, Deserializer,
@@ -78,24 +81,8 @@ pub struct When {
 /// One word, or a list.
 pub struct Words(pub Vec<String>);
 
-/// A label of violations.
-pub trait Label {
-    fn words() -> Vec<&'static str>;
-}
-
-macro_rules! labels {
-    ($($label:ty),*) => {$(
-        impl Label for $label {
-            fn words() -> Vec<&'static str> {
-                Self::ALL.iter().map(|value| value.name()).collect()
-            }
-        }
-    )*};
-}
-labels!(Control, Reason, Severity, Action);
-
-fn words<L: Label>(_: &mut SchemaGenerator) -> Schema {
-    let word = json_schema!({ "enum": L::words() });
+fn words<L: Named>(_: &mut SchemaGenerator) -> Schema {
+    let word = json_schema!({ "enum": Vec::from_iter(L::all().map(L::name)) });
     json_schema!({ "anyOf": [word, { "type": "array", "items": word, "minItems": 1 }] })
 }
 

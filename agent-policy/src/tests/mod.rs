@@ -3,6 +3,7 @@ mod containers;
 mod errors;
 mod forensics;
 mod hosts;
+mod keys;
 mod limits;
 mod paths;
 mod pods;

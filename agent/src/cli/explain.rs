@@ -7,10 +7,12 @@ use std::{
 };
 
 use agent_api::{Mode, Printable};
-use agent_common::files::Access;
-use agent_policy::{self, Compiled, Protocol, Question, SOME_PUBLIC_ADDRESS, STANDARD_STREAMS};
+use agent_policy::{
+    self, Compiled, PATH_QUESTIONS, PathQuestion, Protocol, Question, SOME_PUBLIC_ADDRESS, STANDARD_STREAMS,
+};
 use agent_proxy::{self, Host};
 use anyhow::{Context, Result, bail, ensure};
+use clap::{ArgMatches, Command};
 use hyper::Uri;
 
 use super::{FAILED, one_of, output};
@@ -27,16 +29,8 @@ pub struct Options {
 
 #[derive(clap::Subcommand)]
 enum Act {
-    /// May a sandbox write, create or remove this path?
-    Write {
-        /// It need not exist
-        path: PathBuf,
-    },
-    /// May a sandbox read this path?
-    Read {
-        /// It need not exist
-        path: PathBuf,
-    },
+    #[command(flatten)]
+    OnPath(OnPath),
     /// May a sandbox reach this address or host? An IPv6 one goes in brackets: [fd00::1]:443
     Connect {
         /// A name is not looked up
@@ -63,6 +57,43 @@ enum Act {
     },
 }
 
+/// A subcommand for each of `PATH_QUESTIONS`.
+struct OnPath(&'static PathQuestion, PathBuf);
+
+fn path_question(name: &str) -> Option<&'static PathQuestion> {
+    PATH_QUESTIONS.iter().find(|question| question.operation.name() == name)
+}
+
+impl clap::Subcommand for OnPath {
+    fn augment_subcommands(command: Command) -> Command {
+        let path = clap::arg!(path: <PATH> "It need not exist").value_parser(clap::value_parser!(PathBuf));
+        command.subcommands(
+            PATH_QUESTIONS.iter().map(|it| Command::new(it.operation.name()).about(it.help).arg(&path)),
+        )
+    }
+
+    fn augment_subcommands_for_update(command: Command) -> Command {
+        Self::augment_subcommands(command)
+    }
+
+    fn has_subcommand(name: &str) -> bool {
+        path_question(name).is_some()
+    }
+}
+
+impl clap::FromArgMatches for OnPath {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let found = matches
+            .subcommand()
+            .and_then(|(name, own)| Some(Self(path_question(name)?, own.get_one("path").cloned()?)));
+        found.ok_or_else(|| clap::Error::new(clap::error::ErrorKind::InvalidSubcommand))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|updated| *self = updated)
+    }
+}
+
 /// The name that the kernel would judge: absolute, and after the symlinks that exist on this machine.
 fn real_path(path: &Path) -> Result<PathBuf> {
     let mut real = PathBuf::new();
@@ -74,15 +105,13 @@ fn real_path(path: &Path) -> Result<PathBuf> {
 
 pub fn run(options: Options) -> Result<u8> {
     let policy = Compiled::new(agent_policy::load_one(&options.policy)?)?;
-    let about_file = |verb: &str, path: &Path, access| -> Result<_> {
-        // Following the link would find this process's own stream.
-        let is_stream = STANDARD_STREAMS.iter().any(|stream| path == Path::new(stream));
-        let real = if is_stream { path.to_owned() } else { real_path(path)? };
-        Ok((format!("{verb} {}", real.display()), Question::File(real, access)))
-    };
     let (act, question) = match options.act {
-        Act::Write { path } => about_file("write", &path, Access::Write)?,
-        Act::Read { path } => about_file("read", &path, Access::Read)?,
+        Act::OnPath(OnPath(PathQuestion { operation, access, .. }, path)) => {
+            // Following the link would find this process's own stream.
+            let is_stream = STANDARD_STREAMS.iter().any(|stream| path == Path::new(stream));
+            let real = if is_stream { path } else { real_path(&path)? };
+            (format!("{operation} {}", real.display()), Question::File(real, *access))
+        }
         Act::Connect { to, protocol, address } => connection(&to, protocol, address)?,
         Act::Lookup { name } => (format!("lookup {name}"), Question::Lookup(host_name(&name)?)),
         Act::Request { method, url } => (format!("request {method} {url}"), request(&method, &url)?),

@@ -72,7 +72,7 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
         Target::DnsName(name) => Refused::Host(name, None),
         Target::Address(..) if !is_lookup => Refused::Network(to, host.as_deref()),
         Target::UnixSocket(_) => Refused::Socket(&unix_name),
-        Target::Limit(limit) => Refused::Fork(*limit),
+        Target::Limit(limit) => Refused::Limit(*limit),
         _ => Refused::Other,
     };
     let operation = match hook {

@@ -1,5 +1,6 @@
 //! The page's files, which are part of the binary.
 
+use agent_common::violation::Control;
 use axum::{
     extract::Path,
     http::{StatusCode, header},
@@ -32,8 +33,10 @@ const FILES: &[(&str, &str)] = embedded![
     "icon.svg"
 ];
 
+/// Its scripts take the list of controls from the filter's options.
 pub fn page() -> Response {
-    Html(include_str!("assets/index.html")).into_response()
+    let options = String::from_iter(Control::ALL.iter().map(|control| format!("<option>{control}</option>")));
+    Html(include_str!("assets/index.html").replace("<!-- controls -->", &options)).into_response()
 }
 
 pub async fn serve(Path(wanted): Path<String>) -> Response {

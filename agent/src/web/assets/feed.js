@@ -3,7 +3,7 @@
 import { get, poll } from "./api.js";
 import { element, h, show, typed } from "./dom.js";
 import { bind, eventHref, href, linked, sandboxHref } from "./link.js";
-import { CONTROLS, counted, empty, nameOf, number, outcome, shortName, swatch, tag, when } from "./parts.js";
+import { counted, empty, nameOf, number, outcome, shortName, swatch, tag, when } from "./parts.js";
 
 const ROWS = 100;
 const FILTERS = /** @type {const} */ (["action", "control", "severity", "q"]);
@@ -92,7 +92,6 @@ async function update() {
 }
 
 export function startFeed() {
-  element("control").append(...CONTROLS.map((control) => h("option", {}, control)));
   for (const key of FILTERS) bind(key === "q" ? typed(key, HTMLInputElement) : typed(key, HTMLSelectElement), key);
   element("pause").addEventListener("click", () => pause());
   void poll(update, 300, 6000);

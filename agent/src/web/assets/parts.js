@@ -1,8 +1,9 @@
 // The words and small pieces that all views share.
 
-import { h } from "./dom.js";
+import { h, typed } from "./dom.js";
 
-export const CONTROLS = ["network", "file", "ptrace", "bpf", "mount", "fork", "socket", "escape"];
+/** The daemon writes them into the page. */
+export const CONTROLS = Array.from(typed("control", HTMLSelectElement).options, ({ value }) => value).filter(Boolean);
 const OUTCOMES = { denied: "Stopped", audited: "Only observed", allowed: "Allowed", noted: "Noted" };
 
 /** @type {Record<string, [look: string, words: string]>} */

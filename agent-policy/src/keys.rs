@@ -1,0 +1,257 @@
+//! What reports, `learn` and `replay` know of each key of a policy. They have no lists of their own, and the patterns here
+//! name every field of [`Policy`], so a new key does not compile until it has its place.
+
+use agent_common::{files::Access, table};
+use serde::{Deserialize, Serialize};
+
+use super::{Lookups, Mount, Names, NetworkDefault, Policy, Preset, Ptrace, ReadDefault, Resolvers};
+
+/// What `learn` does with the entries of the policy in force.
+#[derive(Clone, Copy, PartialEq)]
+pub enum InDraft {
+    Kept,
+    /// It grants what was used, and names the entries that it leaves out.
+    Learned,
+    /// It adds those that are needed, and the others are no loss.
+    AsNeeded,
+}
+
+table! {
+    /// The lists of paths, each with its key.
+    #[derive(Serialize, Deserialize)]
+    PathList, facts: (&'static str, InDraft) {
+        Read => ("files.read", InDraft::AsNeeded),
+        Write => ("files.write", InDraft::Learned),
+        ReadOnly => ("files.readOnly", InDraft::Kept),
+        Secret => ("files.secret", InDraft::Kept),
+        AllowRead => ("files.allowRead", InDraft::Learned),
+        UnixSockets => ("network.unixSockets", InDraft::Learned),
+        /// Read-only, unless `write` names it or a path below it. `run` adds these, and no policy file can.
+        Protected => ("built-in", InDraft::AsNeeded),
+        /// Secret, while `run` shows a copy without credentials in its place.
+        Replaced => ("built-in", InDraft::AsNeeded),
+    }
+}
+
+impl PathList {
+    pub fn key(self) -> &'static str {
+        self.facts().0
+    }
+}
+
+/// A key that has one value.
+pub(super) struct Setting {
+    pub key: &'static str,
+    /// As a file writes it. `None` if it was left to the host.
+    pub value: Option<String>,
+    /// A higher one allows more. That of a limit is the limit in force.
+    pub laxness: u32,
+    pub is_limit: bool,
+    /// If what it allows leaves no event: completes "the policy ... are not recorded", for one that is stricter.
+    blind_spot: Option<&'static str>,
+}
+
+fn switch(
+    key: &'static str,
+    value: impl Serialize,
+    is_lax: bool,
+    blind_spot: Option<&'static str>,
+) -> Setting {
+    Setting { key, value: Some(word(value)), laxness: is_lax.into(), is_limit: false, blind_spot }
+}
+
+fn limit(key: &'static str, written: Option<u32>, in_force: u32) -> Setting {
+    let blind_spot = Some("lowers a limit on processes, and their peaks");
+    Setting { key, value: written.map(word), laxness: in_force, is_limit: true, blind_spot }
+}
+
+fn word(value: impl Serialize) -> String {
+    serde_json::json!(value).to_string().replace('"', "")
+}
+
+fn texts(entries: impl IntoIterator<Item = impl ToString>) -> Vec<String> {
+    entries.into_iter().map(|entry| entry.to_string()).collect()
+}
+
+impl Policy {
+    pub(super) fn settings(&self) -> Vec<Setting> {
+        let Self { read_default, default, lookups, ptrace, mount, max_processes, forks_per_second, .. } =
+            *self;
+        vec![
+            switch("files.readDefault", read_default, read_default == ReadDefault::Allow, None),
+            switch("network.default", default, default == NetworkDefault::Public, None),
+            switch("network.lookups", lookups, lookups == Lookups::Any, None),
+            switch(
+                "process.ptrace",
+                ptrace,
+                ptrace == Ptrace::Inside,
+                Some("denies ptrace, and allowed uses of it"),
+            ),
+            switch(
+                "process.mount",
+                mount,
+                mount == Mount::Nested,
+                Some("denies mounting, and allowed mounts"),
+            ),
+            limit("process.maxProcesses", Some(max_processes), max_processes),
+            limit("process.forksPerSecond", Some(forks_per_second), forks_per_second),
+            limit("process.maxThreads", self.max_threads, self.thread_limit()),
+        ]
+    }
+
+    pub(super) fn setting(&self, key: &str) -> Option<Setting> {
+        self.settings().into_iter().find(|setting| setting.key == key)
+    }
+
+    /// It never lowers one.
+    pub(super) fn raise(&mut self, key: &str, limit: u32) {
+        let current = match key {
+            "process.maxProcesses" => &mut self.max_processes,
+            "process.forksPerSecond" => &mut self.forks_per_second,
+            "process.maxThreads" => self.max_threads.get_or_insert(0),
+            _ => return,
+        };
+        *current = limit.max(*current);
+    }
+
+    /// As a file writes them.
+    pub(super) fn entries(&self, list: PathList) -> Vec<String> {
+        let names = self
+            .abstract_names
+            .iter()
+            .filter(|_| list == PathList::UnixSockets)
+            .map(|name| format!("@{name}"));
+        self.listed(list).map(ToString::to_string).chain(names).collect()
+    }
+
+    /// Each key with its entries, for a person to read.
+    pub fn keys(&self) -> Vec<(&'static str, Vec<String>)> {
+        #[rustfmt::skip]
+        let Self {
+            source, modes, selectors, containers, pods, presets, read_default, default, allow, hosts, deny, denied_hosts,
+            resolvers, search, lookups, credentials, record, respond,
+            // `entries` has these.
+            paths: _, abstract_names: _,
+            // `settings` has these.
+            ptrace: _, mount: _, max_processes: _, forks_per_second: _, max_threads: _,
+            // These allow and refuse nothing, or no file has them.
+            name: _, position: _, priority: _, hand_over_to: _, homes: _, hidden: _, cluster_networks: _, namespaces: _,
+            is_of_run: _, labels: _,
+        } = self;
+        let lists = |section| {
+            let lists = PathList::ALL.iter().filter(move |list| list.key().starts_with(section));
+            Vec::from_iter(lists.map(|&list| (list.key(), self.entries(list))))
+        };
+        let modes = [("files", modes.files), ("network", modes.network), ("process", modes.process)];
+        let matches = selectors.iter().map(|it| format!("cgroup: {}", it.value));
+        let matches = matches.chain(containers.iter().map(|it| format!("container: {}", it.value)));
+        let resolvers = match resolvers {
+            Resolvers::Auto(_) => texts(["auto"]),
+            Resolvers::Listed(addresses) => texts(addresses),
+        };
+        let of_process = |it: Setting| Some(format!("{}: {}", it.key.strip_prefix("process.")?, it.value?));
+        let recorded = [
+            ("processes", record.processes),
+            ("arguments", record.arguments),
+            ("files", record.files),
+            ("network", record.network),
+        ];
+        [
+            vec![
+                ("source", texts([source])),
+                ("mode", texts(modes.map(|(section, mode)| format!("{section}: {}", word(mode))))),
+                ("match", texts(matches.chain(pods.iter().map(|it| it.value.to_string())))),
+                ("presets", texts(presets.iter().map(word))),
+                ("files.readDefault", texts((*read_default == ReadDefault::Deny).then_some("deny"))),
+            ],
+            lists("files."),
+            vec![
+                ("network.default", texts([word(default)])),
+                ("network.allow", [texts(allow), texts(hosts.iter().map(|it| &it.value))].concat()),
+                ("network.deny", [texts(deny), texts(denied_hosts)].concat()),
+                ("network.resolvers", resolvers),
+                ("network.search", texts(search)),
+                ("network.lookups", texts([word(lookups)])),
+            ],
+            lists("network."),
+            vec![
+                (
+                    "credentials",
+                    texts(credentials.iter().map(|it| format!("{} from {}", it.value.host, it.value.file))),
+                ),
+                ("process", texts(self.settings().into_iter().filter_map(of_process))),
+            ],
+            lists("process."),
+            vec![
+                ("record", texts(recorded.map(|(part, is_on)| format!("{part}: {is_on}")))),
+                ("respond", texts(respond)),
+            ],
+        ]
+        .concat()
+    }
+
+    /// All of it that grants nothing, in enforce mode. A draft starts from this.
+    pub(super) fn protections(&self) -> Self {
+        #[rustfmt::skip]
+        let Self {
+            name, priority, selectors, containers, pods, hand_over_to, cluster_networks, mut paths, read_default, deny,
+            denied_hosts, max_processes, forks_per_second, max_threads, record, respond,
+            // These get their safe values.
+            modes: _, presets: _, abstract_names: _, default: _, allow: _, hosts: _, resolvers: _, search: _, lookups: _,
+            credentials: _, ptrace: _, mount: _,
+            // No file has these.
+            source: _, position: _, homes: _, hidden: _, namespaces: _, is_of_run: _, labels: _,
+        } = self.clone();
+        paths.retain(|rule| rule.value.list.facts().1 == InDraft::Kept);
+        Self {
+            priority,
+            selectors,
+            containers,
+            pods,
+            hand_over_to,
+            cluster_networks,
+            paths,
+            read_default,
+            deny,
+            denied_hosts,
+            max_processes,
+            forks_per_second,
+            max_threads,
+            record,
+            respond,
+            presets: vec![Preset::ProtectWorkspace],
+            ..Self::named(&name, "the draft")
+        }
+    }
+
+    /// Where it is stricter than one of the `earlier` policies, about acts that leave no event while they are allowed.
+    pub(super) fn blind_spots(&self, earlier: &[Self]) -> Vec<&'static str> {
+        let lacks = |one: &Self, other: &Self, list| {
+            let own = one.entries(list);
+            other.entries(list).iter().any(|entry| !own.contains(entry))
+        };
+        let any = |is_laxer: &dyn Fn(&Self) -> bool| earlier.iter().any(is_laxer);
+        let of_lists = [
+            any(&|old| lacks(old, self, PathList::Secret) || lacks(self, old, PathList::AllowRead))
+                .then_some("makes more files secret, and allowed reads"),
+            any(&|old| self.closes_reads(old))
+                .then_some("closes files that were readable, and allowed reads"),
+            any(&|old| lacks(self, old, PathList::UnixSockets))
+                .then_some("lists fewer Unix sockets, and allowed connections to those"),
+        ];
+        let of_settings = self.settings().into_iter().map(|own| {
+            own.blind_spot
+                .filter(|_| any(&|old| old.setting(own.key).is_some_and(|old| old.laxness > own.laxness)))
+        });
+        let mut spots = Vec::from_iter(of_lists.into_iter().chain(of_settings).flatten());
+        spots.dedup();
+        spots
+    }
+
+    fn closes_reads(&self, old: &Self) -> bool {
+        let Ok(names) = Names::of(self) else { return false };
+        let mut roots = old.listed(PathList::Read).chain(old.listed(PathList::Write));
+        (old.read_default, self.read_default) == (ReadDefault::Allow, ReadDefault::Deny)
+            || roots.any(|root| !names.verdict(root.to_string().as_ref(), Access::Read).allows())
+    }
+}
