@@ -4,7 +4,7 @@
 //! cli
 //! daemon    launcher    export
 //! web       alerts
-//! control   supervisor  metrics     otlp     kubernetes
+//! control   supervisor  metrics     otlp
 //! enforcer  pipeline    inspection  gateway
 //! kernel
 //! discovery
@@ -22,7 +22,6 @@ mod gateway;
 mod http_client;
 mod inspection;
 mod kernel;
-mod kubernetes;
 mod launcher;
 #[cfg(test)]
 mod manual;

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 use agent_api::parse_age;
 
 use super::proxying;
-use crate::{alerts, discovery, kubernetes, otlp, web};
+use crate::{alerts, discovery, otlp, web};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -44,5 +44,22 @@ pub struct Options {
     #[command(flatten)]
     pub(super) alerts: alerts::Options,
     #[command(flatten)]
-    pub(super) kubernetes: kubernetes::Options,
+    pub(super) kubernetes: KubernetesOptions,
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct KubernetesOptions {
+    /// Run as the pod of a DaemonSet on this node: match its pods, and take SandboxPolicy resources
+    #[arg(long, value_name = "NAME")]
+    pub kubernetes_node: Option<String>,
+    /// The runtime's NRI socket, through which a pod is confined before it starts
+    #[arg(long, value_name = "PATH", requires = "kubernetes_node")]
+    pub nri_socket: Option<PathBuf>,
+    /// The key of a taint to take off the node once it is enforcing
+    #[arg(long, value_name = "KEY", requires = "kubernetes_node")]
+    pub startup_taint: Option<String>,
+    /// A range of pods, services or nodes that must count as private though it is public; repeatable
+    #[arg(long, value_name = "CIDR", value_parser = agent_policy::parse_prefix, requires = "kubernetes_node")]
+    pub cluster_network: Vec<ipnet::IpNet>,
 }

@@ -25,7 +25,6 @@ use tokio::sync::broadcast;
 use crate::{
     alerts::Alerter,
     control::{Answer, Subscription},
-    kubernetes::Notices,
 };
 
 /// More than the kernel's ring holds, so that only a stalled reader loses anything.
@@ -71,7 +70,7 @@ impl Accounts {
 
 pub struct Outlets {
     pub alerter: Option<Alerter>,
-    pub notices: Option<Notices>,
+    pub notices: Option<agent_kubernetes::EventRecorder>,
     journal: Journal,
     state_dir: PathBuf,
     lines: mpsc::SyncSender<(Bytes, u64)>,
@@ -119,7 +118,7 @@ impl Outlets {
         for event in events.into_iter().map(Arc::new) {
             self.journal.append(Arc::clone(&event));
             self.alerter.iter().for_each(|alerter| alerter.note(&event));
-            self.notices.iter().for_each(|notices| notices.note(&event));
+            self.notices.iter().for_each(|notices| notices.record(&event));
             if event.is_activity() {
                 self.show_activity(&event);
                 continue;

@@ -16,7 +16,7 @@ pub use self::{
     engines::{Change, Engine, News, USUAL_SOCKETS},
     host::{is_in_container, is_in_first_namespace, join_host_cgroups, reach},
     networks::Network,
-    pod::{Pod, PodNews, PodSource, container_in_pod, is_pod_uid, pod_cgroup_names, pod_uid},
+    pod::{Pod, container_in_pod, pod_cgroup_names, pod_uid},
     runtimes::{is_installed, running_gvisors, runtime_path, runtimes},
 };
 

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use agent_api::{ContainerRef, Labels, PodRef};
+use agent_kubernetes::{PodSource, PodUpdate, is_pod_uid};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{is_container_id, lineage};
 
-const ENGINE: &str = "kubernetes";
 /// What runtimes put before a container's id.
 const CONTAINER_PREFIXES: [&str; 4] = ["", "cri-containerd-", "crio-", "docker-"];
 const QOS_LEVELS: [&str; 3] = ["kubepods", "kubepods-burstable", "kubepods-besteffort"];
@@ -45,29 +45,6 @@ pub struct Pod {
     pub violations: BTreeMap<String, u64>,
 }
 
-/// What the API server or the runtime says of a pod.
-#[derive(Clone, Debug, Default)]
-pub struct PodNews {
-    pub pod: PodRef,
-    pub source: PodSource,
-    pub containers: Vec<ContainerRef>,
-    pub runtime_class: String,
-    pub is_static: bool,
-    pub running: Vec<String>,
-    /// When each container that has ended began and ended, in whole seconds.
-    pub runs: Vec<(Timestamp, Timestamp)>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum PodSource {
-    #[default]
-    ApiServer,
-    /// The runtime has the labels that the pod began with.
-    Runtime,
-    /// The same, as it begins.
-    Start,
-}
-
 impl Pod {
     /// For one that the kernel has under this cgroup name, and whose record is lost.
     pub fn orphan(cgroup_name: &str, policy: String) -> Option<Self> {
@@ -75,7 +52,7 @@ impl Pod {
         Some(Self { now, kept_under: Some(policy), ..Self::default() })
     }
 
-    pub fn update(&mut self, news: &PodNews) {
+    pub fn update(&mut self, news: &PodUpdate) {
         if self.confined_since.is_none()
             && news.runs.iter().any(|&(start, _)| start >= agent_sys::booted_at())
         {
@@ -111,19 +88,6 @@ impl Pod {
     pub fn container(&self, id: &str) -> Option<&ContainerRef> {
         self.containers.iter().find(|container| container.id == id)
     }
-}
-
-impl PodNews {
-    pub fn container(id: &str, name: &str, image: &str) -> ContainerRef {
-        let (engine, name, image) = (ENGINE.to_owned(), name.to_owned(), image.to_owned());
-        ContainerRef { engine, name, image, ..ContainerRef::unknown(id) }
-    }
-}
-
-/// A static pod's uid is a bare hash, and so is not one.
-pub fn is_pod_uid(text: &str) -> bool {
-    text.split('-').map(str::len).eq([8, 4, 4, 4, 12])
-        && text.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
 }
 
 /// The pod whose own cgroup this is, with either driver.
@@ -187,7 +151,7 @@ mod tests {
     fn only_a_run_of_this_boot_that_ended_unconfined_counts_as_free() {
         let after = |start, confined_since| {
             let mut pod = Pod { confined_since, ..Pod::default() };
-            pod.update(&PodNews { runs: vec![(start, start)], ..PodNews::default() });
+            pod.update(&PodUpdate { runs: vec![(start, start)], ..PodUpdate::default() });
             pod.has_run_free()
         };
         let (now, long_ago) = (Timestamp::now(), Timestamp::UNIX_EPOCH);
@@ -201,7 +165,10 @@ mod tests {
     fn a_container_that_keeps_crashing_leaves_its_last_two_runs() {
         let mut pod = Pod::default();
         for (id, name) in [("1", "side"), ("2", "main"), ("3", "main"), ("4", "main"), ("4", "main")] {
-            pod.update(&PodNews { containers: vec![PodNews::container(id, name, "")], ..PodNews::default() });
+            pod.update(&PodUpdate {
+                containers: vec![PodUpdate::container(id, name, "")],
+                ..PodUpdate::default()
+            });
         }
         assert_eq!(Vec::from_iter(pod.containers.iter().map(|container| &container.id)), ["1", "3", "4"]);
     }

@@ -10,6 +10,7 @@ use std::{
 
 use agent_api::{Event, NotCovered, PodContainerStatus, PodRef, Printable, SandboxRef, until_zero};
 use agent_common::sandbox::Enrolment;
+use agent_kubernetes::PodUpdate;
 use agent_policy::{Compiled, Selection};
 use jiff::Timestamp;
 
@@ -18,7 +19,7 @@ use super::{
     placement::{Placement, place},
     registry::{Registry, enrolment},
 };
-use crate::discovery::{self, Cgroup, Pod, PodNews};
+use crate::discovery::{self, Cgroup, Pod};
 
 /// Something that the pod's owner should hear of.
 pub struct Notice {
@@ -42,7 +43,7 @@ impl Pods {
         self.known.get(&discovery::pod_uid(cgroup)?)
     }
 
-    fn merge(&mut self, news: &PodNews) {
+    fn merge(&mut self, news: &PodUpdate) {
         self.known.entry(news.pod.uid.clone()).or_default().update(news);
     }
 
@@ -77,7 +78,7 @@ impl Pods {
 impl Enforcer {
     /// Takes those that the last daemon recorded and those that are listed now, and keeps any other that the
     /// kernel has. Call it before `take_over`, and `learn_pods` after.
-    pub fn recall_pods(&mut self, own_namespace: &str, recorded: Vec<Pod>, listed: &[PodNews]) {
+    pub fn recall_pods(&mut self, own_namespace: &str, recorded: Vec<Pod>, listed: &[PodUpdate]) {
         let registered = self.registrations();
         self.pods.own_namespace = own_namespace.to_owned();
         self.pods.known.extend(recorded.into_iter().map(|pod| (pod.now.uid.clone(), pod)));
@@ -113,7 +114,7 @@ impl Enforcer {
     }
 
     /// Confines the pods that a policy matches. Returns whether any has come under another policy.
-    pub fn learn_pods(&mut self, all: &[PodNews]) -> Result<bool, Error> {
+    pub fn learn_pods(&mut self, all: &[PodUpdate]) -> Result<bool, Error> {
         all.iter().for_each(|news| self.pods.merge(news));
         let mut changed =
             self.pod_enrolments(&self.selection, all.iter().map(|news| &self.pods.known[&news.pod.uid]));
@@ -150,7 +151,7 @@ impl Enforcer {
     }
 
     /// Reports the containers that came and went before the pod was confined, which the kernel never saw.
-    fn review_runs(&mut self, news: &PodNews) {
+    fn review_runs(&mut self, news: &PodUpdate) {
         let Some(pod) = self.pods.known.get_mut(&news.pod.uid) else { return };
         let (booted, reviewed) = (agent_sys::booted_at(), pod.reviewed_until);
         pod.reviewed_until = news.runs.iter().map(|run| run.1).max().max(reviewed);

@@ -29,20 +29,16 @@ impl JsonLines {
     }
 
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
-        let line = self.next_line().await?;
-        parse(&line.ok_or_else(|| Error::Response("it closed the connection".to_owned()))?)
-    }
-
-    /// `None` at the response's proper end.
-    pub async fn next_line(&mut self) -> Result<Option<Vec<u8>>, Error> {
         loop {
             if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
-                return Ok(Some(self.unread.drain(..=end).collect()));
+                return parse(self.unread.drain(..=end).as_slice());
             }
             if self.unread.len() > self.max_line_bytes {
                 return Err(Error::Response("it sent an endless line".to_owned()));
             }
-            let Some(frame) = self.body.frame().await else { return Ok(None) };
+            let Some(frame) = self.body.frame().await else {
+                return Err(Error::Response("it closed the connection".to_owned()));
+            };
             let frame = frame.map_err(|error| Error::Response(root_cause(&error)))?;
             self.unread.extend(frame.data_ref().into_iter().flatten());
         }

@@ -80,7 +80,7 @@ fn load(cluster: &mut Cluster) {
     let all = requests();
     let of_pods = Vec::from_iter(all.iter().filter(|request| request["objectRef"]["resource"] == "pods"));
     let is_for_node = |request: &&Value| {
-        request["requestURI"].to_string().contains("fieldSelector=spec%2EnodeName%3Dlocalhost&")
+        request["requestURI"].to_string().contains("fieldSelector=spec.nodeName%3Dlocalhost&")
     };
     assert!(!of_pods.is_empty() && of_pods.iter().all(is_for_node), "{of_pods:#?}");
     let mut counts = std::collections::BTreeMap::new();

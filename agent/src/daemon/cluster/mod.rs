@@ -13,21 +13,17 @@ use std::{
 
 use agent_api::{ClusterStatus, Printable, Status};
 use agent_common::limits;
+use agent_kubernetes::{Change, Client, EventRecorder, NRI, PodUpdate, SandboxPolicy, Sources, WatchEvent};
 use agent_policy::{self, Compiled, Policy, Selection};
 use agent_sys::WholeFile;
 use anyhow::Result;
-use hyper::StatusCode;
 use serde::{Deserialize, Serialize};
 use tokio::{sync::mpsc, time::timeout_at};
 use tracing::{info, warn};
 
 use self::{resources::Resources, store::Store};
 use super::Options;
-use crate::{
-    discovery::PodNews,
-    enforcer::{self, Enforcer},
-    kubernetes::{self, Api, Change, NRI, News, Notices, PolicyObject, Sources},
-};
+use crate::enforcer::{self, Enforcer};
 
 /// How long a start waits for the API server, if it has stored policies to fall back on.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -40,10 +36,10 @@ struct Stored {
 }
 
 pub struct Cluster {
-    api: Arc<Api>,
+    api: Client,
     node: String,
     sources: Sources,
-    pub next_news: mpsc::Receiver<News>,
+    pub next_news: mpsc::Receiver<WatchEvent>,
     /// What is wrong with each source.
     faults: BTreeMap<String, Option<String>>,
     stored: Stored,
@@ -52,15 +48,15 @@ pub struct Cluster {
     /// Why the kernel did not take the latest policies.
     pub failure: Option<String>,
     /// The pods that were listed before the programs were there.
-    listed: Vec<PodNews>,
+    listed: Vec<PodUpdate>,
     is_first_start: bool,
     /// Resources that the daemon could not start with.
-    held_back: Vec<PolicyObject>,
+    held_back: Vec<SandboxPolicy>,
     /// When each pod was found to be gone from the API server.
     removed: HashMap<String, Instant>,
     /// Those whose search suffixes the policies know.
     namespaces: BTreeSet<String>,
-    pub notices: Notices,
+    pub notices: EventRecorder,
     taint: Option<String>,
 }
 
@@ -74,12 +70,12 @@ impl Cluster {
     /// With nothing stored it waits for the API server, since to start without the policies would release their pods.
     pub async fn join(options: &Options) -> Result<Option<Self>> {
         let Some(node) = options.kubernetes.kubernetes_node.clone() else { return Ok(None) };
-        let api = Arc::new(Api::in_cluster()?);
+        let api = Client::in_cluster()?;
         let policy_store = Store::new(&options.state_dir, "policies.json", WholeFile::PRIVATE)?;
         let (stored, (sources, next_news)) = (policy_store.read(), Sources::watch(&api, &node));
         let names = Sources::WATCHED.into_iter().chain(options.kubernetes.nri_socket.as_ref().map(|_| NRI));
         let mut cluster = Self {
-            notices: Notices::start(Arc::clone(&api), node.clone()),
+            notices: EventRecorder::start(api.clone(), node.clone()),
             faults: names.map(|name| (name.to_owned(), Some(CONNECTING.to_owned()))).collect(),
             is_first_start: stored.is_none(),
             stored: stored.unwrap_or_default(),
@@ -103,8 +99,10 @@ impl Cluster {
                 false => timeout_at(deadline, cluster.next_news.recv()).await.ok().flatten(),
             };
             match news {
-                Some(News::Pods(Change::Listed(all))) => cluster.listed = all,
-                Some(News::Pods(Change::Put(one) | Change::Deleted(one))) => cluster.listed.push(one),
+                Some(WatchEvent::Pods(Change::Listed(all))) => cluster.listed = all,
+                Some(WatchEvent::Pods(Change::Applied(one) | Change::Deleted(one))) => {
+                    cluster.listed.push(one)
+                }
                 Some(news) => drop(cluster.take(news)),
                 None => {
                     warn!("starting with the stored policies and pods, as the API server is away");
@@ -133,13 +131,13 @@ impl Cluster {
     }
 
     /// Takes news that is not of pods. Returns whether the policies must be made anew.
-    fn take(&mut self, news: News) -> bool {
+    fn take(&mut self, news: WatchEvent) -> bool {
         match news {
-            News::Policies(change) => return self.stored.resources.take(change),
-            News::ApiServers(change) => {
+            WatchEvent::Policies(change) => return self.stored.resources.take(change),
+            WatchEvent::ApiServers(change) => {
                 let mut addresses = match change {
                     Change::Listed(slices) => slices.concat(),
-                    Change::Put(slice) => slice,
+                    Change::Applied(slice) => slice,
                     Change::Deleted(_) => Vec::new(),
                 };
                 // A server that restarts leaves the list for a moment, and must not be open when it is back.
@@ -149,7 +147,7 @@ impl Cluster {
                 self.stored.api_servers.drain(..excess);
                 return !addresses.is_empty();
             }
-            News::State(source, fault) => {
+            WatchEvent::SourceState(source, fault) => {
                 match (self.faults.insert(source.to_owned(), fault.clone()).flatten(), fault) {
                     (Some(_), None) => info!("following {source}"),
                     (before, Some(fault)) if before.as_ref() != Some(&fault) => {
@@ -158,7 +156,7 @@ impl Cluster {
                     _ => {}
                 }
             }
-            News::Pods(_) | News::Runtime(..) => {}
+            WatchEvent::Pods(_) | WatchEvent::Nri(..) => {}
         }
         false
     }
@@ -218,9 +216,9 @@ impl Cluster {
 
     /// Call it once the daemon can answer. Returns whether the policies must be made anew.
     pub fn plug_in(&mut self, options: &Options) -> bool {
-        options.kubernetes.nri_socket.iter().for_each(|socket| self.sources.plug_in(socket.clone()));
+        options.kubernetes.nri_socket.iter().for_each(|socket| self.sources.start_nri(socket.clone()));
         let held_back = std::mem::take(&mut self.held_back).into_iter();
-        held_back.fold(false, |is_due, object| self.stored.resources.take(Change::Put(object)) | is_due)
+        held_back.fold(false, |is_due, object| self.stored.resources.take(Change::Applied(object)) | is_due)
     }
 
     fn write_states(&mut self) {
@@ -228,11 +226,11 @@ impl Cluster {
             return;
         }
         for (name, version, state) in self.stored.resources.due(&self.node, Instant::now()) {
-            let api = Arc::clone(&self.api);
+            let api = self.api.clone();
             tokio::spawn(async move {
-                match api.set_state(&name, &version, &state).await {
+                match api.set_policy_status(&name, &version, &state).await {
                     // Another node was first.
-                    Err(error) if !error.is(StatusCode::CONFLICT) => {
+                    Err(error) if !error.is_conflict() => {
                         warn!("cannot write the status of {name}: {error}")
                     }
                     _ => {}
@@ -247,7 +245,7 @@ impl Cluster {
             && self.faults.values().all(Option::is_none)
             && self.failure.is_none();
         if let Some(key) = self.taint.take_if(|_| is_enforcing) {
-            tokio::spawn(kubernetes::remove_taint(Arc::clone(&self.api), self.node.clone(), key));
+            tokio::spawn(agent_kubernetes::remove_taint(self.api.clone(), self.node.clone(), key));
         }
     }
 
@@ -255,7 +253,7 @@ impl Cluster {
         let rejections = status.policy_rejected.take().into_iter().chain(self.failure.clone());
         let rejections = Vec::from_iter(rejections.chain(self.stored.resources.rejections()));
         status.policy_rejected = (!rejections.is_empty()).then(|| rejections.join("; "));
-        status.kubernetes = Some(ClusterStatus { sources: self.faults.clone(), ..self.api.counts().clone() });
+        status.kubernetes = Some(ClusterStatus { sources: self.faults.clone(), ..self.api.counters() });
     }
 }
 

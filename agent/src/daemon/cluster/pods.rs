@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use agent_kubernetes::{Change, NriPod, PodUpdate, WatchEvent};
 use agent_policy::Compiled;
 use jiff::Timestamp;
 use tracing::{error, warn};
@@ -13,9 +14,8 @@ use tracing::{error, warn};
 use super::Cluster;
 use crate::{
     daemon::{Daemon, Options},
-    discovery::{Pod, PodNews},
+    discovery::Pod,
     enforcer::{Enforcer, Error, Notice},
-    kubernetes::{Arrival, Change, News},
 };
 
 /// Long enough for a removed pod's last events.
@@ -30,7 +30,7 @@ impl Cluster {
         options: &Options,
     ) -> anyhow::Result<()> {
         let recorded: Vec<Pod> = self.pod_store.read().unwrap_or_default();
-        enforcer.recall_pods(&self.api.namespace, recorded, &self.listed);
+        enforcer.recall_pods(self.api.namespace(), recorded, &self.listed);
         if self.is_first_start {
             // What ended before Paddock was installed is no gap.
             enforcer.pods.known.values_mut().for_each(|pod| pod.reviewed_until = Some(Timestamp::now()));
@@ -68,7 +68,7 @@ impl Cluster {
         is_needed
     }
 
-    fn note_listing(&mut self, listed: &[PodNews], enforcer: &Enforcer) {
+    fn note_listing(&mut self, listed: &[PodUpdate], enforcer: &Enforcer) {
         let listed = HashSet::<_>::from_iter(listed.iter().map(|news| &news.pod.uid));
         self.removed.retain(|uid, _| !listed.contains(uid));
         for uid in enforcer.pods.known.keys().filter(|uid| !listed.contains(uid)) {
@@ -104,26 +104,26 @@ impl Cluster {
 }
 
 impl Daemon {
-    pub(in crate::daemon) fn hear_of_cluster(&mut self, news: News) {
+    pub(in crate::daemon) fn hear_of_cluster(&mut self, news: WatchEvent) {
         let (Some(cluster), enforcer) = (&mut self.cluster, &self.supervisor.enforcer) else { return };
         let pods = match news {
-            News::Pods(Change::Listed(all)) => {
+            WatchEvent::Pods(Change::Listed(all)) => {
                 cluster.note_listing(&all, enforcer);
                 all
             }
-            News::Pods(Change::Put(one)) => {
+            WatchEvent::Pods(Change::Applied(one)) => {
                 cluster.removed.remove(&one.pod.uid);
                 vec![one]
             }
-            News::Pods(Change::Deleted(one)) => {
+            WatchEvent::Pods(Change::Deleted(one)) => {
                 cluster.removed.insert(one.pod.uid.clone(), Instant::now());
                 vec![one]
             }
-            News::Runtime(arrivals, answer) => {
+            WatchEvent::Nri(arrivals, answer) => {
                 // Until the API server tells of it. One that runs is not forgotten.
                 let unknown = arrivals
                     .iter()
-                    .map(|it| &it.news.pod.uid)
+                    .map(|it| &it.update.pod.uid)
                     .filter(|&uid| !enforcer.pods.known.contains_key(uid));
                 cluster.removed.extend(unknown.map(|uid| (uid.clone(), Instant::now())));
                 // A runtime that has given up needs no answer.
@@ -152,7 +152,7 @@ impl Daemon {
         }
     }
 
-    fn learn_pods(&mut self, pods: &[PodNews]) -> Result<(), Error> {
+    fn learn_pods(&mut self, pods: &[PodUpdate]) -> Result<(), Error> {
         // Records that are waiting name rules of the policy that a pod may be about to leave.
         self.outlets.publish(self.supervisor.catch_up());
         let enforcer = &mut self.supervisor.enforcer;
@@ -168,10 +168,10 @@ impl Daemon {
     }
 
     /// In doubt a matched pod does not start. No other is ever held up.
-    fn admit(&mut self, arrivals: &[Arrival]) -> Result<(), String> {
-        let learnt = self.learn_pods(&Vec::from_iter(arrivals.iter().map(|arrival| arrival.news.clone())));
+    fn admit(&mut self, arrivals: &[NriPod]) -> Result<(), String> {
+        let learnt = self.learn_pods(&Vec::from_iter(arrivals.iter().map(|arrival| arrival.update.clone())));
         let enforcer = &self.supervisor.enforcer;
-        for Arrival { news, starts_in } in arrivals {
+        for NriPod { update: news, starts_in } in arrivals {
             let Some((policy, cgroup)) = enforcer.policy_for(&news.pod.uid).zip(starts_in.as_ref()) else {
                 continue;
             };

@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use agent_kubernetes::{Change, Condition, LastGood, PolicyStatus, SandboxPolicy};
 use agent_policy::{
     self, Compiled, Policy,
     resource::{KIND, Spec},
@@ -14,8 +15,6 @@ use agent_policy::{
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-
-use crate::kubernetes::{Change, Condition, LastGood, PolicyObject, PolicyState};
 
 /// Each node waits a random part of this before it writes a status, so that the first spares the rest.
 const SPREAD: Duration = Duration::from_secs(5);
@@ -28,7 +27,7 @@ pub struct Resource {
     last_good: Option<LastGood>,
     /// `None` until the API server has been heard.
     #[serde(skip)]
-    object: Option<PolicyObject>,
+    object: Option<SandboxPolicy>,
     /// On its present spec: the warnings, or what is wrong.
     #[serde(skip)]
     verdict: Option<Result<String, String>>,
@@ -42,9 +41,9 @@ pub struct Resources(BTreeMap<String, Resource>);
 
 impl Resources {
     /// Returns whether the policies may have changed.
-    pub fn take(&mut self, change: Change<PolicyObject>) -> bool {
+    pub fn take(&mut self, change: Change<SandboxPolicy>) -> bool {
         match change {
-            Change::Put(object) => self.put(object),
+            Change::Applied(object) => self.put(object),
             Change::Deleted(object) => self.0.remove(&object.metadata.name).is_some(),
             Change::Listed(all) => {
                 let before = self.0.len();
@@ -55,7 +54,7 @@ impl Resources {
         }
     }
 
-    fn put(&mut self, object: PolicyObject) -> bool {
+    fn put(&mut self, object: SandboxPolicy) -> bool {
         let entry = self.0.entry(object.metadata.name.clone()).or_default();
         if entry.uid != object.metadata.uid {
             // As `kubectl replace --force` makes it, unseen. Its generations begin anew.
@@ -84,7 +83,7 @@ impl Resources {
             let present = entry
                 .object
                 .as_ref()
-                .map(|it| LastGood { generation: it.metadata.generation, spec: it.spec.to_string() });
+                .map(|it| LastGood { generation: it.metadata.generation, spec: it.spec.clone() });
             let of_cluster = entry.object.as_ref().and_then(|object| object.status.last_good.clone());
             let mut earlier = Vec::from_iter(of_cluster.into_iter().chain(entry.last_good.clone()));
             earlier.sort_by_key(|good| good.generation);
@@ -114,7 +113,7 @@ impl Resources {
     }
 
     /// Leaves only the last good specs, and gives the resources whose present one has not been in force.
-    pub fn take_pending(&mut self) -> Vec<PolicyObject> {
+    pub fn take_pending(&mut self) -> Vec<SandboxPolicy> {
         let take = |entry: &mut Resource| {
             let of_cluster = entry.object.as_ref()?.status.last_good.clone();
             let good = entry.last_good.take().or(of_cluster);
@@ -140,7 +139,7 @@ impl Resources {
     }
 
     /// The name, the version and the status of each that this node should write now.
-    pub fn due(&mut self, node: &str, now: Instant) -> Vec<(String, String, PolicyState)> {
+    pub fn due(&mut self, node: &str, now: Instant) -> Vec<(String, String, PolicyStatus)> {
         let mut due = Vec::new();
         for (name, entry) in &mut self.0 {
             let Some((state, object)) = entry.state(node).zip(entry.object.as_ref()) else { continue };
@@ -160,7 +159,7 @@ impl Resource {
     }
 
     /// `None` if the status says enough. Nodes may disagree, and then a refusal stands until its own node takes it back.
-    fn state(&self, node: &str) -> Option<PolicyState> {
+    fn state(&self, node: &str) -> Option<PolicyStatus> {
         let (object, verdict) = (self.object.as_ref()?, self.verdict.as_ref()?);
         let (status, reason) = if verdict.is_ok() { ("True", "Valid") } else { ("False", "Invalid") };
         let generation = object.metadata.generation;
@@ -183,7 +182,7 @@ impl Resource {
             observed_generation: generation,
             last_transition_time: format!("{:.0}", Timestamp::now()),
         };
-        is_news.then(|| PolicyState {
+        is_news.then(|| PolicyStatus {
             conditions: vec![condition],
             node: node.to_owned(),
             last_good: self.last_good.clone(),
@@ -197,7 +196,7 @@ mod tests {
 
     use super::*;
 
-    fn object(generation: u64, spec: &Value, status: &PolicyState) -> PolicyObject {
+    fn object(generation: u64, spec: &Value, status: &PolicyStatus) -> SandboxPolicy {
         let metadata = json!({ "name": "a", "uid": "u", "generation": generation });
         serde_json::from_value(json!({ "metadata": metadata, "spec": spec, "status": status })).unwrap()
     }
@@ -206,10 +205,10 @@ mod tests {
     fn hear(
         node: &str,
         resources: &mut Resources,
-        object: PolicyObject,
-    ) -> (Option<i64>, Option<PolicyState>) {
+        object: SandboxPolicy,
+    ) -> (Option<i64>, Option<PolicyStatus>) {
         let (mut policies, now) = (Vec::new(), Instant::now());
-        resources.take(Change::Put(object));
+        resources.take(Change::Applied(object));
         *resources = resources.add_to(&mut policies, |_, policy| match node {
             "picky" => Err(policy.error(None, "not here")),
             _ => Compiled::new(policy).map(Arc::new),
@@ -222,9 +221,9 @@ mod tests {
     fn the_last_good_spec_stays_across_a_restart_and_reaches_a_node_that_joins_later() {
         let (mut first, good, bad) =
             (Resources::default(), json!({ "priority": 7 }), json!({ "files": { "writ": [] } }));
-        let accepted = hear("one", &mut first, object(1, &good, &PolicyState::default())).1.unwrap();
+        let accepted = hear("one", &mut first, object(1, &good, &PolicyStatus::default())).1.unwrap();
         let mut restarted: Resources = serde_json::from_value(json!(first)).unwrap();
-        let (priority, rejected) = hear("one", &mut restarted, object(2, &bad, &PolicyState::default()));
+        let (priority, rejected) = hear("one", &mut restarted, object(2, &bad, &PolicyStatus::default()));
         let rejected = rejected.unwrap();
         assert_eq!((priority, &rejected.last_good), (Some(7), &accepted.last_good));
         let message = &rejected.conditions[0].message;
@@ -238,10 +237,10 @@ mod tests {
 
     #[test]
     fn a_spec_that_was_never_in_force_can_be_held_back() {
-        let (mut resources, state) = (Resources::default(), PolicyState::default());
+        let (mut resources, state) = (Resources::default(), PolicyStatus::default());
         hear("one", &mut resources, object(1, &json!({ "priority": 7 }), &state));
         assert!(resources.take_pending().is_empty());
-        resources.take(Change::Put(object(2, &json!({ "priority": 8 }), &state)));
+        resources.take(Change::Applied(object(2, &json!({ "priority": 8 }), &state)));
         let (mut pending, mut policies) = (resources.take_pending(), Vec::new());
         resources.add_to(&mut policies, |_, policy| Compiled::new(policy).map(Arc::new));
         assert_eq!(policies[0].policy.priority, 7);
@@ -250,13 +249,13 @@ mod tests {
 
     #[test]
     fn nodes_that_disagree_settle_on_the_refusal() {
-        let hear = |node, status: &PolicyState| {
+        let hear = |node, status: &PolicyStatus| {
             hear(node, &mut Resources::default(), object(1, &json!({}), status)).1
         };
-        let accepted = hear("one", &PolicyState::default()).unwrap();
+        let accepted = hear("one", &PolicyStatus::default()).unwrap();
         assert_eq!(hear("two", &accepted), None);
         let refused = hear("picky", &accepted).unwrap();
         assert_eq!([hear("one", &refused), hear("picky", &refused)], [None, None]);
-        assert!(hear("one", &PolicyState { node: "one".to_owned(), ..refused }).is_some());
+        assert!(hear("one", &PolicyStatus { node: "one".to_owned(), ..refused }).is_some());
     }
 }

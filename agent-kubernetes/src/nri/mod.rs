@@ -27,8 +27,7 @@ use self::{
     },
     wire::{PLUGIN, REQUEST, RESPONSE, RUNTIME, Wire},
 };
-use super::{Arrival, NRI, News};
-use crate::discovery::{self, PodNews, PodSource};
+use crate::{NRI, NriPod, PodSource, PodUpdate, WatchEvent, is_pod_uid};
 
 /// Pods start ungated until it is back.
 const RETRY_AFTER: Duration = Duration::from_millis(500);
@@ -37,10 +36,10 @@ const CREATE_CONTAINER: i32 = 1 << 3;
 const FAILED_PRECONDITION: i32 = 9;
 const IMAGE_ANNOTATIONS: [&str; 2] = ["io.kubernetes.cri.image-name", "io.kubernetes.cri-o.ImageName"];
 
-pub async fn serve(socket: PathBuf, news: mpsc::Sender<News>) {
+pub async fn serve(socket: PathBuf, events: mpsc::Sender<WatchEvent>) {
     let mut last = String::new();
     loop {
-        let mut plugin = Plugin { news: &news, inventory: Inventory::default(), is_in: false };
+        let mut plugin = Plugin { events: &events, inventory: Inventory::default(), is_in: false };
         let Err(error) = plugin.converse(&socket).await;
         let cause = match error.kind() {
             io::ErrorKind::NotFound => "there is no such socket; turn NRI on in the runtime".to_owned(),
@@ -48,7 +47,7 @@ pub async fn serve(socket: PathBuf, news: mpsc::Sender<News>) {
             _ => error.to_string(),
         };
         if plugin.is_in || cause != last {
-            plugin.tell(News::State(NRI, Some(format!("{}: {cause}", socket.display())))).await;
+            plugin.emit(WatchEvent::SourceState(NRI, Some(format!("{}: {cause}", socket.display())))).await;
             last = cause;
         }
         sleep(RETRY_AFTER).await;
@@ -56,16 +55,16 @@ pub async fn serve(socket: PathBuf, news: mpsc::Sender<News>) {
 }
 
 struct Plugin<'a> {
-    news: &'a mpsc::Sender<News>,
+    events: &'a mpsc::Sender<WatchEvent>,
     /// A large one comes in parts.
     inventory: Inventory,
     is_in: bool,
 }
 
 impl Plugin<'_> {
-    async fn tell(&self, news: News) {
+    async fn emit(&self, event: WatchEvent) {
         // It fails only when the daemon is stopping.
-        let _ = self.news.send(news).await;
+        let _ = self.events.send(event).await;
     }
 
     async fn converse(&mut self, socket: &Path) -> io::Result<Infallible> {
@@ -118,7 +117,7 @@ impl Plugin<'_> {
         if let Some(pod) = pod {
             let source = if container.is_some() { PodSource::Runtime } else { PodSource::Start };
             let starts_in = Some(pod.linux.as_ref().map(|linux| linux.cgroup.clone()).unwrap_or_default());
-            self.ask(describe(&pod, source, container.iter()).map(|news| Arrival { news, starts_in }))
+            self.ask(describe(&pod, source, container.iter()).map(|update| NriPod { update, starts_in }))
                 .await?;
         }
         Ok(Vec::new())
@@ -131,19 +130,21 @@ impl Plugin<'_> {
             return Ok(InventoryTaken { has_more: true });
         }
         let Inventory { pods, containers, .. } = std::mem::take(&mut self.inventory);
-        let news = |pod: &Pod| {
+        let update = |pod: &Pod| {
             describe(pod, PodSource::Runtime, containers.iter().filter(|container| container.pod == pod.id))
         };
-        self.ask(Vec::from_iter(pods.iter().filter_map(news).map(|news| Arrival { news, starts_in: None })))
-            .await?;
+        self.ask(Vec::from_iter(
+            pods.iter().filter_map(update).map(|update| NriPod { update, starts_in: None }),
+        ))
+        .await?;
         self.is_in = true;
-        self.tell(News::State(NRI, None)).await;
+        self.emit(WatchEvent::SourceState(NRI, None)).await;
         Ok(InventoryTaken { has_more: false })
     }
 
-    async fn ask(&self, arrivals: impl IntoIterator<Item = Arrival>) -> anyhow::Result<()> {
+    async fn ask(&self, pods: impl IntoIterator<Item = NriPod>) -> anyhow::Result<()> {
         let (answer, answered) = oneshot::channel();
-        self.tell(News::Runtime(Vec::from_iter(arrivals), answer)).await;
+        self.emit(WatchEvent::Nri(Vec::from_iter(pods), answer)).await;
         answered
             .await
             .unwrap_or_else(|_| Err("the daemon is stopping".to_owned()))
@@ -156,13 +157,13 @@ fn describe<'a>(
     pod: &Pod,
     source: PodSource,
     containers: impl Iterator<Item = &'a Container>,
-) -> Option<PodNews> {
+) -> Option<PodUpdate> {
     let mut labels = pod.labels.clone();
     // The kubelet and containerd add these.
     labels.retain(|key, _| !key.starts_with("io.kubernetes.") && !key.starts_with("io.cri-containerd."));
     let container = |container: &Container| {
         let image = IMAGE_ANNOTATIONS.iter().find_map(|&key| container.annotations.get(key));
-        PodNews::container(&container.id, &container.name, image.map_or("", String::as_str))
+        PodUpdate::container(&container.id, &container.name, image.map_or("", String::as_str))
     };
     let Pod { uid, namespace, name, .. } = pod;
     let pod = PodRef {
@@ -172,10 +173,10 @@ fn describe<'a>(
         owner: String::new(),
         labels,
     };
-    discovery::is_pod_uid(uid).then(|| PodNews {
+    is_pod_uid(uid).then(|| PodUpdate {
         pod,
         source,
         containers: containers.map(container).collect(),
-        ..PodNews::default()
+        ..PodUpdate::default()
     })
 }

@@ -22,15 +22,15 @@ async fn call(wire: &mut Wire, method: &str, payload: &impl Message) -> Response
 async fn an_inventory_in_parts_is_taken_whole_and_a_refusal_reaches_the_runtime() {
     const UID: &str = "0b9c1f52-7d1e-4c3a-9e55-2f6a8d4b7c10";
     let folder = tempfile::tempdir().unwrap();
-    let (socket, (news, mut next_news)) = (folder.path().join("nri"), mpsc::channel(8));
+    let (socket, (events, mut receiver)) = (folder.path().join("nri"), mpsc::channel(8));
     let listener = UnixListener::bind(&socket).unwrap();
-    tokio::spawn(serve(socket, news));
+    tokio::spawn(serve(socket, events));
     let daemon = tokio::spawn(async move {
         let mut heard = Vec::new();
         while heard.len() < 2 {
-            if let Some(News::Runtime(arrivals, answer)) = next_news.recv().await {
+            if let Some(WatchEvent::Nri(pods, answer)) = receiver.recv().await {
                 answer.send(if heard.is_empty() { Ok(()) } else { Err("not now".to_owned()) }).unwrap();
-                heard.push(arrivals);
+                heard.push(pods);
             }
         }
         heard
@@ -48,9 +48,9 @@ async fn an_inventory_in_parts_is_taken_whole_and_a_refusal_reaches_the_runtime(
 
     let heard = daemon.await.unwrap();
     let ([listed], [starting]) = (&heard[0][..], &heard[1][..]) else { panic!("a static pod was passed on") };
-    assert_eq!((listed.news.containers[0].name.as_str(), listed.news.pod.labels.len()), ("main", 1));
+    assert_eq!((listed.update.containers[0].name.as_str(), listed.update.pod.labels.len()), ("main", 1));
     assert_eq!(
-        (starting.news.source, starting.starts_in.clone()),
+        (starting.update.source, starting.starts_in.clone()),
         (PodSource::Start, Some(format!("/kubepods/pod{UID}")))
     );
 }

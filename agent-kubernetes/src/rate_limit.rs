@@ -1,0 +1,77 @@
+//! The rate of Kubernetes Events, which no sandbox can raise.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+/// How many may go at once, and how long each takes to come back.
+const FOR_A_POD: (u32, Duration) = (5, Duration::from_secs(60));
+pub const FOR_THE_NODE: (u32, Duration) = (25, Duration::from_secs(6));
+
+/// A token bucket, as the time at which it is full again.
+#[derive(Clone, Copy)]
+struct Bucket(Instant);
+
+impl Bucket {
+    /// What it is after one is taken out, if it has one.
+    fn less_one(self, (burst, each): (u32, Duration), now: Instant) -> Option<Self> {
+        Some(Self(self.0.max(now) + each)).filter(|after| after.0 <= now + each * burst)
+    }
+}
+
+pub struct RateLimiter {
+    node: Bucket,
+    /// With how many were withheld since its last.
+    pods: HashMap<String, (Bucket, u64)>,
+}
+
+impl RateLimiter {
+    pub fn new(now: Instant) -> Self {
+        Self { node: Bucket(now), pods: HashMap::new() }
+    }
+
+    /// If one may go, gives how many before it did not.
+    pub fn admit(&mut self, pod: &str, now: Instant) -> Option<u64> {
+        const FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
+        if !self.pods.contains_key(pod) {
+            self.pods.retain(|_, (bucket, _)| now < bucket.0 + FORGOTTEN_AFTER);
+        }
+        let (bucket, withheld) = self.pods.entry(pod.to_owned()).or_insert((Bucket(now), 0));
+        let Some(after) = bucket.less_one(FOR_A_POD, now).zip(self.node.less_one(FOR_THE_NODE, now)) else {
+            *withheld += 1;
+            return None;
+        };
+        (*bucket, self.node) = after;
+        Some(std::mem::take(withheld))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flooding_pod_gets_five_events_and_then_one_a_minute_and_leaves_a_neighbour_its_own() {
+        let start = Instant::now();
+        let mut limiter = RateLimiter::new(start);
+        assert_eq!((0..1000).filter_map(|_| limiter.admit("loud", start)).count(), 5);
+        assert_eq!(limiter.admit("quiet", start), Some(0));
+        assert_eq!(
+            [59, 60, 61].map(|second| limiter.admit("loud", start + Duration::from_secs(second))),
+            [None, Some(996), None]
+        );
+    }
+
+    #[test]
+    fn many_pods_together_get_25_and_then_ten_a_minute() {
+        let start = Instant::now();
+        let mut limiter = RateLimiter::new(start);
+        let mut round = |second| {
+            (0..200)
+                .filter_map(|pod| limiter.admit(&pod.to_string(), start + Duration::from_secs(second)))
+                .count()
+        };
+        assert_eq!([round(0), round(60)], [25, 10]);
+    }
+}
