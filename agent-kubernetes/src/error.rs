@@ -33,8 +33,12 @@ impl Error {
 
     /// Keeps the root cause, as hyper's outer errors name only the step.
     pub(crate) fn transport(error: &(dyn StdError + 'static)) -> Self {
-        let root = iter::successors(Some(error), |&error| error.source()).last();
-        Self::Transport(root.unwrap_or(error).to_string())
+        let root = iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
+        match root.downcast_ref() {
+            // An error in a watch's body comes back through kube.
+            Some(Self::Transport(cause)) => Self::Transport(cause.clone()),
+            _ => Self::Transport(root.to_string()),
+        }
     }
 
     fn from_status(status: kube::core::Status) -> Self {

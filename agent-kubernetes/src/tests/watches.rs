@@ -106,6 +106,17 @@ async fn a_fault_is_reported_until_a_watch_is_open_again() {
 }
 
 #[tokio::test]
+async fn an_endless_event_is_a_fault_and_the_watch_resumes() {
+    let mut it = Fixture::start().await;
+    let watch = it.server.list_and_watch(PODS, NOTHING).await;
+    watch.send_line("x".repeat(65 << 20));
+    it.expect(&["Listed([])", "pods: ok", "pods: cannot talk to the API server: it sent an endless line"])
+        .await;
+    let _watch = it.server.request(PODS).await.watch();
+    it.expect(&["pods: ok"]).await;
+}
+
+#[tokio::test]
 async fn a_watchs_connection_has_tcp_keepalive() {
     let mut it = Fixture::start().await;
     it.server.request(PODS).await.list(&json!({ "resourceVersion": "1" }), NOTHING);
