@@ -8,7 +8,7 @@ use xshell::cmd;
 use crate::{
     artifacts,
     host::{Host, progress},
-    image, kubernetes, licences,
+    image, kubernetes, notices,
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -58,7 +58,7 @@ fn lay_out(host: &Host, binary: &Path, prefix: &str, tree: &Path) -> Result<()> 
     )
     .quiet()
     .run()?;
-    licences::write(host, &documents)
+    notices::write(host, &documents)
 }
 
 /// For `/usr/local`.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use xshell::cmd;
 
-use crate::{guest, host::Host, licences};
+use crate::{guest, host::Host, notices};
 
 /// What the chart asks for unless it is told another.
 pub const NAME: &str = concat!("registry.example.org/paddock:", env!("CARGO_PKG_VERSION"));
@@ -26,7 +26,7 @@ pub fn of_paddock(host: &Host, binary: &Path, archive: &Path) -> Result<()> {
     let (sh, root) = (&host.sh, host.sh.create_temp_dir()?);
     let place = |folder: &str| sh.create_dir(root.path().join(folder));
     sh.copy_file(binary, place("usr/bin")?.join("paddock"))?;
-    licences::write(host, &place("usr/share/doc/paddock")?)?;
+    notices::write(host, &place("usr/share/doc/paddock")?)?;
     let package = host.target.join("ca-certificates");
     let certificates = package.join("usr/share/ca-certificates/mozilla");
     if !certificates.exists() {

@@ -1,12 +1,8 @@
 //! The programs of Kubernetes, the manifests that the chart gives, and what a guest needs to be a node.
 
-use std::{
-    os::unix::fs::symlink,
-    path::PathBuf,
-    sync::{Mutex, PoisonError},
-};
+use std::{os::unix::fs::symlink, path::PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use xshell::cmd;
 
 use crate::{
@@ -32,23 +28,7 @@ metadata:
 
 /// Gives the folder that they are in.
 pub fn programs(host: &Host) -> Result<PathBuf> {
-    // The lint needs them too, and runs beside the tests.
-    static FETCH: Mutex<()> = Mutex::new(());
-    let _turn = FETCH.lock().unwrap_or_else(PoisonError::into_inner);
-    let folder = host.target.join("kubernetes");
-    let stamp = folder.join("packages");
-    if !host.sh.read_file(&stamp).is_ok_and(|installed| installed == PACKAGES.join(" ")) {
-        if !tools::has(host, "micromamba") {
-            host.install(&["micromamba"])
-                .context("Kubernetes comes from conda-forge; put micromamba on the PATH")?;
-        }
-        progress("fetching Kubernetes and Helm (once)");
-        host.sh.remove_path(&folder)?;
-        cmd!(host.sh, "micromamba create -qy -p {folder} --override-channels -c conda-forge {PACKAGES...}")
-            .run()?;
-        host.sh.write_file(stamp, PACKAGES.join(" "))?;
-    }
-    Ok(folder)
+    tools::from_conda_forge(host, "kubernetes", &PACKAGES)
 }
 
 pub fn helm(host: &Host) -> Result<PathBuf> {

@@ -47,7 +47,10 @@ fn other_sources(host: &Host) -> Result<()> {
     let sh = &host.sh;
     crate::monitoring::lint(host)?;
     crate::kubernetes::lint(host)?;
-    crate::licences::check(host)?;
+    progress("cargo-deny");
+    let deny = tools::from_conda_forge(host, "cargo-deny", &["cargo-deny=0.19"])?.join("bin/cargo-deny");
+    // Not the advisories, whose database is on the internet.
+    cmd!(sh, "{deny} --locked check licenses bans sources").run()?;
     progress("shellcheck");
     host.install(&["shellcheck"])?;
     cmd!(sh, "shellcheck {SHELL_SCRIPTS...}").run()?;

@@ -14,9 +14,9 @@ mod kubernetes;
 mod lab;
 #[cfg(test)]
 mod layers;
-mod licences;
 mod lint;
 mod monitoring;
+mod notices;
 mod other_build;
 mod release;
 mod runner;

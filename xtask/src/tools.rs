@@ -1,14 +1,41 @@
-//! The browser and the npm packages that the checks use. One that is on the PATH already will do.
+//! Installs the programs that the checks use.
 
-use anyhow::Result;
+use std::{
+    path::PathBuf,
+    sync::{Mutex, PoisonError},
+};
+
+use anyhow::{Context, Result};
 use xshell::cmd;
 
-use crate::host::Host;
+use crate::host::{Host, progress};
 
 pub fn has(host: &Host, program: &str) -> bool {
     cmd!(host.sh, "{program} --version").quiet().ignore_stderr().read().is_ok()
 }
 
+/// Installs packages in `target/NAME`, unless they are what is there, and gives that directory.
+pub fn from_conda_forge(host: &Host, name: &str, packages: &[&str]) -> Result<PathBuf> {
+    // The lint runs beside the tests, and both need Kubernetes.
+    static FETCH: Mutex<()> = Mutex::new(());
+    let _turn = FETCH.lock().unwrap_or_else(PoisonError::into_inner);
+    let folder = host.target.join(name);
+    let stamp = folder.join("packages");
+    if !host.sh.read_file(&stamp).is_ok_and(|installed| installed == packages.join(" ")) {
+        if !has(host, "micromamba") {
+            host.install(&["micromamba"])
+                .with_context(|| format!("{name} comes from conda-forge; put micromamba on the PATH"))?;
+        }
+        progress(format_args!("fetching {name} (once)"));
+        host.sh.remove_path(&folder)?;
+        cmd!(host.sh, "micromamba create -qy -p {folder} --override-channels -c conda-forge {packages...}")
+            .run()?;
+        host.sh.write_file(stamp, packages.join(" "))?;
+    }
+    Ok(folder)
+}
+
+/// One that is on the PATH already will do.
 pub fn chromium(host: &Host) -> Result<()> {
     if has(host, "chromedriver") {
         return Ok(());

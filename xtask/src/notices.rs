@@ -1,19 +1,16 @@
-//! The licences of the crates that are built in: a check of each, and their notices.
+//! The licence notices that each package carries, for Paddock and the crates that are built in.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::Value;
 use xshell::cmd;
 
-use crate::host::{Host, progress};
+use crate::host::Host;
 
-/// Those that ask for no more than a notice.
-const ALLOWED: [&str; 8] =
-    ["Apache-2.0", "BSD-2-Clause", "BSD-3-Clause", "ISC", "MIT", "Unicode-3.0", "Unlicense", "Zlib"];
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 const PREAMBLE: &str = "\
 Paddock is under MIT or Apache-2.0, as you choose: see LICENSE-MIT and LICENSE-APACHE.
@@ -49,22 +46,6 @@ fn built_in(host: &Host) -> Result<Vec<Crate>> {
     Ok(others.filter(|found| used.contains(found.name.as_str())).collect())
 }
 
-fn is_allowed(licence: &str) -> bool {
-    spdx::Expression::parse_mode(licence, spdx::ParseMode::LAX).is_ok_and(|terms| {
-        terms.evaluate(|term| term.license.id().is_some_and(|id| ALLOWED.contains(&id.name)))
-    })
-}
-
-pub fn check(host: &Host) -> Result<()> {
-    progress("the dependencies' licences");
-    let crates = built_in(host)?;
-    ensure!(!crates.is_empty(), "cargo lists no dependency");
-    let refused = crates.iter().filter(|found| !is_allowed(&found.licence));
-    let refused = Vec::from_iter(refused.map(|found| format!("{} ({})", found.name, found.licence)));
-    ensure!(refused.is_empty(), "these are under no licence of {ALLOWED:?}: {}", refused.join(", "));
-    Ok(())
-}
-
 /// Writes Paddock's own licences, and `copyright` with each of the others' texts once.
 pub fn write(host: &Host, folder: &Path) -> Result<()> {
     let (sh, mut list, mut texts) = (&host.sh, format!("{PREAMBLE}\n"), BTreeMap::<_, Vec<_>>::new());
@@ -82,15 +63,4 @@ pub fn write(host: &Host, folder: &Path) -> Result<()> {
     let texts = texts.iter().map(|(text, crates)| format!("\n==== {}\n\n{text}", crates.join(", ")));
     sh.write_file(folder.join("copyright"), list + &String::from_iter(texts))?;
     Ok(["LICENSE-APACHE", "LICENSE-MIT"].iter().try_for_each(|licence| sh.copy_file(licence, folder))?)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn one_choice_must_be_allowed_in_all_its_parts() {
-        assert!(["MIT/Apache-2.0", "MIT OR LGPL-2.1-only", "Apache-2.0 AND ISC"].into_iter().all(is_allowed));
-        assert!(!["", "LGPL-2.1-only", "MIT AND GPL-2.0-only", "whatever"].into_iter().any(is_allowed));
-    }
 }
