@@ -12,34 +12,35 @@ use super::{ClusterStatus, ContainerRef, Gravity, Health, Modes, Response, Restr
 pub struct Status {
     pub version: String,
     pub node: String,
-    /// Every control is proven.
+    /// Every control has passed the self-test, and no failed write to the kernel's maps is outstanding.
     pub ready: bool,
+    /// Why not.
+    pub not_ready: Option<String>,
+    /// Each part that enforcement can do without, with what is wrong with it. The daemon keeps trying.
+    #[serde(default)]
+    pub faults: BTreeMap<String, Option<String>>,
     pub proven_at: Timestamp,
     /// `kprobe` or `tracepoint`.
     pub fork_counter: String,
     pub controls: Vec<ControlStatus>,
     /// Hooks that were removed, and that this daemon put back.
-    #[serde(default)]
     pub hooks_repaired: u64,
+    /// By BPF map, the entries that it had no room or no memory for.
+    #[serde(default)]
+    pub failed_inserts: BTreeMap<String, u64>,
     pub policies: Vec<PolicyStatus>,
     /// What is wrong with the policy files or resources, while the last good policies stay in force.
-    #[serde(default)]
     pub policy_rejected: Option<String>,
     pub sandboxes: Vec<SandboxStatus>,
     /// Violations that were counted but not itemised, by the stage that dropped them.
     pub events_lost: BTreeMap<String, u64>,
     /// Allowed acts that the kernel had no room to record.
-    #[serde(default)]
     pub activity_lost: u64,
-    #[serde(default)]
     pub engines: Vec<EngineStatus>,
     /// What a policy matches and no control holds for.
-    #[serde(default)]
     pub not_covered: Vec<NotCovered>,
     /// The latest sandboxes that ran before they were confined, or ended before they could be.
-    #[serde(default)]
     pub gaps: Vec<Gap>,
-    #[serde(default)]
     pub journal: Option<Health>,
     /// Only with `--otlp-endpoint`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -130,7 +131,6 @@ pub struct Gap {
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct GapTotals {
     pub unguarded_starts: u64,
     pub unguarded_seconds: f64,
@@ -180,13 +180,10 @@ pub struct PolicyStatus {
     pub source: String,
     pub modes: Modes,
     pub matches: Vec<MatchStatus>,
-    #[serde(default)]
     pub container_matches: Vec<ContainerMatchStatus>,
-    #[serde(default)]
     pub pod_matches: Vec<PodMatchStatus>,
     pub shadowed: Vec<ShadowStatus>,
     /// Since the daemon started.
-    #[serde(default)]
     pub responses: BTreeMap<Response, u64>,
     /// By their action, if the policy needs the proxy.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -237,7 +234,6 @@ pub struct SandboxStatus {
     /// No process ran in it before it was confined.
     pub gated: bool,
     /// The age of its oldest process when it was confined; 0 if it is gated.
-    #[serde(default)]
     pub unguarded_seconds: f64,
     pub controls: BTreeMap<String, Holds>,
     /// `gVisor` or `virtual machine`, if the host's kernel does not run its workload.
@@ -245,7 +241,6 @@ pub struct SandboxStatus {
     pub caveat: Option<String>,
     /// The checks of `inspect` that found something; null until it has been inspected.
     pub findings: Option<BTreeMap<String, Gravity>>,
-    #[serde(default)]
     pub restraints: Vec<Restraint>,
     /// A pod's containers, the latest of each name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -52,6 +52,16 @@ pub fn event(sandbox: &str, act: &str, target: &str) -> Event {
     })
 }
 
+/// That of a ready daemon with no policy.
+pub fn status() -> crate::Status {
+    let status = serde_json::json!({
+        "version": "", "node": "node.test", "ready": true, "proven_at": Timestamp::UNIX_EPOCH, "fork_counter": "",
+        "controls": [], "hooks_repaired": 0, "policies": [], "sandboxes": [], "events_lost": {}, "activity_lost": 0,
+        "engines": [], "not_covered": [], "gaps": [],
+    });
+    serde_json::from_value(status).expect("it has every field")
+}
+
 pub fn denied(sandbox: &str, target: &str) -> Event {
     event(sandbox, "denied file create", target)
 }

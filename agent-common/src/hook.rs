@@ -240,3 +240,28 @@ named! {
         Gap => "gap",
     }
 }
+
+impl Hook {
+    /// The two ways to count forks, the better one first.
+    pub const FORK_COUNTERS: [Self; 2] = [Self::ForkKprobe, Self::ForkTracepoint];
+
+    /// Every hook but the fork counter that is not in use.
+    pub fn needed_with(fork_counter: Self) -> impl Iterator<Item = Self> {
+        Self::ALL
+            .iter()
+            .copied()
+            .filter(move |hook| *hook == fork_counter || !Self::FORK_COUNTERS.contains(hook))
+    }
+}
+
+// Without a hook, a control would pass the self-test with nothing attached.
+const _: () = {
+    let (mut has_hook, mut index) = (0_u64, 0);
+    while index < Hook::COUNT {
+        if let Some(control) = Hook::ALL[index].facts().control {
+            has_hook |= 1 << control as u8;
+        }
+        index += 1;
+    }
+    assert!(has_hook.count_ones() as usize == Control::COUNT, "a `Control` has no row in `Hook`");
+};

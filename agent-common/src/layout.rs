@@ -40,10 +40,13 @@ table! {
         CredUserNamespace => ("cred", "user_ns", 8),
         UserNamespaceLevel => ("user_namespace", "level", 4),
         SignalLiveThreads => ("signal_struct", "live", 4),
+        CredFsUid => ("cred", "fsuid", 4),
         CredUid => ("cred", "uid", 4),
         NamespacesMount => ("nsproxy", "mnt_ns", 8),
         FilesTable => ("files_struct", "fdt", 8),
         NamespacesIpc => ("nsproxy", "ipc_ns", 8),
+        NamespacesCgroup => ("nsproxy", "cgroup_ns", 8),
+        CgroupNamespaceInode => ("cgroup_namespace", "ns.inum", 4),
         IpcNamespaceInode => ("ipc_namespace", "ns.inum", 4),
         IpcId => ("kern_ipc_perm", "id", 4),
         SignalTerminal => ("signal_struct", "tty", 8),
@@ -139,6 +142,8 @@ plain! {
         pub host_network: u32,
         /// The same of its IPC namespace; 0 if the kernel has only one.
         pub host_ipc: u32,
+        /// The same of its cgroup namespace.
+        pub host_cgroups: u32,
         /// The device of the host's `/dev/shm`, in the kernel's encoding.
         pub host_shared_memory: u32,
     }

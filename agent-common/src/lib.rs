@@ -7,6 +7,7 @@ pub mod capabilities;
 pub mod dns;
 pub mod files;
 pub mod globs;
+pub mod handover;
 pub mod hook;
 pub mod hosts;
 pub mod ioctls;
@@ -22,7 +23,6 @@ pub mod sandbox;
 pub mod server_name;
 pub mod shortcuts;
 pub mod sockets;
-pub mod succession;
 pub mod violation;
 
 pub use zerocopy::FromBytes;

@@ -89,6 +89,9 @@ pub const RECENT_CGROUPS: usize = 4096;
 pub const SELECTORS: usize = 4096;
 /// Containers that a policy matches, stopped ones included.
 pub const CONTAINERS: usize = SANDBOXES;
+/// Cgroups that are enrolled by a container's name, and whose creator is a rootless engine or is in a container or a sandbox.
+pub const DELEGATED_CGROUPS: usize = 1024;
+pub const ENGINE_USERS: usize = 256;
 /// The names that engines may give a container's cgroup, for each engine.
 pub const NAMES_PER_CONTAINER: usize = 3;
 /// Processes of container runtimes at one time, host-wide. Past it, a container fails to start.

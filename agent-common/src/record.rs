@@ -1,4 +1,4 @@
-//! What the programs send up. In the ring of events, a record's size tells which it is.
+//! What the programs send up. Each record begins with a header that tells which it is.
 
 use core::mem::offset_of;
 
@@ -8,8 +8,42 @@ use crate::{
     plain,
     rule::Verdict,
     sandbox::{PolicyKey, PolicyName},
+    table,
     violation::Tally,
 };
+
+/// Of the records' layouts, and of the positions in the tables that their numbers refer to. Appending to a table keeps it.
+pub const VERSION: u16 = 1;
+
+table! {
+    Tag, name: &'static str {
+        Violation => "violation",
+        /// An allowed act: a `Violation` that is cut off behind its last name.
+        Activity => "activity",
+        Birth => "birth",
+        End => "end",
+        /// A header alone: gVisor has got its network devices, and can send nothing until they have filters.
+        NeedsFilters => "needs filters",
+    }
+}
+
+plain! {
+    /// The same in every version, so that a build can count the records that it cannot read.
+    pub struct Header {
+        /// Nanoseconds since boot.
+        pub time: u64,
+        pub version: u16,
+        pub tag: u8,
+        pub spare: [u8; 5],
+    }
+}
+
+impl Header {
+    #[inline(always)]
+    pub const fn new(tag: Tag, time: u64) -> Self {
+        Self { time, version: VERSION, tag: tag as u8, spare: [0; _] }
+    }
+}
 
 plain! {
     /// Names, each ending in a zero byte. For a file they run from its own name up towards `/`.
@@ -49,10 +83,8 @@ plain! {
 pub const LOOKUP: u64 = 1;
 
 plain! {
-    /// In the ring of activity it tells of an allowed act, and is cut off behind its last name.
     pub struct Violation {
-        /// Nanoseconds since boot.
-        pub time: u64,
+        pub header: Header,
         pub sandbox: u64,
         pub policy: PolicyKey,
         pub policy_name: PolicyName,
@@ -81,14 +113,12 @@ impl Violation {
     pub const WITH_ONE_TEXT: usize = Self::TEXTS[1];
 }
 
-const _: () = assert!(Violation::WITH_ONE_TEXT > size_of::<Birth>(), "other builds count violations by size");
-
 /// The number of an execution whose arguments did not all fit. They follow its path, each ending in a zero byte.
 pub const TRUNCATED: u64 = 1;
 
 plain! {
     /// What a sandbox did between two times, and has no record of.
-    pub struct Untold {
+    pub struct Dropped {
         pub since: u64,
         pub until: u64,
         pub policy_name: PolicyName,
@@ -100,30 +130,22 @@ plain! {
 plain! {
     /// A sandbox's cgroup was made, or one inside it from outside. It precedes the sandbox's violations, however short its life.
     pub struct Birth {
-        pub time: u64,
+        pub header: Header,
         pub sandbox: u64,
         /// The sandbox that it is in, or its own id.
         pub within: u64,
         /// `NO_POLICY` for a cgroup inside.
         pub policy: PolicyKey,
         pub policy_name: PolicyName,
-        pub path: [u8; 1024],
+        pub path: [u8; 1016],
     }
 }
 
 plain! {
     /// A sandbox's cgroup was removed.
     pub struct End {
-        pub time: u64,
+        pub header: Header,
         pub sandbox: u64,
         pub policy_name: PolicyName,
-    }
-}
-
-plain! {
-    /// gVisor has got its network devices, and can send nothing until the agent guards them.
-    pub struct Unguarded {
-        pub sandbox: u64,
-        pub cgroup: u64,
     }
 }

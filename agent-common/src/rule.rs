@@ -6,7 +6,8 @@ use crate::{Named, table, violation::Kind};
 pub type RuleId = u16;
 
 pub const NO_RULE: RuleId = 0;
-pub const FIRST_POLICY_RULE: RuleId = Fixed::COUNT as RuleId + 1;
+/// Past the ids that a table of fixed rules can have, so that a new one renumbers no record.
+pub const FIRST_POLICY_RULE: RuleId = u8::MAX as RuleId + 2;
 
 pub struct RuleFacts {
     /// Its identity in the journal and on the control socket, which never changes.

@@ -1,6 +1,6 @@
 //! Which sandbox a cgroup belongs to, and what the kernel keeps for each.
 
-use crate::{files::Node, limits, plain, rule::Fixed, violation::Tally};
+use crate::{files::Node, limits, plain, rule::Fixed, table, violation::Tally};
 
 /// A hash of a compiled policy. Entries under one key never change, so a switch of keys is atomic.
 pub type PolicyKey = u64;
@@ -88,16 +88,22 @@ plain! {
     }
 }
 
+table! {
+    /// What a policy's `process` section can allow, each with its bit of `Settings::flags`.
+    Permission, flag: u64 {
+        PtraceInside => 1 << 3,
+        MountNested => 1 << 6,
+    }
+}
+
 impl Settings {
     pub const AUDIT_FILES: u64 = 1;
     pub const AUDIT_NETWORK: u64 = 1 << 1;
     pub const AUDIT_PROCESS: u64 = 1 << 2;
-    pub const PTRACE_INSIDE: u64 = 1 << 3;
     /// Some `**/` pattern has a `*` in a component.
     pub const FLOATING_GLOBS: u64 = 1 << 4;
-    /// The agent's own proof: refusals count towards their hook, and are not violations.
+    /// The self-test's: refusals count towards their hook, and are not violations.
     pub const PROBE: u64 = 1 << 5;
-    pub const MOUNT_NESTED: u64 = 1 << 6;
     /// Some rule names a host.
     pub const HOSTS: u64 = 1 << 7;
     pub const LISTED_LOOKUPS: u64 = 1 << 8;
@@ -134,6 +140,11 @@ impl Settings {
     #[inline(always)]
     pub const fn has(&self, flag: u64) -> bool {
         self.flags & flag != 0
+    }
+
+    #[inline(always)]
+    pub const fn permits(&self, permission: Permission) -> bool {
+        self.has(permission.flag())
     }
 }
 
@@ -181,6 +192,19 @@ impl SandboxState {
         first_namespace_id: 0,
         ran_unconfined: 0,
     };
+}
+
+crate::table! {
+    /// The maps that the programs add to, and that take no new entry once they are full. Each has a counter of failed inserts.
+    FillableMap, name: &'static str {
+        Enrolled => "ENROLLED",
+        /// The quota of those who create a container's cgroup and are not the host's root.
+        Delegated => "DELEGATED",
+        Sandboxes => "SANDBOXES",
+        Processes => "PROCESSES",
+        Marks => "MARKS",
+        Gvisors => "GVISORS",
+    }
 }
 
 /// What a response has done to a sandbox, until it is released.

@@ -4,7 +4,7 @@
 //! one map write makes it the active one. The old set is then draining, and goes on refusing until it is
 //! detached.
 
-use agent_common::succession::Role;
+use agent_common::handover::Role;
 
 use crate::maps::{LEADER, STANDING, sole};
 
@@ -17,11 +17,11 @@ pub fn role() -> Role {
 /// Whether this set is the one that counts, records and writes the shared maps.
 #[inline(always)]
 pub fn is_active() -> bool {
-    role() == Role::Leader
+    role() == Role::Active
 }
 
 /// Whether this set is attached ahead of a handover. It only fills its maps, and refuses nothing.
 #[inline(always)]
 pub fn is_standby() -> bool {
-    role() == Role::Heir
+    role() == Role::Standby
 }

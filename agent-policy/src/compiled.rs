@@ -7,13 +7,13 @@ use agent_common::{
     files::Access,
     hosts::table,
     rule::{FIRST_POLICY_RULE, Fixed, RuleId},
-    sandbox::{NO_POLICY, PolicyKey, PolicyName, Settings},
+    sandbox::{NO_POLICY, Permission, PolicyKey, PolicyName, Settings},
 };
 use agent_sys::Sha256;
 use zerocopy::IntoBytes;
 
 use super::{
-    Error, Lookups, Mount, PathList, Policy, Ptrace, hosts::HostTables, names::Names, resolvers::Resolution,
+    Error, Lookups, PathList, Policy, hosts::HostTables, names::Names, resolvers::Resolution,
     routes::RouteTables,
 };
 
@@ -70,7 +70,7 @@ impl Compiled {
         Self::with_flags(policy, 0)
     }
 
-    /// For the agent's own proof.
+    /// For the self-test.
     pub fn probe(policy: Policy) -> Result<Self, Error> {
         Self::with_flags(policy, Settings::PROBE)
     }
@@ -86,8 +86,6 @@ impl Compiled {
             (Settings::AUDIT_FILES, policy.modes.files == Mode::Audit),
             (Settings::AUDIT_NETWORK, policy.modes.network == Mode::Audit),
             (Settings::AUDIT_PROCESS, policy.modes.process == Mode::Audit),
-            (Settings::PTRACE_INSIDE, policy.ptrace == Ptrace::Inside),
-            (Settings::MOUNT_NESTED, policy.mount == Mount::Nested),
             (names.floating_flags, true),
             (Settings::HOSTS, !hosts.routes.is_empty()),
             (Settings::LISTED_LOOKUPS, policy.lookups == Lookups::Listed),
@@ -98,15 +96,17 @@ impl Compiled {
             (Settings::RECORD_FILES, policy.record.files),
             (Settings::RECORD_NETWORK, policy.record.network),
         ];
+        let permissions = Permission::ALL.iter().map(|&it| (it.flag(), policy.process.permits(it)));
+        let set = flags.into_iter().chain(permissions).filter(|(_, is_set)| *is_set);
         let settings = Settings {
             key: NO_POLICY,
             ledger: Self::ledger_of(&policy.name),
             name: padded(&policy.name),
             root: names.root,
-            max_processes: policy.max_processes,
-            forks_per_second: policy.forks_per_second,
-            max_threads: policy.thread_limit().into(),
-            flags: flags.iter().filter(|(_, is_set)| *is_set).fold(extra_flags, |all, (flag, _)| all | flag),
+            max_processes: policy.process.max_processes,
+            forks_per_second: policy.process.forks_per_second,
+            max_threads: policy.process.thread_limit().into(),
+            flags: set.fold(extra_flags, |all, (flag, _)| all | flag),
         };
         let mut compiled = Self { policy, settings, names, routes, hosts, rules, details: OnceLock::new() };
         compiled.settings.key = compiled.fingerprint();

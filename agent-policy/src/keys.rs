@@ -4,7 +4,10 @@
 use agent_common::{files::Access, table};
 use serde::{Deserialize, Serialize};
 
-use super::{Lookups, Mount, Names, NetworkDefault, Policy, Preset, Ptrace, ReadDefault, Resolvers};
+use super::{
+    Lookups, Names, NetworkDefault, Policy, Preset, ReadDefault, Resolvers,
+    setting::{Setting, word},
+};
 
 /// What `learn` does with the entries of the policy in force.
 #[derive(Clone, Copy, PartialEq)]
@@ -39,79 +42,24 @@ impl PathList {
     }
 }
 
-/// A key that has one value.
-pub(super) struct Setting {
-    pub key: &'static str,
-    /// As a file writes it. `None` if it was left to the host.
-    pub value: Option<String>,
-    /// A higher one allows more. That of a limit is the limit in force.
-    pub laxness: u32,
-    pub is_limit: bool,
-    /// If what it allows leaves no event: completes "the policy ... are not recorded", for one that is stricter.
-    blind_spot: Option<&'static str>,
-}
-
-fn switch(
-    key: &'static str,
-    value: impl Serialize,
-    is_lax: bool,
-    blind_spot: Option<&'static str>,
-) -> Setting {
-    Setting { key, value: Some(word(value)), laxness: is_lax.into(), is_limit: false, blind_spot }
-}
-
-fn limit(key: &'static str, written: Option<u32>, in_force: u32) -> Setting {
-    let blind_spot = Some("lowers a limit on processes, and their peaks");
-    Setting { key, value: written.map(word), laxness: in_force, is_limit: true, blind_spot }
-}
-
-fn word(value: impl Serialize) -> String {
-    serde_json::json!(value).to_string().replace('"', "")
-}
-
 fn texts(entries: impl IntoIterator<Item = impl ToString>) -> Vec<String> {
     entries.into_iter().map(|entry| entry.to_string()).collect()
 }
 
 impl Policy {
     pub(super) fn settings(&self) -> Vec<Setting> {
-        let Self { read_default, default, lookups, ptrace, mount, max_processes, forks_per_second, .. } =
-            *self;
-        vec![
-            switch("files.readDefault", read_default, read_default == ReadDefault::Allow, None),
-            switch("network.default", default, default == NetworkDefault::Public, None),
-            switch("network.lookups", lookups, lookups == Lookups::Any, None),
-            switch(
-                "process.ptrace",
-                ptrace,
-                ptrace == Ptrace::Inside,
-                Some("denies ptrace, and allowed uses of it"),
-            ),
-            switch(
-                "process.mount",
-                mount,
-                mount == Mount::Nested,
-                Some("denies mounting, and allowed mounts"),
-            ),
-            limit("process.maxProcesses", Some(max_processes), max_processes),
-            limit("process.forksPerSecond", Some(forks_per_second), forks_per_second),
-            limit("process.maxThreads", self.max_threads, self.thread_limit()),
-        ]
+        let Self { read_default, default, lookups, process, .. } = *self;
+        let mut settings = vec![
+            Setting::switch("files.readDefault", read_default, read_default == ReadDefault::Allow),
+            Setting::switch("network.default", default, default == NetworkDefault::Public),
+            Setting::switch("network.lookups", lookups, lookups == Lookups::Any),
+        ];
+        settings.extend(process.settings());
+        settings
     }
 
     pub(super) fn setting(&self, key: &str) -> Option<Setting> {
         self.settings().into_iter().find(|setting| setting.key == key)
-    }
-
-    /// It never lowers one.
-    pub(super) fn raise(&mut self, key: &str, limit: u32) {
-        let current = match key {
-            "process.maxProcesses" => &mut self.max_processes,
-            "process.forksPerSecond" => &mut self.forks_per_second,
-            "process.maxThreads" => self.max_threads.get_or_insert(0),
-            _ => return,
-        };
-        *current = limit.max(*current);
     }
 
     /// As a file writes them.
@@ -133,7 +81,7 @@ impl Policy {
             // `entries` has these.
             paths: _, abstract_names: _,
             // `settings` has these.
-            ptrace: _, mount: _, max_processes: _, forks_per_second: _, max_threads: _,
+            process: _,
             // These allow and refuse nothing, or no file has them.
             name: _, position: _, priority: _, hand_over_to: _, homes: _, hidden: _, cluster_networks: _, namespaces: _,
             is_of_run: _, labels: _,
@@ -195,10 +143,10 @@ impl Policy {
         #[rustfmt::skip]
         let Self {
             name, priority, selectors, containers, pods, hand_over_to, cluster_networks, mut paths, read_default, deny,
-            denied_hosts, max_processes, forks_per_second, max_threads, record, respond,
+            denied_hosts, process, record, respond,
             // These get their safe values.
             modes: _, presets: _, abstract_names: _, default: _, allow: _, hosts: _, resolvers: _, search: _, lookups: _,
-            credentials: _, ptrace: _, mount: _,
+            credentials: _,
             // No file has these.
             source: _, position: _, homes: _, hidden: _, namespaces: _, is_of_run: _, labels: _,
         } = self.clone();
@@ -214,9 +162,7 @@ impl Policy {
             read_default,
             deny,
             denied_hosts,
-            max_processes,
-            forks_per_second,
-            max_threads,
+            process: process.limits_only(),
             record,
             respond,
             presets: vec![Preset::ProtectWorkspace],

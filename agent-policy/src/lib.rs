@@ -18,6 +18,7 @@ mod pattern;
 mod pods;
 mod prefix;
 mod presets;
+mod process;
 mod record;
 mod requests;
 mod resolvers;
@@ -26,6 +27,7 @@ mod respond;
 mod routes;
 mod schema;
 mod selector;
+mod setting;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -57,8 +59,10 @@ pub use self::{
     pods::PodMatch,
     prefix::{AddressRule, PortRange, parse as parse_prefix},
     presets::{GIT_HOOKS, Preset, STARTUP_FILES},
+    process::{Mount, Process, Ptrace},
     record::Record,
     requests::Scrutiny,
+    resolvers::ResolvConf,
     respond::{Response, ResponseAction},
     schema::json_schema,
     selector::{OWN_CGROUP, Selection, Selector, Shadow},
@@ -123,13 +127,8 @@ pub struct Policy {
     /// Those of `run --label`.
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
-    pub ptrace: Ptrace,
-    pub mount: Mount,
-    pub max_processes: u32,
-    pub forks_per_second: u32,
-    /// `None` leaves it to `thread_limit`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub max_threads: Option<u32>,
+    #[serde(flatten)]
+    pub process: Process,
     #[serde(default)]
     pub record: Record,
     #[serde(default)]
@@ -168,21 +167,10 @@ impl Policy {
             namespaces: Vec::new(),
             is_of_run: false,
             labels: BTreeMap::new(),
-            ptrace: Ptrace::Deny,
-            mount: Mount::Deny,
-            max_processes: 1024,
-            forks_per_second: 2000,
-            max_threads: None,
+            process: Process::default(),
             record: Record::ALL,
             respond: Vec::new(),
         }
-    }
-
-    /// By default a user may have half of the host's threads, and one sandbox must leave that user as many as it takes.
-    pub fn thread_limit(&self) -> u32 {
-        const USUAL: u32 = 8192;
-        let usual = agent_sys::most_threads().map_or(USUAL, |of_host| USUAL.min(of_host / 4));
-        self.max_threads.unwrap_or(usual.max(self.max_processes.saturating_mul(2)))
     }
 
     pub fn homes(&self) -> Arc<Homes> {
@@ -269,20 +257,6 @@ impl Lookups {
     fn any() -> Self {
         Self::Any
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Ptrace {
-    Deny,
-    Inside,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Mount {
-    Deny,
-    Nested,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -13,6 +13,16 @@ const RESOLV_CONF: &str = "/etc/resolv.conf";
 /// Where the host asks systemd-resolved, containers are given the resolvers that it asks in turn.
 const BEHIND_STUB: (Ipv4Addr, &str) = (Ipv4Addr::new(127, 0, 0, 53), "/run/systemd/resolve/resolv.conf");
 
+/// The files that automatic resolvers come from. A policy that was compiled before they changed is out of date.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ResolvConf([Option<Vec<u8>>; 2]);
+
+impl ResolvConf {
+    pub fn of_host() -> Self {
+        Self([RESOLV_CONF, BEHIND_STUB.1].map(|file| fs::read(file).ok()))
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Resolution {
     pub addresses: Vec<IpAddr>,

@@ -17,6 +17,8 @@ use super::{
     token::{self, Fault, Signer},
 };
 
+const RUN_CGROUPS: &str = "/paddock/";
+
 /// In milliseconds since the epoch.
 pub type Clock = Box<dyn Fn() -> u64 + Send + Sync>;
 
@@ -54,6 +56,10 @@ impl Pins {
 
     pub fn check(&self, signer: &Signer, token: &str, sandbox: &SandboxRef) -> Result<(), Fault> {
         let terms = signer.verify(token, sandbox).ok_or(Fault::Foreign)?;
+        // The cgroup of a run has a name that is never used again, and its token ends with it.
+        if sandbox.name.starts_with(RUN_CGROUPS) {
+            return Ok(());
+        }
         let now = (self.clock)();
         if terms.expiry <= now {
             return Err(Fault::Expired);

@@ -39,7 +39,7 @@ pub enum Attempt<'a> {
 }
 
 /// A kind of System V object.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Ipc {
     Memory,
     Queue,
@@ -102,7 +102,8 @@ impl Attempt<'_> {
                 }
                 Self::AskAboutIpc(kind, id) => kind.control(id, libc::IPC_STAT, zeros),
                 Self::RemoveIpc(kind, id) => kind.control(id, libc::IPC_RMID, zeros),
-                Self::Bpf => syscall(libc::SYS_bpf, i32::MAX, none, none),
+                // No command has this number. Its higher bits are flags, one of which makes newer kernels read two more arguments.
+                Self::Bpf => syscall(libc::SYS_bpf, 0xffff, none, none, none, none),
                 Self::Perf => syscall(libc::SYS_perf_event_open, zeros, none, -1, -1, none),
                 Self::IoUring => syscall(libc::SYS_io_uring_setup, 1, zeros),
                 Self::SetIoPriority => syscall(libc::SYS_ioprio_set, 1, none, none),

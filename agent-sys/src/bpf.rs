@@ -1,21 +1,31 @@
-//! Reads a BPF map whose types are known only from its own BTF, which aya does not offer.
+//! BPF maps as bytes. Unlike aya's, they can be written through a shared reference and described by their own BTF.
 
 use std::{
+    ffi::CString,
     io,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::Path,
 };
 
 use super::raw::checked;
 
+const CREATE: i32 = 0;
 const LOOKUP: i32 = 1;
+const UPDATE: i32 = 2;
+const DELETE: i32 = 3;
 const NEXT_KEY: i32 = 4;
+const OPEN_PIN: i32 = 7;
 const INFO: i32 = 15;
 const BTF_BY_ID: i32 = 19;
+const LOOKUP_AND_DELETE: i32 = 21;
 
-pub struct RawMap<'a> {
-    descriptor: BorrowedFd<'a>,
-    key_bytes: usize,
-    value_bytes: usize,
+pub struct RawMap {
+    descriptor: OwnedFd,
+    pub key_bytes: usize,
+    pub value_bytes: usize,
     capacity: usize,
     btf_id: u32,
     pub key_type: u32,
@@ -32,6 +42,13 @@ unsafe fn bpf(command: i32, attributes: &mut [u64]) -> io::Result<i64> {
 }
 
 /// # Safety
+/// As for `bpf`, and the command must return a new descriptor.
+unsafe fn open(command: i32, attributes: &mut [u64]) -> io::Result<OwnedFd> {
+    // SAFETY: the caller vouches for both.
+    Ok(unsafe { OwnedFd::from_raw_fd(bpf(command, attributes)? as i32) })
+}
+
+/// # Safety
 /// As for `bpf`, for the addresses in `info`.
 unsafe fn describe<T>(object: BorrowedFd<'_>, info: &mut [T]) -> io::Result<()> {
     let object_and_size = object.as_raw_fd() as u64 | (size_of_val(info) as u64) << 32;
@@ -39,15 +56,23 @@ unsafe fn describe<T>(object: BorrowedFd<'_>, info: &mut [T]) -> io::Result<()> 
     unsafe { bpf(INFO, &mut [object_and_size, info.as_mut_ptr() as u64]) }.map(drop)
 }
 
-impl<'a> RawMap<'a> {
+/// False in place of the one error that is an answer.
+fn unless(expected: io::ErrorKind, outcome: io::Result<i64>) -> io::Result<bool> {
+    outcome.map(|_| true).or_else(|error| if error.kind() == expected { Ok(false) } else { Err(error) })
+}
+
+/// Each method that takes a key or a value panics if its size is not the map's.
+impl RawMap {
     /// Not for a map with a value for each CPU.
-    pub fn new(descriptor: BorrowedFd<'a>) -> io::Result<Self> {
-        const HASH_ARRAY_OR_LRU: [u32; 3] = [1, 2, 9];
-        let mut info = [0_u32; 19];
+    pub fn open(pin: &Path) -> io::Result<Self> {
+        const HASH_ARRAY_LRU_OR_TRIE: [u32; 4] = [1, 2, 9, 11];
+        let (path, mut info) = (CString::new(pin.as_os_str().as_bytes())?, [0_u32; 19]);
+        // SAFETY: the address is that of a string.
+        let descriptor = unsafe { open(OPEN_PIN, &mut [path.as_ptr() as u64, 0]) }?;
         // SAFETY: a `bpf_map_info` of this length holds no address.
-        unsafe { describe(descriptor, &mut info) }?;
+        unsafe { describe(descriptor.as_fd(), &mut info) }?;
         let [kind, _, key_bytes, value_bytes, capacity, .., btf_id, key_type, value_type] = info;
-        if !HASH_ARRAY_OR_LRU.contains(&kind) {
+        if !HASH_ARRAY_LRU_OR_TRIE.contains(&kind) {
             return Err(io::Error::other("it is another kind of map"));
         }
         let [key_bytes, value_bytes, capacity] = [key_bytes, value_bytes, capacity].map(|size| size as usize);
@@ -55,8 +80,8 @@ impl<'a> RawMap<'a> {
     }
 
     pub fn btf(&self) -> io::Result<Vec<u8>> {
-        // SAFETY: the attributes hold no address, and the call gives a new descriptor.
-        let btf = unsafe { OwnedFd::from_raw_fd(bpf(BTF_BY_ID, &mut [self.btf_id.into(), 0])? as i32) };
+        // SAFETY: the attributes hold no address.
+        let btf = unsafe { open(BTF_BY_ID, &mut [self.btf_id.into(), 0]) }?;
         let mut info = [0_u64; 2];
         // SAFETY: with a size of 0, the kernel only tells the size.
         unsafe { describe(btf.as_fd(), &mut info) }?;
@@ -66,56 +91,76 @@ impl<'a> RawMap<'a> {
         Ok(bytes)
     }
 
-    /// Each is a key and then its value. One may come twice, as the listing starts again if its last key goes.
-    pub fn entries(&self) -> io::Result<Vec<Vec<u8>>> {
-        let (map, mut entries, mut key) = (self.descriptor.as_raw_fd() as u64, Vec::new(), Vec::new());
-        for _ in 0..=4 * self.capacity {
-            let mut entry = vec![0_u8; self.key_bytes + self.value_bytes];
-            let (previous, next) =
-                (if key.is_empty() { 0 } else { key.as_ptr() as u64 }, entry.as_mut_ptr() as u64);
-            // SAFETY: both addresses have room for a key.
-            match unsafe { bpf(NEXT_KEY, &mut [map, previous, next]) } {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => break,
-                outcome => outcome?,
-            };
-            // SAFETY: a value fits behind the key.
-            let has_value = unsafe { bpf(LOOKUP, &mut [map, next, next + self.key_bytes as u64]) }.is_ok();
-            key = entry[..self.key_bytes].to_vec();
-            entries.extend(has_value.then_some(entry));
-        }
-        Ok(entries)
-    }
-
-    pub fn key_bytes(&self) -> usize {
-        self.key_bytes
-    }
-
-    pub fn entry_bytes(&self) -> usize {
-        self.key_bytes + self.value_bytes
-    }
-
-    /// Removes an entry and gives its value, in one step.
-    pub fn take(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>> {
-        const LOOKUP_AND_DELETE: i32 = 21;
+    /// The first two attributes of each command on an entry.
+    fn entry(&self, key: &[u8]) -> [u64; 2] {
         assert_eq!(key.len(), self.key_bytes);
-        let (map, mut value) = (self.descriptor.as_raw_fd() as u64, vec![0_u8; self.value_bytes]);
-        // SAFETY: the addresses are those of a key and of room for a value.
-        match unsafe { bpf(LOOKUP_AND_DELETE, &mut [map, key.as_ptr() as u64, value.as_mut_ptr() as u64]) } {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            outcome => outcome.map(|_| Some(value)),
-        }
+        [self.descriptor.as_raw_fd() as u64, key.as_ptr() as u64]
     }
 
-    /// Returns false if the key is there already.
-    pub fn insert_new(&self, entry: &[u8]) -> io::Result<bool> {
-        const UPDATE: i32 = 2;
-        const NO_EXIST: u64 = 1;
-        assert_eq!(entry.len(), self.entry_bytes());
-        let (map, key) = (self.descriptor.as_raw_fd() as u64, entry.as_ptr() as u64);
-        // SAFETY: the entry has the size of a key and a value.
-        match unsafe { bpf(UPDATE, &mut [map, key, key + self.key_bytes as u64, NO_EXIST]) } {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
-            outcome => outcome.map(|_| true),
-        }
+    fn read(&self, command: i32, key: &[u8], value: &mut [u8]) -> io::Result<bool> {
+        assert_eq!(value.len(), self.value_bytes);
+        let [map, key] = self.entry(key);
+        // SAFETY: the addresses are those of a key and of room for a value.
+        unless(io::ErrorKind::NotFound, unsafe { bpf(command, &mut [map, key, value.as_mut_ptr() as u64]) })
     }
+
+    /// Returns whether the key is there.
+    pub fn get(&self, key: &[u8], value: &mut [u8]) -> io::Result<bool> {
+        self.read(LOOKUP, key, value)
+    }
+
+    /// As `get`, and removes the entry in the same step.
+    pub fn take(&self, key: &[u8], value: &mut [u8]) -> io::Result<bool> {
+        self.read(LOOKUP_AND_DELETE, key, value)
+    }
+
+    /// Returns false if the key is there already and may not be replaced.
+    pub fn insert(&self, key: &[u8], value: &[u8], may_replace: bool) -> io::Result<bool> {
+        assert_eq!(value.len(), self.value_bytes);
+        let ([map, key], flags) = (self.entry(key), u64::from(!may_replace));
+        // SAFETY: the addresses are those of a key and a value.
+        let outcome = unsafe { bpf(UPDATE, &mut [map, key, value.as_ptr() as u64, flags]) };
+        unless(io::ErrorKind::AlreadyExists, outcome)
+    }
+
+    /// Returns whether the key was there.
+    pub fn remove(&self, key: &[u8]) -> io::Result<bool> {
+        // SAFETY: the address is that of a key.
+        unless(io::ErrorKind::NotFound, unsafe { bpf(DELETE, &mut self.entry(key)) })
+    }
+
+    /// A key may come twice, as the listing starts again if its last key is removed.
+    pub fn keys(&self) -> io::Result<Vec<Vec<u8>>> {
+        let (map, mut keys) = (self.descriptor.as_raw_fd() as u64, Vec::<Vec<u8>>::new());
+        for _ in 0..=self.capacity.saturating_mul(16) {
+            let (previous, mut next) =
+                (keys.last().map_or(0, |key| key.as_ptr() as u64), vec![0; self.key_bytes]);
+            // SAFETY: both addresses have room for a key.
+            let outcome = unsafe { bpf(NEXT_KEY, &mut [map, previous, next.as_mut_ptr() as u64]) };
+            if !unless(io::ErrorKind::NotFound, outcome)? {
+                return Ok(keys);
+            }
+            keys.push(next);
+        }
+        Err(io::Error::other("it kept changing while it was listed"))
+    }
+}
+
+/// Returns once every BPF program that was running has finished.
+///
+/// The kernel waits for an RCU grace period after each update of a map of maps. membarrier(2) skips that on one CPU.
+pub fn wait_for_running_programs() -> io::Result<()> {
+    const ARRAY: u64 = 2;
+    const ARRAY_OF_MAPS: u64 = 12;
+    // The fields are the type, the sizes of key and value, the capacity, the flags and the inner map.
+    let create = |kind: u64, inner: u64| {
+        // SAFETY: the attributes hold no address.
+        unsafe { open(CREATE, &mut [kind | 4 << 32, 4 | 1 << 32, inner << 32]) }
+    };
+    let inner = create(ARRAY, 0)?;
+    let outer = create(ARRAY_OF_MAPS, inner.as_raw_fd() as u64)?;
+    let (key, value) = (0_u32, inner.as_raw_fd());
+    let mut attributes = [outer.as_raw_fd() as u64, &raw const key as u64, &raw const value as u64, 0];
+    // SAFETY: the addresses are those of a key and a value of four bytes each.
+    unsafe { bpf(UPDATE, &mut attributes) }.map(drop)
 }

@@ -37,7 +37,7 @@ use std::{
 pub use self::{
     attempts::{Attempt, Ipc, SET_FLAGS_32, Sleeper, ioctl_as_32_bit_caller},
     backoff::backoff,
-    bpf::RawMap,
+    bpf::{RawMap, wait_for_running_programs},
     counters::lasting_counters,
     diag::{SocketOwner, owner_of_peer},
     files::WholeFile,
@@ -119,15 +119,6 @@ pub fn wait_until(limit: Duration, mut is_done: impl FnMut() -> bool) -> bool {
         pause = Duration::from_millis(50).min(pause * 2);
     }
     true
-}
-
-/// Returns once every BPF program that was running has finished.
-pub fn wait_for_running_programs() {
-    use rustix::thread::{MembarrierCommand, membarrier};
-    // This waits out an RCU grace period. Tickless kernels lack it, and a program takes microseconds.
-    if membarrier(MembarrierCommand::Global).is_err() {
-        thread::sleep(Duration::from_millis(200));
-    }
 }
 
 /// Whether the signal was set to be ignored, as `nohup` does.

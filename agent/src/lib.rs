@@ -2,32 +2,33 @@
 //!
 //! ```text
 //! cli
-//! daemon    launcher    export
-//! web       alerts
-//! control   supervisor  metrics     otlp
-//! enforcer  pipeline    inspection  gateway
-//! kernel
-//! discovery
-//! http_client  worker
+//! daemon      launcher    export
+//! server      control
+//! sources
+//! status      proxy       inspection
+//! events
+//! reconciler  alerts      otlp
+//! workloads
+//! state_dir   http_client worker
 //! ```
 
 mod alerts;
 pub mod cli;
 mod control;
 mod daemon;
-mod discovery;
-mod enforcer;
+mod events;
 mod export;
-mod gateway;
 mod http_client;
 mod inspection;
-mod kernel;
 mod launcher;
 #[cfg(test)]
 mod manual;
-mod metrics;
 mod otlp;
-mod pipeline;
-mod supervisor;
-mod web;
+mod proxy;
+mod reconciler;
+mod server;
+mod sources;
+mod state_dir;
+mod status;
 mod worker;
+mod workloads;

@@ -1,4 +1,4 @@
-//! A thread of its own for a sender, so that a slow receiver holds up nothing else.
+//! Threads and tasks for the daemon's parts, so that a slow one holds up nothing else and a dead one is noticed.
 
 use std::{
     io,
@@ -42,5 +42,44 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         self.close(CLOSE_LIMIT);
+    }
+}
+
+/// Ends the process if the thread or the task that holds it panics. A daemon without that part would still say that it
+/// is ready, whereas one that exits is restarted, with enforcement on meanwhile.
+pub struct Vital;
+
+impl Drop for Vital {
+    fn drop(&mut self) {
+        const AS_AFTER_A_PANIC: i32 = 101;
+        if thread::panicking() {
+            std::process::exit(AS_AFTER_A_PANIC);
+        }
+    }
+}
+
+/// Spawns a task that holds a `Vital`.
+pub fn spawn_vital(task: impl Future<Output = ()> + Send + 'static) {
+    tokio::spawn(async {
+        let _vital = Vital;
+        task.await;
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{env, process::Command};
+
+    #[tokio::test]
+    async fn a_vital_tasks_panic_ends_the_process() {
+        const IS_CHILD: &str = "PADDOCK_TEST_PANIC";
+        if env::var_os(IS_CHILD).is_some() {
+            super::spawn_vital(async { panic!("on purpose") });
+            return tokio::task::yield_now().await;
+        }
+        let mut child = Command::new(env::current_exe().unwrap());
+        let output = child.arg("a_vital_tasks_panic").env(IS_CHILD, "1").output().unwrap();
+        let has_verdict = String::from_utf8(output.stdout).unwrap().contains("test result");
+        assert_eq!((output.status.code(), has_verdict), (Some(101), false));
     }
 }

@@ -79,3 +79,20 @@ tests:
     promql_expr_test:
       - { eval_time: 21m, expr: *firing, exp_samples: [{ labels: '{alertname="PaddockEventsLost"}', value: 1 }] }
       - { eval_time: 30m, expr: *firing, exp_samples: [] }
+
+  - name: an agent that is not ready fires unless a control that is down says why, and so does a fault
+    interval: 1m
+    input_series:
+      - { series: 'up{job="paddock"}', values: 1x30 }
+      - { series: 'paddock_ready{instance="a"}', values: 1x4 0x14 1x9 }
+      - { series: 'paddock_control_up{instance="a"}', values: 1x14 0x4 1x9 }
+      - { series: 'paddock_fault{part="proxy"}', values: 0x4 1x4 0x19 }
+    promql_expr_test:
+      - { eval_time: 5m, expr: *firing, exp_samples: [] }
+      - eval_time: 8m
+        expr: *firing
+        exp_samples:
+          - { labels: '{alertname="PaddockAgentNotReady"}', value: 1 }
+          - { labels: '{alertname="PaddockAgentFault"}', value: 1 }
+      - { eval_time: 16m, expr: *firing, exp_samples: [*lost] }
+      - { eval_time: 21m, expr: *firing, exp_samples: [] }

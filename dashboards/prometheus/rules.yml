@@ -97,6 +97,14 @@ groups:
           summary: A control failed its proof
           description: "The control {{ $labels.control }} on {{ $labels.instance }} may let anything through."
           runbook: dashboards/runbooks.md#paddockenforcementlost
+      - alert: PaddockAgentNotReady
+        expr: paddock_ready == 0 unless on (instance) paddock_control_up == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: The kernel does not hold every policy and sandbox
+          description: "A new sandbox on {{ $labels.instance }} might not be confined. `paddock status` names the cause."
+          runbook: dashboards/runbooks.md#paddockagentnotready
       - alert: PaddockAgentDown
         expr: up{job=~".*paddock.*"} == 0 or absent(up{job=~".*paddock.*"})
         for: 2m
@@ -170,6 +178,14 @@ groups:
           summary: The journal has a fault
           description: "`paddock status` on {{ $labels.instance }} names it."
           runbook: dashboards/runbooks.md#paddockjournalfault
+      - alert: PaddockAgentFault
+        expr: paddock_fault > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: The agent cannot use a port or its state directory
+          description: "The part {{ $labels.part }} on {{ $labels.instance }}. Enforcement goes on."
+          runbook: dashboards/runbooks.md#paddockagentfault
       - alert: PaddockOtlpFailing
         expr: paddock_otlp_up == 0
         for: 10m

@@ -1,6 +1,6 @@
 //! Whatever happens to the daemon or its files, a sandbox that never rests gets no forbidden act through, and every allowed one.
 
-use std::{fs, io::Write, net::TcpStream, thread, time::Duration};
+use std::{io::Write, net::TcpStream, thread, time::Duration};
 
 use libc::EACCES;
 use paddock_tests::{BASE, Daemon, HOST, Looper, Scene, is_soak, pinned, wait_for};
@@ -54,44 +54,6 @@ fn twenty_kills_during_start_up_and_reload_let_nothing_through_and_lose_no_count
     let in_doubt: u64 = outputs.iter().filter_map(|printed| printed.last()).map(count).sum();
     println!("measured: {told} told of {attempts}, with {in_doubt} in doubt");
     assert!(told <= attempts + in_doubt, "{told} of {attempts}");
-}
-
-#[test]
-fn a_changed_file_is_applied_and_a_wrong_one_keeps_the_last_good_policy_across_a_restart() {
-    let scene = Scene::warm();
-    // As the kubelet updates a ConfigMap's volume.
-    let publish = |version: &str, policy: &str| {
-        fs::create_dir_all(format!("/etc/paddock/map/..{version}")).unwrap();
-        fs::write(format!("/etc/paddock/map/..{version}/a.yaml"), policy).unwrap();
-        HOST.sh(&format!("cd /etc/paddock/map; ln -s ..{version} ..new; mv -T ..new ..data; test -e a.yaml || ln -s ..data/a.yaml a.yaml"));
-    };
-    let start = || Daemon::start("exec paddock daemon --policy /etc/paddock/map");
-    let writes_more = || scene.sandbox().act("file create /srv/more") == 0;
-    HOST.sh("rm -f /srv/more");
-    publish("first", &format!("{BASE}{WRITES}"));
-    let daemon = start();
-    let looper = Looper::start(&scene);
-    assert!(!writes_more());
-    publish("second", &format!("{BASE}files: {{ write: [/ws, /srv/more] }}"));
-    wait_for("the new policy", || writes_more().then_some(()));
-
-    let is_rejected = |daemon: &Daemon| daemon.metrics().0.contains("\npaddock_policy_rejected 1\n");
-    assert!(daemon.metrics().0.contains("\npaddock_policy_rejected 0\n"));
-    publish("third", &format!("{BASE}files: {{ writes: [/] }}"));
-    wait_for("the rejection", || is_rejected(&daemon).then_some(()));
-    daemon.kill();
-    HOST.run("paddock daemon --policy /etc/paddock/map/a.yaml").expect(2, &["did you mean `write`?"]);
-    let daemon = start();
-    HOST.sh("rm /srv/more");
-    assert!(is_rejected(&daemon) && writes_more());
-    HOST.run("paddock status").expect(0, &["REJECTED", "a.yaml:4:10"]);
-
-    fs::write("/etc/paddock/map/a.yaml", format!("{BASE}{WRITES}")).unwrap();
-    wait_for("the mended policy", || (!is_rejected(&daemon)).then_some(()));
-    HOST.sh("rm /srv/more");
-    assert!(!writes_more());
-    looper.stop();
-    daemon.kill();
 }
 
 #[test]

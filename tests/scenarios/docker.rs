@@ -215,3 +215,19 @@ fn a_runtime_with_a_virtual_machine_is_shown_as_not_covered() {
     HOST.run("paddock status")
         .expect(0, &["NOT COVERED\n", "machine (policy agents): it runs in a virtual machine"]);
 }
+
+#[test]
+fn with_no_room_for_its_cgroup_a_container_does_not_start_and_the_cause_is_named() {
+    let (scene, docker) = (Scene::warm(), Engine::docker());
+    let daemon = scene.daemon_with(AGENTS, "--prove-every 3600").following("docker");
+    let run = format!("run --rm --network none {AGENT} --runtime paddock busybox act {FORBIDDEN}");
+    paddock_tests::pinned::fill_enrolled();
+    HOST.run(&format!("docker {run}")).expect(125, &["may not start", "the BPF map ENROLLED is full"]);
+
+    wait_for("room", || (paddock_tests::pinned::entries("ENROLLED") == 0).then_some(()));
+    assert_eq!(errnos(&docker.sh(&run)), [EACCES]);
+    assert_eq!(daemon.metrics().sum("paddock_map_insert_failures_total map=ENROLLED"), 1);
+
+    let too_deep = run.replace("--rm", &format!("--rm --cgroup-parent {}", "/d".repeat(16)));
+    HOST.run(&format!("docker {too_deep}")).expect(125, &["may not start", "more than 16 levels deep"]);
+}

@@ -1,57 +1,126 @@
-//! More containers than a real engine could make here. A mock lists them.
-
-use std::{
-    io::{BufRead, BufReader, Write},
-    os::unix::net::UnixListener,
-    thread,
-};
+//! More containers and cgroups than the kernel's maps hold. A mock engine lists them.
 
 use libc::EACCES;
-use paddock_tests::{AGENTS, HOST, Scene};
-use serde_json::{Value, json};
+use paddock_tests::{AGENTS, BASE, Daemon, HOST, MockEngine, Scene, is_soak, pinned, wait_for};
+use rustix::process::Signal;
 
 const SOCKET: &str = "/ws/engine.sock";
-const LIMIT: usize = 10_000;
+const FORBIDDEN: &str = "file create /outside/f";
 
-fn id(number: usize) -> String {
-    format!("{number:064x}")
+fn daemon(scene: &Scene, containers: usize) -> Daemon {
+    MockEngine::start(SOCKET, containers);
+    HOST.sh("mkdir /ws/state && mount -t tmpfs state /ws/state");
+    let flags = format!("--engine-socket {SOCKET} --state-dir /ws/state --prove-every 3600");
+    scene.daemon_with(AGENTS, &flags).following("docker")
 }
 
-fn serve(containers: usize) {
-    let summary = |number| json!({ "Id": id(number), "Names": [format!("/job-{number}")], "Image": "runner", "State": "exited", "Labels": { "role": "agent" } });
-    let listing = (0..containers).map(summary).collect::<Value>().to_string();
-    let listener = UnixListener::bind(SOCKET).expect("a socket");
-    thread::spawn(move || {
-        let mut open = Vec::new();
-        for mut client in listener.incoming().flatten().take(100) {
-            let head: Vec<_> = BufReader::new(&client)
-                .lines()
-                .map_while(Result::ok)
-                .take_while(|line| !line.is_empty())
-                .collect();
-            let asks_for = |route| head.first().is_some_and(|line| line.contains(route));
-            let body = if asks_for("/containers/json") { &listing } else { "" };
-            let _ = write!(client, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{body}");
-            if asks_for("/events") {
-                open.push(client);
-            }
-        }
-    });
+fn cgroup(number: usize) -> String {
+    format!("/docker/{}", MockEngine::id(number))
+}
+
+/// Names that many cgroups after container 0, in chains below a cgroup that exists.
+fn impersonate(top: &str, count: usize) -> String {
+    const CHAIN: usize = 50;
+    let chain = format!("/{}", MockEngine::id(0)).repeat(CHAIN);
+    format!(
+        "sh -c 'cd /sys/fs/cgroup{top} && for copy in $(seq {}); do mkdir -p $copy{chain}; done'",
+        count / CHAIN
+    )
 }
 
 #[test]
 fn past_the_limit_stopped_containers_make_room_for_one_that_runs() {
-    let scene = Scene::warm();
+    const LIMIT: usize = 10_000;
     // The first in order would be the first to go.
-    let path = format!("/docker/{}", id(0));
+    let (scene, path) = (Scene::warm(), cgroup(0));
     let running = scene.cgroup(&path);
-    serve(LIMIT + 100);
-    HOST.sh("mkdir /ws/state && mount -t tmpfs state /ws/state");
-    let _daemon = scene
-        .daemon_with(AGENTS, &format!("--engine-socket {SOCKET} --state-dir /ws/state"))
-        .following("docker");
-    let is_confined =
-        |number| scene.cgroup(&format!("/docker/{}", id(number))).act("file create /outside/f") == EACCES;
-    assert_eq!(running.act("file create /outside/f"), EACCES);
+    let _daemon = daemon(&scene, LIMIT + 100);
+    let is_confined = |number| scene.cgroup(&cgroup(number)).act(FORBIDDEN) == EACCES;
+    assert_eq!(running.act(FORBIDDEN), EACCES);
     assert_eq!([100, 101, LIMIT + 99].map(is_confined), [false, true, true]);
+}
+
+#[test]
+fn nobody_but_the_hosts_root_can_use_up_enrolment_with_a_containers_name() {
+    const QUOTA: usize = 1024;
+    let (scene, copies) = (Scene::warm(), if is_soak() { 20_000 } else { 1100 });
+    let daemon = daemon(&scene, 1);
+    HOST.sh("cd /sys/fs/cgroup; mkdir user nested; chown 1000 user");
+    let failures = |map| daemon.metrics().sum(&format!("paddock_map_insert_failures_total map={map}"));
+    let failed = || ["ENROLLED", "DELEGATED"].map(failures);
+    let (before, failed_before) = (pinned::entries("ENROLLED"), failed());
+
+    HOST.sh(&format!("setpriv --reuid 1000 --regid 1000 --clear-groups {}", impersonate("/user", copies)));
+    // Nor does a cgroup get in the way whose path is too long to open, or that nobody may list.
+    let deep =
+        "for level in $(seq 20); do name=$(printf %0250d $level); mkdir $name && cd -P $name; done; true";
+    let long = "for level in 1 2 3; do name=$(printf %02000d $level); mkdir $name && cd -P $name; done; true";
+    for script in [deep, long, "mkdir -p closed/below && chmod 0 closed"] {
+        HOST.sh(&format!(
+            "setpriv --reuid 1000 --regid 1000 --clear-groups sh -c 'cd /sys/fs/cgroup/user; {script}'"
+        ));
+    }
+    HOST.sh("paddock reload && cd /sys/fs/cgroup/user && find 0* -depth -type d -execdir rmdir {} +");
+    assert_eq!(
+        (pinned::entries("ENROLLED"), &daemon.status()["sandboxes"]),
+        (before, &serde_json::json!([]))
+    );
+
+    // As root in a container that no policy matches.
+    scene.cgroup("/nested/self").sh(&format!("unshare --cgroup {}", impersonate("/nested", 1100)));
+    assert_eq!(pinned::entries("ENROLLED"), before + QUOTA);
+    assert_eq!(failed(), [failed_before[0], failed_before[1] + 1100 - QUOTA as u64]);
+    assert_eq!(daemon.get("/readyz").0, 200);
+
+    HOST.sh(&format!("paddock wrap true create {}", MockEngine::id(0)));
+    assert_eq!(scene.cgroup(&cgroup(0)).act(FORBIDDEN), EACCES);
+}
+
+#[test]
+fn a_cgroup_that_the_kernel_could_not_enrol_is_counted_and_refused_its_start_and_then_confined() {
+    let (scene, path) = (Scene::warm(), cgroup(0));
+    let mut daemon = daemon(&scene, 1);
+    // The map fills up between the runtime's `create` and its `start`.
+    HOST.sh(&format!("paddock wrap true create {}", MockEngine::id(0)));
+    daemon.process.signal(Signal::STOP);
+    pinned::fill_enrolled();
+    let container = scene.cgroup(&path);
+    assert_eq!(container.act(FORBIDDEN), 0);
+    let first = container.spawn("exec act pause");
+    let state = serde_json::json!({ "id": MockEngine::id(0), "pid": first.pid() });
+    std::fs::write("/ws/runtime", format!("#!/bin/sh\n[ $1 != state ] || echo '{state}'\n")).unwrap();
+    let mut start = HOST.spawn(&format!(
+        "chmod +x /ws/runtime && paddock wrap /ws/runtime start {} && echo 0 >/sys/fs/cgroup{path}/cgroup.procs && act {FORBIDDEN}g",
+        MockEngine::id(0)
+    ));
+    daemon.process.signal(Signal::CONT);
+
+    // The daemon may have made room before it is asked.
+    let start = start.wait();
+    assert!(
+        start.stderr.contains("ENROLLED") || start.stdout == EACCES.to_string(),
+        "{}{}",
+        start.stdout,
+        start.stderr
+    );
+    wait_for("the repair", || (daemon.get("/readyz").0 == 200).then_some(()));
+    assert_eq!(container.act("file create /outside/h"), EACCES);
+    assert!(daemon.metrics().sum("paddock_map_insert_failures_total map=ENROLLED") > 0);
+    daemon.process.wait_for("the map is full");
+}
+
+#[test]
+fn with_a_full_map_a_reload_changes_nothing() {
+    let scene = Scene::warm();
+    let (daemon, sandbox) = (scene.daemon_with(BASE, "--prove-every 3600 --no-watch"), scene.sandbox());
+    let more = scene.cgroup("/more");
+    pinned::fill_enrolled();
+    scene.write_policy("{ version: 1, name: looser, match: [cgroup: /sandboxes/*, cgroup: /more], files: { write: [/outside] } }");
+    HOST.run("paddock reload").expect(1, &["the BPF map ENROLLED is full"]);
+    assert_eq!([sandbox.act(FORBIDDEN), more.act("file create /ws/f")], [EACCES, 0]);
+    assert_eq!(daemon.status()["sandboxes"][0]["policy"], "base");
+
+    // The failure had the daemon remove the entries that name no cgroup.
+    HOST.sh("paddock reload");
+    assert_eq!([sandbox.act(FORBIDDEN), more.act("file create /ws/g")], [0, EACCES]);
 }

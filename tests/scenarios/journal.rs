@@ -85,7 +85,7 @@ fn a_collector_that_comes_late_gets_what_an_earlier_daemon_stored() {
     wait_for("the delivery", || {
         daemon.metrics().0.contains("\npaddock_otlp_sent_events_total 2\n").then_some(())
     });
-    assert_eq!(internet.requests()[0], format!("{}:80 POST /v1/logs", site(1)));
+    assert_eq!(internet.requests()[0], format!("{} POST /v1/logs", site(1)));
 }
 
 #[test]

@@ -19,6 +19,7 @@ mod files;
 mod forks;
 mod gvisor;
 mod homes;
+mod host_faults;
 mod installing;
 mod journal;
 mod lifecycle;

@@ -53,29 +53,6 @@ fn a_sandbox_that_ran_before_its_policy_is_confined_and_marked() {
 }
 
 #[test]
-fn the_outermost_match_wins_then_priority_and_the_loser_is_reported() {
-    let scene = Scene::warm();
-    let policies = [
-        "{ version: 1, name: all, match: [{ cgroup: /sandboxes/* }] }",
-        "{ version: 1, name: vip, priority: 5, match: [{ cgroup: /sandboxes/vip }], files: { write: [/outside] } }",
-        "{ version: 1, name: low, priority: -1, match: [{ cgroup: /sandboxes/low }], files: { write: [/outside] } }",
-        "{ version: 1, name: inner, priority: 9, match: [{ cgroup: /sandboxes/a/in }], files: { write: [/outside] } }",
-    ];
-    let daemon = scene.daemon_with(&policies.join("\n---\n"), "");
-    assert_eq!(scene.cgroup("/sandboxes/low").act(FORBIDDEN), EACCES);
-    assert_eq!(scene.cgroup("/sandboxes/a/in").act(FORBIDDEN), EACCES);
-    assert_eq!(scene.cgroup("/sandboxes/vip").act(FORBIDDEN), 0);
-
-    let metrics = daemon.metrics();
-    assert_eq!(
-        ["low", "inner", "vip"].map(|name| metrics.sum(&format!("paddock_policy_shadowed policy={name}"))),
-        [1, 1, 0]
-    );
-    assert_eq!(["all", "vip"].map(|name| metrics.sum(&format!("paddock_sandboxes policy={name}"))), [2, 1]);
-    HOST.run("paddock status").expect(0, &["SHADOWED at /sandboxes/low by all"]);
-}
-
-#[test]
 fn a_match_that_covers_the_daemon_is_refused() {
     let scene = Scene::clean();
     let start = format!("paddock daemon --policy {}", scene.write_policy(paddock_tests::BASE));

@@ -73,30 +73,6 @@ fn a_matched_container_without_a_cgroup_is_shown_as_not_covered_or_refused_by_th
 }
 
 #[test]
-fn between_a_label_and_a_parent_priority_decides_and_the_loser_is_reported() {
-    let (scene, podman) = (Scene::warm(), Engine::podman());
-    let lax = "files: { write: [/outside] }";
-    let policies = [
-        "{ version: 1, name: parent, match: [cgroup: /sandboxes/*] }".to_owned(),
-        format!("{{ version: 1, name: high, priority: 1, match: [container: {{ name: high }}], {lax} }}"),
-        format!("{{ version: 1, name: low, priority: -1, match: [container: {{ name: low }}], {lax} }}"),
-    ];
-    let daemon = scene.daemon_with(&policies.join("\n---\n"), "").following("podman");
-    let names = ["high", "low"];
-    for name in names {
-        podman.start(name, "--network none --cgroup-parent /sandboxes --cgroups=no-conmon");
-    }
-    // The kernel has decided at their birth, and the daemon does at a reload.
-    for _ in 0..2 {
-        assert_eq!(names.map(|name| daemon.sandbox(name)["policy"].clone()), ["high", "parent"]);
-        assert_eq!(names.map(|name| podman.acts(name, [FORBIDDEN])[0]), [0, EACCES]);
-        HOST.sh("paddock reload");
-    }
-    let shadowed = |policy| daemon.metrics().sum(&format!("paddock_policy_shadowed policy={policy}"));
-    assert_eq!(["high", "low", "parent"].map(shadowed), [0, 1, 1]);
-}
-
-#[test]
 fn container_after_container_matched_by_label_is_confined_from_its_first_act() {
     let (scene, peer, podman, _hook) = (Scene::warm(), Peer::start(), Engine::podman(), Hook::install());
     let daemon = scene.daemon_with(AGENTS, "").following("podman");

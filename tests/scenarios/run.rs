@@ -145,7 +145,7 @@ fn a_command_stays_confined_if_its_launcher_is_killed() {
 }
 
 #[test]
-fn a_command_keeps_its_policy_across_a_restart_of_the_daemon() {
+fn a_command_keeps_its_policy_and_shows_its_refusals_across_a_restart_of_the_daemon() {
     let scene = Scene::warm();
     open_up_outside();
     let daemon = scene.daemon("");
@@ -154,7 +154,7 @@ fn a_command_keeps_its_policy_across_a_restart_of_the_daemon() {
     daemon.kill();
     let restarted = scene.daemon("");
 
-    run.finish().expect(0, &["13 0", "the daemon went away"]);
+    run.finish().expect(0, &["13 0", "the daemon went away", "denied create /outside/"]);
     assert_eq!(restarted.events(1)[0]["sandbox"]["policy"], "run");
     wait_for("the daemon to tidy up", no_run_is_left);
 }

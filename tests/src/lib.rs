@@ -10,6 +10,7 @@ mod internet;
 mod journal;
 mod lab;
 mod looper;
+mod mock_engine;
 mod peer;
 pub mod pinned;
 mod process;
@@ -30,6 +31,7 @@ pub use self::{
     journal::{stored, stored_acts},
     lab::Lab,
     looper::Looper,
+    mock_engine::MockEngine,
     peer::{LINK_LOCAL, NODE, PRIVATE, PRIVATE_V6, PUBLIC, PUBLIC_V6, Peer},
     process::{Background, Place, Run, wait_for},
     puppet::Puppet,

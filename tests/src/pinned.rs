@@ -23,3 +23,17 @@ pub fn maps_that_can_fill() -> Vec<String> {
 pub fn sets() -> Vec<String> {
     HOST.sh("ls /sys/fs/bpf/paddock").lines().map(str::to_owned).collect()
 }
+
+/// Fills the map of enrolled cgroups with entries for cgroups that do not exist.
+pub fn fill_enrolled() {
+    let map = HOST.sh("echo /sys/fs/bpf/paddock/*/ENROLLED");
+    let described: Value =
+        serde_json::from_str(&HOST.sh(&format!("bpftool -j map show pinned {map}"))).expect("JSON");
+    let room = described["max_entries"].as_u64().expect("a number") - entries("ENROLLED") as u64;
+    let line = |index: u64| {
+        let key = (1 << 62 | index).to_le_bytes().map(|byte| byte.to_string()).join(" ");
+        format!("map update id {} key {key} value {}\n", described["id"], "0 ".repeat(24))
+    };
+    std::fs::write("/run/entries", String::from_iter((0..room).map(line))).expect("a file");
+    HOST.sh("bpftool batch file /run/entries && rm /run/entries");
+}

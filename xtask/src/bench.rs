@@ -33,10 +33,12 @@ enum Subject {
         #[arg(long, default_value = "1000000,10000000", value_name = "N,N")]
         events: String,
     },
+    /// How long admission and /healthz take with 4,000 sandboxes, during a reload, a self-test and a scrape
+    Responsiveness,
 }
 
 pub fn run(host: &Host, Options { subject, native, quick, kernel }: Options) -> Result<()> {
-    if let Some(Subject::Journal { events }) = subject {
+    if let Some(Subject::Journal { events }) = &subject {
         progress("building the benchmark");
         return Ok(cmd!(
             host.sh,
@@ -46,6 +48,11 @@ pub fn run(host: &Host, Options { subject, native, quick, kernel }: Options) -> 
     }
     let (guest, mut binaries) = (Guest::prepare(host, kernel, Contents::Full)?, artifacts::for_tests(host)?);
     binaries.insert("paddock".to_owned(), artifacts::for_release(host)?);
+    if subject.is_some() {
+        progress(format_args!("booting Linux {}; figures are elapsed time", guest.release));
+        let job = Job::new("bench", "bench responsiveness", &binaries, Duration::from_secs(3600));
+        return guest.run(&Job { emulation: Emulation::Parallel, ..job }, |line| println!("{line}"));
+    }
     // Installing the package would start its service.
     let apparmor = host.target.join("apparmor");
     if !apparmor.exists() {

@@ -110,7 +110,15 @@ pub const KINDS: &[Kind] = &[
         ..on(
             &[Stable],
             "tools",
-            &["crashes::", "export::", "journal::", "presets::", "proxy::", "released_state::"],
+            &[
+                "crashes::",
+                "export::",
+                "host_faults::",
+                "journal::",
+                "presets::",
+                "proxy::",
+                "released_state::",
+            ],
         )
     },
     on(&[Stable], "endurance", &["churn::", "limits::", "upgrades::"]),
@@ -131,6 +139,7 @@ pub const KINDS: &[Kind] = &[
 /// What `soak` runs.
 pub const SOAKS: &[Kind] = &[
     Kind { repeats: &["podman::"], ..soak("podman", &[]) },
+    Kind { repeats: &["engine_limits::nobody"], ..soak("enrolment", &[]) },
     Kind { repeats: &["churn::"], ..soak("churn", &[]) },
     Kind { repeats: &["upgrades::"], ..soak("upgrades", &["upgrade_from_release::"]) },
     Kind { repeats: &["crashes::"], emulation: Parallel, ..soak("crashes", &[]) },

@@ -12,7 +12,7 @@ use crate::{
 
 /// Each with its features.
 pub const OBJECTS: [(&str, &str); 2] =
-    [("agent/bpf/paddock.bpf.o", ""), ("agent/bpf/paddock-direct.bpf.o", "direct")];
+    [("agent-dataplane/bpf/paddock.bpf.o", ""), ("agent-dataplane/bpf/paddock-direct.bpf.o", "direct")];
 const TARGET: &str = "bpfel-unknown-none";
 // The object's bytes depend on these three.
 const RUST: &str = "1.95.0";

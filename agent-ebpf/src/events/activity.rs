@@ -4,7 +4,7 @@
 use agent_common::{
     hook::Hook,
     limits::{self, ARGUMENT_BYTES},
-    record::Violation,
+    record::{Tag, Violation},
     rule::{NO_RULE, Verdict},
     violation::Action,
 };
@@ -57,7 +57,13 @@ pub fn record(sandbox: &Sandbox, subject: usize, act: u32, fill: impl FnOnce(&mu
         && let Some(draft) = Shared::on_this_cpu(&DRAFTS, claim_draft())
     {
         draft.change(|draft| {
-            fill_header(sandbox, &mut draft.record, (act >> 16) as u8, Verdict::allow(act as u16));
+            fill_header(
+                sandbox,
+                &mut draft.record,
+                Tag::Activity,
+                (act >> 16) as u8,
+                Verdict::allow(act as u16),
+            );
             let length = (kernel::opaque(fill(draft) as u32) as usize).min(LONGEST) as u64;
             let wakes = before < WORTH_WAKING && before + length + 16 > WORTH_WAKING;
             let flags = if wakes { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };

@@ -1,6 +1,6 @@
 //! Counts each sandbox's dropped events.
 
-use agent_common::{record::Untold, rule::Verdict, sandbox::Settings, violation::Tally};
+use agent_common::{record::Dropped, rule::Verdict, sandbox::Settings, violation::Tally};
 use aya_ebpf::bindings::BPF_NOEXIST;
 
 use super::counters::count_in;
@@ -9,8 +9,8 @@ use crate::{
     maps::{Shared, UNTOLD, UNTOLD_MADE},
 };
 
-static NONE_DROPPED: Untold =
-    Untold { since: 0, until: 0, policy_name: [0; _], tally: Tally::ZERO, activity: 0 };
+static NONE_DROPPED: Dropped =
+    Dropped { since: 0, until: 0, policy_name: [0; _], tally: Tally::ZERO, activity: 0 };
 
 verified_once! {
     /// Counts an event that got no record, so that the sandbox's history shows the gap and a flood hides

@@ -1,13 +1,17 @@
 //! The fields that every record of a violation or an activity has.
 
-use agent_common::{files::Access, record::Violation, rule::Verdict};
+use agent_common::{
+    files::Access,
+    record::{Header, Tag, Violation},
+    rule::Verdict,
+};
 
 use crate::{kernel, sandbox::Sandbox};
 
 /// Fills the common fields of a record. The action, the process and the target are left to the caller.
 #[inline(always)]
-pub fn fill_header(sandbox: &Sandbox, record: &mut Violation, hook: u8, verdict: Verdict) {
-    record.time = kernel::now();
+pub fn fill_header(sandbox: &Sandbox, record: &mut Violation, tag: Tag, hook: u8, verdict: Verdict) {
+    record.header = Header::new(tag, kernel::now());
     record.sandbox = sandbox.id;
     record.policy = sandbox.policy.key;
     record.policy_name = sandbox.policy.name;

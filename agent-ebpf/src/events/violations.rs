@@ -1,12 +1,12 @@
 //! Counts a violation, and sends its record if there is room. Neither can change the verdict.
 
 use agent_common::{
+    handover::Role,
     hook::{Attach, Hook},
     limits,
-    record::Violation,
+    record::{Tag, Violation},
     rule::{Fixed, Verdict},
     sandbox::{SandboxState, Settings},
-    succession::Role,
     violation::{Action, Kind, Loss},
 };
 use aya_ebpf::{bindings::BPF_RB_AVAIL_DATA, helpers::generated as helper};
@@ -87,8 +87,8 @@ verified_once! {
         // runs every attached program.
         let is_last = action == Action::Denied as u32 && IS_CGROUP_HOOK.get(hook as usize) != Some(&true);
         match handover::role() {
-            Role::Heir if !is_alone => return NO_REFUSAL,
-            Role::Retired if !is_alone && !is_last => return NO_RECORD,
+            Role::Standby if !is_alone => return NO_REFUSAL,
+            Role::Draining if !is_alone && !is_last => return NO_RECORD,
             _ => {}
         }
         let (sandbox, verdict) = (Sandbox { id, policy }, Verdict::from_bits(verdict));
@@ -139,7 +139,7 @@ fn is_within_budget(state: Option<Shared<SandboxState>>, is_noise: bool) -> bool
 fn send<T: Target>(sandbox: &Sandbox, hook: Hook, verdict: Verdict, action: Action, target: &T) {
     let length = if T::HAS_TWO_TEXTS { size_of::<Violation>() } else { Violation::WITH_ONE_TEXT };
     let sent = emit_start(length, |record: &mut Violation| {
-        fill_header(sandbox, record, hook as u8, verdict);
+        fill_header(sandbox, record, Tag::Violation, hook as u8, verdict);
         record.action = action as u8;
         Task::current().describe(&mut record.process);
         target.describe(record);

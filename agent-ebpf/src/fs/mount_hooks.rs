@@ -4,7 +4,7 @@ use agent_common::{
     files::Access,
     hook::Hook,
     rule::{Fixed, Verdict},
-    sandbox::Settings,
+    sandbox::Permission,
     violation::Kind,
 };
 use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
@@ -60,8 +60,11 @@ fn check(sandbox: &Sandbox, hook: Hook, point: Path, may_nest: bool) -> i32 {
     if may_nest && nesting::is_in_nest(sandbox) {
         return 0;
     }
-    let rule =
-        if sandbox.policy.has(Settings::MOUNT_NESTED) { Fixed::MountOutsideNest } else { Fixed::MountDenied };
+    let rule = if sandbox.policy.permits(Permission::MountNested) {
+        Fixed::MountOutsideNest
+    } else {
+        Fixed::MountDenied
+    };
     refuse_privilege(
         sandbox,
         hook,

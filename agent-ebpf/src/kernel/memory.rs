@@ -12,6 +12,7 @@ pub(super) static MACHINE: Machine = Machine {
     setattr_dentry_argument: 0,
     host_network: 0,
     host_ipc: 0,
+    host_cgroups: 0,
     host_shared_memory: 0,
 };
 

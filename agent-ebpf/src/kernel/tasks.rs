@@ -104,6 +104,18 @@ impl Task {
         own == hosts || own == 0 || hosts == 0
     }
 
+    #[inline(always)]
+    pub fn is_in_host_cgroup_namespace(self) -> bool {
+        read::<u32>(read(self.namespaces(), Field::NamespacesCgroup), Field::CgroupNamespaceInode)
+            == constant(&MACHINE.host_cgroups)
+    }
+
+    /// Who owns the files that it creates, as the host numbers users.
+    #[inline(always)]
+    pub fn fs_uid(self) -> u32 {
+        read(read(self.0, Field::TaskCred), Field::CredFsUid)
+    }
+
     /// The number of its process's threads that have not begun to exit.
     #[inline(always)]
     pub fn live_threads(self) -> u32 {

@@ -5,16 +5,16 @@
 use agent_common::{
     files::Node,
     globs::{Glob, GlobKey},
+    handover::{Inherited, Standing},
     hook::Hook,
     hosts::{CallKey, HostKey},
     leases::{Lease, LeaseKey},
     limits,
     network::{Address, Endpoint, Flow, FlowKey, PortKey, PrefixKey, Route},
-    record::{Untold, Violation},
+    record::{Dropped, Violation},
     runtime::{GuardedNetwork, Gvisor, Mark, ProgramKey, ProgramStep},
-    sandbox::{CgroupPath, Enrolment, PolicyKey, SandboxState, Settings},
+    sandbox::{CgroupPath, Enrolment, FillableMap, PolicyKey, SandboxState, Settings},
     shortcuts::ShortEdge,
-    succession::{Inherited, Standing},
     violation::{Loss, ProxyTally, Tally},
 };
 use aya_ebpf::{
@@ -51,6 +51,9 @@ pub static PREFIXES: LpmTrie<PrefixKey, Route, { limits::PREFIX_ENTRIES }> = Lpm
 pub static PORTS: LpmTrie<PortKey, Route, { limits::PORT_ENTRIES }> = LpmTrie::new();
 #[btf_map]
 pub static HOSTS: LpmTrie<HostKey, Route, { limits::HOST_ENTRIES }> = LpmTrie::new();
+/// The users of rootless engines.
+#[btf_map]
+pub static ENGINE_USERS: OnDemand<u32, u8, { limits::ENGINE_USERS }> = HashMap::new();
 /// Where the proxy listens.
 #[btf_map]
 pub static PROXIES: OnDemand<Endpoint, u8, { limits::NODE_ADDRESSES }> = HashMap::new();
@@ -96,7 +99,14 @@ pub static PAST_LOSSES: Array<u64, { Loss::COUNT }> = Array::new();
 /// `SELECTORS` by cgroup id. The agent adds the cgroups that exist, and a program those made later.
 /// Allocated ahead, as that program runs with interrupts off and must not fail.
 #[btf_map]
-pub static ENROLLED: HashMap<u64, Enrolment, { 2 * limits::SELECTORS + limits::CONTAINERS }> = HashMap::new();
+pub static ENROLLED: HashMap<
+    u64,
+    Enrolment,
+    { 2 * limits::SELECTORS + limits::CONTAINERS + limits::DELEGATED_CGROUPS },
+> = HashMap::new();
+/// The cgroups in `ENROLLED` that have a container's name and that the host's root did not create. Its size is their quota.
+#[btf_map]
+pub static DELEGATED: HashMap<u64, u8, { limits::DELEGATED_CGROUPS }> = HashMap::new();
 #[btf_map]
 pub static EPOCH: Array<u64, 1> = Array::new();
 
@@ -170,6 +180,8 @@ pub static PROOFS: Array<u64, { Hook::COUNT }> = Array::new();
 #[btf_map]
 pub static LOSSES: Array<u64, { Loss::COUNT }> = Array::new();
 #[btf_map]
+pub static FAILED_INSERTS: Array<u64, { FillableMap::COUNT }> = Array::new();
+#[btf_map]
 pub static EVENTS: RingBuf<Violation, { limits::EVENT_RING_BYTES }> = RingBuf::new();
 #[btf_map]
 pub static ACTIVITY: RingBuf<Violation, { limits::ACTIVITY_RING_BYTES }> = RingBuf::new();
@@ -180,7 +192,7 @@ pub static DRAFTS: PerCpuArray<Draft, { limits::DRAFTS }> = PerCpuArray::new();
 pub static RECORDED_FLOWS: LruHashMap<FlowKey, u64, { limits::HINTS }> = LruHashMap::new();
 /// The counts of each sandbox's dropped events. The agent takes the entries out.
 #[btf_map]
-pub static UNTOLD: OnDemand<u64, Untold, { limits::SANDBOXES }> = HashMap::new();
+pub static UNTOLD: OnDemand<u64, Dropped, { limits::SANDBOXES }> = HashMap::new();
 /// How many entries `UNTOLD` has had. It spares the agent a scan of an empty map.
 #[btf_map]
 pub static UNTOLD_MADE: Array<u64, 1> = Array::new();

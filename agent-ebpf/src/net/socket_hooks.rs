@@ -207,7 +207,7 @@ verified_once! {
         let family = u32::from(Sock(sock).family());
         let is_expected = matches!(family, AF_PACKET | AF_UNIX) && is_gvisor(Task::current(), sandbox);
         if is_expected && family == AF_PACKET {
-            guard::ask_for_guard(sandbox, Sock(sock));
+            guard::ask_for_guard(Sock(sock));
         }
         is_expected.into()
     }

@@ -1,13 +1,17 @@
 //! Keeps each sandbox's count of live processes.
 
-use agent_common::{hook::Hook, limits, sandbox::Settings};
+use agent_common::{
+    hook::Hook,
+    limits,
+    sandbox::{FillableMap, Settings},
+};
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_log_ebpf::warn;
 
 use super::{activity, threads};
 use crate::{
     kernel::{self, Task},
-    maps::{Charge, PROCESSES, SANDBOXES, Shared},
+    maps::{Charge, PROCESSES, SANDBOXES, Shared, counting_failure},
     runtime::{gvisor, marks},
     sandbox::Sandbox,
 };
@@ -63,7 +67,8 @@ pub fn charge(task: Task, arrival: Option<Hook>) {
         Ok(()) => {}
         Err(EEXIST) => processes.add(-1),
         // Its exit will go unseen. The count stays too high, which errs towards refusing.
-        Err(_) => {
+        failure => {
+            counting_failure(FillableMap::Processes, failure);
             warn!((), "cannot track process {}; it counts towards cgroup {} for good", process, sandbox.id)
         }
     }

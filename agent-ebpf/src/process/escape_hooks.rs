@@ -4,7 +4,7 @@ use agent_common::{
     capabilities::{self, Call, Capability, Role},
     hook::Hook,
     rule::{Fixed, Verdict},
-    sandbox::Settings,
+    sandbox::Permission,
     violation::Kind,
 };
 use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
@@ -46,7 +46,7 @@ fn capable(context: LsmContext) -> i32 {
         return if role == Role::Restricts { 0 } else { refuse_silently(&sandbox) };
     }
     let mut verdict = capabilities::refusal(capability, role);
-    if verdict.is(Kind::Mount) && sandbox.policy.has(Settings::MOUNT_NESTED) {
+    if verdict.is(Kind::Mount) && sandbox.policy.permits(Permission::MountNested) {
         verdict = Verdict::refuse(Kind::Mount, Fixed::MountOutsideNest.id());
     }
     refuse_privilege(&sandbox, Hook::Capable, verdict, &Number(u64::from(syscall) << 32 | u64::from(number)))

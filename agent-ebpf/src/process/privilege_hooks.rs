@@ -3,7 +3,7 @@
 use agent_common::{
     hook::Hook,
     rule::{Fixed, Verdict},
-    sandbox::Settings,
+    sandbox::Permission,
     violation::Kind,
 };
 use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
@@ -59,7 +59,7 @@ fn is_workload(sandbox: &Sandbox, task: Task) -> bool {
 #[inline(always)]
 fn check_tracing(sandbox: &Sandbox, hook: Hook, other: Task) -> i32 {
     let rule = match is_workload(sandbox, other) {
-        true if sandbox.policy.has(Settings::PTRACE_INSIDE) => return 0,
+        true if sandbox.policy.permits(Permission::PtraceInside) => return 0,
         true => Fixed::PtraceDenied,
         false => Fixed::PtraceOutside,
     };

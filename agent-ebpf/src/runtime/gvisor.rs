@@ -1,11 +1,14 @@
 //! Tracks the cgroups that gVisor runs in.
 
-use agent_common::runtime::{Family, Gvisor, Mark};
+use agent_common::{
+    runtime::{Family, Gvisor, Mark},
+    sandbox::FillableMap,
+};
 use aya_ebpf::bindings::BPF_NOEXIST;
 
 use crate::{
     kernel::Task,
-    maps::{GVISORS, MAY_BE_GVISOR, Shared, sole},
+    maps::{GVISORS, MAY_BE_GVISOR, Shared, counting_failure, sole},
 };
 
 /// Records the cgroup of a process that has become gVisor.
@@ -13,8 +16,8 @@ use crate::{
 pub fn record_start(task: Task) {
     sole!(MAY_BE_GVISOR).set(1);
     // A failure leaves it confined, and unable to start.
-    let _ =
-        GVISORS.insert(task.cgroup().id(), Gvisor { awaits_census: 0, has_served: 0 }, BPF_NOEXIST.into());
+    let entry = Gvisor { awaits_census: 0, has_served: 0 };
+    counting_failure(FillableMap::Gvisors, GVISORS.insert(task.cgroup().id(), entry, BPF_NOEXIST.into()));
 }
 
 #[inline(always)]

@@ -4,13 +4,14 @@
 use agent_common::{
     limits,
     runtime::{Exec, Family, Mark},
+    sandbox::FillableMap,
 };
 use aya_log_ebpf::warn;
 
 use super::{gvisor, programs::family_of};
 use crate::{
     kernel::{Cgroup, Task},
-    maps::{MARKS, Shared},
+    maps::{MARKS, Shared, counting_failure},
     sandbox,
 };
 
@@ -97,7 +98,7 @@ verified_once! {
 
 #[inline(always)]
 fn store(task: Task, mark: &Mark) {
-    if MARKS.insert(task.process_id(), mark, 0).is_err() {
+    if !counting_failure(FillableMap::Marks, MARKS.insert(task.process_id(), mark, 0)) {
         warn!((), "too many runtimes run at once; process {} is confined like a workload", task.process_id());
     }
 }

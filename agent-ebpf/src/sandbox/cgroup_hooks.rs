@@ -3,8 +3,8 @@
 
 use agent_common::{
     hook::Hook,
-    record::{Birth, End},
-    sandbox::{CgroupPath, Enrolment, NO_POLICY},
+    record::{Birth, End, Header, Tag},
+    sandbox::{CgroupPath, Enrolment, FillableMap, NO_POLICY},
 };
 use aya_ebpf::{EbpfContext, macros::btf_tracepoint, programs::BtfTracePointContext};
 use aya_log_ebpf::{debug, error};
@@ -13,7 +13,10 @@ use super::{epoch, lookup::Sandbox};
 use crate::{
     handover,
     kernel::{self, Cgroup, Task, argument},
-    maps::{ENROLLED, GVISORS, PAST_SANDBOXES, RESTRAINTS, SANDBOXES, SELECTORS, Shared, ring_buffer::emit},
+    maps::{
+        DELEGATED, ENGINE_USERS, ENROLLED, GVISORS, PAST_SANDBOXES, RESTRAINTS, SANDBOXES, SELECTORS, Shared,
+        counting_failure, ring_buffer::emit,
+    },
 };
 
 #[btf_tracepoint(function = "cgroup_mkdir")]
@@ -38,7 +41,8 @@ fn cgroup_made(context: BtfTracePointContext) -> i32 {
         debug!((), "cgroup {} is confined from its start", id);
         // If this is lost, the agent finds the name in the cgroup file system.
         emit(|birth: &mut Birth| {
-            (birth.time, birth.sandbox, birth.policy_name) = (kernel::now(), id, sandbox.policy.name);
+            birth.header = Header::new(Tag::Birth, kernel::now());
+            (birth.sandbox, birth.policy_name) = (id, sandbox.policy.name);
             birth.within = sandbox.id;
             birth.policy = if sandbox.id == id { sandbox.policy.key } else { NO_POLICY };
             kernel::copy_string(&mut birth.path, path);
@@ -50,11 +54,28 @@ fn cgroup_made(context: BtfTracePointContext) -> i32 {
 /// Enrols a cgroup that a selector matches. Returns false if one matches and the map is full.
 #[inline(never)]
 fn enrol(cgroup: Cgroup, path: u64) -> bool {
-    let by_path = selected_by(path);
+    let (by_path, by_name) = (selected_by(path), selected_by(cgroup.name()));
+    let by_name =
+        if by_name.own != NO_POLICY && may_use_name(cgroup.id()) { by_name } else { Enrolment::NONE };
     let above = cgroup.ancestor_id(cgroup.level() - 1);
     let parent = Shared::in_map(&ENROLLED, &above).map_or(Enrolment::NONE, Shared::get);
-    let enrolment = by_path.with_container(&selected_by(cgroup.name()), &parent);
-    enrolment.own | enrolment.children == NO_POLICY || ENROLLED.insert(cgroup.id(), enrolment, 0).is_ok()
+    let enrolment = by_path.with_container(&by_name, &parent);
+    enrolment.own | enrolment.children == NO_POLICY
+        || counting_failure(FillableMap::Enrolled, ENROLLED.insert(cgroup.id(), enrolment, 0))
+}
+
+/// Whether the current task may make a sandbox by giving a cgroup a container's name.
+///
+/// Anyone with a delegated cgroup can use that name, any number of times. So an ordinary user's cgroup is not
+/// enrolled, and all others but the host's root share a quota, which leaves the room of the host's runtimes alone.
+#[inline(always)]
+fn may_use_name(cgroup: u64) -> bool {
+    let (task, user) = (Task::current(), Task::current().fs_uid());
+    if user == 0 && task.is_in_host_cgroup_namespace() && Sandbox::current().is_none() {
+        return true;
+    }
+    (user == 0 || ENGINE_USERS.get_ptr(user).is_some())
+        && counting_failure(FillableMap::Delegated, DELEGATED.insert(cgroup, 1, 0))
 }
 
 #[inline(never)]
@@ -76,10 +97,15 @@ fn cgroup_removed(context: BtfTracePointContext) -> i32 {
         && handover::is_active()
     {
         emit(|end: &mut End| {
-            *end = End { time: kernel::now(), sandbox: id, policy_name: sandbox.policy.name }
+            *end = End {
+                header: Header::new(Tag::End, kernel::now()),
+                sandbox: id,
+                policy_name: sandbox.policy.name,
+            }
         });
     }
     // Most cgroups have none of these entries.
+    let _ = DELEGATED.remove(id);
     let _ = GVISORS.remove(id);
     let _ = RESTRAINTS.remove(id);
     // Its sockets may outlive it, so cached lookups must be invalidated.

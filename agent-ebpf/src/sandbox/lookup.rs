@@ -2,7 +2,7 @@
 
 use agent_common::{
     hook::Hook,
-    sandbox::{self, Membership, NO_POLICY, SandboxState, Settings},
+    sandbox::{self, FillableMap, Membership, NO_POLICY, SandboxState, Settings},
     shortcuts,
     violation::Tally,
 };
@@ -14,7 +14,10 @@ use aya_ebpf::{
 use super::{cgroup_cache, isolation};
 use crate::{
     kernel::{self, Cgroup, Task},
-    maps::{ENROLLED, GUARDED_NETWORKS, POLICIES, PROOFS, SANDBOXES, SETTINGS_COPIES, Shared, TOTALS},
+    maps::{
+        ENROLLED, GUARDED_NETWORKS, POLICIES, PROOFS, SANDBOXES, SETTINGS_COPIES, Shared, TOTALS,
+        counting_failure,
+    },
 };
 
 /// Stands in for a policy that is missing from its map. It enforces, and has no rule that allows.
@@ -141,7 +144,10 @@ impl Sandbox<'_> {
         Shared::in_map(&SANDBOXES, &self.id).or_else(|| {
             // Losing a race to another CPU is as good as winning it.
             #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would fill the stack")]
-            let _ = SANDBOXES.insert(self.id, &NEW_STATE, BPF_NOEXIST.into());
+            counting_failure(
+                FillableMap::Sandboxes,
+                SANDBOXES.insert(self.id, &NEW_STATE, BPF_NOEXIST.into()),
+            );
             Shared::in_map(&SANDBOXES, &self.id)
         })
     }

@@ -1,6 +1,6 @@
 //! Tracks the mount namespace that a sandbox started from, for policies with `mount: nested`.
 
-use agent_common::sandbox::{SandboxState, Settings};
+use agent_common::sandbox::{Permission, SandboxState};
 
 use super::lookup::Sandbox;
 use crate::{
@@ -11,7 +11,7 @@ use crate::{
 /// Records the sandbox's first mount namespace. Returns whether the current task may nest.
 #[inline(always)]
 pub fn begin_nesting(sandbox: &Sandbox) -> bool {
-    let Some(state) = sandbox.state().filter(|_| sandbox.policy.has(Settings::MOUNT_NESTED)) else {
+    let Some(state) = sandbox.state().filter(|_| sandbox.policy.permits(Permission::MountNested)) else {
         return false;
     };
     let own = Task::current().mount_namespace();

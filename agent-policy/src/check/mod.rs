@@ -12,11 +12,11 @@ use agent_common::limits;
 use serde_saphyr::Spanned;
 
 use super::{
-    ContainerMatch, Error, HostPattern, Located, PathList, PathPattern, PathRule, Policy, Position,
+    ContainerMatch, Error, HostPattern, Located, PathList, PathPattern, PathRule, Policy, Position, Process,
     schema::{self, Document, List, Narrowing, Number, Text},
 };
 
-struct Fault(Position, String);
+pub struct Fault(Position, String);
 
 fn position<T>(value: &Spanned<T>) -> Position {
     Position { line: value.defined.line(), column: value.defined.column() }
@@ -26,7 +26,7 @@ fn located<T, U>(value: T, written: &Spanned<U>) -> Located<T> {
     Located { value, position: Some(position(written)) }
 }
 
-fn fault<T, U>(value: &Spanned<T>, cause: impl Display) -> Result<U, Fault> {
+pub fn fault<T, U>(value: &Spanned<T>, cause: impl Display) -> Result<U, Fault> {
     Err(Fault(position(value), cause.to_string()))
 }
 
@@ -105,7 +105,7 @@ fn build(document: Document, source: &str) -> Result<Policy, Fault> {
     add_files(&mut policy, files)?;
     network::add(&mut policy, network)?;
     credentials.iter().flatten().try_for_each(|entry| credentials::add(&mut policy, entry))?;
-    add_process(&mut policy, process)?;
+    policy.process = Process::check(process)?;
     policy.record = forensics::record(record)?;
     respond.iter().flatten().try_for_each(|entry| forensics::add_response(&mut policy, entry))?;
     Ok(policy)
@@ -202,24 +202,5 @@ fn add_path(policy: &mut Policy, list: PathList, text: &Text) -> Result<(), Faul
         );
     }
     policy.paths.push(located(PathRule { list, pattern }, text));
-    Ok(())
-}
-
-fn add_process(policy: &mut Policy, process: schema::Process) -> Result<(), Fault> {
-    let limit = |text: Option<Text>| match text {
-        None => Ok(None),
-        Some(text) => match text.value.parse() {
-            Ok(limit @ 1..) => Ok(Some(limit)),
-            _ => fault(
-                &text,
-                format_args!("`{}`: a limit is a whole number from 1 to {}", text.value, u32::MAX),
-            ),
-        },
-    };
-    policy.ptrace = process.ptrace.unwrap_or(policy.ptrace);
-    policy.mount = process.mount.unwrap_or(policy.mount);
-    policy.max_processes = limit(process.max_processes)?.unwrap_or(policy.max_processes);
-    policy.forks_per_second = limit(process.forks_per_second)?.unwrap_or(policy.forks_per_second);
-    policy.max_threads = limit(process.max_threads)?;
     Ok(())
 }

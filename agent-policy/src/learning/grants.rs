@@ -107,7 +107,7 @@ impl Grants {
 
     pub fn into_policy(self, bounds: &Bounds) -> Policy {
         let mut policy = bounds.base.protections();
-        self.limits.iter().for_each(|(key, &limit)| policy.raise(key, limit));
+        self.limits.iter().for_each(|(key, &limit)| policy.process.raise(key, limit));
         self.add_destinations(&mut policy, bounds.base);
         self.add_sockets(&mut policy, bounds.base);
         self.add_roots(&mut policy, bounds);

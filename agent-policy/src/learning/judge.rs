@@ -79,7 +79,7 @@ impl Judge<'_> {
                 }
                 Ruling::as_recorded(event)
             }
-            Act::Liftable(Fixed::MountDenied) if policy.mount == Mount::Nested => {
+            Act::Liftable(Fixed::MountDenied) if policy.process.mount == Mount::Nested => {
                 return Err("whether it mounted in a user namespace of its own was not recorded");
             }
             Act::Liftable(Fixed::UnreadableQuery) if policy.lookups == Lookups::Any => {

@@ -7,8 +7,7 @@ use serde_json::json;
 
 use super::{Group, History, objection::Objection};
 use crate::{
-    HostRule, PathList, Policy, PortRange, Preset, Record, Resolvers,
-    keys::{InDraft, Setting},
+    HostRule, PathList, Policy, PortRange, Preset, Record, Resolvers, keys::InDraft, setting::Setting,
 };
 
 const LISTED_FOR_EACH_REASON: usize = 20;

@@ -198,7 +198,7 @@ proptest! {
         let (text, compiled, replay) = learn(IN_FORCE[in_force], acts);
         let (policy, allows) = (&compiled.policy, |question| compiled.explain(&question, &[]).refusal.is_none());
         prop_assert_eq!(
-            (policy.ptrace, policy.mount, policy.default, policy.lookups, policy.modes.summary()),
+            (policy.process.ptrace, policy.process.mount, policy.default, policy.lookups, policy.modes.summary()),
             (Ptrace::Deny, Mount::Deny, NetworkDefault::Deny, Lookups::Listed, "enforce")
         );
         let kept: &[&str] = [&[][..], &["/work/kept/x", "/work/.env", "/home/a/.cargo/registry/x"], &["/work/kept/x", "/work/key"], &["/tmp/x"]][in_force];

@@ -17,7 +17,7 @@ use serde::{
 };
 use serde_saphyr::Spanned;
 
-use super::{Lookups, Mount, NetworkDefault, Protocol, Ptrace, ReadDefault, presets::Preset};
+use super::{Lookups, NetworkDefault, Protocol, ReadDefault, presets::Preset, process};
 
 pub type Text = Spanned<String>;
 pub type List<T> = Option<Vec<T>>;
@@ -55,7 +55,7 @@ pub struct Document {
     /// Secrets that the proxy adds to requests.
     #[schemars(with = "List<Credential>")]
     pub credentials: List<Spanned<Credential>>,
-    pub process: Option<Process>,
+    pub process: Option<process::Section>,
     /// Which allowed activity the journal keeps. Violations are always recorded.
     pub record: Option<forensics::Record>,
     /// What to do to a sandbox that makes violations.
@@ -205,24 +205,6 @@ pub struct Credential {
     pub env: Option<Text>,
 }
 
-#[derive(Default, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct Process {
-    pub mode: Option<Mode>,
-    /// `inside` allows tracing within the sandbox.
-    pub ptrace: Option<Ptrace>,
-    /// `nested` allows mounting in a user namespace of its own.
-    pub mount: Option<Mount>,
-    /// Live processes; threads do not count.
-    #[schemars(with = "Option<Scalar>")]
-    pub max_processes: Option<Text>,
-    #[schemars(with = "Option<Scalar>")]
-    pub forks_per_second: Option<Text>,
-    /// Live threads of all its processes.
-    #[schemars(with = "Option<Scalar>")]
-    pub max_threads: Option<Text>,
-}
-
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a whole number")]
 #[schemars(inline)]
@@ -232,7 +214,7 @@ pub enum Number {
 }
 
 /// Text, which YAML lets stand without quotes if it looks like a number or a truth value.
-struct Scalar;
+pub struct Scalar;
 
 impl JsonSchema for Scalar {
     fn inline_schema() -> bool {

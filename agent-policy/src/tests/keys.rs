@@ -39,7 +39,7 @@ fn each_advised_line_is_valid_and_changes_the_key_that_its_rule_names() {
             Remedy::Raise(key) => {
                 let mut raised = advised(Refused::Limit(3000));
                 for (limit, expected) in [(1, 6000), (7000, 7000)] {
-                    raised.raise(key, limit);
+                    raised.process.raise(key, limit);
                     assert_eq!(raised.setting(key).unwrap().laxness, expected, "{rule:?}");
                 }
             }

@@ -133,3 +133,12 @@ fn a_pin_that_cannot_be_saved_holds_in_memory() {
     pins.save();
     assert_eq!(pins.check(&keys.signer, &token, &named_web(2, "second")), Err(Fault::Pinned));
 }
+
+#[test]
+fn a_runs_token_is_good_for_as_long_as_the_run_and_in_no_other() {
+    let (keys, folder) = (Keys::ephemeral().unwrap(), TempDir::new().unwrap());
+    let (token, pins) = (keys.token("/paddock/run-1", HOUR), on_disk(&folder, 1000 * HOUR));
+    let check =
+        |name: &str| pins.check(&keys.signer, &token, &SandboxRef { name: name.to_owned(), ..sandbox(1) });
+    assert_eq!(["/paddock/run-1", "/paddock/run-2"].map(check), [Ok(()), Err(Fault::Foreign)]);
+}

@@ -53,6 +53,7 @@ const fn minutes(count: u64) -> Trigger {
 
 catalogue! {
     EnforcementLost: "critical", minutes(0), "A control failed its proof";
+    AgentNotReady: "critical", minutes(1), "The kernel does not hold every policy and sandbox";
     AgentDown: "critical", minutes(2), "The agent does not answer";
     SandboxNotCovered: "critical", minutes(1), "No control holds for a matched sandbox";
     HookRepaired: "critical", ONCE, "A hook was off until the agent put it back";
@@ -67,6 +68,7 @@ catalogue! {
     PolicyRejected: "warning", minutes(0), "The policy files are wrong, and the last good ones are in force";
     EventsLost: "warning", ONCE, "Some events were lost";
     JournalFault: "warning", minutes(1), "The journal has a fault";
+    AgentFault: "warning", minutes(2), "The agent cannot use a port or its state directory";
     OtlpFailing: "warning", minutes(10), "Events do not reach the OTLP collector";
     EngineFailing: "warning", minutes(2), "A container engine does not answer, so its new containers are not matched";
     KubernetesFailing: "warning", minutes(5), "The agent does not follow the API server or NRI, so new pods may start unconfined";

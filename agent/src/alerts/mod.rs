@@ -26,7 +26,6 @@ use agent_api::{AlertStatus, Event, Status, parse_age};
 
 use self::{format::Format, memory::Shared};
 use crate::{
-    control::Command,
     http_client::{self, Endpoint, Url},
     worker::Worker,
 };
@@ -35,7 +34,7 @@ use crate::{
 const LOOK_EVERY: Duration = Duration::from_secs(10);
 const STATUS_LIMIT: Duration = Duration::from_secs(30);
 
-type StatusRequests = mpsc::Sender<Command>;
+type StatusRequests = mpsc::Sender<oneshot::Sender<Result<Status, String>>>;
 
 #[derive(clap::Args)]
 #[group(id = "alerts")]
@@ -95,15 +94,15 @@ impl Alerter {
         self.shared.note(event, self.shared.now());
     }
 
-    pub fn add_to(&self, status: &mut Status) {
+    pub fn status(&self) -> AlertStatus {
         let memory = self.shared.lock();
         let stopped = self.worker.has_stopped().then(|| "the sender has stopped".to_owned());
-        status.alerts = Some(AlertStatus {
+        AlertStatus {
             endpoint: self.endpoint.clone(),
             firing: memory.book.firing(),
             abandoned: memory.book.abandoned,
             fault: stopped.or_else(|| memory.fault.clone()),
-        });
+        }
     }
 }
 
@@ -111,7 +110,7 @@ async fn keep_watch(shared: Shared, requests: StatusRequests) {
     loop {
         let (answer, answered) = oneshot::channel();
         let ask = async {
-            requests.send(Command::Status(answer)).await.ok()?;
+            requests.send(answer).await.ok()?;
             answered.await.ok()
         };
         let status = match tokio::time::timeout(STATUS_LIMIT, ask).await {

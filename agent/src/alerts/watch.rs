@@ -117,6 +117,12 @@ fn states(status: &Status) -> Vec<Sighting> {
         let cause = format!("unproven hooks: {}", control.unproven_hooks.join(", "));
         found.push(fault(Name::EnforcementLost, &cause).label("control", &control.control));
     }
+    if let Some(cause) = status.not_ready.as_ref().filter(|_| found.is_empty()) {
+        found.push(fault(Name::AgentNotReady, cause));
+    }
+    for (part, cause) in &status.faults {
+        found.extend(cause.as_ref().map(|cause| fault(Name::AgentFault, cause).label("part", part)));
+    }
     let mut not_covered = BTreeMap::new();
     for entry in &status.not_covered {
         not_covered.entry(&entry.sandbox.policy).or_insert((entry, 0)).1 += 1;

@@ -1,4 +1,4 @@
-//! `paddock doctor`: loads a set of programs of its own, proves it, and removes it.
+//! `paddock doctor`: loads a set of programs of its own, runs the self-test, and removes it.
 
 use std::{
     io::{self, Write},
@@ -8,11 +8,8 @@ use std::{
 use anyhow::Result;
 
 use super::{FAILED, output};
-use crate::{
-    discovery,
-    enforcer::{Enforcer, Error, Owner},
-    kernel::Requirement,
-};
+use crate::sources::docker::USUAL_SOCKETS;
+use agent_dataplane::{Error, Kernel, Owner, Requirement, host};
 
 pub fn run() -> Result<u8> {
     let mut out = output::stdout();
@@ -36,44 +33,37 @@ pub fn run() -> Result<u8> {
         return Ok(FAILED);
     }
 
-    let proof = match Enforcer::start(Owner::ThisProcess) {
-        Ok(enforcer) => {
-            enforcer.set().remove()?;
-            enforcer.proof().clone()
-        }
-        Err(Error::Unproven(proof)) => proof,
+    let self_test = match Kernel::open(Owner::ThisProcess) {
+        Ok((kernel, self_test)) => kernel.remove().map(|()| self_test)?,
+        Err(Error::SelfTest(self_test)) => self_test,
         Err(error) => {
             writeln!(out, "FAILED  {error}\nPaddock cannot enforce here.")?;
             return Ok(FAILED);
         }
     };
-    for control in proof.controls() {
+    for control in self_test.controls() {
         writeln!(out, "{} {}", if control.up { "proven " } else { "FAILED " }, control.control)?;
     }
-    if !proof.is_complete() {
-        writeln!(out, "Paddock cannot enforce here: {}", proof.complaint())?;
+    if let Some(cause) = self_test.failure() {
+        writeln!(out, "Paddock cannot enforce here: {cause}")?;
         return Ok(FAILED);
     }
     describe_runtimes(&mut out)?;
-    writeln!(out, "Paddock can enforce here. A {} counts forks.", proof.fork_counter())?;
+    writeln!(out, "Paddock can enforce here. A {} counts forks.", self_test.fork_counter())?;
     Ok(0)
 }
 
 fn describe_runtimes(out: &mut impl Write) -> io::Result<()> {
-    for path in
-        discovery::runtimes(&[]).keys().filter(|&path| path.canonicalize().is_ok_and(|real| real == *path))
+    for path in host::runtimes(&[]).keys().filter(|&path| path.canonicalize().is_ok_and(|real| real == *path))
     {
         writeln!(out, "runtime {}", path.display())?;
     }
-    if discovery::is_installed("podman") {
+    if host::is_installed("podman") {
         writeln!(
             out,
             "note    Podman needs --cgroups=no-conmon under a parent that a policy matches, or its monitor is confined too"
         )?;
-        if !discovery::USUAL_SOCKETS
-            .iter()
-            .any(|socket| socket.contains("podman") && Path::new(socket).exists())
-        {
+        if !USUAL_SOCKETS.iter().any(|socket| socket.contains("podman") && Path::new(socket).exists()) {
             writeln!(
                 out,
                 "note    Podman's names and labels need its socket. Remedy: systemctl enable --now podman.socket"

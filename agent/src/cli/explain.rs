@@ -16,7 +16,6 @@ use clap::{ArgMatches, Command};
 use hyper::Uri;
 
 use super::{FAILED, one_of, output};
-use crate::discovery;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -116,8 +115,10 @@ pub fn run(options: Options) -> Result<u8> {
         Act::Lookup { name } => (format!("lookup {name}"), Question::Lookup(host_name(&name)?)),
         Act::Request { method, url } => (format!("request {method} {url}"), request(&method, &url)?),
     };
-    let answer = policy
-        .explain(&question, &discovery::node_addresses().context("cannot list this machine's addresses")?);
+    let answer = policy.explain(
+        &question,
+        &agent_dataplane::host::node_addresses().context("cannot list this machine's addresses")?,
+    );
 
     let mut out = output::stdout();
     writeln!(out, "{}: {}", if answer.refusal.is_some() { "denied" } else { "allowed" }, Printable(&act))?;

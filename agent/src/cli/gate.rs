@@ -5,8 +5,8 @@ use std::{
     fs::{self, File},
     io::{self, Write},
     os::unix::process::CommandExt,
-    path::PathBuf,
-    process::Command,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
     time::Duration,
 };
 
@@ -20,7 +20,8 @@ use crate::control::{Request, Start};
 
 /// Longer than the daemon waits for an engine, so that its own answer comes first.
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
-const STARTING: [&str; 3] = ["create", "run", "restore"];
+/// `start` comes after `create` has made the cgroup, which the kernel may have had no room for.
+const STARTING: [&str; 4] = ["create", "run", "restore", "start"];
 /// A runtime's global flags that take their value as the next word.
 const FLAGS_WITH_VALUES: [&str; 6] =
     ["--root", "--log", "--log-format", "--log-level", "--criu", "--cgroup-manager"];
@@ -63,22 +64,39 @@ pub async fn hook() -> Result<()> {
 /// Returns only if the runtime does not run.
 pub async fn wrap(WrapOptions { runtime, arguments }: WrapOptions) -> Result<()> {
     let words: Vec<_> = arguments.iter().map(|word| word.to_string_lossy().into_owned()).collect();
-    if let Some(container) = starting_container(&words) {
-        wait_for_registration(Start { container: container.to_owned(), pid: None })
-            .await
-            .inspect_err(|error| tell_containerd(&words, error))?;
+    if let Some((command, container)) = starting_container(&words) {
+        let admit = async {
+            let pid = match &*words[command] {
+                "start" => first_process(&runtime, &arguments[..command], container)?,
+                _ => None,
+            };
+            wait_for_registration(Start { container: container.to_owned(), pid }).await
+        };
+        admit.await.inspect_err(|error| tell_containerd(&words, error))?;
     }
     Err(Command::new(&runtime).args(arguments).exec()).with_context(|| format!("cannot run {runtime:?}"))
 }
 
-/// A flag that is not known here may take a value, so any word may be the command.
-fn starting_container(words: &[String]) -> Option<&str> {
-    const OTHERS: [&str; 6] = ["exec", "start", "kill", "delete", "state", "features"];
+/// Asks the runtime for the OCI state of a container that it has created, which tells the daemon the real cgroup.
+fn first_process(runtime: &Path, global_flags: &[OsString], container: &str) -> Result<Option<u32>> {
+    let mut command = Command::new(runtime);
+    let output = command.args(global_flags).args(["state", container]).stderr(Stdio::inherit()).output();
+    let state =
+        serde_json::from_slice::<Start>(&output.with_context(|| format!("cannot run {runtime:?}"))?.stdout);
+    Ok(state
+        .with_context(|| format!("{runtime:?} gives no state for {}", Printable(container)))?
+        .pid
+        .filter(|&pid| pid != 0))
+}
+
+/// Also gives the command's position. A flag that is not known here may take a value, so any word may be the command.
+fn starting_container(words: &[String]) -> Option<(usize, &str)> {
+    const OTHERS: [&str; 5] = ["exec", "kill", "delete", "state", "features"];
     let is_value = |index: usize| index > 0 && FLAGS_WITH_VALUES.contains(&words[index - 1].as_str());
-    let mut candidates =
-        words.iter().enumerate().filter(|(index, _)| !is_value(*index)).map(|(_, word)| word.as_str());
-    let command = candidates.find(|word| STARTING.contains(word) || OTHERS.contains(word))?;
-    words.last().filter(|_| STARTING.contains(&command)).map(String::as_str)
+    let mut candidates = words.iter().map(String::as_str).enumerate().filter(|&(index, _)| !is_value(index));
+    let (position, command) =
+        candidates.find(|(_, word)| STARTING.contains(word) || OTHERS.contains(word))?;
+    Some((position, words.last().filter(|_| STARTING.contains(&command))?))
 }
 
 /// It shows the user the last error in the runtime's log, and nothing else.
@@ -94,15 +112,15 @@ fn tell_containerd(words: &[String], error: &anyhow::Error) {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn only_the_commands_that_make_a_container_wait() {
+    fn only_the_commands_that_make_or_start_a_container_wait() {
         for (line, expected) in [
             (
                 "--root /run/r --log l.json --log-format json --systemd-cgroup create --bundle b c1",
-                Some("c1"),
+                Some((7, "c1")),
             ),
-            ("--root exec --platform kvm run c1", Some("c1")),
+            ("--root exec --platform kvm run c1", Some((4, "c1"))),
             ("--root run exec c1 create", None),
-            ("start c1", None),
+            ("start c1", Some((0, "c1"))),
             ("--version", None),
         ] {
             let words: Vec<_> = line.split(' ').map(str::to_owned).collect();

@@ -16,7 +16,6 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 
 use super::{FAILED, output, stored::Place};
-use crate::discovery;
 
 const SHOWN_FOR_EACH_OUTCOME: usize = 25;
 
@@ -37,7 +36,11 @@ impl Source {
         let reader = Reader::open(&state_dir)?;
         let stored = Stored { last_id: reader.extent()?.last_id, reader, filter: self.filter };
         let history = History::new(stored, self.policy_name)?;
-        Ok((state_dir, history, discovery::node_addresses().context("cannot list this machine's addresses")?))
+        Ok((
+            state_dir,
+            history,
+            agent_dataplane::host::node_addresses().context("cannot list this machine's addresses")?,
+        ))
     }
 }
 

@@ -24,6 +24,7 @@ mod verify;
 use std::{io::Write, path::PathBuf, process::ExitCode, str::FromStr};
 
 use agent_api::Response;
+use agent_dataplane::Pins;
 use anyhow::Result;
 use clap::{
     CommandFactory, Parser, Subcommand,
@@ -34,8 +35,7 @@ use tracing::level_filters::LevelFilter;
 
 use crate::{
     control::{Client, ClientError, Newcomer, Reply, Request},
-    daemon, discovery, enforcer,
-    kernel::Pins,
+    daemon, reconciler,
 };
 
 const FAILED: u8 = 1;
@@ -131,7 +131,7 @@ enum Command {
     /// Wait for SIGTERM, as a pod must that has nothing left to do
     #[command(hide = true)]
     Idle,
-    /// The process that a proof starts
+    /// The process that the self-test starts
     #[command(hide = true)]
     Probe { cgroup: String, set: String },
 }
@@ -143,7 +143,7 @@ pub fn main() -> ExitCode {
     log::start(log_level.unwrap_or(usual_level));
 
     if matches!(command, Command::Daemon(_) | Command::Doctor | Command::Unload { .. })
-        && let Err(error) = discovery::join_host_cgroups()
+        && let Err(error) = agent_dataplane::host::join_host_cgroups()
     {
         tracing::warn!("cannot join the host's cgroup namespace: {error}");
     }
@@ -159,7 +159,7 @@ pub fn main() -> ExitCode {
         Err(error) => {
             let _ = writeln!(output::stderr(), "paddock: {error:#}");
             let is_bad_policy = error.is::<agent_policy::Error>()
-                || matches!(error.downcast_ref(), Some(enforcer::Error::Policy(_)));
+                || matches!(error.downcast_ref(), Some(reconciler::Error::Policy(_)));
             failure_code.unwrap_or(if is_bad_policy { BAD_INPUT } else { FAILED })
         }
     })
@@ -217,7 +217,7 @@ async fn execute(command: Command) -> Result<u8> {
         Command::Manual { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
         Command::Idle => drop(signal(SignalKind::terminate())?.recv().await),
         Command::Probe { cgroup, set } => {
-            for hook in enforcer::attempt_everything(&cgroup, &set)? {
+            for hook in agent_dataplane::attempt_everything(&cgroup, &set)? {
                 writeln!(output::stdout(), "{}", hook.facts().program)?;
             }
         }

@@ -27,6 +27,7 @@ pub async fn run(json: bool) -> Result<u8> {
 fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
     let readiness = if status.ready { "ready" } else { "NOT READY" };
     writeln!(out, "Paddock {} on {} is {readiness}", status.version, Printable(&status.node))?;
+    status.not_ready.iter().try_for_each(|cause| writeln!(out, "  {}", Printable(cause)))?;
     writeln!(out, "\nControls, last probed at {:.0}", status.proven_at)?;
     for control in &status.controls {
         match control.up {
@@ -79,6 +80,11 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
             format!("{} (policy {}) for {:.3} s", gap.sandbox.title(), gap.sandbox.policy, gap.seconds)
         }),
     )?;
+    let faults =
+        status.faults.iter().filter_map(|(part, fault)| Some(format!("{part}: {}", fault.as_ref()?)));
+    print_section(out, "FAULTS, which do not touch enforcement", faults)?;
+    let failed = status.failed_inserts.iter().filter(|(_, count)| **count > 0);
+    print_section(out, "Failed inserts, by BPF map", failed.map(|(map, count)| format!("{map}: {count}")))?;
     print_section(out, "Journal", status.journal.iter().flat_map(journal_lines))?;
     if let Some(otlp) = &status.otlp {
         writeln!(out, "\nOTLP to {}: {} events sent, {} waiting", otlp.endpoint, otlp.sent, otlp.backlog)?;

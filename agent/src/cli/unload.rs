@@ -3,16 +3,14 @@
 use std::{io::Write, time::Duration};
 
 use agent_api::Printable;
-use agent_sys::{self, OnFile};
+use agent_dataplane::{Pins, Requirement};
 use anyhow::{Result, bail};
 use tokio::time::{Instant, sleep};
 
 use super::output;
 use crate::{
     control::{Client, ClientError, Reply, Request},
-    daemon::{Accounts, Lock},
-    enforcer,
-    kernel::{Pins, Requirement},
+    daemon::Lock,
 };
 
 /// A daemon that is still starting cannot be asked to stop until it has loaded its programs.
@@ -22,8 +20,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(100);
 pub async fn run() -> Result<()> {
     Requirement::Root.check()?;
     let _lock = stop_daemon().await?;
-    agent_sys::unless_missing(std::fs::remove_file(Accounts::file())).on_file("remove", Accounts::file())?;
-    match enforcer::unload()? {
+    match agent_dataplane::unload()? {
         0 => writeln!(output::stdout(), "nothing was loaded")?,
         programs => writeln!(output::stdout(), "unloaded {programs} programs; nothing is confined any more")?,
     }

@@ -1,7 +1,6 @@
 //! The daemon's Unix socket, for root outside every sandbox. Each side sends one JSON value a line.
 
 mod client;
-mod server;
 
 use std::{
     io,
@@ -21,14 +20,11 @@ use tokio::{
     },
 };
 
-pub use self::{
-    client::{Client, ClientError},
-    server::{Answer, Command, Server, Subscription},
-};
+pub use self::client::{Client, ClientError};
 use agent_api::{Event, Inspection, Response, SandboxId, SandboxRef, Status, Synced, parse_age};
 use agent_policy::Policy;
 
-use crate::gateway::Variables;
+use crate::proxy::Variables;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -37,10 +33,8 @@ pub enum Request {
     Events {
         follow: bool,
         /// Has activity follow too.
-        #[serde(default)]
         activity: bool,
         /// The `seq` and time of the last event that the client has.
-        #[serde(default)]
         after: Option<(u64, Timestamp)>,
     },
     /// Has the journal store what has happened so far. It may be sent again and again.
@@ -49,6 +43,11 @@ pub enum Request {
     Stop,
     /// Makes a sandbox, whose events then follow until `Finish`.
     Run(Box<Policy>),
+    /// Goes on with a run whose daemon has restarted, from the event after the last that the launcher has.
+    Resume {
+        cgroup: String,
+        after: Option<(u64, Timestamp)>,
+    },
     Finish,
     /// Is answered once the container may start.
     Gate(Start),
@@ -126,7 +125,6 @@ pub enum Reply {
     Missed(u64),
     Started {
         cgroup: String,
-        #[serde(default)]
         variables: Variables,
     },
     Variables(Variables),
@@ -137,29 +135,37 @@ pub enum Reply {
     },
 }
 
-fn socket_path() -> PathBuf {
+pub fn socket_path() -> PathBuf {
     PathBuf::from(agent_sys::RUNTIME_DIR).join("control.sock")
 }
 
-struct Connection {
+pub struct Connection {
     lines: Lines<BufReader<OwnedReadHalf>>,
     writer: OwnedWriteHalf,
 }
 
 impl Connection {
-    fn new(stream: UnixStream) -> Self {
+    pub fn new(stream: UnixStream) -> Self {
         let (reader, writer) = stream.into_split();
         Self { lines: BufReader::new(reader).lines(), writer }
     }
 
-    async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
+    pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
         let mut line = serde_json::to_vec(message)?;
         line.push(b'\n');
-        self.writer.write_all(&line).await
+        Ok(line)
+    }
+
+    pub async fn send_line(&mut self, line: &[u8]) -> io::Result<()> {
+        self.writer.write_all(line).await
+    }
+
+    pub async fn send(&mut self, message: &(impl Serialize + Sync)) -> io::Result<()> {
+        self.send_line(&Self::encode(message)?).await
     }
 
     /// Safe to cancel.
-    async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+    pub async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
         let line = self.lines.next_line().await?.ok_or(io::ErrorKind::UnexpectedEof)?;
         Ok(serde_json::from_str(&line)?)
     }

@@ -1,11 +1,18 @@
 //! The flags of `paddock daemon`.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use agent_api::parse_age;
 
-use super::proxying;
-use crate::{alerts, discovery, otlp, web};
+use crate::{
+    alerts, otlp,
+    server::web,
+    sources::{docker, kubernetes, policy_files::OwnSecrets},
+};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -25,18 +32,22 @@ pub struct Options {
     #[arg(long, default_value_t = 60, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=86_400))]
     pub(super) prove_every: u64,
     /// A program that may set a sandbox up, besides runc, crun, runsc, bwrap and systemd in their usual places; repeatable
-    #[arg(long, value_name = "PATH", value_parser = discovery::runtime_path)]
+    #[arg(long, value_name = "PATH", value_parser = agent_dataplane::host::runtime_path)]
     pub(super) runtime: Vec<PathBuf>,
     /// Where Docker or Podman listens, in place of the usual sockets; repeatable
-    #[arg(long, value_name = "PATH", default_values = discovery::USUAL_SOCKETS)]
+    #[arg(long, value_name = "PATH", default_values = docker::USUAL_SOCKETS)]
     pub(super) engine_socket: Vec<PathBuf>,
     /// How long a sandbox may live before `inspect` finds fault with it
     #[arg(long, default_value = "24h", value_name = "AGE", value_parser = parse_age)]
     pub(super) max_age: Duration,
     #[command(flatten)]
     pub(super) page: web::Options,
-    #[command(flatten)]
-    pub(super) proxy: proxying::Options,
+    /// Where the proxy listens, once a policy needs it; repeatable. Containers need an address that they can reach
+    #[arg(long, default_value = "127.0.0.1:9745", value_name = "ADDR:PORT")]
+    pub(super) proxy_listen: Vec<SocketAddr>,
+    /// How long a token that `paddock env` makes for the proxy is good, at most
+    #[arg(long, default_value = "12h", value_name = "AGE", value_parser = parse_age)]
+    pub(super) token_life: Duration,
     #[command(flatten)]
     pub(super) journal: agent_journal::Limits,
     #[command(flatten)]
@@ -44,22 +55,24 @@ pub struct Options {
     #[command(flatten)]
     pub(super) alerts: alerts::Options,
     #[command(flatten)]
-    pub(super) kubernetes: KubernetesOptions,
+    pub(super) kubernetes: kubernetes::Options,
 }
 
-#[derive(clap::Args)]
-#[group(skip)]
-pub struct KubernetesOptions {
-    /// Run as the pod of a DaemonSet on this node: match its pods, and take SandboxPolicy resources
-    #[arg(long, value_name = "NAME")]
-    pub kubernetes_node: Option<String>,
-    /// The runtime's NRI socket, through which a pod is confined before it starts
-    #[arg(long, value_name = "PATH", requires = "kubernetes_node")]
-    pub nri_socket: Option<PathBuf>,
-    /// The key of a taint to take off the node once it is enforcing
-    #[arg(long, value_name = "KEY", requires = "kubernetes_node")]
-    pub startup_taint: Option<String>,
-    /// A range of pods, services or nodes that must count as private though it is public; repeatable
-    #[arg(long, value_name = "CIDR", value_parser = agent_policy::parse_prefix, requires = "kubernetes_node")]
-    pub cluster_network: Vec<ipnet::IpNet>,
+/// It holds the live page's token too. Every release hides it, so a sandbox that an older one started cannot read that.
+pub(super) fn keys_directory(state_dir: &Path) -> PathBuf {
+    state_dir.join("proxy")
+}
+
+impl Options {
+    pub(super) fn listens_on_low_port(&self) -> bool {
+        self.proxy_listen.iter().chain([&self.listen]).any(|address| (1..1024).contains(&address.port()))
+    }
+
+    pub(super) fn secrets(&self) -> OwnSecrets {
+        let files = [&self.page.page_token_file, &self.otlp.otlp_headers, &self.alerts.alert_headers];
+        OwnSecrets {
+            directories: vec![keys_directory(&self.state_dir), agent_journal::folder(&self.state_dir)],
+            files: files.into_iter().flatten().cloned().collect(),
+        }
+    }
 }

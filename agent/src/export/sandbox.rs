@@ -15,7 +15,7 @@ use super::{
     error::{Refusal, Unreachable},
     handle::Handle,
 };
-use crate::discovery::{self, Cgroups};
+use agent_dataplane::{CgroupTree, Cgroups};
 
 /// Whose sight of the files counts.
 #[derive(clap::Args)]
@@ -64,7 +64,7 @@ impl Source {
 fn oldest_first(cgroups: &Cgroups, sandbox: &SandboxRef) -> Result<Vec<u32>, Error> {
     let tree = cgroups.get(&sandbox.name)?.map(|top| cgroups.tree(&top)).unwrap_or_default();
     let pids = tree.iter().flat_map(|cgroup| cgroups.processes(&cgroup.path));
-    let pids = pids.filter(|&pid| sandbox.pod.is_none() || !discovery::is_pause(pid));
+    let pids = pids.filter(|&pid| sandbox.pod.is_none() || !cgroups.is_pause(pid));
     let stat = |pid| ProcessStat::parse(&fs::read(format!("/proc/{pid}/stat")).ok()?);
     let mut by_age: Vec<_> = pids.filter_map(|pid| Some((stat(pid)?.started, pid))).collect();
     by_age.sort_unstable();
@@ -81,12 +81,12 @@ fn hold(pid: u32, cgroups: &Cgroups, sandbox: &SandboxRef) -> Result<Option<(Han
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => return Ok(None),
         held => held.on_file("open the root of", folder)?,
     };
-    let cgroup = discovery::cgroup_of(format_args!("self/fd/{}", process.as_fd().as_raw_fd()));
+    let cgroup = agent_dataplane::cgroup_of(format_args!("self/fd/{}", process.as_fd().as_raw_fd()));
     let is_inside = cgroup.is_ok_and(|path| Path::new(&path).starts_with(&sandbox.name));
     // A cgroup's path can be used again too.
     let is_same_sandbox = cgroups.get(&sandbox.name)?.is_some_and(|now| Some(now.id) == sandbox.id.cgroup());
     // A runtime works in a container's cgroup before it leaves the host's root.
-    let host = discovery::reach("/".as_ref());
+    let host = agent_dataplane::host::reach("/".as_ref());
     let is_runtime = (sandbox.container.is_some() || sandbox.pod.is_some())
         && root.is_same_as(&Handle::trusted_folder(&host).on_file("open", &host)?);
     Ok((is_inside && is_same_sandbox && !is_runtime).then_some((process, root)))

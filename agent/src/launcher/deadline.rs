@@ -11,11 +11,11 @@ use std::{
     time::Duration,
 };
 
+use agent_dataplane::{CgroupTree, Cgroups};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::sync::Notify;
 
 use super::say;
-use crate::discovery::Cgroups;
 
 /// Between a timeout's TERM and its KILL.
 pub const GRACE: Duration = Duration::from_secs(5);

@@ -1,40 +1,92 @@
 //! Who confines a run: the daemon if there is one, or else programs that this process loads.
 
-use std::{net::Ipv4Addr, path::Path, time::Duration};
+use std::{net::Ipv4Addr, path::Path, sync::Arc, time::Duration};
 
 use agent_api::Event;
-use agent_policy::{Compiled, Policy, Record};
+use agent_dataplane::{Cgroup, CgroupTree, Cgroups, Kernel, Owner};
+use agent_policy::{Compiled, OWN_CGROUP, Policy, Record};
 use anyhow::{Result, ensure};
+use jiff::Timestamp;
 
 use super::say;
 use crate::{
     control::{Client, ClientError, Reply, Request},
-    discovery::{Cgroup, Cgroups},
-    enforcer::{self, Enforcer, Owner},
-    gateway::{self, Gateway, Variables},
-    supervisor::Supervisor,
+    events::{Processor, Reporter},
+    proxy::{self, ProxyService, Variables},
+    reconciler::{self, Identity, PolicySet, Reconciler},
+    workloads::Workloads,
 };
 
-const FLUSH_AFTER: Duration = Duration::from_millis(500);
-/// Without a daemon, the key that signs the token ends with the run.
-const WHOLE_RUN: Duration = Duration::from_secs(366 * 86_400);
+const RECONNECT_EVERY: Duration = Duration::from_millis(500);
 
 pub enum Guard {
-    /// The client is `None` once the daemon has gone away.
-    Daemon {
-        client: Option<Client>,
-        cgroup: String,
-    },
-    Own {
-        supervisor: Box<Supervisor>,
-        cgroup: Cgroup,
-    },
+    Daemon(Session),
+    Own { kernel: Arc<Kernel>, reconciler: Arc<Reconciler>, processor: Box<Processor>, cgroup: Cgroup },
+}
+
+/// A run's connection to the daemon, which outlasts a restart of that.
+pub struct Session {
+    /// `None` while the daemon is away.
+    client: Option<Client>,
+    cgroup: String,
+    last_event: Option<(u64, Timestamp)>,
+    has_said_so: bool,
+}
+
+impl Session {
+    /// Safe to cancel: the daemon takes a run whose connection has closed for abandoned, until it is resumed.
+    async fn resume(&mut self) -> Option<&mut Client> {
+        if self.client.is_none() {
+            let mut client = Client::connect().await.ok()??;
+            client
+                .ask(&Request::Resume { cgroup: self.cgroup.clone(), after: self.last_event })
+                .await
+                .ok()?;
+            (self.client, self.has_said_so) = (Some(client), false);
+        }
+        self.client.as_mut()
+    }
+
+    async fn next_events(&mut self) -> Vec<Event> {
+        if self.client.is_none() {
+            tokio::time::sleep(RECONNECT_EVERY).await;
+        }
+        let Some(client) = self.resume().await else { return Vec::new() };
+        match client.receive().await {
+            Ok(Reply::Event(event)) => {
+                self.last_event = Some((event.seq, event.time));
+                return vec![Event::clone(&event)];
+            }
+            Ok(_) => {}
+            Err(error) => {
+                if !std::mem::replace(&mut self.has_said_so, true) {
+                    say(format_args!(
+                        "{error}; the command stays confined, and its refusals are shown once the daemon is back"
+                    ));
+                }
+                self.client = None;
+            }
+        }
+        Vec::new()
+    }
+
+    async fn finish(mut self, cgroups: &Cgroups, mut show: impl FnMut(&Event)) -> Result<u64> {
+        let Some(client) = self.resume().await else { return Ok(cgroups.remove(&self.cgroup).map(|()| 0)?) };
+        client.send(&Request::Finish).await?;
+        loop {
+            match client.receive().await? {
+                Reply::Event(event) => show(&event),
+                Reply::Finished { violations } => return Ok(violations),
+                _ => {}
+            }
+        }
+    }
 }
 
 impl Guard {
     /// Also gives the variables that lead the command to the proxy, if it needs one.
     pub async fn start(policy: Policy, cgroups: &Cgroups) -> Result<(Self, Variables)> {
-        gateway::unreadable_secrets(&policy).next().map_or(Ok(()), Err)?;
+        proxy::unreadable_secrets(&policy).next().map_or(Ok(()), Err)?;
         if let Some(mut client) = Client::connect().await? {
             let reply = client.ask(&Request::Run(Box::new(policy.clone()))).await;
             // If the policy is at fault, this gives its error as `check` would.
@@ -44,32 +96,53 @@ impl Guard {
             let Reply::Started { cgroup, variables } = reply? else {
                 return Err(ClientError::Unexpected.into());
             };
-            return Ok((Self::Daemon { client: Some(client), cgroup }, variables));
+            return Ok((
+                Self::Daemon(Session { client: Some(client), cgroup, last_event: None, has_said_so: false }),
+                variables,
+            ));
         }
         ensure!(policy.respond.is_empty(), "a policy with `respond` needs the daemon, which is not running");
         // Only the daemon keeps a journal.
-        let compiled = Compiled::new(Policy { record: Record::NONE, ..policy.clone() })?;
+        let policy = Compiled::new(Policy { record: Record::NONE, ..policy })?.policy;
         // That covers this process's own programs and cgroup.
-        Self::load(&policy, compiled).inspect_err(|_| enforcer::remove_abandoned(cgroups))
+        Self::load(policy).inspect_err(|_| agent_dataplane::remove_abandoned(cgroups))
     }
 
-    fn load(policy: &Policy, compiled: Compiled) -> Result<(Self, Variables)> {
-        let mut enforcer = Enforcer::start(Owner::ThisProcess)?;
-        let cgroup = enforcer.start_run(&Owner::solo_name(), compiled)?;
-        let (mut supervisor, mut variables) =
-            (Box::new(Supervisor::new(enforcer, Owner::ThisProcess)?), Variables::new());
+    /// It never yields, so no signal can cut it short and leave its programs behind.
+    fn load(policy: Policy) -> Result<(Self, Variables)> {
+        let (kernel, self_test) = Kernel::open(Owner::ThisProcess)?;
+        let (kernel, (runtimes, engine_sockets)) = (Arc::new(kernel), Default::default());
+        let config = reconciler::Config {
+            identity: Identity::default(),
+            self_test,
+            period: None,
+            runtimes,
+            engine_sockets,
+            records: None,
+        };
+        let (reconciler, mut worker) =
+            Reconciler::new(Arc::clone(&kernel) as _, Workloads::default(), config);
+        let (path, (reporter, requests)) =
+            (format!("{OWN_CGROUP}/{}", Owner::solo_name()), Reporter::new(Arc::clone(&reconciler)));
+        let mut variables = Variables::new();
         if policy.needs_proxy() {
             let trust = Path::new(agent_sys::TRUST_DIR).join(Owner::solo_name());
-            let gateway = Gateway::start(&[(Ipv4Addr::LOCALHOST, 0).into()], None, trust)?;
-            variables = gateway.variables(policy, &cgroup.path, gateway.local_address(), WHOLE_RUN);
-            supervisor.attach(gateway)?;
+            let config =
+                proxy::Config { addresses: vec![(Ipv4Addr::LOCALHOST, 0).into()], keys: None, trust };
+            let service = ProxyService::new(config, Arc::clone(&reconciler), reporter.clone());
+            variables = service.running()?.variables_of_run(&policy, &path);
         }
-        Ok((Self::Own { supervisor, cgroup }, variables))
+        worker.run_queued_jobs();
+        worker.set_policies(PolicySet::default())?;
+        let cgroup = Cgroup { id: worker.start_run(&path, policy)?, path };
+        let processor = Box::new(Processor::open(reporter, requests, false)?);
+        worker.spawn()?;
+        Ok((Self::Own { kernel, reconciler, processor, cgroup }, variables))
     }
 
     pub fn cgroup(&self) -> &str {
         match self {
-            Self::Daemon { cgroup, .. } => cgroup,
+            Self::Daemon(session) => &session.cgroup,
             Self::Own { cgroup, .. } => &cgroup.path,
         }
     }
@@ -77,51 +150,20 @@ impl Guard {
     /// Safe to cancel.
     pub async fn next_events(&mut self) -> Vec<Event> {
         match self {
-            Self::Daemon { client: None, .. } => std::future::pending().await,
-            Self::Daemon { client: slot @ Some(_), .. } => {
-                let Some(client) = slot else { return Vec::new() };
-                match client.receive().await {
-                    Ok(Reply::Event(event)) => return vec![Event::clone(&event)],
-                    Ok(_) => {}
-                    Err(error) => {
-                        say(format_args!(
-                            "{error}; refusals are no longer shown, and only `paddock unload` ends them"
-                        ));
-                        *slot = None;
-                    }
-                }
-                Vec::new()
-            }
-            Self::Own { supervisor, .. } => {
-                let fresh = tokio::time::timeout(FLUSH_AFTER, supervisor.next_events()).await;
-                if fresh.is_err()
-                    && let Err(error) = supervisor.enforcer.refresh_node_addresses()
-                {
-                    tracing::warn!("{error}");
-                }
-                [fresh.unwrap_or_default(), supervisor.flush_due()].concat()
-            }
+            Self::Daemon(session) => session.next_events().await,
+            Self::Own { processor, .. } => processor.next_events().await,
         }
     }
 
     /// Removes the emptied sandbox, shows its last events, and returns how many violations it made.
-    pub async fn finish(self, cgroups: &Cgroups, mut show: impl FnMut(&Event)) -> Result<u64> {
+    pub async fn finish(self, cgroups: &Cgroups, show: impl FnMut(&Event)) -> Result<u64> {
         match self {
-            Self::Daemon { client: None, cgroup } => Ok(cgroups.remove(&cgroup).map(|()| 0)?),
-            Self::Daemon { client: Some(mut client), .. } => {
-                client.send(&Request::Finish).await?;
-                loop {
-                    match client.receive().await? {
-                        Reply::Event(event) => show(&event),
-                        Reply::Finished { violations } => return Ok(violations),
-                        _ => {}
-                    }
-                }
-            }
-            Self::Own { mut supervisor, cgroup } => {
-                let settled = supervisor.settle(cgroup.id);
+            Self::Daemon(session) => session.finish(cgroups, show).await,
+            Self::Own { kernel, reconciler, mut processor, cgroup } => {
+                reconciler.stop().await;
+                let settled = processor.settle(cgroup.id);
                 cgroups.remove(&cgroup.path)?;
-                enforcer::remove_solo(supervisor.enforcer.set())?;
+                kernel.remove()?;
                 let (events, violations) = settled?;
                 events.iter().for_each(show);
                 Ok(violations)

@@ -3,10 +3,10 @@
 use std::{fs, io, str::FromStr, time::Duration};
 
 use agent_api::{parse_age, parse_size};
+use agent_dataplane::Cgroups;
 use anyhow::{Context, Result, ensure};
 
 use super::say;
-use crate::discovery::Cgroups;
 
 /// The kernel's default, in microseconds.
 const CPU_PERIOD: u64 = 100_000;

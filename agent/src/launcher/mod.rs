@@ -51,10 +51,9 @@ pub use self::{
     user::UserChoice,
 };
 use agent_api::{Mode, Printable};
+use agent_dataplane::{Cgroups, Requirement};
 use agent_policy::Policy;
 use agent_sys::{self, StartError};
-
-use crate::{discovery::Cgroups, kernel::Requirement};
 
 /// As shells report them.
 const CANNOT_EXECUTE: u8 = 126;
@@ -97,7 +96,7 @@ async fn confine(mut policy: Policy, job: &Job, signals: &Signals) -> Result<u8>
     let plan = Plan::make(&mut policy, job)?;
     let mut environment = plan.environment()?;
     let most_tasks = (policy.modes.process == Mode::Enforce)
-        .then(|| u64::from(policy.thread_limit()) + 2 * u64::from(policy.max_processes));
+        .then(|| u64::from(policy.process.thread_limit()) + 2 * u64::from(policy.process.max_processes));
 
     // Only the wait for a daemon can be cut short, and the daemon tidies up after that.
     let started = tokio::select! {

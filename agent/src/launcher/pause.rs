@@ -3,15 +3,12 @@
 use std::time::{Duration, Instant};
 
 use agent_common::sandbox::restraint::FROZEN;
+use agent_dataplane::{Cgroup, CgroupTree, Cgroups, Pins};
 use agent_sys::ProcessStatus;
 use anyhow::Result;
 use rustix::process::Signal;
 
 use super::signals::Signals;
-use crate::{
-    discovery::{Cgroup, Cgroups},
-    kernel::Pins,
-};
 
 /// An editor puts the terminal right before it stops itself. Frozen halfway, it would stop after `fg`.
 const TIME_TO_STOP: Duration = Duration::from_millis(500);
@@ -43,12 +40,16 @@ impl Pause {
 
     /// Returns when the launcher is continued.
     pub fn take(self, signals: &Signals, cgroups: &Cgroups, cgroup: &str) -> Result<()> {
-        cgroups.freeze(cgroup)?;
+        cgroups.set_frozen(cgroup, true)?;
         signals.0.yield_to(self.signal)?;
         // What a response has frozen, only `release` thaws.
         let is_held =
             |cgroup: Cgroup| Pins::sets().iter().any(|set| set.restraints_of(cgroup.id) & FROZEN != 0);
-        if cgroups.get(cgroup)?.is_some_and(is_held) { Ok(()) } else { Ok(cgroups.thaw(cgroup)?) }
+        if cgroups.get(cgroup)?.is_some_and(is_held) {
+            Ok(())
+        } else {
+            Ok(cgroups.set_frozen(cgroup, false)?)
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{env, path::PathBuf};
 
+use agent_dataplane::Cgroups;
 use agent_policy::{Homes, Policy, ReadDefault};
 use agent_sys::Confinement;
 use anyhow::{Context, Result};
@@ -22,7 +23,6 @@ use super::{
     width::{is_below, too_wide},
     workspace::{Surroundings, Workspace},
 };
-use crate::discovery::Cgroups;
 
 const OWN_HOME: &str = "paddock-home";
 

@@ -76,7 +76,7 @@ pub struct Reach {
 impl Reach {
     pub fn of(policy: &Policy) -> Self {
         Self {
-            nests: policy.mount == Mount::Nested,
+            nests: policy.process.mount == Mount::Nested,
             audits_processes: policy.modes.process == Mode::Audit,
             audits_network: policy.modes.network == Mode::Audit,
         }

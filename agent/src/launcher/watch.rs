@@ -2,6 +2,7 @@
 
 use std::{os::unix::process::ExitStatusExt, process::ExitStatus, time::Duration};
 
+use agent_dataplane::Cgroups;
 use agent_sys::Arrival;
 use anyhow::Result;
 use rustix::process::{Pid, Signal, getpgid, getpgrp, kill_process};
@@ -14,7 +15,6 @@ use super::{
     pause::Pause,
     signals::{KILLED_BY_SIGNAL, STOPPING, Signals},
 };
-use crate::discovery::Cgroups;
 
 /// As timeout(1) reports it.
 const TIMED_OUT: u8 = 124;

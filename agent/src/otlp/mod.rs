@@ -15,10 +15,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use agent_api::{OtlpStatus, Status};
+use agent_api::OtlpStatus;
 use tokio::sync::watch;
 
-use self::shipper::Shipper;
+pub use self::shipper::Shipper;
 use crate::{
     http_client::{self, Endpoint, Url},
     worker::Worker,
@@ -60,12 +60,11 @@ impl Exporter {
         Ok(Self { status, worker: Worker::start(STAGE, async move |stopped| shipper.run(stopped).await)? })
     }
 
-    pub fn add_to(&self, status: &mut Status) {
+    pub fn status(&self) -> OtlpStatus {
         let mut own = self.status.borrow().clone();
         if self.worker.has_stopped() {
             own.fault = Some("the exporter has stopped".to_owned());
         }
-        status.events_lost.insert(STAGE.to_owned(), own.lost);
-        status.otlp = Some(own);
+        own
     }
 }

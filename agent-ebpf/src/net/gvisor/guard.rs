@@ -1,9 +1,12 @@
 //! Holds gVisor's frames back until the agent has attached the tc filters to its devices.
 
-use agent_common::{record::Unguarded, sandbox::Settings};
+use agent_common::{
+    record::{Header, Tag},
+    sandbox::Settings,
+};
 
 use crate::{
-    kernel::{Sock, Task},
+    kernel::{self, Sock, Task},
     maps::{GUARDED_NETWORKS, Shared, ring_buffer::emit},
     sandbox::Sandbox,
 };
@@ -13,11 +16,11 @@ const ENOBUFS: i32 = -105;
 
 /// Asks the agent to attach the filters. gVisor is handed its packet sockets just before its workload starts.
 #[inline(always)]
-pub fn ask_for_guard(sandbox: u64, sock: Sock) {
+pub fn ask_for_guard(sock: Sock) {
     // An earlier guard may have come before some of the devices.
     let _ = GUARDED_NETWORKS.remove(sock.network());
     // If this is lost, the agent finds the cgroup on its next round.
-    emit(|request: &mut Unguarded| *request = Unguarded { sandbox, cgroup: Task::current().cgroup().id() });
+    emit(|request: &mut Header| *request = Header::new(Tag::NeedsFilters, kernel::now()));
 }
 
 /// The result of a send by gVisor on a packet socket.

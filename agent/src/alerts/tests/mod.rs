@@ -96,11 +96,8 @@ fn event(sandbox: usize, kind: &str, count: u64) -> Event {
 }
 
 fn status(changes: Value) -> Status {
-    let healthy = json!({
-        "version": "", "node": "node.test", "ready": true, "proven_at": Timestamp::UNIX_EPOCH, "fork_counter": "",
-        "controls": [{ "control": "file", "up": true, "unproven_hooks": [] }],
-        "policies": [], "sandboxes": [], "events_lost": {},
-    });
+    let mut healthy = json!(agent_api::testing::status());
+    healthy["controls"] = json!([{ "control": "file", "up": true, "unproven_hooks": [] }]);
     merged(healthy, &changes)
 }
 
@@ -108,5 +105,6 @@ fn policies(violations: &[Value], unguarded_starts: u64) -> Value {
     json!([{
         "name": "p", "source": "", "modes": { "files": "enforce", "network": "enforce", "process": "enforce" },
         "matches": [], "shadowed": [], "forks": 0, "violations": violations, "unguarded_starts": unguarded_starts,
+        "container_matches": [], "pod_matches": [], "responses": {}, "unguarded_seconds": 0,
     }])
 }

@@ -3,6 +3,7 @@
 mod contenders;
 mod daemon;
 mod operations;
+mod responsiveness;
 mod stage;
 mod workloads;
 
@@ -55,6 +56,7 @@ fn main() -> io::Result<ExitCode> {
         ["flood", times] => operations::flood(times.parse().expect("a number")),
         ["request", times, server] => operations::request(times.parse().expect("a number"), server)?,
         ["compare", ref only @ ..] => return Ok(ExitCode::from(u8::from(!compare(only.is_empty())))),
+        ["responsiveness"] => return Ok(ExitCode::from(u8::from(!responsiveness::measure()))),
         _ => panic!("run it with `cargo xtask bench`"),
     }
     Ok(ExitCode::SUCCESS)
@@ -66,6 +68,11 @@ struct Targets {
 }
 
 impl Targets {
+    fn begin() -> Self {
+        println!("\n| work | Paddock | must | aim | |\n|{}", " --- |".repeat(5));
+        Self { are_met: true }
+    }
+
     fn row(&mut self, work: &str, unit: &str, value: f64, [must, aim]: [f64; 2]) {
         let digits = if must < 100.0 && !unit.is_empty() { 2 } else { 0 };
         let result = if value > must {
@@ -117,8 +124,7 @@ fn compare(is_whole: bool) -> bool {
         println!("| {words} | {} | {} |", bare[name], added.join(" | "));
     }
 
-    println!("\n| work | Paddock | must | aim | |\n|{}", " --- |".repeat(5));
-    let mut targets = Targets { are_met: true };
+    let mut targets = Targets::begin();
     for (name, must, aim) in [
         ("write", landlock["write"], 1.0 / 2.0),
         ("create", landlock["create"], 1.0 / 2.0),

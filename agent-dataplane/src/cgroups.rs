@@ -1,0 +1,301 @@
+//! The cgroup v2 file system. Paths start with `/` at its root, and an id is an inode number.
+
+use std::{
+    collections::VecDeque,
+    fmt::Display,
+    fs::{self, File},
+    io::{self, ErrorKind, Write},
+    os::unix::fs::{DirEntryExt, MetadataExt},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use agent_api::from_bytes;
+use agent_sys::{FileError, OnFile};
+
+const ROOT_ID: u64 = 1;
+/// A killed process may first have to finish I/O that cannot be interrupted.
+const KILL_LIMIT: Duration = Duration::from_secs(10);
+const FREEZE_LIMIT: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cgroup {
+    pub id: u64,
+    pub path: String,
+}
+
+impl Cgroup {
+    /// 1 for a child of the root.
+    pub fn depth(&self) -> usize {
+        self.path.matches('/').count()
+    }
+}
+
+/// Whether a walk goes on to a cgroup's children.
+#[derive(PartialEq)]
+pub enum Walk {
+    Enter,
+    Skip,
+}
+
+/// The cgroups and their processes, as far as a fake must have them too.
+pub trait CgroupTree: Send + Sync {
+    /// `None` only if it does not exist: another failure must not pass for that.
+    fn get(&self, path: &str) -> Result<Option<Cgroup>, FileError>;
+    /// Visits the cgroups below `top`, level by level. It fails rather than leave any out.
+    fn walk(&self, top: &str, visit: &mut dyn FnMut(&Cgroup) -> Walk) -> Result<(), FileError>;
+    /// Returns once each cgroup that has passed the `cgroup_mkdir` tracepoint can be seen.
+    fn wait_for_creations(&self) -> Result<(), FileError>;
+    /// The user who created it; `None` if it has gone.
+    fn creator(&self, path: &str) -> Option<u32>;
+
+    /// Makes a cgroup that does not exist yet, and those above it.
+    fn make(&self, path: &str) -> Result<Cgroup, FileError>;
+    /// Removes it with the cgroups below it. Fails if it holds a process.
+    fn remove(&self, path: &str) -> Result<(), FileError>;
+
+    /// Those in the cgroup itself.
+    fn processes(&self, path: &str) -> Vec<u32>;
+    fn is_populated(&self, path: &str) -> bool;
+    /// Whether no process has ever run in it.
+    fn is_unused(&self, path: &str) -> bool;
+    fn cgroup_of(&self, pid: u32) -> Result<String, FileError>;
+    /// `None` for a process that is exiting, and may show in any cgroup.
+    fn program_of(&self, pid: u32) -> Option<PathBuf>;
+
+    fn kill(&self, path: &str) -> Result<(), FileError>;
+    /// A process that is still in the kernel when this returns freezes on its way out.
+    fn set_frozen(&self, path: &str, is_frozen: bool) -> Result<(), FileError>;
+    fn is_frozen(&self, path: &str) -> bool;
+
+    /// Those that can be listed.
+    fn children(&self, path: &str) -> Vec<Cgroup> {
+        let mut found = Vec::new();
+        let _ = self.walk(path, &mut |child| {
+            found.push(child.clone());
+            Walk::Skip
+        });
+        found
+    }
+
+    /// A cgroup, and those below it that can be listed.
+    fn tree(&self, top: &Cgroup) -> Vec<Cgroup> {
+        let mut found = vec![top.clone()];
+        let _ = self.walk(&top.path, &mut |below| {
+            found.push(below.clone());
+            Walk::Enter
+        });
+        found
+    }
+
+    /// Whether it is the process that holds a pod's namespaces.
+    fn is_pause(&self, pid: u32) -> bool {
+        self.program_of(pid).is_some_and(|program| program.as_os_str() == "/pause")
+    }
+}
+
+/// The v2 cgroup of a process, by its name in /proc.
+pub fn cgroup_of(pid: impl Display) -> Result<String, FileError> {
+    let file = format!("/proc/{pid}/cgroup");
+    let listing = from_bytes(&fs::read(&file).on_file("read", &file)?);
+    let path = listing.lines().find_map(|line| line.strip_prefix("0::"));
+    path.map(str::to_owned).ok_or(ErrorKind::NotFound).on_file("find a v2 cgroup in", file)
+}
+
+/// A cgroup's path and those above it, from the top and without the root.
+pub fn lineage(path: &str) -> impl Iterator<Item = &str> {
+    path.match_indices('/').skip(1).map(|(end, _)| &path[..end]).chain([path])
+}
+
+/// Empty for a child of the root.
+pub fn parent(path: &str) -> &str {
+    path.rsplit_once('/').map_or("", |(parent, _)| parent)
+}
+
+/// `None` if the cgroup has been removed, or if its path is longer than any runtime can use, as any user can make one.
+fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    let codes = [libc::ENOENT, libc::ENOTDIR, libc::ENODEV, libc::ENAMETOOLONG];
+    let is_gone = |error: &io::Error| error.raw_os_error().is_some_and(|code| codes.contains(&code));
+    outcome.map(Some).or_else(|error| if is_gone(&error) { Ok(None) } else { Err(error) })
+}
+
+fn subdirectories(directory: &Path) -> io::Result<Vec<fs::DirEntry>> {
+    // A directory has two links and one for each child. Most have none, and dozens of files to list.
+    if fs::metadata(directory)?.nlink() == 2 {
+        return Ok(Vec::new());
+    }
+    let entries = fs::read_dir(directory)?;
+    entries
+        .filter(|entry| !matches!(entry, Ok(entry) if !entry.file_type().is_ok_and(|kind| kind.is_dir())))
+        .collect()
+}
+
+/// The real file system.
+#[derive(Clone, Debug)]
+pub struct Cgroups {
+    mount: PathBuf,
+}
+
+impl Cgroups {
+    /// A mount of the whole hierarchy. The part that a container sees would give wrong paths.
+    pub fn find() -> Option<Self> {
+        let is_whole = |mount: &PathBuf| {
+            mount.join("cgroup.controllers").exists()
+                && fs::metadata(mount).is_ok_and(|root| root.ino() == ROOT_ID)
+        };
+        agent_sys::mount_points("cgroup2").into_iter().find(is_whole).map(|mount| Self { mount })
+    }
+
+    /// For a daemon on the fake, which has no such mount.
+    #[cfg(feature = "testing")]
+    pub fn at(mount: PathBuf) -> Self {
+        Self { mount }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.mount
+    }
+
+    pub fn directory(&self, path: &str) -> PathBuf {
+        self.mount.join(path.trim_start_matches('/'))
+    }
+
+    /// Writing `0` to this moves the writer in.
+    pub fn entrance(&self, path: &str) -> Result<File, FileError> {
+        let file = self.directory(path).join("cgroup.procs");
+        File::options().write(true).open(&file).on_file("open", file)
+    }
+
+    /// Has each cgroup above it hand the controller down.
+    pub fn enable(&self, path: &str, controller: &str) -> Result<(), FileError> {
+        let mut above = [""].into_iter().chain(lineage(path).filter(|&level| level != path));
+        above.try_for_each(|level| self.set(level, "cgroup.subtree_control", format_args!("+{controller}")))
+    }
+
+    pub fn has_controller(&self, controller: &str) -> bool {
+        self.read("", "cgroup.controllers").split_whitespace().any(|name| name == controller)
+    }
+
+    pub fn set(&self, path: &str, setting: &str, value: impl Display) -> Result<(), FileError> {
+        let file = self.directory(path).join(setting);
+        // Asked to create a missing one, the kernel would say EACCES.
+        let opened = File::options().write(true).open(&file);
+        opened.and_then(|mut opened| opened.write_all(value.to_string().as_bytes())).on_file("write", file)
+    }
+
+    /// Empty if it cannot be read.
+    fn read(&self, path: &str, file: &str) -> String {
+        fs::read_to_string(self.directory(path).join(file)).unwrap_or_default()
+    }
+
+    /// How many of its processes were killed for want of memory; 0 without that controller.
+    pub fn memory_kills(&self, path: &str) -> u64 {
+        let events = self.read(path, "memory.events");
+        events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+    }
+
+    /// Kills every process in it, and waits until they are gone.
+    pub fn empty(&self, path: &str) -> Result<(), FileError> {
+        self.kill(path)?;
+        let is_empty = agent_sys::wait_until(KILL_LIMIT, || !self.is_populated(path));
+        is_empty
+            .then_some(())
+            .ok_or(ErrorKind::TimedOut)
+            .on_file("end the processes in", self.directory(path))
+    }
+}
+
+impl CgroupTree for Cgroups {
+    fn get(&self, path: &str) -> Result<Option<Cgroup>, FileError> {
+        let found =
+            unless_gone(fs::metadata(self.directory(path))).on_file("look at", self.directory(path))?;
+        Ok(found.filter(fs::Metadata::is_dir).map(|found| Cgroup { id: found.ino(), path: path.to_owned() }))
+    }
+
+    fn walk(&self, top: &str, visit: &mut dyn FnMut(&Cgroup) -> Walk) -> Result<(), FileError> {
+        // A name need not be UTF-8, so the directory cannot be made from the path.
+        let mut waiting = VecDeque::from([(self.directory(top), top.to_owned())]);
+        while let Some((directory, path)) = waiting.pop_front() {
+            for entry in
+                unless_gone(subdirectories(&directory)).on_file("list", &directory)?.unwrap_or_default()
+            {
+                let path = format!("{path}/{}", from_bytes(entry.file_name().as_encoded_bytes()));
+                let cgroup = Cgroup { id: entry.ino(), path };
+                if visit(&cgroup) == Walk::Enter {
+                    waiting.push_back((entry.path(), cgroup.path));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The kernel holds `cgroup_mutex` from before the tracepoint until the directory shows, and takes it for this file.
+    fn wait_for_creations(&self) -> Result<(), FileError> {
+        cgroup_of("self").map(drop)
+    }
+
+    /// A runtime may give the cgroup to the container's user, but only root can create one in root's directory.
+    fn creator(&self, path: &str) -> Option<u32> {
+        const WRITABLE_BY_OTHERS: u32 = 0o022;
+        let [own, above] = [path, parent(path)].map(|path| fs::metadata(self.directory(path)).ok());
+        let is_below_root =
+            above.is_some_and(|above| above.uid() == 0 && above.mode() & WRITABLE_BY_OTHERS == 0);
+        own.map(|own| if is_below_root { 0 } else { own.uid() })
+    }
+
+    fn make(&self, path: &str) -> Result<Cgroup, FileError> {
+        let directory = self.directory(path);
+        let made = fs::create_dir_all(self.directory(parent(path))).and_then(|()| fs::create_dir(&directory));
+        let id = made.and_then(|()| fs::metadata(&directory)).on_file("make the cgroup", &directory)?.ino();
+        Ok(Cgroup { id, path: path.to_owned() })
+    }
+
+    fn remove(&self, path: &str) -> Result<(), FileError> {
+        let (mut directories, mut next) = (vec![self.directory(path)], 0);
+        while let Some(directory) = directories.get(next) {
+            directories.extend(subdirectories(directory).into_iter().flatten().map(|entry| entry.path()));
+            next += 1;
+        }
+        let remove =
+            |directory| unless_gone(fs::remove_dir(directory)).map(drop).on_file("remove", directory);
+        directories.iter().rev().try_for_each(remove)
+    }
+
+    fn processes(&self, path: &str) -> Vec<u32> {
+        self.read(path, "cgroup.procs").lines().flat_map(str::parse).collect()
+    }
+
+    fn is_populated(&self, path: &str) -> bool {
+        self.read(path, "cgroup.events").contains("populated 1")
+    }
+
+    fn is_unused(&self, path: &str) -> bool {
+        self.read(path, "cpu.stat").starts_with("usage_usec 0\n")
+    }
+
+    fn cgroup_of(&self, pid: u32) -> Result<String, FileError> {
+        cgroup_of(pid)
+    }
+
+    fn program_of(&self, pid: u32) -> Option<PathBuf> {
+        fs::read_link(format!("/proc/{pid}/exe")).ok()
+    }
+
+    fn kill(&self, path: &str) -> Result<(), FileError> {
+        let directory = self.directory(path);
+        agent_sys::unless_missing(fs::write(directory.join("cgroup.kill"), "1"))
+            .on_file("end the processes in", directory)
+    }
+
+    fn set_frozen(&self, path: &str, is_frozen: bool) -> Result<(), FileError> {
+        self.set(path, "cgroup.freeze", u8::from(is_frozen))?;
+        agent_sys::wait_until(FREEZE_LIMIT, || {
+            !is_frozen || self.read(path, "cgroup.events").contains("frozen 1")
+        });
+        Ok(())
+    }
+
+    fn is_frozen(&self, path: &str) -> bool {
+        self.read(path, "cgroup.freeze").trim() == "1"
+    }
+}

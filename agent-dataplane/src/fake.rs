@@ -1,0 +1,464 @@
+//! A dataplane in memory, for tests on any machine. It enrols new cgroups as the programs do, and fails on request.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    io,
+    path::PathBuf,
+    sync::{Arc, Mutex, MutexGuard},
+    task::{Context, Poll, Waker},
+};
+
+use agent_common::{
+    hook::Hook,
+    hosts::CallKey,
+    record::Dropped,
+    sandbox::{self, Enrolment, Membership, PolicyKey, SandboxState},
+    violation::{Action, Kind},
+};
+use agent_policy::Compiled;
+use agent_sys::{FileError, OnFile, lock};
+
+use crate::{
+    Cgroup, CgroupTree, Dataplane, Error, GvisorState, HostConfig, Inheritance, Key, NodeCounters,
+    PolicyCounters, Record, Records, Result, SelfTest, Unreadable, Walk, error::During, lineage, parent,
+};
+
+#[derive(Clone, Default)]
+pub struct FakeCgroup {
+    pub id: u64,
+    pub creator: u32,
+    /// Their programs, by pid.
+    pub processes: BTreeMap<u32, PathBuf>,
+    pub is_frozen: bool,
+}
+
+/// What a kernel would hold. A test may change any of it behind the agent's back.
+#[derive(Default)]
+pub struct Contents {
+    pub cgroups: BTreeMap<String, FakeCgroup>,
+    pub enrolments: BTreeMap<Key, Enrolment>,
+    /// The most cgroups that can be enrolled; `None` for no limit.
+    pub capacity: Option<usize>,
+    pub missed_enrolments: u64,
+    /// Their names, by key.
+    pub policies: BTreeMap<PolicyKey, String>,
+    pub counters: BTreeMap<u64, PolicyCounters>,
+    pub sandboxes: BTreeMap<u64, SandboxState>,
+    pub restraints: BTreeMap<u64, u64>,
+    pub host: HostConfig,
+    /// The cgroups that the programs of an earlier build have enrolled.
+    pub enrolled_earlier: BTreeSet<u64>,
+    /// The silent hooks are so because their pins were removed.
+    pub has_lost_hooks: bool,
+    /// They fail the self-test until they are repaired.
+    pub silent_hooks: Vec<Hook>,
+    /// The processes that a hook or the task iterator has seen in a sandbox.
+    counted: BTreeSet<u32>,
+    last_id: u64,
+}
+
+/// Gets the name of each method that can fail before that does anything, and returns whether it is to. It may also block.
+pub type Interceptor = Arc<dyn Fn(&'static str) -> bool + Send + Sync>;
+
+#[derive(Default)]
+pub struct Fake {
+    contents: Mutex<Contents>,
+    interceptor: Mutex<Option<Interceptor>>,
+    records: Arc<Mutex<(VecDeque<Record>, Option<Waker>)>>,
+}
+
+impl Contents {
+    /// What the programs would find for a process in the cgroup.
+    pub fn membership(&self, path: &str) -> Option<Membership> {
+        let ids = Vec::from_iter(lineage(path).map_while(|path| Some(self.cgroups.get(path)?.id)));
+        sandbox::find(
+            |level| ids.get(level as usize - 1).copied().unwrap_or(0),
+            |id| self.enrolments.get(&Key::Cgroup(id)).copied(),
+        )
+    }
+
+    /// The name of the policy that they would apply.
+    pub fn policy_at(&self, path: &str) -> Option<&str> {
+        self.membership(path)
+            .map(|found| self.policies.get(&found.policy).map_or("(missing)", String::as_str))
+    }
+
+    fn insert(&mut self, key: &Key, enrolment: Enrolment) -> Result<()> {
+        let is_full = |most| self.enrolments.range(Key::Cgroup(0)..).count() >= most;
+        if matches!(key, Key::Cgroup(_))
+            && !self.enrolments.contains_key(key)
+            && self.capacity.is_some_and(is_full)
+        {
+            return Err(Error::Full("ENROLLED"));
+        }
+        self.enrolments.insert(key.clone(), enrolment);
+        Ok(())
+    }
+
+    /// Creates a cgroup and those above it, as that user.
+    pub fn mkdir(&mut self, path: &str, creator: u32) -> Cgroup {
+        for path in lineage(path) {
+            if self.cgroups.contains_key(path) {
+                continue;
+            }
+            self.last_id += 1;
+            let entry = |key| self.enrolments.get(&key).copied().unwrap_or(Enrolment::NONE);
+            let may_use_name = creator == 0 || self.host.engine_users.contains(&creator);
+            let name = path.rsplit('/').next().filter(|_| may_use_name).unwrap_or_default();
+            let above = entry(Key::Cgroup(self.cgroups.get(parent(path)).map_or(0, |parent| parent.id)));
+            let [by_path, by_name] = [path, name].map(|text| entry(Key::Selector(text.to_owned())));
+            let enrolment = by_path.with_container(&by_name, &above);
+            if enrolment != Enrolment::NONE && self.insert(&Key::Cgroup(self.last_id), enrolment).is_err() {
+                self.missed_enrolments += 1;
+            }
+            self.cgroups
+                .insert(path.to_owned(), FakeCgroup { id: self.last_id, creator, ..FakeCgroup::default() });
+        }
+        Cgroup { id: self.cgroups[path].id, path: path.to_owned() }
+    }
+
+    /// Removes a cgroup and those below it, with their processes.
+    pub fn rmdir(&mut self, top: &str) {
+        for (_, cgroup) in self.cgroups.extract_if(.., |path, _| lineage(path).any(|above| above == top)) {
+            self.enrolments.remove(&Key::Cgroup(cgroup.id));
+            self.sandboxes.remove(&cgroup.id);
+            self.restraints.remove(&cgroup.id);
+        }
+    }
+
+    /// Starts a process in a cgroup of root's, and gives its pid.
+    pub fn spawn(&mut self, path: &str, program: &str) -> u32 {
+        self.mkdir(path, 0);
+        self.last_id += 1;
+        let pid = self.last_id as u32;
+        self.cgroups.entry(path.to_owned()).or_default().processes.insert(pid, program.into());
+        self.counted.extend(self.membership(path).map(|_| pid));
+        pid
+    }
+
+    fn below<'a>(&'a self, top: &'a str) -> impl Iterator<Item = (&'a String, &'a FakeCgroup)> {
+        let inside = self.cgroups.range(format!("{top}/")..format!("{top}0"));
+        self.cgroups.get_key_value(top).into_iter().chain(inside)
+    }
+}
+
+impl Fake {
+    pub fn contents(&self) -> MutexGuard<'_, Contents> {
+        lock(&self.contents)
+    }
+
+    pub fn intercept(&self, interceptor: impl Fn(&'static str) -> bool + Send + Sync + 'static) {
+        *lock(&self.interceptor) = Some(Arc::new(interceptor));
+    }
+
+    /// As if the programs had sent it.
+    pub fn send(&self, record: Record) {
+        let (waiting, waker) = &mut *lock(&self.records);
+        waiting.push_back(record);
+        waker.take().into_iter().for_each(Waker::wake);
+    }
+
+    fn try_enter(&self, method: &'static str) -> io::Result<MutexGuard<'_, Contents>> {
+        let interceptor = lock(&self.interceptor).clone();
+        if interceptor.is_some_and(|fails| fails(method)) {
+            Err(io::Error::other("injected failure"))
+        } else {
+            Ok(self.contents())
+        }
+    }
+
+    fn enter(&self, method: &'static str) -> Result<MutexGuard<'_, Contents>> {
+        self.try_enter(method).during(method)
+    }
+}
+
+impl CgroupTree for Fake {
+    fn get(&self, path: &str) -> Result<Option<Cgroup>, FileError> {
+        let contents = self.try_enter("get").on_file("look at", path)?;
+        Ok(contents.cgroups.get(path).map(|found| Cgroup { id: found.id, path: path.to_owned() }))
+    }
+
+    fn walk(&self, top: &str, visit: &mut dyn FnMut(&Cgroup) -> Walk) -> Result<(), FileError> {
+        let mut waiting = VecDeque::from([top.to_owned()]);
+        drop(self.try_enter("walk").on_file("list", top)?);
+        while let Some(above) = waiting.pop_front() {
+            let contents = self.contents();
+            let children = contents.below(&above).filter(|(path, _)| parent(path) == above);
+            let children =
+                Vec::from_iter(children.map(|(path, found)| Cgroup { id: found.id, path: path.clone() }));
+            drop(contents);
+            waiting.extend(
+                children.into_iter().filter(|child| visit(child) == Walk::Enter).map(|child| child.path),
+            );
+        }
+        Ok(())
+    }
+
+    fn wait_for_creations(&self) -> Result<(), FileError> {
+        self.try_enter("wait_for_creations").map(drop).on_file("wait for", "/")
+    }
+
+    fn creator(&self, path: &str) -> Option<u32> {
+        Some(self.contents().cgroups.get(path)?.creator)
+    }
+
+    fn make(&self, path: &str) -> Result<Cgroup, FileError> {
+        Ok(self.try_enter("make").on_file("make", path)?.mkdir(path, 0))
+    }
+
+    fn remove(&self, path: &str) -> Result<(), FileError> {
+        let is_busy = self.is_populated(path);
+        let contents = self
+            .try_enter("remove")
+            .and_then(|it| if is_busy { Err(io::ErrorKind::ResourceBusy.into()) } else { Ok(it) });
+        contents.map(|mut contents| contents.rmdir(path)).on_file("remove", path)
+    }
+
+    fn processes(&self, path: &str) -> Vec<u32> {
+        self.contents()
+            .cgroups
+            .get(path)
+            .map(|found| found.processes.keys().copied().collect())
+            .unwrap_or_default()
+    }
+
+    fn is_populated(&self, path: &str) -> bool {
+        self.contents().below(path).any(|(_, found)| !found.processes.is_empty())
+    }
+
+    fn is_unused(&self, path: &str) -> bool {
+        !self.is_populated(path)
+    }
+
+    fn cgroup_of(&self, pid: u32) -> Result<String, FileError> {
+        let found = self
+            .contents()
+            .cgroups
+            .iter()
+            .find(|(_, found)| found.processes.contains_key(&pid))
+            .map(|it| it.0.clone());
+        found.ok_or(io::ErrorKind::NotFound).on_file("find the cgroup of", pid.to_string())
+    }
+
+    fn program_of(&self, pid: u32) -> Option<PathBuf> {
+        self.contents().cgroups.values().find_map(|found| found.processes.get(&pid).cloned())
+    }
+
+    fn kill(&self, top: &str) -> Result<(), FileError> {
+        let mut contents = self.try_enter("kill").on_file("end the processes in", top)?;
+        let inside = contents.cgroups.iter_mut().filter(|(path, _)| lineage(path).any(|above| above == top));
+        inside.for_each(|(_, found)| found.processes.clear());
+        Ok(())
+    }
+
+    fn set_frozen(&self, path: &str, is_frozen: bool) -> Result<(), FileError> {
+        let mut contents = self.try_enter("set_frozen").on_file("freeze", path)?;
+        contents
+            .cgroups
+            .get_mut(path)
+            .map(|found| found.is_frozen = is_frozen)
+            .ok_or(io::ErrorKind::NotFound)
+            .on_file("freeze", path)
+    }
+
+    fn is_frozen(&self, path: &str) -> bool {
+        self.contents().cgroups.get(path).is_some_and(|found| found.is_frozen)
+    }
+}
+
+impl Dataplane for Fake {
+    fn cgroups(&self) -> &dyn CgroupTree {
+        self
+    }
+
+    fn load_policy(&self, policy: &Compiled) -> Result<()> {
+        let mut contents = self.enter("load_policy")?;
+        contents.counters.entry(policy.settings.ledger).or_insert(PolicyCounters::ZERO);
+        contents.policies.insert(policy.key(), policy.policy.name.clone());
+        Ok(())
+    }
+
+    fn unload_policy(&self, policy: &Compiled) -> Result<()> {
+        self.enter("unload_policy").map(|mut contents| _ = contents.policies.remove(&policy.key()))
+    }
+
+    fn has_policy(&self, key: PolicyKey) -> Result<bool> {
+        Ok(self.enter("has_policy")?.policies.contains_key(&key))
+    }
+
+    fn loaded_policies(&self) -> Result<BTreeSet<PolicyKey>> {
+        Ok(self.enter("loaded_policies")?.policies.keys().copied().collect())
+    }
+
+    fn retain_policies(&self, keys: &BTreeSet<PolicyKey>) -> Result<()> {
+        self.enter("retain_policies")
+            .map(|mut contents| contents.policies.retain(|key, _| keys.contains(key)))
+    }
+
+    fn enrolment(&self, key: &Key) -> Result<Option<Enrolment>> {
+        Ok(self.enter("enrolment")?.enrolments.get(key).copied())
+    }
+
+    fn enrolments(&self) -> Result<BTreeMap<Key, Enrolment>> {
+        Ok(self.enter("enrolments")?.enrolments.clone())
+    }
+
+    fn enrolled_cgroups(&self) -> Result<BTreeMap<u64, Enrolment>> {
+        let by_id = |(key, enrolment): (&Key, &Enrolment)| {
+            if let &Key::Cgroup(id) = key { Some((id, *enrolment)) } else { None }
+        };
+        Ok(self.enter("enrolled_cgroups")?.enrolments.iter().filter_map(by_id).collect())
+    }
+
+    fn enrol(&self, key: &Key, enrolment: Enrolment) -> Result<()> {
+        self.enter("enrol")?.insert(key, enrolment)
+    }
+
+    fn reserve(&self, key: &Key) -> Result<()> {
+        let mut contents = self.enter("reserve")?;
+        if contents.enrolments.contains_key(key) { Ok(()) } else { contents.insert(key, Enrolment::NONE) }
+    }
+
+    fn unenrol(&self, key: &Key) -> Result<()> {
+        self.enter("unenrol").map(|mut contents| _ = contents.enrolments.remove(key))
+    }
+
+    fn missed_enrolments(&self) -> Result<u64> {
+        Ok(self.enter("missed_enrolments")?.missed_enrolments)
+    }
+
+    fn inheritance(&self) -> Result<Inheritance> {
+        let contents = self.enter("inheritance")?;
+        let name = |(key, enrolment): (&Key, &Enrolment)| match key {
+            Key::Selector(name) if !name.starts_with('/') => {
+                Some((name.clone(), contents.policies.get(&enrolment.own)?.clone()))
+            }
+            _ => None,
+        };
+        let (names, cgroups) =
+            (contents.enrolments.iter().filter_map(name).collect(), contents.enrolled_earlier.clone());
+        Ok(Inheritance { names, cgroups, engine_users: contents.host.engine_users.clone() })
+    }
+
+    fn set_host_config(&self, config: &HostConfig) -> Result<()> {
+        self.enter("set_host_config").map(|mut contents| contents.host = config.clone())
+    }
+
+    fn set_runtimes(&self, _: &[PathBuf]) -> Result<()> {
+        self.enter("set_runtimes").map(drop)
+    }
+
+    fn take_over(&self) -> Result<()> {
+        self.enter("take_over").map(drop)
+    }
+
+    fn count_processes(&self) -> Result<()> {
+        const SECOND: u64 = 1_000_000_000;
+        let mut contents = self.enter("count_processes")?;
+        for (path, cgroup) in contents.cgroups.clone() {
+            let Some(Membership { sandbox, .. }) = contents.membership(&path) else { continue };
+            for pid in cgroup.processes.into_keys() {
+                if contents.counted.insert(pid) {
+                    contents.sandboxes.entry(sandbox).or_insert(SandboxState::NEW).ran_unconfined = SECOND;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn is_runtime(&self, _: u32, _: u64) -> Result<bool> {
+        self.enter("is_runtime").map(|_| false)
+    }
+
+    fn self_test(&self) -> SelfTest {
+        match self.enter("self_test") {
+            Ok(contents) => SelfTest::new(Hook::ForkKprobe, |hook| !contents.silent_hooks.contains(&hook)),
+            Err(error) => SelfTest::not_run(Hook::ForkKprobe, error.to_string()),
+        }
+    }
+
+    fn has_lost_hooks(&self) -> bool {
+        self.contents().has_lost_hooks
+    }
+
+    fn repair(&self, last: &SelfTest) -> Result<u64> {
+        let mut contents = self.enter("repair")?;
+        let are_lost = std::mem::take(&mut contents.has_lost_hooks);
+        Ok(
+            contents
+                .silent_hooks
+                .extract_if(.., |hook| are_lost || last.silent_hooks().contains(hook))
+                .count() as u64,
+        )
+    }
+
+    fn attach_gvisor_filters(&self) -> Result<()> {
+        self.enter("attach_gvisor_filters").map(drop)
+    }
+
+    fn gvisor_state(&self, _: &Cgroup) -> Result<Option<GvisorState>> {
+        self.enter("gvisor_state").map(|_| None)
+    }
+
+    fn restraints(&self) -> Result<BTreeMap<u64, u64>> {
+        Ok(self.enter("restraints")?.restraints.clone())
+    }
+
+    fn set_restraints(&self, sandbox: u64, bits: u64) -> Result<()> {
+        let restraints = &mut self.enter("set_restraints")?.restraints;
+        _ = if bits == 0 { restraints.remove(&sandbox) } else { restraints.insert(sandbox, bits) };
+        Ok(())
+    }
+
+    fn sandbox_state(&self, sandbox: u64) -> Result<SandboxState> {
+        Ok(self.enter("sandbox_state")?.sandboxes.get(&sandbox).copied().unwrap_or(SandboxState::NEW))
+    }
+
+    fn policy_counters(&self) -> Result<BTreeMap<u64, PolicyCounters>> {
+        Ok(self.enter("policy_counters")?.counters.clone())
+    }
+
+    fn retain_policy_counters(&self, names: &BTreeSet<u64>) -> Result<()> {
+        self.enter("retain_policy_counters")
+            .map(|mut contents| contents.counters.retain(|name, _| names.contains(name)))
+    }
+
+    fn node_counters(&self) -> Result<NodeCounters> {
+        let failed_inserts = [("ENROLLED".to_owned(), self.enter("node_counters")?.missed_enrolments)].into();
+        Ok(NodeCounters { failed_inserts, ..NodeCounters::default() })
+    }
+
+    fn take_proxy_caller(&self, _: CallKey) -> Result<Option<u64>> {
+        self.enter("take_proxy_caller").map(|_| None)
+    }
+
+    fn count_proxy_request(&self, policy: &str, violation: Option<(Kind, Action)>) -> Result<()> {
+        let counters = &mut self.enter("count_proxy_request")?.counters;
+        counters.entry(Compiled::ledger_of(policy)).or_insert(PolicyCounters::ZERO).proxy.count(violation);
+        Ok(())
+    }
+
+    fn records(&self) -> Result<Box<dyn Records>> {
+        Ok(Box::new(Arc::clone(&self.records)))
+    }
+}
+
+impl Records for Arc<Mutex<(VecDeque<Record>, Option<Waker>)>> {
+    fn next(&mut self) -> Option<Record> {
+        lock(self).0.pop_front()
+    }
+
+    fn poll_changed(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        let (waiting, waker) = &mut *lock(self);
+        *waker = Some(context.waker().clone());
+        if waiting.is_empty() { Poll::Pending } else { Poll::Ready(()) }
+    }
+
+    fn take_dropped(&mut self, _: Option<u64>) -> Result<Vec<(u64, Dropped)>> {
+        Ok(Vec::new())
+    }
+
+    fn unreadable(&self) -> Option<Unreadable> {
+        None
+    }
+}

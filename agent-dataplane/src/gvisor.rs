@@ -1,0 +1,124 @@
+//! Puts tc filters on gVisor's network devices. The kernel lets it send nothing until that is done.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Mutex,
+};
+
+use agent_common::runtime::GuardedNetwork;
+use agent_sys::{OnFile, lock};
+
+use crate::{
+    Binding, Cgroup, CgroupTree, Cgroups, ProgramSet, Result,
+    host::{self, Network},
+    lineage,
+    loader::{DEVICE_HOOKS, detach_from_device},
+    maps::Maps,
+};
+
+#[derive(Clone)]
+pub struct GvisorState {
+    /// Why its devices have no filter, if they have none.
+    pub unfiltered: Option<String>,
+    /// Its gofer has served a file, so the file hooks see its volumes.
+    pub serves_files: bool,
+}
+
+/// For each of gVisor's cgroups, the network namespaces that have filters, or why they have none.
+#[derive(Default)]
+pub struct Filters(Mutex<BTreeMap<u64, Result<Vec<u32>, String>>>);
+
+pub fn network_entry(cgroups: &Cgroups, cgroup: &Cgroup) -> Result<GuardedNetwork> {
+    let mut network = GuardedNetwork { cgroup: cgroup.id, ancestors: [0; _] };
+    for (slot, path) in network.ancestors.iter_mut().zip(lineage(&cgroup.path)) {
+        *slot = cgroups.get(path)?.map_or(0, |ancestor| ancestor.id);
+    }
+    Ok(network)
+}
+
+impl Filters {
+    pub fn state(&self, maps: &Maps, cgroups: &Cgroups, sandbox: &Cgroup) -> Result<Option<GvisorState>> {
+        let mut state = None;
+        for cgroup in if maps.may_be_gvisor.at(0)? == 0 { Vec::new() } else { cgroups.tree(sandbox) } {
+            let Some(gvisor) = maps.gvisors.get(cgroup.id)? else { continue };
+            let state = state.get_or_insert(GvisorState { unfiltered: None, serves_files: true });
+            state.serves_files &= gvisor.has_served != 0;
+            match lock(&self.0).get(&cgroup.id) {
+                Some(Ok(_)) => {}
+                Some(Err(cause)) => state.unfiltered = Some(cause.clone()),
+                None => state.unfiltered = Some("it has not started yet".to_owned()),
+            }
+        }
+        Ok(state)
+    }
+
+    /// Returns whether any gVisor runs. The kernel takes a network off its list when that gets new devices.
+    pub fn attach(
+        &self,
+        set: &ProgramSet,
+        maps: &Maps,
+        cgroups: &Cgroups,
+        sandboxes: impl FnOnce() -> Result<Vec<Binding>>,
+    ) -> Result<bool> {
+        let (listed, gvisors) =
+            (maps.filtered_networks.entries()?, BTreeSet::from_iter(maps.gvisors.keys()?));
+        let mut stale = listed.iter().filter(|(_, entry)| !gvisors.contains(&entry.cgroup));
+        stale.try_for_each(|(&namespace, _)| maps.filtered_networks.remove(namespace))?;
+
+        let mut outcomes = lock(&self.0);
+        outcomes.retain(|cgroup, _| gvisors.contains(cgroup));
+        let has_filters = |cgroup: &u64| {
+            let is_listed = |namespace| listed.get(namespace).is_some_and(|entry| entry.cgroup == *cgroup);
+            matches!(outcomes.get(cgroup), Some(Ok(done)) if !done.is_empty() && done.iter().all(is_listed))
+        };
+        let waiting = BTreeSet::from_iter(gvisors.iter().filter(|cgroup| !has_filters(cgroup)));
+        drop(outcomes);
+
+        let sandboxes = if waiting.is_empty() { Vec::new() } else { sandboxes()? };
+        let inside = sandboxes.iter().flat_map(|binding| cgroups.tree(&binding.sandbox));
+        for cgroup in inside.filter(|cgroup| waiting.contains(&cgroup.id)) {
+            let outcome = attach_to_devices(set, maps, cgroups, &cgroup).map_err(|error| error.to_string());
+            if let Err(cause) = &outcome {
+                tracing::error!(
+                    "gVisor in {:?} has no filter, and cannot send if enforced: {cause}",
+                    cgroup.path
+                );
+            }
+            lock(&self.0).insert(cgroup.id, outcome);
+        }
+        Ok(!gvisors.is_empty())
+    }
+}
+
+fn attach_to_devices(set: &ProgramSet, maps: &Maps, cgroups: &Cgroups, cgroup: &Cgroup) -> Result<Vec<u32>> {
+    let (entry, mut filtered) = (network_entry(cgroups, cgroup)?, Vec::new());
+    let networks = Network::of_all(cgroups.processes(&cgroup.path));
+    for network in networks.on_file("find the networks of", &cgroup.path)? {
+        let attach_to_all = |devices: &[String]| -> Result<bool> {
+            for device in devices {
+                DEVICE_HOOKS.iter().try_for_each(|&hook| set.attach_to_device(hook, device))?;
+            }
+            Ok(!devices.is_empty())
+        };
+        if network.visit(attach_to_all).on_file("enter a network of", &cgroup.path)?? {
+            maps.filtered_networks.insert(network.inode, entry)?;
+            filtered.push(network.inode);
+        }
+    }
+    Ok(filtered)
+}
+
+/// Takes the filters off the devices of these network namespaces.
+pub fn detach(namespaces: &BTreeSet<u32>) {
+    if namespaces.is_empty() {
+        return;
+    }
+    let networks = Network::of_all(host::pids()).into_iter().flatten();
+    for network in networks.filter(|network| namespaces.contains(&network.inode)) {
+        if let Err(error) =
+            network.visit(|devices| devices.iter().for_each(|device| detach_from_device(device)))
+        {
+            tracing::warn!("cannot take the filters off a network of gVisor's: {error}");
+        }
+    }
+}

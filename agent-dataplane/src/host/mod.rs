@@ -1,0 +1,79 @@
+//! Facts about the host, also as seen from a container that shares its processes.
+
+mod networks;
+mod runtimes;
+
+use std::{
+    fs::{self, File},
+    io,
+    net::IpAddr,
+    os::{
+        fd::{AsFd, AsRawFd},
+        unix::fs::MetadataExt,
+    },
+    path::{Path, PathBuf},
+};
+
+use rustix::{
+    fs::{Mode, OFlags, ResolveFlags, openat2},
+    thread::{LinkNameSpaceType, move_into_link_name_space},
+};
+
+pub use self::runtimes::{is_installed, runtime_path, runtimes};
+pub(crate) use self::{networks::Network, runtimes::running_gvisors};
+
+const HOST_ROOT: &str = "/proc/1/root";
+
+/// Takes `pid` or `cgroup`. The kernel's first namespaces have fixed inode numbers.
+pub fn is_in_first_namespace(kind: &str) -> bool {
+    let first = if kind == "pid" { 0xefff_fffc } else { 0xefff_fffb };
+    fs::metadata(format!("/proc/self/ns/{kind}")).is_ok_and(|own| own.ino() == first)
+}
+
+/// Whether its files are not the host's.
+pub fn is_in_container() -> bool {
+    let identity = |path| fs::metadata(path).ok().map(|root| (root.dev(), root.ino()));
+    is_in_first_namespace("pid") && identity(HOST_ROOT).is_some_and(|host| Some(host) != identity("/"))
+}
+
+/// Kubernetes gives the host's cgroup namespace only to a privileged pod. Call it before any thread starts.
+pub fn join_host_cgroups() -> io::Result<()> {
+    if is_in_first_namespace("pid") && !is_in_first_namespace("cgroup") {
+        let host = File::open("/proc/1/ns/cgroup")?;
+        move_into_link_name_space(host.as_fd(), Some(LinkNameSpaceType::ControlGroup))?;
+    }
+    Ok(())
+}
+
+/// Where a path leads on the host.
+fn real_path(path: &Path) -> io::Result<PathBuf> {
+    if !is_in_container() {
+        return path.canonicalize();
+    }
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let found = openat2(File::open(HOST_ROOT)?, path, flags, Mode::empty(), ResolveFlags::IN_ROOT)?;
+    fs::read_link(format!("/proc/self/fd/{}", found.as_raw_fd()))
+}
+
+/// How to reach a path of the host's that has no symlinks.
+pub fn reach(path: &Path) -> PathBuf {
+    if is_in_container() {
+        Path::new(HOST_ROOT).join(path.strip_prefix("/").unwrap_or(path))
+    } else {
+        path.to_owned()
+    }
+}
+
+pub fn pids() -> impl Iterator<Item = u32> {
+    fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// Loopback is left out: it has rules of its own.
+pub fn node_addresses() -> io::Result<Vec<IpAddr>> {
+    let interfaces = if_addrs::get_if_addrs()?;
+    Ok(interfaces.iter().map(if_addrs::Interface::ip).filter(|address| !address.is_loopback()).collect())
+}

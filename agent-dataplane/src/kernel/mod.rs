@@ -1,0 +1,262 @@
+//! The real dataplane: one set of pinned programs, with its maps.
+
+mod open;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    path::PathBuf,
+    sync::Mutex,
+};
+
+use agent_api::{padded, until_zero};
+use agent_common::{
+    hosts::CallKey,
+    network::{Address, Endpoint, TCP},
+    runtime::Family,
+    sandbox::{Enrolment, FillableMap, PolicyKey, SandboxState, restraint::ISOLATED},
+    violation::{Action, Kind},
+};
+use agent_policy::Compiled;
+use agent_sys::lock;
+
+pub use self::open::{Owner, remove_abandoned, unload};
+use crate::{
+    Cgroup, CgroupTree, Cgroups, Dataplane, DeliveryCounters, GvisorState, HostConfig, Inheritance, Key,
+    NodeCounters, PolicyCounters, ProgramSet, Records, Result, SelfTest, counters,
+    gvisor::Filters,
+    handover,
+    maps::{Maps, wait_for_running_programs},
+    policies,
+    records::{Leftovers, RingBuffers},
+    repair::Repairs,
+    runtimes, self_test,
+};
+
+pub struct Kernel {
+    owner: Owner,
+    set: ProgramSet,
+    maps: Maps,
+    cgroups: Cgroups,
+    filters: Filters,
+    repairs: Repairs,
+    leftovers: Mutex<Leftovers>,
+    /// Held while the agent reads a map to decide what to write to it.
+    updating: Mutex<()>,
+    pub delivery: DeliveryCounters,
+}
+
+impl Kernel {
+    fn bindings(&self) -> Result<Vec<crate::Binding>> {
+        <dyn Dataplane>::bindings(self)
+    }
+}
+
+impl Dataplane for Kernel {
+    fn cgroups(&self) -> &dyn CgroupTree {
+        &self.cgroups
+    }
+
+    fn load_policy(&self, policy: &Compiled) -> Result<()> {
+        policies::load(&self.maps, policy)
+    }
+
+    fn unload_policy(&self, policy: &Compiled) -> Result<()> {
+        policies::unload(&self.maps, policy)
+    }
+
+    fn has_policy(&self, key: PolicyKey) -> Result<bool> {
+        Ok(self.maps.policies.get(key)?.is_some())
+    }
+
+    fn loaded_policies(&self) -> Result<BTreeSet<PolicyKey>> {
+        self.maps.policies.keys().map(BTreeSet::from_iter)
+    }
+
+    fn retain_policies(&self, keys: &BTreeSet<PolicyKey>) -> Result<()> {
+        policies::retain(&self.maps, keys)
+    }
+
+    fn enrolment(&self, key: &Key) -> Result<Option<Enrolment>> {
+        match key {
+            Key::Selector(text) => self.maps.selectors.get(padded(text)),
+            &Key::Cgroup(id) => self.maps.enrolled.get(id),
+        }
+    }
+
+    fn enrolments(&self) -> Result<BTreeMap<Key, Enrolment>> {
+        let selectors = self.maps.selectors.entries()?.into_iter();
+        let cgroups =
+            self.enrolled_cgroups()?.into_iter().map(|(id, enrolment)| (Key::Cgroup(id), enrolment));
+        Ok(selectors
+            .map(|(text, enrolment)| (Key::Selector(until_zero(&text)), enrolment))
+            .chain(cgroups)
+            .collect())
+    }
+
+    fn enrolled_cgroups(&self) -> Result<BTreeMap<u64, Enrolment>> {
+        self.maps.enrolled.entries()
+    }
+
+    fn enrol(&self, key: &Key, enrolment: Enrolment) -> Result<()> {
+        match key {
+            Key::Selector(text) => self.maps.selectors.insert(padded(text), enrolment),
+            &Key::Cgroup(id) => {
+                self.maps.enrolled.insert(id, enrolment).and_then(|()| self.maps.invalidate_caches())
+            }
+        }
+    }
+
+    fn reserve(&self, key: &Key) -> Result<()> {
+        match key {
+            Key::Selector(text) => self.maps.selectors.insert_new(padded(text), Enrolment::NONE).map(drop),
+            &Key::Cgroup(id) => self.maps.enrolled.insert_new(id, Enrolment::NONE).map(drop),
+        }
+    }
+
+    fn unenrol(&self, key: &Key) -> Result<()> {
+        match key {
+            Key::Selector(text) => self.maps.selectors.remove(padded(text)),
+            &Key::Cgroup(id) => match self.maps.enrolled.take(id)? {
+                None | Some(Enrolment::NONE) => Ok(()),
+                Some(_) => self.maps.invalidate_caches(),
+            },
+        }
+    }
+
+    fn missed_enrolments(&self) -> Result<u64> {
+        self.maps.failed_inserts.at(FillableMap::Enrolled as u32)
+    }
+
+    fn inheritance(&self) -> Result<Inheritance> {
+        Ok(handover::inheritance(&self.set, &self.maps))
+    }
+
+    fn set_host_config(&self, config: &HostConfig) -> Result<()> {
+        let addresses = config.node_addresses.iter().map(|&address| Address::from(address).unwrapped());
+        let has_changed = self.maps.node_addresses.set_keys(&addresses.collect());
+        if !matches!(has_changed, Ok(false)) {
+            // A program that judged by the old addresses must not cache its verdict after the invalidation.
+            wait_for_running_programs()?;
+            self.maps.invalidate_caches()?;
+        }
+        has_changed?;
+        let endpoints =
+            config.proxy_listeners.iter().flat_map(|listener| endpoints(listener, &config.node_addresses));
+        self.maps.proxies.set_keys(&endpoints.collect())?;
+        self.maps.engine_users.set_keys(&config.engine_users).map(drop)
+    }
+
+    fn set_runtimes(&self, extra: &[PathBuf]) -> Result<()> {
+        if self.owner == Owner::Daemon {
+            runtimes::set(&self.set, &self.maps, &self.cgroups, extra)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn take_over(&self) -> Result<()> {
+        if self.owner == Owner::ThisProcess {
+            return Ok(());
+        }
+        let attach_filters = || self.filters.attach(&self.set, &self.maps, &self.cgroups, || self.bindings());
+        handover::activate(&self.set, &self.maps, attach_filters, &mut lock(&self.leftovers), self.delivery)
+    }
+
+    fn count_processes(&self) -> Result<()> {
+        self.set.iterate_tasks()
+    }
+
+    fn is_runtime(&self, pid: u32, sandbox: u64) -> Result<bool> {
+        Ok(self.maps.marks.get(pid)?.is_some_and(|mark| mark.counts_in(sandbox) && !mark.is(Family::Gvisor)))
+    }
+
+    fn self_test(&self) -> SelfTest {
+        // A `run` without a daemon may have been killed since.
+        if self.owner == Owner::Daemon {
+            remove_abandoned(&self.cgroups);
+        }
+        self_test::run(&self.set, &self.maps, &self.cgroups)
+            .inspect(|self_test| self.repairs.review(self_test))
+            .unwrap_or_else(|error| SelfTest::not_run(self.set.fork_counter(), error.to_string()))
+    }
+
+    fn has_lost_hooks(&self) -> bool {
+        !self.repairs.lost_hooks(&self.set).is_empty()
+    }
+
+    fn repair(&self, last: &SelfTest) -> Result<u64> {
+        self.repairs.repair(&self.set, &self.cgroups, last)
+    }
+
+    fn attach_gvisor_filters(&self) -> Result<()> {
+        self.filters.attach(&self.set, &self.maps, &self.cgroups, || self.bindings()).map(drop)
+    }
+
+    fn gvisor_state(&self, sandbox: &Cgroup) -> Result<Option<GvisorState>> {
+        self.filters.state(&self.maps, &self.cgroups, sandbox)
+    }
+
+    fn restraints(&self) -> Result<BTreeMap<u64, u64>> {
+        self.maps.restraints.entries()
+    }
+
+    fn set_restraints(&self, sandbox: u64, bits: u64) -> Result<()> {
+        let _turn = lock(&self.updating);
+        // The programs look a sandbox up only while this flag is set.
+        if bits & ISOLATED != 0 {
+            self.maps.may_be_isolated.insert(0, 1)?;
+        }
+        if bits == 0 {
+            self.maps.restraints.remove(sandbox)
+        } else {
+            self.maps.restraints.insert(sandbox, bits)
+        }?;
+        handover::flag_isolation(&self.maps)
+    }
+
+    fn sandbox_state(&self, sandbox: u64) -> Result<SandboxState> {
+        counters::of_sandbox(&self.maps, sandbox)
+    }
+
+    fn policy_counters(&self) -> Result<BTreeMap<u64, PolicyCounters>> {
+        counters::of_policies(&self.maps)
+    }
+
+    fn retain_policy_counters(&self, names: &BTreeSet<u64>) -> Result<()> {
+        counters::retain_policies(&self.maps, names)
+    }
+
+    fn node_counters(&self) -> Result<NodeCounters> {
+        counters::of_node(&self.maps, self.delivery)
+    }
+
+    fn take_proxy_caller(&self, syn: CallKey) -> Result<Option<u64>> {
+        self.maps.proxy_callers.take(syn)
+    }
+
+    fn count_proxy_request(&self, policy: &str, violation: Option<(Kind, Action)>) -> Result<()> {
+        let (_turn, name) = (lock(&self.updating), Compiled::ledger_of(policy));
+        self.delivery.begin(violation.is_some().into());
+        let mut totals = self.maps.proxy_totals.at(name)?;
+        totals.count(violation);
+        self.maps.proxy_totals.insert(name, totals)
+    }
+
+    fn records(&self) -> Result<Box<dyn Records>> {
+        let leftovers = std::mem::take(&mut *lock(&self.leftovers));
+        Ok(Box::new(RingBuffers::open(&self.set, leftovers, self.delivery)?))
+    }
+}
+
+/// Each address and port at which a listener can be reached.
+fn endpoints(listener: &SocketAddr, node: &[IpAddr]) -> Vec<Endpoint> {
+    let every = node.iter().copied().chain([Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]);
+    let addresses = match listener.ip() {
+        any if any.is_unspecified() => every.filter(|own| any.is_ipv6() || own.is_ipv4()).collect(),
+        address => vec![address],
+    };
+    let endpoint =
+        |address: IpAddr| Endpoint { address: address.into(), port: listener.port(), protocol: TCP.into() };
+    addresses.into_iter().map(endpoint).collect()
+}

@@ -1,0 +1,170 @@
+//! Gets a set of programs that has passed its self-test, by adopting the last daemon's or by loading one, and removes sets.
+
+use std::{fs, path::Path, sync::Mutex};
+
+use agent_common::{
+    handover::{Role, Standing},
+    hook::Hook,
+    record,
+};
+use agent_policy::OWN_CGROUP;
+use agent_sys::OnFile;
+
+use super::Kernel;
+use crate::{
+    CgroupTree, Cgroups, DeliveryCounters, Missing, Pins, ProgramSet, Requirement, Result, SelfTest, gvisor,
+    handover,
+    loader::{Loader, object_id},
+    maps::Maps,
+    pins::DAEMON,
+    repair::Repairs,
+    self_test,
+};
+
+/// With a pid, it names the set of a process that has no daemon, and the sandbox that it makes.
+const SOLO: &str = "solo-";
+
+/// Whose programs they are.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Owner {
+    /// They outlast it, and the next daemon takes them over.
+    Daemon,
+    /// A set of its own, for a command that runs without a daemon.
+    ThisProcess,
+}
+
+impl Owner {
+    pub fn solo_name() -> String {
+        format!("{SOLO}{}", std::process::id())
+    }
+}
+
+type Tested = (ProgramSet, Maps, SelfTest);
+
+impl Kernel {
+    /// Returns only once every hook has passed the self-test. What was in force before still is.
+    pub fn open(owner: Owner) -> Result<(Self, SelfTest)> {
+        Requirement::ALL.iter().try_for_each(|requirement| requirement.check().map(drop))?;
+        let cgroups = Requirement::cgroups()?;
+        remove_abandoned(&cgroups);
+        let ((set, maps, self_test), delivery) = match owner {
+            Owner::ThisProcess => {
+                (load(&Owner::solo_name(), owner, &cgroups)?, DeliveryCounters::in_memory())
+            }
+            Owner::Daemon => {
+                let (set, maps, self_test) = adopt_or_load(&cgroups)?;
+                handover::prepare(&set, &maps)?;
+                ((set, maps, self_test), DeliveryCounters::of_daemon()?)
+            }
+        };
+        let (filters, leftovers, updating) = (gvisor::Filters::default(), Mutex::default(), Mutex::default());
+        let repairs = Repairs::new(&set);
+        Ok((Self { owner, set, maps, cgroups, filters, repairs, leftovers, updating, delivery }, self_test))
+    }
+
+    /// Detaches the programs, for an owner that is this process.
+    pub fn remove(&self) -> Result<()> {
+        remove_solo(&self.set)
+    }
+}
+
+fn adopt_or_load(cgroups: &Cgroups) -> Result<Tested> {
+    Missing::lasting_pins()?;
+    // A daemon that was killed while it loaded leaves a set that was never tested, and so holds no policy.
+    for set in Pins::sets().into_iter().filter(|set| set.name().starts_with(DAEMON)) {
+        if !Hook::FORK_COUNTERS.iter().any(|&hook| set.has(hook)) && !set.has_policies() {
+            set.remove()?;
+        }
+    }
+    let build = format!("{DAEMON}{}-", object_id());
+    let number = |set: &ProgramSet| set.name().strip_prefix(&build)?.parse::<u64>().ok();
+    let latest =
+        Pins::sets().into_iter().filter_map(|set| Some((number(&set)?, set))).max_by_key(|found| found.0);
+    let is_draining =
+        |set: &ProgramSet| Role::of(set.standing().generation, set.active_generation()) == Role::Draining;
+    if let Some((_, set)) = latest.as_ref().filter(|(_, set)| !is_draining(set)) {
+        match adopt(set, cgroups) {
+            Ok(tested) => return Ok(tested),
+            Err(error) => tracing::warn!("replacing the pinned programs: {error}"),
+        }
+    }
+    load(&format!("{build}{}", latest.map_or(0, |(number, _)| number + 1)), Owner::Daemon, cgroups)
+}
+
+fn adopt(set: &ProgramSet, cgroups: &Cgroups) -> Result<Tested> {
+    let maps = Maps::open(set)?;
+    let self_test = self_test::run(set, &maps, cgroups)?.passed()?;
+    tracing::info!("took over the pinned programs");
+    Ok((set.clone(), maps, self_test))
+}
+
+fn load(name: &str, owner: Owner, cgroups: &Cgroups) -> Result<Tested> {
+    let set = Pins::create(name)?;
+    let predecessor = set.predecessors().into_iter().next().filter(|_| owner == Owner::Daemon);
+    attach_all(&set, predecessor.as_ref(), cgroups).or_else(|error| set.remove().and(Err(error)))
+}
+
+fn attach_all(set: &ProgramSet, predecessor: Option<&ProgramSet>, cgroups: &Cgroups) -> Result<Tested> {
+    let mut loader = Loader::new(set, predecessor, cgroups.root())?;
+    let maps = Maps::open(set)?;
+    let standing = Standing {
+        generation: predecessor.map_or(0, |old| old.standing().generation.max(old.active_generation()) + 1),
+        has_inherited: predecessor.is_none().into(),
+        vocabulary: record::VERSION.into(),
+    };
+    maps.standing.insert(0, standing)?;
+    let mut others = Hook::ALL.iter().filter(|hook| !Hook::FORK_COUNTERS.contains(hook));
+    others.try_for_each(|&hook| loader.attach(hook))?;
+
+    // A kprobe may be impossible to attach, or be attached and switched off.
+    let has_kprobe = loader.attach(Hook::ForkKprobe).inspect_err(|error| tracing::debug!("{error}")).is_ok();
+    let with_kprobe = has_kprobe.then(|| self_test::run(set, &maps, cgroups)).transpose()?;
+    let self_test = match with_kprobe.filter(|self_test| self_test.has_passed(Hook::ForkKprobe)) {
+        Some(self_test) => self_test,
+        None => {
+            tracing::info!("kprobes do not work here, so a tracepoint counts forks");
+            set.detach(Hook::ForkKprobe)?;
+            loader.attach(Hook::ForkTracepoint)?;
+            self_test::run(set, &maps, cgroups)?
+        }
+    };
+    Ok((set.clone(), maps, self_test.passed()?))
+}
+
+/// Removes the sets of killed processes, once the commands that they confine have ended too.
+pub fn remove_abandoned(cgroups: &Cgroups) {
+    for set in Pins::sets() {
+        let name = set.name();
+        let owner_is_gone = name.strip_prefix(SOLO).is_some_and(|pid| !Path::new("/proc").join(pid).exists());
+        if (owner_is_gone || name == Owner::solo_name())
+            && cgroups.remove(&format!("{OWN_CGROUP}/{name}")).is_ok()
+        {
+            remove_solo(&set).unwrap_or_else(|error| tracing::warn!("{error}"));
+        }
+    }
+}
+
+/// Its owner may have run a proxy.
+fn remove_solo(set: &ProgramSet) -> Result<()> {
+    let trust = Path::new(agent_sys::TRUST_DIR).join(set.name());
+    agent_sys::unless_missing(fs::remove_dir_all(&trust)).on_file("remove", trust)?;
+    set.remove()
+}
+
+/// Ends all enforcement. Returns how many programs were unloaded.
+pub fn unload() -> Result<usize> {
+    let counters = DeliveryCounters::file();
+    agent_sys::unless_missing(fs::remove_file(&counters)).on_file("remove", counters)?;
+    gvisor::detach(&Pins::sets().iter().flat_map(ProgramSet::filtered_networks).collect());
+    let programs = Pins::remove_all()?;
+    if let Some(cgroups) = Cgroups::find() {
+        for run in cgroups.children(OWN_CGROUP) {
+            if cgroups.remove(&run.path).is_err() {
+                tracing::warn!("the command in the cgroup {} is still running, now unconfined", run.path);
+            }
+        }
+        // It stays for as long as such a command does.
+        let _ = cgroups.remove(OWN_CGROUP);
+    }
+    Ok(programs)
+}

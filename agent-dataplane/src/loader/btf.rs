@@ -1,0 +1,95 @@
+//! Finds in the running kernel's BTF the fields that the programs read, and the hooks that it has.
+
+use std::{collections::HashMap, fs};
+
+use agent_common::layout::{EMBEDDED, Field};
+use agent_sys::OnFile;
+use btfparse::{ErrorKind, Offset, Readable, TypeInformation, TypeVariant};
+
+use crate::{Error, requirements::VMLINUX};
+
+pub struct Blob(pub Vec<u8>);
+
+impl Readable for Blob {
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> btfparse::Result<()> {
+        let bytes = self.0.get(offset as usize..).and_then(|rest| rest.get(..buffer.len()));
+        buffer.copy_from_slice(
+            bytes.ok_or_else(|| btfparse::Error::new(ErrorKind::EOF, "the BTF ends early"))?,
+        );
+        Ok(())
+    }
+}
+
+pub struct Layout {
+    pub offsets: [u32; Field::COUNT],
+    /// How many arguments each LSM hook takes.
+    pub hooks: HashMap<String, usize>,
+    /// Linux 6.1 has none.
+    pub cast: Option<Cast>,
+}
+
+/// The ids that the direct object needs.
+#[derive(Clone, Copy)]
+pub struct Cast {
+    pub function: u32,
+    pub word_type: u32,
+}
+
+/// It begins with a 64-bit number on every architecture.
+const WORD_TYPE: &str = "timespec64";
+
+pub fn layout() -> Result<Layout, Error> {
+    let blob = Blob(fs::read(VMLINUX).on_file("read", VMLINUX)?);
+    let types = TypeInformation::new(&blob)
+        .map_err(|error| Error::Unsupported(format!("its BTF is unreadable ({error:?})")))?;
+    // Functions and other structs may share a struct's name.
+    let mut structs: HashMap<&str, Vec<u32>> = Field::ALL
+        .iter()
+        .map(|field| field.source().0)
+        .chain([WORD_TYPE])
+        .map(|name| (name, Vec::new()))
+        .collect();
+    let (mut hooks, mut cast) = (HashMap::new(), None);
+    for (&id, variant) in types.get() {
+        match variant {
+            TypeVariant::Struct(found) => {
+                found
+                    .name()
+                    .as_deref()
+                    .and_then(|name| structs.get_mut(name))
+                    .into_iter()
+                    .for_each(|ids| ids.push(id));
+            }
+            TypeVariant::Func(function) if function.name().as_deref() == Some("bpf_rdonly_cast") => {
+                cast = Some(id)
+            }
+            TypeVariant::Func(function) => {
+                if let Some(hook) = function.name().as_deref().and_then(|name| name.strip_prefix("bpf_lsm_"))
+                    && let Some(TypeVariant::FuncProto(prototype)) = types.get().get(function.prototype_tid())
+                {
+                    hooks.insert(hook.to_owned(), prototype.parameter_list().len());
+                }
+            }
+            _ => {}
+        }
+    }
+
+    let mut offsets = [0; Field::COUNT];
+    for &field in Field::ALL {
+        let (name, members, size) = field.source();
+        let offset_in = |id, member| match types.offset_of(id, member).ok()? {
+            (kind, Offset::ByteOffset(offset)) if size == EMBEDDED || types.size_of(kind).ok()? == size => {
+                Some(offset)
+            }
+            _ => None,
+        };
+        let offset =
+            structs[name].iter().find_map(|&id| members.split('|').find_map(|member| offset_in(id, member)));
+        offsets[field as usize] = offset.ok_or_else(|| {
+            Error::Unsupported(format!("its `struct {name}` has no `{members}` of the expected size"))
+        })?;
+    }
+    let cast =
+        cast.zip(structs[WORD_TYPE].first()).map(|(function, &word_type)| Cast { function, word_type });
+    Ok(Layout { offsets, hooks, cast })
+}

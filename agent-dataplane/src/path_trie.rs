@@ -1,0 +1,56 @@
+//! Keeps the path trie in step with its Bloom filter and its cache of short edges.
+//!
+//! An edge's bit in the filter is set before the edge is added. Its cached copy is added after it, and removed before it.
+
+use std::collections::BTreeMap;
+
+use agent_common::{
+    files::NameKey,
+    limits,
+    sandbox::{NO_POLICY, PolicyKey},
+    shortcuts::{Place, ShortEdge},
+};
+use agent_policy::Compiled;
+
+use crate::{Result, maps::Maps};
+
+pub fn add(maps: &Maps, policy: &Compiled) -> Result<()> {
+    let mut edges =
+        Vec::from_iter(policy.names.edges.iter().map(|(edge, &node)| (edge.under(policy.key()), node)));
+    let mut children = BTreeMap::<_, usize>::new();
+    edges.iter().for_each(|(edge, _)| *children.entry(edge.parent()).or_default() += 1);
+    // Those near the top and with few siblings are followed most, and a large policy must leave places for others.
+    edges.sort_by_key(|(edge, node)| (node.depth, children[&edge.parent()]));
+    for (index, (edge, node)) in edges.into_iter().enumerate() {
+        let place = Place::of(&edge);
+        maps.edge_filter.insert(place.word(), maps.edge_filter.at(place.word())? | place.mask())?;
+        maps.path_edges.insert(edge, node)?;
+        if let Some(copy) = ShortEdge::of(&edge, node).filter(|_| index < limits::SHORT_EDGES / 2)
+            && maps.short_edges.at(place.copy())?.policy == NO_POLICY
+        {
+            maps.short_edges.insert(place.copy(), copy)?;
+        }
+    }
+    Ok(())
+}
+
+/// Its bit may be another's too, so it stays. That only costs a search.
+pub fn remove(maps: &Maps, edge: NameKey) -> Result<()> {
+    let place = Place::of(&edge).copy();
+    if maps.short_edges.at(place)?.policy == edge.policy {
+        maps.short_edges.insert(place, ShortEdge::NONE)?;
+    }
+    maps.path_edges.remove(edge)
+}
+
+/// Also clears the bits that only the others had.
+pub fn retain(maps: &Maps, is_kept: impl Fn(PolicyKey) -> bool) -> Result<()> {
+    let (kept, stale): (Vec<_>, Vec<_>) =
+        maps.path_edges.keys()?.into_iter().partition(|edge| is_kept(edge.policy));
+    stale.iter().try_for_each(|&edge| remove(maps, edge))?;
+    let mut words = BTreeMap::from_iter(stale.iter().map(|edge| (Place::of(edge).word(), 0)));
+    for place in kept.iter().map(Place::of) {
+        words.entry(place.word()).and_modify(|bits| *bits |= place.mask());
+    }
+    words.into_iter().try_for_each(|(word, bits)| maps.edge_filter.insert(word, bits))
+}

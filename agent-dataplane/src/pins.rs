@@ -1,0 +1,174 @@
+//! Paddock's directory on the BPF file system. Each directory in it holds one set of programs and maps,
+//! which stays in force until its pins are removed.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use agent_common::hook::Hook;
+use agent_sys::{self, OnFile};
+use aya::programs::{
+    ProgramInfo,
+    iter::IterLink,
+    links::{FdLink, PinnedLink},
+    loaded_programs,
+};
+use rustix::mount::{MountFlags, mount};
+
+use crate::{Error, error::During};
+
+const BPF_FS: &str = "/sys/fs/bpf";
+const DIRECTORY: &str = "/sys/fs/bpf/paddock";
+pub(crate) const TASK_ITERATOR: &str = "census";
+/// What the name of each of the daemon's sets starts with.
+pub(crate) const DAEMON: &str = "daemon-";
+const ABSENT: &str = "absent";
+/// The kernel frees a detached program in the background.
+const DETACH_LIMIT: Duration = Duration::from_secs(30);
+
+pub struct Pins;
+
+impl Pins {
+    pub fn sets() -> Vec<ProgramSet> {
+        agent_sys::folders_in(DIRECTORY.as_ref())
+            .iter()
+            .map(|entry| ProgramSet { directory: entry.path() })
+            .collect()
+    }
+
+    pub fn is_mounted() -> bool {
+        agent_sys::mount_points("bpf").contains(&BPF_FS.into())
+    }
+
+    pub fn create(name: &str) -> Result<ProgramSet, Error> {
+        if !Self::is_mounted() {
+            let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+            mount("bpf", BPF_FS, "bpf", flags, c"mode=700")
+                .on_file("mount the BPF file system at", BPF_FS)?;
+        }
+        let directory = Path::new(DIRECTORY).join(name);
+        agent_sys::make_private_folder(&directory)?;
+        Ok(ProgramSet { directory })
+    }
+
+    /// Removes every set, and waits until the kernel has let go. Returns how many programs that was.
+    pub fn remove_all() -> Result<usize, Error> {
+        let programs: Vec<u32> = Self::sets().iter().flat_map(ProgramSet::program_ids).collect();
+        agent_sys::unless_missing(fs::remove_dir_all(DIRECTORY)).on_file("remove", DIRECTORY)?;
+        let outcome = wait_until_unloaded(&programs).then_some(programs.len());
+        outcome.ok_or(io::Error::other("another process still holds them")).during("unload the programs")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ProgramSet {
+    directory: PathBuf,
+}
+
+impl ProgramSet {
+    pub fn name(&self) -> String {
+        self.directory.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    pub(crate) fn pin(&self, name: &str) -> PathBuf {
+        self.directory.join(name)
+    }
+
+    pub fn has(&self, hook: Hook) -> bool {
+        self.pin(hook.facts().program).exists()
+    }
+
+    pub(crate) fn fork_counter(&self) -> Hook {
+        if self.has(Hook::ForkTracepoint) { Hook::ForkTracepoint } else { Hook::ForkKprobe }
+    }
+
+    /// Records that the kernel has no such hook, for whoever takes the set over. Only directories can be made here.
+    pub(crate) fn mark_absent(&self, hook: Hook) -> Result<(), Error> {
+        Ok(agent_sys::make_private_folder(self.pin(ABSENT).join(hook.facts().program))?)
+    }
+
+    pub fn kernel_lacks(&self, hook: Hook) -> bool {
+        self.pin(ABSENT).join(hook.facts().program).exists()
+    }
+
+    pub fn detach(&self, hook: Hook) -> Result<(), Error> {
+        let pin = self.pin(hook.facts().program);
+        Ok(agent_sys::unless_missing(fs::remove_file(&pin)).on_file("remove", pin)?)
+    }
+
+    /// Leaves the maps, in which nothing is counted once this returns.
+    pub fn detach_all(&self) -> Result<(), Error> {
+        let mut programs = Vec::new();
+        for name in self.pin_names().filter(|name| !is_map(name) && !is_device_hook(name)).collect::<Vec<_>>()
+        {
+            if let Ok(program) = self.program_id(&name) {
+                programs.push(program);
+                fs::remove_file(self.pin(&name)).on_file("remove", self.pin(&name))?;
+            }
+        }
+        if !wait_until_unloaded(&programs) {
+            tracing::warn!("another process still holds programs of {}", self.name());
+        }
+        Ok(())
+    }
+
+    pub fn remove(&self) -> Result<(), Error> {
+        Ok(agent_sys::unless_missing(fs::remove_dir_all(&self.directory))
+            .on_file("remove", &self.directory)?)
+    }
+
+    /// Has the kernel count the processes that were in a sandbox before its policy.
+    pub fn iterate_tasks(&self) -> Result<(), Error> {
+        const STEP: &str = "count the sandboxes' processes";
+        let link = IterLink::try_from(self.link(TASK_ITERATOR)?).during(STEP)?;
+        io::copy(&mut link.into_file().during(STEP)?, &mut io::sink()).map(drop).during(STEP)
+    }
+
+    fn link(&self, name: &str) -> Result<FdLink, Error> {
+        PinnedLink::from_pin(self.pin(name))
+            .map(FdLink::from)
+            .during(format_args!("open the pinned program {name}"))
+    }
+
+    pub(crate) fn program_id(&self, name: &str) -> Result<u32, Error> {
+        if is_device_hook(name) {
+            return Ok(ProgramInfo::from_pin(self.pin(name))
+                .during(format_args!("look at the program {name}"))?
+                .id());
+        }
+        Ok(self.link(name)?.info().during(format_args!("look at the program {name}"))?.program_id())
+    }
+
+    /// Goes by the directory's listing, since another build may have pinned other programs.
+    pub fn program_ids(&self) -> Vec<u32> {
+        self.pin_names().filter(|name| !is_map(name)).flat_map(|name| self.program_id(&name)).collect()
+    }
+
+    pub(crate) fn map_names(&self) -> Vec<String> {
+        self.pin_names().filter(|name| is_map(name)).collect()
+    }
+
+    fn pin_names(&self) -> impl Iterator<Item = String> {
+        fs::read_dir(&self.directory)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .flat_map(|pin| pin.file_name().into_string())
+    }
+}
+
+fn wait_until_unloaded(programs: &[u32]) -> bool {
+    agent_sys::wait_until(DETACH_LIMIT, || {
+        !loaded_programs().flatten().any(|program| programs.contains(&program.id()))
+    })
+}
+
+fn is_map(pin: &str) -> bool {
+    !pin.contains(char::is_lowercase)
+}
+
+fn is_device_hook(pin: &str) -> bool {
+    [Hook::DeviceIngress, Hook::DeviceEgress].iter().any(|hook| hook.facts().program == pin)
+}

@@ -1,0 +1,61 @@
+//! Puts back the hooks that were removed or have fallen silent. They get the maps that are there, so nothing is forgotten.
+
+use std::sync::Mutex;
+
+use agent_common::hook::Hook;
+
+use crate::{Cgroups, ProgramSet, Result, SelfTest, loader::Loader};
+
+pub struct Repairs {
+    /// The fork counter that is in use, of the two.
+    fork_counter: Mutex<Hook>,
+    /// The silent hooks that were last replaced, so that a hopeless case is not tried after each self-test.
+    replaced: Mutex<Vec<Hook>>,
+}
+
+impl Repairs {
+    pub fn new(set: &ProgramSet) -> Self {
+        Self { fork_counter: set.fork_counter().into(), replaced: Mutex::default() }
+    }
+
+    pub fn lost_hooks(&self, set: &ProgramSet) -> Vec<Hook> {
+        let needed = Hook::needed_with(*agent_sys::lock(&self.fork_counter));
+        needed.filter(|&hook| !set.has(hook) && !set.kernel_lacks(hook)).collect()
+    }
+
+    /// A hook that has passed since it was replaced may be replaced again.
+    pub fn review(&self, self_test: &SelfTest) {
+        agent_sys::lock(&self.replaced).retain(|&hook| !self_test.has_passed(hook));
+    }
+
+    pub fn repair(&self, set: &ProgramSet, cgroups: &Cgroups, last: &SelfTest) -> Result<u64> {
+        let mut broken = self.lost_hooks(set);
+        if broken.is_empty() {
+            let silent = last.silent_hooks();
+            // Without this one the probe is in no sandbox, and the self-test says nothing of the others.
+            broken =
+                if silent.contains(&Hook::CgroupMade) { vec![Hook::CgroupMade] } else { silent.to_vec() };
+            let earlier = std::mem::replace(&mut *agent_sys::lock(&self.replaced), broken.clone());
+            if broken.is_empty() || broken == earlier {
+                return Ok(0);
+            }
+        }
+        let mut loader = Loader::again(set, cgroups.root())?;
+        for &hook in &broken {
+            let fault = if set.has(hook) { "has fallen silent" } else { "was removed" };
+            if hook == Hook::ForkKprobe && set.has(hook) {
+                // Kprobes can be switched off for the whole machine.
+                set.detach(hook)?;
+                *agent_sys::lock(&self.fork_counter) = Hook::ForkTracepoint;
+                loader.attach(Hook::ForkTracepoint)?;
+            } else {
+                loader.attach(hook)?;
+            }
+            tracing::warn!(
+                "the hook {} {fault}, and did not enforce; it is attached anew",
+                hook.facts().program
+            );
+        }
+        Ok(broken.len() as u64)
+    }
+}

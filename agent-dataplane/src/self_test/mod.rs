@@ -1,0 +1,178 @@
+//! The self-test: a probe in a sandbox of its own tries each forbidden act, and each hook must count its refusal.
+//! An errno would show nothing, since something else may have refused.
+
+mod attempts;
+mod probe;
+
+use std::{
+    fs, io,
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use agent_api::{ControlStatus, from_bytes, padded};
+use agent_common::{
+    hook::Hook,
+    sandbox::{Enrolment, FillableMap},
+    violation::Control,
+};
+use agent_policy::{Compiled, OWN_CGROUP, Policy, Process, Record};
+use agent_sys::OnFile;
+use jiff::Timestamp;
+
+pub use self::probe::attempt_everything;
+use crate::{CgroupTree, Cgroups, Error, Missing, ProgramSet, Result, error::During, maps::Maps, policies};
+
+const STEP: &str = "run the self-test";
+const PROBE_LIMIT: Duration = Duration::from_secs(60);
+
+/// The result of one self-test.
+#[derive(Clone, Debug)]
+pub struct SelfTest {
+    pub time: Timestamp,
+    fork_counter: Hook,
+    failed: Vec<Hook>,
+    /// Why the probe did not run.
+    obstacle: Option<String>,
+}
+
+impl SelfTest {
+    /// What the name of the probe's cgroup starts with, in `OWN_CGROUP`.
+    pub const CGROUP_PREFIX: &str = "probe-";
+
+    pub(crate) fn new(fork_counter: Hook, has_passed: impl Fn(Hook) -> bool) -> Self {
+        let failed = Hook::needed_with(fork_counter).filter(|&hook| !has_passed(hook)).collect();
+        Self { time: Timestamp::now(), fork_counter, failed, obstacle: None }
+    }
+
+    pub(crate) fn not_run(fork_counter: Hook, obstacle: String) -> Self {
+        Self { obstacle: Some(obstacle), ..Self::new(fork_counter, |_| false) }
+    }
+
+    pub(crate) fn passed(self) -> Result<Self> {
+        if self.failed.is_empty() { Ok(self) } else { Err(Error::SelfTest(self)) }
+    }
+
+    pub fn has_run(&self) -> bool {
+        self.obstacle.is_none()
+    }
+
+    /// The hooks that let the probe's attempt pass.
+    pub(crate) fn silent_hooks(&self) -> &[Hook] {
+        if self.has_run() { &self.failed } else { &[] }
+    }
+
+    pub(crate) fn has_passed(&self, hook: Hook) -> bool {
+        !self.failed.contains(&hook)
+    }
+
+    pub fn fork_counter(&self) -> &'static str {
+        if self.fork_counter == Hook::ForkKprobe { "kprobe" } else { "tracepoint" }
+    }
+
+    fn failed_for(&self, control: Control) -> impl Iterator<Item = &'static str> {
+        let facts = self.failed.iter().map(|hook| hook.facts());
+        facts.filter(move |hook| hook.control.is_none_or(|of| of == control)).map(|hook| hook.program)
+    }
+
+    pub fn is_up(&self, control: Control) -> bool {
+        self.failed_for(control).next().is_none()
+    }
+
+    pub fn controls(&self) -> Vec<ControlStatus> {
+        let status = |&control: &Control| ControlStatus {
+            control: control.name().to_owned(),
+            up: self.is_up(control),
+            unproven_hooks: self.failed_for(control).map(str::to_owned).collect(),
+        };
+        Control::ALL.iter().map(status).collect()
+    }
+
+    /// What is wrong and what to do about it; `None` if every hook has passed.
+    pub fn failure(&self) -> Option<String> {
+        if self.failed.is_empty() || self.obstacle.is_some() {
+            return self.obstacle.clone();
+        }
+        let lsm_is_silent =
+            [Hook::Open, Hook::Bpf, Hook::Mount, Hook::Fork].iter().all(|&hook| !self.has_passed(hook));
+        if lsm_is_silent && self.has_passed(Hook::Egress) {
+            return Some(match fs::read_to_string("/proc/sys/kernel/ftrace_enabled").as_deref() {
+                Ok("0\n") => {
+                    "ftrace is off, so no LSM hook runs. Remedy: sysctl kernel.ftrace_enabled=1".to_owned()
+                }
+                _ => Missing::bpf_lsm(None).to_string(),
+            });
+        }
+        let hooks: Vec<_> = self.failed.iter().map(|hook| hook.facts().program).collect();
+        Some(format!(
+            "these hooks did not refuse their probe: {}. Remedy: restart the daemon, with no seccomp, AppArmor or \
+             SELinux profile that refuses the probe first",
+            hooks.join(", ")
+        ))
+    }
+}
+
+pub fn run(set: &ProgramSet, maps: &Maps, cgroups: &Cgroups) -> Result<SelfTest> {
+    let policy = Policy {
+        process: Process { max_processes: probe::MAX_PROCESSES, ..Process::default() },
+        record: Record::NONE,
+        ..Policy::named("(probe)", "built-in")
+    };
+    let policy = Compiled::probe(policy).during(STEP)?;
+    let path = format!("{OWN_CGROUP}/{}{}", SelfTest::CGROUP_PREFIX, set.name());
+    let remove_cgroup = || cgroups.empty(&path).and_then(|()| cgroups.remove(&path));
+    // A process that was killed during its self-test has left the cgroup behind.
+    remove_cgroup()?;
+
+    let missed = || maps.failed_inserts.at(FillableMap::Enrolled as u32);
+    let (before, missed_before) = (maps.self_test_hits.entries()?, missed()?);
+    let attempt = || {
+        policies::load(maps, &policy)?;
+        // Only the path is enrolled, so the test also shows that the kernel enrols a new cgroup.
+        maps.selectors.insert(padded(&path), Enrolment { own: policy.key(), ..Enrolment::NONE })?;
+        let cgroup = cgroups.make(&path)?;
+        if maps.enrolled.get(cgroup.id)?.is_none() && missed()? > missed_before {
+            return Err(Error::Full(maps.enrolled.name));
+        }
+        spawn_probe(set, &path)
+    };
+    let outcome = attempt();
+    remove_cgroup()?;
+    maps.selectors.remove(padded(&path))?;
+    policies::unload(maps, &policy)?;
+    maps.totals.remove(policy.settings.ledger)?;
+
+    let (out_of_reach, after) = (outcome?, maps.self_test_hits.entries()?);
+    let has_counted = |hook| after.get(&(hook as u32)) > before.get(&(hook as u32));
+    let has_passed = |hook| {
+        set.kernel_lacks(hook) || (set.has(hook) && (has_counted(hook) || out_of_reach.contains(&hook)))
+    };
+    Ok(SelfTest::new(set.fork_counter(), has_passed))
+}
+
+/// Gives the hooks that nothing can reach on this kernel, which the probe prints.
+fn spawn_probe(set: &ProgramSet, path: &str) -> Result<Vec<Hook>> {
+    const MYSELF: &str = "/proc/self/exe";
+    agent_sys::make_private_folder(agent_sys::RUNTIME_DIR)?;
+    let mut command = Command::new(MYSELF);
+    command
+        .args(["probe", path, &set.name()])
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    let mut probe = command.spawn().on_file("run", MYSELF)?;
+    if !agent_sys::wait_until(PROBE_LIMIT, || !matches!(probe.try_wait(), Ok(None))) {
+        probe.kill().on_file("stop", MYSELF)?;
+    }
+    let output = probe.wait_with_output().on_file("wait for", MYSELF)?;
+    if !output.status.success() {
+        let cause = format!("the probe ended with {}: {}", output.status, from_bytes(&output.stderr).trim());
+        return Err(io::Error::other(cause)).during(STEP);
+    }
+    let printed = from_bytes(&output.stdout);
+    Ok(Hook::ALL
+        .iter()
+        .copied()
+        .filter(|hook| printed.lines().any(|line| line == hook.facts().program))
+        .collect())
+}

@@ -1,0 +1,115 @@
+//! The probe's own process. It works in mount, network and IPC namespaces of its own, and sends no
+//! real signal, so each act is harmless even if no hook refuses it.
+
+use std::{
+    env,
+    fs::{self, File},
+    io,
+    net::UdpSocket,
+    os::unix::net::{UnixDatagram, UnixListener},
+    time::Duration,
+};
+
+use agent_common::hook::Hook;
+use agent_sys::{self, Attempt, Ipc};
+use anyhow::Context;
+use rustix::{
+    fs::CWD,
+    io::Errno,
+    mount::{self, MountPropagationFlags, OpenTreeFlags},
+    net::{AddressFamily, SocketType, ipproto, socket},
+};
+
+use super::attempts::{Fixtures, REFUSED, attempt, mount_tmpfs};
+use crate::{
+    CgroupTree, Cgroups, Pins, gvisor::network_entry, host::Network, loader::DEVICE_HOOKS, maps::Maps,
+};
+
+/// The probe and one child.
+pub(super) const MAX_PROCESSES: u32 = 2;
+
+const IPC_HOOKS: [Hook; 7] = [
+    Hook::MemoryMade,
+    Hook::QueueMade,
+    Hook::SemaphoresMade,
+    Hook::IpcUse,
+    Hook::MemoryControl,
+    Hook::QueueControl,
+    Hook::SemaphoreControl,
+];
+
+/// Gives the hooks that nothing can reach on this kernel. Fails only if it could not prepare.
+pub fn attempt_everything(cgroup: &str, set: &str) -> anyhow::Result<Vec<Hook>> {
+    let cgroups = Cgroups::find().context("cgroup v2 is not mounted")?;
+    agent_sys::enter_private_namespaces()?;
+    agent_sys::set_up_loopback(REFUSED.0)?;
+    mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    mount_tmpfs(agent_sys::RUNTIME_DIR)?;
+    env::set_current_dir(agent_sys::RUNTIME_DIR)?;
+    ["file", "to-unlink", "to-rename"].iter().try_for_each(|name| fs::write(name, ""))?;
+    ["directory", "mounted"].iter().try_for_each(fs::create_dir)?;
+    mount_tmpfs("mounted")?;
+    let detached = mount::open_tree(CWD, "mounted", OpenTreeFlags::OPEN_TREE_CLONE)?;
+    let file = File::options().write(true).open("file")?;
+    let foreign_socket = socket(AddressFamily::INET, SocketType::RAW, Some(ipproto::ICMP))?;
+    let _listeners = (UnixListener::bind("stream")?, UnixDatagram::bind("datagram")?);
+    let mut out_of_reach = out_of_reach(&file)?;
+    let foreign_objects =
+        match Ipc::ALL.into_iter().map(|kind| Ok((kind, kind.make()?))).collect::<io::Result<Vec<_>>>() {
+            Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => {
+                out_of_reach.extend(IPC_HOOKS);
+                Vec::new()
+            }
+            made => made?,
+        };
+    if !attempt_devices(&cgroups, cgroup, set)? {
+        out_of_reach.extend(DEVICE_HOOKS);
+    }
+
+    fs::write(cgroups.directory(cgroup).join("cgroup.procs"), "0")?;
+    let fixtures = Fixtures { file, foreign_socket, foreign_objects, detached };
+    let mut hooks = Vec::from_iter(Hook::ALL.iter().filter(|hook| !out_of_reach.contains(hook)));
+    // Last, because a signal would stop the probe if it went through.
+    hooks.sort_by_key(|&&hook| hook == Hook::PtraceMe);
+    hooks.into_iter().try_for_each(|&hook| fixtures.attempt(hook))?;
+    Ok(out_of_reach)
+}
+
+/// Found while the probe is still free, so that no refusal of Paddock's can pass for a missing feature.
+fn out_of_reach(file: &File) -> io::Result<Vec<Hook>> {
+    let setting = |name: &str| fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
+    let lacks_ipv6 = matches!(socket(AddressFamily::INET6, SocketType::DGRAM, None), Err(Errno::AFNOSUPPORT));
+    let lacks_io_uring =
+        Attempt::IoUring.make().is_err_and(|error| error.raw_os_error() == Some(libc::ENOSYS));
+    let hooks = [
+        (Hook::Connect6, lacks_ipv6),
+        (Hook::Sendmsg6, lacks_ipv6),
+        (Hook::PtraceMe, setting("yama/ptrace_scope") == "3\n"),
+        (Hook::IoUring, lacks_io_uring || setting("io_uring_disabled") == "2\n"),
+        (Hook::Ioctl32, !agent_sys::ioctl_as_32_bit_caller(file, 0)?),
+    ];
+    Ok(hooks.into_iter().filter(|(_, is_out)| *is_out).map(|(hook, _)| hook).collect())
+}
+
+/// Has its loopback device pass for one of gVisor's. Returns false if the kernel takes no tc filter;
+/// then gVisor gets none either, and so can send nothing.
+fn attempt_devices(cgroups: &Cgroups, cgroup: &str, set: &str) -> anyhow::Result<bool> {
+    let set = Pins::sets().into_iter().find(|found| found.name() == set).context("the programs are gone")?;
+    let cgroup = cgroups.get(cgroup)?.context("the probe's cgroup is gone")?;
+    let (networks, own) = (Maps::open(&set)?.filtered_networks, Network::of("self")?.inode);
+    let socket = UdpSocket::bind((REFUSED.0, 0))?;
+    let itself = socket.local_addr()?;
+    socket.set_read_timeout(Some(Duration::from_secs(5)))?;
+    networks.insert(own, network_entry(cgroups, &cgroup)?)?;
+    let has_filters = DEVICE_HOOKS.iter().all(|&hook| {
+        let is_attached = set.attach_to_device(hook, "lo").is_ok();
+        // The second goes elsewhere, or it would pass as an answer to the first.
+        attempt(match hook {
+            Hook::DeviceIngress => socket.send_to(&[], itself).and_then(|_| socket.recv(&mut [])),
+            _ => socket.send_to(&[], REFUSED),
+        });
+        is_attached
+    });
+    networks.remove(own)?;
+    Ok(has_filters)
+}

@@ -1,0 +1,179 @@
+//! Starts the daemon's parts in their order, connects them, and stops them. It runs on any dataplane.
+
+use std::{io::Write, sync::Arc, time::Duration};
+
+use agent_dataplane::{Cgroups, Dataplane, DeliveryCounters, SelfTest};
+use agent_kubernetes::Client;
+use anyhow::{Context, Result};
+use tokio::sync::mpsc;
+
+use super::options::{Options, keys_directory};
+use crate::{
+    alerts::{self, Alerter},
+    events::{Events, Sinks},
+    otlp::{self, Exporter},
+    proxy::{self, ProxyService},
+    reconciler::{self, Identity, Reconciler},
+    server::{Services, web},
+    sources::{
+        docker,
+        kubernetes::{self, ClusterPolicies, PodSource},
+        policies::{Initial, PolicySource},
+        policy_files::PolicyFiles,
+    },
+    state_dir::StateDir,
+    status::findings::Findings,
+    worker::Worker,
+    workloads::Records,
+};
+
+/// Long enough for the journal, standard output and the senders to take their last events in turn.
+const CLOSE_LIMIT: Duration = Duration::from_secs(20);
+
+/// The flags and the files that they name. What is wrong with those is found before the kernel is touched.
+pub struct Checked {
+    options: Options,
+    state_dir: StateDir,
+    policies: Initial,
+    otlp: Option<otlp::Shipper>,
+    alerts: Option<alerts::Courier>,
+    page_token: Option<web::Token>,
+    cluster: Option<(PodSource, ClusterPolicies)>,
+}
+
+pub struct Platform {
+    pub dataplane: Arc<dyn Dataplane>,
+    /// The one that the programs passed when they were opened.
+    pub self_test: SelfTest,
+    pub delivery: DeliveryCounters,
+    pub cgroups: Cgroups,
+    pub own_cgroup: String,
+}
+
+pub struct Parts {
+    pub services: Arc<Services>,
+    policy_thread: Worker,
+    event_thread: Worker,
+}
+
+impl Checked {
+    pub fn new(options: Options) -> Result<Self> {
+        let (state_dir, has_cluster) =
+            (StateDir::open(&options.state_dir)?, options.kubernetes.kubernetes_node.is_some());
+        let files =
+            PolicyFiles::new(options.policy.clone(), options.secrets(), has_cluster, state_dir.clone());
+        Ok(Self {
+            policies: Initial::read(files)?,
+            otlp: options.otlp.check(&options.state_dir)?,
+            page_token: options.page.given_token()?,
+            alerts: options.alerts.check(&options.state_dir)?,
+            cluster: None,
+            state_dir,
+            options,
+        })
+    }
+
+    /// Does nothing without `--kubernetes-node`.
+    pub async fn join_cluster(
+        &mut self,
+        connect: impl FnOnce() -> Result<Client, agent_kubernetes::Error>,
+    ) -> Result<()> {
+        let options = &self.options.kubernetes;
+        if let Some(node) = &options.kubernetes_node {
+            self.cluster = Some(kubernetes::join(connect()?, node, options, self.state_dir.clone()).await);
+        }
+        Ok(())
+    }
+
+    /// Enforcement needs neither a port, nor a state directory that can be written, nor a journal.
+    pub async fn start(self, platform: Platform, output: impl Write + Send + 'static) -> Result<Parts> {
+        let Self { options, state_dir, policies, otlp, alerts, page_token, cluster } = self;
+        let Platform { dataplane, self_test, delivery, cgroups, own_cgroup } = platform;
+        let ((pods, cluster_policies), records) = (cluster.unzip(), Records(state_dir.clone()));
+        let cluster = pods.as_ref().map(|pods| pods.cluster.clone());
+
+        let mut workloads = records.read(dataplane.cgroups(), pods.is_some())?;
+        workloads.inherit(dataplane.inheritance()?);
+        pods.iter().for_each(|pods| pods.add_to(&mut workloads));
+        let namespace =
+            cluster.as_ref().map(|cluster| cluster.client.namespace().to_owned()).unwrap_or_default();
+        let config = reconciler::Config {
+            identity: Identity { cgroup: own_cgroup, namespace },
+            self_test,
+            period: Some(Duration::from_secs(options.prove_every)),
+            runtimes: options.runtime.clone(),
+            engine_sockets: options.engine_socket.clone(),
+            records: Some(records.clone()),
+        };
+        let (reconciler, worker) = Reconciler::new(Arc::clone(&dataplane), workloads, config);
+        worker.spawn()?;
+
+        let (notices, (events, waiting_events)) =
+            (reconciler.pod_notices(), Events::new(Arc::clone(&reconciler)));
+        let keys = keys_directory(&options.state_dir);
+        let config = proxy::Config {
+            addresses: options.proxy_listen.clone(),
+            keys: Some(keys.clone()),
+            trust: agent_sys::TRUST_DIR.into(),
+        };
+        let proxy = Arc::new(ProxyService::new(config, Arc::clone(&reconciler), events.reporter.clone()));
+        let policies =
+            PolicySource::start(policies, cluster_policies, Arc::clone(&reconciler), Arc::clone(&proxy))
+                .await?;
+        docker::follow(&options.engine_socket, Arc::clone(&reconciler), records, events.clone());
+        if let Some(pods) = pods {
+            pods.spawn(Arc::clone(&reconciler), notices);
+        }
+        let (policies, policy_thread) = policies.spawn(!options.no_watch)?;
+
+        let (status_requests, mut next_status_request) = mpsc::channel(1);
+        let mut sinks = Sinks::new(output, delivery, &options.state_dir, options.journal);
+        sinks.otlp = otlp.map(Exporter::start).transpose().context("cannot start the OTLP exporter")?;
+        let alerter = alerts.map(|config| Alerter::start(config, status_requests));
+        sinks.alerter = alerter.transpose().context("cannot start posting alerts")?;
+        sinks.kubernetes = cluster.as_ref().map(|cluster| cluster.recorder.clone());
+        let board = web::Board::start(sinks.subscribe().live, &options.state_dir, dataplane)?;
+        let event_thread = waiting_events.start(sinks).await?;
+
+        // Only now do the policies in force hide this state directory.
+        let token = page_token.unwrap_or_else(|| web::Token::kept_in(&keys));
+        let sockets = options.engine_socket.clone();
+        let services = Arc::new(Services {
+            findings: Findings::new(
+                Arc::clone(&reconciler),
+                cgroups.root().to_owned(),
+                sockets,
+                options.max_age,
+            ),
+            page_token: token.expose().to_owned(),
+            token_life: options.token_life,
+            secrets: options.secrets(),
+            http: Err("it is starting".to_owned()).into(),
+            stop: Default::default(),
+            reconciler,
+            events,
+            policies,
+            proxy,
+            cluster,
+            state_dir,
+        });
+        web::start(options.listen, Arc::clone(&services), options.page.access(token), board, cgroups).await;
+        let for_alerts = Arc::clone(&services);
+        tokio::spawn(async move {
+            while let Some(reply) = next_status_request.recv().await {
+                let _ = reply.send(for_alerts.status().await.map_err(|error| error.to_string()));
+            }
+        });
+        Ok(Parts { services, policy_thread, event_thread })
+    }
+}
+
+impl Parts {
+    /// Enforcement stays on.
+    pub async fn stop(mut self) {
+        drop(self.policy_thread);
+        self.services.reconciler.stop().await;
+        self.services.state_dir.flush().await;
+        self.event_thread.close(CLOSE_LIMIT);
+    }
+}

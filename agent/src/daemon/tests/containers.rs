@@ -1,0 +1,99 @@
+use agent_api::{EngineState, Holds};
+use serde_json::json;
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    net::{UnixListener, UnixStream},
+    sync::mpsc,
+};
+
+use super::*;
+use crate::reconciler::tests::AGENTS;
+
+/// An engine with no containers. It gives each connection that asks for events.
+fn engine(node: &Node) -> mpsc::UnboundedReceiver<UnixStream> {
+    let (listener, (followers, next_follower)) =
+        (UnixListener::bind(node.path("engine.sock")).unwrap(), mpsc::unbounded_channel());
+    tokio::spawn(async move {
+        while let Ok((mut stream, _)) = listener.accept().await {
+            let (mut head, mut reader) = (String::new(), BufReader::new(&mut stream));
+            while reader.read_line(&mut head).await.unwrap() > 2 {}
+            let body = if head.contains("/containers/json") { "[]" } else { "" };
+            stream
+                .write_all(format!("HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{body}").as_bytes())
+                .await
+                .unwrap();
+            if head.contains("/events") {
+                let _ = followers.send(stream);
+            }
+        }
+    });
+    next_follower
+}
+
+async fn create(events: &mut UnixStream, number: usize, name: &str, role: &str) {
+    let actor = json!({ "ID": id(number), "Attributes": { "name": name, "image": "runner", "role": role } });
+    let event =
+        json!({ "Action": "create", "Actor": actor, "timeNano": jiff::Timestamp::now().as_nanosecond() });
+    events.write_all(format!("{event}\n").as_bytes()).await.unwrap();
+}
+
+#[tokio::test]
+async fn the_hook_waits_for_the_engines_word_and_a_restart_without_the_engine_keeps_the_container() {
+    let node = Node::new(&[AGENTS]);
+    let (mut followers, daemon) = (engine(&node), node.start().await);
+    let (mut events, cgroups) =
+        (followers.recv().await.unwrap(), [1, 2].map(|number| format!("/docker/{}", id(number))));
+    until("the engine", async || daemon.status().await.engines[0].state == EngineState::Connected).await;
+    let pids = cgroups.each_ref().map(|cgroup| Some(node.spawn(cgroup)));
+    let tell = async {
+        create(&mut events, 1, "matched", "agent").await;
+        create(&mut events, 2, "other", "database").await;
+    };
+    assert_eq!(tokio::join!(daemon.admit(1, pids[0]), daemon.admit(2, pids[1]), tell), (Ok(()), Ok(()), ()));
+    assert_eq!(cgroups.each_ref().map(|cgroup| node.policy_at(cgroup)), ["agents", "-"]);
+    daemon.stop().await;
+
+    fs::remove_file(node.path("engine.sock")).unwrap();
+    let node = Node { fake: Arc::default(), ..node };
+    let daemon = node.start().await;
+    node.spawn(&cgroups[0]);
+    assert_eq!(daemon.status().await.sandboxes[0].sandbox.container.as_ref().unwrap().name, "matched");
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn between_a_label_and_a_parent_priority_decides_and_the_loser_is_reported() {
+    let node = Node::new(&[
+        "{ version: 1, name: parent, match: [cgroup: /jobs/*] }",
+        "{ version: 1, name: high, priority: 1, match: [container: { name: high }] }",
+        "{ version: 1, name: low, priority: -1, match: [container: { name: low }] }",
+    ]);
+    let (mut followers, daemon) = (engine(&node), node.start().await);
+    let (mut events, cgroups) =
+        (followers.recv().await.unwrap(), [0, 1].map(|number| format!("/jobs/{}", id(number))));
+    for (number, name) in ["high", "low"].into_iter().enumerate() {
+        create(&mut events, number, name, "").await;
+        assert_eq!(daemon.admit(number, None).await, Ok(()));
+        node.spawn(&cgroups[number]);
+    }
+    // The kernel has decided at their birth, and the daemon does at a reload.
+    for _ in 0..2 {
+        assert_eq!(cgroups.each_ref().map(|cgroup| node.policy_at(cgroup)), ["high", "parent"]);
+        daemon.reload().await.unwrap();
+    }
+    let shadowed =
+        Vec::from_iter(daemon.status().await.policies.iter().map(|it| (it.name.clone(), it.shadowed.len())));
+    assert_eq!(json!(shadowed), json!([["parent", 1], ["high", 0], ["low", 1]]));
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_virtual_machines_cgroup_is_shown_as_not_covered() {
+    let node = Node::new(&[crate::reconciler::tests::JOBS]);
+    let daemon = node.start().await;
+    node.spawn("/jobs/pod/kata_1");
+    let status = daemon.status().await;
+    assert!(status.sandboxes[0].controls.values().all(|&holds| holds == Holds::NotCovered));
+    assert_has(&status.not_covered[0].cause, "it runs in a virtual machine");
+    daemon.stop().await;
+}

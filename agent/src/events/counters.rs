@@ -1,0 +1,81 @@
+//! What only the agent counts, as the kernel does not see it.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{Arc, Mutex, MutexGuard},
+};
+
+use agent_api::{Event, Response};
+use agent_common::violation::{ProxyTally, Tally};
+use agent_proxy::Report;
+use tokio::sync::mpsc;
+
+use crate::reconciler::Reconciler;
+
+/// Past this, the proxy's requests wait for their turn.
+const QUEUED_REQUESTS: usize = 1024;
+
+/// Since the daemon started.
+#[derive(Clone, Default)]
+pub struct Counters {
+    /// By policy.
+    pub responses: BTreeMap<String, BTreeMap<Response, u64>>,
+    /// The proxy's refusals, by sandbox.
+    pub(super) proxied: HashMap<u64, ProxyTally>,
+    /// The violations of a pod's containers, by its uid and their names. The kernel counts only by pod.
+    pub containers: HashMap<String, BTreeMap<String, u64>>,
+    /// Allowed acts that have no event.
+    pub activity_lost: u64,
+}
+
+impl Counters {
+    /// Adds the proxy's refusals to the kernel's.
+    pub fn total(&self, sandbox: u64, kernel: Tally) -> Tally {
+        self.proxied.get(&sandbox).map_or(kernel, |proxied| proxied.added_to(kernel))
+    }
+
+    pub(super) fn count(&mut self, event: &Event) {
+        if let (Some(pod), Some(container), true) =
+            (&event.sandbox.pod, &event.sandbox.container, event.is_violation())
+        {
+            *self
+                .containers
+                .entry(pod.uid.clone())
+                .or_default()
+                .entry(container.name.clone())
+                .or_default() += event.count;
+        }
+    }
+}
+
+/// The proxy's way into the events. Nothing comes back.
+#[derive(Clone)]
+pub struct Reporter {
+    pub(super) reconciler: Arc<Reconciler>,
+    counters: Arc<Mutex<Counters>>,
+    requests: mpsc::Sender<Report>,
+}
+
+impl Reporter {
+    pub fn new(reconciler: Arc<Reconciler>) -> (Self, mpsc::Receiver<Report>) {
+        let (requests, receiver) = mpsc::channel(QUEUED_REQUESTS);
+        (Self { reconciler, counters: Arc::default(), requests }, receiver)
+    }
+
+    pub fn counters(&self) -> MutexGuard<'_, Counters> {
+        agent_sys::lock(&self.counters)
+    }
+
+    pub async fn report(&self, report: Report) {
+        // It fails only while this process is ending.
+        let Ok(place) = self.requests.reserve().await else { return };
+        let violation = report.outcome.violation();
+        if let Err(error) = self.reconciler.dataplane.count_proxy_request(&report.sandbox.policy, violation) {
+            tracing::error!("{error}");
+        }
+        if let Some(id) = report.sandbox.id.cgroup().filter(|_| violation.is_some()) {
+            self.counters().proxied.entry(id).or_insert(ProxyTally::ZERO).count(violation);
+        }
+        place.send(report);
+    }
+}

@@ -1,0 +1,131 @@
+//! Runs the proxy on a thread of its own, once a policy needs it.
+
+mod keeper;
+mod rules;
+mod variables;
+
+use std::{
+    io,
+    net::{SocketAddr, TcpListener},
+    path::PathBuf,
+    sync::{Arc, Mutex, OnceLock},
+    thread,
+};
+
+use agent_policy::Compiled;
+use agent_proxy::{Keys, Proxy};
+use agent_sys::lock;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use self::keeper::Callers;
+pub use self::{rules::unreadable_secrets, variables::Variables};
+use crate::{events::Reporter, reconciler::Reconciler};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the proxy cannot listen on {0}: {1}")]
+    Listen(SocketAddr, io::Error),
+    #[error("cannot start the proxy: {0}")]
+    Thread(#[from] io::Error),
+    #[error(transparent)]
+    Proxy(#[from] agent_proxy::Error),
+}
+
+pub struct Config {
+    pub addresses: Vec<SocketAddr>,
+    /// With no directory for them, the keys last as long as this process.
+    pub keys: Option<PathBuf>,
+    /// Where sandboxes find the CA's certificate.
+    pub trust: PathBuf,
+}
+
+pub struct ProxyService {
+    config: Config,
+    reconciler: Arc<Reconciler>,
+    reporter: Reporter,
+    running: OnceLock<Running>,
+    /// Held while it starts.
+    starting: Mutex<()>,
+    fault: Mutex<Option<String>>,
+}
+
+pub struct Running {
+    keys: Arc<Keys>,
+    addresses: Vec<SocketAddr>,
+    trust: PathBuf,
+}
+
+impl ProxyService {
+    pub fn new(config: Config, reconciler: Arc<Reconciler>, reporter: Reporter) -> Self {
+        let (running, starting, fault) = Default::default();
+        Self { config, reconciler, reporter, running, starting, fault }
+    }
+
+    /// Why it is not running, though a policy needs it. Such a policy's sandboxes cannot reach its addresses meanwhile.
+    pub fn fault(&self) -> Option<String> {
+        lock(&self.fault).clone()
+    }
+
+    /// Starts it if one of the policies needs it. A failure does not keep them from being enforced.
+    pub fn start_for<'a>(&self, mut policies: impl Iterator<Item = &'a Arc<Compiled>>) {
+        let is_needed = policies.any(|compiled| compiled.policy.needs_proxy());
+        let fault = is_needed.then(|| self.running().err()).flatten().map(|error| error.to_string());
+        let before = std::mem::replace(&mut *lock(&self.fault), fault.clone());
+        if let Some(cause) = fault.filter(|cause| before.as_ref() != Some(cause)) {
+            tracing::error!("enforcement goes on, and what needs the proxy fails until it starts: {cause}");
+        }
+    }
+
+    /// Starts it if it is not running.
+    pub fn running(&self) -> Result<&Running, Error> {
+        let _turn = lock(&self.starting);
+        match self.running.get() {
+            Some(running) => Ok(running),
+            None => self.start().map(|running| self.running.get_or_init(|| running)),
+        }
+    }
+
+    fn start(&self) -> Result<Running, Error> {
+        let listen = |&address: &SocketAddr| {
+            agent_sys::listen_keeping_syns(address).map_err(|cause| Error::Listen(address, cause))
+        };
+        let listeners = self.config.addresses.iter().map(listen).collect::<Result<Vec<_>, _>>()?;
+        let addresses = listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;
+        let keys = Arc::new(self.config.keys.as_deref().map_or_else(Keys::ephemeral, Keys::open)?);
+        keys.publish(&self.config.trust)?;
+
+        let proxy =
+            Proxy::new(Arc::clone(&keys), Callers::new(Arc::clone(&self.reconciler), self.reporter.clone()))?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        for listener in listeners {
+            let _inside = runtime.enter();
+            runtime.spawn(Arc::clone(&proxy).serve(tokio::net::TcpListener::from_std(listener)?));
+        }
+        let mut states = self.reconciler.watch();
+        // It ends the open connections that a sandbox's new policy refuses.
+        let follow_policies = async move {
+            let mut judged = 0;
+            while let Ok(revision) =
+                states.wait_for(|state| state.revision != judged).await.map(|state| state.revision)
+            {
+                judged = revision;
+                proxy.judge_again();
+            }
+        };
+        thread::Builder::new().name("proxy".to_owned()).spawn(move || runtime.block_on(follow_policies))?;
+
+        // Each connection through it takes two descriptors.
+        let most = getrlimit(Resource::Nofile).maximum;
+        if let Some(Err(error)) = self
+            .config
+            .keys
+            .as_ref()
+            .map(|_| setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }))
+        {
+            tracing::warn!("cannot raise the limit on open files: {error}");
+        }
+        addresses.iter().for_each(|address| tracing::info!("the proxy listens on {address}"));
+        self.reconciler.set_proxy_listeners(addresses.clone());
+        Ok(Running { keys, addresses, trust: self.config.trust.clone() })
+    }
+}

@@ -1,0 +1,87 @@
+//! The environment that makes a sandbox's programs use the proxy.
+
+use std::{
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+
+use agent_api::{PLACEHOLDER, PROXY_USER};
+use agent_policy::Policy;
+
+use super::Running;
+
+pub type Variables = Vec<(String, String)>;
+
+/// curl reads the one for plain HTTP only in lower case.
+const PROXY: [&str; 4] = ["HTTP_PROXY", "http_proxy", "HTTPS_PROXY", "https_proxy"];
+const DIRECT: [&str; 2] = ["NO_PROXY", "no_proxy"];
+/// Each of these replaces a program's own roots.
+const BUNDLE: [&str; 7] = [
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "CARGO_HTTP_CAINFO",
+    "AWS_CA_BUNDLE",
+];
+
+impl Running {
+    /// Where a process in the host's network finds the proxy.
+    pub fn local_address(&self) -> SocketAddr {
+        let is_local = |address: &&SocketAddr| address.ip().is_loopback() || address.ip().is_unspecified();
+        match *self.addresses.iter().find(is_local).unwrap_or(&self.addresses[0]) {
+            any if any.ip().is_unspecified() => (Ipv4Addr::LOCALHOST, any.port()).into(),
+            address => address,
+        }
+    }
+
+    /// Where a container finds it: at `via`, or else at the first of its addresses that leads out of one.
+    pub fn address_for(&self, via: Option<IpAddr>) -> Result<SocketAddr, String> {
+        let mut addresses = self.addresses.iter().copied();
+        match via {
+            Some(via) => addresses
+                .find(|address| address.ip() == via || address.ip().is_unspecified())
+                .map(|address| (via, address.port()).into())
+                .ok_or(format!("the proxy does not listen on {via}; add it to the daemon's --proxy-listen")),
+            None => match addresses.find(|address| !address.ip().is_loopback()) {
+                Some(any) if any.ip().is_unspecified() => {
+                    Err("the proxy listens on every address; say with --via which one the sandbox can reach"
+                        .to_owned())
+                }
+                found => Ok(found.unwrap_or(self.local_address())),
+            },
+        }
+    }
+
+    /// The token of a run is good for as long as its cgroup exists, whatever life it is given.
+    pub fn variables_of_run(&self, policy: &Policy, cgroup: &str) -> Variables {
+        self.variables(policy, cgroup, self.local_address(), Duration::ZERO)
+    }
+
+    /// `sandbox` is a cgroup's path or a container's name.
+    pub fn variables(
+        &self,
+        policy: &Policy,
+        sandbox: &str,
+        proxy: SocketAddr,
+        token_life: Duration,
+    ) -> Variables {
+        let token = self.keys.token(sandbox, token_life);
+        let mut variables = Variables::new();
+        let mut set = |names: &[&str], value: &str| {
+            variables.extend(names.iter().map(|&name| (name.to_owned(), value.to_owned())))
+        };
+        set(&PROXY, &format!("http://{PROXY_USER}:{token}@{proxy}"));
+        set(&DIRECT, "localhost,127.0.0.1,::1");
+        set(&["NODE_USE_ENV_PROXY"], "1");
+        if policy.ends_tls() {
+            set(&BUNDLE, &self.trust.join("bundle.pem").to_string_lossy());
+            set(&["NODE_EXTRA_CA_CERTS"], &self.trust.join("ca.pem").to_string_lossy());
+        }
+        for name in policy.credentials.iter().filter_map(|credential| credential.value.variable.as_deref()) {
+            set(&[name], PLACEHOLDER);
+        }
+        variables
+    }
+}

@@ -1,0 +1,128 @@
+//! The one check before a workload starts, whoever asks: does the kernel bind its cgroup to its policy?
+
+use agent_common::{limits, sandbox::Enrolment};
+use agent_dataplane::{Binding, Key, lineage};
+use agent_policy::OWN_CGROUP;
+
+use super::{Error, Pending, Reconciler, Result, State, plan};
+
+impl Reconciler {
+    /// `workload` is a container's id or a pod's uid. `cgroup` is where it is about to run, if that exists already.
+    ///
+    /// In doubt a matched workload does not start. No other is ever held up.
+    pub fn admit(&self, workload: Option<&str>, cgroup: Option<&str>) -> Result<()> {
+        let mut pending = self.pending.lock();
+        let state = self.state();
+        let by_path = cgroup.and_then(|cgroup| plan::sandbox_of(&state, cgroup));
+        let Some(policy) = by_path.map(|found| found.1).or_else(|| state.policy_for(workload?)) else {
+            drop(pending);
+            if let Some(policy) = workload.and_then(|uid| state.workloads.arriving_for(uid)) {
+                let cause = "that policy is not in force yet".to_owned();
+                return Err(Error::NotConfined { policy: policy.name.clone(), cause });
+            }
+            let may_match_by_path = cgroup.is_none() && !state.policies.paths.is_empty();
+            return if may_match_by_path { self.readiness().map_err(Error::NotReady) } else { Ok(()) };
+        };
+        let refusal = |cause: String| Error::NotConfined { policy: policy.policy.name.clone(), cause };
+        let confined = self.confine(&mut pending, &state, workload, cgroup);
+        let has_uncounted_processes = pending.moves > pending.moves_counted;
+        drop(pending);
+
+        self.readiness().map_err(Error::NotReady)?;
+        let binding = confined.map_err(|error| refusal(error.to_string()))?.map_err(refusal)?;
+        // Counted after the start, they would pass for processes that ran unconfined.
+        if let Some(binding) = binding.filter(|_| has_uncounted_processes) {
+            self.dataplane.count_processes()?;
+            self.review_start(&binding)?;
+        }
+        Ok(())
+    }
+
+    /// Writes what is missing, and reads it back. The inner error says how the kernel differs.
+    fn confine(
+        &self,
+        pending: &mut Pending,
+        state: &State,
+        workload: Option<&str>,
+        cgroup: Option<&str>,
+    ) -> Result<Result<Option<Binding>, String>> {
+        if let Some(id) = workload {
+            // A stopped container may have made room for others, and must not do so again now.
+            self.annotate(|workloads| {
+                workloads.containers.get(id).cloned().map(|it| workloads.put_container(it))
+            });
+            self.register(pending, id)?;
+        }
+        let Some(cgroup) = cgroup else {
+            // The kernel has its names, and will enrol it if there is room.
+            let room = self.dataplane.check_room().inspect_err(|_| {
+                pending.needs_resync = true;
+                self.wake();
+            });
+            return Ok(room.map(|()| Ok(None))?);
+        };
+        let Some((sandbox, policy)) = plan::sandbox_of(state, cgroup) else {
+            return Ok(Err(match lineage(cgroup).count() > limits::CGROUP_DEPTH as usize {
+                true => format!("its cgroup {cgroup:?} is more than {} levels deep", limits::CGROUP_DEPTH),
+                false => format!("its cgroup {cgroup:?} is not its own"),
+            }));
+        };
+        self.enrol_lineage(pending, state, workload, sandbox)?;
+        let is_wanted = |binding: &Binding| {
+            let is_planned = (binding.sandbox.path.as_str(), binding.policy) == (sandbox, policy.key());
+            is_planned
+                || (state.is_switching && state.policy(&binding.sandbox.path, binding.policy).is_some())
+        };
+        Ok(match self.dataplane.binding(cgroup)?.filter(is_wanted) {
+            Some(binding) if self.dataplane.has_policy(binding.policy)? => Ok(Some(binding)),
+            _ => Err(format!("the kernel does not have its cgroup {cgroup:?} under that policy")),
+        })
+    }
+
+    fn enrol_lineage(
+        &self,
+        pending: &mut Pending,
+        state: &State,
+        workload: Option<&str>,
+        sandbox: &str,
+    ) -> Result<()> {
+        for path in lineage(sandbox) {
+            let wanted = plan::of_cgroup(state, path);
+            if let Some(found) = self.dataplane.cgroups().get(path)?.filter(|_| wanted != Enrolment::NONE)
+                && self.write_now(pending, Key::Cgroup(found.id), Some(wanted))?
+            {
+                workload.into_iter().for_each(|id| self.mark_caught(id));
+                self.change(|state| state.revision += 1);
+            }
+        }
+        Ok(())
+    }
+
+    /// Enrols the cgroups in which these containers run by their engines' word, whoever else has used their names.
+    pub(super) fn adopt<'a>(&self, ids: impl Iterator<Item = &'a String>) -> Result<()> {
+        let adopt = |id: &String| {
+            let pid = self.read(|state| {
+                state.workloads.containers.get(id)?.pid.filter(|_| state.policy_for(id).is_some())
+            });
+            let Some(cgroup) = pid.and_then(|pid| self.dataplane.cgroups().cgroup_of(pid).ok()) else {
+                return Ok(());
+            };
+            if self.dataplane.binding(&cgroup)?.is_some() {
+                return Ok(());
+            }
+            let (mut pending, state) = (self.pending.lock(), self.state());
+            match plan::sandbox_of(&state, &cgroup) {
+                Some((sandbox, _)) => self.enrol_lineage(&mut pending, &state, Some(id), sandbox),
+                None => Ok(()),
+            }
+        };
+        ids.map(adopt).fold(Ok(()), Result::and)
+    }
+
+    /// Whether a cgroup lies in a sandbox, or should. True if in doubt.
+    pub fn is_sandboxed(&self, cgroup: &str) -> bool {
+        cgroup.strip_prefix(OWN_CGROUP).is_some_and(|rest| rest.starts_with('/'))
+            || plan::sandbox_of(&self.state(), cgroup).is_some()
+            || !matches!(self.dataplane.binding(cgroup), Ok(None))
+    }
+}

@@ -1,0 +1,142 @@
+//! Writes a plan to the kernel, in an order that never leaves a sandbox without a policy.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    mem,
+};
+
+use agent_common::{limits, sandbox::Enrolment};
+use agent_dataplane::{Key, Walk};
+
+use super::{
+    Pending, Reconciler, Result, State,
+    plan::{self, Changes, Entries, Found},
+    scan,
+};
+use crate::workloads::workload_id;
+
+impl Reconciler {
+    /// `None` removes the entry. Returns whether the kernel had another.
+    pub(super) fn write(&self, pending: &mut Pending, key: &Key, wanted: Option<Enrolment>) -> Result<bool> {
+        let present = self.dataplane.enrolment(key)?;
+        if present == wanted {
+            return Ok(false);
+        }
+        let reach = |entry: Option<Enrolment>| entry.map_or([false; 2], |it| [it.own != 0, it.children != 0]);
+        pending.moves += u64::from(matches!(key, Key::Cgroup(_)) && reach(present) != reach(wanted));
+        wanted
+            .map_or_else(|| self.dataplane.unenrol(key), |enrolment| self.dataplane.enrol(key, enrolment))?;
+        Ok(true)
+    }
+
+    /// From now on, `write_planned` leaves alone what others write.
+    fn state_for_plan(&self) -> State {
+        let mut pending = self.pending.lock();
+        pending.newer.clear();
+        self.state()
+    }
+
+    /// One that fails must not keep the others from being written.
+    fn write_planned<'a>(&self, entries: impl Iterator<Item = (&'a Key, Option<Enrolment>)>) -> Result<()> {
+        let write = |(key, wanted)| {
+            let mut pending = self.pending.lock();
+            if pending.newer.contains(key) { Ok(()) } else { self.write(&mut pending, key, wanted).map(drop) }
+        };
+        entries.map(write).fold(Ok(()), Result::and)
+    }
+
+    /// `present` was listed before `state` was copied, so that no entry of a newer workload is taken for stale.
+    fn changes(&self, present: &Entries, state: &State) -> Result<Changes> {
+        let (cgroups, workloads) = (self.dataplane.cgroups(), plan::of_workloads(state));
+        let mut found = match workloads.is_empty() {
+            true => cgroups.wait_for_creations().map(|()| Vec::new())?,
+            false => scan::for_plan(cgroups, |id| workloads.contains_key(id))?,
+        };
+        let scanned = HashSet::<u64>::from_iter(found.iter().map(|found| found.cgroup.id));
+        for path in plan::paths(state) {
+            let cgroup = cgroups.get(path)?.filter(|cgroup| !scanned.contains(&cgroup.id));
+            found.extend(cgroup.map(|cgroup| Found { cgroup, creator: None }));
+        }
+        Ok(Changes::between(present, plan::plan(state, &workloads, &found, present)))
+    }
+
+    fn plan_and_write(&self) -> Result<Changes> {
+        let changes = self.changes(&self.dataplane.enrolments()?, &self.state_for_plan())?;
+        self.write_planned(changes.writes.iter().map(|(key, enrolment)| (key, Some(*enrolment))))?;
+        Ok(changes)
+    }
+
+    fn remove<'a>(&self, keys: impl Iterator<Item = &'a Key>) -> Result<()> {
+        self.write_planned(keys.map(|key| (key, None)))
+    }
+
+    /// Takes the room that a state will need, with no effect on any sandbox.
+    pub(super) fn reserve(&self, state: &State) -> Result<()> {
+        let changes = self.changes(&self.dataplane.enrolments()?, state)?;
+        Ok(changes.writes.iter().try_for_each(|(key, _)| self.dataplane.reserve(key))?)
+    }
+
+    /// Makes the kernel's entries those of the state. Nothing old goes before all that is new is there.
+    ///
+    /// The programs enrol cgroups meanwhile, by the selectors of the moment. So it plans anew after each change of those.
+    pub(super) fn converge(&self) -> Result<()> {
+        let is_selector = |key: &&Key| matches!(key, Key::Selector(_));
+        let mut changes = self.plan_and_write()?;
+        if changes.writes.iter().any(|(key, _)| is_selector(&key)) {
+            changes = self.plan_and_write()?;
+        }
+        if changes.stale.iter().any(|key| is_selector(&key)) {
+            self.remove(changes.stale.iter().filter(is_selector))?;
+            self.dataplane.cgroups().wait_for_creations()?;
+            changes = self.plan_and_write()?;
+        }
+        self.remove(changes.stale.iter())
+    }
+
+    /// Removes the stale entries that confine nothing now: names, reservations, and those of cgroups that are gone.
+    pub(super) fn make_room(&self) -> Result<()> {
+        let present = self.dataplane.enrolments()?;
+        let (stale, mut existing) = (self.changes(&present, &self.state_for_plan())?.stale, HashSet::new());
+        self.dataplane.cgroups().walk("", &mut |cgroup| {
+            existing.insert(cgroup.id);
+            if cgroup.depth() < limits::CGROUP_DEPTH as usize { Walk::Enter } else { Walk::Skip }
+        })?;
+        self.remove(stale.iter().filter(|&key| match key {
+            _ if present[key] == Enrolment::NONE => true,
+            Key::Selector(text) => !text.starts_with('/'),
+            Key::Cgroup(id) => !existing.contains(id),
+        }))
+    }
+
+    /// Enrols the cgroups that workloads had before their names were registered.
+    pub(super) fn search(&self) -> Result<()> {
+        let ids = mem::take(&mut self.pending.lock().unsearched);
+        if ids.is_empty() {
+            return Ok(());
+        }
+        let (cgroups, state) = (self.dataplane.cgroups(), self.state_for_plan());
+        let workloads = BTreeMap::from_iter(
+            ids.into_iter().filter_map(|id| plan::of_workload(&state, &id).map(|it| (id, it))),
+        );
+        let (found, mut present) =
+            (scan::for_plan(cgroups, |id| workloads.contains_key(id))?, Entries::new());
+        for key in found.iter().map(|found| Key::Cgroup(found.cgroup.id)) {
+            present.extend(self.dataplane.enrolment(&key)?.map(|enrolment| (key, enrolment)));
+        }
+        let planned = plan::cgroups(&state, &workloads, &found, &present);
+        self.write_planned(planned.iter().map(|(key, &enrolment)| (key, Some(enrolment))))?;
+
+        // In the other order, a process that enters between the two reads would look like a run that has ended.
+        let is_caught = |path: &str| cgroups.is_unused(path) || cgroups.is_populated(path);
+        let enrolled =
+            found.iter().map(|found| &found.cgroup).filter(|it| planned.contains_key(&Key::Cgroup(it.id)));
+        let caught = BTreeSet::from_iter(
+            enrolled.filter(|it| is_caught(&it.path)).filter_map(|it| workload_id(&it.path)),
+        );
+        caught.iter().for_each(|id| self.mark_caught(id));
+        if planned.iter().any(|(key, enrolment)| present.get(key) != Some(enrolment)) {
+            self.change(|state| state.revision += 1);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,198 @@
+//! Reads back which sandboxes the kernel holds, and which matched workloads it does not.
+
+use std::{
+    cell::LazyCell,
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use agent_api::{NotCovered, SandboxRef};
+use agent_common::sandbox::NO_POLICY;
+use agent_dataplane::{Binding, Cgroup, SelfTest};
+use agent_policy::{Compiled, OWN_CGROUP};
+
+use super::{Reconciler, Result, State, coverage::IN_VIRTUAL_MACHINE, plan, scan};
+use crate::workloads::{self, Pod};
+
+#[derive(Clone)]
+pub struct Sandbox {
+    pub cgroup: Cgroup,
+    /// The one that the kernel applies, which during a reload may not be the one that is wanted.
+    pub policy: Arc<Compiled>,
+}
+
+pub struct Snapshot {
+    pub state: State,
+    /// Oldest first.
+    pub sandboxes: Vec<Sandbox>,
+    /// Those that the kernel has under a policy that it lacks, or that this daemon does not know.
+    unexplained: Vec<Binding>,
+}
+
+impl Reconciler {
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        let (bindings, loaded) = (self.dataplane.bindings()?, self.dataplane.loaded_policies()?);
+        // Copied last, so that it knows each policy that the kernel had.
+        let (state, mut sandboxes, mut unexplained) = (self.state(), Vec::new(), Vec::new());
+        let probe = format!("{OWN_CGROUP}/{}", SelfTest::CGROUP_PREFIX);
+        for binding in bindings.into_iter().filter(|binding| !binding.sandbox.path.starts_with(&probe)) {
+            match state
+                .policy(&binding.sandbox.path, binding.policy)
+                .filter(|_| loaded.contains(&binding.policy))
+            {
+                Some(policy) => {
+                    sandboxes.push(Sandbox { cgroup: binding.sandbox, policy: Arc::clone(policy) })
+                }
+                // A reload or the end of a run may have come between the two reads.
+                None => {
+                    match self.sandbox_at(&binding.sandbox.path)?.filter(|now| now.cgroup == binding.sandbox)
+                    {
+                        Some(now) => sandboxes.push(now),
+                        None => unexplained.push(binding),
+                    }
+                }
+            }
+        }
+        Ok(Snapshot { state, sandboxes, unexplained })
+    }
+
+    /// The sandbox that a cgroup is or lies in at this moment.
+    pub fn sandbox_at(&self, cgroup: &str) -> Result<Option<Sandbox>> {
+        let Some(Binding { sandbox, policy }) = self.dataplane.binding(cgroup)? else { return Ok(None) };
+        let known = self.state().policy(&sandbox.path, policy).cloned();
+        let is_loaded = self.dataplane.has_policy(policy)?;
+        Ok(known.filter(|_| is_loaded).map(|policy| Sandbox { cgroup: sandbox, policy }))
+    }
+
+    /// The cgroups of the containers and pods that a policy matches, each with its id or uid.
+    pub fn workload_cgroups(&self, state: &State) -> Result<Vec<(String, Cgroup)>> {
+        let matched = plan::of_workloads(state);
+        let is_matched = |id: &str| matched.contains_key(id);
+        Ok(if matched.is_empty() {
+            Vec::new()
+        } else {
+            scan::cgroups_of(self.dataplane.cgroups(), is_matched)?
+        })
+    }
+
+    /// Searches the whole tree for the cgroup of one container or pod that root has created.
+    pub fn find_cgroup(&self, id: &str) -> Result<Option<Cgroup>> {
+        let found = scan::for_plan(self.dataplane.cgroups(), |found| found == id)?;
+        Ok(found.into_iter().find(|found| found.creator == Some(0)).map(|found| found.cgroup))
+    }
+
+    /// What a policy matches, and the kernel does not confine by it. Each is looked up anew, as it may be younger than the snapshot.
+    pub fn not_covered(&self, snapshot: &Snapshot) -> Result<Vec<NotCovered>> {
+        let mut found = self.unenrolled_paths(snapshot)?;
+        for binding in &snapshot.unexplained {
+            if self.dataplane.binding(&binding.sandbox.path)?.as_ref() == Some(binding) {
+                let Cgroup { id, path: name } = binding.sandbox.clone();
+                let cause = "the kernel has it under a policy that is not loaded".to_owned();
+                found.push(NotCovered {
+                    sandbox: SandboxRef { id: id.into(), name, ..SandboxRef::default() },
+                    cause,
+                });
+            }
+        }
+        let confined =
+            BTreeSet::from_iter(snapshot.sandboxes.iter().map(|sandbox| sandbox.cgroup.path.as_str()));
+        let is_outside = |cgroup: &str| -> Result<bool> {
+            let is_known = agent_dataplane::lineage(cgroup).any(|path| confined.contains(path));
+            Ok(!is_known
+                && self.dataplane.binding(cgroup)?.is_none()
+                && self.dataplane.cgroups().get(cgroup)?.is_some())
+        };
+        found.extend(self.stray_containers(&snapshot.state, is_outside)?);
+        found.extend(self.stray_pods(snapshot, is_outside)?);
+        Ok(found)
+    }
+
+    fn unenrolled_paths(&self, Snapshot { state, sandboxes, .. }: &Snapshot) -> Result<Vec<NotCovered>> {
+        let (cgroups, mut found) = (self.dataplane.cgroups(), Vec::new());
+        let confined = BTreeSet::from_iter(sandboxes.iter().map(|sandbox| sandbox.cgroup.id));
+        // During a switch, a path that is new may be about to get its entry.
+        for path in plan::paths(state).filter(|_| !state.is_switching || state.health.fault.is_some()) {
+            let enrolment = plan::of_cgroup(state, path);
+            let own = if enrolment.own == NO_POLICY { None } else { cgroups.get(path)? };
+            let children = if enrolment.children == NO_POLICY { Vec::new() } else { cgroups.children(path) };
+            for cgroup in own.into_iter().chain(children).filter(|cgroup| !confined.contains(&cgroup.id)) {
+                if let Some((_, policy)) = plan::sandbox_of(&self.state(), &cgroup.path)
+                    && self.dataplane.binding(&cgroup.path)?.is_none()
+                    && cgroups.get(&cgroup.path)?.as_ref() == Some(&cgroup)
+                {
+                    let cause = "the kernel has not enrolled its cgroup".to_owned();
+                    found.push(NotCovered { sandbox: state.reference(&cgroup, policy), cause });
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    /// Running containers that a policy matches, and whose first process is in no sandbox.
+    fn stray_containers(
+        &self,
+        state: &State,
+        is_outside: impl Fn(&str) -> Result<bool>,
+    ) -> Result<Vec<NotCovered>> {
+        let (cgroups, mut found) = (self.dataplane.cgroups(), Vec::new());
+        for container in state.workloads.containers.values() {
+            let Some(pid) = container.pid else { continue };
+            let Some(policy) = state.policies.selection.claims_on(&container.aliases()).next() else {
+                continue;
+            };
+            if let Ok(cgroup) = cgroups.cgroup_of(pid)
+                && is_outside(&cgroup)?
+                && cgroups.program_of(pid).is_some()
+            {
+                let cause = match container.is_virtual_machine() {
+                    true => IN_VIRTUAL_MACHINE.to_owned(),
+                    false => format!("it runs in the cgroup {cgroup}, which is no sandbox"),
+                };
+                found.push(NotCovered {
+                    sandbox: SandboxRef::without_cgroup(&policy.policy.name, container.now.clone()),
+                    cause,
+                });
+            }
+        }
+        Ok(found)
+    }
+
+    /// The same for pods.
+    fn stray_pods(
+        &self,
+        snapshot: &Snapshot,
+        is_outside: impl Fn(&str) -> Result<bool>,
+    ) -> Result<Vec<NotCovered>> {
+        let (state, mut found) = (&snapshot.state, Vec::new());
+        let confined = BTreeSet::from_iter(
+            snapshot.sandboxes.iter().filter_map(|it| workloads::pod_uid(&it.cgroup.path)),
+        );
+        let by_container = LazyCell::new(|| {
+            let all = self.dataplane.cgroups().tree(&Cgroup { id: 0, path: String::new() }).into_iter().rev();
+            HashMap::<_, _>::from_iter(
+                all.filter_map(|it| Some((workloads::container_in_pod(&it.path)?.to_owned(), it.path))),
+            )
+        });
+        let is_in_doubt = |pod: &&Pod| !confined.contains(&pod.now.uid) && !state.is_own(&pod.now.uid);
+        for pod in state.workloads.pods.values().filter(is_in_doubt) {
+            let Some(placement) = workloads::place(&state.policies.selection, pod, &state.identity.namespace)
+            else {
+                continue;
+            };
+            for cgroup in pod.running.iter().filter_map(|id| by_container.get(id)) {
+                if is_outside(cgroup)? {
+                    let cause = match pod.is_static {
+                        true => "it is a static pod, which only a `cgroup` can match".to_owned(),
+                        false => format!("it runs in the cgroup {cgroup}, which is no sandbox"),
+                    };
+                    found.push(NotCovered {
+                        sandbox: SandboxRef::of_pod(&placement.policy.policy.name, &pod.now),
+                        cause,
+                    });
+                    break;
+                }
+            }
+        }
+        Ok(found)
+    }
+}

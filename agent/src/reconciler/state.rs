@@ -1,0 +1,140 @@
+//! What is wanted, and how the reconciler stands. A copy is cheap, and never changes.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use agent_api::SandboxRef;
+use agent_common::sandbox::{Enrolment, PolicyKey};
+use agent_dataplane::{Cgroup, HostConfig, SelfTest, lineage};
+use agent_policy::{Compiled, Selection};
+
+use super::unconfined::UnconfinedStarts;
+use crate::workloads::{self, Placement, Pod, Workloads};
+
+/// The policies of the files and of the cluster, with their conflicts settled.
+#[derive(Default)]
+pub struct PolicySet {
+    pub all: Vec<Arc<Compiled>>,
+    pub selection: Selection,
+    /// By cgroup path.
+    pub paths: BTreeMap<String, Enrolment>,
+}
+
+impl PolicySet {
+    pub fn new(all: Vec<Arc<Compiled>>) -> Result<Self, agent_policy::Error> {
+        let selection = Selection::new(&all)?;
+        Ok(Self { paths: selection.enrolments(), selection, all })
+    }
+}
+
+/// Where Paddock itself runs. No policy confines that.
+#[derive(Clone, Default)]
+pub struct Identity {
+    pub cgroup: String,
+    /// Empty outside Kubernetes.
+    pub namespace: String,
+}
+
+#[derive(Clone)]
+pub struct Health {
+    pub self_test: SelfTest,
+    pub hooks_repaired: u64,
+    /// Why the kernel may not hold what is wanted. The worker keeps trying.
+    pub fault: Option<String>,
+    /// What `Dataplane::missed_enrolments` said before the last resync that succeeded.
+    pub missed_enrolments_mended: u64,
+}
+
+#[derive(Clone)]
+pub struct State {
+    pub policies: Arc<PolicySet>,
+    pub workloads: Workloads,
+    pub host: Arc<HostConfig>,
+    pub identity: Arc<Identity>,
+    /// Policies that were lately replaced. The kernel may still have them, and waiting records name their rules.
+    pub replaced: Arc<Vec<Arc<Compiled>>>,
+    /// Some sandboxes may still have a replaced policy.
+    pub is_switching: bool,
+    /// Grows whenever a sandbox may have come under another policy.
+    pub revision: u64,
+    pub health: Arc<Health>,
+    pub unconfined: Arc<UnconfinedStarts>,
+}
+
+impl State {
+    pub(super) fn new(workloads: Workloads, identity: Identity, self_test: SelfTest) -> Self {
+        Self {
+            policies: Arc::default(),
+            workloads,
+            host: Arc::default(),
+            identity: Arc::new(identity),
+            replaced: Arc::default(),
+            is_switching: false,
+            revision: 0,
+            health: Arc::new(Health {
+                self_test,
+                hooks_repaired: 0,
+                fault: None,
+                missed_enrolments_mended: 0,
+            }),
+            unconfined: Arc::default(),
+        }
+    }
+
+    pub fn in_force(&self) -> impl Iterator<Item = &Arc<Compiled>> {
+        self.policies.all.iter().chain(self.workloads.runs.values().map(|run| &run.policy))
+    }
+
+    /// The policy that the kernel knows by this key. Runs with equal rules share a key, and differ in their labels.
+    pub fn policy(&self, sandbox: &str, key: PolicyKey) -> Option<&Arc<Compiled>> {
+        let own = self.workloads.runs.get(sandbox).map(|run| &run.policy);
+        let earlier = self.replaced.iter().rev().chain(self.workloads.past_runs.values());
+        own.into_iter().chain(self.in_force()).chain(earlier).find(|policy| policy.key() == key)
+    }
+
+    /// Whether the container or the pod holds Paddock itself.
+    pub fn is_own(&self, id: &str) -> bool {
+        lineage(&self.identity.cgroup).filter_map(workloads::workload_id).any(|own| own == id)
+    }
+
+    /// A static pod is never matched, since anyone who may make pods can forge the API server's copy of one.
+    pub fn placement(&self, pod: &Pod) -> Option<Placement<'_>> {
+        workloads::place(&self.policies.selection, pod, &self.identity.namespace)
+            .filter(|_| !pod.is_static && !self.is_own(&pod.now.uid))
+    }
+
+    /// The policy that matches a container or a pod itself, whatever its cgroup's path brings.
+    pub fn policy_for(&self, id: &str) -> Option<&Arc<Compiled>> {
+        let Some(container) = self.workloads.containers.get(id) else {
+            return Some(self.placement(self.workloads.pods.get(id)?)?.policy);
+        };
+        let policy = match &container.kept_under {
+            Some(name) => self.policies.selection.successor_of(name),
+            None => self.policies.selection.claims_on(&container.aliases()).next(),
+        };
+        policy.filter(|_| !self.is_own(id))
+    }
+
+    /// Whether the only policy that matches a pod is one that is not in force yet.
+    pub fn awaits_policy(&self, uid: &str) -> bool {
+        self.workloads.arriving_for(uid).is_some() && self.policy_for(uid).is_none()
+    }
+
+    /// Every last component that the cgroup of a container or a pod can have.
+    pub fn cgroup_names(&self, id: &str) -> Vec<String> {
+        match self.workloads.containers.get(id) {
+            Some(container) => container.cgroup_names().collect(),
+            None => workloads::pod_cgroup_names(id, &self.identity.cgroup),
+        }
+    }
+
+    pub fn reference(&self, sandbox: &Cgroup, policy: &Compiled) -> SandboxRef {
+        SandboxRef {
+            id: sandbox.id.into(),
+            name: sandbox.path.clone(),
+            policy: policy.policy.name.clone(),
+            container: workloads::container_id(&sandbox.path).map(|id| self.workloads.container_ref(id)),
+            pod: self.workloads.pod_at(&sandbox.path).map(|pod| Box::new(pod.now.clone())),
+            labels: policy.policy.labels.clone(),
+        }
+    }
+}

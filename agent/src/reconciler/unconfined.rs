@@ -1,0 +1,125 @@
+//! Keeps count of the sandboxes that ran before they were confined, and of how long.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use agent_api::{Gap, GapTotals, Printable, SandboxRef};
+use agent_dataplane::{Binding, Cgroup};
+use agent_kubernetes::PodUpdate;
+use jiff::Timestamp;
+
+use super::{PodNotice, Reconciler, Result, State};
+
+const REMEMBERED: usize = 100;
+
+#[derive(Clone, Default)]
+pub struct UnconfinedStarts {
+    pub by_policy: BTreeMap<String, GapTotals>,
+    pub recent: VecDeque<Gap>,
+    /// The live sandboxes that have been counted.
+    counted: BTreeSet<u64>,
+}
+
+impl State {
+    /// How long a sandbox's workload ran unconfined. Takes the nanoseconds that the kernel measured.
+    pub fn ran_unconfined(&self, sandbox: &Cgroup, measured: u64) -> Duration {
+        let pod = self.workloads.pod_at(&sandbox.path);
+        let was_only_pause = pod.is_some_and(|pod| pod.excused == measured && !pod.has_run_unconfined());
+        Duration::from_nanos(if was_only_pause { 0 } else { measured })
+    }
+}
+
+impl Reconciler {
+    /// Finishes confining the cgroups that were enrolled while they existed, if there are any.
+    pub(super) fn count_processes(&self) -> Result<()> {
+        let (moves, counted) =
+            Some(self.pending.lock()).map(|it| (it.moves, it.moves_counted)).unwrap_or_default();
+        if moves == counted {
+            return Ok(());
+        }
+        self.dataplane.count_processes()?;
+        let (mut ended, bindings) = (self.state().unconfined.counted.clone(), self.dataplane.bindings()?);
+        for binding in &bindings {
+            ended.remove(&binding.sandbox.id);
+            self.review_start(binding)?;
+        }
+        self.change(|state| Arc::make_mut(&mut state.unconfined).counted.retain(|id| !ended.contains(id)));
+        self.pending.lock().moves_counted = moves;
+        Ok(self.dataplane.attach_gvisor_filters()?)
+    }
+
+    /// Counts the sandbox if the task iterator has found that it ran unconfined.
+    pub(super) fn review_start(&self, Binding { sandbox, policy }: &Binding) -> Result<()> {
+        let (measured, state) = (self.dataplane.sandbox_state(sandbox.id)?.ran_unconfined, self.state());
+        if measured == 0 || state.unconfined.counted.contains(&sandbox.id) {
+            return Ok(());
+        }
+        // Admission holds back a pod's containers, but not its pause container, which is none of the workload.
+        // If such a pod turns out to have run, the review of its containers counts that.
+        if let Some(pod) = state.workloads.pod_at(&sandbox.path) {
+            let is_only_pause =
+                |pids: Vec<u32>| matches!(pids[..], [only] if self.dataplane.cgroups().is_pause(only));
+            if !pod.has_run_unconfined() && is_only_pause(self.dataplane.workload_processes(sandbox)?) {
+                self.annotate(|workloads| {
+                    workloads.pods.get_mut(&pod.now.uid).map(|pod| pod.excused = measured)
+                });
+            }
+            // Admission may have excused it, and let a container start, since the state was copied.
+            if self.state().workloads.pod_at(&sandbox.path).is_some_and(|pod| pod.excused == measured) {
+                return Ok(());
+            }
+        }
+        if let Some(policy) = state.policy(&sandbox.path, *policy)
+            && self.change(|state| Arc::make_mut(&mut state.unconfined).counted.insert(sandbox.id))
+        {
+            self.record_unconfined_start(state.reference(sandbox, policy), Duration::from_nanos(measured));
+        }
+        Ok(())
+    }
+
+    /// Counts a pod whose containers came and went before it was confined, which the kernel never saw.
+    pub(super) fn review_ended_containers(&self, update: &PodUpdate) {
+        let (state, uid) = (self.state(), &update.pod.uid);
+        let Some(pod) = state.workloads.pods.get(uid).filter(|_| !update.runs.is_empty()) else { return };
+        let (booted, reviewed) = (agent_sys::booted_at(), pod.reviewed_until);
+        let latest = update.runs.iter().map(|run| run.1).max().max(reviewed);
+        self.annotate(|workloads| workloads.pods.get_mut(uid).map(|pod| pod.reviewed_until = latest));
+        let was_unconfined = |&&(start, end): &&(Timestamp, Timestamp)| {
+            let began_before = |since| start + Duration::from_secs(1) <= since;
+            Some(end) > reviewed && start >= booted && pod.confined_since.is_some_and(began_before)
+        };
+        let spans = update
+            .runs
+            .iter()
+            .filter(was_unconfined)
+            .map(|(start, end)| end.duration_since(*start).unsigned_abs());
+        if let Some((longest, policy)) = spans.max().zip(state.policy_for(uid)) {
+            self.record_unconfined_start(SandboxRef::of_pod(&policy.policy.name, &update.pod), longest);
+        }
+    }
+
+    pub fn record_unconfined_start(&self, sandbox: SandboxRef, span: Duration) {
+        let (seconds, policy) = (span.as_secs_f64(), sandbox.policy.clone());
+        tracing::warn!("{} ran unguarded by policy {policy} for {seconds:.3} s", Printable(&sandbox.title()));
+        self.change(|state| {
+            if let Some(pod) = sandbox.pod.as_ref().and_then(|pod| state.workloads.pods.get_mut(&pod.uid)) {
+                // So that the end of the same run is not counted again.
+                (pod.confined_since, pod.ran_free_at) = (Some(Timestamp::MIN), Some(Timestamp::now()));
+                let message = format!("ran for {seconds:.3} s before policy {policy} confined it");
+                let _ =
+                    self.pod_notices.send(PodNotice { pod: pod.now.clone(), reason: "NotGated", message });
+            }
+            let starts = Arc::make_mut(&mut state.unconfined);
+            let totals = starts.by_policy.entry(policy).or_default();
+            (totals.unguarded_starts, totals.unguarded_seconds) =
+                (totals.unguarded_starts + 1, totals.unguarded_seconds + seconds);
+            if starts.recent.len() == REMEMBERED {
+                starts.recent.pop_front();
+            }
+            starts.recent.push_back(Gap { sandbox, seconds });
+        });
+    }
+}

@@ -1,0 +1,392 @@
+//! The reconciler's own thread. It changes the policies, searches for cgroups, runs the self-test and resyncs.
+
+use std::{
+    collections::BTreeSet,
+    io, mem,
+    net::SocketAddr,
+    os::unix::fs::MetadataExt,
+    path::PathBuf,
+    sync::{Arc, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+use agent_dataplane::{HostConfig, SelfTest, host};
+use agent_policy::ResolvConf;
+use agent_sys::OnFile;
+use tracing::{error, info, warn};
+
+use super::{Error, Identity, Job, PolicySet, Reconciler, Result, State};
+use crate::{
+    worker::Vital,
+    workloads::{Map, Pod, Records, Run},
+};
+
+/// Also how long a new address of the node may go unnoticed.
+const TICK: Duration = Duration::from_secs(2);
+/// Long enough for the records that were waiting when a policy was replaced.
+const REPLACED_KEPT: Duration = Duration::from_secs(10);
+
+pub struct Config {
+    pub identity: Identity,
+    /// The one that the programs passed when they were opened.
+    pub self_test: SelfTest,
+    /// How often to run the self-test and a resync; `None` for programs that last only as long as one command.
+    pub period: Option<Duration>,
+    pub runtimes: Vec<PathBuf>,
+    pub engine_sockets: Vec<PathBuf>,
+    pub records: Option<Records>,
+}
+
+pub struct Worker {
+    pub(super) reconciler: Arc<Reconciler>,
+    pub(super) config: Config,
+    jobs: mpsc::Receiver<Job>,
+    /// It has had policies, and has taken over from earlier programs.
+    is_active: bool,
+    is_stopped: bool,
+    proxy_listeners: Vec<SocketAddr>,
+    /// The maps may have rules of a policy that is not loaded whole.
+    pub(super) has_stray_rules: bool,
+    pub(super) resolv_conf: ResolvConf,
+    replaced_at: Instant,
+    next_self_test: Instant,
+    /// How many passes in a row have failed, and when to try again.
+    retry: Option<(u32, Instant)>,
+    stored_pods: Map<Pod>,
+}
+
+impl Worker {
+    pub(super) fn new(reconciler: Arc<Reconciler>, config: Config, jobs: mpsc::Receiver<Job>) -> Self {
+        let now = Instant::now();
+        Self {
+            reconciler,
+            jobs,
+            is_active: false,
+            is_stopped: false,
+            proxy_listeners: Vec::new(),
+            has_stray_rules: true,
+            resolv_conf: ResolvConf::default(),
+            replaced_at: now,
+            next_self_test: now + config.period.unwrap_or_default(),
+            retry: None,
+            stored_pods: Map::default(),
+            config,
+        }
+    }
+
+    pub fn spawn(mut self) -> io::Result<()> {
+        let work = move || {
+            let _vital = Vital;
+            let mut next_tick = Instant::now() + TICK;
+            while !self.is_stopped {
+                if let Ok(job) = self.jobs.recv_timeout(next_tick.saturating_duration_since(Instant::now())) {
+                    job(&mut self);
+                }
+                if Instant::now() >= next_tick {
+                    self.tick(Instant::now());
+                    next_tick = Instant::now() + TICK.min(self.config.period.unwrap_or(TICK));
+                }
+                self.catch_up();
+            }
+        };
+        thread::Builder::new().name("reconciler".to_owned()).spawn(work).map(drop)
+    }
+
+    /// For a caller that works on its own thread before it spawns the worker.
+    pub fn run_queued_jobs(&mut self) {
+        while let Ok(job) = self.jobs.try_recv() {
+            job(self);
+        }
+        self.catch_up();
+    }
+
+    pub(super) fn stop(&mut self) {
+        self.catch_up();
+        (self.is_stopped, self.is_active) = (true, false);
+    }
+
+    /// Does what others have asked for.
+    pub(super) fn catch_up(&mut self) {
+        if !self.is_active {
+            return;
+        }
+        let reconciler = Arc::clone(&self.reconciler);
+        let mut pending = reconciler.pending.lock();
+        let (needs_resync, needs_filters) =
+            (mem::take(&mut pending.needs_resync), mem::take(&mut pending.needs_gvisor_filters));
+        let started = mem::take(&mut pending.started);
+        drop(pending);
+        if needs_resync {
+            self.resync();
+        }
+        let filters = || if needs_filters { reconciler.dataplane.attach_gvisor_filters() } else { Ok(()) };
+        let enrolled = reconciler.search().and(reconciler.adopt(started.iter()));
+        if let Err(error) =
+            enrolled.and_then(|()| reconciler.count_processes()).and(filters().map_err(Error::from))
+        {
+            self.report(Err(error));
+        }
+        let pods = reconciler.state().workloads.pods;
+        if let Some(records) = self.config.records.as_ref().filter(|_| !pods.ptr_eq(&self.stored_pods)) {
+            records.write_pods(&pods);
+            self.stored_pods = pods;
+        }
+    }
+
+    pub(super) fn tick(&mut self, now: Instant) {
+        if !self.is_active {
+            return;
+        }
+        let (reconciler, health) = (Arc::clone(&self.reconciler), self.reconciler.state().health);
+        let is_retry_due = self.retry.is_some_and(|(_, at)| now >= at);
+        // A hook that cannot be put back is tried again only after each period.
+        let has_lost_hook = || health.self_test.failure().is_none() && reconciler.dataplane.has_lost_hooks();
+        if let Some(period) = self.config.period
+            && (now >= self.next_self_test
+                || has_lost_hook()
+                || (is_retry_due && !health.self_test.has_run()))
+        {
+            self.test_and_repair();
+            self.resync();
+            self.next_self_test = Instant::now().max(now) + period;
+            agent_sys::return_free_memory();
+        } else if is_retry_due {
+            self.resync();
+        } else if self.retry.is_none() {
+            // It asks for a resync if the kernel has missed a cgroup.
+            let _ = reconciler.readiness();
+            if let Err(error) = self.follow_host() {
+                self.report(Err(error));
+            }
+        }
+        if now > self.replaced_at + REPLACED_KEPT
+            && self.retry.is_none()
+            && !reconciler.state().replaced.is_empty()
+        {
+            reconciler.change(|state| state.replaced = Arc::default());
+        }
+        self.tend_runs();
+        match (reconciler.forget_removed(now), &self.config.records) {
+            (Ok(forgotten), Some(records)) => forgotten.iter().for_each(|id| records.remove_container(id)),
+            (Ok(_), None) => {}
+            (Err(error), _) => warn!("{error}"),
+        }
+    }
+
+    pub(super) fn set_proxy_listeners(&mut self, listeners: Vec<SocketAddr>) {
+        self.proxy_listeners = listeners;
+        if self.is_active
+            && let Err(error) = self.follow_host()
+        {
+            self.report(Err(error));
+        }
+    }
+
+    pub(super) fn follow_host(&mut self) -> Result<()> {
+        let owners = self.config.engine_sockets.iter().flat_map(std::fs::metadata).map(|socket| socket.uid());
+        let State { host: before, workloads, .. } = self.reconciler.state();
+        let config = HostConfig {
+            node_addresses: host::node_addresses().on_file("list the addresses of", "this node")?,
+            proxy_listeners: self.proxy_listeners.clone(),
+            // Containers can run while their engine has no socket.
+            engine_users: owners
+                .filter(|&user| user != 0)
+                .chain(before.engine_users.union(&workloads.inherited.engine_users).copied())
+                .collect(),
+        };
+        self.reconciler.dataplane.set_host_config(&config)?;
+        if config != *before {
+            self.reconciler.pending.lock().needs_resync |= config.engine_users != before.engine_users;
+            self.reconciler.change(|state| state.host = Arc::new(config));
+        }
+        Ok(())
+    }
+
+    pub fn set_policies(&mut self, policies: PolicySet) -> Result<()> {
+        self.switch(Arc::new(policies), self.reconciler.state().workloads.runs)
+    }
+
+    /// Each cgroup goes from its old policy to its new one in one step. Whatever can fail for want of room comes first.
+    pub(super) fn switch(&mut self, policies: Arc<PolicySet>, runs: Map<Run>) -> Result<()> {
+        let (reconciler, earlier) = (Arc::clone(&self.reconciler), self.reconciler.state());
+        let missed = reconciler.dataplane.missed_enrolments()?;
+        let mut next = earlier.clone();
+        (next.policies, next.workloads.runs) = (policies, runs);
+
+        reconciler.pending.lock().incoming = Some(next.clone());
+        let prepared = self.prepare(&next);
+        let switched = prepared.and_then(|()| {
+            self.commit(&next);
+            reconciler.converge().inspect_err(|_| self.commit(&earlier))
+        });
+        reconciler.pending.lock().incoming = None;
+        match switched {
+            Ok(()) if self.is_active => self.finish_pass(Ok(missed)),
+            Ok(()) => {
+                reconciler.dataplane.take_over()?;
+                self.is_active = true;
+                reconciler.pending.lock().moves += 1;
+                self.finish_pass(Ok(missed));
+            }
+            // What the last daemon left stays in force.
+            Err(error) if !self.is_active => return Err(error),
+            Err(error) => {
+                self.resync();
+                return Err(if reconciler.state().is_switching {
+                    Error::NotUndone(Box::new(error))
+                } else {
+                    error
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn prepare(&mut self, next: &State) -> Result<()> {
+        if self.is_active {
+            self.reconciler.keep_restrained(next)?;
+        }
+        self.load(next)?;
+        let next = State { host: self.reconciler.state().host, ..next.clone() };
+        self.reconciler.reserve(&next)
+    }
+
+    /// All that enrolments rest on.
+    fn load(&mut self, state: &State) -> Result<()> {
+        let dataplane = Arc::clone(&self.reconciler.dataplane);
+        let host = self.follow_host().and(dataplane.set_runtimes(&self.config.runtimes).map_err(Error::from));
+        state
+            .in_force()
+            .try_for_each(|policy| dataplane.load_policy(policy))
+            .inspect_err(|_| self.has_stray_rules = true)?;
+        host
+    }
+
+    /// From here on, sources and admission go by the policies of `wanted`.
+    fn commit(&mut self, wanted: &State) {
+        let _turn = self.reconciler.pending.lock();
+        self.replaced_at = Instant::now();
+        self.reconciler.change(|state| {
+            let kept = BTreeSet::from_iter(wanted.in_force().map(|policy| policy.key()));
+            let mut seen = kept;
+            let earlier =
+                state.in_force().chain(state.replaced.iter()).filter(|policy| seen.insert(policy.key()));
+            state.replaced = Arc::new(earlier.cloned().collect());
+            (state.policies, state.is_switching) = (Arc::clone(&wanted.policies), true);
+            for (path, run) in &wanted.workloads.runs {
+                state
+                    .workloads
+                    .runs
+                    .get_mut(path)
+                    .into_iter()
+                    .for_each(|it| it.policy = Arc::clone(&run.policy));
+            }
+        });
+    }
+
+    /// Reads every entry back, and mends what differs from the state.
+    pub(super) fn resync(&mut self) {
+        let reconciler = Arc::clone(&self.reconciler);
+        let (missed, loaded) = (reconciler.dataplane.missed_enrolments(), self.load(&reconciler.state()));
+        let converged =
+            reconciler.converge().or_else(|_| reconciler.make_room().and_then(|()| reconciler.converge()));
+        if converged.is_ok() {
+            reconciler.change(|state| state.is_switching = false);
+        }
+        self.finish_pass(converged.and(loaded).and(missed.map_err(Error::from)));
+    }
+
+    /// Takes the outcome of writing the entries, with `missed_enrolments` as it was before that.
+    fn finish_pass(&mut self, written: Result<u64>) {
+        let reconciler = Arc::clone(&self.reconciler);
+        if written.is_ok() {
+            reconciler.change(|state| state.is_switching = false);
+            for uid in reconciler.state().workloads.pods.keys() {
+                let _turn = reconciler.pending.lock();
+                reconciler.record_placement(uid);
+            }
+        }
+        let containers = reconciler.state().workloads.containers;
+        let written = written.and_then(|missed| reconciler.adopt(containers.keys()).map(|()| missed));
+        // These only take room, so a failure waits for the next pass.
+        if let Err(error) = self.remove_unused_policies().and_then(|()| reconciler.drop_stray_restraints()) {
+            warn!("{error}");
+        }
+        let filters = reconciler.dataplane.attach_gvisor_filters().and(reconciler.dataplane.check_room());
+        let outcome = reconciler.count_processes().and(filters.map_err(Error::from));
+        reconciler.change(|state| state.revision += 1);
+        self.report(written.and_then(|missed| outcome.map(|()| missed)));
+    }
+
+    fn remove_unused_policies(&mut self) -> Result<()> {
+        let (dataplane, state) = (&self.reconciler.dataplane, self.reconciler.state());
+        let mut kept = BTreeSet::from_iter(state.in_force().map(|policy| policy.key()));
+        if self.has_stray_rules || !dataplane.loaded_policies()?.is_subset(&kept) {
+            self.has_stray_rules = true;
+            kept.extend(
+                dataplane.enrolments()?.values().flat_map(|enrolment| [enrolment.own, enrolment.children]),
+            );
+            dataplane.retain_policies(&kept)?;
+            self.has_stray_rules = false;
+        }
+        let named = state.in_force().chain(state.workloads.past_runs.values());
+        let still_bound = state.replaced.iter().filter(|policy| kept.contains(&policy.key()));
+        Ok(dataplane.retain_policy_counters(
+            &named.chain(still_bound).map(|policy| policy.settings.ledger).collect(),
+        )?)
+    }
+
+    /// Only a whole pass can clear a fault.
+    fn report(&mut self, outcome: Result<u64>) {
+        let (before, fault) =
+            (self.reconciler.state().health, outcome.as_ref().err().map(ToString::to_string));
+        match (&before.fault, &fault) {
+            (before, Some(cause)) if *before != fault => {
+                error!("NOT ready, as a new sandbox might not be confined: {cause}")
+            }
+            (Some(_), None) => info!("the kernel holds every policy and sandbox again"),
+            _ => {}
+        }
+        self.retry = (fault.is_some() || !before.self_test.has_run()).then(|| {
+            let failures = self.retry.map_or(0, |(failures, _)| failures + 1);
+            (failures, Instant::now() + TICK * failures.min(5))
+        });
+        self.reconciler.change(|state| {
+            let health = Arc::make_mut(&mut state.health);
+            health.missed_enrolments_mended = outcome.unwrap_or(health.missed_enrolments_mended);
+            health.fault = fault;
+        });
+    }
+
+    fn test(&self) -> SelfTest {
+        let self_test = self.reconciler.dataplane.self_test();
+        let before = self
+            .reconciler
+            .change(|state| mem::replace(&mut Arc::make_mut(&mut state.health).self_test, self_test.clone()));
+        match (before.failure(), self_test.failure()) {
+            (_, Some(cause)) => error!("NOT enforcing: {cause}"),
+            (Some(_), None) => info!("every control is proven again"),
+            (None, None) => {}
+        }
+        self_test
+    }
+
+    fn test_and_repair(&mut self) {
+        // With no room the probe would be in no sandbox, and the resync reports that. A lost hook cannot wait for room.
+        if self.reconciler.dataplane.check_room().is_err() && !self.reconciler.dataplane.has_lost_hooks() {
+            return;
+        }
+        match self.reconciler.dataplane.repair(&self.test()) {
+            Ok(0) => {}
+            Ok(repaired) => {
+                // Cgroups and processes that came meanwhile may have gone unseen.
+                self.reconciler.pending.lock().moves += 1;
+                self.resync();
+                self.test();
+                self.reconciler.change(|state| Arc::make_mut(&mut state.health).hooks_repaired += repaired);
+            }
+            Err(error) => error!("cannot put a hook back: {error}"),
+        }
+    }
+}

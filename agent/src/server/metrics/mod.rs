@@ -1,0 +1,350 @@
+//! Prometheus metrics. Each scrape is made afresh from a status, so a series goes with its sandbox.
+
+#[cfg(test)]
+mod reference;
+mod sandboxes;
+
+use agent_api::{
+    AlertStatus, ClusterStatus, EngineState, Health, OtlpStatus, Response, Restraint, Series, Status,
+};
+use agent_common::limits;
+use bytes::Bytes;
+use prometheus::{
+    CounterVec, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder, core::Collector,
+};
+
+use crate::inspection::CHECKS;
+
+#[derive(Default)]
+struct Families {
+    registry: Registry,
+    /// For the reference. A registry gives back only the families that have a series.
+    #[cfg(test)]
+    registered: std::cell::RefCell<Vec<Box<dyn Collector>>>,
+}
+
+impl Families {
+    fn register<C: Collector + Clone + 'static>(&self, family: C) -> Result<C> {
+        self.registry.register(Box::new(family.clone()))?;
+        #[cfg(test)]
+        self.registered.borrow_mut().push(Box::new(family.clone()));
+        Ok(family)
+    }
+
+    fn counter(&self, name: &str, help: &str, labels: &[&str]) -> Result<IntCounterVec> {
+        self.register(IntCounterVec::new(Opts::new(name, help).namespace("paddock"), labels)?)
+    }
+
+    fn gauge(&self, name: &str, help: &str, labels: &[&str]) -> Result<IntGaugeVec> {
+        self.register(IntGaugeVec::new(Opts::new(name, help).namespace("paddock"), labels)?)
+    }
+}
+
+const SERIES_LABELS: [&str; 4] = ["control", "action", "reason", "severity"];
+
+fn add_violations(family: &IntCounterVec, owner: &[&str], violations: &[Series]) {
+    for Series { control, action, reason, severity, count } in violations {
+        family
+            .with_label_values(
+                &[owner, &[control.name(), action.name(), reason.name(), severity.name()]].concat(),
+            )
+            .inc_by(*count);
+    }
+}
+
+pub fn render(status: &Status) -> Result<Bytes> {
+    Ok(TextEncoder::new().encode_to_string(&families(status)?.registry.gather())?.into())
+}
+
+fn families(status: &Status) -> Result<Families> {
+    let families = Families::default();
+    add_health(&families, status)?;
+    status.journal.iter().try_for_each(|health| add_journal(&families, health))?;
+    add_policies(&families, status)?;
+    add_coverage(&families, status)?;
+    add_responses(&families, status)?;
+    sandboxes::add(&families, status)?;
+    status.otlp.iter().try_for_each(|otlp| add_otlp(&families, otlp))?;
+    status.alerts.iter().try_for_each(|alerts| add_alerts(&families, alerts))?;
+    status.kubernetes.iter().try_for_each(|cluster| add_cluster(&families, cluster))?;
+    Ok(families)
+}
+
+fn add_health(families: &Families, status: &Status) -> Result<()> {
+    let build = families.gauge(
+        "build_info",
+        "Always 1, with the agent's version and how it counts forks.",
+        &["version", "fork_counter"],
+    )?;
+    build.with_label_values(&[&status.version, &status.fork_counter]).set(1);
+    let boot = families.gauge(
+        "boot_time_seconds",
+        "When the node booted, in Unix time. A reboot starts every counter at zero.",
+        &[],
+    )?;
+    boot.with_label_values::<&str>(&[]).set(agent_sys::booted_at().as_second());
+    let ready = families.gauge(
+        "ready",
+        "1 if each control has passed the self-test, and no write to the kernel's maps has failed and is outstanding.",
+        &[],
+    )?;
+    ready.with_label_values::<&str>(&[]).set(status.ready.into());
+    let faults = families.gauge(
+        "fault",
+        "1 while a part that enforcement can do without is failing: `http`, `proxy` or `state_dir`.",
+        &["part"],
+    )?;
+    status
+        .faults
+        .iter()
+        .for_each(|(part, fault)| faults.with_label_values(&[part]).set(fault.is_some().into()));
+    let failed_inserts = families.counter(
+        "map_insert_failures_total",
+        "Entries that a BPF map had no room or no memory for.",
+        &["map"],
+    )?;
+    status
+        .failed_inserts
+        .iter()
+        .for_each(|(map, &count)| failed_inserts.with_label_values(&[map]).inc_by(count));
+    let up = families.gauge(
+        "control_up",
+        "1 if each hook of the control refused its last probe.",
+        &["control"],
+    )?;
+    for control in &status.controls {
+        up.with_label_values(&[&control.control]).set(control.up.into());
+    }
+    let repaired = families.counter(
+        "hooks_repaired_total",
+        "Hooks that were removed or fell silent, and that this daemon attached anew.",
+        &[],
+    )?;
+    repaired.with_label_values::<&str>(&[]).inc_by(status.hooks_repaired);
+    let rejected = families.gauge(
+        "policy_rejected",
+        "1 while the policy files or a resource are wrong, and the last good policies are in force.",
+        &[],
+    )?;
+    rejected.with_label_values::<&str>(&[]).set(status.policy_rejected.is_some().into());
+    let excess = families.gauge(
+        "sandboxes_over_limit",
+        "Sandboxes past a node's limit, which are confined and cannot fork.",
+        &[],
+    )?;
+    excess
+        .with_label_values::<&str>(&[])
+        .set(status.sandboxes.len().saturating_sub(limits::SANDBOXES) as i64);
+    let lost = families.counter(
+        "events_lost_total",
+        "Violations that were counted but not itemised, and acts of any kind that the journal could not store.",
+        &["stage"],
+    )?;
+    for (stage, count) in &status.events_lost {
+        lost.with_label_values(&[stage]).inc_by(*count);
+    }
+    let unrecorded = families.counter(
+        "activity_lost_total",
+        "Allowed acts that the kernel had no room to record.",
+        &[],
+    )?;
+    unrecorded.with_label_values::<&str>(&[]).inc_by(status.activity_lost);
+    Ok(())
+}
+
+/// The head's hash is left to `status` and the log: as a label, it would make a series of each commit.
+fn add_journal(families: &Families, health: &Health) -> Result<()> {
+    let head = health.head.as_ref().map_or(0, |head| head.id);
+    for (name, help, value) in [
+        (
+            "journal_up",
+            "0 while the journal has a fault, which `status` names.",
+            health.fault.is_none().into(),
+        ),
+        ("journal_events", "Events that are stored and not yet pruned.", health.stored),
+        ("journal_bytes", "The room that the journal takes on disk.", health.bytes),
+        (
+            "journal_head",
+            "The number of the journal's latest seal. It falls only if the journal is cut short or replaced.",
+            head,
+        ),
+    ] {
+        families.gauge(name, help, &[])?.with_label_values::<&str>(&[]).set(value.cast_signed());
+    }
+    Ok(())
+}
+
+fn add_otlp(families: &Families, otlp: &OtlpStatus) -> Result<()> {
+    let sent = families.counter("otlp_sent_events_total", "Events that the collector accepted.", &[])?;
+    sent.with_label_values::<&str>(&[]).inc_by(otlp.sent);
+    let backlog =
+        families.gauge("otlp_backlog_events", "Events that wait in the journal for their turn.", &[])?;
+    backlog.with_label_values::<&str>(&[]).set(otlp.backlog.cast_signed());
+    let up = families.gauge("otlp_up", "0 if the latest attempt to send events went wrong.", &[])?;
+    up.with_label_values::<&str>(&[]).set(otlp.fault.is_none().into());
+    Ok(())
+}
+
+fn add_alerts(families: &Families, alerts: &AlertStatus) -> Result<()> {
+    let up = families.gauge("alerts_up", "0 if the latest attempt to post alerts went wrong.", &[])?;
+    up.with_label_values::<&str>(&[]).set(alerts.fault.is_none().into());
+    let firing =
+        families.gauge("alerts_firing", "The daemon's own alerts that are not yet resolved.", &[])?;
+    firing.with_label_values::<&str>(&[]).set(alerts.firing.cast_signed());
+    let abandoned = families.counter(
+        "alerts_abandoned_total",
+        "Alerts, or their ends, that the receiver never took.",
+        &[],
+    )?;
+    abandoned.with_label_values::<&str>(&[]).inc_by(alerts.abandoned);
+    Ok(())
+}
+
+fn add_cluster(families: &Families, cluster: &ClusterStatus) -> Result<()> {
+    let up =
+        families.gauge("kubernetes_up", "1 while the daemon follows this watch, or NRI.", &["source"])?;
+    for (source, fault) in &cluster.sources {
+        up.with_label_values(&[source]).set(fault.is_none().into());
+    }
+    let requests = families.counter(
+        "kubernetes_requests_total",
+        "Requests to the API server.",
+        &["resource", "verb"],
+    )?;
+    for (resource, verbs) in &cluster.requests {
+        verbs.iter().for_each(|(verb, &count)| requests.with_label_values(&[resource, verb]).inc_by(count));
+    }
+    for (name, help, count) in [
+        (
+            "kubernetes_watches_expired_total",
+            "Watches that could not resume, and were listed anew.",
+            cluster.watches_expired,
+        ),
+        (
+            "kubernetes_events_withheld_total",
+            "Events on pods that were over the rate, or could not be posted.",
+            cluster.events_withheld,
+        ),
+    ] {
+        families.counter(name, help, &[])?.with_label_values::<&str>(&[]).inc_by(count);
+    }
+    Ok(())
+}
+
+fn add_policies(families: &Families, status: &Status) -> Result<()> {
+    let labels = [&["policy"][..], &SERIES_LABELS].concat();
+    let violations = families.counter(
+        "violations_total",
+        "Acts that a policy refused, or would have, counted exactly in the kernel or by the proxy.",
+        &labels,
+    )?;
+    let forks = families.counter(
+        "forks_total",
+        "Processes made in the policy's sandboxes. Threads do not count.",
+        &["policy"],
+    )?;
+    let sandboxes = families.gauge("sandboxes", "Sandboxes that the policy governs.", &["policy", "mode"])?;
+    let not_gated = families.gauge(
+        "sandboxes_not_gated",
+        "Live sandboxes that ran before they were confined.",
+        &["policy"],
+    )?;
+    let shadowed = families.gauge(
+        "policy_shadowed",
+        "1 if another policy governs cgroups that it matches.",
+        &["policy"],
+    )?;
+    let requests = families.counter(
+        "proxy_requests_total",
+        "Requests and tunnels that came to the proxy, for policies that need it.",
+        &["policy", "action"],
+    )?;
+    for policy in &status.policies {
+        let name = policy.name.as_str();
+        for (action, &count) in &policy.proxy_requests {
+            requests.with_label_values(&[name, action]).inc_by(count);
+        }
+        add_violations(&violations, &[name], &policy.counts.violations);
+        forks.with_label_values(&[name]).inc_by(policy.counts.forks);
+        sandboxes.with_label_values(&[name, policy.modes.summary()]).set(0);
+        not_gated.with_label_values(&[name]).set(0);
+        shadowed.with_label_values(&[name]).set((!policy.shadowed.is_empty()).into());
+    }
+    for entry in &status.sandboxes {
+        sandboxes.with_label_values(&[&entry.sandbox.policy, entry.modes.summary()]).inc();
+        not_gated.with_label_values(&[&entry.sandbox.policy]).add((!entry.gated).into());
+    }
+    Ok(())
+}
+
+fn add_coverage(families: &Families, status: &Status) -> Result<()> {
+    let engines =
+        families.gauge("container_engines", "Sockets of Docker and Podman, by their state.", &["state"])?;
+    EngineState::ALL.iter().for_each(|state| engines.with_label_values(&[state.name()]).set(0));
+    status.engines.iter().for_each(|engine| engines.with_label_values(&[engine.state.name()]).inc());
+
+    let not_covered = families.gauge(
+        "sandboxes_not_covered",
+        "Matched sandboxes for which no control holds.",
+        &["policy"],
+    )?;
+    let starts = families.counter(
+        "unguarded_starts_total",
+        "Sandboxes that ran before they were confined, ended ones included.",
+        &["policy"],
+    )?;
+    let seconds = Opts::new("unguarded_seconds_total", "How long sandboxes ran before they were confined.");
+    let seconds = families.register(CounterVec::new(seconds.namespace("paddock"), &["policy"])?)?;
+    for policy in &status.policies {
+        not_covered.with_label_values(&[&policy.name]).set(0);
+        starts.with_label_values(&[&policy.name]).inc_by(policy.gaps.unguarded_starts);
+        seconds.with_label_values(&[&policy.name]).inc_by(policy.gaps.unguarded_seconds);
+    }
+    status.not_covered.iter().for_each(|entry| not_covered.with_label_values(&[&entry.sandbox.policy]).inc());
+
+    let findings = families.gauge(
+        "findings",
+        "Sandboxes in which a check of `inspect` found something.",
+        &["policy", "check", "severity"],
+    )?;
+    for policy in &status.policies {
+        CHECKS.iter().for_each(|(check, severity)| {
+            findings.with_label_values(&[&policy.name, *check, severity.name()]).set(0)
+        });
+    }
+    for entry in &status.sandboxes {
+        for (check, severity) in entry.findings.iter().flatten() {
+            findings.with_label_values(&[&entry.sandbox.policy, check, severity.name()]).inc();
+        }
+    }
+    Ok(())
+}
+
+fn add_responses(families: &Families, status: &Status) -> Result<()> {
+    let made = families.counter(
+        "responses_total",
+        "Responses by operators and by rules.",
+        &["policy", "response"],
+    )?;
+    let held = families.gauge(
+        "sandboxes_restrained",
+        "Sandboxes that await a release.",
+        &["policy", "restraint"],
+    )?;
+    for policy in &status.policies {
+        for response in Response::ALL {
+            let count = policy.responses.get(&response).copied().unwrap_or(0);
+            made.with_label_values(&[&policy.name, response.name()]).inc_by(count);
+        }
+        Restraint::ALL
+            .iter()
+            .for_each(|restraint| held.with_label_values(&[&policy.name, restraint.name()]).set(0));
+    }
+    for entry in &status.sandboxes {
+        entry
+            .restraints
+            .iter()
+            .for_each(|restraint| held.with_label_values(&[&entry.sandbox.policy, restraint.name()]).inc());
+    }
+    Ok(())
+}

@@ -1,0 +1,8 @@
+//! The daemon's servers: the control socket, and HTTP for metrics, health and the live page. None waits for another.
+
+pub mod control;
+mod metrics;
+mod services;
+pub mod web;
+
+pub use self::services::Services;

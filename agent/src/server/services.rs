@@ -1,0 +1,182 @@
+//! What the servers can ask of the rest of the daemon.
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use agent_api::{Printable, SandboxId, Status};
+use agent_dataplane::Cgroup;
+use agent_policy::Policy;
+use agent_sys::lock;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use tokio::{sync::Notify, task::spawn_blocking};
+
+use crate::{
+    control::{Newcomer, Obeyed, Order, Page},
+    events::Events,
+    proxy::{ProxyService, Variables},
+    reconciler::Reconciler,
+    sources::{kubernetes::Cluster, policies::Policies, policy_files::OwnSecrets},
+    state_dir::StateDir,
+    status::{self, Parts, findings::Findings},
+    workloads::Records,
+};
+
+pub struct Services {
+    pub reconciler: Arc<Reconciler>,
+    pub events: Events,
+    pub policies: Policies,
+    pub proxy: Arc<ProxyService>,
+    pub findings: Findings,
+    pub cluster: Option<Cluster>,
+    pub state_dir: StateDir,
+    pub secrets: OwnSecrets,
+    pub token_life: Duration,
+    pub page_token: String,
+    /// Where HTTP is served, or why it is not.
+    pub http: Mutex<Result<SocketAddr, String>>,
+    pub stop: Notify,
+}
+
+impl Services {
+    /// Runs work that reads the kernel or the disk where it holds up no other request.
+    pub async fn blocking<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let this = Arc::clone(self);
+        spawn_blocking(move || work(&this)).await?
+    }
+
+    /// It blocks.
+    pub fn read_status(&self) -> Result<Status> {
+        let faults = [
+            ("http", lock(&self.http).clone().err()),
+            ("proxy", self.proxy.fault()),
+            ("state_dir", self.state_dir.fault()),
+        ];
+        let counters = self.events.reporter.counters().clone();
+        let parts = Parts {
+            counters,
+            sinks: self.events.status()?,
+            policy_rejected: self.policies.rejection(),
+            kubernetes: self.cluster.as_ref().map(Cluster::status),
+            faults: faults.into_iter().map(|(part, fault)| (part.to_owned(), fault)).collect(),
+        };
+        status::build(&self.reconciler, &self.findings, parts)
+    }
+
+    pub async fn status(self: &Arc<Self>) -> Result<Status> {
+        self.blocking(Self::read_status).await
+    }
+
+    pub async fn inspect(
+        self: &Arc<Self>,
+        sandbox: Option<String>,
+        max_age: Option<Duration>,
+    ) -> Result<Vec<agent_api::Inspection>> {
+        self.findings.inspect(self.status().await?.sandboxes, sandbox, max_age).await
+    }
+
+    /// No link while another process has the port, as it would be handed the token.
+    pub fn page(&self) -> Result<Page> {
+        let address =
+            lock(&self.http).clone().map_err(|cause| anyhow!("the live page is not served: {cause}"))?;
+        Ok(Page { address, token: self.page_token.clone() })
+    }
+
+    pub async fn policy_of(self: &Arc<Self>, id: SandboxId) -> Result<Box<Policy>> {
+        let sandboxes = self.blocking(|this| Ok(this.reconciler.snapshot()?.sandboxes)).await?;
+        let found = sandboxes.iter().find(|sandbox| Some(sandbox.cgroup.id) == id.cgroup());
+        Ok(Box::new(found.context("it is no longer a sandbox")?.policy.policy.clone()))
+    }
+
+    pub async fn respond(
+        self: &Arc<Self>,
+        Order { response, sandbox: wanted, by, note }: Order,
+    ) -> Result<Obeyed> {
+        let find = move |this: &Self| {
+            let snapshot = this.reconciler.snapshot()?;
+            let all = snapshot.sandboxes.iter().map(|it| snapshot.state.reference(&it.cgroup, &it.policy));
+            let mut found = Vec::from_iter(all.filter(|sandbox| sandbox.is_called(&wanted)));
+            let names = Vec::from_iter(found.iter().map(|sandbox| Printable(&sandbox.name).to_string()));
+            ensure!(
+                names.len() < 2,
+                "{} sandboxes are called {wanted:?}; give one's whole name: {}",
+                names.len(),
+                names.join(", ")
+            );
+            found
+                .pop()
+                .with_context(|| format!("no sandbox is called {wanted:?}; `paddock status` lists them"))
+        };
+        let sandbox = self.blocking(find).await?;
+        let is_news = self.events.respond(sandbox.clone(), response, by, note).await?;
+        Ok(Obeyed { sandbox, is_news, fault: self.events.sync().await?.fault })
+    }
+
+    pub async fn start_run(self: &Arc<Self>, policy: Policy) -> Result<(Cgroup, Variables)> {
+        let hidden =
+            self.secrets.with(self.reconciler.state().policies.all.iter().map(|compiled| &compiled.policy));
+        let policy =
+            Policy { selectors: Vec::new(), containers: Vec::new(), pods: Vec::new(), hidden, ..policy };
+        let (path, mut variables) = (Records::new_run_cgroup(), Variables::new());
+        if policy.needs_proxy() {
+            let (policy, path) = (policy.clone(), path.clone());
+            variables =
+                self.blocking(move |this| Ok(this.proxy.running()?.variables_of_run(&policy, &path))).await?;
+        }
+        let id = self.reconciler.start_run(path.clone(), policy).await?;
+        self.state_dir.flush().await;
+        Ok((Cgroup { id, path }, variables))
+    }
+
+    /// Returns false if there is no such run.
+    pub fn set_abandoned(&self, cgroup: &str, is_abandoned: bool) -> bool {
+        self.reconciler
+            .annotate(|workloads| workloads.runs.get_mut(cgroup).map(|run| run.is_abandoned = is_abandoned))
+            .is_some()
+    }
+
+    /// Gives the number of its violations.
+    pub async fn finish_run(&self, cgroup: &Cgroup) -> Result<u64> {
+        let violations = self.events.settle(cgroup.id).await?;
+        self.reconciler.end_run(cgroup.path.clone()).await?;
+        Ok(violations)
+    }
+
+    /// It blocks.
+    pub fn variables_of(&self, newcomer: &Newcomer) -> Result<Variables> {
+        let policies = self.reconciler.state().policies;
+        let is_meant = |policy: &&Policy| {
+            policy.needs_proxy() && newcomer.policy.as_ref().is_none_or(|name| *name == policy.name)
+        };
+        let policy = match (
+            &Vec::from_iter(policies.all.iter().map(|it| &it.policy).filter(is_meant))[..],
+            &newcomer.policy,
+        ) {
+            (&[policy], _) => policy,
+            ([], Some(name)) => bail!("no policy called {} needs the proxy", Printable(name)),
+            ([], None) => bail!("no policy needs the proxy"),
+            (several, _) => {
+                let names = Vec::from_iter(several.iter().map(|policy| policy.name.as_str()));
+                bail!("say with --policy which of these it will get: {}", names.join(", "))
+            }
+        };
+        let life = newcomer.life.unwrap_or(self.token_life);
+        ensure!(
+            life <= self.token_life,
+            "the daemon's --token-life allows at most {} seconds",
+            self.token_life.as_secs()
+        );
+        let proxy = self.proxy.running()?;
+        Ok(proxy.variables(
+            policy,
+            &newcomer.sandbox,
+            proxy.address_for(newcomer.via).map_err(|cause| anyhow!(cause))?,
+            life,
+        ))
+    }
+}

@@ -1,0 +1,205 @@
+//! Follows Docker or Podman through its socket. Each socket has a task of its own, so one that is
+//! missing or silent holds nothing else up.
+
+use std::{convert::Infallible, path::PathBuf, time::Duration};
+
+use hyper::{Response, StatusCode, body::Incoming};
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{Instant, sleep},
+};
+
+use agent_api::EngineState;
+
+use super::api;
+use crate::http_client::{Client, Error, JsonLines, with_timeout};
+use crate::workloads::{Container, DOCKER, PODMAN, is_container_id};
+
+pub const USUAL_SOCKETS: [&str; 2] = ["/run/docker.sock", "/run/podman/podman.sock"];
+
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+const PING_EVERY: Duration = Duration::from_secs(10);
+const PING_LIMIT: Duration = Duration::from_secs(10);
+/// An engine answers for a container only once it has finished starting or stopping it.
+const ANSWER_LIMIT: Duration = Duration::from_secs(60);
+/// A listing of ten thousand containers fits.
+const ANSWER_BYTES: usize = 64 << 20;
+const QUEUED_LOOKS: usize = 4096;
+/// `{"type":["container"]}`
+const ONLY_CONTAINERS: &str = "%7B%22type%22%3A%5B%22container%22%5D%7D";
+
+pub enum EngineEvent {
+    State {
+        state: EngineState,
+        detail: String,
+    },
+    /// Every container that the engine had at `since`.
+    Listed {
+        containers: Vec<Container>,
+        since: Instant,
+        /// Answered once they are confined.
+        done: oneshot::Sender<()>,
+    },
+    Described(Container),
+    /// An event tells a little less, but comes ahead of the start, and however short the life.
+    Happened {
+        container: Container,
+        change: Change,
+        time: Timestamp,
+    },
+    /// The engine still answers, so its events up to a little before now have come.
+    Heard(Timestamp),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Change {
+    Created,
+    Started,
+    Renamed,
+    Died,
+    Removed,
+}
+
+pub struct Engine {
+    pub socket: PathBuf,
+    /// Tells its events from those of other sockets.
+    pub index: usize,
+    pub events: mpsc::Sender<(usize, EngineEvent)>,
+}
+
+impl Engine {
+    /// Starts with the events from `since` on, as far as the engine has kept them.
+    pub async fn follow(self, mut since: Timestamp) {
+        let mut last_event = Timestamp::MIN;
+        while !self.events.is_closed() {
+            let Err(error) = self.converse(&mut since, &mut last_event).await;
+            let state =
+                if matches!(error, Error::NoSocket) { EngineState::Missing } else { EngineState::Failing };
+            self.tell(EngineEvent::State { state, detail: error.to_string() }).await;
+            sleep(RETRY_AFTER).await;
+        }
+    }
+
+    async fn tell(&self, event: EngineEvent) {
+        // It fails only when the daemon is stopping.
+        let _ = self.events.send((self.index, event)).await;
+    }
+
+    async fn get(&self, route: &str) -> Result<Response<Incoming>, Error> {
+        Client::unix(self.socket.clone()).get(&format!("http://localhost{route}")).await
+    }
+
+    async fn get_json<T: DeserializeOwned>(&self, route: &str) -> Result<T, Error> {
+        Client::unix(self.socket.clone()).get_json(&format!("http://localhost{route}"), ANSWER_BYTES).await
+    }
+
+    async fn converse(&self, since: &mut Timestamp, last_event: &mut Timestamp) -> Result<Infallible, Error> {
+        let engine = self.ping().await?;
+        let route = format!("/events?since={}&filters={ONLY_CONTAINERS}", since.as_second());
+        let events = JsonLines::new(with_timeout(ANSWER_LIMIT, self.get(&route)).await?, ANSWER_BYTES);
+        let (looks, next_look) = mpsc::channel(QUEUED_LOOKS);
+        tokio::select! {
+            ended = self.read_events(engine, events, last_event, looks) => ended,
+            ended = self.describe_all(engine, next_look) => ended,
+            ended = self.keep_pinging(since) => ended,
+        }
+    }
+
+    /// Gives the engine's name.
+    async fn ping(&self) -> Result<&'static str, Error> {
+        let answer = with_timeout(PING_LIMIT, self.get("/_ping")).await?;
+        Ok(if answer.headers().contains_key("libpod-api-version") { PODMAN } else { DOCKER })
+    }
+
+    async fn keep_pinging(&self, since: &mut Timestamp) -> Result<Infallible, Error> {
+        loop {
+            let earlier = Timestamp::now();
+            sleep(PING_EVERY).await;
+            self.ping().await?;
+            *since = earlier;
+            self.tell(EngineEvent::Heard(earlier)).await;
+        }
+    }
+
+    async fn read_events(
+        &self,
+        engine: &str,
+        mut events: JsonLines,
+        last_event: &mut Timestamp,
+        looks: mpsc::Sender<String>,
+    ) -> Result<Infallible, Error> {
+        let mut replayed_until = Some(*last_event);
+        loop {
+            let event: api::Event = events.next().await?;
+            let change = match event.action.as_str() {
+                "create" => Change::Created,
+                "start" => Change::Started,
+                "rename" => Change::Renamed,
+                "die" | "died" => Change::Died,
+                "destroy" | "remove" => Change::Removed,
+                _ => continue,
+            };
+            let time =
+                Timestamp::from_nanosecond(event.nanoseconds.into()).unwrap_or_else(|_| Timestamp::now());
+            // A new connection begins with some events that the last one brought.
+            replayed_until = replayed_until.filter(|&until| time <= until);
+            if replayed_until.is_some() {
+                continue;
+            }
+            *last_event = time;
+            let container = event.container(engine);
+            let id = container.now.id.clone();
+            if is_container_id(&id) {
+                self.tell(EngineEvent::Happened { container, change, time }).await;
+                // Matching needs only the event, so a full queue costs only details.
+                if change == Change::Started {
+                    let _ = looks.try_send(id);
+                }
+            }
+        }
+    }
+
+    async fn describe_all(
+        &self,
+        engine: &str,
+        mut looks: mpsc::Receiver<String>,
+    ) -> Result<Infallible, Error> {
+        let since = Instant::now();
+        let mut listing: Vec<api::Summary> =
+            with_timeout(ANSWER_LIMIT, self.get_json("/containers/json?all=1")).await?;
+        listing.retain(|summary| is_container_id(&summary.id));
+        let to_look_at = listing.iter().filter(|summary| !summary.says_enough());
+        let to_look_at: Vec<_> = to_look_at.map(|summary| summary.id.clone()).collect();
+        let containers = listing.into_iter().map(|summary| summary.container(engine)).collect();
+        let (done, confined) = oneshot::channel();
+        self.tell(EngineEvent::Listed { containers, since, done }).await;
+        let _ = confined.await;
+        self.tell(EngineEvent::State { state: EngineState::Connected, detail: engine.to_owned() }).await;
+        for id in to_look_at {
+            self.describe(engine, &id).await;
+        }
+        while let Some(id) = looks.recv().await {
+            self.describe(engine, &id).await;
+        }
+        std::future::pending().await
+    }
+
+    async fn describe(&self, engine: &str, id: &str) {
+        let details = async {
+            let details: api::Details = self.get_json(&format!("/containers/{id}/json")).await?;
+            let mut runtime = None;
+            if engine == PODMAN {
+                let route = format!("/v4.0.0/libpod/containers/{id}/json");
+                runtime = Some(self.get_json::<api::PodmanDetails>(&route).await?.runtime);
+            }
+            Ok(details.container(engine, runtime))
+        };
+        match with_timeout(ANSWER_LIMIT, details).await {
+            Ok(container) if container.now.id == id => self.tell(EngineEvent::Described(container)).await,
+            Ok(_) | Err(Error::Status(StatusCode::NOT_FOUND)) => {}
+            Err(error) => tracing::warn!("{engine} did not describe the container {id}: {error}"),
+        }
+    }
+}

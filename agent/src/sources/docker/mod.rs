@@ -1,0 +1,172 @@
+//! Docker and Podman as a source of workloads.
+
+mod api;
+mod client;
+mod history;
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use agent_api::{EngineState, EngineStatus};
+use jiff::Timestamp;
+use tokio::{sync::mpsc, time::Instant};
+use tracing::{info, warn};
+
+pub use self::client::USUAL_SOCKETS;
+use self::{
+    client::{Change, Engine, EngineEvent},
+    history::Step,
+};
+use crate::{
+    events::Events,
+    reconciler::Reconciler,
+    worker::spawn_vital,
+    workloads::{Container, Records, Workloads},
+};
+
+const QUEUED_EVENTS: usize = 256;
+
+struct Source {
+    reconciler: Arc<Reconciler>,
+    records: Records,
+    history: mpsc::UnboundedSender<(String, Step)>,
+    /// By socket, up to when its events were handled.
+    heard: BTreeMap<String, Timestamp>,
+    /// When an engine last told of each container.
+    told_at: HashMap<String, Instant>,
+}
+
+/// Starts the tasks that follow the sockets.
+pub fn follow(sockets: &[PathBuf], reconciler: Arc<Reconciler>, records: Records, events: Events) {
+    let (sender, mut receiver) = mpsc::channel(QUEUED_EVENTS);
+    let (now, earlier) = (Timestamp::now(), records.heard());
+    let (mut engines, mut heard) = (Vec::new(), BTreeMap::new());
+    for (index, path) in sockets.iter().enumerate() {
+        let socket = path.display().to_string();
+        let since =
+            earlier.get(&socket).map_or(now, |&heard| heard.clamp(now - agent_sys::time_since_boot(), now));
+        spawn_vital(Engine { socket: path.clone(), index, events: sender.clone() }.follow(since));
+        heard.insert(socket.clone(), since);
+        engines.push(EngineStatus { socket, state: EngineState::Connecting, detail: String::new() });
+    }
+    records.set_heard(&heard);
+    reconciler.annotate(|workloads| {
+        workloads.engines = Arc::new(engines);
+        for (id, container) in &workloads.containers.clone() {
+            // No socket will ever say that such a one is gone.
+            workloads
+                .set_removed(id, container.kept_under.is_none() && !heard.contains_key(&container.socket));
+        }
+    });
+    let history = history::follow(Arc::clone(&reconciler), events);
+    let mut source = Source { reconciler, records, history, heard, told_at: HashMap::new() };
+    spawn_vital(async move {
+        while let Some((engine, event)) = receiver.recv().await {
+            source.take(engine, event).await;
+        }
+    });
+}
+
+type Update = fn(&Reconciler, &str, &mut dyn FnMut(&mut Workloads));
+
+impl Source {
+    async fn take(&mut self, engine: usize, event: EngineEvent) {
+        let workloads = self.reconciler.state().workloads;
+        let socket = &workloads.engines[engine].socket;
+        let at_once: Update = |reconciler, id, change| reconciler.update(id, change);
+        match event {
+            EngineEvent::State { state, detail } => {
+                self.set_state(&workloads.engines[engine], engine, state, detail)
+            }
+            EngineEvent::Heard(time) => {
+                self.heard.insert(socket.clone(), time);
+                self.records.set_heard(&self.heard);
+                self.told_at.retain(|id, _| workloads.containers.contains_key(id));
+            }
+            EngineEvent::Described(container) => self.learn(socket, container, at_once),
+            EngineEvent::Listed { containers, since, done } => {
+                self.take_listing(socket, containers, since).await;
+                let registered = self.reconciler.register_listed();
+                tokio::spawn(async move { registered.await.map(|()| done.send(())) });
+            }
+            EngineEvent::Happened { container, change, time } => {
+                let id = container.now.id.clone();
+                // What the engine has described in full is worth more than an event's attributes.
+                let known = workloads.containers.get(&id).filter(|known| known.kept_under.is_none());
+                let mut newer = known.unwrap_or(&container).clone();
+                match change {
+                    Change::Renamed => newer.now.name = container.now.name,
+                    Change::Died => newer.pid = None,
+                    Change::Created | Change::Started | Change::Removed => {}
+                }
+                self.learn(socket, newer, at_once);
+                match change {
+                    Change::Started => _ = self.history.send((id, Step::Started(time))),
+                    Change::Died => _ = self.history.send((id, Step::Died(time))),
+                    Change::Removed => self.reconciler.annotate(|workloads| workloads.set_removed(&id, true)),
+                    Change::Created | Change::Renamed => {}
+                }
+            }
+        }
+    }
+
+    fn set_state(&self, before: &EngineStatus, engine: usize, state: EngineState, detail: String) {
+        let socket = before.socket.clone();
+        match (before.state, state) {
+            (was, now) if was == now && before.detail == detail => return,
+            (was, now) if was == now => {}
+            (_, EngineState::Connected) => info!("following {detail} at {socket}"),
+            (EngineState::Connecting, EngineState::Missing) => {}
+            _ => warn!("new containers at {socket} cannot be matched, and confined ones stay so: {detail}"),
+        }
+        self.reconciler
+            .annotate(|it| Arc::make_mut(&mut it.engines)[engine] = EngineStatus { socket, state, detail });
+    }
+
+    /// The listing is of `since`, so an event that has come meanwhile is newer.
+    async fn take_listing(&mut self, socket: &str, containers: Vec<Container>, since: Instant) {
+        let is_newest = |source: &Self, id: &str| source.told_at.get(id).is_none_or(|&at| at <= since);
+        let listed = HashSet::<_>::from_iter(containers.iter().map(|container| &container.now.id));
+        for (id, known) in &self.reconciler.state().workloads.containers {
+            // Only its own socket can say that a container is gone. One that is running stays anyway.
+            if (known.socket == socket || known.kept_under.is_some()) && is_newest(self, id) {
+                self.reconciler.annotate(|workloads| workloads.set_removed(id, !listed.contains(id)));
+            }
+            tokio::task::consume_budget().await;
+        }
+        for container in containers {
+            if is_newest(self, &container.now.id) {
+                self.learn(socket, container, |reconciler, id, change| reconciler.update_listed(id, change));
+            }
+            tokio::task::consume_budget().await;
+        }
+    }
+
+    fn learn(&mut self, socket: &str, mut newer: Container, update: Update) {
+        let (id, state) = (newer.now.id.clone(), self.reconciler.state());
+        let before = state.workloads.containers.get(&id);
+        // Two sockets may lead to one engine.
+        let followed = before.map(|before| &before.socket).filter(|&socket| self.heard.contains_key(socket));
+        newer.socket = followed.map_or(socket, String::as_str).to_owned();
+        update(&self.reconciler, &id, &mut |workloads| {
+            let mut container = workloads.containers.get(&id).unwrap_or(&newer).clone();
+            container.update(newer.clone());
+            workloads.put_container(container);
+            if followed.is_none() {
+                workloads.set_removed(&id, false);
+            }
+        });
+        let now = self.reconciler.state();
+        let after = now.workloads.containers.get(&id);
+        if let Some(after) = after.filter(|after| before.is_none_or(|before| !before.has_record_of(after))) {
+            self.records.write_container(after);
+        }
+        if state.policy_for(&id).is_none() && now.policy_for(&id).is_some() {
+            let _ = self.history.send((id.clone(), Step::Registered(Timestamp::now())));
+        }
+        self.told_at.insert(id, Instant::now());
+    }
+}

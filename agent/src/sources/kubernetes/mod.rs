@@ -1,0 +1,235 @@
+//! The cluster as a source: its pods go to the reconciler from here, and its resources by way of `policies`.
+
+mod nri;
+mod policies;
+mod resources;
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use agent_api::ClusterStatus;
+use agent_kubernetes::{Change, Client, EventRecorder, NRI, PodUpdate, SandboxPolicy, Sources, WatchEvent};
+use agent_policy::resource::Spec;
+use ipnet::IpNet;
+use jiff::Timestamp;
+use tokio::{
+    sync::{broadcast, mpsc, watch},
+    time::{Instant, timeout_at},
+};
+use tracing::{info, warn};
+
+pub use self::policies::ClusterPolicies;
+use self::policies::Input;
+use crate::{
+    reconciler::{PodNotice, Reconciler},
+    state_dir::StateDir,
+    worker::spawn_vital,
+    workloads::Workloads,
+};
+
+/// How long a start waits for the API server, if it has stored policies to fall back on.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Default, clap::Args)]
+#[group(skip)]
+pub struct Options {
+    /// Run as the pod of a DaemonSet on this node: match its pods, and take SandboxPolicy resources
+    #[arg(long, value_name = "NAME")]
+    pub kubernetes_node: Option<String>,
+    /// The runtime's NRI socket, through which a pod is confined before it starts
+    #[arg(long, value_name = "PATH", requires = "kubernetes_node")]
+    pub nri_socket: Option<PathBuf>,
+    /// The key of a taint to take off the node once it is enforcing
+    #[arg(long, value_name = "KEY", requires = "kubernetes_node")]
+    pub startup_taint: Option<String>,
+    /// A range of pods, services or nodes that must count as private though it is public; repeatable
+    #[arg(long, value_name = "CIDR", value_parser = agent_policy::parse_prefix, requires = "kubernetes_node")]
+    pub cluster_network: Vec<IpNet>,
+}
+
+/// The API server, and how the daemon stands with it.
+#[derive(Clone)]
+pub struct Cluster {
+    pub client: Client,
+    pub recorder: EventRecorder,
+    /// What is wrong with each source.
+    faults: watch::Sender<BTreeMap<String, Option<String>>>,
+}
+
+impl Cluster {
+    pub fn status(&self) -> ClusterStatus {
+        ClusterStatus { sources: self.faults.borrow().clone(), ..self.client.counters() }
+    }
+
+    fn is_current(&self) -> bool {
+        Sources::WATCHED.iter().all(|&name| self.faults.borrow()[name].is_none())
+    }
+
+    fn set_fault(&self, source: &str, fault: Option<String>) {
+        self.faults.send_modify(|faults| {
+            match (faults.insert(source.to_owned(), fault.clone()).flatten(), fault) {
+                (Some(_), None) => info!("following {source}"),
+                (before, Some(fault)) if before.as_ref() != Some(&fault) => {
+                    warn!("cannot follow {source}, and what is confined stays so: {fault}")
+                }
+                _ => {}
+            }
+        });
+    }
+}
+
+pub struct PodSource {
+    pub cluster: Cluster,
+    sources: Sources,
+    nri_socket: Option<PathBuf>,
+    events: mpsc::Receiver<WatchEvent>,
+    to_policies: mpsc::UnboundedSender<Input>,
+    /// What was heard of pods before the reconciler was there.
+    early: Vec<Change<PodUpdate>>,
+    is_first_start: bool,
+    /// How often the resources have changed.
+    arrivals: u64,
+}
+
+/// With nothing stored it waits for the API server, since to start without the policies would release their pods.
+pub async fn join(
+    client: Client,
+    node: &str,
+    options: &Options,
+    state_dir: StateDir,
+) -> (PodSource, ClusterPolicies) {
+    let names = Sources::WATCHED.into_iter().chain(options.nri_socket.as_ref().map(|_| NRI));
+    let faults =
+        watch::Sender::new(names.map(|name| (name.to_owned(), Some("connecting".to_owned()))).collect());
+    let ((sources, events), (to_policies, inputs)) =
+        (Sources::watch(&client, node), mpsc::unbounded_channel());
+    let cluster = Cluster { recorder: EventRecorder::start(client.clone(), node.to_owned()), client, faults };
+    let (mut policies, is_first_start) =
+        ClusterPolicies::open(cluster.clone(), node, options, state_dir, inputs);
+    let nri_socket = options.nri_socket.clone();
+    let mut pods = PodSource {
+        cluster,
+        sources,
+        nri_socket,
+        events,
+        to_policies,
+        early: Vec::new(),
+        is_first_start,
+        arrivals: 0,
+    };
+
+    let deadline = Instant::now() + PATIENCE;
+    while !pods.cluster.is_current() {
+        let event = match is_first_start {
+            true => pods.events.recv().await,
+            false => timeout_at(deadline, pods.events.recv()).await.ok().flatten(),
+        };
+        match event {
+            Some(WatchEvent::Pods(change)) => pods.early.push(change),
+            Some(WatchEvent::Policies(change)) => _ = policies.take(Input::Resources(change)),
+            Some(WatchEvent::ApiServers(change)) => _ = policies.take(Input::ApiServers(change)),
+            Some(WatchEvent::SourceState(source, fault)) => pods.cluster.set_fault(source, fault),
+            Some(WatchEvent::Nri(..)) => {}
+            None => {
+                warn!("starting with the stored policies and pods, as the API server is away");
+                break;
+            }
+        }
+    }
+    (pods, policies)
+}
+
+fn updates<T>(change: &Change<T>) -> &[T] {
+    match change {
+        Change::Listed(all) => all,
+        Change::Applied(one) | Change::Deleted(one) => std::slice::from_ref(one),
+    }
+}
+
+impl PodSource {
+    /// Adds the pods that are there already, which the first policies must not release.
+    pub fn add_to(&self, workloads: &mut Workloads) {
+        for update in self.early.iter().flat_map(updates) {
+            workloads.merge_pod(update);
+            // What ended before Paddock was installed does not count as unconfined.
+            if let Some(pod) = workloads.pods.get_mut(&update.pod.uid).filter(|_| self.is_first_start) {
+                pod.reviewed_until = Some(Timestamp::now());
+            }
+        }
+    }
+
+    /// For a reconciler that has its first policies. `notices` is from before it had.
+    pub fn spawn(mut self, reconciler: Arc<Reconciler>, mut notices: broadcast::Receiver<PodNotice>) {
+        std::mem::take(&mut self.early).iter().for_each(|change| self.take(&reconciler, change));
+        self.nri_socket.iter().for_each(|socket| self.sources.start_nri(socket.clone()));
+        spawn_vital(async move {
+            loop {
+                tokio::select! {
+                    Some(event) = self.events.recv() => self.handle(&reconciler, event),
+                    notice = notices.recv() => if let Ok(PodNotice { pod, reason, message }) = notice {
+                        self.cluster.recorder.post(&pod, reason, || message);
+                    },
+                }
+            }
+        });
+    }
+
+    fn handle(&mut self, reconciler: &Arc<Reconciler>, event: WatchEvent) {
+        match event {
+            WatchEvent::Pods(change) => self.take(reconciler, &change),
+            WatchEvent::Policies(change) => self.pass_on(reconciler, change),
+            WatchEvent::ApiServers(change) => _ = self.to_policies.send(Input::ApiServers(change)),
+            WatchEvent::SourceState(source, fault) => self.cluster.set_fault(source, fault),
+            WatchEvent::Nri(pods, answer) => {
+                for update in pods.iter().map(|pod| &pod.update) {
+                    // Until the API server tells of it. One that runs is not forgotten.
+                    if !reconciler.state().workloads.pods.contains_key(&update.pod.uid) {
+                        reconciler.annotate(|workloads| workloads.set_removed(&update.pod.uid, true));
+                    }
+                    self.update(reconciler, update);
+                }
+                let reconciler = Arc::clone(reconciler);
+                // A runtime that has given up needs no answer.
+                tokio::spawn(async move { answer.send(nri::admit(reconciler, pods).await) });
+            }
+        }
+    }
+
+    /// Until the policies' thread has dealt with a resource, no pod that only it matches is admitted.
+    fn pass_on(&mut self, reconciler: &Reconciler, change: Change<SandboxPolicy>) {
+        self.arrivals += 1;
+        let arrived = if matches!(change, Change::Deleted(_)) { &[] } else { updates(&change) };
+        let policies = arrived.iter().filter_map(|object| {
+            Spec::new(&object.metadata.name, &serde_json::from_str(&object.spec).ok()?).policy().ok()
+        });
+        let policies = Vec::from_iter(policies.map(|policy| (self.arrivals, Arc::new(policy))));
+        reconciler.annotate(|workloads| workloads.arriving.extend(policies));
+        let _ = self.to_policies.send(Input::Resources(change));
+        let _ = self.to_policies.send(Input::Arrived(self.arrivals));
+    }
+
+    fn take(&self, reconciler: &Reconciler, change: &Change<PodUpdate>) {
+        updates(change).iter().for_each(|update| self.update(reconciler, update));
+        reconciler.annotate(|workloads| match change {
+            Change::Applied(one) => workloads.set_removed(&one.pod.uid, false),
+            Change::Deleted(one) => workloads.set_removed(&one.pod.uid, true),
+            Change::Listed(all) => {
+                let listed = HashSet::<_>::from_iter(all.iter().map(|update| &update.pod.uid));
+                workloads
+                    .pods
+                    .clone()
+                    .keys()
+                    .for_each(|uid| workloads.set_removed(uid, !listed.contains(uid)));
+            }
+        });
+    }
+
+    fn update(&self, reconciler: &Reconciler, update: &PodUpdate) {
+        reconciler.update_pod(update);
+        let _ = self.to_policies.send(Input::Namespace(update.pod.namespace.clone()));
+    }
+}

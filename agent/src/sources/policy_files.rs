@@ -1,0 +1,153 @@
+//! The daemon's policy files, or the last good set while the files are wrong.
+
+use std::{path::PathBuf, sync::Arc};
+
+use agent_dataplane::{Cgroups, Requirement, cgroup_of};
+use agent_policy::{Compiled, Homes, PathPattern, Policy, Selection, Stamp};
+use agent_sys::WholeFile;
+use anyhow::Result;
+use serde::Deserialize;
+use serde_json::json;
+use tracing::{error, warn};
+
+use crate::state_dir::StateDir;
+
+const FILE: &str = "policies.json";
+/// A ConfigMap's files change all at once, but are read one by one.
+const READINGS: usize = 3;
+
+#[derive(Deserialize)]
+struct Stored {
+    /// A daemon that is given other files is not meant to go on with these.
+    paths: Vec<String>,
+    policies: Vec<Policy>,
+}
+
+/// The daemon's own secrets, which root in any sandbox must not read.
+#[derive(Clone, Default)]
+pub struct OwnSecrets {
+    /// They need not exist yet.
+    pub directories: Vec<PathBuf>,
+    pub files: Vec<PathBuf>,
+}
+
+impl OwnSecrets {
+    /// As their symlinks lead now, and with those of the policies, whichever names them.
+    pub fn with<'a>(&self, policies: impl Iterator<Item = &'a Policy>) -> Vec<PathPattern> {
+        let directory = |path: &PathBuf| {
+            let mut real = PathBuf::new();
+            let found = std::path::absolute(path)
+                .and_then(|path| agent_sys::follow_links(&mut real, &path, &mut Vec::new()));
+            let pattern = found.ok().and_then(|()| PathPattern::literal(real.to_str()?).ok());
+            if pattern.is_none() {
+                warn!("no rule can name {path:?}, so add a directory above it to files.secret");
+            }
+            pattern
+        };
+        let files = self
+            .files
+            .iter()
+            .filter_map(|file| PathPattern::of_file(file))
+            .flat_map(|file| file.with_real_name());
+        policies
+            .flat_map(Policy::secret_files)
+            .chain(self.directories.iter().filter_map(directory))
+            .chain(files)
+            .collect()
+    }
+}
+
+/// Refuses a match on PID 1 or on this process. On a host that is unfit, the daemon's start says so.
+pub fn spare_the_host(selection: &Selection) -> Result<(), agent_policy::Error> {
+    let is_fit = [Requirement::Root, Requirement::HostNamespaces].iter().all(|needed| needed.check().is_ok());
+    for (process, who) in [("1", "PID 1"), ("self", "Paddock itself")] {
+        let cgroup = cgroup_of(process).ok().filter(|_| is_fit && Cgroups::find().is_some());
+        cgroup.map_or(Ok(()), |cgroup| selection.spare(&cgroup, who))?;
+    }
+    Ok(())
+}
+
+pub struct PolicyFiles {
+    paths: Vec<PathBuf>,
+    pub secrets: OwnSecrets,
+    may_match_pods: bool,
+    state_dir: StateDir,
+    read: Stamp,
+    seen: Stamp,
+}
+
+impl PolicyFiles {
+    pub fn new(paths: Vec<PathBuf>, secrets: OwnSecrets, may_match_pods: bool, state_dir: StateDir) -> Self {
+        Self { paths, secrets, may_match_pods, state_dir, read: Stamp::default(), seen: Stamp::default() }
+    }
+
+    pub fn read(&mut self) -> Result<Vec<Arc<Compiled>>> {
+        Homes::rescan();
+        for _ in 0..READINGS {
+            self.read = Stamp::of(&self.paths);
+            let policies = agent_policy::load(&self.paths);
+            if Stamp::of(&self.paths) == self.read {
+                return self.compile(policies?);
+            }
+        }
+        anyhow::bail!("the policy files kept changing while they were read")
+    }
+
+    /// Also gives what is wrong with the files, if these are the last good policies.
+    pub fn read_or_recall(&mut self) -> Result<(Vec<Arc<Compiled>>, Option<String>)> {
+        let rejection = match self.read() {
+            Ok(policies) => return Ok((policies, None)),
+            Err(rejection) => rejection,
+        };
+        let stored =
+            self.state_dir.read::<Stored>(FILE).filter(|stored| stored.paths == self.absolute_paths());
+        match stored.map(|stored| self.compile(stored.policies)) {
+            Some(Ok(policies)) => {
+                error!("starting with the last good policies: {rejection:#}");
+                return Ok((policies, Some(format!("{rejection:#}"))));
+            }
+            Some(Err(error)) => warn!("cannot fall back on the last good policies: {error:#}"),
+            None => {}
+        }
+        Err(rejection)
+    }
+
+    /// True once a change has stood from one call to the next, as half a file may be a valid policy too.
+    pub fn have_changed(&mut self) -> bool {
+        let earlier = std::mem::replace(&mut self.seen, Stamp::of(&self.paths));
+        self.seen == earlier && self.seen != self.read
+    }
+
+    pub fn compile(&self, policies: Vec<Policy>) -> Result<Vec<Arc<Compiled>>> {
+        let mut for_pods = policies.iter().filter_map(|policy| Some((policy, policy.pods.first()?)));
+        if let Some((policy, first)) = for_pods.next().filter(|_| !self.may_match_pods) {
+            return Err(policy
+                .error(first.position, "only a daemon with --kubernetes-node can match pods")
+                .into());
+        }
+        let hidden = self.secrets.with(policies.iter());
+        let compile = |policy| Compiled::new(Policy { hidden: hidden.clone(), ..policy }).map(Arc::new);
+        let compiled = policies.into_iter().map(compile).collect::<Result<Vec<_>, _>>()?;
+        spare_the_host(&Selection::new(&compiled)?)?;
+        Ok(compiled)
+    }
+
+    fn absolute_paths(&self) -> Vec<String> {
+        let absolute = |path: &PathBuf| std::path::absolute(path).unwrap_or_else(|_| path.clone());
+        self.paths
+            .iter()
+            .map(|path| absolute(path).components().collect::<PathBuf>().display().to_string())
+            .collect()
+    }
+
+    /// Stores policies that are in force. They must outlast a loss of power, after which no pin holds them either.
+    pub async fn remember(&self, policies: &[Arc<Compiled>]) {
+        let policies = Vec::from_iter(policies.iter().map(|compiled| &compiled.policy));
+        self.state_dir.write(
+            FILE,
+            json!({ "paths": self.absolute_paths(), "policies": policies }),
+            WholeFile::PRIVATE,
+        );
+        self.state_dir.flush().await;
+    }
+}

@@ -1,0 +1,182 @@
+//! The files that a restarted daemon needs. A thread writes them and retries, so that no fault of the disk keeps
+//! anything from being confined.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, mpsc},
+    thread,
+    time::Duration,
+};
+
+use agent_sys::{FileError, OnFile, WholeFile, lock};
+use anyhow::{Result, ensure};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+use tokio::sync::oneshot;
+
+/// Each file names its format, which has not changed yet.
+const FORMAT: u32 = 1;
+const RETRY_AFTER: Duration = Duration::from_secs(2);
+/// A disk that hangs must not hold up a command.
+const FLUSH_LIMIT: Duration = Duration::from_secs(5);
+
+/// `None` removes the file.
+type Content = Option<(Vec<u8>, WholeFile)>;
+
+enum Job {
+    Change(PathBuf, Content),
+    Flush(oneshot::Sender<()>),
+}
+
+#[derive(Clone)]
+pub struct StateDir {
+    root: PathBuf,
+    jobs: mpsc::Sender<Job>,
+    fault: Arc<Mutex<Option<String>>>,
+}
+
+impl StateDir {
+    pub fn open(root: &Path) -> std::io::Result<Self> {
+        let ((jobs, queue), fault) = (mpsc::channel(), Arc::default());
+        let reported = Arc::clone(&fault);
+        thread::Builder::new().name("state".to_owned()).spawn(move || {
+            let _vital = crate::worker::Vital;
+            keep_writing(&queue, &reported);
+        })?;
+        Ok(Self { root: root.to_owned(), jobs, fault })
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.root.join(name)
+    }
+
+    /// Why some file is not yet written.
+    pub fn fault(&self) -> Option<String> {
+        lock(&self.fault).clone()
+    }
+
+    /// The names in one of its directories.
+    pub fn list(&self, directory: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(directory)).into_iter().flatten().flatten();
+        entries.flat_map(|entry| entry.file_name().into_string()).collect()
+    }
+
+    /// `None` if the file is missing, or with a warning if it cannot be used.
+    pub fn read<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        let file = self.path(name);
+        file.exists().then(|| read_versioned(&file))?.inspect_err(|error| tracing::warn!("{error:#}")).ok()
+    }
+
+    /// Takes an object, and adds the format to it.
+    pub fn write(&self, name: &str, mut content: Value, manner: WholeFile) {
+        content["format"] = json!(FORMAT);
+        self.write_bytes(name, agent_api::json_line(&content).into_bytes(), manner);
+    }
+
+    pub fn write_bytes(&self, name: &str, content: Vec<u8>, manner: WholeFile) {
+        self.send(Job::Change(self.path(name), Some((content, manner))));
+    }
+
+    pub fn remove(&self, name: &str) {
+        self.send(Job::Change(self.path(name), None));
+    }
+
+    /// Waits a while for each earlier change to have been tried.
+    pub async fn flush(&self) {
+        let (done, flushed) = oneshot::channel();
+        self.send(Job::Flush(done));
+        let _ = tokio::time::timeout(FLUSH_LIMIT, flushed).await;
+    }
+
+    fn send(&self, job: Job) {
+        if self.jobs.send(job).is_err() {
+            *lock(&self.fault) = Some("its writer has stopped".to_owned());
+        }
+    }
+}
+
+/// The format comes first, so that a later build's file is not taken for a damaged one.
+fn read_versioned<T: DeserializeOwned>(file: &Path) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        format: u32,
+    }
+    let json = fs::read(file).on_file("read", file)?;
+    let Versioned { format } = serde_json::from_slice(&json).on_file("understand", file)?;
+    ensure!(format == FORMAT, "cannot understand {file:?}: it has format {format}");
+    Ok(serde_json::from_slice(&json).on_file("understand", file)?)
+}
+
+fn change(file: &Path, content: &Content) -> Result<(), FileError> {
+    let Some((bytes, manner)) = content else {
+        return if file.exists() { fs::remove_file(file).on_file("remove", file) } else { Ok(()) };
+    };
+    file.parent().map_or(Ok(()), agent_sys::make_private_folder)?;
+    manner.replace(file, bytes)
+}
+
+fn keep_writing(queue: &mpsc::Receiver<Job>, fault: &Mutex<Option<String>>) {
+    agent_sys::survive_file_size_limit();
+    let mut failed = BTreeMap::new();
+    let mut next_retry = std::time::Instant::now();
+    loop {
+        let patience = if failed.is_empty() {
+            Duration::MAX
+        } else {
+            next_retry.saturating_duration_since(std::time::Instant::now())
+        };
+        match queue.recv_timeout(patience) {
+            Ok(Job::Flush(done)) => _ = done.send(()),
+            Ok(Job::Change(file, content)) => match change(&file, &content) {
+                Ok(()) => _ = failed.remove(&file),
+                Err(error) => _ = failed.insert(file, (content, error)),
+            },
+            Err(mpsc::RecvTimeoutError::Timeout) => {
+                failed.retain(|file, (content, cause)| {
+                    change(file, content).map_err(|error| *cause = error).is_err()
+                });
+                next_retry = std::time::Instant::now() + RETRY_AFTER;
+            }
+            Err(mpsc::RecvTimeoutError::Disconnected) => return,
+        }
+        let now = failed.values().next().map(|(_, cause)| cause.to_string());
+        match (std::mem::replace(&mut *lock(fault), now.clone()), now) {
+            (None, Some(cause)) => {
+                tracing::warn!("enforcement goes on, but a restart would forget what is not stored: {cause}")
+            }
+            (Some(_), None) => tracing::info!("the state directory is up to date again"),
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_later_format_is_named_even_if_its_content_has_another_shape() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, r#"{"format":2,"other":[]}"#).unwrap();
+        let error = read_versioned::<Vec<u8>>(file.path()).unwrap_err().to_string();
+        assert!(error.ends_with("has format 2"), "{error}");
+    }
+
+    #[tokio::test]
+    async fn a_write_that_fails_shows_as_a_fault_and_its_latest_content_is_written_once_that_is_mended() {
+        let parent = tempfile::tempdir().unwrap();
+        let root = parent.path().join("state");
+        fs::write(&root, "a file in the directory's place").unwrap();
+        let state = StateDir::open(&root).unwrap();
+        (1..=2)
+            .for_each(|number| state.write("runs/a.json", json!({ "number": number }), WholeFile::UNSYNCED));
+        state.flush().await;
+        assert!(state.fault().unwrap().contains("state/runs"), "{:?}", state.fault());
+
+        fs::remove_file(&root).unwrap();
+        assert!(agent_sys::wait_until(Duration::from_secs(60), || state.fault().is_none()));
+        assert_eq!(state.read::<Value>("runs/a.json"), Some(json!({ "format": 1, "number": 2 })));
+    }
+}

@@ -1,0 +1,64 @@
+//! Makes a status of a snapshot. The cost is linear in the number of sandboxes, and nothing waits for it.
+
+pub mod findings;
+mod policies;
+mod sandboxes;
+
+use agent_api::{Holds, NotCovered, Status};
+use anyhow::Result;
+
+pub use self::policies::of_policies;
+use crate::{
+    events::{Counters, SinkStatus},
+    reconciler::Reconciler,
+};
+
+/// What the other parts of the daemon say of themselves.
+pub struct Parts {
+    pub counters: Counters,
+    pub sinks: SinkStatus,
+    pub policy_rejected: Option<String>,
+    pub kubernetes: Option<agent_api::ClusterStatus>,
+    pub faults: std::collections::BTreeMap<String, Option<String>>,
+}
+
+pub fn build(reconciler: &Reconciler, findings: &findings::Findings, parts: Parts) -> Result<Status> {
+    let Parts { counters, sinks, policy_rejected, kubernetes, faults } = parts;
+    let (snapshot, node) = (reconciler.snapshot()?, reconciler.dataplane.node_counters()?);
+    let (state, mut not_covered) = (&snapshot.state, reconciler.not_covered(&snapshot)?);
+    let mut sandboxes = sandboxes::of_all(reconciler, &snapshot, &counters)?;
+    findings.add_to(&mut sandboxes);
+    for entry in
+        sandboxes.iter().filter(|entry| entry.controls.values().all(|&holds| holds == Holds::NotCovered))
+    {
+        not_covered.push(NotCovered {
+            sandbox: entry.sandbox.clone(),
+            cause: entry.caveat.clone().unwrap_or_default(),
+        });
+    }
+    let (self_test, not_ready) = (&state.health.self_test, reconciler.readiness().err());
+    Ok(Status {
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        node: agent_sys::node_name(),
+        ready: not_ready.is_none(),
+        not_ready,
+        faults,
+        proven_at: self_test.time,
+        fork_counter: self_test.fork_counter().to_owned(),
+        controls: self_test.controls(),
+        hooks_repaired: state.health.hooks_repaired,
+        failed_inserts: node.failed_inserts,
+        policies: of_policies(reconciler, &snapshot, &counters)?,
+        policy_rejected,
+        sandboxes,
+        events_lost: node.events_lost.into_iter().chain(sinks.events_lost).collect(),
+        activity_lost: counters.activity_lost,
+        engines: state.workloads.engines.to_vec(),
+        not_covered,
+        gaps: state.unconfined.recent.iter().cloned().collect(),
+        journal: Some(sinks.journal),
+        otlp: sinks.otlp,
+        alerts: sinks.alerts,
+        kubernetes,
+    })
+}

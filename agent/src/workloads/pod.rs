@@ -1,0 +1,174 @@
+//! What is known of a pod, and the names that the kubelet gives its cgroup and its containers'.
+
+use agent_api::{ContainerRef, Labels, PodRef};
+use agent_dataplane::lineage;
+use agent_kubernetes::{PodSource, PodUpdate, is_pod_uid};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::container::is_container_id;
+
+/// What runtimes put before a container's id.
+const CONTAINER_PREFIXES: [&str; 4] = ["", "cri-containerd-", "crio-", "docker-"];
+const QOS_LEVELS: [&str; 3] = ["kubepods", "kubepods-burstable", "kubepods-besteffort"];
+/// The present run of each name, and one before it, whose last events may still come.
+const RUNS_PER_NAME: usize = 2;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub now: PodRef,
+    /// The labels by which it came under its policy. They go on counting, so that a change releases nothing.
+    pub placed_by: Option<Labels>,
+    /// The policy that the kernel had it under, if its record was lost.
+    pub kept_under: Option<String>,
+    /// Oldest first.
+    pub containers: Vec<ContainerRef>,
+    pub runtime_class: String,
+    /// The kubelet runs it from a file, under another uid than the API server's copy has.
+    pub is_static: bool,
+    /// How long the kernel found it to have run unconfined, if only its pause container had.
+    pub excused: u64,
+    /// When it was found that more than that had.
+    pub ran_free_at: Option<Timestamp>,
+    /// Up to when the ends of its containers have been looked at.
+    pub reviewed_until: Option<Timestamp>,
+    /// `None` while no policy has it.
+    #[serde(skip)]
+    pub confined_since: Option<Timestamp>,
+    /// The ids of the containers that the API server takes to be running.
+    #[serde(skip)]
+    pub running: Vec<String>,
+    /// Its labels no longer lead to its policy.
+    #[serde(skip)]
+    pub is_held: bool,
+}
+
+impl Pod {
+    /// For one that the kernel has under this cgroup name, and whose record is lost.
+    pub fn orphan(cgroup_name: &str, policy: String) -> Option<Self> {
+        let now = PodRef { uid: pod_uid(cgroup_name)?, ..PodRef::default() };
+        Some(Self { now, kept_under: Some(policy), ..Self::default() })
+    }
+
+    pub fn update(&mut self, news: &PodUpdate) {
+        if self.confined_since.is_none()
+            && news.runs.iter().any(|&(start, _)| start >= agent_sys::booted_at())
+        {
+            self.ran_free_at = Some(Timestamp::now());
+        }
+        let is_starting_unconfined = news.source == PodSource::Start && self.confined_since.is_none();
+        if news.source == PodSource::ApiServer {
+            self.now.clone_from(&news.pod);
+            self.running.clone_from(&news.running);
+            self.runtime_class.clone_from(&news.runtime_class);
+            self.is_static = news.is_static;
+        } else if self.now.name.is_empty() || is_starting_unconfined {
+            self.now = PodRef { owner: std::mem::take(&mut self.now.owner), ..news.pod.clone() };
+        }
+        for container in &news.containers {
+            match self.containers.iter_mut().find(|known| known.id == container.id) {
+                Some(known) if known.image.is_empty() => known.clone_from(container),
+                Some(_) => {}
+                None => self.containers.push(container.clone()),
+            }
+            let is_namesake = |known: &ContainerRef| known.name == container.name;
+            if self.containers.iter().filter(|known| is_namesake(known)).count() > RUNS_PER_NAME {
+                self.containers.iter().position(is_namesake).map(|oldest| self.containers.remove(oldest));
+            }
+        }
+    }
+
+    /// A reboot gives it a new cgroup, and a new chance.
+    pub fn has_run_unconfined(&self) -> bool {
+        self.ran_free_at.is_some_and(|at| at >= agent_sys::booted_at())
+    }
+
+    pub fn container(&self, id: &str) -> Option<&ContainerRef> {
+        self.containers.iter().find(|container| container.id == id)
+    }
+}
+
+/// The pod whose own cgroup this is, with either driver.
+pub fn pod_uid(cgroup: &str) -> Option<String> {
+    let name = cgroup.rsplit('/').next()?;
+    let uid = match name.strip_suffix(".slice") {
+        Some(unit) => unit.rsplit_once("-pod")?.1.replace('_', "-"),
+        None => name.strip_prefix("pod")?.to_owned(),
+    };
+    is_pod_uid(&uid).then_some(uid)
+}
+
+/// The container of a pod that a cgroup is, or lies in.
+pub fn container_in_pod(cgroup: &str) -> Option<&str> {
+    lineage(cgroup).find_map(|path| {
+        let name = path.rsplit('/').next()?;
+        let name = name.strip_suffix(".scope").unwrap_or(name);
+        CONTAINER_PREFIXES
+            .iter()
+            .filter_map(|prefix| name.strip_prefix(prefix))
+            .find(|id| is_container_id(id))
+    })
+}
+
+/// Every name that a pod's cgroup can have on this node. A slice's name repeats the kubelet's
+/// `--cgroup-root`, which `sibling`, a cgroup in any other pod, shows.
+pub fn pod_cgroup_names(uid: &str, sibling: &str) -> Vec<String> {
+    let root = sibling.split('/').find_map(|name| name.strip_suffix("kubepods.slice")).unwrap_or_default();
+    let slices = QOS_LEVELS.map(|level| format!("{root}{level}-pod{}.slice", uid.replace('-', "_")));
+    [format!("pod{uid}")].into_iter().chain(slices).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const UID: &str = "0b9c1f52-7d1e-4c3a-9e55-2f6a8d4b7c10";
+
+    #[test]
+    fn each_name_of_a_pods_cgroup_leads_back_to_it_below_any_root() {
+        let names =
+            pod_cgroup_names(UID, "/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-burstable.slice/x");
+        assert_eq!(names[2], "kubelet-kubepods-burstable-pod0b9c1f52_7d1e_4c3a_9e55_2f6a8d4b7c10.slice");
+        for name in names.iter().chain(&pod_cgroup_names(UID, "/")) {
+            assert_eq!(pod_uid(&format!("/kubepods/{name}")).as_deref(), Some(UID));
+            assert_eq!(pod_uid(&format!("/kubepods/{name}/child")), None);
+        }
+        assert_eq!(pod_uid(&format!("/kubepods/pod{}", UID.replace('-', ""))), None);
+    }
+
+    #[test]
+    fn a_container_is_known_under_each_runtimes_name_and_its_monitor_is_not() {
+        let id = "ab".repeat(32);
+        for name in [id.clone(), format!("cri-containerd-{id}.scope"), format!("crio-{id}.scope/container")] {
+            assert_eq!(container_in_pod(&format!("/kubepods/pod{UID}/{name}")), Some(id.as_str()));
+        }
+        assert_eq!(container_in_pod(&format!("/kubepods/pod{UID}/crio-conmon-{id}.scope")), None);
+    }
+
+    #[test]
+    fn only_a_run_of_this_boot_that_ended_unconfined_counts() {
+        let after = |start, confined_since| {
+            let mut pod = Pod { confined_since, ..Pod::default() };
+            pod.update(&PodUpdate { runs: vec![(start, start)], ..PodUpdate::default() });
+            pod.has_run_unconfined()
+        };
+        let (now, long_ago) = (Timestamp::now(), Timestamp::UNIX_EPOCH);
+        assert_eq!(
+            [after(now, None), after(long_ago, None), after(now, Some(long_ago))],
+            [true, false, false]
+        );
+    }
+
+    #[test]
+    fn a_container_that_keeps_crashing_leaves_its_last_two_runs() {
+        let mut pod = Pod::default();
+        for (id, name) in [("1", "side"), ("2", "main"), ("3", "main"), ("4", "main"), ("4", "main")] {
+            pod.update(&PodUpdate {
+                containers: vec![PodUpdate::container(id, name, "")],
+                ..PodUpdate::default()
+            });
+        }
+        assert_eq!(Vec::from_iter(pod.containers.iter().map(|container| &container.id)), ["1", "3", "4"]);
+    }
+}

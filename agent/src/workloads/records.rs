@@ -1,0 +1,162 @@
+//! Keeps the workloads in the state directory, so that a restarted daemon can match and name them while their source is away.
+//!
+//! The kernel still has a workload whose record is lost, and it stays confined without one.
+
+use std::{collections::BTreeMap, fs, sync::Arc};
+
+use agent_api::json_line;
+use agent_dataplane::{Cgroup, CgroupTree};
+use agent_policy::{Compiled, OWN_CGROUP, Policy};
+use agent_sys::WholeFile;
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{Container, Map, Pod, Run, Workloads, is_container_id};
+use crate::state_dir::StateDir;
+
+const HEARD: &str = "containers/heard";
+const PODS: &str = "kubernetes/pods.json";
+const RUN_PREFIX: &str = "run-";
+
+#[derive(Deserialize)]
+struct StoredContainer {
+    container: Container,
+}
+
+#[derive(Deserialize)]
+struct StoredPods {
+    content: Vec<Pod>,
+}
+
+#[derive(Deserialize)]
+struct StoredRun {
+    policy: Policy,
+}
+
+#[derive(Clone)]
+pub struct Records(pub StateDir);
+
+fn container_file(id: &str) -> String {
+    format!("containers/{id}.json")
+}
+
+fn run_file(cgroup: &str) -> String {
+    format!("runs/{}.json", cgroup.rsplit('/').next().unwrap_or(cgroup))
+}
+
+impl Records {
+    /// A cgroup for a new run, by whose name the next daemon knows it for one.
+    pub fn new_run_cgroup() -> String {
+        format!("{OWN_CGROUP}/{RUN_PREFIX}{:x}", Timestamp::now().as_microsecond())
+    }
+
+    /// What the last daemon left. The records of runs that have ended are removed.
+    pub fn read(&self, cgroups: &dyn CgroupTree, wants_pods: bool) -> Result<Workloads, agent_policy::Error> {
+        let mut workloads = Workloads::default();
+        for name in self.0.list("containers") {
+            let id = name.strip_suffix(".json").filter(|id| is_container_id(id));
+            if let Some(StoredContainer { container }) = id.and_then(|id| self.0.read(&container_file(id))) {
+                workloads.put_container(container);
+            }
+        }
+        let pods = wants_pods.then(|| self.0.read::<StoredPods>(PODS)).flatten().into_iter();
+        workloads.pods =
+            pods.flat_map(|stored| stored.content).map(|pod| (pod.now.uid.clone(), pod)).collect();
+
+        let prefix = format!("{OWN_CGROUP}/{RUN_PREFIX}");
+        for Cgroup { path, .. } in
+            cgroups.children(OWN_CGROUP).into_iter().filter(|it| it.path.starts_with(&prefix))
+        {
+            let stored =
+                self.0.read::<StoredRun>(&run_file(&path)).and_then(|run| Compiled::new(run.policy).ok());
+            let policy = stored.map(Ok).unwrap_or_else(|| {
+                tracing::warn!("{path} gets the strictest policy, as its own cannot be read");
+                Compiled::new(Policy::named("run", "built-in"))
+            })?;
+            workloads.runs.insert_mut(path, Run { policy: Arc::new(policy), is_abandoned: true });
+        }
+        for name in self.0.list("runs").iter().filter_map(|name| name.strip_suffix(".json")) {
+            if name.starts_with(RUN_PREFIX) && !workloads.runs.contains_key(&format!("{OWN_CGROUP}/{name}")) {
+                self.remove_run(name);
+            }
+        }
+        Ok(workloads)
+    }
+
+    pub fn write_container(&self, container: &Container) {
+        self.0.write(
+            &container_file(&container.now.id),
+            json!({ "container": container }),
+            WholeFile::UNSYNCED,
+        );
+    }
+
+    pub fn remove_container(&self, id: &str) {
+        self.0.remove(&container_file(id));
+    }
+
+    /// Only those that a policy has.
+    pub fn write_pods(&self, pods: &Map<Pod>) {
+        let placed =
+            Vec::from_iter(pods.values().filter(|pod| pod.placed_by.is_some() || pod.kept_under.is_some()));
+        self.0.write(PODS, json!({ "content": placed }), WholeFile::UNSYNCED);
+    }
+
+    pub fn write_run(&self, cgroup: &str, policy: &Policy) {
+        self.0.write(&run_file(cgroup), json!({ "policy": policy }), WholeFile::UNSYNCED);
+    }
+
+    pub fn remove_run(&self, cgroup: &str) {
+        self.0.remove(&run_file(cgroup));
+    }
+
+    /// Up to when the events of each engine's socket were handled.
+    pub fn heard(&self) -> BTreeMap<String, Timestamp> {
+        fs::read(self.0.path(HEARD))
+            .ok()
+            .and_then(|json| serde_json::from_slice(&json).ok())
+            .unwrap_or_default()
+    }
+
+    pub fn set_heard(&self, times: &BTreeMap<String, Timestamp>) {
+        self.0.write_bytes(HEARD, json_line(times).into_bytes(), WholeFile::UNSYNCED);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use agent_dataplane::{Dataplane, fake::Fake};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn records_of_format_1_open_and_damaged_ones_are_passed_over() {
+        let (state, id, fake) = (tempfile::tempdir().unwrap(), "ab".repeat(32), Fake::default());
+        let records = Records(StateDir::open(state.path()).unwrap());
+        let container =
+            json!({ "id": id, "engine": "docker", "name": "a", "image": "b", "labels": { "c": "d" } });
+        let container = json!({ "now": container, "formerly": [], "declared": null, "socket": "/s" });
+        let pod = json!({ "uid": "u", "namespace": "n", "name": "p", "owner": "", "labels": {} });
+        let files = [
+            (container_file(&id), json!({ "format": 1, "container": container })),
+            (PODS.to_owned(), json!({ "format": 1, "content": [{ "now": pod, "placed_by": { "a": "b" } }] })),
+        ];
+        files.iter().for_each(|(name, json)| {
+            records.0.write_bytes(name, json.to_string().into(), WholeFile::UNSYNCED)
+        });
+        records.0.flush().await;
+        let read = records.read(fake.cgroups(), true).unwrap();
+        assert_eq!(read.containers[&id].now.labels["c"], "d");
+        assert_eq!(read.pods["u"].placed_by.as_ref().unwrap()["a"], "b");
+
+        records.write_container(&read.containers[&id]);
+        records.write_pods(&read.pods);
+        records.0.flush().await;
+        let again = records.read(fake.cgroups(), true).unwrap();
+        assert_eq!((&again.containers, &again.pods), (&read.containers, &read.pods));
+
+        files.iter().for_each(|(name, _)| fs::write(records.0.path(name), "[").unwrap());
+        assert_eq!(records.read(fake.cgroups(), true).unwrap().ids().count(), 0);
+    }
+}
