@@ -101,8 +101,10 @@ impl Daemon {
 impl Drop for Daemon {
     fn drop(&mut self) {
         if !std::thread::panicking() && self.process.is_running() {
+            // `events` answers only after the daemon has emptied the ring buffer.
             HOST.run(&format!(
-                "echo '{{ version: 1, name: idle }}' >{POLICY_FILE} && paddock reload && paddock status && touch {REUSABLE}"
+                "echo '{{ version: 1, name: idle }}' >{POLICY_FILE} && paddock reload && paddock status &&
+                paddock events >/dev/null && touch {REUSABLE}"
             ));
         }
     }
