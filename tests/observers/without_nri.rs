@@ -98,9 +98,11 @@ fn after_a_reboot_each_pod_is_gated_or_reported(cluster: &mut Cluster) {
             first_act == "13" || (pod == "burstable" && sandbox["gated"] == false),
             "{pod}: {first_act}, {sandbox}"
         );
-        // The kubelet may be trying again just as the programs arrive. Nothing vouches for that runc.
-        let mut violations = sandbox["violations"].as_array().into_iter().flatten();
-        let cut_a_start = violations.any(|counted| counted["control"] == "mount");
-        assert!(pod != "hooked" || sandbox["gated"] == true || cut_a_start, "{sandbox}");
+        // The kubelet may be trying the hooked pod again just as the programs arrive. That runc began before them,
+        // so it cannot be told from the workload, and the pod is reported although the hook held it back.
+        if sandbox["gated"] != true {
+            let is_it = |gap: &serde_json::Value| gap["pod"]["name"] == pod;
+            cluster.status("its gap", |status| status["gaps"].as_array()?.iter().any(is_it).then_some(()));
+        }
     }
 }
