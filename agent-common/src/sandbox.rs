@@ -194,6 +194,17 @@ impl SandboxState {
     };
 }
 
+plain! {
+    /// A live process's contribution to its sandbox's counts.
+    pub struct Charge {
+        pub sandbox: u64,
+        /// Tells it from a later process with the same id.
+        pub process: u64,
+        /// What it adds to its sandbox's `extra_threads`.
+        pub extra_threads: u64,
+    }
+}
+
 crate::table! {
     /// The maps that the programs add to, and that take no new entry once they are full. Each has a counter of failed inserts.
     FillableMap, name: &'static str {

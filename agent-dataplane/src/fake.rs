@@ -40,6 +40,7 @@ pub struct Contents {
     /// The most cgroups that can be enrolled; `None` for no limit.
     pub capacity: Option<usize>,
     pub missed_enrolments: u64,
+    pub full_tracking_map: Option<&'static str>,
     /// Their names, by key.
     pub policies: BTreeMap<PolicyKey, String>,
     pub counters: BTreeMap<u64, PolicyCounters>,
@@ -327,6 +328,10 @@ impl Dataplane for Fake {
         Ok(self.enter("missed_enrolments")?.missed_enrolments)
     }
 
+    fn check_tracking_room(&self) -> Result<()> {
+        self.enter("check_tracking_room")?.full_tracking_map.map(Error::Full).map_or(Ok(()), Err)
+    }
+
     fn inheritance(&self) -> Result<Inheritance> {
         let contents = self.enter("inheritance")?;
         let name = |(key, enrolment): (&Key, &Enrolment)| match key {
@@ -412,6 +417,14 @@ impl Dataplane for Fake {
 
     fn sandbox_state(&self, sandbox: u64) -> Result<SandboxState> {
         Ok(self.enter("sandbox_state")?.sandboxes.get(&sandbox).copied().unwrap_or(SandboxState::NEW))
+    }
+
+    fn tracked_sandboxes(&self) -> Result<Vec<u64>> {
+        Ok(self.enter("tracked_sandboxes")?.sandboxes.keys().copied().collect())
+    }
+
+    fn forget_sandbox(&self, sandbox: u64) -> Result<()> {
+        self.enter("forget_sandbox").map(|mut contents| _ = contents.sandboxes.remove(&sandbox))
     }
 
     fn policy_counters(&self) -> Result<BTreeMap<u64, PolicyCounters>> {

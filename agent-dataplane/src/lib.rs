@@ -95,6 +95,8 @@ pub trait Dataplane: Send + Sync {
     fn unenrol(&self, key: &Key) -> Result<()>;
     /// How often the programs could not enrol a new cgroup. It never decreases.
     fn missed_enrolments(&self) -> Result<u64>;
+    /// Fails if the programs could not track one more sandbox, process or container runtime.
+    fn check_tracking_room(&self) -> Result<()>;
     fn inheritance(&self) -> Result<Inheritance>;
 
     fn set_host_config(&self, config: &HostConfig) -> Result<()>;
@@ -124,6 +126,9 @@ pub trait Dataplane: Send + Sync {
     fn set_restraints(&self, sandbox: u64, bits: u64) -> Result<()>;
 
     fn sandbox_state(&self, sandbox: u64) -> Result<SandboxState>;
+    /// The ids of those that have a state.
+    fn tracked_sandboxes(&self) -> Result<Vec<u64>>;
+    fn forget_sandbox(&self, sandbox: u64) -> Result<()>;
     /// By the hash of the policy's name, which is `Settings::ledger`.
     fn policy_counters(&self) -> Result<BTreeMap<u64, PolicyCounters>>;
     fn retain_policy_counters(&self, names: &BTreeSet<u64>) -> Result<()>;

@@ -16,7 +16,7 @@ use agent_common::{
     network::{Address, Endpoint, PortKey, PrefixKey, Route},
     record::Dropped,
     runtime::{GuardedNetwork, Gvisor, Mark, ProgramKey, ProgramStep},
-    sandbox::{CgroupPath, Enrolment, PolicyKey, SandboxState, Settings},
+    sandbox::{CgroupPath, Charge, Enrolment, PolicyKey, SandboxState, Settings},
     shortcuts::ShortEdge,
     violation::{ProxyTally, Tally},
 };
@@ -68,6 +68,7 @@ declare_maps! {
     filtered_networks: Map<u32, GuardedNetwork> = "GUARDED_NETWORKS",
     totals: Map<u64, Tally> = "TOTALS",
     sandboxes: Map<u64, SandboxState> = "SANDBOXES",
+    processes: Map<u32, Charge> = "PROCESSES",
     dns_cache: Map<LeaseKey, Lease> = "LEASES",
     restraints: Map<u64, u64> = "RESTRAINTS",
     may_be_isolated: Array<u64> = "MAY_BE_ISOLATED",
@@ -148,6 +149,11 @@ impl<K: Plain, V: Plain> Map<K, V> {
     /// Returns false if the key is there already.
     pub fn insert_new(&self, key: K, value: V) -> Result<bool> {
         self.write(key, value, false)
+    }
+
+    /// Fails if the map is full. No real entry may have the key.
+    pub fn check_room(&self, unused_key: K) -> Result<()> {
+        self.insert_new(unused_key, V::new_zeroed()).and_then(|_| self.remove(unused_key))
     }
 
     /// The programs remove entries too, so one may be gone already.

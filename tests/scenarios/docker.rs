@@ -221,7 +221,7 @@ fn with_no_room_for_its_cgroup_a_container_does_not_start_and_the_cause_is_named
     let (scene, docker) = (Scene::warm(), Engine::docker());
     let daemon = scene.daemon_with(AGENTS, "--prove-every 3600").following("docker");
     let run = format!("run --rm --network none {AGENT} --runtime paddock busybox act {FORBIDDEN}");
-    paddock_tests::pinned::fill_enrolled();
+    paddock_tests::pinned::fill("ENROLLED");
     HOST.run(&format!("docker {run}")).expect(125, &["may not start", "the BPF map ENROLLED is full"]);
 
     wait_for("room", || (paddock_tests::pinned::entries("ENROLLED") == 0).then_some(()));

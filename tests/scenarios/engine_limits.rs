@@ -83,7 +83,7 @@ fn a_cgroup_that_the_kernel_could_not_enrol_is_counted_and_refused_its_start_and
     // The map fills up between the runtime's `create` and its `start`.
     HOST.sh(&format!("paddock wrap true create {}", MockEngine::id(0)));
     daemon.process.signal(Signal::STOP);
-    pinned::fill_enrolled();
+    pinned::fill("ENROLLED");
     let container = scene.cgroup(&path);
     assert_eq!(container.act(FORBIDDEN), 0);
     let first = container.spawn("exec act pause");
@@ -110,11 +110,25 @@ fn a_cgroup_that_the_kernel_could_not_enrol_is_counted_and_refused_its_start_and
 }
 
 #[test]
+fn with_no_room_for_another_runtime_a_start_is_refused_with_the_cause_until_there_is_some() {
+    let scene = Scene::warm();
+    let (daemon, create) = (daemon(&scene, 1), format!("paddock wrap true create {}", MockEngine::id(0)));
+    let filler = pinned::fill("MARKS");
+    HOST.run(&create).expect(1, &["may not start", "the BPF map MARKS is full"]);
+    wait_for("the cause", || daemon.get("/readyz").1.contains("the BPF map MARKS is full").then_some(()));
+    assert!(daemon.metrics().sum("paddock_map_insert_failures_total map=MARKS") > 0);
+
+    filler.remove();
+    wait_for("room", || (daemon.get("/readyz").0 == 200).then_some(()));
+    HOST.sh(&create);
+}
+
+#[test]
 fn with_a_full_map_a_reload_changes_nothing() {
     let scene = Scene::warm();
     let (daemon, sandbox) = (scene.daemon_with(BASE, "--prove-every 3600 --no-watch"), scene.sandbox());
     let more = scene.cgroup("/more");
-    pinned::fill_enrolled();
+    pinned::fill("ENROLLED");
     scene.write_policy("{ version: 1, name: looser, match: [cgroup: /sandboxes/*, cgroup: /more], files: { write: [/outside] } }");
     HOST.run("paddock reload").expect(1, &["the BPF map ENROLLED is full"]);
     assert_eq!([sandbox.act(FORBIDDEN), more.act("file create /ws/f")], [EACCES, 0]);

@@ -1,12 +1,13 @@
 //! A node's limits hold at their edges, and no sandbox can take what its neighbours need.
 
 use libc::{EACCES, EAGAIN, EPERM};
-use paddock_tests::{BASE, HOST, Internet, Looper, PRIVATE, RESOLVER, Scene, pinned, site};
+use paddock_tests::{BASE, HOST, Internet, Looper, PRIVATE, RESOLVER, Scene, pinned, site, wait_for};
 
 #[test]
 fn the_sandbox_past_the_last_is_confined_and_reported() {
     let scene = Scene::warm();
-    let daemon = scene.daemon(Looper::WRITES);
+    // A self-test would need one of the places.
+    let daemon = scene.daemon_with(&[BASE, Looper::WRITES].concat(), "--prove-every 3600");
     let acts = ["file create /outside/f", "file create /ws/f", "fork"];
     assert_eq!(HOST.act("crowd visit 9999"), 0);
     assert_eq!(acts.map(|act| scene.cgroup("/sandboxes/last").act(act)), [EACCES, 0, 0]);
@@ -17,10 +18,23 @@ fn the_sandbox_past_the_last_is_confined_and_reported() {
     assert!(daemon.metrics().0.contains("\npaddock_sandboxes_over_limit 1\n"));
     let events = daemon.events(3);
     assert_eq!([&events[1]["sandbox"]["name"], &events[2]["control"]], ["/sandboxes/excess", "fork"]);
+    wait_for("the cause", || daemon.get("/readyz").1.contains("the BPF map SANDBOXES is full").then_some(()));
+    HOST.run("paddock run -- true").expect(125, &["the BPF map SANDBOXES is full"]);
 
     HOST.sh("rmdir /sys/fs/cgroup/sandboxes/0");
     assert_eq!(excess.act("fork"), 0);
     HOST.sh("find /sys/fs/cgroup/sandboxes -depth -type d -delete");
+    wait_for("room", || (daemon.get("/readyz").0 == 200).then_some(()));
+}
+
+#[test]
+fn a_map_that_is_full_of_removed_sandboxes_is_emptied() {
+    let scene = Scene::warm();
+    let mut daemon = scene.daemon_with(BASE, "--prove-every 3600");
+    pinned::fill("SANDBOXES");
+    daemon.process.wait_for("the BPF map SANDBOXES is full");
+    daemon.process.wait_for("there is room for another sandbox again");
+    assert_eq!((daemon.get("/readyz").0, scene.sandbox().act("fork")), (200, 0));
 }
 
 #[test]

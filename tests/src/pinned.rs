@@ -24,16 +24,34 @@ pub fn sets() -> Vec<String> {
     HOST.sh("ls /sys/fs/bpf/paddock").lines().map(str::to_owned).collect()
 }
 
-/// Fills the map of enrolled cgroups with entries for cgroups that do not exist.
-pub fn fill_enrolled() {
-    let map = HOST.sh("echo /sys/fs/bpf/paddock/*/ENROLLED");
-    let described: Value =
-        serde_json::from_str(&HOST.sh(&format!("bpftool -j map show pinned {map}"))).expect("JSON");
-    let room = described["max_entries"].as_u64().expect("a number") - entries("ENROLLED") as u64;
-    let line = |index: u64| {
-        let key = (1 << 62 | index).to_le_bytes().map(|byte| byte.to_string()).join(" ");
-        format!("map update id {} key {key} value {}\n", described["id"], "0 ".repeat(24))
+/// Entries for cgroups or processes that do not exist.
+pub struct Filler {
+    map_id: Value,
+    keys: Vec<String>,
+}
+
+/// Leaves no room in a map. The next scenario may get the same map, so whatever the daemon leaves of it must be removed.
+pub fn fill(name: &str) -> Filler {
+    let map = HOST.sh(&format!("bpftool -j map show pinned /sys/fs/bpf/paddock/*/{name}"));
+    let map: Value = serde_json::from_str(&map).expect("JSON");
+    let [capacity, key_bytes, value_bytes] = ["max_entries", "bytes_key", "bytes_value"]
+        .map(|field| map[field].as_u64().expect("a number") as usize);
+    let key = |index: usize| {
+        (1 << (8 * key_bytes - 2) | index).to_le_bytes().map(|byte| byte.to_string())[..key_bytes].join(" ")
     };
-    std::fs::write("/run/entries", String::from_iter((0..room).map(line))).expect("a file");
-    HOST.sh("bpftool batch file /run/entries && rm /run/entries");
+    let filler = Filler { map_id: map["id"].clone(), keys: (0..capacity - entries(name)).map(key).collect() };
+    filler.for_each_key("update", &format!("value {}", "0 ".repeat(value_bytes)));
+    filler
+}
+
+impl Filler {
+    pub fn remove(self) {
+        self.for_each_key("delete", "");
+    }
+
+    fn for_each_key(&self, command: &str, rest: &str) {
+        let line = |key| format!("map {command} id {} key {key} {rest}\n", self.map_id);
+        std::fs::write("/run/entries", String::from_iter(self.keys.iter().map(line))).expect("a file");
+        HOST.sh("bpftool batch file /run/entries && rm /run/entries");
+    }
 }

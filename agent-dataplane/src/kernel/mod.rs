@@ -128,6 +128,13 @@ impl Dataplane for Kernel {
         self.maps.failed_inserts.at(FillableMap::Enrolled as u32)
     }
 
+    fn check_tracking_room(&self) -> Result<()> {
+        self.maps.sandboxes.check_room(u64::MAX)?;
+        self.maps.gvisors.check_room(u64::MAX)?;
+        self.maps.processes.check_room(u32::MAX)?;
+        self.maps.marks.check_room(u32::MAX)
+    }
+
     fn inheritance(&self) -> Result<Inheritance> {
         Ok(handover::inheritance(&self.set, &self.maps))
     }
@@ -217,6 +224,14 @@ impl Dataplane for Kernel {
 
     fn sandbox_state(&self, sandbox: u64) -> Result<SandboxState> {
         counters::of_sandbox(&self.maps, sandbox)
+    }
+
+    fn tracked_sandboxes(&self) -> Result<Vec<u64>> {
+        self.maps.sandboxes.keys()
+    }
+
+    fn forget_sandbox(&self, sandbox: u64) -> Result<()> {
+        self.maps.past_sandboxes.remove(sandbox).and_then(|()| self.maps.sandboxes.remove(sandbox))
     }
 
     fn policy_counters(&self) -> Result<BTreeMap<u64, PolicyCounters>> {

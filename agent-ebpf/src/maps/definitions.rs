@@ -13,7 +13,7 @@ use agent_common::{
     network::{Address, Endpoint, Flow, FlowKey, PortKey, PrefixKey, Route},
     record::{Dropped, Violation},
     runtime::{GuardedNetwork, Gvisor, Mark, ProgramKey, ProgramStep},
-    sandbox::{CgroupPath, Enrolment, FillableMap, PolicyKey, SandboxState, Settings},
+    sandbox::{CgroupPath, Charge, Enrolment, FillableMap, PolicyKey, SandboxState, Settings},
     shortcuts::ShortEdge,
     violation::{Loss, ProxyTally, Tally},
 };
@@ -25,9 +25,7 @@ use aya_ebpf::{
 
 use super::{
     seqlock::Recent,
-    values::{
-        Charge, Connection, Draft, Framing, GivenStream, Handshake, QueryKey, QuotaKey, QuotaSlot, Usage,
-    },
+    values::{Connection, Draft, Framing, GivenStream, Handshake, QueryKey, QuotaKey, QuotaSlot, Usage},
 };
 
 type OnDemand<K, V, const MAX: usize> = HashMap<K, V, MAX, { BPF_F_NO_PREALLOC as usize }>;

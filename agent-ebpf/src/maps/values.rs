@@ -55,17 +55,6 @@ pub struct QueryKey {
     pub name_digest: u32,
 }
 
-/// A live process's contribution to its sandbox's counts.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Charge {
-    pub sandbox: u64,
-    /// Tells it from a later process with the same id.
-    pub process: u64,
-    /// What it adds to its sandbox's `extra_threads`.
-    pub extra_threads: u64,
-}
-
 /// An open file that a sandbox has as a standard stream. Addresses are reused, but hardly these two together
 /// with the same inode number.
 #[repr(C)]

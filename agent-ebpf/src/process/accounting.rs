@@ -3,7 +3,7 @@
 use agent_common::{
     hook::Hook,
     limits,
-    sandbox::{FillableMap, Settings},
+    sandbox::{Charge, FillableMap, Settings},
 };
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_log_ebpf::warn;
@@ -11,7 +11,7 @@ use aya_log_ebpf::warn;
 use super::{activity, threads};
 use crate::{
     kernel::{self, Task},
-    maps::{Charge, PROCESSES, SANDBOXES, Shared, counting_failure},
+    maps::{PROCESSES, SANDBOXES, Shared, counting_failure},
     runtime::{gvisor, marks},
     sandbox::Sandbox,
 };

@@ -9,7 +9,7 @@ use super::{Error, Pending, Reconciler, Result, State, plan};
 impl Reconciler {
     /// `workload` is a container's id or a pod's uid. `cgroup` is where it is about to run, if that exists already.
     ///
-    /// In doubt a matched workload does not start. No other is ever held up.
+    /// In doubt, a workload that a policy matches or may match does not start. No other is ever held up.
     pub fn admit(&self, workload: Option<&str>, cgroup: Option<&str>) -> Result<()> {
         let mut pending = self.pending.lock();
         let state = self.state();
@@ -21,13 +21,14 @@ impl Reconciler {
                 return Err(Error::NotConfined { policy: policy.name.clone(), cause });
             }
             let may_match_by_path = cgroup.is_none() && !state.policies.paths.is_empty();
-            return if may_match_by_path { self.readiness().map_err(Error::NotReady) } else { Ok(()) };
+            return if may_match_by_path { self.can_confine().map_err(Error::NotReady) } else { Ok(()) };
         };
         let refusal = |cause: String| Error::NotConfined { policy: policy.policy.name.clone(), cause };
         let confined = self.confine(&mut pending, &state, workload, cgroup);
         let has_uncounted_processes = pending.moves > pending.moves_counted;
         drop(pending);
 
+        self.check_capacity();
         self.readiness().map_err(Error::NotReady)?;
         let binding = confined.map_err(|error| refusal(error.to_string()))?.map_err(refusal)?;
         // Counted after the start, they would pass for processes that ran unconfined.

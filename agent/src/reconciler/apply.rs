@@ -96,16 +96,23 @@ impl Reconciler {
     /// Removes the stale entries that confine nothing now: names, reservations, and those of cgroups that are gone.
     pub(super) fn make_room(&self) -> Result<()> {
         let present = self.dataplane.enrolments()?;
-        let (stale, mut existing) = (self.changes(&present, &self.state_for_plan())?.stale, HashSet::new());
-        self.dataplane.cgroups().walk("", &mut |cgroup| {
-            existing.insert(cgroup.id);
-            if cgroup.depth() < limits::CGROUP_DEPTH as usize { Walk::Enter } else { Walk::Skip }
-        })?;
+        let (stale, existing) =
+            (self.changes(&present, &self.state_for_plan())?.stale, self.existing_cgroups()?);
         self.remove(stale.iter().filter(|&key| match key {
             _ if present[key] == Enrolment::NONE => true,
             Key::Selector(text) => !text.starts_with('/'),
             Key::Cgroup(id) => !existing.contains(id),
         }))
+    }
+
+    /// The ids of all that are shallow enough to be a sandbox.
+    pub(super) fn existing_cgroups(&self) -> Result<HashSet<u64>> {
+        let mut existing = HashSet::new();
+        self.dataplane.cgroups().walk("", &mut |cgroup| {
+            existing.insert(cgroup.id);
+            if cgroup.depth() < limits::CGROUP_DEPTH as usize { Walk::Enter } else { Walk::Skip }
+        })?;
+        Ok(existing)
     }
 
     /// Enrols the cgroups that workloads had before their names were registered.

@@ -10,6 +10,7 @@
 
 mod admission;
 mod apply;
+mod capacity;
 mod coverage;
 mod plan;
 mod register;
@@ -149,8 +150,13 @@ impl Reconciler {
         outcome.expect("the closure has run")
     }
 
-    /// Why a sandbox that started now might not be confined. A cgroup that the kernel could not enrol counts at once.
+    /// Why no matched workload may start now.
     pub fn readiness(&self) -> Result<(), String> {
+        self.read(|state| state.health.no_capacity.clone()).map_or_else(|| self.can_confine(), Err)
+    }
+
+    /// Why a sandbox that started now might not be confined. A cgroup that the kernel could not enrol counts at once.
+    fn can_confine(&self) -> Result<(), String> {
         let health = self.state().health;
         health.fault.clone().or_else(|| health.self_test.failure()).map_or(Ok(()), Err)?;
         match self.dataplane.missed_enrolments().map_err(|error| error.to_string())? {

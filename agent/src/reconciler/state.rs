@@ -40,6 +40,8 @@ pub struct Health {
     pub hooks_repaired: u64,
     /// Why the kernel may not hold what is wanted. The worker keeps trying.
     pub fault: Option<String>,
+    /// Why the programs could not track another sandbox.
+    pub no_capacity: Option<String>,
     /// What `Dataplane::missed_enrolments` said before the last resync that succeeded.
     pub missed_enrolments_mended: u64,
 }
@@ -74,6 +76,7 @@ impl State {
                 self_test,
                 hooks_repaired: 0,
                 fault: None,
+                no_capacity: None,
                 missed_enrolments_mended: 0,
             }),
             unconfined: Arc::default(),

@@ -139,6 +139,7 @@ impl Worker {
             return;
         }
         let (reconciler, health) = (Arc::clone(&self.reconciler), self.reconciler.state().health);
+        reconciler.tend_capacity();
         let is_retry_due = self.retry.is_some_and(|(_, at)| now >= at);
         // A hook that cannot be put back is tried again only after each period.
         let has_lost_hook = || health.self_test.failure().is_none() && reconciler.dataplane.has_lost_hooks();
@@ -155,7 +156,7 @@ impl Worker {
             self.resync();
         } else if self.retry.is_none() {
             // It asks for a resync if the kernel has missed a cgroup.
-            let _ = reconciler.readiness();
+            let _ = reconciler.can_confine();
             if let Err(error) = self.follow_host() {
                 self.report(Err(error));
             }

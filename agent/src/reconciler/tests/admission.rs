@@ -38,6 +38,28 @@ fn a_full_map_refuses_the_start_with_its_cgroup_and_without_and_drops_readiness_
 }
 
 #[test]
+fn a_full_tracking_map_refuses_matched_starts_and_drops_readiness_whether_or_not_anything_starts() {
+    let (mut rig, cgroup) = (Rig::new(&[AGENTS, JOBS]), format!("/docker/{}", id(1)));
+    describe(&rig.reconciler, container(1, "agent"));
+    rig.start(&cgroup);
+    rig.wait(0);
+    rig.fake.contents().full_tracking_map = Some("SANDBOXES");
+    for cgroup in [None, Some(cgroup.as_str())] {
+        assert_fails(rig.reconciler.admit(Some(&id(1)), cgroup), "SANDBOXES is full");
+    }
+    rig.reconciler.admit(Some(&id(2)), None).unwrap();
+
+    for map in ["PROCESSES", "MARKS"] {
+        rig.fake.contents().full_tracking_map = None;
+        rig.reconciler.admit(Some(&id(1)), Some(&cgroup)).unwrap();
+        rig.fake.contents().full_tracking_map = Some(map);
+        rig.wait(2);
+        assert_fails(rig.reconciler.readiness(), &format!("{map} is full"));
+        assert_eq!(rig.claimed(), [format!("{cgroup} agents")]);
+    }
+}
+
+#[test]
 fn a_cgroup_that_the_kernel_would_not_confine_is_refused_with_the_cause() {
     let rig = Rig::new(&[AGENTS]);
     describe(&rig.reconciler, container(1, "agent"));

@@ -1,6 +1,6 @@
 //! What fails, or is changed behind the agent's back, shows in the snapshot and is mended.
 
-use agent_common::hook::Hook;
+use agent_common::{hook::Hook, sandbox::SandboxState};
 
 use super::*;
 
@@ -77,6 +77,19 @@ fn a_hook_that_is_removed_is_put_back_though_the_map_is_full() {
         (rig.reconciler.state().health.hooks_repaired, rig.fake.contents().silent_hooks.len()),
         (1, 0)
     );
+}
+
+#[test]
+fn with_a_full_tracking_map_the_self_test_goes_on_and_removed_sandboxes_are_forgotten() {
+    let mut rig = Rig::new(&[JOBS]);
+    let mut contents = rig.fake.contents();
+    let live = contents.mkdir("/jobs/a", 0).id;
+    contents.sandboxes.extend([live, 1 << 40].map(|id| (id, SandboxState::NEW)));
+    (contents.full_tracking_map, contents.silent_hooks) = (Some("SANDBOXES"), vec![Hook::Egress]);
+    drop(contents);
+    [2, 61].into_iter().for_each(|seconds| rig.wait(seconds));
+    assert_eq!(rig.reconciler.state().health.hooks_repaired, 1);
+    assert_eq!(Vec::from_iter(rig.fake.contents().sandboxes.keys().copied()), [live]);
 }
 
 #[test]
