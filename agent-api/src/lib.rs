@@ -7,6 +7,7 @@ mod category;
 mod container;
 mod event;
 mod host;
+mod injection;
 mod inspection;
 mod journal;
 mod json;
@@ -37,6 +38,7 @@ pub use self::{
     container::{ContainerRef, Declared},
     event::{Event, ProcessRef, Proxied},
     host::{Host, HostError, HostPort, Origin, check_host_name},
+    injection::{Injection, JAVA_OPTIONS},
     inspection::{Finding, FindingSeverity, Inspection},
     journal::{Head, Health, Synced},
     json::with_types,

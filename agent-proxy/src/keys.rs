@@ -13,14 +13,14 @@ use super::{
     Error,
     authority::Authority,
     error::FileDefect,
-    files, roots,
+    files,
     token::{self, Signer},
+    trust_files,
 };
 
 const FILE: &str = "keys.json";
 const FILE_BYTES: usize = 64 << 10;
 const VERSION: u32 = 1;
-const PEM_LINE: usize = 64;
 
 pub struct Keys {
     pub(super) authority: Authority,
@@ -78,15 +78,9 @@ impl Keys {
         })
     }
 
-    /// Writes `ca.pem`, and `bundle.pem`, which has the system's roots too, for sandboxes to read.
+    /// Writes the CA's certificate into the directory, in each form that a sandbox's programs read.
     pub fn publish(&self, directory: &Path) -> Result<(), Error> {
-        files::create_public_directory(directory)?;
-        let ca = &self.authority.certificate;
-        let roots = roots::of_system();
-        let bundle: String =
-            roots.iter().filter(|&root| root != ca).chain([ca]).map(|der| pem(der)).collect();
-        AtomicFile::PUBLIC.replace(&directory.join("ca.pem"), pem(ca).as_bytes())?;
-        Ok(AtomicFile::PUBLIC.replace(&directory.join("bundle.pem"), bundle.as_bytes())?)
+        trust_files::publish(&self.authority.certificate, directory)
     }
 
     /// Issues a token. The subject is a sandbox's cgroup path, or its container's name.
@@ -107,9 +101,4 @@ fn generate() -> Result<Vec<u8>, Error> {
         token_key: STANDARD.encode(token::random::<{ token::KEY_BYTES }>()),
     };
     Ok(serde_json::to_vec_pretty(&stored).expect("it holds only strings and a number"))
-}
-
-fn pem(der: &[u8]) -> String {
-    let lines: String = der.chunks(PEM_LINE / 4 * 3).map(|line| STANDARD.encode(line) + "\n").collect();
-    format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
 }

@@ -37,6 +37,7 @@ mod target;
 #[cfg(test)]
 mod tests;
 mod token;
+pub mod trust_files;
 mod tunnel;
 mod upstream;
 

@@ -1,6 +1,7 @@
 //! Runs the proxy on a thread of its own, once a policy needs it.
 
 mod callers;
+mod injection;
 mod rules;
 mod variables;
 

@@ -1,11 +1,11 @@
-//! The environment that makes a sandbox's programs use the proxy.
+//! The environment that makes a sandbox's programs use the explicit proxy.
 
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
     time::Duration,
 };
 
-use agent_api::{PLACEHOLDER, PROXY_USER};
+use agent_api::PROXY_USER;
 use agent_policy::Policy;
 
 use super::Running;
@@ -15,16 +15,6 @@ pub type Variables = Vec<(String, String)>;
 /// Both cases are set, because curl reads `http_proxy` only in lower case.
 const PROXY: [&str; 4] = ["HTTP_PROXY", "http_proxy", "HTTPS_PROXY", "https_proxy"];
 const DIRECT: [&str; 2] = ["NO_PROXY", "no_proxy"];
-/// The variables that replace a program's own CA bundle.
-const BUNDLE: [&str; 7] = [
-    "SSL_CERT_FILE",
-    "CURL_CA_BUNDLE",
-    "GIT_SSL_CAINFO",
-    "REQUESTS_CA_BUNDLE",
-    "PIP_CERT",
-    "CARGO_HTTP_CAINFO",
-    "AWS_CA_BUNDLE",
-];
 
 impl Running {
     /// The address at which a process in the host's network namespace reaches the proxy.
@@ -77,13 +67,7 @@ impl Running {
         set(&PROXY, &format!("http://{PROXY_USER}:{token}@{proxy}"));
         set(&DIRECT, "localhost,127.0.0.1,::1");
         set(&["NODE_USE_ENV_PROXY"], "1");
-        if policy.terminates_tls() {
-            set(&BUNDLE, &self.trust.join("bundle.pem").to_string_lossy());
-            set(&["NODE_EXTRA_CA_CERTS"], &self.trust.join("ca.pem").to_string_lossy());
-        }
-        for name in policy.credentials.iter().filter_map(|credential| credential.value.variable.as_deref()) {
-            set(&[name], PLACEHOLDER);
-        }
+        variables.extend(self.injection(policy).into_iter().flat_map(|injection| injection.variables));
         variables
     }
 }
