@@ -12,6 +12,10 @@ pub enum Error {
     UnusableFile { path: PathBuf, defect: FileDefect },
     #[error("the header {0:?} cannot carry a credential")]
     Header(String),
+    #[error("the credential's prefix cannot be part of a header")]
+    Prefix,
+    #[error("{0}")]
+    NoSecret(String),
     #[error("cannot generate a key or certificate: {0}")]
     Certificate(#[from] rcgen::Error),
     #[error("cannot set up TLS: {0}")]
@@ -30,7 +34,7 @@ pub enum FileDefect {
     Long(usize),
     #[error("the secret is shorter than {0} bytes")]
     Short(usize),
-    #[error("the secret, with its prefix, must be one line of printable ASCII")]
+    #[error("the secret must be one line of printable ASCII")]
     NotForHeader,
     #[error("it is damaged; restore it, or remove it to get a new CA and invalidate all tokens")]
     Damaged,

@@ -145,11 +145,11 @@ impl<K: CallerSource> Session<K> {
     ) -> Result<Option<Redactor>, Problem> {
         let mut injected = Vec::new();
         for credential in credentials {
-            let (proxy, wanted) = (Arc::clone(&self.proxy), credential.clone());
-            let fetched = tokio::task::spawn_blocking(move || proxy.secrets.fetch(&wanted)).await;
-            let (secret, encodings) = fetched
-                .map_err(|_| Problem::Upstream("the proxy failed while reading a secret".to_owned()))?
-                .map_err(|cause| Problem::Secret { name: credential.name.clone(), cause: cause.into() })?;
+            let (secret, encodings) =
+                self.proxy.secrets.fetch(credential).await.map_err(|cause| Problem::Secret {
+                    name: credential.name.clone(),
+                    cause: cause.into(),
+                })?;
             secret.inject(&mut head.headers);
             injected.push(encodings);
         }

@@ -29,6 +29,7 @@ mod report;
 mod roots;
 mod rules;
 mod secret;
+mod secret_source;
 mod server;
 mod server_name;
 mod session;
@@ -52,7 +53,7 @@ pub use self::{
     report::{Outcome, Report},
     roots::{client_trusting, of_system as system_roots},
     rules::{Caller, CallerSource, Credential, Decision, Inspection, Refusal, Rules},
-    secret::read_secret,
+    secret_source::{SecretSource, SecretSupplier, SecretText, SuppliedSecret},
     server::Proxy,
     token::random,
 };

@@ -26,7 +26,7 @@ pub const CACHED_CERTIFICATES: usize = 1024;
 pub const PINNED_TOKENS: usize = 65_536;
 /// A shorter secret would turn up in responses by chance.
 pub const SHORTEST_SECRET: usize = 8;
-pub const SECRET_FILE_BYTES: usize = 8 << 10;
+pub const SECRET_BYTES: usize = 8 << 10;
 /// How much of an unfinished word the redactor holds back, unless a secret is longer.
 pub const HELD_WORD_BYTES: usize = 1024;
 /// How many secrets of one credential are redacted from responses: the current one and the four before it.

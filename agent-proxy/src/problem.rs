@@ -38,7 +38,7 @@ pub enum Problem {
     SandboxConnectionLimit,
     #[error("the proxy has too many connections open")]
     ProxyConnectionLimit,
-    /// The cause names a file on the host, so it appears only in the report and not in the response.
+    /// The cause names a file, a program or a Kubernetes Secret, so only the report has it.
     #[error("the secret of credential {name:?} cannot be used")]
     Secret { name: String, cause: Box<Error> },
     #[error("{0}")]

@@ -1,12 +1,12 @@
 //! The interface that the daemon implements for the proxy.
 
-use std::{net::SocketAddr, path::PathBuf, sync::Arc};
+use std::{net::SocketAddr, sync::Arc};
 
 use agent_api::{Rule, SandboxRef};
 use agent_common::violation::Kind;
 use tokio::net::TcpStream;
 
-use super::{Host, Report};
+use super::{Host, Report, SecretSource};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal {
@@ -34,7 +34,7 @@ pub enum Inspection {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Credential {
     pub name: String,
-    pub file: PathBuf,
+    pub source: SecretSource,
     pub header: String,
     pub prefix: String,
     pub username: Option<String>,

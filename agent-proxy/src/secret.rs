@@ -1,9 +1,8 @@
-//! Secrets are read for each request. They are remembered after rotation, since a server may still echo them.
+//! Secrets are fetched for each request. They are remembered after rotation, since a server may still echo them.
 
 use std::{
     collections::HashMap,
     fmt,
-    path::PathBuf,
     sync::{Arc, Mutex},
     time::Instant,
 };
@@ -15,11 +14,10 @@ use hyper::{
 };
 
 use super::{
-    Credential, Error,
+    Credential, Error, SecretSource, SecretText,
     encodings::SecretEncodings,
-    error::FileDefect,
-    files, headers,
-    limits::{REMEMBERED_CREDENTIALS, REMEMBERED_SECRETS, SECRET_FILE_BYTES, SHORTEST_SECRET},
+    headers,
+    limits::{REMEMBERED_CREDENTIALS, REMEMBERED_SECRETS, SHORTEST_SECRET},
     lock,
 };
 
@@ -37,43 +35,34 @@ impl fmt::Debug for Secret {
 }
 
 impl Secret {
+    pub(super) fn new(credential: &Credential, text: &SecretText) -> Result<Self, Error> {
+        let (Credential { header, prefix, username, .. }, secret) = (credential, text.expose());
+        let header = HeaderName::try_from(header)
+            .ok()
+            .filter(|name| !headers::is_hop_by_hop(name) && !headers::MANAGED.contains(&name.as_str()))
+            .ok_or_else(|| Error::Header(header.clone()))?;
+        let mut texts = vec![secret.to_owned()];
+        // A source may hold `Bearer` followed by the token, and a server may echo the token alone.
+        let last_word = secret.rsplit_once(' ').map(|(_, word)| word);
+        texts.extend(last_word.filter(|word| word.len() >= SHORTEST_SECRET).map(str::to_owned));
+        let value = match username {
+            Some(username) => {
+                let pair = STANDARD.encode(format!("{username}:{secret}"));
+                texts.push(pair.clone());
+                format!("Basic {pair}")
+            }
+            None => format!("{prefix}{secret}"),
+        };
+        let mut value = HeaderValue::try_from(value).map_err(|_| Error::Prefix)?;
+        value.set_sensitive(true);
+        Ok(Self { header, value, texts })
+    }
+
     /// Sets the header, replacing every value that the client sent in it.
     pub(super) fn inject(&self, headers: &mut HeaderMap) {
         headers::remove(headers, &[&self.header.as_str().replace('_', "-")]);
         headers.insert(&self.header, self.value.clone());
     }
-}
-
-pub fn read_secret(credential: &Credential) -> Result<Secret, Error> {
-    let Credential { file, header, prefix, username, .. } = credential;
-    let header = HeaderName::try_from(header)
-        .ok()
-        .filter(|name| !headers::is_hop_by_hop(name) && !headers::MANAGED.contains(&name.as_str()))
-        .ok_or_else(|| Error::Header(header.clone()))?;
-    let content = files::read_private(file, SECRET_FILE_BYTES)?;
-    let (text, ..) = encoding_rs::UTF_8.decode(&content);
-    let secret = text.trim_ascii();
-    if !secret.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
-        return Err(FileDefect::NotForHeader.of(file));
-    }
-    if secret.len() < SHORTEST_SECRET {
-        return Err(FileDefect::Short(SHORTEST_SECRET).of(file));
-    }
-    let mut texts = vec![secret.to_owned()];
-    // A file may hold `Bearer` followed by the token, and a server may echo the token alone.
-    let last_word = secret.rsplit_once(' ').map(|(_, word)| word);
-    texts.extend(last_word.filter(|word| word.len() >= SHORTEST_SECRET).map(str::to_owned));
-    let value = match username {
-        Some(username) => {
-            let pair = STANDARD.encode(format!("{username}:{secret}"));
-            texts.push(pair.clone());
-            format!("Basic {pair}")
-        }
-        None => format!("{prefix}{secret}"),
-    };
-    let mut value = HeaderValue::try_from(value).map_err(|_| FileDefect::NotForHeader.of(file))?;
-    value.set_sensitive(true);
-    Ok(Secret { header, value, texts })
 }
 
 struct History {
@@ -83,15 +72,15 @@ struct History {
     used: Instant,
 }
 
-/// The recent secrets of each file, for each user name that they were paired with.
+/// The recent secrets of each source, for each user name that they were paired with.
 #[derive(Default)]
-pub struct SecretStore(Mutex<HashMap<(PathBuf, Option<String>), History>>);
+pub struct SecretStore(Mutex<HashMap<(SecretSource, Option<String>), History>>);
 
 impl SecretStore {
-    /// Reads the current secret, and returns it with a matcher for it and its predecessors. This blocks.
-    pub fn fetch(&self, credential: &Credential) -> Result<(Secret, Arc<SecretEncodings>), Error> {
-        let secret = read_secret(credential)?;
-        let key = (credential.file.clone(), credential.username.clone());
+    /// Returns the current secret, with a matcher for it and its predecessors.
+    pub async fn fetch(&self, credential: &Credential) -> Result<(Secret, Arc<SecretEncodings>), Error> {
+        let secret = Secret::new(credential, &credential.source.current().await?)?;
+        let key = (credential.source.clone(), credential.username.clone());
         let mut histories = lock(&self.0);
         let (secrets, encodings) = match histories.remove(&key) {
             Some(known) if known.secrets.contains(&secret.texts) => (known.secrets, known.encodings),

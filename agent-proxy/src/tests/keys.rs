@@ -14,7 +14,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::fixture::{HOUR, SECRET, bearer, sandbox, write_private};
-use crate::{Credential, Keys, read_secret};
+use crate::{Credential, Keys, SecretText, secret::Secret};
 
 fn mode(path: &Path) -> u32 {
     fs::metadata(path).unwrap().permissions().mode() & 0o777
@@ -96,7 +96,8 @@ fn a_secret_is_read_through_a_link_and_without_an_editors_additions() {
     let [file, link] = ["secret", "link"].map(|name| directory.path().join(name));
     write_private(&file, format!("\u{feff}{SECRET}\r\n"));
     symlink(file, &link).unwrap();
-    let (secret, mut headers) = (read_secret(&bearer(&link)).unwrap(), HeaderMap::new());
+    let read = || Secret::new(&bearer(&link), &SecretText::read(&link).unwrap()).unwrap();
+    let (secret, mut headers) = (read(), HeaderMap::new());
     secret.inject(&mut headers);
     assert_eq!(headers["authorization"], format!("Bearer {SECRET}"));
     assert!(!format!("{secret:?} {headers:?}").contains(SECRET));
@@ -104,7 +105,7 @@ fn a_secret_is_read_through_a_link_and_without_an_editors_additions() {
     let as_powershell_saves_it = format!("\u{feff}{SECRET}\r\n");
     fs::write(&link, Vec::from_iter(as_powershell_saves_it.encode_utf16().flat_map(u16::to_le_bytes)))
         .unwrap();
-    read_secret(&bearer(&link)).unwrap().inject(&mut headers);
+    read().inject(&mut headers);
     assert_eq!(headers["authorization"], format!("Bearer {SECRET}"));
 }
 
@@ -112,7 +113,7 @@ fn a_secret_is_read_through_a_link_and_without_an_editors_additions() {
 fn an_unusable_secret_file_is_named_and_never_quoted() {
     let directory = TempDir::new().unwrap();
     let file = directory.path().join("secret");
-    let error_of = |credential| read_secret(&credential).unwrap_err().to_string();
+    let error_of = |file| SecretText::read(file).unwrap_err().to_string();
     for (content, mode, cause) in [
         (SECRET.to_owned(), 0o640, "mode is 0640"),
         ("sk-Test".to_owned(), 0o600, "shorter than 8"),
@@ -121,7 +122,7 @@ fn an_unusable_secret_file_is_named_and_never_quoted() {
     ] {
         write_private(&file, content);
         fs::set_permissions(&file, Permissions::from_mode(mode)).unwrap();
-        let error = error_of(bearer(&file));
+        let error = error_of(&file);
         assert!(
             error.contains(cause) && error.contains(file.to_str().unwrap()) && !error.contains("sk-Test"),
             "{error}"
@@ -129,8 +130,10 @@ fn an_unusable_secret_file_is_named_and_never_quoted() {
     }
     let pipe = directory.path().join("pipe");
     rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RUSR).unwrap();
-    assert!(error_of(bearer(&pipe)).contains("not a regular file"));
+    assert!(error_of(&pipe).contains("not a regular file"));
     for header in ["Host", "Connection", "two words"] {
-        assert!(error_of(Credential { header: header.to_owned(), ..bearer(&file) }).contains("cannot carry"));
+        let credential = Credential { header: header.to_owned(), ..bearer(&file) };
+        let error = Secret::new(&credential, &SecretText::parse(SECRET.as_bytes()).unwrap()).unwrap_err();
+        assert!(error.to_string().contains("cannot carry"));
     }
 }

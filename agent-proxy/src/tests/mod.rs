@@ -12,6 +12,7 @@ mod plain;
 mod policy_changes;
 mod rate_limits;
 mod redaction;
+mod suppliers;
 mod tokens;
 mod tunnels;
 

@@ -8,7 +8,7 @@ use agent_common::{
     rule::Verdict,
 };
 use agent_policy::{self, Compiled, Explanation, InspectionLevel, NodeAddress, Policy, Refused};
-use agent_proxy::{self, Credential, Decision, Host, Inspection, Refusal, Rules};
+use agent_proxy::{self, Credential, Decision, Host, Inspection, Refusal, Rules, SecretSource, SecretText};
 
 pub struct PolicyRules {
     pub policy: Arc<Compiled>,
@@ -82,7 +82,7 @@ impl Rules for PolicyRules {
 fn credential(bound: &agent_policy::Credential) -> Credential {
     Credential {
         name: bound.file.components().last().cloned().unwrap_or_default(),
-        file: bound.file.to_string().into(),
+        source: SecretSource::File(bound.file.to_string().into()),
         header: bound.header.clone(),
         prefix: bound.scheme.as_ref().map(|scheme| format!("{scheme} ")).unwrap_or_default(),
         username: bound.username.clone(),
@@ -90,5 +90,8 @@ fn credential(bound: &agent_policy::Credential) -> Credential {
 }
 
 pub fn unreadable_secrets(policy: &Policy) -> impl Iterator<Item = agent_proxy::Error> {
-    policy.credentials.iter().filter_map(|bound| agent_proxy::read_secret(&credential(&bound.value)).err())
+    policy
+        .credentials
+        .iter()
+        .filter_map(|bound| SecretText::read(bound.value.file.to_string().as_ref()).err())
 }
