@@ -49,6 +49,9 @@ pub struct Status {
     /// Allowed operations that the kernel had no space to record.
     pub activity_lost: u64,
     pub engines: Vec<EngineStatus>,
+    /// The ways in which a matched container can start here without waiting for the daemon, each with a remedy.
+    #[serde(default)]
+    pub start_warnings: Vec<String>,
     /// Workloads that a policy matches but that no control is enforced on.
     pub not_covered: Vec<NotCovered>,
     /// The latest sandboxes that ran before they were confined, or ended before they could be.

@@ -2,21 +2,23 @@
 //!
 //! ```text
 //! cli
-//! daemon      launcher    export      boot        github_action
+//! daemon      launcher    export      boot        github_action  admission
 //! server      control
 //! sources
 //! status      proxy       inspection
 //! events
-//! reconciler  alerts      otlp
+//! reconciler  alerts      otlp        engines
 //! workloads
 //! state_dir   http_client worker
 //! ```
 
+mod admission;
 mod alerts;
 mod boot;
 pub mod cli;
 mod control;
 mod daemon;
+mod engines;
 mod events;
 mod export;
 mod github_action;

@@ -110,7 +110,7 @@ fn running_containers_are_adopted_and_stay_confined_whatever_becomes_of_the_sock
 }
 
 #[test]
-fn with_the_daemon_dead_a_start_is_confined_or_refused_or_reported() {
+fn with_the_daemon_dead_and_no_wrapper_a_start_is_confined_or_reported() {
     let (fixture, docker) = (Fixture::warm(), Engine::docker());
     let policy = HowTo::policy();
     let daemon = fixture.daemon_with(&policy, "").wait_for_engine("docker");
@@ -123,7 +123,6 @@ fn with_the_daemon_dead_a_start_is_confined_or_refused_or_reported() {
         |flags: &str| HOST.run(&format!("docker run --rm --network none {flags} busybox act {FORBIDDEN}"));
     assert_eq!(errnos(&docker.sh("start --attach known")), [EACCES]);
     assert_eq!(errnos(&run("--name by-parent --cgroup-parent /sandboxes").stdout), [EACCES]);
-    run(&format!("{AGENT} --runtime paddock")).expect(125, &["may not start", "the daemon is not running"]);
     assert_eq!(errnos(&run(&format!("--name slipped {AGENT}")).stdout), [0]);
 
     let daemon = fixture.daemon_with(&policy, "");

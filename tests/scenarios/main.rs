@@ -11,6 +11,7 @@ mod boot;
 mod churn;
 mod cluster_networks;
 mod commands;
+mod confined_starts;
 mod container_egress;
 mod crashes;
 mod differential;

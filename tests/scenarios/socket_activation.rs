@@ -6,10 +6,9 @@ use std::os::{
 };
 
 use libc::EACCES;
-use paddock_tests::{AGENT, AGENTS, Daemon, Engine, Fixture, HOST, HowTo, errnos, wait_for};
+use paddock_tests::{AGENT, AGENTS, Daemon, DefaultSetup, Engine, Fixture, HOST, errnos, wait_for};
 
-/// Without the wrapper, the container would race against the daemon's subscription to events.
-const RUN: &str = "--rm --runtime paddock --network none busybox act file create /outside/f";
+const RUN: &str = "--rm --network none busybox act file create /outside/f";
 
 fn wait_for_state(daemon: &Daemon, state: &str) {
     wait_for(state, || (daemon.status()["engines"][0]["state"] == state).then_some(()));
@@ -23,9 +22,8 @@ fn assert_docker_is_stopped() {
 
 #[test]
 fn a_stopped_docker_stays_stopped_and_the_container_that_wakes_it_is_confined() {
-    let fixture = Fixture::warm();
-    HOST.sh("mkdir -p /etc/docker; systemctl start docker.socket");
-    std::fs::write("/etc/docker/daemon.json", HowTo::fail_closed("Docker").block("json")).expect("a file");
+    let (fixture, _setup) = (Fixture::warm(), DefaultSetup::install());
+    HOST.sh("systemctl start docker.socket");
     // Any user can choose this name, which must not be taken for a second listener on Docker's socket.
     let name = SocketAddr::from_abstract_name("x /run/docker.sock").expect("a name");
     let _namesake = UnixListener::bind_addr(&name).expect("a socket");

@@ -46,7 +46,7 @@ impl Engine {
         if !answers(engine.socket) {
             let mut settings: Value =
                 serde_json::from_str(&HowTo::fail_closed("Docker").block("json")).expect("JSON");
-            settings["runtimes"]["runsc"] = json!({ "path": "/usr/bin/runsc" });
+            settings["runtimes"]["runsc"] = json!({ "path": "runsc" });
             settings["runtimes"]["runsc-gofer"] =
                 json!({ "path": "/usr/bin/runsc", "runtimeArgs": ["--directfs=false"] });
             settings["runtimes"]["kata"] = json!({ "path": "/usr/sbin/runc" });

@@ -6,6 +6,7 @@ mod bundle;
 mod cluster;
 mod connection;
 mod daemon;
+mod default_setup;
 mod e2e_fixture;
 mod engines;
 mod fixture;
@@ -30,6 +31,7 @@ pub use self::{
     cluster::{API_SERVICE, Cluster, ControlPlane, Node, TOOLS, check_cluster},
     connection::Connection,
     daemon::{Daemon, Metrics},
+    default_setup::DefaultSetup,
     e2e_fixture::E2eFixture,
     engines::{AGENT, AGENTS, Engine, ROOTFS, errnos},
     fixture::{BASE, Fixture, HOST},

@@ -108,6 +108,7 @@ pub const KINDS: &[BootKind] = &[
             "gvisor::a_running_container",
             "gvisor::",
             "docker::",
+            "confined_starts::docker",
             "container_egress::",
         ],
     ),
@@ -141,7 +142,11 @@ pub const KINDS: &[BootKind] = &[
         )
     },
     on(&[Stable], "endurance", &["churn::", "limits::", "upgrades::"]),
-    on(&[Newest], "podman", &["engine_limits::", "packaged_runtimes::", "podman::"]),
+    on(
+        &[Newest],
+        "podman",
+        &["engine_limits::", "packaged_runtimes::", "confined_starts::podman", "podman::"],
+    ),
     BootKind {
         args: "paddock.systemd=1",
         ..on(
@@ -201,6 +206,12 @@ pub const SOAKS: &[BootKind] = &[
         ..on(&[Stable], "arm64-fmod-ret", &[])
     },
     BootKind { repeats: &["podman::"], ..soak("podman", &[]) },
+    soak("engines", &["confined_starts::soak"]),
+    BootKind {
+        setup: Setup::Packages,
+        args: "paddock.systemd=1 paddock.soak=1",
+        ..soak("confined-starts", &["confined_starts::the_package"])
+    },
     BootKind { repeats: &["engine_limits::nobody"], ..soak("enrolment", &[]) },
     BootKind { setup: Setup::Cluster, ..soak("cannot-enforce", &["cannot_enforce::"]) },
     BootKind { repeats: &["churn::"], ..soak("churn", &[]) },

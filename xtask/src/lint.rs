@@ -17,6 +17,7 @@ const SHELL_SCRIPTS: &[&str] = &[
     "deploy/debian/postinst",
     "deploy/debian/postrm",
     "deploy/debian/prerm",
+    "deploy/engines/runtime",
     "deploy/systemd/gate",
     "deploy/systemd/paddock-generator",
     "tests/scenarios/github_action/runner.sh",

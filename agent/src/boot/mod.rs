@@ -12,17 +12,13 @@ use agent_sys::OnFile;
 use anyhow::Result;
 use serde_json::Value;
 
-use crate::sources::policy_files;
+use crate::sources::{
+    expected_policies::{HAS_ENFORCED, POLICIES, is_example},
+    policy_files,
+};
 
-/// The `--policy` of the shipped unit.
-const POLICIES: &str = "/etc/paddock/policies";
 /// The gate creates this file, and reloads systemd, if it fails before anyone can log in.
 const FAILED_AT_BOOT: &str = "/run/paddock-gate/failed-at-boot";
-/// The gate creates this file when it first finds Paddock enforcing. The last valid policies show that too, but a
-/// separate `/var` is not mounted yet when generators run.
-const HAS_ENFORCED: &str = "/etc/paddock/has-enforced";
-/// The package installs this policy, so it does not show that anybody relies on Paddock.
-const EXAMPLE: &str = include_str!("../../../examples/starter.yaml");
 
 const HOLD: &str = "[Unit]\nRequires=paddock-gate.service\nAfter=paddock-gate.service\n";
 /// If a user's slice failed to start, PAM would continue the login outside it, where no policy would ever match. With
@@ -85,19 +81,13 @@ pub fn generate_units(output: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Ignores comments, which differ between releases.
-fn is_example(text: &str) -> bool {
-    let is_rule = |line: &&str| !line.trim_start().starts_with('#');
-    text.lines().filter(is_rule).eq(EXAMPLE.lines().filter(is_rule))
-}
-
 impl Holds {
     /// Covers both the policy files and the last valid policies, because the daemon may start with either.
     fn find(policies: &Path, state_dir: &Path, has_enforced: bool) -> Self {
         let mut holds = Self::default();
         for file in agent_policy::files_at(policies).unwrap_or_default() {
             match agent_policy::load_unchecked(&file) {
-                Ok(_) if !has_enforced && fs::read_to_string(&file).is_ok_and(|text| is_example(&text)) => {}
+                Ok(_) if !has_enforced && is_example(&file) => {}
                 Ok(documents) => documents.iter().for_each(|document| holds.add_document(document)),
                 // Nobody can tell what it was meant to match.
                 Err(_) => holds.add_engines(),
@@ -164,6 +154,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::sources::expected_policies::EXAMPLE;
 
     /// The held units other than the engines, the blocked logins, and whether the engines are held.
     fn held(files: &[&str], last_good: Option<&str>) -> (String, String, bool) {

@@ -10,9 +10,10 @@ use agent_api::Printable;
 use agent_dataplane::host;
 use serde_json::Value;
 
-use crate::sources::docker::DEFAULT_SOCKETS;
-
-const HOOK_DIRECTORIES: [&str; 2] = ["/usr/share/containers/oci/hooks.d", "/etc/containers/oci/hooks.d"];
+use crate::{
+    engines::{self, HOOK_DIRECTORIES},
+    sources::docker::DEFAULT_SOCKETS,
+};
 
 pub fn describe(out: &mut impl Write) -> io::Result<()> {
     let shown = |path: &Path| Printable(&path.to_string_lossy()).to_string();
@@ -33,9 +34,10 @@ pub fn describe(out: &mut impl Write) -> io::Result<()> {
     {
         writeln!(
             out,
-            "note    Matching Podman containers by name or label needs Podman's socket. Remedy: systemctl enable --now podman.socket"
+            "note    Without Podman's socket, a container that is already running is not matched by its name or labels. Remedy: systemctl enable --now podman.socket"
         )?;
     }
+    engines::warnings().iter().try_for_each(|warning| writeln!(out, "note    {}", Printable(warning)))?;
     let entries = HOOK_DIRECTORIES.iter().flat_map(fs::read_dir).flatten().flatten();
     for file in entries.map(|entry| entry.path()) {
         if let Some(program) = missing_hook_program(&file) {

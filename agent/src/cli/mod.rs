@@ -1,6 +1,5 @@
 //! The command line.
 
-mod admission;
 mod check;
 mod doctor;
 mod events;
@@ -36,9 +35,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
 use crate::{
-    boot,
+    admission, boot,
     control::{Client, ClientError, EnvRequest, Reply, Request},
-    daemon, github_action, reconciler,
+    daemon, engines, github_action, reconciler,
 };
 
 const FAILED: u8 = 1;
@@ -117,10 +116,17 @@ enum Command {
     /// any other error
     Export(export::Options),
     /// Act as an OCI hook: read a container's state from standard input, and hold its start until the daemon has
-    /// registered it
-    Hook,
-    /// Wrap an OCI runtime: run the real one, but create or start a container only after the daemon has registered it
+    /// registered it. In Podman's stage `precreate`, add the proxy's CA and the placeholders to its spec
+    Hook(admission::Wait),
+    /// Wrap an OCI runtime: run the real one, but create or start a container only after the daemon has registered it,
+    /// and with the proxy's CA and the placeholders
     Wrap(admission::WrapOptions),
+    /// Make Docker run the wrapper and Podman the hook, with no restart of either. The systemd unit does this
+    LinkEngines {
+        /// Undo it
+        #[arg(long)]
+        remove: bool,
+    },
     /// Print the environment variables that make a sandbox use the proxy, for `docker run --env-file`
     Env(EnvRequest),
     /// Make the daemon reload its policies
@@ -224,7 +230,9 @@ async fn execute(command: Command) -> Result<u8> {
         Command::Isolate(options) => respond::run(Response::Isolate, options).await?,
         Command::Kill(options) => respond::run(Response::Kill, options).await?,
         Command::Release(options) => respond::run(Response::Release, options).await?,
-        Command::Hook => admission::hook().await?,
+        Command::Hook(wait) => admission::hook(wait).await?,
+        Command::LinkEngines { remove: false } => engines::link()?,
+        Command::LinkEngines { remove: true } => engines::unlink()?,
         Command::Wrap(options) => admission::wrap(options).await?,
         Command::Env(request) => {
             let Reply::Variables(variables) =

@@ -68,6 +68,7 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
     let engines =
         status.engines.iter().filter(|engine| needs_engines || engine.state != EngineState::Missing);
     print_section(out, "Container engines", engines.map(ToString::to_string))?;
+    print_section(out, "Containers CAN START UNCONFINED", status.start_warnings.iter().cloned())?;
     let sources = status.kubernetes.iter().flat_map(|cluster| &cluster.sources);
     let source = |(name, fault): (&String, &Option<String>)| match fault {
         Some(fault) => format!("{name} is NOT being watched: {fault}"),

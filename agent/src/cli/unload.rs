@@ -11,6 +11,7 @@ use super::output;
 use crate::{
     control::{Client, ClientError, Request},
     daemon::Lock,
+    sources::expected_policies::Locations,
 };
 
 /// A daemon that is still starting cannot be asked to stop until it has loaded its programs.
@@ -30,6 +31,7 @@ fn check_requirements() -> Result<()> {
 pub async fn run() -> Result<()> {
     check_requirements()?;
     let _lock = stop_daemon().await?;
+    Locations { is_unloaded: true, ..Locations::read() }.publish();
     match agent_dataplane::unload()? {
         0 => writeln!(output::stdout(), "nothing was loaded")?,
         programs => writeln!(output::stdout(), "unloaded {programs} programs; nothing is confined any more")?,

@@ -22,10 +22,15 @@ use tokio::{
 };
 
 pub use self::client::{Client, ClientError};
-use agent_api::{Event, Inspection, Response, SandboxId, SandboxRef, Status, Synced, parse_duration};
+use agent_api::{
+    ContainerRef, Event, Injection, Inspection, Response, SandboxId, SandboxRef, Status, Synced,
+    parse_duration,
+};
 use agent_policy::Policy;
 
 use crate::proxy::Variables;
+
+pub const ONLY_FROM_OUTSIDE: &str = "the daemon takes commands only from root outside every sandbox";
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -52,7 +57,7 @@ pub enum Request {
     Finish,
     /// Asks for a container's admission. The reply comes once the container may start.
     #[serde(rename = "gate")]
-    Admit(OciState),
+    Admit(Box<Admission>),
     Inspect {
         sandbox: Option<String>,
         max_age: Option<Duration>,
@@ -110,13 +115,19 @@ pub struct EnvRequest {
     pub life: Option<Duration>,
 }
 
-/// The fields of a container's OCI state that admission needs.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct OciState {
-    #[serde(rename = "id")]
-    pub container: String,
+/// A container that is about to start.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Admission {
+    pub id: String,
     /// The container's first process, if that already exists and is waiting to start.
     pub pid: Option<u32>,
+    /// The record that Docker or Podman has of it, if that could be read.
+    pub description: Option<ContainerRef>,
+    /// The cgroup that its spec asks for.
+    pub cgroup: Option<String>,
+    /// Whether its spec can still be changed. The reply is then `Reply::Injection` if its policy needs one.
+    pub wants_injection: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -138,6 +149,7 @@ pub enum Reply {
         variables: Variables,
     },
     Variables(Variables),
+    Injection(Injection),
     Page(Page),
     Policy(Box<Policy>),
     Processes(Vec<u32>),

@@ -130,7 +130,7 @@ impl ValidatedConfig {
         let policies =
             PolicySource::start(policies, cluster_policies, Arc::clone(&reconciler), Arc::clone(&proxy))
                 .await?;
-        docker::follow(&options.engine_socket, Arc::clone(&reconciler), records, events.clone());
+        let starts = docker::follow(&options.engine_socket, Arc::clone(&reconciler), records, events.clone());
         if let Some(pods) = pods {
             pods.spawn(Arc::clone(&reconciler), notices);
         }
@@ -163,6 +163,7 @@ impl ValidatedConfig {
             reconciler,
             events,
             policies,
+            starts,
             proxy,
             cluster,
             state_dir,

@@ -19,7 +19,7 @@ use tracing::info;
 
 use self::components::{Platform, ValidatedConfig};
 pub use self::{lock::Lock, options::Options};
-use crate::server::control;
+use crate::{server::control, sources::expected_policies::Locations};
 
 pub async fn run(options: Options) -> Result<()> {
     // Transparent huge pages would repopulate the memory that the allocator returns. An error means that the kernel
@@ -30,9 +30,11 @@ pub async fn run(options: Options) -> Result<()> {
     privileges::drop_unneeded(options.listens_on_low_port()).context("cannot drop capabilities")?;
 
     let is_in_cluster = options.kubernetes.kubernetes_node.is_some();
+    let locations = Locations::new(&options.policy, &options.state_dir);
     let mut validated = ValidatedConfig::new(options)?;
     Requirement::Root.check()?;
     let _lock = Lock::take()?.context("another daemon is running")?;
+    locations.publish();
     validated.join_cluster(Client::in_cluster).await?;
     let mut hangup = signal(SignalKind::hangup())?;
 

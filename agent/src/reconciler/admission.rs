@@ -1,8 +1,11 @@
 //! Admission: the single check before any workload starts, which verifies that the kernel binds its cgroup to its
 //! policy.
 
+use std::sync::Arc;
+
 use agent_common::{limits, runtime::Family, sandbox::Enrolment};
 use agent_dataplane::{Binding, Key, lineage};
+use agent_policy::Compiled;
 
 use super::{Error, Pending, Reconciler, Result, State, plan};
 
@@ -38,6 +41,13 @@ impl Reconciler {
             self.review_start(&binding)?;
         }
         Ok(())
+    }
+
+    /// The policy that a workload has, or will have, in this cgroup.
+    pub fn policy_of(&self, workload: &str, cgroup: Option<&str>) -> Option<Arc<Compiled>> {
+        let state = self.state();
+        let by_path = cgroup.and_then(|cgroup| plan::sandbox_of(&state, cgroup));
+        by_path.map(|found| found.1).or_else(|| state.policy_for(workload)).cloned()
     }
 
     /// Writes the missing map entries, and reads them back. The inner error says how the kernel differs from the

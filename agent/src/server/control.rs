@@ -22,10 +22,9 @@ use tokio::{
 
 use super::Services;
 use crate::{
-    control::{Connection, OciState, Reply, Request, socket_path},
+    control::{Connection, ONLY_FROM_OUTSIDE, Reply, Request, socket_path},
     events::Subscription,
     proxy::Variables,
-    sources::oci_hook,
 };
 
 /// Binds the control socket, replacing any old one. The caller must hold the daemon's lock.
@@ -48,8 +47,6 @@ pub async fn serve(listener: UnixListener, services: Arc<Services>) {
         }
     }
 }
-
-const ONLY_FROM_OUTSIDE: &str = "the daemon takes commands only from root outside every sandbox";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Caller {
@@ -108,9 +105,7 @@ async fn handle_request(
         }
         Request::Respond(order) => Reply::Responded(Box::new(services.respond(order).await?)),
         Request::Reload => services.policies.reload().await.map(|()| Reply::Done)?,
-        Request::Admit(OciState { container, pid }) => {
-            oci_hook::admit(Arc::clone(&services.reconciler), container, pid).await.map(|()| Reply::Done)?
-        }
+        Request::Admit(admission) => services.admit(*admission).await?.map_or(Reply::Done, Reply::Injection),
         Request::Stop => {
             connection.send(&Reply::Done).await?;
             services.stop.notify_one();

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use agent_api::{Printable, SandboxId, Status};
+use agent_api::{Injection, Printable, SandboxId, Status};
 use agent_dataplane::Cgroup;
 use agent_policy::Policy;
 use agent_sys::lock;
@@ -14,11 +14,17 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::{sync::Notify, task::spawn_blocking};
 
 use crate::{
-    control::{EnvRequest, Page, ResponseOutcome, ResponseRequest},
+    control::{Admission, EnvRequest, Page, ResponseOutcome, ResponseRequest},
     events::Events,
     proxy::{ProxyService, Variables},
     reconciler::Reconciler,
-    sources::{kubernetes::Cluster, policies::Policies, policy_files::OwnSecrets},
+    sources::{
+        docker::Starts,
+        kubernetes::Cluster,
+        oci_hook::{self, Start},
+        policies::Policies,
+        policy_files::OwnSecrets,
+    },
     state_dir::StateDir,
     status::{self, ComponentStatus, findings::Findings},
     workloads::Records,
@@ -28,6 +34,7 @@ pub struct Services {
     pub reconciler: Arc<Reconciler>,
     pub events: Events,
     pub policies: Policies,
+    pub starts: Starts,
     pub proxy: Arc<ProxyService>,
     pub findings: Findings,
     pub cluster: Option<Cluster>,
@@ -70,6 +77,17 @@ impl Services {
 
     pub async fn status(self: &Arc<Self>) -> Result<Status> {
         self.blocking(Self::read_status).await
+    }
+
+    /// Returns once the container may start.
+    pub async fn admit(self: &Arc<Self>, admission: Admission) -> Result<Option<Injection>> {
+        let Admission { id, pid, description, cgroup, wants_injection } = admission;
+        let is_described = description.is_some();
+        self.starts.announce(id.clone(), description).await?;
+        let policy =
+            oci_hook::admit(Arc::clone(&self.reconciler), Start { id, pid, cgroup, is_described }).await?;
+        let Some(policy) = policy.filter(|_| wants_injection) else { return Ok(None) };
+        self.blocking(move |it| Ok(it.proxy.injection(&policy.policy)?)).await
     }
 
     pub async fn inspect(

@@ -1,11 +1,11 @@
-//! Admission for `paddock hook` and `paddock wrap`, which know only a container's id and perhaps its pid. This
-//! identifies the workload, waiting for its engine or the API server if necessary, and then asks the reconciler to
-//! admit it.
+//! Admission for `paddock hook` and `paddock wrap`, which may know only a container's id. This identifies the workload,
+//! waiting for its engine or the API server if necessary, and then asks the reconciler to admit it.
 
 use std::{sync::Arc, time::Duration};
 
 use agent_api::EngineState;
 use agent_dataplane::lineage;
+use agent_policy::Compiled;
 use anyhow::{Result, anyhow, bail};
 use tokio::task::spawn_blocking;
 
@@ -35,20 +35,35 @@ fn is_described(state: &State, id: &str) -> bool {
             .any(|engine| engine.socket == container.socket && engine.state == EngineState::Connected)
 }
 
-pub async fn admit(reconciler: Arc<Reconciler>, container: String, pid: Option<u32>) -> Result<()> {
+#[derive(Default)]
+pub struct Start {
+    pub id: String,
+    pub pid: Option<u32>,
+    /// The cgroup that its spec asks for.
+    pub cgroup: Option<String>,
+    /// Its engine's record of it has just been stored, so it is no pod and nothing more is to be waited for.
+    pub is_described: bool,
+}
+
+/// Returns the container's policy, if it has one.
+pub async fn admit(reconciler: Arc<Reconciler>, start: Start) -> Result<Option<Arc<Compiled>>> {
+    let Start { id: container, pid, cgroup: planned, is_described: is_recorded } = start;
     let dataplane = Arc::clone(&reconciler.dataplane);
     let cgroup = match pid {
         Some(pid) => Some(spawn_blocking(move || dataplane.cgroups().cgroup_of(pid)).await??),
         None => None,
     };
-    let pod = match (reconciler.state().policies.selection.for_pods().next(), &cgroup) {
-        (None, _) => None,
-        (Some(_), Some(cgroup)) => lineage(cgroup).find_map(pod_uid),
-        (Some(_), None) => bail!("the wrapper cannot tell which pod it is in; use `paddock hook`"),
-    };
+    let pod =
+        match (reconciler.state().policies.selection.for_pods().next().filter(|_| !is_recorded), &cgroup) {
+            (None, _) => None,
+            (Some(_), Some(cgroup)) => lineage(cgroup).find_map(pod_uid),
+            (Some(_), None) => bail!("the wrapper cannot tell which pod it is in; use `paddock hook`"),
+        };
     let is_known = |state: &State| {
-        pod.as_ref()
-            .map_or_else(|| is_described(state, &container), |uid| state.workloads.pods.contains_key(uid))
+        pod.as_ref().map_or_else(
+            || is_recorded || is_described(state, &container),
+            |uid| state.workloads.pods.contains_key(uid),
+        )
     };
     if tokio::time::timeout(WAIT_TIMEOUT, reconciler.watch().wait_for(is_known)).await.is_err() {
         let engines = Vec::from_iter(reconciler.state().workloads.engines.iter().map(ToString::to_string));
@@ -63,5 +78,12 @@ pub async fn admit(reconciler: Arc<Reconciler>, container: String, pid: Option<u
                 .await,
         );
     }
-    Ok(spawn_blocking(move || reconciler.admit(Some(&pod.unwrap_or(container)), cgroup.as_deref())).await??)
+    let workload = pod.unwrap_or(container);
+    let policy = reconciler.policy_of(&workload, cgroup.as_deref().or(planned.as_deref()));
+    // No policy can match it, so it may start even while the daemon is not ready.
+    if policy.is_none() && cgroup.is_none() && planned.is_some() {
+        return Ok(None);
+    }
+    spawn_blocking(move || reconciler.admit(Some(&workload), cgroup.as_deref())).await??;
+    Ok(policy)
 }

@@ -5,13 +5,14 @@ pub mod findings;
 mod policies;
 mod sandboxes;
 
-use agent_api::{ControlState, NotCovered, Status};
+use agent_api::{ContainerRef, ControlState, NotCovered, Status};
 use anyhow::Result;
 
 pub use self::policies::of_policies;
 use crate::{
+    engines,
     events::{Counters, SinkStatus},
-    reconciler::Reconciler,
+    reconciler::{Reconciler, State},
 };
 
 /// What the daemon's other components report about themselves.
@@ -63,6 +64,7 @@ pub fn build(
         events_lost: node.events_lost.into_iter().chain(sinks.events_lost).collect(),
         activity_lost: counters.activity_lost,
         engines: state.workloads.engines.to_vec(),
+        start_warnings: start_warnings(state),
         not_covered,
         gaps: state.unconfined.recent.iter().cloned().collect(),
         journal: Some(sinks.journal),
@@ -70,4 +72,14 @@ pub fn build(
         alerts: sinks.alerts,
         kubernetes,
     })
+}
+
+fn start_warnings(state: &State) -> Vec<String> {
+    if !state.policies.selection.matches_containers() {
+        return Vec::new();
+    }
+    let seen = state.workloads.last_not_held.iter().map(|ContainerRef { engine, name, .. }| {
+        format!("the {engine} container {name} started without the runtime wrapper or the OCI hook")
+    });
+    engines::warnings().into_iter().chain(seen).collect()
 }

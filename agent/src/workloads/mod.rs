@@ -44,6 +44,8 @@ pub struct Workloads {
     /// When each container or pod was found to be gone. It is kept a while for its last events.
     pub removed: Map<Instant>,
     pub engines: Arc<Vec<EngineStatus>>,
+    /// The last matched container that started without the runtime wrapper or the OCI hook.
+    pub last_not_held: Option<ContainerRef>,
     pub inherited: Arc<Inheritance>,
     /// Policies that have arrived from the cluster and may not be in force yet, each with its number in the order of arrival.
     pub arriving: Vec<(u64, Arc<Policy>)>,

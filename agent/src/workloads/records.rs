@@ -3,7 +3,7 @@
 //!
 //! A workload whose record is lost is still in the kernel's maps, and stays confined.
 
-use std::{collections::BTreeMap, fs, sync::Arc};
+use std::{collections::BTreeMap, fs, path::Path, sync::Arc};
 
 use agent_api::json_line;
 use agent_dataplane::{Cgroup, CgroupTree};
@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{Container, Map, Pod, Run, Workloads, is_container_id};
-use crate::state_dir::StateDir;
+use crate::state_dir::{StateDir, read_versioned};
 
 const EVENT_CURSORS: &str = "containers/heard";
 const PODS: &str = "kubernetes/pods.json";
@@ -83,6 +83,13 @@ impl Records {
             }
         }
         Ok(workloads)
+    }
+
+    /// Reads one container's record, for a process other than the daemon.
+    pub fn read_container(state_dir: &Path, id: &str) -> Option<Container> {
+        read_versioned(&state_dir.join(container_file(id)))
+            .ok()
+            .map(|StoredContainer { container }| container)
     }
 
     pub fn write_container(&self, container: &Container) {

@@ -23,7 +23,7 @@ use super::{
     Options,
     components::{Components, Platform, ValidatedConfig},
 };
-use crate::{reconciler::tests::id, server::Services, sources::oci_hook};
+use crate::{control::Admission, reconciler::tests::id, server::Services};
 
 /// What survives a restart of the daemon: the fake kernel and the files.
 struct Node {
@@ -121,8 +121,8 @@ impl Daemon {
 
     /// Asks for admission, as `paddock hook` does with a pid and `paddock wrap` does without one.
     async fn admit(&self, container: usize, pid: Option<u32>) -> Result<(), String> {
-        let reconciler = Arc::clone(&self.services().reconciler);
-        oci_hook::admit(reconciler, id(container), pid).await.map_err(|error| error.to_string())
+        let admission = Admission { id: id(container), pid, ..Admission::default() };
+        self.0.services.admit(admission).await.map(drop).map_err(|error| error.to_string())
     }
 
     /// Sends a GET request, and returns the response with its headers.

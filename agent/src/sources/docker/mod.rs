@@ -4,6 +4,7 @@ mod activation;
 mod api;
 mod client;
 mod history;
+mod starts;
 mod version;
 
 use std::{
@@ -17,7 +18,7 @@ use jiff::Timestamp;
 use tokio::{sync::mpsc, time::Instant};
 use tracing::{info, warn};
 
-pub use self::client::DEFAULT_SOCKETS;
+pub use self::{client::DEFAULT_SOCKETS, starts::Starts};
 use self::{
     client::{Change, Engine, EngineEvent},
     history::Step,
@@ -39,10 +40,14 @@ struct Source {
     event_cursors: BTreeMap<String, Timestamp>,
     /// When an engine last reported each container.
     reported_at: HashMap<String, Instant>,
+    /// The containers whose wrapper or hook has asked for admission, and whose start has not been reported yet.
+    held: HashSet<String>,
+    /// An earlier start may have been admitted by another daemon.
+    began: Timestamp,
 }
 
 /// Starts the tasks that follow the sockets.
-pub fn follow(sockets: &[PathBuf], reconciler: Arc<Reconciler>, records: Records, events: Events) {
+pub fn follow(sockets: &[PathBuf], reconciler: Arc<Reconciler>, records: Records, events: Events) -> Starts {
     let (sender, mut receiver) = mpsc::channel(QUEUED_EVENTS);
     let (now, earlier) = (Timestamp::now(), records.event_cursors());
     let (mut engines, mut event_cursors) = (Vec::new(), BTreeMap::new());
@@ -66,12 +71,19 @@ pub fn follow(sockets: &[PathBuf], reconciler: Arc<Reconciler>, records: Records
         }
     });
     let history = history::follow(Arc::clone(&reconciler), events);
-    let mut source = Source { reconciler, records, history, event_cursors, reported_at: HashMap::new() };
+    let (reported_at, held) = Default::default();
+    let mut source = Source { reconciler, records, history, event_cursors, reported_at, held, began: now };
+    let (starts, mut announcements) = Starts::new();
     spawn_critical(async move {
-        while let Some((engine, event)) = receiver.recv().await {
-            source.take(engine, event).await;
+        loop {
+            tokio::select! {
+                Some((engine, event)) = receiver.recv() => source.take(engine, event).await,
+                Some(announcement) = announcements.recv() => source.take_announcement(announcement),
+                else => return,
+            }
         }
     });
+    starts
 }
 
 type Update = fn(&Reconciler, &str, &mut dyn FnMut(&mut Workloads));
@@ -108,7 +120,10 @@ impl Source {
                 }
                 self.record_container(socket, newer, at_once);
                 match change {
-                    Change::Started => _ = self.history.send((id, Step::Started(time))),
+                    Change::Started => {
+                        self.check_was_held(&id, time);
+                        let _ = self.history.send((id, Step::Started(time)));
+                    }
                     Change::Died => _ = self.history.send((id, Step::Died(time))),
                     Change::Removed => self.reconciler.annotate(|workloads| workloads.set_removed(&id, true)),
                     Change::Created | Change::Renamed => {}
@@ -126,7 +141,7 @@ impl Source {
             (EngineState::Connecting, EngineState::Missing) => {}
             (_, EngineState::Stopped) => info!("waiting for the engine at {socket}: {detail}"),
             _ => warn!(
-                "new containers at {socket} cannot be matched, but confined ones stay confined: {detail}"
+                "containers at {socket} are matched only through the wrapper or the hook, but confined ones stay confined: {detail}"
             ),
         }
         self.reconciler
