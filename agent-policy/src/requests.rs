@@ -10,8 +10,8 @@ use agent_common::{
 };
 
 use super::{
-    Compiled, Credential, HostRule, Lookups, NodeAddress, PathPattern, PortRange, pattern::WILDCARD,
-    routes::Reachability,
+    AddressRule, Compiled, Credential, HostRule, Lookups, NodeAddress, PathPattern, PortRange, Protocol,
+    SOME_PUBLIC_ADDRESS, pattern::WILDCARD, routes::Reachability,
 };
 
 /// How deeply the proxy must inspect the traffic to a host.
@@ -88,6 +88,18 @@ impl Compiled {
             None if rules.is_empty() => self.proxy_lookup_verdict(name, port),
             None => Verdict::refuse(Kind::Unlisted, Fixed::UnlistedRequest.id()),
         }
+    }
+
+    /// Whether a rule names the host, and no rule restricts which public address it may have. Otherwise an upstream proxy
+    /// must not be left to resolve it.
+    pub fn allows_every_public_address(&self, name: &str, port: u16) -> bool {
+        let ports = [PortRange { first: port, last: port }];
+        let may_deny = |rule: &AddressRule| {
+            rule.protocol.is_none_or(|protocol| protocol == Protocol::Tcp) && rule.may_open_any(&ports)
+        };
+        self.rules_at(name, port).iter().any(|(_, rule)| rule.within.is_empty())
+            && !self.policy.deny.iter().any(may_deny)
+            && self.upstream_verdict(Some(name), (SOME_PUBLIC_ADDRESS, port).into(), &[]).allows()
     }
 
     /// The verdict on the proxy's own upstream connection, to an address that `name` resolved to.

@@ -1,4 +1,4 @@
-//! Per-sandbox quotas for connections and DNS lookups, so that no sandbox can starve the others.
+//! Per-sandbox quotas for connections, DNS lookups and decompression, so that no sandbox can starve the others.
 
 use std::{
     collections::HashMap,
@@ -16,6 +16,7 @@ use super::{
 struct Usage {
     connections: usize,
     lookups: Arc<Semaphore>,
+    decoding: Arc<Semaphore>,
 }
 
 #[derive(Default)]
@@ -31,6 +32,13 @@ pub struct Admission(Arc<Mutex<Counts>>);
 pub struct ConnectionSlot {
     pub sandbox: u64,
     pub lookups: Arc<Semaphore>,
+    /// The sandbox's memory for decoding, in bytes.
+    pub decoding: Arc<Semaphore>,
+    counted: Arc<Counted>,
+}
+
+struct Counted {
+    sandbox: u64,
     counts: Arc<Mutex<Counts>>,
 }
 
@@ -50,14 +58,38 @@ impl Admission {
             counts.usages.retain(|_, usage| usage.connections > 0 || Arc::strong_count(&usage.lookups) > 1);
         }
         counts.connections += 1;
-        let unused = || Usage { connections: 0, lookups: Arc::new(Semaphore::new(LOOKUPS_PER_SANDBOX)) };
+        let unused = || Usage {
+            connections: 0,
+            lookups: Arc::new(Semaphore::new(LOOKUPS_PER_SANDBOX)),
+            decoding: Arc::new(Semaphore::new(limits.decoding_bytes)),
+        };
         let usage = counts.usages.entry(sandbox).or_insert_with(unused);
         usage.connections += 1;
-        Ok(ConnectionSlot { sandbox, lookups: Arc::clone(&usage.lookups), counts: Arc::clone(&self.0) })
+        Ok(ConnectionSlot {
+            sandbox,
+            lookups: Arc::clone(&usage.lookups),
+            decoding: Arc::clone(&usage.decoding),
+            counted: Arc::new(Counted { sandbox, counts: Arc::clone(&self.0) }),
+        })
     }
 }
 
-impl Drop for ConnectionSlot {
+impl ConnectionSlot {
+    /// A slot for an HTTP/2 stream. One stream at a time shares the connection's, as a request does in HTTP/1.1.
+    pub fn for_stream(&self, limits: &Limits) -> Result<Self, Problem> {
+        if Arc::strong_count(&self.counted) > 1 {
+            return Admission(Arc::clone(&self.counted.counts)).admit(self.sandbox, limits);
+        }
+        Ok(Self {
+            sandbox: self.sandbox,
+            lookups: Arc::clone(&self.lookups),
+            decoding: Arc::clone(&self.decoding),
+            counted: Arc::clone(&self.counted),
+        })
+    }
+}
+
+impl Drop for Counted {
     fn drop(&mut self) {
         let mut counts = lock(&self.counts);
         counts.connections -= 1;

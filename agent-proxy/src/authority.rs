@@ -25,6 +25,7 @@ const LEAF_LIFETIME: Duration = Duration::days(7);
 /// The allowance for a sandbox's clock being behind, and also how long a leaf certificate is reused.
 const SLACK: Duration = Duration::DAY;
 pub const HTTP_1: &[u8] = b"http/1.1";
+pub const HTTP_2: &[u8] = b"h2";
 
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc is a far heavier build")]
 pub fn provider() -> Arc<CryptoProvider> {
@@ -69,7 +70,7 @@ impl Authority {
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(vec![leaf], key.into())?;
-        config.alpn_protocols = vec![HTTP_1.to_vec()];
+        config.alpn_protocols = vec![HTTP_2.to_vec(), HTTP_1.to_vec()];
         // Session resumption saves nothing on one machine, and would be state shared between sandboxes.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;

@@ -1,8 +1,7 @@
-//! Streaming request and response bodies.
+//! Response bodies, and the filters that they stream through.
 
 use std::{
     pin::Pin,
-    sync::{Arc, Mutex},
     task::{Context, Poll, ready},
 };
 
@@ -10,93 +9,109 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use hyper::{
     HeaderMap,
-    body::{Body, Frame, Incoming, SizeHint},
+    body::{Body, Frame},
 };
+use tokio::task::coop;
 
-use super::{lock, redact::Redactor};
-
-pub type Outgoing = UnsyncBoxBody<Bytes, hyper::Error>;
-type Polled = Poll<Option<hyper::Result<Frame<Bytes>>>>;
+pub type Outgoing = UnsyncBoxBody<Bytes, BodyError>;
+pub type Polled = Poll<Option<Result<Frame<Bytes>, BodyError>>>;
 
 pub fn full(body: Full<Bytes>) -> Outgoing {
     body.map_err(|never| match never {}).boxed_unsync()
 }
 
-#[derive(Clone, Copy, Default)]
-pub enum Progress {
-    #[default]
-    Flowing,
-    WaitingForClient,
-    Broken,
+/// Why a body ends early. hyper resets an HTTP/2 stream with the reason that it finds among the error's sources.
+#[derive(Debug, thiserror::Error)]
+pub enum BodyError {
+    #[error("{0}")]
+    Peer(#[from] hyper::Error),
+    #[error("the stream was reset")]
+    Reset(#[from] h2::Error),
+    #[error(transparent)]
+    Unsearchable(#[from] Unsearchable),
 }
 
-/// A request's body. If the request fails, its progress shows which side was at fault.
-pub struct Upload {
-    pub body: Incoming,
-    pub progress: Arc<Mutex<Progress>>,
+/// Why a response cannot be searched for the secret. No message quotes the server, which could be echoing it.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Unsearchable {
+    #[error("it is compressed with {0}, and the proxy decodes only gzip, deflate and br")]
+    Coding(&'static str),
+    #[error("it is compressed more than twice")]
+    Layers,
+    #[error("its {0} data is corrupt or cut short")]
+    Corrupt(&'static str),
+    #[error("decoding it would exceed the sandbox's memory for compressed responses")]
+    Memory,
+    #[error("it has a compressed message, but names no encoding")]
+    UndeclaredCoding,
+    #[error("it has {0}")]
+    WebSocket(&'static str),
 }
 
-impl Body for Upload {
-    type Data = Bytes;
-    type Error = hyper::Error;
+pub trait Filter: Send + Unpin + 'static {
+    /// Consumes some of the input, and returns a bounded amount of output. It is called until both are empty.
+    fn step(&mut self, input: &mut Bytes) -> Result<Bytes, Unsearchable>;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
-        let polled = Pin::new(&mut self.body).poll_frame(cx);
-        *lock(&self.progress) = match polled {
-            Poll::Pending => Progress::WaitingForClient,
-            Poll::Ready(Some(Err(_))) => Progress::Broken,
-            Poll::Ready(_) => Progress::Flowing,
-        };
-        // Drop trailers, which would be headers that no rule has checked.
-        polled.map(|frame| frame.filter(|frame| !frame.as_ref().is_ok_and(Frame::is_trailers)))
-    }
+    /// Returns the last output, once the input has ended.
+    fn finish(&mut self) -> Result<Bytes, Unsearchable>;
 
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
+    fn edit_trailers(&self, _trailers: &mut HeaderMap) {}
 
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+    fn apply(self, body: Outgoing) -> Outgoing
+    where
+        Self: Sized,
+    {
+        // An empty body must stay visibly empty, or a gRPC trailers-only response would gain a DATA frame.
+        let body = (!body.is_end_stream()).then_some(body);
+        Filtered { body, filter: self, input: None, trailers: None }.boxed_unsync()
     }
 }
 
-/// A response body with the secrets redacted.
-pub struct RedactedBody {
+struct Filtered<F> {
     /// None once it has ended.
-    body: Option<Incoming>,
-    redactor: Redactor,
+    body: Option<Outgoing>,
+    filter: F,
+    /// The rest of the last chunk, for as long as the filter may have more output for it.
+    input: Option<Bytes>,
     trailers: Option<HeaderMap>,
 }
 
-impl RedactedBody {
-    pub fn new(body: Incoming, redactor: Redactor) -> Self {
-        let body = (!body.is_end_stream()).then_some(body);
-        Self { body, redactor, trailers: None }
-    }
-
-    fn end(&mut self, mut trailers: Option<HeaderMap>) -> Bytes {
+impl<F: Filter> Filtered<F> {
+    fn end(&mut self, mut trailers: Option<HeaderMap>) -> Result<Bytes, Unsearchable> {
+        let output = self.filter.finish()?;
         if let Some(trailers) = &mut trailers {
-            self.redactor.redact_headers(trailers);
+            self.filter.edit_trailers(trailers);
         }
         (self.body, self.trailers) = (None, trailers);
-        self.redactor.finish()
+        Ok(output)
     }
 }
 
-impl Body for RedactedBody {
+impl<F: Filter> Body for Filtered<F> {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = BodyError;
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let this = self.get_mut();
         while let Some(body) = &mut this.body {
-            let released = match ready!(Pin::new(body).poll_frame(cx)?).map(Frame::into_data) {
-                Some(Ok(data)) => this.redactor.push(&data),
-                Some(Err(frame)) => this.end(frame.into_trailers().ok()),
-                None => this.end(None),
+            let output = if let Some(input) = &mut this.input {
+                // A compression bomb needs no I/O for a long time, and all sandboxes share this thread.
+                ready!(coop::poll_proceed(cx)).made_progress();
+                let output = this.filter.step(input)?;
+                this.input.take_if(|input| input.is_empty() && output.is_empty());
+                output
+            } else {
+                match ready!(Pin::new(body).poll_frame(cx)?).map(Frame::into_data) {
+                    Some(Ok(data)) => {
+                        this.input = Some(data);
+                        continue;
+                    }
+                    Some(Err(frame)) => this.end(frame.into_trailers().ok())?,
+                    None => this.end(None)?,
+                }
             };
-            if !released.is_empty() {
-                return Poll::Ready(Some(Ok(Frame::data(released))));
+            if !output.is_empty() {
+                return Poll::Ready(Some(Ok(Frame::data(output))));
             }
         }
         Poll::Ready(this.trailers.take().map(|trailers| Ok(Frame::trailers(trailers))))

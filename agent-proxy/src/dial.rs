@@ -4,13 +4,21 @@ use std::{io, net::SocketAddr, pin::Pin, sync::Arc, time::Duration};
 
 use agent_api::HostPort;
 use agent_common::violation::Kind;
-use rustls::pki_types::{CertificateDer, ServerName};
+use hyper::StatusCode;
+use rustls::{
+    AlertDescription,
+    pki_types::{CertificateDer, ServerName},
+};
 use tokio::{net::TcpStream, task::JoinSet, time::timeout};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use super::{
-    Error, Host, Refusal, Report, Rules, admission::ConnectionSlot, authority::HTTP_1, limits::ADDRESSES,
-    problem::Problem, roots::client_trusting,
+    Error, Host, Refusal, Report, Rules, UpstreamProxy,
+    admission::ConnectionSlot,
+    authority::{HTTP_1, HTTP_2},
+    limits::{ADDRESSES, OPTIONAL_LOOKUP_TIMEOUT},
+    problem::Problem,
+    roots::client_trusting,
 };
 
 /// How long one address is tried before the next attempt starts, as RFC 8305 (Happy Eyeballs) advises.
@@ -23,10 +31,49 @@ pub fn system_resolver() -> Resolver {
     Box::new(|name, port| Box::pin(async move { Ok(tokio::net::lookup_host((name, port)).await?.collect()) }))
 }
 
+/// The versions of HTTP that a server is offered in ALPN.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Offer {
+    OnlyHttp1,
+    /// HTTP/2 is offered only to a server that has refused HTTP/1.1.
+    Http1First,
+    Both,
+}
+
+/// Where a connection leads, as far as the proxy knows.
+#[derive(Clone, Copy)]
+pub struct Route {
+    /// None if only the upstream proxy could resolve the name.
+    address: Option<SocketAddr>,
+    /// Whether the upstream proxy was given the name, and so chose the address.
+    is_by_name: bool,
+}
+
+impl Route {
+    fn to(address: SocketAddr) -> Self {
+        Self { address: Some(address), is_by_name: false }
+    }
+
+    /// Checks an open connection against rules that may have changed.
+    pub fn check(&self, endpoint: &HostPort, rules: &dyn Rules, report: &mut Report) -> Result<(), Problem> {
+        if let Some(address) = self.address {
+            permitted(&endpoint.host, vec![address], rules, report)?;
+        }
+        if self.is_by_name && !rules.allows_every_public_address(&endpoint.host, endpoint.port) {
+            return Err(Problem::forbidden(
+                "the policy now restricts an address that the upstream proxy chose",
+            ));
+        }
+        Ok(())
+    }
+}
+
 pub struct Dialer {
     resolver: Resolver,
-    tls: TlsConnector,
+    tls_for_http1: TlsConnector,
+    tls_for_both: TlsConnector,
     limit: Duration,
+    upstream_proxy: Option<UpstreamProxy>,
 }
 
 impl Dialer {
@@ -34,10 +81,16 @@ impl Dialer {
         resolver: Resolver,
         roots: Vec<CertificateDer<'static>>,
         limit: Duration,
+        upstream_proxy: Option<UpstreamProxy>,
     ) -> Result<Self, Error> {
-        let mut config = client_trusting(roots)?;
-        config.alpn_protocols = vec![HTTP_1.to_vec()];
-        Ok(Self { resolver, tls: Arc::new(config).into(), limit })
+        let config = client_trusting(roots)?;
+        let offering = |protocols: &[&[u8]]| {
+            let mut config = config.clone();
+            config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
+            TlsConnector::from(Arc::new(config))
+        };
+        let (tls_for_http1, tls_for_both) = (offering(&[HTTP_1]), offering(&[HTTP_2, HTTP_1]));
+        Ok(Self { resolver, tls_for_http1, tls_for_both, limit, upstream_proxy })
     }
 
     pub async fn connect(
@@ -46,23 +99,122 @@ impl Dialer {
         slot: &ConnectionSlot,
         rules: &dyn Rules,
         report: &mut Report,
-    ) -> Result<(TcpStream, SocketAddr), Problem> {
-        let found = self.within("looking up", endpoint, self.resolve(endpoint, slot)).await?;
-        let addresses = permitted(&endpoint.host, found, rules, report)?;
-        self.within("connecting to", endpoint, connect_to_any(addresses)).await
+    ) -> Result<(TcpStream, Route), Problem> {
+        self.open(endpoint, false, slot, rules, report).await
     }
 
-    /// Performs the TLS handshake, which fails unless the peer's certificate is valid for the host.
-    pub async fn secure(
+    /// Connects, and performs the TLS handshake, which fails unless the peer's certificate is valid for the host.
+    pub async fn connect_tls(
         &self,
         endpoint: &HostPort,
-        stream: TcpStream,
-    ) -> Result<TlsStream<TcpStream>, Problem> {
-        let handshake = async {
-            let name = ServerName::try_from(endpoint.host.bare()).map_err(io::Error::other)?;
-            self.tls.connect(name, stream).await
+        mut offer: Offer,
+        slot: &ConnectionSlot,
+        rules: &dyn Rules,
+        report: &mut Report,
+    ) -> Result<(TlsStream<TcpStream>, Route), Problem> {
+        loop {
+            let (stream, route) = self.open(endpoint, true, slot, rules, report).await?;
+            let tls = if offer == Offer::Both { &self.tls_for_both } else { &self.tls_for_http1 };
+            let handshake = async {
+                let name = ServerName::try_from(endpoint.host.bare()).map_err(io::Error::other)?;
+                match tls.connect(name, stream).await {
+                    Err(error) if offer == Offer::Http1First && refuses_the_offer(&error) => Ok(None),
+                    outcome => outcome.map(Some),
+                }
+            };
+            match self.within("verifying TLS with", endpoint, handshake).await? {
+                Some(stream) => return Ok((stream, route)),
+                None => offer = Offer::Both,
+            }
+        }
+    }
+
+    /// With `is_verified`, nothing but a ClientHello is sent until the peer has shown a certificate for the host.
+    async fn open(
+        &self,
+        endpoint: &HostPort,
+        is_verified: bool,
+        slot: &ConnectionSlot,
+        rules: &dyn Rules,
+        report: &mut Report,
+    ) -> Result<(TcpStream, Route), Problem> {
+        let HostPort { host, port } = endpoint;
+        let lookup = self.within("looking up", endpoint, self.resolve(endpoint, slot));
+        let Some(via) = self.upstream_proxy.as_ref().filter(|via| !via.is_bypassed(host, *port)) else {
+            return self.open_directly(endpoint, permitted(host, lookup.await?, rules, report)?).await;
         };
-        self.within("verifying TLS with", endpoint, handshake).await
+        // Given a name, the upstream proxy may get another answer than the one that was checked here.
+        let is_unrestricted = rules.allows_every_public_address(host, *port);
+        let may_send_name = is_unrestricted && (is_verified || via.resolves_names);
+        let found = if may_send_name {
+            timeout(OPTIONAL_LOOKUP_TIMEOUT, lookup).await.ok().and_then(Result::ok).unwrap_or_default()
+        } else {
+            lookup.await.map_err(|problem| unresolved(&problem, is_unrestricted))?
+        };
+        let count = found.len();
+        let mut addresses =
+            if may_send_name && count == 0 { found } else { permitted(host, found, rules, report)? };
+        let is_direct = |address: &SocketAddr| via.is_bypassed(&Host::Address(address.ip()), *port);
+        if addresses.iter().any(is_direct) {
+            addresses.retain(is_direct);
+            return self.open_directly(endpoint, addresses).await;
+        }
+        let targets = if may_send_name && addresses.len() == count {
+            vec![(endpoint.clone(), Route { address: addresses.first().copied(), is_by_name: true })]
+        } else {
+            // Many upstream proxies have no IPv6, and they are asked for one address at a time.
+            addresses.sort_by_key(SocketAddr::is_ipv6);
+            let target =
+                |to: SocketAddr| (HostPort { host: Host::Address(to.ip()), port: *port }, Route::to(to));
+            addresses.into_iter().take(ADDRESSES).map(target).collect()
+        };
+        self.within(
+            "connecting through the upstream proxy to",
+            endpoint,
+            self.open_through(via, targets, slot),
+        )
+        .await
+    }
+
+    async fn open_directly(
+        &self,
+        endpoint: &HostPort,
+        addresses: Vec<SocketAddr>,
+    ) -> Result<(TcpStream, Route), Problem> {
+        let (stream, address) = self.within("connecting to", endpoint, connect_to_any(addresses)).await?;
+        Ok((stream, Route::to(address)))
+    }
+
+    /// Opens a tunnel to the first target that the upstream proxy can reach.
+    async fn open_through(
+        &self,
+        via: &UpstreamProxy,
+        targets: Vec<(HostPort, Route)>,
+        slot: &ConnectionSlot,
+    ) -> io::Result<(TcpStream, Route)> {
+        let unreachable = |cause| io::Error::other(format!("cannot reach the upstream proxy: {cause}"));
+        // The operator chose this address, so the sandbox's rules do not apply to it.
+        let addresses = self.resolve(via.endpoint(), slot).await.map_err(unreachable)?;
+        let mut last_error = io::ErrorKind::AddrNotAvailable.into();
+        for (target, route) in targets {
+            let (mut stream, _) = connect_to_any(addresses.clone()).await.map_err(unreachable)?;
+            let status = via.ask_for_tunnel(&mut stream, &target).await?;
+            if status.is_success() {
+                return Ok((stream, route));
+            }
+            let advice = match status {
+                StatusCode::PROXY_AUTHENTICATION_REQUIRED => "; check the login in --upstream-proxy-auth",
+                StatusCode::FORBIDDEN if !route.is_by_name && !via.resolves_names => {
+                    "; if it accepts only names, see --upstream-proxy-resolves"
+                }
+                _ => "",
+            };
+            last_error = io::Error::other(format!("it answered {status} to CONNECT {target}{advice}"));
+            if !status.is_server_error() {
+                break;
+            }
+        }
+        Err(last_error)
     }
 
     async fn within<T>(
@@ -89,8 +241,23 @@ impl Dialer {
     }
 }
 
+fn refuses_the_offer(error: &io::Error) -> bool {
+    let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
+    matches!(cause, Some(rustls::Error::AlertReceived(AlertDescription::NoApplicationProtocol)))
+}
+
+/// Explains why a name that this host cannot resolve is not left to the upstream proxy.
+fn unresolved(problem: &Problem, is_unrestricted: bool) -> Problem {
+    let reason = if is_unrestricted {
+        "only with --upstream-proxy-resolves"
+    } else {
+        "only for a host that has a rule without `within`, in a policy that denies no `cidr`"
+    };
+    Problem::Upstream(format!("{problem}; the upstream proxy is left to resolve a name {reason}"))
+}
+
 /// Filters the addresses down to those that may be tried. Audit mode never opens the private network.
-pub fn permitted(
+fn permitted(
     host: &Host,
     found: Vec<SocketAddr>,
     rules: &dyn Rules,

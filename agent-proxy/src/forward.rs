@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use agent_api::{Origin, Target};
+use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::{
     Method, Request, Response, StatusCode, Version,
@@ -13,24 +14,37 @@ use hyper::{
 
 use super::{
     Caller, CallerSource, Credential, Inspection, Report,
-    body::{Outgoing, RedactedBody},
+    body::BodyError,
+    dial::Offer,
     grant::Grant,
     headers,
     limits::{METHOD_BYTES, PATH_BYTES},
     path,
     problem::Problem,
     redact::Redactor,
+    response,
     session::{Answer, NextProtocol, Session},
     target, token,
+    upload::Upload,
+    websocket::WebSocket,
 };
 
 /// The result of checking a request that the rules allow. Using its credentials still requires the token.
 struct Permit {
     origin: Origin,
+    /// The methods that the rules had to allow.
+    methods: Vec<Method>,
     path: String,
     is_inspected: bool,
     is_websocket: bool,
     credentials: Vec<Credential>,
+}
+
+/// A request that has got the head of its response.
+struct Sent {
+    response: Response<Incoming>,
+    redactor: Option<Redactor>,
+    grant: Arc<Grant>,
 }
 
 impl<K: CallerSource> Session<K> {
@@ -40,16 +54,59 @@ impl<K: CallerSource> Session<K> {
         caller: &Caller,
         report: &mut Report,
     ) -> Result<Answer, Problem> {
-        let (mut head, body) = request.into_parts();
+        let (head, body) = request.into_parts();
         let permit = self.check(&head, &body, caller, report)?;
+        let (has_http1_client, upload) = (!self.is_stream(), Upload::new(body));
+        let Sent { mut response, redactor, grant } =
+            match self.attempt(head.clone(), upload.clone(), &permit, caller, report).await {
+                Err(Problem::NotProcessed(_)) if let Some(upload) = upload.take_back() => {
+                    self.attempt(head, upload, &permit, caller, report).await?
+                }
+                outcome => outcome?,
+            };
+        drop(upload);
+        let next_protocol = (response.status() == StatusCode::SWITCHING_PROTOCOLS).then(|| {
+            NextProtocol::WebSocket(WebSocket {
+                upgrade: hyper::upgrade::on(&mut response),
+                origin: permit.origin.clone(),
+                redactor: redactor.clone(),
+                grant: Arc::clone(&grant),
+            })
+        });
+        let has_http2_server = response.version() == Version::HTTP_2;
+        let mut response = response::accept(response, &permit.origin, permit.is_websocket)?;
+        if let Some(redactor) = redactor {
+            let redacted = response::redact(response, redactor, &self.slot.decoding).await;
+            response = redacted.map_err(|error| Problem::unusable(&permit.origin, &error))?;
+        }
+        if has_http1_client && has_http2_server {
+            response::announce_grpc_trailers(response.headers_mut());
+        }
+        let watch = self.watch_body(permit.origin, grant, report.clone());
+        Ok(Answer { response: response.map(|body| body.map_err(watch).boxed_unsync()), next_protocol })
+    }
+
+    /// Connects, and sends the request with its secrets.
+    async fn attempt(
+        &mut self,
+        mut head: Parts,
+        mut upload: Upload,
+        permit: &Permit,
+        caller: &Caller,
+        report: &mut Report,
+    ) -> Result<Sent, Problem> {
         let grant = self.grant.hold(Grant {
             endpoint: permit.origin.endpoint.clone(),
             inspection: Inspection::Inspected,
-            request: Some((head.method.to_string(), permit.path.clone())),
+            request: Some((permit.methods.clone(), permit.path.clone())),
             credentials: permit.credentials.clone(),
             address: OnceLock::new(),
             report: report.clone(),
         });
+        // This can wait for the client, so it needs the grant, through which a policy change ends the request.
+        if permit.is_inspected {
+            check_no_body_in_get(&head, &mut upload).await?;
+        }
         if !permit.credentials.is_empty() {
             let token = self
                 .inspected_tunnel
@@ -57,24 +114,42 @@ impl<K: CallerSource> Session<K> {
                 .map_or_else(|| token::presented(&head.headers), |tunnel| tunnel.token.clone());
             self.check_token(token.as_deref(), caller).await?;
         }
-        let upstream = self.connect_upstream(&permit.origin, &*caller.rules, report).await?;
-        grant.address.get_or_init(|| upstream.address);
-        rewrite(&mut head, &body, &permit)?;
+        let offer = match head.version {
+            _ if permit.is_websocket => Offer::OnlyHttp1,
+            Version::HTTP_2 => Offer::Both,
+            _ if headers::is_grpc(&head.headers) => Offer::Both,
+            _ => Offer::Http1First,
+        };
+        let upstream = self.connect_upstream(&permit.origin, offer, &*caller.rules, report).await?;
+        grant.address.get_or_init(|| upstream.route);
+        rewrite(&mut head, &upload, permit, upstream.is_http2())?;
         let redactor = self.inject(&mut head, &permit.credentials).await?;
         report.credentials = permit.credentials.iter().map(|credential| credential.name.clone()).collect();
-        let mut response = self.send(upstream, Request::from_parts(head, body)).await?;
-        check_response(&response, &permit)?;
-        let is_upgrade = response.status() == StatusCode::SWITCHING_PROTOCOLS;
-        let next_protocol = is_upgrade
-            .then(|| NextProtocol::WebSocket(hyper::upgrade::on(&mut response), Arc::clone(&grant)));
-        // The body holds the grant until its last byte.
-        let holding = move |error| (error, &grant).0;
-        Ok(Answer {
-            response: self
-                .prepare_response(response, redactor)
-                .map(|body| body.map_err(holding).boxed_unsync()),
-            next_protocol,
-        })
+        let response = self.send(upstream, Request::from_parts(head, upload.clone())).await?;
+        if let Some(upstream) = &mut self.upstream {
+            upstream.upload = Some(upload.guard(Arc::clone(&grant)));
+        }
+        Ok(Sent { response, redactor, grant })
+    }
+
+    /// A hook for the errors of a response's body. It holds the grant until the last byte, and it reports a body that
+    /// the proxy cuts short, since the client can no longer be told why.
+    fn watch_body(
+        &self,
+        origin: Origin,
+        grant: Arc<Grant>,
+        report: Report,
+    ) -> impl FnMut(BodyError) -> BodyError + use<K> {
+        let (proxy, mut report) = (Arc::clone(&self.proxy), Some(report));
+        move |error| {
+            let _held = &grant;
+            if let Some(mut report) = report.take_if(|_| matches!(error, BodyError::Unsearchable(_))) {
+                report.fail(&Problem::unusable(&origin, &error));
+                let proxy = Arc::clone(&proxy);
+                tokio::spawn(async move { proxy.callers.report(Report { status: None, ..report }).await });
+            }
+            error
+        }
     }
 
     fn check(
@@ -114,26 +189,27 @@ impl<K: CallerSource> Session<K> {
             _ => path::normalise(written).map_err(Problem::malformed)?,
         };
         report.set_target(at(&path));
-        // No rule could allow it, so this comes before the rules, which may list only the POST that the client falls
-        // back on.
-        if !credentials.is_empty() && origin.is_tls && headers::is_websocket(&head.headers) {
-            return Err(Problem::NoWebSocket);
-        }
-        report.apply_verdict(
-            caller.rules.request(host, port, method.as_str(), &path),
-            caller.rules.is_audited(),
-        )?;
-        let has_body = !body.is_end_stream();
-        // A server that does not expect a body may read it as the next request.
-        if is_inspected && has_body && [Method::GET, Method::HEAD].contains(method) {
-            return Err(Problem::forbidden(format_args!("an inspected {method} may have no body")));
+        let is_websocket = headers::is_websocket(&head.headers)
+            && (method, head.version) == (&Method::GET, Version::HTTP_11)
+            && body.is_end_stream();
+        // A WebSocket's handshake is a GET, but its messages can do whatever a POST can.
+        let methods = if is_websocket { vec![Method::GET, Method::POST] } else { vec![method.clone()] };
+        for needed in &methods {
+            let decision = caller.rules.request(host, port, needed.as_str(), &path);
+            report.apply_verdict(decision, caller.rules.is_audited()).map_err(|problem| match problem {
+                // This is no violation, since a client that tries a WebSocket first may fall back on what is allowed.
+                Problem::Refused(refusal)
+                    if is_websocket && (needed != method || !credentials.is_empty()) =>
+                {
+                    Problem::NoWebSocket(refusal)
+                }
+                problem => problem,
+            })?;
         }
         if !credentials.is_empty() {
-            check_safe_for_secrets(head, &origin)?;
+            check_safe_for_secrets(head, &origin, is_websocket)?;
         }
-        let is_websocket =
-            headers::is_websocket(&head.headers) && head.version == Version::HTTP_11 && !has_body;
-        Ok(Permit { origin, path, is_inspected, is_websocket, credentials })
+        Ok(Permit { origin, methods, path, is_inspected, is_websocket, credentials })
     }
 
     /// Adds the secrets. This must follow all header removals, so that a client cannot strip a secret by listing
@@ -155,35 +231,34 @@ impl<K: CallerSource> Session<K> {
         }
         Ok((!injected.is_empty()).then(|| Redactor::new(injected)))
     }
-
-    fn prepare_response(
-        &self,
-        response: Response<Incoming>,
-        redactor: Option<Redactor>,
-    ) -> Response<Outgoing> {
-        let (mut head, body) = response.into_parts();
-        head.version = Version::HTTP_11;
-        if head.headers.contains_key(header::TRANSFER_ENCODING) {
-            head.headers.remove(header::CONTENT_LENGTH);
-        }
-        headers::remove_hop_by_hop(&mut head.headers);
-        if head.status == StatusCode::SWITCHING_PROTOCOLS {
-            headers::mark_websocket(&mut head.headers);
-        }
-        let Some(redactor) = redactor else { return Response::from_parts(head, body.boxed_unsync()) };
-        redactor.redact_head(&mut head);
-        Response::from_parts(head, RedactedBody::new(body, redactor).boxed_unsync())
-    }
 }
 
-fn check_safe_for_secrets(head: &Parts, origin: &Origin) -> Result<(), Problem> {
+/// Refuses a GET or HEAD with a body, which a server that does not expect one may read as the next request.
+async fn check_no_body_in_get(head: &Parts, body: &mut Upload) -> Result<(), Problem> {
+    while [Method::GET, Method::HEAD].contains(&head.method) && !body.is_end_stream() {
+        // An HTTP/2 client may end such a request with an empty DATA frame.
+        let may_be_empty = head.version == Version::HTTP_2
+            && match body.frame().await {
+                Some(frame) => {
+                    frame.map_err(|_| Problem::Disconnected)?.data_ref().is_none_or(Bytes::is_empty)
+                }
+                None => break,
+            };
+        if !may_be_empty {
+            return Err(Problem::forbidden(format_args!("an inspected {} may have no body", head.method)));
+        }
+    }
+    Ok(())
+}
+
+fn check_safe_for_secrets(head: &Parts, origin: &Origin, is_websocket: bool) -> Result<(), Problem> {
     let is_echo = ["TRACE", "TRACK"].iter().any(|echo| head.method.as_str().eq_ignore_ascii_case(echo));
     let unsupported = if !origin.is_tls {
         "plain HTTP"
     } else if is_echo {
         "TRACE"
-    } else if head.headers.contains_key(header::UPGRADE) {
-        "upgrade"
+    } else if head.headers.contains_key(header::UPGRADE) && !is_websocket {
+        "upgrade other than a WebSocket"
     } else {
         return Ok(());
     };
@@ -191,10 +266,17 @@ fn check_safe_for_secrets(head: &Parts, origin: &Origin) -> Result<(), Problem> 
 }
 
 /// Rewrites the target and the framing, so that the upstream parses the request as the proxy did.
-fn rewrite(head: &mut Parts, body: &Incoming, permit: &Permit) -> Result<(), Problem> {
+fn rewrite(head: &mut Parts, body: &Upload, permit: &Permit, to_http2: bool) -> Result<(), Problem> {
     let query = head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
-    head.uri = format!("{}{query}", permit.path).parse().map_err(Problem::malformed)?;
-    head.version = Version::HTTP_11;
+    let (scheme, authority) =
+        (if permit.origin.is_tls { "https" } else { "http" }, permit.origin.authority());
+    let start = if to_http2 { format!("{scheme}://{authority}") } else { String::new() };
+    head.uri = format!("{start}{}{query}", permit.path).parse().map_err(Problem::malformed)?;
+    let from_http2 = head.version == Version::HTTP_2;
+    head.version = if to_http2 { Version::HTTP_2 } else { Version::HTTP_11 };
+    // A gRPC server refuses a call without `TE: trailers`.
+    let wants_trailers = (from_http2 || to_http2)
+        && headers::items(&head.headers, header::TE).iter().any(|item| item == "trailers");
     let had_length = head.headers.contains_key(header::CONTENT_LENGTH);
     let mut passed = std::mem::take(&mut head.headers);
     headers::remove_hop_by_hop(&mut passed);
@@ -206,34 +288,31 @@ fn rewrite(head: &mut Parts, body: &Incoming, permit: &Permit) -> Result<(), Pro
     if !permit.credentials.is_empty() {
         headers::remove(&mut passed, &headers::REDACTION_BYPASSES);
         passed.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        if headers::is_grpc(&passed) {
+            passed.insert("grpc-accept-encoding", HeaderValue::from_static("identity"));
+        }
     }
     if permit.is_websocket {
         headers::mark_websocket(&mut passed);
     }
+    if wants_trailers {
+        passed.insert(header::TE, HeaderValue::from_static("trailers"));
+    }
     match body.size_hint().exact() {
         Some(0) if !had_length => None,
         Some(length) => passed.insert(header::CONTENT_LENGTH, length.into()),
+        None if to_http2 => None,
         None => passed.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked")),
     };
-    head.headers.insert(header::HOST, permit.origin.authority().try_into().map_err(Problem::malformed)?);
+    if !to_http2 {
+        head.headers.insert(header::HOST, authority.try_into().map_err(Problem::malformed)?);
+    }
+    if from_http2 && !to_http2 {
+        headers::join_cookies(&mut passed);
+        if wants_trailers {
+            passed.insert(header::CONNECTION, HeaderValue::from_static("te"));
+        }
+    }
     head.headers.extend(passed);
     Ok(())
-}
-
-fn check_response(response: &Response<Incoming>, permit: &Permit) -> Result<(), Problem> {
-    let headers = response.headers();
-    let is_encoded = headers::items(headers, header::CONTENT_ENCODING)
-        .iter()
-        .any(|coding| !matches!(coding.as_str(), "" | "identity"));
-    let is_upgrade = response.status() == StatusCode::SWITCHING_PROTOCOLS;
-    let fault = if headers::has_unknown_framing(headers) {
-        "used a transfer coding other than chunked"
-    } else if is_upgrade && !(permit.is_websocket && headers::is_websocket(headers)) {
-        "switched to a protocol that was not asked for"
-    } else if is_encoded && !permit.credentials.is_empty() {
-        "sent an encoded response, which cannot be searched for the secret"
-    } else {
-        return Ok(());
-    };
-    Err(Problem::Upstream(format!("{} {fault}", permit.origin)))
 }

@@ -1,22 +1,22 @@
 //! Records what an open connection was allowed to do, so that a policy change can close it.
 
-use std::{
-    net::SocketAddr,
-    sync::{Arc, Mutex, OnceLock, Weak},
-};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use agent_api::HostPort;
+use hyper::Method;
 
-use super::{Caller, CallerSource, Credential, Inspection, Proxy, Report, dial, lock, problem::Problem};
+use super::{
+    Caller, CallerSource, Credential, Inspection, Proxy, Report, dial::Route, lock, problem::Problem,
+};
 
 pub struct Grant {
     pub endpoint: HostPort,
     pub inspection: Inspection,
-    /// The method and the path, unless it is a tunnel.
-    pub request: Option<(String, String)>,
+    /// The methods that the request needs and its path, unless it is a tunnel.
+    pub request: Option<(Vec<Method>, String)>,
     pub credentials: Vec<Credential>,
     /// Set once it is connected.
-    pub address: OnceLock<SocketAddr>,
+    pub address: OnceLock<Route>,
     /// The report as it was when the grant was created.
     pub report: Report,
 }
@@ -55,8 +55,13 @@ impl Grant {
         let inspection = decision.as_ref().map_or(self.inspection, |(inspection, _)| *inspection);
         report.apply_verdict(decision.map(|(_, rule)| rule), rules.is_audited())?;
         match &self.request {
-            Some((method, path)) => {
-                report.apply_verdict(rules.request(host, *port, method, path), rules.is_audited())?
+            Some((methods, path)) => {
+                for method in methods {
+                    report.apply_verdict(
+                        rules.request(host, *port, method.as_str(), path),
+                        rules.is_audited(),
+                    )?;
+                }
             }
             None if inspection > self.inspection && !rules.is_audited() => {
                 return Err(Problem::forbidden(
@@ -69,8 +74,6 @@ impl Grant {
         if self.credentials.iter().any(|credential| !granted.contains(credential)) {
             return Err(Problem::forbidden("its credential was withdrawn"));
         }
-        self.address
-            .get()
-            .map_or(Ok(()), |&address| dial::permitted(host, vec![address], rules, report).map(drop))
+        self.address.get().map_or(Ok(()), |route| route.check(&self.endpoint, rules, report))
     }
 }

@@ -22,8 +22,17 @@ pub const OVERRIDES: [&str; 10] = [
 ];
 
 /// Headers with which an echoed secret could come back in pieces, or in an encoding that the redactor does not match.
-pub const REDACTION_BYPASSES: [&str; 6] =
-    ["range", "if-range", "request-range", "x-ms-range", "accept-charset", "accept-encoding"];
+pub const REDACTION_BYPASSES: [&str; 9] = [
+    "range",
+    "if-range",
+    "request-range",
+    "x-ms-range",
+    "accept-charset",
+    "accept-encoding",
+    "grpc-accept-encoding",
+    "connect-accept-encoding",
+    "sec-websocket-extensions",
+];
 
 /// Headers that the proxy sets or drops in every request.
 pub const MANAGED: [&str; 4] = ["host", "content-length", "expect", "trailer"];
@@ -37,6 +46,26 @@ pub fn items(headers: &HeaderMap, name: HeaderName) -> Vec<String> {
     let values = headers.get_all(name).into_iter();
     let items = values.flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
     items.map(|item| String::from_utf8_lossy(item.trim_ascii()).to_ascii_lowercase()).collect()
+}
+
+/// The `Content-Type` in lower case, without its parameters or a suffix such as `+proto`.
+pub fn media_type(headers: &HeaderMap) -> String {
+    let value = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    value.split([';', '+']).next().unwrap_or_default().trim_ascii().to_ascii_lowercase()
+}
+
+pub fn is_grpc(headers: &HeaderMap) -> bool {
+    media_type(headers) == "application/grpc"
+}
+
+/// Joins the `Cookie` headers, which HTTP/2 may split and HTTP/1.1 may not.
+pub fn join_cookies(headers: &mut HeaderMap) {
+    let parts = Vec::from_iter(headers.get_all(header::COOKIE).iter().map(header::HeaderValue::as_bytes));
+    if parts.len() > 1
+        && let Ok(joined) = parts.join(&b"; "[..]).try_into()
+    {
+        headers.insert(header::COOKIE, joined);
+    }
 }
 
 pub fn remove_if(headers: &mut HeaderMap, is_unwanted: impl Fn(&HeaderName) -> bool) {

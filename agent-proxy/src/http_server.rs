@@ -34,10 +34,16 @@ pub struct Exchange {
 
 pub struct Reply {
     sender: oneshot::Sender<Response<Outgoing>>,
-    guard: ResponseGuard,
+    guard: Option<ResponseGuard>,
 }
 
 impl Reply {
+    /// The reply for an HTTP/2 stream, and where its response arrives.
+    pub fn of_stream() -> (Self, oneshot::Receiver<Response<Outgoing>>) {
+        let (sender, response) = oneshot::channel();
+        (Self { sender, guard: None }, response)
+    }
+
     pub async fn abandoned(&mut self) {
         self.sender.closed().await;
     }
@@ -106,8 +112,10 @@ pub async fn serve(
     let service = service_fn(move |request| {
         let (sender, response) = oneshot::channel();
         // The channel has capacity, as hyper waits for each response. Otherwise the dropped sender ends the connection.
-        _ = exchanges
-            .try_send(Exchange { request, reply: Reply { sender, guard: ResponseGuard::begin(&phase) } });
+        _ = exchanges.try_send(Exchange {
+            request,
+            reply: Reply { sender, guard: Some(ResponseGuard::begin(&phase)) },
+        });
         response
     });
     let mut connection = http1::Builder::new()

@@ -2,12 +2,14 @@
 //!
 //! It knows nothing of policies or the kernel. A [`CallerSource`] identifies a connection's sandbox and supplies its
 //! [`Rules`].
-//! A connection passes from `server` to `session`, and each of its requests to `tunnel` or `forward`.
+//! A connection passes from `server` to `session`, and each of its requests to `tunnel` or `forward`. In HTTP/2,
+//! `http2_server` makes each stream a session of its own.
 
 mod admission;
 mod authority;
 mod body;
 mod client_hello;
+mod decompress;
 mod dial;
 mod encodings;
 mod error;
@@ -15,10 +17,12 @@ mod files;
 mod forward;
 mod grant;
 mod headers;
+mod http2_server;
 mod http_server;
 mod keys;
 mod limits;
 mod log_throttle;
+mod messages;
 mod path;
 mod pin_file;
 mod pins;
@@ -26,6 +30,7 @@ mod problem;
 mod rate_limit;
 mod redact;
 mod report;
+mod response;
 mod roots;
 mod rules;
 mod secret;
@@ -40,7 +45,11 @@ mod tests;
 mod token;
 pub mod trust_files;
 mod tunnel;
+mod upload;
 mod upstream;
+mod upstream_pool;
+mod upstream_proxy;
+mod websocket;
 
 pub use agent_api::Host;
 
@@ -56,5 +65,6 @@ pub use self::{
     secret_source::{SecretSource, SecretSupplier, SecretText, SuppliedSecret},
     server::Proxy,
     token::random,
+    upstream_proxy::{UpstreamProxy, UpstreamProxyError},
 };
 use agent_sys::lock;

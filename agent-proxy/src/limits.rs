@@ -6,6 +6,21 @@ use std::time::Duration;
 pub const BUFFER_BYTES: usize = 128 << 10;
 pub const RELAY_BUFFER_BYTES: usize = 32 << 10;
 pub const HEADER_LINES: usize = 128;
+/// Concurrent streams on one HTTP/2 connection. RFC 9113 advises no fewer.
+pub const STREAMS: u32 = 100;
+/// The flow-control window of a stream from a client, which is on this machine.
+pub const CLIENT_WINDOW_BYTES: u32 = 128 << 10;
+/// The window of a stream from a server. A download gets one window for each round trip.
+pub const SERVER_WINDOW_BYTES: u32 = 1 << 20;
+/// The idle connections to an HTTP/1.1 server that are kept for one HTTP/2 client.
+pub const IDLE_UPSTREAMS: usize = 8;
+/// How many times a body may have been compressed. Twice happens when a CDN compresses a stored gzip file again.
+pub const CONTENT_CODINGS: usize = 2;
+pub const DECODED_PIECE_BYTES: usize = 32 << 10;
+/// The limit on the head of an upstream proxy's answer.
+pub const CONNECT_RESPONSE_BYTES: usize = 16 << 10;
+/// The wait for a lookup that an upstream proxy can do without. A resolver with no way out may never answer.
+pub const OPTIONAL_LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// The longest registered method has 17 bytes.
 pub const METHOD_BYTES: usize = 32;
 /// The limit on a path, without its query. Few servers accept more.
@@ -57,6 +72,8 @@ pub struct Limits {
     pub request_interval: Duration,
     /// How many rejected connections may wait on their sandbox's rate limit to be reported.
     pub waiting_rejects: usize,
+    /// A sandbox's memory for Brotli windows and for decoded gRPC messages, whose sizes the server chooses.
+    pub decoding_bytes: usize,
 }
 
 impl Default for Limits {
@@ -74,6 +91,7 @@ impl Default for Limits {
             request_burst: 1000,
             request_interval: Duration::from_millis(5),
             waiting_rejects: 256,
+            decoding_bytes: 64 << 20,
         }
     }
 }

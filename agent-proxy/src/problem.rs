@@ -1,6 +1,8 @@
 //! The reasons why the proxy answers a request itself, and its error responses.
 
-use agent_api::{Printable, Rule};
+use std::error::Error as _;
+
+use agent_api::{Origin, Printable, Rule};
 use agent_common::violation::Kind;
 use bytes::Bytes;
 use http_body_util::Full;
@@ -9,7 +11,7 @@ use hyper::{
     header::{self, HeaderValue},
 };
 
-use super::{Error, Refusal, limits::PATH_BYTES, token};
+use super::{Error, Refusal, body::BodyError, limits::PATH_BYTES, token};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Problem {
@@ -31,9 +33,9 @@ pub enum Problem {
     NoToken,
     #[error(transparent)]
     BadToken(#[from] token::TokenError),
-    /// Its frames could not be searched for the secret.
-    #[error("a host with a credential takes no WebSocket; use ordinary HTTPS requests")]
-    NoWebSocket,
+    /// The refusal is of one of the two methods.
+    #[error("a WebSocket needs both GET and POST to be allowed, so use ordinary requests{}", remedy(.0))]
+    NoWebSocket(Refusal),
     #[error("this sandbox has too many connections open")]
     SandboxConnectionLimit,
     #[error("the proxy has too many connections open")]
@@ -43,10 +45,19 @@ pub enum Problem {
     Secret { name: String, cause: Box<Error> },
     #[error("{0}")]
     Upstream(String),
+    #[error("{0} did not accept the request, which can safely be sent again")]
+    NotProcessed(String),
     #[error("{0} took too long")]
     Timeout(String),
     #[error("the client disconnected before the response")]
     Disconnected,
+}
+
+/// An extension that marks the proxy's own error response, which HTTP/2 may have to send in another form.
+#[derive(Clone)]
+pub struct OwnResponse {
+    pub text: String,
+    pub may_retry: bool,
 }
 
 fn remedy(refusal: &Refusal) -> String {
@@ -67,6 +78,23 @@ impl Problem {
         Self::Malformed(cause.to_string())
     }
 
+    /// A response that cannot be passed on. The text names the kind of fault, and quotes nothing that the server sent.
+    pub fn unusable(origin: &Origin, error: &BodyError) -> Self {
+        if let BodyError::Unsearchable(cause) = error {
+            return Self::Upstream(format!(
+                "the response from {origin} cannot be searched for the secret: {cause}"
+            ));
+        }
+        // The text of an HTTP/2 error includes the debug data of the server's GOAWAY.
+        let cause = error.source().and_then(|error| error.source()).map(|cause| {
+            match cause.downcast_ref().and_then(h2::Error::reason) {
+                Some(reason) => format!(": {reason}"),
+                None => format!(": {cause}"),
+            }
+        });
+        Self::Upstream(format!("{origin} sent no valid response: {error}{}", cause.unwrap_or_default()))
+    }
+
     pub fn status(&self) -> Option<StatusCode> {
         Some(match self {
             Self::Refused(_) | Self::UnknownCaller => StatusCode::FORBIDDEN,
@@ -76,9 +104,9 @@ impl Problem {
             Self::ClientTimeout(_) => StatusCode::REQUEST_TIMEOUT,
             Self::NoToken | Self::BadToken(_) => StatusCode::PROXY_AUTHENTICATION_REQUIRED,
             // Codex falls back on HTTPS at once only after this status.
-            Self::NoWebSocket => StatusCode::UPGRADE_REQUIRED,
+            Self::NoWebSocket(_) => StatusCode::UPGRADE_REQUIRED,
             Self::SandboxConnectionLimit | Self::ProxyConnectionLimit => StatusCode::SERVICE_UNAVAILABLE,
-            Self::Secret { .. } | Self::Upstream(_) => StatusCode::BAD_GATEWAY,
+            Self::Secret { .. } | Self::Upstream(_) | Self::NotProcessed(_) => StatusCode::BAD_GATEWAY,
             Self::Timeout(_) => StatusCode::GATEWAY_TIMEOUT,
             Self::Disconnected => return None,
         })
@@ -90,7 +118,8 @@ impl Problem {
         match self {
             Self::Refused(refusal) => Some(refusal.clone()),
             Self::NoToken
-            | Self::NoWebSocket
+            | Self::NoWebSocket(_)
+            | Self::NotProcessed(_)
             | Self::ProxyConnectionLimit
             | Self::Secret { .. }
             | Self::Upstream(_)
@@ -114,6 +143,8 @@ impl Problem {
         for (name, value) in always.into_iter().chain(challenge) {
             response.headers_mut().insert(name, HeaderValue::from_static(value));
         }
+        let may_retry = matches!(self, Self::NotProcessed(_));
+        response.extensions_mut().insert(OwnResponse { text: self.text(), may_retry });
         response
     }
 

@@ -54,6 +54,10 @@ pub trait Rules: Send + Sync {
     /// Checks a resolved address. Called for each address of the host, and again before a connection is reused.
     fn address(&self, host: &Host, to: SocketAddr) -> Decision;
 
+    /// Whether a rule names the host and allows it at every public address. Only then may an upstream proxy choose the
+    /// address.
+    fn allows_every_public_address(&self, host: &Host, port: u16) -> bool;
+
     fn credentials(&self, host: &Host, port: u16) -> Vec<Credential>;
 }
 

@@ -11,7 +11,7 @@ use tokio::{
 };
 
 use super::{
-    CallerSource, Error, Keys, Report,
+    CallerSource, Error, Keys, Report, UpstreamProxy,
     admission::Admission,
     dial::{self, Dialer, Resolver},
     limits::{Limits, PENDING_CONNECTIONS, PINNED_TOKENS},
@@ -46,7 +46,11 @@ pub struct Proxy<K> {
 }
 
 impl<K: CallerSource> Proxy<K> {
-    pub fn new(keys: Arc<Keys>, callers: K) -> Result<Arc<Self>, Error> {
+    pub fn new(
+        keys: Arc<Keys>,
+        callers: K,
+        upstream_proxy: Option<UpstreamProxy>,
+    ) -> Result<Arc<Self>, Error> {
         Self::with(
             keys,
             callers,
@@ -54,6 +58,7 @@ impl<K: CallerSource> Proxy<K> {
             dial::system_resolver(),
             pins::system_clock(),
             roots::of_system(),
+            upstream_proxy,
         )
     }
 
@@ -64,6 +69,7 @@ impl<K: CallerSource> Proxy<K> {
         resolver: Resolver,
         clock: Clock,
         mut roots: Vec<CertificateDer<'static>>,
+        upstream_proxy: Option<UpstreamProxy>,
     ) -> Result<Arc<Self>, Error> {
         // An operator may have added the proxy's CA to the system's roots. It must not be trusted for upstreams.
         roots.retain(|root| *root != keys.authority.certificate);
@@ -72,7 +78,7 @@ impl<K: CallerSource> Proxy<K> {
             pins: Pins::open(keys.directory.clone(), PINNED_TOKENS, clock),
             keys,
             limits,
-            dialer: Dialer::new(resolver, roots, limits.connect_timeout)?,
+            dialer: Dialer::new(resolver, roots, limits.connect_timeout, upstream_proxy)?,
             secrets: SecretStore::default(),
             rate_limiter: RateLimiter::new(&limits),
             changes: watch::Sender::new(()),

@@ -3,20 +3,21 @@
 use std::sync::Arc;
 
 use agent_api::{HostPort, Origin};
-use hyper::{Method, Response, upgrade::OnUpgrade};
-use hyper_util::rt::TokioIo;
+use hyper::{Method, Response};
 use tokio::sync::mpsc;
 
 use super::{
     Caller, CallerSource, Inspection, Proxy, Report,
     admission::ConnectionSlot,
     body::{self, Outgoing},
-    grant::{CurrentGrant, Grant},
+    grant::CurrentGrant,
     http_server::{self, Ending, Exchange},
     problem::Problem,
     stream::{Activity, Duplex, Stream},
     tunnel::Tunnel,
     upstream::Upstream,
+    upstream_pool::Pool,
+    websocket::WebSocket,
 };
 
 pub struct Session<K> {
@@ -25,10 +26,13 @@ pub struct Session<K> {
     pub activity: Activity,
     pub inspected_tunnel: Option<InspectedTunnel>,
     pub upstream: Option<Upstream>,
+    /// Set if this session is one stream of an HTTP/2 connection.
+    pub pool: Option<Arc<Pool>>,
     pub grant: CurrentGrant,
 }
 
 /// The inspected tunnel that requests now come through, and the token from its CONNECT.
+#[derive(Clone)]
 pub struct InspectedTunnel {
     pub origin: Origin,
     pub token: Option<String>,
@@ -42,7 +46,7 @@ pub struct Answer {
 /// The protocol that the connection switches to after a response.
 pub enum NextProtocol {
     Tunnel(Tunnel),
-    WebSocket(OnUpgrade, Arc<Grant>),
+    WebSocket(WebSocket),
 }
 
 impl<K: CallerSource> Session<K> {
@@ -59,6 +63,7 @@ impl<K: CallerSource> Session<K> {
             activity: activity.clone(),
             inspected_tunnel: None,
             upstream: None,
+            pool: None,
             grant: grant.clone(),
         };
         let revocation = tokio::select! {
@@ -90,9 +95,11 @@ impl<K: CallerSource> Session<K> {
                 (_, Some((NextProtocol::Tunnel(_), report))) => {
                     return self.report_failed(report, &Problem::Disconnected).await;
                 }
-                (Ending::Clean(client), Some((NextProtocol::WebSocket(upgrade, _grant), _))) => {
-                    let Ok(upstream) = upgrade.await else { return };
-                    return client.relay(TokioIo::new(upstream)).await;
+                (Ending::Clean(client), Some((NextProtocol::WebSocket(socket), report))) => {
+                    return self.relay_websocket(socket, client, report).await;
+                }
+                (Ending::Unreadable(client, _), _) if self.has_begun_http2(&client) => {
+                    return self.serve_streams(client).await;
                 }
                 (ending, _) => return self.close(ending).await,
             };
@@ -126,7 +133,10 @@ impl<K: CallerSource> Session<K> {
         None
     }
 
-    async fn answer(&mut self, Exchange { request, mut reply }: Exchange) -> Option<(NextProtocol, Report)> {
+    pub async fn answer(
+        &mut self,
+        Exchange { request, mut reply }: Exchange,
+    ) -> Option<(NextProtocol, Report)> {
         // Wait even if the client disconnects meanwhile, so that its slot stays taken and its request is still
         // reported.
         self.proxy.rate_limiter.acquire(self.slot.sandbox).await;

@@ -58,6 +58,11 @@ impl Stream {
         self.unread = [bytes, &self.unread].concat().into();
     }
 
+    /// The bytes that were put back and have not been read again.
+    pub fn unread(&self) -> &[u8] {
+        &self.unread
+    }
+
     /// Waits for a byte or the end, and consumes nothing.
     pub async fn wait_for_input(&mut self) {
         if let Ok(byte) = self.read_u8().await {

@@ -351,7 +351,7 @@ fn a_pods_termination_log_stays_allowed() {
 }
 
 #[test]
-fn a_websocket_that_the_proxy_declined_is_not_replayed_against_the_methods() {
+fn a_websocket_is_replayed_as_get_and_post_unless_the_proxy_declined_it() {
     let request = |method: &str, status: u16, failure: Option<&str>| {
         let target = format!("{method} https://api.test/v1");
         let proxy = json!({ "status": status, "credentials": [], "failure": failure });
@@ -361,6 +361,11 @@ fn a_websocket_that_the_proxy_declined_is_not_replayed_against_the_methods() {
     for (failure, code) in [(Some("no WebSocket"), 0), (None, 1)] {
         let node = Node::with(AUDIT, vec![request("GET", 426, failure), request("POST", 200, None)]);
         let (exit_code, output) = node.replay(policy, "");
+        assert_eq!(exit_code, code, "{output}");
+    }
+    for (methods, code) in [("[GET, POST]", 0), ("[GET]", 1), ("[POST]", 1)] {
+        let node = Node::with(AUDIT, vec![request("GET", 101, None)]);
+        let (exit_code, output) = node.replay(&policy.replace("[POST]", methods), "");
         assert_eq!(exit_code, code, "{output}");
     }
 }

@@ -90,7 +90,7 @@ impl<'a> Attempt<'a> {
     }
 }
 
-/// Whether the proxy itself answered 426 to a WebSocket upgrade, which it does before it checks the method and the path.
+/// Whether the proxy itself answered 426 to a WebSocket upgrade. That is no violation under any policy.
 fn is_declined_websocket(event: &Event) -> bool {
     event.proxy.as_ref().is_some_and(|proxied| proxied.status == Some(426) && proxied.failure.is_some())
 }

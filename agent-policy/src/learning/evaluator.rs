@@ -145,8 +145,15 @@ impl Evaluator<'_> {
         let policy = self.policy;
         let decision = match request {
             Some((method, path)) => {
-                let [host, method, path] = [name, method, path].map(str::to_owned);
-                self.ask(&Question::Request { host, port, method, path })
+                let ask = |method: &str| {
+                    let [host, method, path] = [name, method, path].map(str::to_owned);
+                    self.ask(&Question::Request { host, port, method, path })
+                };
+                let is_websocket = event.proxy.as_ref().is_some_and(|proxied| proxied.status == Some(101));
+                // The proxy checks a WebSocket as a POST too.
+                Some(ask(method))
+                    .filter(|decision| !(decision.allows && is_websocket))
+                    .unwrap_or_else(|| ask("POST"))
             }
             None => policy
                 .explanation(policy.proxy_lookup_verdict(name, port), Refused::Host(name, Some(port)))

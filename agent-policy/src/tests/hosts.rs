@@ -204,6 +204,20 @@ fn the_proxy_does_not_reach_a_resolver_or_the_hosts_loopback() {
 }
 
 #[test]
+fn an_upstream_proxy_may_resolve_only_a_listed_name_whose_address_no_rule_restricts() {
+    for (rules, expected) in [
+        ("allow: [{ host: a.test }]", true),
+        ("allow: [{ host: a.test }], deny: [{ cidr: 192.0.2.0/24, ports: [22] }, { host: b.test }]", true),
+        ("allow: [{ host: a.test }], deny: [{ cidr: 192.0.2.0/24 }]", false),
+        ("allow: [{ host: a.test, within: [0.0.0.0/0] }]", false),
+        ("allow: [{ host: a.test, ports: [80] }]", false),
+        ("allow: [{ cidr: 0.0.0.0/0 }], lookups: any", false),
+    ] {
+        assert_eq!(with_rules(rules).allows_every_public_address("a.test", 443), expected, "{rules}");
+    }
+}
+
+#[test]
 fn policies_that_differ_only_for_the_proxy_have_different_keys() {
     let keys = [
         GUARDED.to_owned(),

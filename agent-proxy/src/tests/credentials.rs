@@ -133,6 +133,8 @@ async fn requests_that_would_expose_the_secret_are_refused_even_in_audit_mode() 
         ("GET http://api.test:PORT/", "", "plain HTTP"),
         ("TRACE https://api.test:PORT/", "", "TRACE"),
         ("GET https://api.test:PORT/", "Upgrade: h2c\r\n", "upgrade"),
+        ("POST https://api.test:PORT/", "Upgrade: websocket\r\n", "upgrade"),
+        ("GET http://api.test:PORT/", "Upgrade: websocket\r\n", "plain HTTP"),
     ] {
         fixture.ask(&fixture.request(start, &format!("{token}{header}"))).await.assert(403, cause);
         fixture.assert_denied(cause);
@@ -140,20 +142,6 @@ async fn requests_that_would_expose_the_secret_are_refused_even_in_audit_mode() 
     let mut client = fixture.tunnel("api.test", &token).await;
     client.send(fixture.request("GET /", "")).await;
     client.message().await.assert(403, "plain HTTP");
-    assert!(fixture.state().lookups.is_empty());
-}
-
-#[tokio::test]
-async fn a_websocket_gets_426_and_is_no_violation_even_if_no_rule_lists_its_request() {
-    let fixture = Fixture::with_credential().await;
-    for start in ["GET /v1/responses", "GET /admin"] {
-        let mut client = fixture.inspected("api.test").await;
-        client.send(fixture.request(start, "Connection: Upgrade\r\nUpgrade: websocket\r\n")).await;
-        client.message().await.assert(426, "takes no WebSocket");
-        let report = fixture.report();
-        assert_eq!((report.outcome.violation(), report.status), (None, Some(426)));
-        assert!(report.credentials.is_empty() && report.failure.is_some());
-    }
     assert!(fixture.state().lookups.is_empty());
 }
 

@@ -38,17 +38,6 @@ async fn a_new_secret_is_used_at_once_and_the_old_one_is_still_redacted() {
 }
 
 #[tokio::test]
-async fn an_encoded_response_is_refused() {
-    let fixture = Fixture::with_credential().await;
-    let (mut client, mut server, _) = fixture.exchange("GET /", "").await;
-    server.reply(&format!("Content-Encoding: identity\r\nContent-Encoding: {SECRET}\r\n"), "packed").await;
-    let response = client.message().await;
-    response.assert(502, "encoded response");
-    assert!(!format!("{response:?}").contains(SECRET));
-    assert_eq!(fixture.report().status, Some(502));
-}
-
-#[tokio::test]
 async fn each_event_arrives_before_the_next_is_sent() {
     let fixture = Fixture::with_credential().await;
     let (mut client, mut server, _) = fixture.exchange("GET /events", "").await;

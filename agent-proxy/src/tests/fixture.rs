@@ -31,11 +31,13 @@ pub struct MockState {
     /// None refuses every host.
     pub inspection: Option<Inspection>,
     pub is_audited: bool,
+    pub refused_path: Option<&'static str>,
     /// How far the proxy's clock is ahead.
     pub time_skipped: Duration,
     pub refused_addresses: Vec<(Ipv4Addr, Kind)>,
     /// The credentials for `api.test`.
     pub credentials: Vec<Credential>,
+    pub restricts_addresses: bool,
     pub addresses: Vec<Ipv4Addr>,
     pub lookups: Vec<String>,
     pub reports: Vec<Report>,
@@ -43,6 +45,10 @@ pub struct MockState {
 
 #[derive(Clone)]
 struct Mock(Arc<Mutex<MockState>>);
+
+pub fn redacted() -> String {
+    "*".repeat(SECRET.len())
+}
 
 pub fn refusal(kind: Kind, rule: &str) -> Refusal {
     Refusal { kind, rule: Rule::Text(rule.to_owned()), remedy: Some("add a line".to_owned()) }
@@ -90,7 +96,10 @@ impl Rules for Mock {
     }
 
     fn request(&self, _: &Host, _: u16, method: &str, path: &str) -> Decision {
-        let is_refused = method == "DELETE" || path.starts_with("/admin");
+        let is_refused = method == "DELETE"
+            || path.starts_with("/admin")
+            || (method, path) == ("POST", "/read-only")
+            || lock(&self.0).refused_path == Some(path);
         if is_refused { Err(refusal(Kind::Unlisted, "no path")) } else { Ok(Rule::Text("path".to_owned())) }
     }
 
@@ -99,6 +108,10 @@ impl Rules for Mock {
         let refused =
             lock(&self.0).refused_addresses.iter().copied().find(|(address, _)| to.ip() == *address);
         refused.map_or(Ok(Rule::Text("address".to_owned())), |(_, kind)| Err(refusal(kind, "no address")))
+    }
+
+    fn allows_every_public_address(&self, host: &Host, _: u16) -> bool {
+        matches!(host, Host::Name(_)) && !lock(&self.0).restricts_addresses
     }
 
     fn credentials(&self, host: &Host, _: u16) -> Vec<Credential> {
@@ -162,6 +175,15 @@ impl Fixture {
     }
 
     pub async fn with_keys(inspection: Inspection, limits: Limits, keys: Keys) -> Self {
+        Self::build(inspection, limits, keys, None).await
+    }
+
+    pub async fn build(
+        inspection: Inspection,
+        limits: Limits,
+        keys: Keys,
+        via: Option<UpstreamProxy>,
+    ) -> Self {
         let addresses = vec![Ipv4Addr::LOCALHOST];
         let state =
             MockState { sandbox: Some(1), inspection: Some(inspection), addresses, ..MockState::default() };
@@ -171,7 +193,7 @@ impl Fixture {
         let state = Arc::clone(&mock.0);
         let clock = Box::new(move || token::time_in(lock(&state).time_skipped));
         let proxy =
-            Proxy::with(Arc::clone(&keys), mock.clone(), limits, resolver(mock.clone()), clock, roots)
+            Proxy::with(Arc::clone(&keys), mock.clone(), limits, resolver(mock.clone()), clock, roots, via)
                 .unwrap();
         let bind = async || TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
         let (listener, upstream) = (bind().await, bind().await);
@@ -190,10 +212,13 @@ impl Fixture {
     }
 
     pub async fn with_credential() -> Self {
-        let fixture = Self::new(Inspection::Inspected).await;
-        fixture.state().credentials = vec![bearer(&fixture.directory.path().join("secret"))];
-        fixture.set_secret(SECRET);
-        fixture
+        Self::new(Inspection::Inspected).await.add_credential()
+    }
+
+    pub fn add_credential(self) -> Self {
+        self.state().credentials = vec![bearer(&self.directory.path().join("secret"))];
+        self.set_secret(SECRET);
+        self
     }
 
     pub fn set_secret(&self, secret: &str) {
@@ -202,6 +227,10 @@ impl Fixture {
 
     pub fn state(&self) -> MutexGuard<'_, MockState> {
         lock(&self.mock.0)
+    }
+
+    pub fn lookups(&self) -> usize {
+        self.state().lookups.len()
     }
 
     pub fn change_policy(&self, change: impl FnOnce(&mut MockState)) {
@@ -266,8 +295,12 @@ impl Fixture {
 
     /// A client inside an inspected tunnel, with a good token.
     pub async fn inspected(&self, host: &str) -> Peer {
+        self.inspected_offering(host, &[]).await
+    }
+
+    pub async fn inspected_offering(&self, host: &str, protocols: &[&str]) -> Peer {
         let client = self.tunnel(host, &presenting(&self.keys.token("/sandboxes/1", HOUR))).await;
-        let client = client.start_tls(host, &self.keys).await.unwrap();
+        let client = client.start_tls_offering(host, &self.keys, protocols).await.unwrap();
         assert_eq!(with_timeout(self.next_report()).await.outcome, allowed("host"));
         client
     }

@@ -1,9 +1,13 @@
 //! Each test plays both the client and the upstream, on loopback, with a real proxy between them.
 
 mod bounds;
+mod chaining;
+mod compression;
 mod credentials;
 mod echoes;
 mod fixture;
+mod grpc;
+mod http2;
 mod inspection;
 mod keys;
 mod parsing;
@@ -12,9 +16,11 @@ mod plain;
 mod policy_changes;
 mod rate_limits;
 mod redaction;
+mod streams;
 mod suppliers;
 mod tokens;
 mod tunnels;
+mod websockets;
 
 use proptest::test_runner::{Config, RngSeed};
 

@@ -61,15 +61,35 @@ impl Peer {
     }
 
     pub async fn start_tls(self, host: &str, trusted: &Keys) -> io::Result<Self> {
+        self.start_tls_offering(host, trusted, &[]).await
+    }
+
+    /// Fails the test unless the server chooses the first of the protocols.
+    pub async fn start_tls_offering(
+        self,
+        host: &str,
+        trusted: &Keys,
+        protocols: &[&str],
+    ) -> io::Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add(trusted.authority.certificate.clone()).unwrap();
-        let connector = TlsConnector::from(client_config(roots));
-        with_timeout(connector.connect(host.to_owned().try_into().unwrap(), self.0)).await.map(Self::new)
+        let mut config = Arc::unwrap_or_clone(client_config(roots));
+        config.alpn_protocols = protocols.iter().map(|&protocol| protocol.into()).collect();
+        let connector = TlsConnector::from(Arc::new(config));
+        let stream = with_timeout(connector.connect(host.to_owned().try_into().unwrap(), self.0)).await?;
+        assert_eq!(stream.get_ref().1.alpn_protocol(), protocols.first().map(|protocol| protocol.as_bytes()));
+        Ok(Self::new(stream))
     }
 
     pub async fn accept_tls(self, host: &str, issuer: &Keys) -> io::Result<Self> {
-        let config = issuer.authority.server_for(&Host::parse(host).unwrap()).unwrap();
-        with_timeout(TlsAcceptor::from(config).accept(self.0)).await.map(Self::new)
+        self.accept_tls_for(host, issuer, &["http/1.1"]).await
+    }
+
+    pub async fn accept_tls_for(self, host: &str, issuer: &Keys, protocols: &[&str]) -> io::Result<Self> {
+        let mut config =
+            Arc::unwrap_or_clone(issuer.authority.server_for(&Host::parse(host).unwrap()).unwrap());
+        config.alpn_protocols = protocols.iter().map(|&protocol| protocol.into()).collect();
+        with_timeout(TlsAcceptor::from(Arc::new(config)).accept(self.0)).await.map(Self::new)
     }
 
     pub async fn send(&mut self, bytes: impl AsRef<[u8]>) {
@@ -77,8 +97,9 @@ impl Peer {
         with_timeout(self.0.flush()).await.unwrap();
     }
 
-    pub async fn send_chunk(&mut self, text: &str) {
-        self.send(format!("{:x}\r\n{text}\r\n", text.len())).await;
+    pub async fn send_chunk(&mut self, data: impl AsRef<[u8]>) {
+        let data = data.as_ref();
+        self.send([format!("{:x}\r\n", data.len()).as_bytes(), data, b"\r\n"].concat()).await;
     }
 
     pub async fn reply(&mut self, headers: &str, body: &str) {

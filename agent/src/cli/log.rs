@@ -15,6 +15,8 @@ fn subscriber<W: Write>(
 ) -> impl Subscriber + Send + Sync {
     // At debug level aya logs every relocation, and hyper every connection.
     let libraries = ["aya::", "aya_obj", "hyper_util"].map(|target| (target, level.min(LevelFilter::WARN)));
+    // A sandbox could make h2 warn once for each frame that it sends.
+    let libraries = libraries.into_iter().chain([("h2", LevelFilter::OFF)]);
     let lines = tracing_subscriber::fmt::layer().with_writer(move || Redacting(output()));
     tracing_subscriber::registry()
         .with(lines.log_internal_errors(false))

@@ -9,7 +9,10 @@ use agent_policy::{
 use anyhow::{Context, Result, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 
-use crate::launcher::{self, Cpus, Job, Limits, Memory, ResolvedPath, UserChoice, Variable};
+use crate::{
+    launcher::{self, Cpus, Job, Limits, Memory, ResolvedPath, UserChoice, Variable},
+    proxy::UpstreamOptions,
+};
 
 /// Labels are limited because every event carries a copy of them.
 const MAX_LABELS: usize = 32;
@@ -82,6 +85,8 @@ pub struct Options {
     /// Terminate the command after this time, such as 30s or 5m, and exit 124
     #[arg(long, value_name = "TIME", value_parser = launcher::parse_timeout)]
     timeout: Option<Duration>,
+    #[command(flatten)]
+    upstream: UpstreamOptions,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -108,6 +113,10 @@ pub async fn run(options: Options) -> Result<u8> {
             let pattern = pattern.with_context(|| format!("{flag} {real:?}"))?;
             policy.paths.push(Located { value: PathRule { list, pattern }, position: None });
         }
+    }
+    let upstream_proxy = options.upstream.check()?;
+    if let Some(file) = &options.upstream.upstream_proxy_auth {
+        policy.hidden.extend(PathPattern::of_file(file).iter().flat_map(PathPattern::with_resolved_path));
     }
     for destination in options.allow {
         match destination {
@@ -147,6 +156,7 @@ pub async fn run(options: Options) -> Result<u8> {
         current_directory,
         writes_current_directory: !options.no_write_cwd,
         limits: Limits { memory: options.memory, cpus: options.cpus, timeout: options.timeout },
+        upstream_proxy,
     };
     launcher::run(policy, &job).await
 }

@@ -43,6 +43,7 @@ pub struct ValidatedConfig {
     otlp: Option<otlp::Shipper>,
     alerts: Option<alerts::Notifier>,
     page_token: Option<web::Token>,
+    upstream_proxy: Option<agent_proxy::UpstreamProxy>,
     cluster: Option<(PodSource, ClusterPolicies)>,
 }
 
@@ -76,6 +77,7 @@ impl ValidatedConfig {
             otlp: options.otlp.check(&options.state_dir)?,
             page_token: options.page.given_token()?,
             alerts: options.alerts.check(&options.state_dir)?,
+            upstream_proxy: options.upstream.check()?,
             cluster: None,
             state_dir,
             options,
@@ -97,7 +99,7 @@ impl ValidatedConfig {
     /// Starts every component. A port in use, an unwritable state directory or a failing journal does not prevent
     /// enforcement.
     pub async fn start(self, platform: Platform, output: impl Write + Send + 'static) -> Result<Components> {
-        let Self { options, state_dir, policies, otlp, alerts, page_token, cluster } = self;
+        let Self { options, state_dir, policies, otlp, alerts, page_token, upstream_proxy, cluster } = self;
         let Platform { dataplane, self_test, delivery, cgroups, own_cgroup, has_earlier_programs } = platform;
         let ((pods, cluster_policies), records) = (cluster.unzip(), Records(state_dir.clone()));
         let cluster = pods.as_ref().map(|pods| pods.cluster.clone());
@@ -125,6 +127,7 @@ impl ValidatedConfig {
             addresses: options.proxy_listen.clone(),
             keys: Some(keys.clone()),
             trust: agent_sys::TRUST_DIR.into(),
+            upstream_proxy,
         };
         let proxy = Arc::new(ProxyService::new(config, Arc::clone(&reconciler), events.reporter.clone()));
         let policies =

@@ -10,6 +10,7 @@ use agent_api::parse_duration;
 
 use crate::{
     alerts, otlp,
+    proxy::UpstreamOptions,
     server::web,
     sources::{docker, kubernetes, policy_files::OwnSecrets},
 };
@@ -51,6 +52,8 @@ pub struct Options {
     #[arg(long, default_value = "12h", value_name = "AGE", value_parser = parse_duration)]
     pub(super) token_life: Duration,
     #[command(flatten)]
+    pub(super) upstream: UpstreamOptions,
+    #[command(flatten)]
     pub(super) journal: agent_journal::Limits,
     #[command(flatten)]
     pub(super) otlp: otlp::Options,
@@ -72,7 +75,12 @@ impl Options {
     }
 
     pub(super) fn secrets(&self) -> OwnSecrets {
-        let files = [&self.page.page_token_file, &self.otlp.otlp_headers, &self.alerts.alert_headers];
+        let files = [
+            &self.page.page_token_file,
+            &self.otlp.otlp_headers,
+            &self.alerts.alert_headers,
+            &self.upstream.upstream_proxy_auth,
+        ];
         OwnSecrets {
             directories: vec![keys_directory(&self.state_dir), agent_journal::directory(&self.state_dir)],
             files: files.into_iter().flatten().cloned().collect(),

@@ -5,6 +5,7 @@ use std::{net::Ipv4Addr, path::Path, sync::Arc, time::Duration};
 use agent_api::Event;
 use agent_dataplane::{Cgroup, CgroupTree, Cgroups, Dataplane, Kernel, Owner};
 use agent_policy::{Compiled, Policy, Record};
+use agent_proxy::UpstreamProxy;
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
 
@@ -86,9 +87,18 @@ impl Session {
 
 impl Enforcer {
     /// Creates the sandbox. Also returns the environment variables for the proxy, if the policy needs it.
-    pub async fn start(policy: Policy, cgroups: &Cgroups) -> Result<(Self, Variables)> {
+    pub async fn start(
+        policy: Policy,
+        upstream_proxy: Option<&UpstreamProxy>,
+        cgroups: &Cgroups,
+    ) -> Result<(Self, Variables)> {
         proxy::unreadable_secrets(&policy).next().map_or(Ok(()), Err)?;
         if let Some(mut client) = Client::connect().await? {
+            if upstream_proxy.is_some() {
+                notice(format_args!(
+                    "the daemon's proxy serves this run, so the daemon's --upstream-proxy applies instead"
+                ));
+            }
             let reply = client.ask(&Request::Run(Box::new(policy.clone()))).await;
             // If the policy is at fault, this gives its error as `check` would.
             if reply.is_err() {
@@ -111,12 +121,13 @@ impl Enforcer {
         // Only the daemon keeps a journal.
         let policy = Compiled::new(Policy { record: Record::NONE, ..policy })?.policy;
         // That also removes this process's own programs and cgroup.
-        Self::load(policy).inspect_err(|_| agent_dataplane::remove_abandoned(cgroups))
+        Self::load(policy, upstream_proxy.cloned())
+            .inspect_err(|_| agent_dataplane::remove_abandoned(cgroups))
     }
 
     /// Loads this process's own BPF programs. It is not async, so no signal can cancel it halfway and leave them
     /// behind.
-    fn load(policy: Policy) -> Result<(Self, Variables)> {
+    fn load(policy: Policy, upstream_proxy: Option<UpstreamProxy>) -> Result<(Self, Variables)> {
         let (kernel, self_test) = Kernel::open(Owner::ThisProcess)?;
         let (kernel, (runtimes, engine_sockets)) = (Arc::new(kernel), Default::default());
         let config = reconciler::Config {
@@ -136,8 +147,12 @@ impl Enforcer {
         let mut variables = Variables::new();
         if policy.needs_proxy() {
             let trust = Path::new(agent_sys::TRUST_DIR).join(Owner::standalone_name());
-            let config =
-                proxy::Config { addresses: vec![(Ipv4Addr::LOCALHOST, 0).into()], keys: None, trust };
+            let config = proxy::Config {
+                addresses: vec![(Ipv4Addr::LOCALHOST, 0).into()],
+                keys: None,
+                trust,
+                upstream_proxy,
+            };
             let service = ProxyService::new(config, Arc::clone(&reconciler), reporter.clone());
             variables = service.running()?.variables_of_run(&policy, &path);
         }

@@ -53,6 +53,7 @@ pub use self::{
 use agent_api::{Mode, Printable};
 use agent_dataplane::{Cgroups, Requirement};
 use agent_policy::Policy;
+use agent_proxy::UpstreamProxy;
 use agent_sys::{self, StartError};
 
 /// The exit codes that shells use for these failures.
@@ -71,6 +72,7 @@ pub struct Job {
     pub current_directory: ResolvedPath,
     pub writes_current_directory: bool,
     pub limits: Limits,
+    pub upstream_proxy: Option<UpstreamProxy>,
 }
 
 /// Returns the command's exit code.
@@ -100,7 +102,7 @@ async fn confine(mut policy: Policy, job: &Job, signals: &Signals) -> Result<u8>
 
     // A signal can cancel only the wait for the daemon, which then cleans up.
     let started = tokio::select! {
-        started = Enforcer::start(policy, &cgroups) => started,
+        started = Enforcer::start(policy, job.upstream_proxy.as_ref(), &cgroups) => started,
         code = signals.interrupted() => return Ok(code?),
     };
     let (mut enforcer, variables) = match started {

@@ -3,6 +3,7 @@
 mod callers;
 mod injection;
 mod rules;
+mod upstream;
 mod variables;
 
 use std::{
@@ -14,12 +15,12 @@ use std::{
 };
 
 use agent_policy::Compiled;
-use agent_proxy::{Keys, Proxy};
+use agent_proxy::{Keys, Proxy, UpstreamProxy};
 use agent_sys::lock;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::callers::Callers;
-pub use self::{rules::unreadable_secrets, variables::Variables};
+pub use self::{rules::unreadable_secrets, upstream::UpstreamOptions, variables::Variables};
 use crate::{events::Reporter, reconciler::Reconciler};
 
 #[derive(Debug, thiserror::Error)]
@@ -38,6 +39,7 @@ pub struct Config {
     pub keys: Option<PathBuf>,
     /// Where sandboxes find the CA's certificate.
     pub trust: PathBuf,
+    pub upstream_proxy: Option<UpstreamProxy>,
 }
 
 pub struct ProxyService {
@@ -98,8 +100,11 @@ impl ProxyService {
         let keys = Arc::new(self.config.keys.as_deref().map_or_else(Keys::ephemeral, Keys::open)?);
         keys.publish(&self.config.trust)?;
 
-        let proxy =
-            Proxy::new(Arc::clone(&keys), Callers::new(Arc::clone(&self.reconciler), self.reporter.clone()))?;
+        let proxy = Proxy::new(
+            Arc::clone(&keys),
+            Callers::new(Arc::clone(&self.reconciler), self.reporter.clone()),
+            self.config.upstream_proxy.clone(),
+        )?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         for listener in listeners {
             let _inside = runtime.enter();
@@ -129,6 +134,9 @@ impl ProxyService {
             tracing::warn!("cannot raise the limit on open files: {error}");
         }
         addresses.iter().for_each(|address| tracing::info!("the proxy listens on {address}"));
+        if let Some(upstream) = &self.config.upstream_proxy {
+            tracing::info!("the proxy connects through {}", upstream.endpoint());
+        }
         self.reconciler.set_proxy_listeners(addresses.clone());
         Ok(Running { keys, addresses, trust: self.config.trust.clone() })
     }

@@ -70,6 +70,10 @@ impl Rules for PolicyRules {
         )
     }
 
+    fn allows_every_public_address(&self, host: &Host, port: u16) -> bool {
+        name(host).is_some_and(|name| self.policy.allows_every_public_address(name, port))
+    }
+
     fn credentials(&self, host: &Host, port: u16) -> Vec<Credential> {
         name(host)
             .into_iter()
