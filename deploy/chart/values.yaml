@@ -15,6 +15,18 @@ secret: ""
 # The key in that Secret that holds the web UI's token. If empty, each node generates its own token, which `paddock
 # ui` prints.
 pageTokenKey: ""
+# The corporate proxy through which Paddock's own proxy connects; see docs/reference/proxy.md.
+upstreamProxy:
+  # Such as http://proxy.example.org:3128, without a password.
+  url: ""
+  # The domains, addresses and CIDR ranges that are reached directly.
+  noProxy: []
+  # The key in `secret` that holds USER:PASSWORD.
+  authKey: ""
+  # The key in `secret` that holds the CA certificates of a proxy that inspects TLS.
+  caKey: ""
+  # Sends it names instead of checked addresses for all traffic. It must then refuse private addresses itself.
+  resolves: false
 
 # Selects the nodes that run AI agents. A sandbox on any other node is not confined. The chart adds to `affinity`
 # that a node must be amd64 or arm64.

@@ -61,4 +61,5 @@ mod systemd;
 mod tightening;
 mod upgrade_from_release;
 mod upgrades;
+mod upstream_proxy;
 mod without_lsm;

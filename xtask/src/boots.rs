@@ -138,6 +138,7 @@ pub const KINDS: &[BootKind] = &[
                 "presets::",
                 "proxy::",
                 "released_state::",
+                "upstream_proxy::",
             ],
         )
     },

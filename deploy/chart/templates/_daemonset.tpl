@@ -79,6 +79,20 @@ spec:
             {{- with .Values.pageTokenKey }}
             - --page-token-file=/etc/paddock/secrets/{{ . }}
             {{- end }}
+            {{- with .Values.upstreamProxy }}
+            {{- with .url }}
+            - {{ print "--upstream-proxy=" . | quote }}
+            {{- end }}
+            {{- with .authKey }}
+            - --upstream-proxy-auth=/etc/paddock/secrets/{{ . }}
+            {{- end }}
+            {{- range .noProxy }}
+            - {{ print "--upstream-no-proxy=" . | quote }}
+            {{- end }}
+            {{- if .resolves }}
+            - --upstream-proxy-resolves
+            {{- end }}
+            {{- end }}
             {{- range .Values.clusterNetworks }}
             - {{ print "--cluster-network=" . | quote }}
             {{- end }}
@@ -91,6 +105,9 @@ spec:
           env:
             - name: NODE_NAME
               valueFrom: { fieldRef: { fieldPath: spec.nodeName } }
+            {{- with (.Values.upstreamProxy).caKey }}
+            - { name: SSL_CERT_FILE, value: /etc/paddock/secrets/{{ . }} }
+            {{- end }}
           ports:
             - { name: http, containerPort: {{ .Values.listen.port }} }
           {{- with .Values.probes }}
