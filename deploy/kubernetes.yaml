@@ -744,15 +744,10 @@ spec:
         app.kubernetes.io/instance: paddock
         app.kubernetes.io/name: paddock
       annotations:
-        # If the runtime requires the NRI plugin, this pod must still start without it, since it provides the plugin.
+        # If the runtime requires the NRI plugin, this pod must still start without it.
         paddock.internal/may-start-without-nri: "true"
     spec:
       serviceAccountName: paddock
-      # The BPF programs report the node's pids, and the daemon needs the node's addresses in order to refuse them.
-      hostPID: true
-      hostNetwork: true
-      # This makes `resolvers: auto` find the cluster's DNS servers.
-      dnsPolicy: ClusterFirstWithHostNet
       enableServiceLinks: false
       nodeSelector:
         kubernetes.io/os: linux
@@ -772,6 +767,11 @@ spec:
       tolerations:
         - { key: "paddock.internal/not-enforcing", operator: Exists }
         - operator: Exists
+      # The BPF programs report the node's pids, and the daemon needs the node's addresses in order to refuse them.
+      hostPID: true
+      hostNetwork: true
+      # This makes `resolvers: auto` find the cluster's DNS servers.
+      dnsPolicy: ClusterFirstWithHostNet
       containers:
         - name: paddock
           image: "registry.example.org/paddock:0.2.0"
@@ -784,6 +784,8 @@ spec:
             - --listen=[::]:9744
             - --cannot-enforce-label=paddock.internal/cannot-enforce
             - --nri-socket=/run/nri/nri.sock
+            - "--nri-gate=/var/lib/paddock"
+            - "--nri-plugin-dir=/opt/nri/plugins"
           env:
             - name: NODE_NAME
               valueFrom: { fieldRef: { fieldPath: spec.nodeName } }
@@ -847,8 +849,9 @@ spec:
         # The journal, the last good policies, and the labels that confined each pod.
         - name: state
           hostPath: { path: "/var/lib/paddock", type: DirectoryOrCreate }
+        # The proxy's CA certificate, which the runtime mounts from here into matched pods.
         - name: trust
-          emptyDir: { medium: Memory, sizeLimit: 4Mi }
+          hostPath: { path: /run/paddock-trust, type: DirectoryOrCreate }
         # Mount the directory, because the runtime recreates its socket each time it starts.
         - name: nri
           hostPath: { path: "/var/run/nri", type: DirectoryOrCreate }
@@ -880,15 +883,10 @@ spec:
         app.kubernetes.io/instance: paddock-cannot-enforce
         app.kubernetes.io/name: paddock
       annotations:
-        # If the runtime requires the NRI plugin, this pod must still start without it, since it provides the plugin.
+        # If the runtime requires the NRI plugin, this pod must still start without it.
         paddock.internal/may-start-without-nri: "true"
     spec:
       serviceAccountName: paddock
-      # The BPF programs report the node's pids, and the daemon needs the node's addresses in order to refuse them.
-      hostPID: true
-      hostNetwork: true
-      # This makes `resolvers: auto` find the cluster's DNS servers.
-      dnsPolicy: ClusterFirstWithHostNet
       enableServiceLinks: false
       nodeSelector:
         kubernetes.io/os: linux
@@ -908,6 +906,11 @@ spec:
       tolerations:
         - { key: "paddock.internal/not-enforcing", operator: Exists }
         - operator: Exists
+      # The BPF programs report the node's pids, and the daemon needs the node's addresses in order to refuse them.
+      hostPID: true
+      hostNetwork: true
+      # This makes `resolvers: auto` find the cluster's DNS servers.
+      dnsPolicy: ClusterFirstWithHostNet
       containers:
         - name: paddock
           image: "registry.example.org/paddock:0.2.0"
@@ -920,6 +923,8 @@ spec:
             - --listen=[::]:9744
             - --cannot-enforce-label=paddock.internal/cannot-enforce
             - --nri-socket=/run/nri/nri.sock
+            - "--nri-gate=/var/lib/paddock"
+            - "--nri-plugin-dir=/opt/nri/plugins"
           env:
             - name: NODE_NAME
               valueFrom: { fieldRef: { fieldPath: spec.nodeName } }
@@ -983,11 +988,93 @@ spec:
         # The journal, the last good policies, and the labels that confined each pod.
         - name: state
           hostPath: { path: "/var/lib/paddock", type: DirectoryOrCreate }
+        # The proxy's CA certificate, which the runtime mounts from here into matched pods.
         - name: trust
-          emptyDir: { medium: Memory, sizeLimit: 4Mi }
+          hostPath: { path: /run/paddock-trust, type: DirectoryOrCreate }
         # Mount the directory, because the runtime recreates its socket each time it starts.
         - name: nri
           hostPath: { path: "/var/run/nri", type: DirectoryOrCreate }
+---
+# The gate holds the containers of matched pods while the daemon is away, so it must not share the daemon's pod.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: paddock-gate
+  namespace: paddock
+  labels:
+    app.kubernetes.io/name: paddock
+    app.kubernetes.io/instance: paddock
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/component: gate
+      app.kubernetes.io/instance: paddock-gate
+      app.kubernetes.io/name: paddock
+  minReadySeconds: 10
+  updateStrategy:
+    type: RollingUpdate
+    # A node's old gate stops only once its new one runs.
+    rollingUpdate:
+      maxUnavailable: 0
+      maxSurge: 10%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: gate
+        app.kubernetes.io/instance: paddock-gate
+        app.kubernetes.io/name: paddock
+      annotations:
+        # If the runtime requires the NRI plugin, this pod must still start without it.
+        paddock.internal/may-start-without-nri: "true"
+    spec:
+      serviceAccountName: paddock
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      priorityClassName: system-node-critical
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: kubernetes.io/arch
+                operator: In
+                values:
+                - amd64
+                - arm64
+      tolerations:
+        - { key: "paddock.internal/not-enforcing", operator: Exists }
+        - operator: Exists
+      # It must start before the network plugin does.
+      hostNetwork: true
+      containers:
+        - name: gate
+          image: "registry.example.org/paddock:0.2.0"
+          imagePullPolicy: IfNotPresent
+          # If it exits with an error, `kubectl describe` shows the cause.
+          terminationMessagePolicy: FallbackToLogsOnError
+          args: [nri-gate, "--nri-socket=/run/nri/nri.sock"]
+          resources:
+            limits:
+              memory: 128Mi
+            requests:
+              cpu: 10m
+              memory: 16Mi
+          securityContext:
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            seLinuxOptions: { type: spc_t }
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: nri, mountPath: /run/nri, readOnly: true }
+            - { name: state, mountPath: /var/lib/paddock/kubernetes }
+      volumes:
+        - name: nri
+          hostPath: { path: "/var/run/nri", type: DirectoryOrCreate }
+        # Which pods the policies match, and the lock that shows the daemon that a gate is connected.
+        - name: state
+          hostPath: { path: "/var/lib/paddock/kubernetes", type: DirectoryOrCreate }
 ---
 # RBAC lets each daemon patch every node. This keeps a compromised node from using that against the others.
 apiVersion: admissionregistration.k8s.io/v1

@@ -29,8 +29,11 @@ impl fmt::Display for PodRef {
 /// The status of the Kubernetes clients. The counters start with the daemon.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ClusterStatus {
-    /// Each watch, and NRI, with its current error if it has one.
+    /// Each watch, NRI and the gate, with its current error if it has one.
     pub sources: BTreeMap<String, Option<String>>,
+    /// The ways in which a matched pod could start unconfined on this node.
+    #[serde(default)]
+    pub warnings: Vec<String>,
     /// Requests to the API server, by resource and verb.
     pub requests: BTreeMap<String, BTreeMap<String, u64>>,
     pub watches_expired: u64,

@@ -1,7 +1,7 @@
-//! The client of the Kubernetes API server, and the NRI plugin for the node's container runtime.
+//! The client of the Kubernetes API server, and the NRI plugins for the node's container runtime.
 //!
 //! Each source (a watch, or NRI) is a task, and all send [`WatchEvent`]s on one channel. The object types hold only the
-//! fields that Paddock reads, so a pod's environment is never decoded.
+//! fields that Paddock reads, so a pod's environment is never decoded from the API server.
 
 mod client;
 mod endpoint_slice;
@@ -24,12 +24,14 @@ mod watch;
 
 use std::{net::IpAddr, path::PathBuf};
 
+use agent_api::Injection;
 use tokio::sync::{mpsc, oneshot};
 
 pub use self::{
     client::Client,
     error::Error,
     node_label::label_node,
+    nri::{GATE_FILE_NAME, Gatekeeper, serve_gate},
     pod::{PodSource, PodUpdate, is_pod_uid},
     policy::{Condition, LastGood, PolicyMetadata, PolicyStatus, SandboxPolicy},
     recorder::EventRecorder,
@@ -48,8 +50,8 @@ pub enum WatchEvent {
     Policies(Change<SandboxPolicy>),
     ApiServers(Change<Vec<IpAddr>>),
     /// Pods reported through NRI. The runtime waits for the reply, and an error keeps the pod or container from
-    /// starting.
-    Nri(Vec<NriPod>, oneshot::Sender<Result<(), String>>),
+    /// starting. Otherwise the reply has what to add to the container, if one is starting.
+    Nri(Vec<NriPod>, oneshot::Sender<Result<Option<Injection>, String>>),
     /// A source's name and its current error. The error is `None` once its list has been sent and its watch is open.
     SourceState(&'static str, Option<String>),
 }
@@ -82,6 +84,13 @@ impl Sources {
             .fields("metadata.name=kubernetes")
             .spawn(|change| WatchEvent::ApiServers(change.map(EndpointSlice::into_addresses)));
         (Self(events), receiver)
+    }
+
+    /// Starts the watch of the policies alone.
+    pub fn watch_policies(client: &Client) -> mpsc::Receiver<WatchEvent> {
+        let (events, receiver) = mpsc::channel(QUEUED_EVENTS);
+        Watch::new(client, Resource::POLICIES, None, &events).spawn(WatchEvent::Policies);
+        receiver
     }
 
     /// Starts the NRI plugin. Start reading the receiver first, because the runtime waits for each reply.

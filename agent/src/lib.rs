@@ -7,7 +7,7 @@
 //! sources
 //! status      proxy       inspection
 //! events
-//! reconciler  alerts      otlp        engines
+//! reconciler  alerts      otlp        engines     pod_gate
 //! workloads
 //! state_dir   http_client worker
 //! ```
@@ -28,6 +28,7 @@ mod launcher;
 #[cfg(test)]
 mod manual;
 mod otlp;
+mod pod_gate;
 mod proxy;
 mod reconciler;
 mod server;

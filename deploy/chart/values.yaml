@@ -51,9 +51,17 @@ podLabels: {}
 listen: { address: "[::]", port: 9744 }
 probes: { periodSeconds: 10, timeoutSeconds: 10, startupFailures: 30, livenessFailures: 12 }
 
+# Through NRI, a matched pod gets the proxy's CA and the placeholders, and a gate holds it while the daemon is away.
 nri:
   enabled: true
   socket: /var/run/nri/nri.sock
+  # The runtime's directory of plugins. The daemon copies the gate there, so that it runs before any pod after a
+  # reboot. If empty, nothing is installed.
+  pluginDir: /opt/nri/plugins
+  # Set no CPU limit, because the runtime ignores a plugin that takes two seconds to answer.
+  gateResources:
+    requests: { cpu: 10m, memory: 16Mi }
+    limits: { memory: 128Mi }
 startupTaint:
   # Removes this taint from a node once Paddock enforces there, which needs permission to patch nodes. Nodes must
   # register with the taint; see docs/guides/fail-closed.md.

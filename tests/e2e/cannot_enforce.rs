@@ -30,7 +30,7 @@ fn install(cluster: &mut Cluster) {
     cluster.until("kubectl -n paddock rollout status daemonset/paddock --timeout=20s");
     let second = "kubectl -n paddock rollout status daemonset/paddock-cannot-enforce --timeout=10s";
     cluster.control_plane.run(second).expect(1, &["timed out"]);
-    let pods = cluster.sh("kubectl -n paddock get pods --no-headers | tr -s ' ' | cut -d' ' -f2-4");
+    let pods = cluster.sh("kubectl -n paddock get pods -l app.kubernetes.io/component!=gate --no-headers | tr -s ' ' | cut -d' ' -f2-4");
     assert_eq!(pods, "0/1 Running 0");
     let status = "kubectl -n paddock exec daemonset/paddock-cannot-enforce -- paddock status";
     cluster.control_plane.run(status).expect(1, &["NOT READY", CAUSE]);

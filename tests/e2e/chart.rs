@@ -50,7 +50,7 @@ impl Api {
     /// Waits until the pods are as listed, each as `NODE=DAEMONSET`.
     #[track_caller]
     fn await_pods(&self, expected: &str) {
-        let list = "kubectl -n paddock get pods -o 'jsonpath={range .items[*]}{.spec.nodeName}={.metadata.ownerReferences[0].name}{\"\\n\"}{end}'";
+        let list = "kubectl -n paddock get pods -l app.kubernetes.io/component!=gate -o 'jsonpath={range .items[*]}{.spec.nodeName}={.metadata.ownerReferences[0].name}{\"\\n\"}{end}'";
         self.until("", &format!("test \"$({list} | sort | xargs)\" = '{expected}'"));
     }
 
@@ -93,6 +93,8 @@ fn pods_are_admitted_and_no_node_stalls_a_rollout_or_can_change_another() {
     api.sh(&format!("{UPGRADE} --set-json '{}'", AFFINITY.replace('\n', "")));
     api.until("arm x86", rolled_out);
     api.await_pods("arm=paddock old=paddock-cannot-enforce x86=paddock");
+
+    api.until("arm old x86", &rolled_out.replace("/paddock", "/paddock-gate"));
 
     api.sh(&format!("{UPGRADE} --set unload=true"));
     api.await_pods("arm=paddock old=paddock x86=paddock");

@@ -1,4 +1,4 @@
-//! The plain manifests on a node with the systemd driver and no NRI.
+//! The plain manifests on a node with the systemd driver and no NRI, until a reboot turns NRI on.
 
 use paddock_tests::{Cluster, HowTo, TOOLS, check_cluster};
 
@@ -10,7 +10,7 @@ fn the_manifests_confine_pods_or_report_an_unconfined_start() {
         ("install", install),
         ("classes", each_qos_class_is_registered_before_its_pod_starts),
         ("absence", with_the_daemon_down_a_job_is_reported_and_the_hook_blocks_a_pods_start),
-        ("reboot", after_a_reboot_each_pod_is_confined_at_start_or_reported),
+        ("reboot", after_a_reboot_with_nri_each_pod_waits_for_the_daemon),
     ]);
 }
 
@@ -46,7 +46,10 @@ fn each_qos_class_is_registered_before_its_pod_starts(cluster: &mut Cluster) {
         Some(cluster.on_node("paddock events --json --target /outside/d")).filter(|it| !it.is_empty())
     });
     assert!(event.contains(r#""name":"main""#) && event.contains(r#""name":"burstable""#), "{event}");
-    cluster.try_on_node("paddock status").expect(0, &["nri is NOT being watched", "turn NRI on"]);
+    cluster.try_on_node("paddock status").expect(
+        0,
+        &["nri is NOT being watched", "turn NRI on", "can start unconfined while the daemon is away"],
+    );
     cluster.sh("kubectl -n agents delete pod guaranteed besteffort --wait=false");
 }
 
@@ -78,7 +81,8 @@ fn with_the_daemon_down_a_job_is_reported_and_the_hook_blocks_a_pods_start(clust
     assert_eq!(cluster.metrics().sum("paddock_unguarded_starts_total"), 1);
 }
 
-fn after_a_reboot_each_pod_is_confined_at_start_or_reported(cluster: &mut Cluster) {
+/// The gate's pod gets an image without the gate, so only the copy that the runtime starts can hold `burstable`.
+fn after_a_reboot_with_nri_each_pod_waits_for_the_daemon(cluster: &mut Cluster) {
     cluster.sh("kubectl -n agents label pod burstable agents.x-k8s.io/sandbox-name-hash-");
     cluster.until("kubectl -n agents describe pod burstable | grep HandOverRefused");
     let id = |pod: &str| {
@@ -87,25 +91,13 @@ fn after_a_reboot_each_pod_is_confined_at_start_or_reported(cluster: &mut Cluste
         )
     };
     let before = ["burstable", "hooked"].map(|pod| (pod, cluster.sh(&id(pod))));
+    cluster.sh(&format!("kubectl -n paddock set image pod -l app.kubernetes.io/component=gate gate={TOOLS}"));
     cluster.reboot();
     for (pod, earlier) in before {
         cluster.until(&format!("{} | grep -v {earlier} | grep .", id(pod)));
-        let (first_errno, sandbox) = (cluster.first_line(pod), cluster.sandbox(pod, "agent-sandbox"));
-        assert_eq!(cluster.act_each(pod, ["file create /outside/g"]), [13]);
-        println!(
-            "measured: after the reboot {pod} began with errno {first_errno}; confined at start: {}",
-            sandbox["gated"]
-        );
-        assert!(
-            first_errno == "13" || (pod == "burstable" && sandbox["gated"] == false),
-            "{pod}: {first_errno}, {sandbox}"
-        );
-        // The kubelet may be retrying the hooked pod just as the programs are attached. That runc started before
-        // them, so it cannot be distinguished from the workload, and the pod is reported although the hook blocked
-        // its start.
-        if sandbox["gated"] != true {
-            let is_it = |gap: &serde_json::Value| gap["pod"]["name"] == pod;
-            cluster.status("its gap", |status| status["gaps"].as_array()?.iter().any(is_it).then_some(()));
-        }
+        assert_eq!(cluster.first_line(pod), "13", "{pod}");
+        assert_eq!(cluster.sandbox(pod, "agent-sandbox")["gated"], true, "{pod}");
     }
+    cluster.await_held("burstable", "agent-sandbox");
+    assert_eq!(cluster.metrics().sum("paddock_unguarded_starts_total"), 0);
 }

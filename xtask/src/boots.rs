@@ -215,6 +215,7 @@ pub const SOAKS: &[BootKind] = &[
     },
     BootKind { repeats: &["engine_limits::nobody"], ..soak("enrolment", &[]) },
     BootKind { setup: Setup::Cluster, ..soak("cannot-enforce", &["cannot_enforce::"]) },
+    BootKind { setup: Setup::Cluster, ..soak("pod-starts", &["pod_starts::"]) },
     BootKind { repeats: &["churn::"], ..soak("churn", &[]) },
     BootKind { repeats: &["upgrades::"], ..soak("upgrades", &["upgrade_from_release::"]) },
     BootKind {

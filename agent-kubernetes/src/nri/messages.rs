@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use agent_api::PodRef;
 use prost::Message;
 
 #[derive(Message)]
@@ -46,6 +47,19 @@ pub struct ConfigureResponse {
     pub events: i32,
 }
 
+#[derive(Clone, Copy)]
+pub enum Event {
+    RunPodSandbox = 1,
+    RemovePodSandbox = 3,
+    CreateContainer = 4,
+}
+
+impl ConfigureResponse {
+    pub fn subscribing_to(events: &[Event]) -> Self {
+        Self { events: events.iter().map(|&event| 1 << (event as i32 - 1)).sum() }
+    }
+}
+
 #[derive(Message)]
 pub struct SynchronizeRequest {
     #[prost(message, repeated, tag = "1")]
@@ -62,7 +76,7 @@ pub struct SynchronizeResponse {
     pub has_more: bool,
 }
 
-/// The request of both `RunPodSandbox` and `CreateContainer`.
+/// The request of `RunPodSandbox`, `RemovePodSandbox` and `CreateContainer`.
 #[derive(Message)]
 pub struct StartRequest {
     #[prost(message, optional, tag = "1")]
@@ -71,9 +85,11 @@ pub struct StartRequest {
     pub container: Option<Container>,
 }
 
-/// Older runtimes send this in place of `RunPodSandbox`.
+/// Older runtimes send this in place of `RunPodSandbox` and `RemovePodSandbox`.
 #[derive(Message)]
 pub struct StateChange {
+    #[prost(int32, tag = "1")]
+    pub event: i32,
     #[prost(message, optional, tag = "2")]
     pub pod: Option<Pod>,
 }
@@ -94,6 +110,20 @@ pub struct Pod {
     pub linux: Option<LinuxPod>,
 }
 
+impl Pod {
+    pub fn reference(&self) -> PodRef {
+        let mut labels = self.labels.clone();
+        // The kubelet and containerd add these.
+        labels.retain(|key, _| !key.starts_with("io.kubernetes.") && !key.starts_with("io.cri-containerd."));
+        let [uid, namespace, name] = [&self.uid, &self.namespace, &self.name].map(String::clone);
+        PodRef { uid, namespace, name, owner: String::new(), labels }
+    }
+
+    pub fn cgroup(&self) -> &str {
+        self.linux.as_ref().map_or("", |linux| &linux.cgroup)
+    }
+}
+
 #[derive(Message)]
 pub struct LinuxPod {
     #[prost(string, tag = "3")]
@@ -110,4 +140,45 @@ pub struct Container {
     pub name: String,
     #[prost(btree_map = "string, string", tag = "6")]
     pub annotations: BTreeMap<String, String>,
+    /// Each entry is `NAME=VALUE`, and may be a secret.
+    #[prost(string, repeated, tag = "8")]
+    pub env: Vec<String>,
+    #[prost(message, repeated, tag = "9")]
+    pub mounts: Vec<Mount>,
+}
+
+#[derive(Message)]
+pub struct Mount {
+    #[prost(string, tag = "1")]
+    pub destination: String,
+    #[prost(string, tag = "2")]
+    pub kind: String,
+    #[prost(string, tag = "3")]
+    pub source: String,
+    #[prost(string, repeated, tag = "4")]
+    pub options: Vec<String>,
+}
+
+#[derive(Message)]
+pub struct KeyValue {
+    #[prost(string, tag = "1")]
+    pub key: String,
+    #[prost(string, tag = "2")]
+    pub value: String,
+}
+
+#[derive(Message)]
+pub struct CreateContainerResponse {
+    #[prost(message, optional, tag = "1")]
+    pub adjustment: Option<Adjustment>,
+}
+
+#[derive(Message)]
+pub struct Adjustment {
+    #[prost(btree_map = "string, string", tag = "2")]
+    pub annotations: BTreeMap<String, String>,
+    #[prost(message, repeated, tag = "3")]
+    pub mounts: Vec<Mount>,
+    #[prost(message, repeated, tag = "4")]
+    pub env: Vec<KeyValue>,
 }

@@ -18,6 +18,8 @@ pub const RESPONSE: u8 = 2;
 const HEADER_BYTES: usize = 10;
 /// ttrpc's own limit.
 const MAX_MESSAGE_BYTES: usize = 4 << 20;
+/// The size of the runtime's read buffer. It drops a plugin that sends a larger chunk.
+const MAX_CHUNK_BYTES: usize = 4096;
 
 pub struct Frame {
     pub connection: u32,
@@ -49,9 +51,12 @@ impl Multiplexer {
         message: &impl Message,
     ) -> io::Result<()> {
         let body = message.encode_to_vec();
-        let words = [connection, (HEADER_BYTES + body.len()) as u32, body.len() as u32, stream_id]
-            .map(u32::to_be_bytes);
-        self.socket.write_all(&[words.as_flattened(), &[kind, 0], &body].concat()).await
+        let header = [body.len() as u32, stream_id].map(u32::to_be_bytes);
+        for chunk in [header.as_flattened(), &[kind, 0], &body].concat().chunks(MAX_CHUNK_BYTES) {
+            let prefix = [connection, chunk.len() as u32].map(u32::to_be_bytes);
+            self.socket.write_all(&[prefix.as_flattened(), chunk].concat()).await?;
+        }
+        Ok(())
     }
 
     pub async fn receive(&mut self) -> io::Result<Frame> {

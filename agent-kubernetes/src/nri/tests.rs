@@ -1,8 +1,17 @@
-//! Cases that containerd never produces in the scenarios: a `Synchronize` in parts, and the requests of newer runtimes.
+//! Cases that containerd never produces in the scenarios: a `Synchronize` in parts, the requests of newer runtimes,
+//! and other plugins' adjustments.
 
-use tokio::net::UnixListener;
+use agent_api::PodRef;
+use tokio::{
+    io::AsyncReadExt,
+    net::{UnixListener, UnixStream},
+};
 
-use super::{messages::LinuxPod, *};
+use super::{
+    messages::{LinuxPod, Mount, RegisterPluginRequest, Response},
+    multiplexer::{Multiplexer, PLUGIN, REQUEST, RESPONSE},
+    *,
+};
 
 fn pod(uid: &str) -> Pod {
     let linux = Some(LinuxPod { cgroup: format!("/kubepods/pod{uid}") });
@@ -29,7 +38,7 @@ async fn a_split_synchronize_is_reassembled_and_a_refusal_reaches_the_runtime() 
         let mut received = Vec::new();
         while received.len() < 2 {
             if let Some(WatchEvent::Nri(pods, reply)) = receiver.recv().await {
-                reply.send(if received.is_empty() { Ok(()) } else { Err("not now".to_owned()) }).unwrap();
+                reply.send(if received.is_empty() { Ok(None) } else { Err("not now".to_owned()) }).unwrap();
                 received.push(pods);
             }
         }
@@ -64,4 +73,95 @@ async fn a_split_synchronize_is_reassembled_and_a_refusal_reaches_the_runtime() 
         (starting.update.source, starting.starts_in.clone()),
         (PodSource::Start, Some(format!("/kubepods/pod{UID}")))
     );
+}
+
+#[test]
+fn a_variable_or_mount_that_is_already_there_is_removed_first() {
+    let variables = ["KEY", "CA"].map(|name| (name.to_owned(), "new".to_owned())).into();
+    let injection = Injection { variables, trust_directory: "/trust".into() };
+    let changes = |container: &Container| {
+        let adjustment = adjustment::of_admitted(container, Some(&injection));
+        let variables = adjustment.env.iter().map(|entry| format!("{}={}", entry.key, entry.value));
+        Vec::from_iter(variables.chain(adjustment.mounts.into_iter().map(|mount| mount.destination)))
+            .join(" ")
+    };
+    assert_eq!(changes(&Container::default()), "KEY=new CA=new /trust");
+    let mounts = vec![Mount { destination: "/trust".to_owned(), ..Mount::default() }];
+    let env = ["KEYS=kept", "CA=old"].map(str::to_owned).into();
+    assert_eq!(
+        changes(&Container { env, mounts, ..Container::default() }),
+        "KEY=new -CA= CA=new -/trust /trust"
+    );
+}
+
+#[tokio::test]
+async fn a_long_response_is_sent_in_chunks_that_fit_the_runtimes_buffer() {
+    let (near, mut far) = UnixStream::pair().unwrap();
+    let response = Response { status: None, payload: vec![7; 9000] };
+    Multiplexer::new(near).send(PLUGIN, 3, RESPONSE, &response).await.unwrap();
+    let (mut lengths, mut message) = (Vec::new(), Vec::new());
+    while far.read_u32().await.is_ok() {
+        let mut chunk = vec![0; far.read_u32().await.unwrap() as usize];
+        lengths.push(far.read_exact(&mut chunk).await.unwrap());
+        message.extend(chunk);
+    }
+    assert_eq!(lengths, [4096, 4096, 821]);
+    assert_eq!(Response::decode(&message[10..]).unwrap().payload, response.payload);
+}
+
+/// Refuses every container, and logs the other calls.
+#[derive(Default)]
+struct Strict(Vec<String>);
+
+impl Gatekeeper for Strict {
+    fn connected(&mut self) {
+        self.0.push("connected".to_owned());
+    }
+
+    fn pod_added(&mut self, _: &str, pod: &PodRef) {
+        self.0.push(format!("+{}", pod.uid));
+    }
+
+    fn pod_removed(&mut self, id: &str) {
+        self.0.push(format!("-{id}"));
+    }
+
+    fn check(&mut self, _: &PodRef, cgroup: &str) -> Result<(), String> {
+        Err(cgroup.to_owned())
+    }
+}
+
+#[tokio::test]
+async fn the_gate_follows_the_pods_and_checks_each_container_that_the_daemon_did_not_admit() {
+    let ((near, far), mut keeper) = (UnixStream::pair().unwrap(), Strict::default());
+    let runtime = async {
+        let runtime = &mut Multiplexer::new(far);
+        let registration = Request::decode(&*runtime.receive().await.unwrap().body).unwrap().payload;
+        let RegisterPluginRequest { name, index } = Message::decode(&*registration).unwrap();
+        assert!(*index > *Admission::INDEX && format!("{index}-{name}") == GATE_FILE_NAME);
+        let configured = call(runtime, "Configure", &()).await.payload;
+        assert_eq!(ConfigureResponse::decode(&*configured).unwrap().events, 0b1101);
+        let part = SynchronizeRequest { pods: vec![pod("1")], containers: Vec::new(), has_more: true };
+        assert!(
+            SynchronizeResponse::decode(&*call(runtime, "Synchronize", &part).await.payload)
+                .unwrap()
+                .has_more
+        );
+        for (method, event) in [("RunPodSandbox", 1), ("RemovePodSandbox", 3)] {
+            call(runtime, method, &StartRequest { pod: Some(pod("2")), container: None }).await;
+            call(runtime, "StateChange", &StateChange { event, pod: Some(pod("3")) }).await;
+        }
+
+        let container = |id: &str| Container { id: id.to_owned(), ..Container::default() };
+        let annotations = adjustment::of_admitted(&container("a"), None).annotations;
+        for (id, refusal) in [("a", None), ("b", Some("Paddock: /kubepods/pod4"))] {
+            let container = Some(Container { annotations: annotations.clone(), ..container(id) });
+            let response =
+                call(runtime, "CreateContainer", &StartRequest { pod: Some(pod("4")), container }).await;
+            assert_eq!(response.status.map(|status| status.message).as_deref(), refusal);
+        }
+    };
+    let (cause, ()) = tokio::join!(serve_gate(near, &mut keeper), runtime);
+    assert_eq!(cause, "the runtime closed the connection");
+    assert_eq!(keeper.0, ["connected", "+1", "+2", "+3", "-sandbox", "-sandbox"]);
 }

@@ -37,7 +37,7 @@ use tracing::level_filters::LevelFilter;
 use crate::{
     admission, boot,
     control::{Client, ClientError, EnvRequest, Reply, Request},
-    daemon, engines, github_action, reconciler,
+    daemon, engines, github_action, pod_gate, reconciler,
 };
 
 const FAILED: u8 = 1;
@@ -136,6 +136,9 @@ enum Command {
         /// Print what would be removed, and change nothing
         #[arg(long)]
         dry_run: bool,
+        /// The directory of NRI plugins from which to remove the gate
+        #[arg(long, default_value = "/opt/nri/plugins", value_name = "DIR")]
+        nri_plugin_dir: PathBuf,
     },
     /// Print a shell completion script
     Completions {
@@ -151,6 +154,9 @@ enum Command {
     /// Do the privileged work of the GitHub Action
     #[command(hide = true, subcommand)]
     GithubAction(github_action::Step),
+    /// Act as the NRI plugin that holds the containers of matched pods while the daemon is away
+    #[command(hide = true)]
+    NriGate(pod_gate::Options),
     /// Wait for SIGTERM, to keep a pod running that has nothing left to do
     #[command(hide = true)]
     Idle,
@@ -160,9 +166,15 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let Cli { command, log_level } = Cli::parse();
-    let default_level =
-        if matches!(command, Command::Daemon(_)) { LevelFilter::INFO } else { LevelFilter::WARN };
+    let Cli { command, log_level } = match pod_gate::Options::from_runtime() {
+        Some(options) => Cli { command: Command::NriGate(options), log_level: None },
+        None => Cli::parse(),
+    };
+    let default_level = if matches!(command, Command::Daemon(_) | Command::NriGate(_)) {
+        LevelFilter::INFO
+    } else {
+        LevelFilter::WARN
+    };
     log::start(log_level.unwrap_or(default_level));
 
     if matches!(
@@ -246,8 +258,8 @@ async fn execute(command: Command) -> Result<u8> {
             daemon_client().await?.ask(&Request::Reload).await?;
             writeln!(output::stdout(), "reloaded")?;
         }
-        Command::Unload { dry_run: false } => unload::run().await?,
-        Command::Unload { dry_run: true } => unload::preview().await?,
+        Command::Unload { dry_run: false, nri_plugin_dir } => unload::run(&nri_plugin_dir).await?,
+        Command::Unload { dry_run: true, nri_plugin_dir } => unload::preview(&nri_plugin_dir).await?,
         Command::Completions { shell } => {
             // The library panics if a write fails.
             let mut script = Vec::new();
@@ -257,6 +269,7 @@ async fn execute(command: Command) -> Result<u8> {
         Command::Manual { directory } => clap_mangen::generate_to(Cli::command(), directory)?,
         Command::GenerateUnits { directory } => boot::generate_units(&directory)?,
         Command::GithubAction(step) => github_action::run(step).await?,
+        Command::NriGate(options) => pod_gate::run(options).await?,
         Command::Idle => drop(signal(SignalKind::terminate())?.recv().await),
         Command::Probe { cgroup, set } => {
             for hook in agent_dataplane::run_probe(&cgroup, &set)? {

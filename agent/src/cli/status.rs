@@ -74,7 +74,9 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
         Some(fault) => format!("{name} is NOT being watched: {fault}"),
         None => format!("{name} is being watched"),
     };
-    print_section(out, "Kubernetes", sources.map(source))?;
+    let warnings = status.kubernetes.iter().flat_map(|cluster| &cluster.warnings);
+    let warnings = warnings.map(|warning| format!("WARNING: {warning}"));
+    print_section(out, "Kubernetes", sources.map(source).chain(warnings))?;
     let not_covered = status.not_covered.iter();
     print_section(
         out,

@@ -1,6 +1,6 @@
 //! `paddock unload`.
 
-use std::{io::Write, time::Duration};
+use std::{io::Write, path::Path, time::Duration};
 
 use agent_api::Printable;
 use agent_dataplane::{Missing, Pins, Requirement};
@@ -11,6 +11,7 @@ use super::output;
 use crate::{
     control::{Client, ClientError, Request},
     daemon::Lock,
+    pod_gate::Installation,
     sources::expected_policies::Locations,
 };
 
@@ -28,10 +29,14 @@ fn check_requirements() -> Result<()> {
     Ok(Missing::check_own_pins().map_err(OutOfReach)?)
 }
 
-pub async fn run() -> Result<()> {
+pub async fn run(nri_plugin_dir: &Path) -> Result<()> {
     check_requirements()?;
     let _lock = stop_daemon().await?;
     Locations { is_unloaded: true, ..Locations::read() }.publish();
+    if let Some(gate) = Installation::find(nri_plugin_dir) {
+        gate.remove()?;
+        writeln!(output::stdout(), "removed the gate from {}", nri_plugin_dir.display())?;
+    }
     match agent_dataplane::unload()? {
         0 => writeln!(output::stdout(), "nothing was loaded")?,
         programs => writeln!(output::stdout(), "unloaded {programs} programs; nothing is confined any more")?,
@@ -39,7 +44,7 @@ pub async fn run() -> Result<()> {
     Ok(())
 }
 
-pub async fn preview() -> Result<()> {
+pub async fn preview(nri_plugin_dir: &Path) -> Result<()> {
     check_requirements()?;
     let (sets, out) = (Pins::sets(), &mut output::stdout());
     if let Some(mut client) = Client::connect().await? {
@@ -50,6 +55,9 @@ pub async fn preview() -> Result<()> {
         }
     } else if sets.is_empty() {
         writeln!(out, "nothing is loaded")?;
+    }
+    if Installation::find(nri_plugin_dir).is_some() {
+        writeln!(out, "would remove the gate from {}", nri_plugin_dir.display())?;
     }
     for set in sets {
         writeln!(out, "would unload the {} programs of {}", set.program_ids().len(), set.name())?;

@@ -135,7 +135,7 @@ impl ValidatedConfig {
                 .await?;
         let starts = docker::follow(&options.engine_socket, Arc::clone(&reconciler), records, events.clone());
         if let Some(pods) = pods {
-            pods.spawn(Arc::clone(&reconciler), notices);
+            pods.spawn(Arc::clone(&reconciler), Arc::clone(&proxy), notices);
         }
         let (policies, policy_thread) = policies.spawn(!options.no_watch)?;
 

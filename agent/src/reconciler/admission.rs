@@ -9,6 +9,14 @@ use agent_policy::Compiled;
 
 use super::{Error, Pending, Reconciler, Result, State, plan};
 
+impl State {
+    /// The policy that a workload gets, by the cgroup in which it is about to run or else by its id.
+    pub fn governing(&self, workload: Option<&str>, cgroup: Option<&str>) -> Option<&Arc<Compiled>> {
+        let by_path = cgroup.and_then(|cgroup| plan::sandbox_of(self, cgroup));
+        by_path.map(|found| found.1).or_else(|| self.policy_for(workload?))
+    }
+}
+
 impl Reconciler {
     /// Decides whether a workload may start. `workload` is a container's id or a pod's uid. `cgroup` is where it is
     /// about to run, if that exists already.
@@ -17,8 +25,7 @@ impl Reconciler {
     pub fn admit(&self, workload: Option<&str>, cgroup: Option<&str>) -> Result<()> {
         let mut pending = self.pending.lock();
         let state = self.state();
-        let by_path = cgroup.and_then(|cgroup| plan::sandbox_of(&state, cgroup));
-        let Some(policy) = by_path.map(|found| found.1).or_else(|| state.policy_for(workload?)) else {
+        let Some(policy) = state.governing(workload, cgroup) else {
             drop(pending);
             if let Some(policy) = workload.and_then(|uid| state.workloads.arriving_for(uid)) {
                 let cause = "that policy is not in force yet".to_owned();

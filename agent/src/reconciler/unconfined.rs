@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
+    path::Path,
     sync::Arc,
     time::Duration,
 };
@@ -33,6 +34,13 @@ impl State {
     }
 }
 
+/// runc and crun run from a sealed copy of themselves. That is a memfd, or a mount that shows as `/` or by its name.
+fn is_pause_or_runtime(program: &Path) -> bool {
+    let program = program.to_string_lossy();
+    ["/pause", "/", "/runc", "/crun"].contains(&&*program)
+        || ["/memfd:runc_cloned:", "/memfd:crun_cloned:"].iter().any(|memfd| program.starts_with(memfd))
+}
+
 impl Reconciler {
     /// Finishes confining the cgroups that already existed when they were enrolled, if there are any.
     pub(super) fn count_processes(&self) -> Result<()> {
@@ -61,9 +69,7 @@ impl Reconciler {
         // Admission holds back a pod's containers, but not its pause container, which is not part of the workload. If
         // such a pod turns out to have run, `review_ended_containers` counts that.
         if let Some(pod) = state.workloads.pod_at(&sandbox.path) {
-            let is_only_pause =
-                |pids: Vec<u32>| matches!(pids[..], [only] if self.dataplane.cgroups().is_pause(only));
-            if !pod.has_run_unconfined() && is_only_pause(self.dataplane.workload_processes(sandbox)?) {
+            if !pod.has_run_unconfined() && self.has_only_pause_container(sandbox)? {
                 self.annotate(|workloads| {
                     workloads.pods.get_mut(&pod.now.uid).map(|pod| pod.pause_only_nanos = measured)
                 });
@@ -85,6 +91,15 @@ impl Reconciler {
             self.record_unconfined_start(state.reference(sandbox, policy), Duration::from_nanos(measured));
         }
         Ok(())
+    }
+
+    /// Whether a pod has no process outside its pause container. A runtime may still be setting that up, and has no
+    /// mark if it started before the programs were attached.
+    fn has_only_pause_container(&self, pod: &Cgroup) -> Result<bool> {
+        let (cgroups, pids) = (self.dataplane.cgroups(), self.dataplane.workload_processes(pod)?);
+        let containers = BTreeSet::from_iter(pids.iter().flat_map(|&pid| cgroups.cgroup_of(pid)));
+        let mut programs = pids.iter().filter_map(|&pid| cgroups.program_of(pid));
+        Ok(containers.len() <= 1 && programs.all(|program| is_pause_or_runtime(&program)))
     }
 
     /// Counts a pod whose containers started and ended before it was confined, which the kernel never saw.

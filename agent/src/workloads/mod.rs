@@ -17,8 +17,8 @@ use agent_policy::{Compiled, Policy};
 pub use self::{
     container::{Container, DOCKER, PODMAN, container_id, is_container_id, is_virtual_machine},
     placement::{Placement, is_paddocks, place},
-    pod::{Pod, container_in_pod, pod_cgroup_names, pod_uid},
-    records::Records,
+    pod::{Pod, container_in_pod, pod_cgroup_names, pod_uid, slice_path},
+    records::{Records, stored_pods},
 };
 
 pub type Map<V> = rpds::RedBlackTreeMapSync<String, V>;

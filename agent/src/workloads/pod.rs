@@ -126,11 +126,24 @@ pub fn pod_cgroup_names(uid: &str, sibling: &str) -> Vec<String> {
     [format!("pod{uid}")].into_iter().chain(slices).collect()
 }
 
+/// systemd puts the slice `a-b.slice` at `/a.slice/a-b.slice`. Empty for any other name.
+pub fn slice_path(name: &str) -> String {
+    let Some(unit) = name.strip_suffix(".slice") else { return String::new() };
+    let ends = unit.match_indices('-').map(|(end, _)| end).chain([unit.len()]);
+    ends.map(|end| format!("/{}.slice", &unit[..end])).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     const UID: &str = "0b9c1f52-7d1e-4c3a-9e55-2f6a8d4b7c10";
+
+    #[test]
+    fn a_slices_name_gives_its_path() {
+        let paths = ["kubepods-burstable-pod1_2.slice", "pod1-2"].map(slice_path);
+        assert_eq!(paths, ["/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod1_2.slice", ""]);
+    }
 
     #[test]
     fn each_name_of_a_pods_cgroup_leads_back_to_it_below_any_root() {

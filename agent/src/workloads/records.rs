@@ -46,6 +46,11 @@ fn run_file(cgroup: &str) -> String {
     format!("runs/{}.json", cgroup.rsplit('/').next().unwrap_or(cgroup))
 }
 
+/// The pods that are under a policy, for a process other than the daemon. Empty if their record is lost.
+pub fn stored_pods(state_dir: &Path) -> Vec<Pod> {
+    read_versioned::<StoredPods>(&state_dir.join(PODS)).map(|stored| stored.content).unwrap_or_default()
+}
+
 impl Records {
     /// Chooses the cgroup path for a new run. The next daemon recognises a run by that name.
     pub fn new_run_cgroup(cgroups: &dyn CgroupTree) -> String {

@@ -6,7 +6,8 @@ that its nodes must meet.
 {{- $set := . }}
 {{- $selector := dict "app.kubernetes.io/name" "paddock" "app.kubernetes.io/instance" .name }}
 {{- with .root }}
-{{- $hasFiles := or .Values.policies .Values.policyConfigMaps -}}
+{{- $hasFiles := or .Values.policies .Values.policyConfigMaps }}
+{{- $pluginDir := dig "pluginDir" "/opt/nri/plugins" .Values.nri -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -22,36 +23,18 @@ spec:
       maxUnavailable: {{ $set.maxUnavailable }}
       maxSurge: 0
   template:
-    metadata:
-      labels:
-        {{- toYaml $selector | nindent 8 }}
-        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
-      annotations:
-        # If the runtime requires the NRI plugin, this pod must still start without it, since it provides the plugin.
-        paddock.internal/may-start-without-nri: "true"
-        {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
-    spec:
-      serviceAccountName: {{ .Release.Name }}
+    {{- include "paddock.pod" (list . $selector $set.requirements) | nindent 4 }}
       # The BPF programs report the node's pids, and the daemon needs the node's addresses in order to refuse them.
       hostPID: true
       hostNetwork: true
       # This makes `resolvers: auto` find the cluster's DNS servers.
       dnsPolicy: ClusterFirstWithHostNet
-      enableServiceLinks: false
-      {{- range $key, $value := pick .Values "priorityClassName" "imagePullSecrets" "nodeSelector" }}
-      {{- with $value }}{{ dict $key . | toYaml | nindent 6 }}{{ end }}
-      {{- end }}
-      affinity:
-        {{- include "paddock.affinity" (prepend $set.requirements .) | nindent 8 }}
-      tolerations:
-        - { key: {{ .Values.startupTaint.key | quote }}, operator: Exists }
-        {{- with .Values.tolerations }}{{ toYaml . | nindent 8 }}{{ end }}
       {{- if .Values.unload }}
       # The pod is ready only once this has succeeded.
       initContainers:
         - name: unload
           {{- include "paddock.image" . | nindent 10 }}
-          args: [unload]
+          args: [unload{{ with $pluginDir }}, {{ print "--nri-plugin-dir=" . | quote }}{{ end }}]
           {{- include "paddock.access" . | nindent 10 }}
       containers:
         - name: unloaded
@@ -72,6 +55,10 @@ spec:
             {{- end }}
             {{- if .Values.nri.enabled }}
             - --nri-socket=/run/nri/{{ base .Values.nri.socket }}
+            - {{ print "--nri-gate=" .Values.stateDir | quote }}
+            {{- with $pluginDir }}
+            - {{ print "--nri-plugin-dir=" . | quote }}
+            {{- end }}
             {{- end }}
             {{- if .Values.startupTaint.enabled }}
             - --startup-taint={{ .Values.startupTaint.key }}
@@ -153,8 +140,9 @@ spec:
         # The journal, the last good policies, and the labels that confined each pod.
         - name: state
           hostPath: { path: {{ quote .Values.stateDir }}, type: DirectoryOrCreate }
+        # The proxy's CA certificate, which the runtime mounts from here into matched pods.
         - name: trust
-          emptyDir: { medium: Memory, sizeLimit: 4Mi }
+          hostPath: { path: /run/paddock-trust, type: DirectoryOrCreate }
         {{- if .Values.nri.enabled }}
         # Mount the directory, because the runtime recreates its socket each time it starts.
         - name: nri

@@ -37,6 +37,36 @@ labels:
   {{- range slice . 2 }}{{ with . }}{{ toYaml . | nindent 2 }}{{ end }}{{ end }}
 {{- end }}
 
+{{/*
+The start of a pod template: its metadata, and where it runs. Takes a list of the root context, the pod's selector, and
+the requirements that its nodes must meet.
+*/}}
+{{- define "paddock.pod" -}}
+{{- $selector := index . 1 }}
+{{- $requirements := index . 2 }}
+{{- with first . -}}
+metadata:
+  labels:
+    {{- toYaml $selector | nindent 4 }}
+    {{- with .Values.podLabels }}{{ toYaml . | nindent 4 }}{{ end }}
+  annotations:
+    # If the runtime requires the NRI plugin, this pod must still start without it.
+    paddock.internal/may-start-without-nri: "true"
+    {{- with .Values.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  serviceAccountName: {{ .Release.Name }}
+  enableServiceLinks: false
+  {{- range $key, $value := pick .Values "priorityClassName" "imagePullSecrets" "nodeSelector" }}
+  {{- with $value }}{{ dict $key . | toYaml | nindent 2 }}{{ end }}
+  {{- end }}
+  affinity:
+    {{- include "paddock.affinity" (prepend $requirements .) | nindent 4 }}
+  tolerations:
+    - { key: {{ .Values.startupTaint.key | quote }}, operator: Exists }
+    {{- with .Values.tolerations }}{{ toYaml . | nindent 4 }}{{ end }}
+{{- end }}
+{{- end }}
+
 {{- define "paddock.image" -}}
 image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
 imagePullPolicy: {{ .Values.image.pullPolicy }}

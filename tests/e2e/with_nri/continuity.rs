@@ -2,26 +2,35 @@
 
 use paddock_tests::Cluster;
 
-use super::{UPGRADE, pods::FORBIDDEN};
+use super::{
+    UPGRADE,
+    pods::{FORBIDDEN, LABEL},
+};
 
-/// The new daemon has no permission to read pods, so it starts from its stored state, and only NRI can report a new pod.
-pub fn nri_confines_a_pod_that_the_daemon_cannot_watch(cluster: &mut Cluster) {
+/// The daemon is stopped until the runtime has dropped it, and then killed. Its successor has no permission to read
+/// pods, so it starts from its stored state, and only NRI can report the pod that has waited.
+pub fn only_a_matched_pod_waits_for_the_daemon(cluster: &mut Cluster) {
     cluster.sh(&format!(
         "kubectl -n agents exec agent-0 -c main -- sh -c 'for round in $(seq 5000); do
             echo $(act {FORBIDDEN}) $(act file create /tmp/f); test -e /tmp/stop && break; sleep 0.5
         done >/tmp/rounds 2>&1 </dev/null &'
-        kubectl patch clusterrolebinding paddock --type=merge -p 'subjects: []'
-        kubectl -n paddock delete pod --all"
+        kubectl patch clusterrolebinding paddock --type=merge -p 'subjects: []'"
     ));
-    cluster.await_paddock();
+    cluster.signal_daemon("STOP");
+    cluster.add_pod("name: pooled, namespace: agents, labels: { pool: warm }", "restartPolicy: Never", "");
+    cluster.add_pod(&format!("name: system, namespace: kube-system, labels: {{ {LABEL} }}"), "", "");
+    cluster.await_held("pooled", "warm");
+    assert_eq!(cluster.first_line("system -n kube-system"), "0");
+    cluster.signal_daemon("KILL");
     let sources = cluster.status("NRI", |status| {
         Some(status["kubernetes"]["sources"].clone())
             .filter(|sources| sources.get("nri").is_some_and(|fault| fault.is_null()))
     });
     assert!(sources["pods"].to_string().contains("403"), "{sources}");
-    cluster.add_pod("name: pooled, namespace: agents, labels: { pool: warm }", "", "");
     assert_eq!(cluster.first_line("pooled"), "13");
     assert_eq!(cluster.sandbox("pooled", "warm")["gated"], true);
+    assert_eq!(cluster.act_each("system -n kube-system", ["file create /outside/g"]), [0]);
+    cluster.sh("kubectl -n kube-system delete pod system --wait=false");
     cluster.sh("kubectl patch clusterrolebinding paddock --type=merge -p 'subjects: [{ kind: ServiceAccount, name: paddock, namespace: paddock }]'");
     await_sources(cluster);
 }
@@ -36,7 +45,7 @@ fn await_sources(cluster: &Cluster) {
 pub fn an_upgrade_and_an_outage_leave_no_gap(cluster: &mut Cluster) {
     let ui = "kubectl -n paddock exec daemonset/paddock -- paddock ui";
     let link = cluster.until(ui);
-    cluster.sh(&format!("{UPGRADE} --set podAnnotations.round=two"));
+    cluster.sh(&format!("{UPGRADE} --set probes.periodSeconds=6"));
     cluster.await_paddock();
     // The token outlasts the pod. A port forward ends at the node's loopback, as these requests do.
     let token = link.strip_prefix("http://127.0.0.1:9744/#token=").expect("a link for a port forward");

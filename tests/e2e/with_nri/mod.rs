@@ -14,15 +14,16 @@ fn the_chart_confines_pods_from_its_install_to_its_removal() {
     check_cluster(&[
         ("install", install),
         ("containers", pods::every_container_is_confined_and_named),
+        ("injection", pods::every_container_gets_the_authority_and_the_placeholder),
         ("network", pods::cluster_addresses_are_refused_while_dns_and_probes_work),
         ("events", pods::serious_violations_become_a_few_events_on_the_pod),
-        ("bystanders", policies::system_pods_and_paddocks_own_are_left_alone),
+        ("bystanders", policies::paddocks_own_pods_are_left_alone),
+        ("quick_start", follow_the_quick_start),
         ("resources", policies::an_invalid_resource_is_described_and_the_last_good_one_stays),
-        ("nri", continuity::nri_confines_a_pod_that_the_daemon_cannot_watch),
+        ("absence", continuity::only_a_matched_pod_waits_for_the_daemon),
         ("labels", policies::labels_confine_and_hand_over_but_never_release),
         ("outages", continuity::an_upgrade_and_an_outage_leave_no_gap),
         ("load", load),
-        ("quick_start", follow_the_quick_start),
         ("removal", removal),
     ]);
 }
@@ -52,17 +53,21 @@ fn install(cluster: &mut Cluster) {
         dashboards: {{ enabled: true }}
         clusterNetworks: [{}/28]
         minReadySeconds: 0
-        probes: {{ periodSeconds: 5, timeoutSeconds: 60, startupFailures: 100 }}
+        probes: {{ periodSeconds: 5, timeoutSeconds: 60, startupFailures: 100, livenessFailures: 100 }}
         policies: {{ filed.yaml: {{ version: 1, name: filed, match: [pod: {{ labels: {{ role: filed }} }}] }} }}
 END
         kubectl wait --for=condition=Established crd/sandboxpolicies.paddock.internal
-        kubectl apply -f examples/kubernetes",
+        kubectl apply -f examples/kubernetes
+        kubectl patch sandboxpolicy agent-sandbox --type=merge \
+            -p 'spec: {{ network: {{ default: deny }}, credentials: [{{ host: api.test, env: API_KEY, file: /etc/paddock/secrets/key }}] }}'",
         site(128)
     ));
     cluster.await_paddock();
     cluster.until("kubectl -n agents wait --for=condition=Ready pod/agent-0");
     let read = |what: &str| cluster.sh(&format!("kubectl -n paddock get {what}"));
-    assert!(!read("daemonset/paddock -o json").contains("privileged"));
+    cluster
+        .status("the gate", |status| status["kubernetes"]["warnings"].as_array()?.is_empty().then_some(()));
+    assert!(!read("daemonset -o json").contains("privileged"));
     assert!(read("prometheusrule/paddock -o json").contains("PaddockEnforcementLost"));
     assert_eq!(read("configmap -l grafana_dashboard=1 -o name").lines().count(), 3);
     assert_eq!(read("podmonitor/paddock -o jsonpath={..port}"), "http");
@@ -121,7 +126,7 @@ fn quick_start() -> HowTo {
     manual!("getting-started/kubernetes.md").replace("busybox", TOOLS)
 }
 
-/// `install` has taken the first step.
+/// `install` has taken the first step. This comes before the daemon is killed, which leaves a gap among the events.
 fn follow_the_quick_start(cluster: &mut Cluster) {
     let follow = |heading| {
         quick_start()
@@ -132,13 +137,16 @@ fn follow_the_quick_start(cluster: &mut Cluster) {
     cluster.until("kubectl -n demo get serviceaccount default");
     follow("3. Start a pod");
     follow("4. See what happened");
+    cluster.sh("kubectl -n demo delete pod job --now --wait=false");
 }
 
 fn removal(cluster: &mut Cluster) {
     assert_eq!(cluster.act_each("agent-0", [pods::FORBIDDEN]), [libc::EACCES]);
     cluster.sh(&manual!("guides/upgrade.md").section("Remove Paddock from a cluster").block("sh"));
     assert_eq!(
-        cluster.on_node("ls /sys/fs/bpf /sys/fs/cgroup | grep -c paddock || true; bpftool link show"),
+        cluster.on_node(
+            "ls /sys/fs/bpf /sys/fs/cgroup /opt/nri/plugins | grep -c paddock || true; bpftool link show"
+        ),
         "0"
     );
     assert_eq!(cluster.act_each("agent-0", [pods::FORBIDDEN]), [0]);

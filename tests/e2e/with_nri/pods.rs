@@ -8,6 +8,8 @@ use serde_json::Value;
 
 pub const FORBIDDEN: &str = "file create /outside/f";
 pub const LABEL: &str = "agents.x-k8s.io/sandbox-name-hash: abc";
+/// Prints what a container was given.
+const SHOW: &str = "echo $API_KEY $SSL_CERT_FILE $JAVA_TOOL_OPTIONS; cat $NODE_EXTRA_CA_CERTS";
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// A StatefulSet in which each container starts with a forbidden operation.
@@ -22,17 +24,18 @@ spec:
     metadata: {{ labels: {{ {LABEL} }} }}
     spec:
       initContainers:
-        - {{ name: init, image: '{TOOLS}', command: [sh, -c, 'act {FORBIDDEN}; echo farewell >/dev/termination-log'] }}
+        - {{ name: init, image: '{TOOLS}', command: [sh, -c, 'act {FORBIDDEN}; {SHOW}; echo farewell >/dev/termination-log'] }}
         - name: sidecar
           image: '{TOOLS}'
           restartPolicy: Always
-          command: [sh, -c, 'act {FORBIDDEN}; exec httpd -f -p 8080 -h /facts']
+          command: [sh, -c, 'act {FORBIDDEN}; {SHOW}; exec httpd -f -p 8080 -h /facts']
           volumeMounts: [{{ name: facts, mountPath: /facts }}]
           readinessProbe: {{ httpGet: {{ path: /name, port: 8080 }}, timeoutSeconds: 60 }}
       containers:
         - name: main
           image: '{TOOLS}'
-          command: [sh, -c, 'act {FORBIDDEN}; exec act pause']
+          command: [sh, -c, 'act {FORBIDDEN}; {SHOW}; exec act pause']
+          env: [{{ name: API_KEY, value: own }}, {{ name: JAVA_TOOL_OPTIONS, value: -Xmx1g }}]
           startupProbe: {{ exec: {{ command: [cat, {ACCOUNT}/namespace] }}, timeoutSeconds: 60, periodSeconds: 3 }}
       volumes:
         - name: facts
@@ -42,7 +45,7 @@ spec:
 
 pub fn every_container_is_confined_and_named(cluster: &mut Cluster) {
     cluster.sh(&format!(
-        "kubectl -n agents debug agent-0 --profile=baseline -c debugger --image={TOOLS} -- act {FORBIDDEN}"
+        "kubectl -n agents debug agent-0 --profile=baseline -c debugger --image={TOOLS} -- sh -c 'act {FORBIDDEN}; {SHOW}'"
     ));
     let names = ["debugger", "init", "main", "sidecar"];
     assert_eq!(names.map(|name| cluster.first_line(&format!("agent-0 -c {name}"))), ["13"; 4]);
@@ -75,6 +78,28 @@ pub fn every_container_is_confined_and_named(cluster: &mut Cluster) {
     assert_eq!(metrics.sum(&format!("paddock_sandbox_container_info {pod} image={TOOLS}")), 4);
 }
 
+/// `install` gave the example's policy a credential. This takes it away again, and the containers keep what they got.
+pub fn every_container_gets_the_authority_and_the_placeholder(cluster: &mut Cluster) {
+    cluster.sh("kubectl patch sandboxpolicy agent-sandbox --type=merge -p 'spec: { credentials: null, network: { default: public } }'");
+    cluster.until("kubectl wait --for=jsonpath={.status.lastGood.generation}=3 sandboxpolicy/agent-sandbox");
+    let authority = cluster.on_node("cat /run/paddock-trust/ca.pem");
+    let logs = ["debugger", "init", "main", "sidecar"].map(|name| format!("logs agent-0 -c {name}"));
+    for command in logs.into_iter().chain([format!("exec agent-0 -c main -- sh -c '{SHOW}'")]) {
+        let shown = cluster
+            .until(&format!("kubectl -n agents {command} | grep -B99 'END CERTIFICATE' | grep -vx 13"));
+        let (variables, certificate) = shown.split_once('\n').unwrap();
+        let variables = Vec::from_iter(variables.split(' '));
+        assert!(
+            variables[0] == "paddock-placeholder" && variables[1].starts_with("/run/paddock-trust/"),
+            "{command}: {shown}"
+        );
+        assert_eq!(variables.contains(&"-Xmx1g"), command.contains("main"), "{command}: {shown}");
+        assert_eq!(certificate, authority, "{command}");
+    }
+    let mount = cluster.sh("kubectl -n agents exec agent-0 -c main -- cat /proc/mounts | grep paddock-trust");
+    assert!(mount.contains(" ro,"), "{mount}");
+}
+
 /// The pod `late` has no policy yet, and shows that each operation works without one.
 pub fn cluster_addresses_are_refused_while_dns_and_probes_work(cluster: &mut Cluster) {
     cluster.apply(&format!(
@@ -82,6 +107,8 @@ pub fn cluster_addresses_are_refused_while_dns_and_probes_work(cluster: &mut Clu
            spec: {{ containers: [{{ name: main, image: '{TOOLS}', command: [httpd, -f, -p, '8080'] }}] }} }}"
     ));
     cluster.until("kubectl -n agents wait --for=condition=Ready pod/late");
+    let given = "kubectl -n agents exec late -- sh -c 'echo $API_KEY$SSL_CERT_FILE /run/paddock*'";
+    assert_eq!(cluster.sh(given), "/run/paddock*");
     let other = cluster.sh("kubectl -n agents get pod late -o jsonpath={.status.podIP}");
     let places = [format!("{other}:8080"), "10.244.0.1:9744".to_owned(), format!("{API_SERVICE}:443")];
     let public = [200, 130, 1].map(|last| format!("{}:443", site(last)));
@@ -99,7 +126,7 @@ pub fn cluster_addresses_are_refused_while_dns_and_probes_work(cluster: &mut Clu
         "kubectl patch sandboxpolicy agent-sandbox --type=merge -p 'spec: {{ files: {{ allowRead: [{ACCOUNT}] }},
             network: {{ allow: [{{ cidr: {other}, ports: [8080] }}, cidr: {API_SERVICE}] }} }}'"
     ));
-    cluster.until("kubectl wait --for=jsonpath={.status.lastGood.generation}=2 sandboxpolicy/agent-sandbox");
+    cluster.until("kubectl wait --for=jsonpath={.status.lastGood.generation}=4 sandboxpolicy/agent-sandbox");
     assert_eq!(cluster.act_each("agent-0", operations), [0, EPERM, 0, EPERM, EPERM, 0, 0, 0]);
 }
 

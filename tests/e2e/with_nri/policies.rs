@@ -11,15 +11,12 @@ fn policy(name: &str, spec: &str) -> String {
     )
 }
 
-pub fn system_pods_and_paddocks_own_are_left_alone(cluster: &mut Cluster) {
+pub fn paddocks_own_pods_are_left_alone(cluster: &mut Cluster) {
     cluster.apply(&policy("own", "{ match: [pod: { namespace: paddock }] }"));
-    cluster.add_pod(&format!("name: system, namespace: kube-system, labels: {{ {LABEL} }}"), "", "");
-    assert_eq!(cluster.first_line("system -n kube-system"), "0");
     let own = cluster.status("the policy", |status| {
         status["policies"].as_array()?.iter().find(|it| it["name"] == "own").cloned()
     });
     assert_eq!(own["pod_matches"][0]["sandboxes"], 0);
-    cluster.sh("kubectl -n kube-system delete pod system --wait=false");
 }
 
 pub fn an_invalid_resource_is_described_and_the_last_good_one_stays(cluster: &mut Cluster) {

@@ -159,11 +159,31 @@ impl Cluster {
         Metrics(self.on_node("curl -sf http://127.0.0.1:9744/metrics"))
     }
 
-    /// Waits until the node has only Paddock's latest pod, and that is ready.
+    /// Sends a signal to the daemon that the chart started.
+    #[track_caller]
+    pub fn signal_daemon(&self, signal: &str) {
+        let container = self.sh("kubectl -n paddock get pod -l app.kubernetes.io/instance=paddock \
+                -o jsonpath={.items[0].status.containerStatuses[0].containerID}");
+        self.on_node(&format!(
+            "ctr -n k8s.io task kill -s {signal} {}",
+            container.trim_start_matches("containerd://")
+        ));
+    }
+
+    /// Waits until the gate has refused a container of the pod.
+    #[track_caller]
+    pub fn await_held(&self, pod: &str, policy: &str) {
+        self.until(&format!(
+            "kubectl -n agents describe pod {pod} | grep 'policy {policy} matches this pod, so it waits until the daemon'"
+        ));
+    }
+
+    /// Waits until the node has only Paddock's latest pods, and those are ready.
     #[track_caller]
     pub fn await_paddock(&self) {
         self.until(
             "kubectl -n paddock rollout status daemonset/paddock --timeout=20s
+            kubectl -n paddock rollout status daemonset/paddock-gate --timeout=20s
             kubectl -n paddock wait --for=condition=Ready pod --all --timeout=20s",
         );
     }

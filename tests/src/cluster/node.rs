@@ -25,8 +25,8 @@ fn write(path: &str, text: impl ToString) {
 }
 
 impl Node {
-    /// Starts the node, or restarts it after a reboot. In a guest with systemd it uses the systemd cgroup driver, and
-    /// neither NRI nor the start-up taint.
+    /// Starts the node, or restarts it after a reboot. In a guest with systemd it uses the systemd cgroup driver, no
+    /// start-up taint, and no NRI until it has rebooted.
     pub fn start(request: &Value) -> Self {
         let (internet, has_systemd) = (Internet::start(), Path::new("/run/systemd/system").exists());
         HOST.sh(&format!(
@@ -81,14 +81,16 @@ fn start_containerd(has_systemd: bool) -> Background {
     let how_to = HowTo::fail_closed("Kubernetes");
     let hooked_runtime =
         how_to.block("toml").replace("SystemdCgroup = true", &format!("SystemdCgroup = {has_systemd}"));
+    let lacks_nri = has_systemd && !Path::new("/root/imported").exists();
+    // The default timeout of two seconds is too short under emulation.
     write(
         "/etc/containerd/config.toml",
         format!(
             r#"version = 2
             [plugins."io.containerd.nri.v1.nri"]
-            disable = {has_systemd}
+            disable = {lacks_nri}
             plugin_registration_timeout = "2m"
-            plugin_request_timeout = "2m"
+            plugin_request_timeout = "15s"
             [plugins."io.containerd.grpc.v1.cri"]
             sandbox_image = "{TOOLS}"
             cni = {{ bin_dir = "/opt/cni/bin" }}

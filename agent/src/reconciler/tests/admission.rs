@@ -95,9 +95,17 @@ fn a_failed_self_test_refuses_whatever_a_policy_may_match() {
 
 #[test]
 fn a_pause_container_is_not_an_unconfined_start_and_anything_else_is() {
-    for (program, expected) in [("/pause", 0), ("/bin/sh", 1)] {
+    const RUNC: &str = "/memfd:runc_cloned:/proc/self/exe (deleted)";
+    for (processes, expected) in [
+        (&[("first", "/pause")][..], 0),
+        (&[("first", RUNC), ("first", RUNC)], 0),
+        (&[("first", "/bin/sh")], 1),
+        (&[("first", "/pause"), ("other", "/runc")], 1),
+    ] {
         let (mut fixture, cgroup) = (Fixture::new(&[PODS]), format!("/kubepods/pod{UID}"));
-        fixture.fake.contents().spawn(&format!("{cgroup}/first"), program);
+        for (container, program) in processes {
+            fixture.fake.contents().spawn(&format!("{cgroup}/{container}"), program);
+        }
         fixture.reconciler.update_pod(&pod("agent"));
         fixture.reconciler.admit(Some(UID), Some(&cgroup)).unwrap();
         fixture.start(&format!("{cgroup}/second"));

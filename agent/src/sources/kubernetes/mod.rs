@@ -1,5 +1,6 @@
 //! Kubernetes as a source. Pods go to the reconciler from here, and SandboxPolicy resources go through `policies`.
 
+mod gate;
 mod nri;
 mod policies;
 mod resources;
@@ -25,6 +26,7 @@ use tracing::{info, warn};
 pub use self::policies::ClusterPolicies;
 use self::policies::Input;
 use crate::{
+    proxy::ProxyService,
     reconciler::{PodNotice, Reconciler},
     state_dir::StateDir,
     worker::spawn_critical,
@@ -43,6 +45,13 @@ pub struct Options {
     /// The runtime's NRI socket, through which a pod is confined before it starts
     #[arg(long, value_name = "PATH", requires = "kubernetes_node")]
     pub nri_socket: Option<PathBuf>,
+    /// Expect the chart's gate, which holds matched pods while the daemon is away. DIR is the node's own path of the
+    /// state directory
+    #[arg(long, value_name = "DIR", requires = "nri_socket")]
+    pub nri_gate: Option<PathBuf>,
+    /// The node's directory of NRI plugins. The gate is installed there, so that the runtime starts it after a reboot
+    #[arg(long, value_name = "DIR", requires = "nri_gate")]
+    pub nri_plugin_dir: Option<PathBuf>,
     /// The key of a taint to remove from the node once the daemon is enforcing
     #[arg(long, value_name = "KEY", requires = "kubernetes_node")]
     pub startup_taint: Option<String>,
@@ -61,11 +70,15 @@ pub struct Cluster {
     pub recorder: EventRecorder,
     /// What is wrong with each source.
     faults: watch::Sender<BTreeMap<String, Option<String>>>,
+    /// Why the runtime will not start the gate after a reboot.
+    boot_fault: watch::Sender<Option<String>>,
 }
 
 impl Cluster {
     pub fn status(&self) -> ClusterStatus {
-        ClusterStatus { sources: self.faults.borrow().clone(), ..self.client.counters() }
+        let sources = self.faults.borrow().clone();
+        let warnings = gate::warnings(&sources, self.boot_fault.borrow().as_deref());
+        ClusterStatus { sources, warnings, ..self.client.counters() }
     }
 
     fn is_current(&self) -> bool {
@@ -88,7 +101,8 @@ impl Cluster {
 pub struct PodSource {
     pub cluster: Cluster,
     sources: Sources,
-    nri_socket: Option<PathBuf>,
+    options: Options,
+    state_dir: StateDir,
     events: mpsc::Receiver<WatchEvent>,
     to_policies: mpsc::UnboundedSender<Input>,
     /// The pod changes that arrived before the reconciler existed.
@@ -107,18 +121,22 @@ pub async fn join(
     state_dir: StateDir,
 ) -> (PodSource, ClusterPolicies) {
     let names = Sources::WATCHED.into_iter().chain(options.nri_socket.as_ref().map(|_| NRI));
+    let names = names.chain(options.nri_gate.as_ref().map(|_| gate::SOURCE));
     let faults =
         watch::Sender::new(names.map(|name| (name.to_owned(), Some("connecting".to_owned()))).collect());
     let ((sources, events), (to_policies, inputs)) =
         (Sources::watch(&client, node), mpsc::unbounded_channel());
-    let cluster = Cluster { recorder: EventRecorder::start(client.clone(), node.to_owned()), client, faults };
+    let recorder = EventRecorder::start(client.clone(), node.to_owned());
+    let boot_fault =
+        watch::Sender::new(Some("the gate is not installed among the runtime's plugins".to_owned()));
+    let cluster = Cluster { client, recorder, faults, boot_fault };
     let (mut policies, is_first_start) =
-        ClusterPolicies::open(cluster.clone(), node, options, state_dir, inputs);
-    let nri_socket = options.nri_socket.clone();
+        ClusterPolicies::open(cluster.clone(), node, options, state_dir.clone(), inputs);
     let mut pods = PodSource {
         cluster,
         sources,
-        nri_socket,
+        options: options.clone(),
+        state_dir,
         events,
         to_policies,
         early: Vec::new(),
@@ -168,13 +186,19 @@ impl PodSource {
 
     /// Starts feeding pods to the reconciler, which must already have its first policies. `notices` must have been
     /// subscribed before it got them.
-    pub fn spawn(mut self, reconciler: Arc<Reconciler>, mut notices: broadcast::Receiver<PodNotice>) {
+    pub fn spawn(
+        mut self,
+        reconciler: Arc<Reconciler>,
+        proxy: Arc<ProxyService>,
+        mut notices: broadcast::Receiver<PodNotice>,
+    ) {
         std::mem::take(&mut self.early).iter().for_each(|change| self.take(&reconciler, change));
-        self.nri_socket.iter().for_each(|socket| self.sources.start_nri(socket.clone()));
+        self.options.nri_socket.iter().for_each(|socket| self.sources.start_nri(socket.clone()));
+        gate::supervise(&self.cluster, &self.options, &self.state_dir);
         spawn_critical(async move {
             loop {
                 tokio::select! {
-                    Some(event) = self.events.recv() => self.handle(&reconciler, event),
+                    Some(event) = self.events.recv() => self.handle(&reconciler, &proxy, event),
                     notice = notices.recv() => if let Ok(PodNotice { pod, reason, message }) = notice {
                         self.cluster.recorder.post(&pod, reason, || message);
                     },
@@ -183,7 +207,7 @@ impl PodSource {
         });
     }
 
-    fn handle(&mut self, reconciler: &Arc<Reconciler>, event: WatchEvent) {
+    fn handle(&mut self, reconciler: &Arc<Reconciler>, proxy: &Arc<ProxyService>, event: WatchEvent) {
         match event {
             WatchEvent::Pods(change) => self.take(reconciler, &change),
             WatchEvent::Policies(change) => self.forward_policies(reconciler, change),
@@ -197,9 +221,9 @@ impl PodSource {
                     }
                     self.update(reconciler, update);
                 }
-                let reconciler = Arc::clone(reconciler);
+                let (reconciler, proxy) = (Arc::clone(reconciler), Arc::clone(proxy));
                 // A runtime that has timed out needs no reply.
-                tokio::spawn(async move { answer.send(nri::admit(reconciler, pods).await) });
+                tokio::spawn(async move { answer.send(nri::admit(reconciler, proxy, pods).await) });
             }
         }
     }

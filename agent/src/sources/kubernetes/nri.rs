@@ -2,15 +2,25 @@
 
 use std::{sync::Arc, time::Duration};
 
+use agent_api::Injection;
 use agent_kubernetes::NriPod;
 use tokio::{task::spawn_blocking, time::timeout};
 
-use crate::reconciler::{Reconciler, Result};
+use crate::{
+    proxy::ProxyService,
+    reconciler::{Reconciler, Result},
+    workloads::slice_path,
+};
 
 /// How long to wait for a policy that arrived just before its pod. The runtime drops a plugin after two seconds.
 const POLICY_WAIT: Duration = Duration::from_millis(500);
 
-pub async fn admit(reconciler: Arc<Reconciler>, pods: Vec<NriPod>) -> Result<(), String> {
+/// Returns what to add to the container, if one is starting.
+pub async fn admit(
+    reconciler: Arc<Reconciler>,
+    proxy: Arc<ProxyService>,
+    pods: Vec<NriPod>,
+) -> Result<Option<Injection>, String> {
     let starting = || pods.iter().filter(|pod| pod.starts_in.is_some()).map(|pod| &pod.update.pod.uid);
     // After the timeout the pod is refused, and the kubelet tries again.
     drop(
@@ -20,19 +30,28 @@ pub async fn admit(reconciler: Arc<Reconciler>, pods: Vec<NriPod>) -> Result<(),
         )
         .await,
     );
-    spawn_blocking(move || admit_all(&reconciler, &pods)).await.map_err(|error| error.to_string())?
+    let admitted = spawn_blocking(move || admit_starting(&reconciler, &proxy, &pods)).await;
+    admitted.map_err(|error| error.to_string())?.map_err(|error| error.to_string())
 }
 
-fn admit_all(reconciler: &Reconciler, pods: &[NriPod]) -> Result<(), String> {
-    for NriPod { update, starts_in } in pods {
-        let (uid, Some(given)) = (&update.pod.uid, starts_in) else { continue };
-        let admitted = match locate(reconciler, uid, given) {
-            Ok(None) if reconciler.state().policy_for(uid).is_none() => Ok(()),
-            located => located.and_then(|cgroup| reconciler.admit(Some(uid), cgroup.as_deref())),
-        };
-        admitted.map_err(|error| error.to_string())?;
+/// The runtime starts one pod or container at a time.
+fn admit_starting(
+    reconciler: &Reconciler,
+    proxy: &ProxyService,
+    pods: &[NriPod],
+) -> anyhow::Result<Option<Injection>> {
+    let starting = pods.iter().find_map(|pod| Some((&pod.update, pod.starts_in.as_ref()?)));
+    let Some((update, given)) = starting else { return Ok(None) };
+    let uid = &update.pod.uid;
+    let cgroup = locate(reconciler, uid, given)?;
+    if cgroup.is_none() && reconciler.state().policy_for(uid).is_none() {
+        return Ok(None);
     }
-    Ok(())
+    reconciler.admit(Some(uid), cgroup.as_deref())?;
+    match reconciler.state().governing(Some(uid), cgroup.as_deref()) {
+        Some(compiled) if !update.containers.is_empty() => Ok(proxy.injection(&compiled.policy)?),
+        _ => Ok(None),
+    }
 }
 
 /// The path of the cgroup that the runtime names. `None` for one of the pod's own that the kubelet has yet to create.
@@ -48,20 +67,4 @@ fn locate(reconciler: &Reconciler, uid: &str, given: &str) -> Result<Option<Stri
     }
     // A kubelet in a cgroup namespace gives a path relative to that namespace.
     Ok(reconciler.find_cgroup(uid)?.map(|cgroup| cgroup.path))
-}
-
-/// systemd puts the slice `a-b.slice` at `/a.slice/a-b.slice`. Empty for any other name.
-fn slice_path(name: &str) -> String {
-    let Some(unit) = name.strip_suffix(".slice") else { return String::new() };
-    let ends = unit.match_indices('-').map(|(end, _)| end).chain([unit.len()]);
-    ends.map(|end| format!("/{}.slice", &unit[..end])).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_slices_name_gives_its_path() {
-        let paths = ["kubepods-burstable-pod1_2.slice", "pod1-2"].map(super::slice_path);
-        assert_eq!(paths, ["/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod1_2.slice", ""]);
-    }
 }

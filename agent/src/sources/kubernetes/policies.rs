@@ -22,6 +22,7 @@ use tracing::{error, warn};
 
 use super::{Cluster, Options, resources::Resources};
 use crate::{
+    pod_gate::Matches,
     reconciler::{Reconciler, State},
     sources::policy_files::{OwnSecrets, check_host_not_matched},
     state_dir::StateDir,
@@ -200,6 +201,8 @@ impl ClusterPolicies {
         (self.stored.resources, self.failure) = (proposal.resources, None);
         let rejections = self.stored.resources.rejections().filter(|it| !before.contains(it));
         rejections.for_each(|rejection| error!("not accepted: {}", Printable(&rejection)));
+        Matches::new(self.cluster.client.namespace(), proposal.policies.iter().map(|it| &it.policy))
+            .save(&self.state_dir);
         self.state_dir.write(FILE, json!({ "content": self.stored }), AtomicFile::PRIVATE);
     }
 
@@ -236,7 +239,7 @@ impl ClusterPolicies {
                 }
             });
         }
-        // The taint is removed only once every source is connected, including NRI.
+        // The taint is removed only once every source is connected, including NRI and the gate.
         let is_connected = self.taint.is_some()
             && self.failure.is_none()
             && self.cluster.faults.borrow().values().all(Option::is_none);

@@ -1,0 +1,152 @@
+use std::{fs, time::Instant};
+
+use agent_api::PodRef;
+use agent_kubernetes::{Change, GATE_FILE_NAME, Gatekeeper, WatchEvent};
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::{keeper::ABANDONED_AFTER, *};
+use crate::{
+    state_dir::StateDir,
+    workloads::{Map, Pod, Records},
+};
+
+const UID: &str = "0b9c1f52-7d1e-4c3a-9e55-2f6a8d4b7c10";
+const POLICIES: &str = "{ version: 1, name: agents, match: [pod: { labels: { role: agent } }] }\n---\n\
+                        { version: 1, name: all, match: [pod: { namespace: own }, cgroup: /a.slice/*] }";
+const PADDOCK: &str = "app.kubernetes.io/name=paddock";
+
+fn pod(namespace: &str, labels: &str) -> PodRef {
+    let labels = labels.split(' ').filter_map(|label| label.split_once('='));
+    let labels = labels.map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
+    PodRef { uid: UID.to_owned(), namespace: namespace.to_owned(), labels, ..PodRef::default() }
+}
+
+/// A state directory as a daemon leaves it.
+async fn state() -> (TempDir, StateDir) {
+    let directory = TempDir::new().unwrap();
+    let state = StateDir::open(directory.path()).unwrap();
+    Matches::new("own", &agent_policy::parse(POLICIES, "").unwrap()).save(&state);
+    state.flush().await;
+    (directory, state)
+}
+
+fn keeper(state_dir: &Path, installation: Option<Installation>) -> Keeper {
+    Keeper::new(state_dir.to_owned(), watch::channel(Resources::default()).1, installation)
+}
+
+/// The name of the policy that holds the pod, or `-`.
+fn verdict(keeper: &mut Keeper, pod: &PodRef, cgroup: &str) -> String {
+    keeper
+        .check(pod, cgroup)
+        .err()
+        .map_or("-".to_owned(), |cause| cause.split(' ').nth(1).unwrap().to_owned())
+}
+
+#[tokio::test]
+async fn only_a_pod_that_a_policy_matches_is_held() {
+    let (directory, _) = state().await;
+    let keeper = &mut keeper(directory.path(), None);
+    for (namespace, labels, cgroup, expected) in [
+        ("work", "role=agent", "", "agents"),
+        ("work", "role=web", "/kubepods/pod1", "-"),
+        ("work", &format!("role=agent {PADDOCK}"), "", "agents"),
+        ("work", "", "a-pod1.slice", "all"),
+        ("kube-system", "role=agent", "", "-"),
+        ("own", "", "", "all"),
+        ("own", PADDOCK, "", "-"),
+    ] {
+        assert_eq!(verdict(keeper, &pod(namespace, labels), cgroup), expected, "{namespace} {labels}");
+    }
+    let static_pod = PodRef { uid: "ab".repeat(16), ..pod("work", "role=agent") };
+    assert_eq!(verdict(keeper, &static_pod, ""), "-");
+}
+
+#[tokio::test]
+async fn a_pod_that_has_lost_its_label_is_still_held() {
+    let (directory, state) = state().await;
+    let now = pod("work", "");
+    let stored = Pod { now: now.clone(), placed_by: Some(pod("", "role=agent").labels), ..Pod::default() };
+    Records(state.clone()).write_pods(&Map::from_iter([(UID.to_owned(), stored)]));
+    state.flush().await;
+    assert_eq!(verdict(&mut keeper(directory.path(), None), &now, ""), "agents");
+}
+
+#[tokio::test]
+async fn damaged_matches_hold_every_pod_that_the_daemon_does_not_need() {
+    let (directory, _) = state().await;
+    fs::write(directory.path().join(matches::FILE), "{").unwrap();
+    let keeper = &mut keeper(directory.path(), None);
+    assert!(keeper.check(&pod("work", ""), "").unwrap_err().contains("matches.json"));
+    assert_eq!(
+        [pod("kube-system", ""), pod("own", PADDOCK)].map(|pod| keeper.check(&pod, "")),
+        [Ok(()), Ok(())]
+    );
+}
+
+#[test]
+fn a_resource_holds_its_pods_before_any_daemon_has_seen_it() {
+    let (directory, (resources, next)) = (TempDir::new().unwrap(), watch::channel(Resources::default()));
+    let mut keeper = Keeper::new(directory.path().to_owned(), next, None);
+    let good = json!({ "match": [{ "pod": { "namespace": "work" } }] });
+    let object = |spec, status| {
+        serde_json::from_value(json!({ "metadata": { "name": "new" }, "spec": spec, "status": status }))
+            .unwrap()
+    };
+    let last_good = json!({ "lastGood": { "generation": 1, "spec": good.to_string() } });
+    for (change, expected) in [
+        (Change::Listed(vec![object(good.clone(), json!({}))]), "new"),
+        (Change::Deleted(object(good, json!({}))), "-"),
+        (Change::Applied(object(json!({ "mach": [] }), last_good)), "new"),
+        (Change::Listed(Vec::new()), "-"),
+    ] {
+        resources.send_modify(|resources| resources.take("own", WatchEvent::Policies(change)));
+        assert_eq!(verdict(&mut keeper, &pod("work", ""), ""), expected);
+    }
+}
+
+#[tokio::test]
+async fn the_daemon_sees_whether_a_gate_is_connected() {
+    let (directory, _) = state().await;
+    let mut keepers = vec![keeper(directory.path(), None), keeper(directory.path(), None)];
+    assert!(!is_connected(directory.path()));
+    keepers.iter_mut().for_each(Keeper::connected);
+    keepers.remove(0);
+    assert!(is_connected(directory.path()));
+    keepers.clear();
+    // Another test's child process has a copy of the descriptor until its exec.
+    assert!(agent_sys::wait_until(Duration::from_mins(1), || !is_connected(directory.path())));
+}
+
+#[tokio::test]
+async fn the_installed_copy_removes_itself_once_the_gates_pod_has_left_the_node() {
+    let ((directory, _), plugins) = (state().await, TempDir::new().unwrap());
+    let installation = Installation::of_program(&plugins.path().join(GATE_FILE_NAME)).unwrap();
+    installation.install(Path::new("/bin/true"), directory.path()).unwrap();
+    let mut keeper = keeper(&installation.state_dir(), Some(installation));
+    let (agent, start) = (pod("work", "role=agent"), Instant::now());
+    let is_held =
+        |keeper: &mut Keeper, waits| keeper.check_at(&agent, "", start + ABANDONED_AFTER * waits).is_err();
+    let gate = |namespace| pod(namespace, &format!("{PADDOCK} app.kubernetes.io/component=gate"));
+
+    assert!(is_held(&mut keeper, 0));
+    keeper.pod_added("real", &gate("own"));
+    keeper.pod_added("other", &gate("work"));
+    assert!(is_held(&mut keeper, 5));
+    keeper.pod_removed("real");
+    assert_eq!([10, 11, 12].map(|waits| is_held(&mut keeper, waits)), [true, false, false]);
+    assert_eq!(fs::read_dir(plugins.path()).unwrap().count(), 0);
+    assert!(directory.path().join(matches::FILE).exists());
+}
+
+#[test]
+fn a_copy_that_cannot_run_does_not_replace_the_installed_one() {
+    let plugins = TempDir::new().unwrap();
+    let program = plugins.path().join("new").join(GATE_FILE_NAME);
+    let install =
+        |source| Installation::of_program(&program).unwrap().install(Path::new(source), Path::new("/state"));
+    install("/bin/true").unwrap();
+    assert!(install("/bin/false").unwrap_err().to_string().contains("failed with exit status: 1"));
+    assert_eq!(fs::read(&program).unwrap(), fs::read("/bin/true").unwrap());
+    assert_eq!(fs::read_dir(program.with_file_name("paddock")).unwrap().count(), 1);
+}
