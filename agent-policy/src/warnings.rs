@@ -2,7 +2,9 @@
 
 use std::{fmt::Display, path::PathBuf};
 
-use super::{Error, Located, Lookups, PathList, PathRule, Policy, Position, Resolvers, name_services};
+use super::{
+    Error, Located, Lookups, PathList, PathRule, PodMatch, Policy, Position, Resolvers, name_services,
+};
 
 impl Policy {
     /// Set `needs_match` for a policy that the daemon loads, which does nothing without a `match`.
@@ -21,6 +23,13 @@ impl Policy {
             if self.selectors.is_empty() && !self.matches_images() {
                 warnings.push(self.warning(None, "with no `match`, it confines nothing"));
             }
+        }
+        let is_any_namespace =
+            |pod: &Located<PodMatch>| pod.value.namespace.as_deref().is_none_or(|name| name == "*");
+        if let Some(credential) = self.credentials.first().filter(|_| self.pods.iter().any(is_any_namespace))
+        {
+            let cause = "a `pod` match names no namespace, so whoever can create a pod in any namespace can use this credential";
+            warnings.push(self.warning(credential.position, cause));
         }
         if self.resolvers == Resolvers::Listed(Vec::new()) {
             let cause = "network.resolvers is empty, so this host is reachable only if Docker's embedded DNS server resolves it";

@@ -110,3 +110,18 @@ fn a_label_called_api_version_does_not_make_a_policy_a_manifest() {
     let text = "version: 1\nname: a\nmatch:\n  - container:\n      labels:\n        apiVersion: v1";
     assert_eq!(source::parse(text, "p.yaml").unwrap()[0].containers.len(), 1);
 }
+
+#[test]
+fn a_credential_that_any_namespace_can_use_gets_a_warning() {
+    for (namespace, is_warned) in [("", true), ("namespace: '*',", true), ("namespace: agents,", false)] {
+        let text = format!(
+            "match: [pod: {{ {namespace} labels: {{ k: v }} }}]\ncredentials: [{{ host: api.test, file: /etc/paddock/secrets/a }}]"
+        );
+        let warnings = compile(&text).policy.warnings(true);
+        assert_eq!(
+            warnings.iter().any(|it| it.to_string().contains("in any namespace")),
+            is_warned,
+            "{text}"
+        );
+    }
+}
