@@ -5,9 +5,7 @@
 //! address tables, and says which addresses and ports the name allows.
 
 use crate::{
-    limits,
-    network::Endpoint,
-    plain,
+    limits, plain,
     rule::{Fixed, Verdict},
     sandbox::PolicyKey,
     violation::Kind,
@@ -88,13 +86,4 @@ pub fn verdict(policy: PolicyKey, of_host: u32, evaluate: impl Fn(PolicyKey) -> 
 #[inline(always)]
 pub const fn combined(by_address: Verdict, by_name: Verdict) -> Verdict {
     if !by_address.allows() || by_name.rule() == Fixed::OnlyByProxy.id() { by_name } else { by_address }
-}
-
-plain! {
-    /// Identifies a connection to the proxy by its SYN. The source alone is not enough, as addresses repeat
-    /// between network namespaces, but no workload can guess another's sequence number.
-    pub struct ProxyConnectionKey {
-        pub from: Endpoint,
-        pub sequence: u32,
-    }
 }

@@ -51,6 +51,7 @@ table! {
         NamespacesMount => ("nsproxy", "mnt_ns", 8),
         FilesTable => ("files_struct", "fdt", 8),
         NamespacesIpc => ("nsproxy", "ipc_ns", 8),
+        NamespacesNetwork => ("nsproxy", "net_ns", 8),
         NamespacesCgroup => ("nsproxy", "cgroup_ns", 8),
         CgroupNamespaceInode => ("cgroup_namespace", "ns.inum", 4),
         CgroupNamespaceRoot => ("cgroup_namespace", "root_cset", 8),

@@ -17,6 +17,7 @@ pub mod limits;
 pub mod network;
 pub mod node;
 pub mod packet;
+pub mod proxy;
 pub mod record;
 pub mod rule;
 pub mod runtime;

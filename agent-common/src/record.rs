@@ -27,6 +27,9 @@ table! {
         /// A header with no body. gVisor has received its network devices, and can send nothing until they
         /// have tc filters.
         NeedsFilters => "needs filters",
+        /// A header with no body. A sandbox in `LISTENER_REQUESTS` needs the transparent proxy in one of its network
+        /// namespaces.
+        NeedsListener => "needs listener",
     }
 }
 

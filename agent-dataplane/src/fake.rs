@@ -11,7 +11,7 @@ use std::{
 
 use agent_common::{
     hook::Hook,
-    hosts::ProxyConnectionKey,
+    proxy::ProxyConnectionKey,
     record::Dropped,
     runtime::Family,
     sandbox::{self, Enrolment, Membership, PolicyKey, SandboxState},
@@ -22,7 +22,8 @@ use agent_sys::{FileError, OnFile, lock};
 
 use crate::{
     Cgroup, CgroupTree, Dataplane, Error, GvisorState, HostConfig, Inheritance, Key, NodeCounters,
-    PolicyCounters, Record, Records, Result, SelfTest, Unreadable, Walk, error::During, lineage, parent,
+    PolicyCounters, ProxyCaller, Record, Records, Result, SelfTest, Unreadable, Walk, error::During, lineage,
+    parent,
 };
 
 #[derive(Clone, Default)]
@@ -458,7 +459,15 @@ impl Dataplane for Fake {
         Ok(NodeCounters { failed_inserts, ..NodeCounters::default() })
     }
 
-    fn take_proxy_caller(&self, _: ProxyConnectionKey) -> Result<Option<u64>> {
+    fn take_listener_requests(&self) -> Result<Vec<u64>> {
+        self.enter("take_listener_requests").map(|_| Vec::new())
+    }
+
+    fn set_proxy_networks(&self, _: &BTreeSet<u32>) -> Result<()> {
+        self.enter("set_proxy_networks").map(drop)
+    }
+
+    fn take_proxy_caller(&self, _: ProxyConnectionKey) -> Result<Option<ProxyCaller>> {
         self.enter("take_proxy_caller").map(|_| None)
     }
 

@@ -5,7 +5,7 @@ use std::{
     sync::Mutex,
 };
 
-use agent_common::runtime::FilteredNetwork;
+use agent_common::{proxy::TO_PROXY_MARK, runtime::FilteredNetwork};
 use agent_sys::{OnFile, lock};
 
 use crate::{
@@ -99,6 +99,10 @@ fn attach_to_devices(set: &ProgramSet, maps: &Maps, cgroups: &Cgroups, cgroup: &
         let attach_to_all = |devices: &[String]| -> Result<bool> {
             for device in devices {
                 DEVICE_HOOKS.iter().try_for_each(|&hook| set.attach_to_device(hook, device))?;
+            }
+            let route = |device: &String| agent_sys::route_marked_packets_locally(TO_PROXY_MARK, device);
+            if let Some(Err(cause)) = devices.iter().min().map(route) {
+                tracing::error!("gVisor in {:?} has no route to the transparent proxy: {cause}", cgroup.path);
             }
             Ok(!devices.is_empty())
         };

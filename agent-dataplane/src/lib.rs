@@ -20,6 +20,7 @@ mod node_bpffs;
 mod path_trie;
 mod pins;
 mod policies;
+mod proxy;
 mod records;
 mod repair;
 mod requirements;
@@ -29,12 +30,11 @@ mod unavailable;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
     path::PathBuf,
 };
 
 use agent_common::{
-    hosts::ProxyConnectionKey,
+    proxy::ProxyConnectionKey,
     runtime::Family,
     sandbox::{Enrolment, PolicyKey, SandboxState},
     violation::{Action, Kind},
@@ -50,6 +50,7 @@ pub use self::{
     gvisor::GvisorState,
     kernel::{Kernel, Owner, remove_abandoned, unload},
     pins::{Pins, ProgramSet},
+    proxy::{LOOPBACKS, ProxyCaller, ProxyListeners},
     records::{Activity, Components, Record, Records, Unreadable},
     requirements::{Fix, Missing, Requirement},
     self_test::{SelfTest, run_probe},
@@ -60,8 +61,7 @@ pub use self::{
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct HostConfig {
     pub node_addresses: Vec<NodeAddress>,
-    /// The proxy's listen addresses. Each sandbox whose policy needs the proxy may connect to them.
-    pub proxy_listeners: Vec<SocketAddr>,
+    pub proxy_listeners: ProxyListeners,
     /// The uids of rootless container engines, which may create a container's cgroup just as root may.
     pub engine_users: BTreeSet<u32>,
 }
@@ -149,7 +149,11 @@ pub trait Dataplane: Send + Sync {
     fn node_counters(&self) -> Result<NodeCounters>;
 
     /// Returns the sandbox that sent this SYN to the proxy, and removes the entry.
-    fn take_proxy_caller(&self, syn: ProxyConnectionKey) -> Result<Option<u64>>;
+    fn take_proxy_caller(&self, syn: ProxyConnectionKey) -> Result<Option<ProxyCaller>>;
+    /// Returns the sandboxes that have asked for the transparent proxy since the last call.
+    fn take_listener_requests(&self) -> Result<Vec<u64>>;
+    /// Sets the network namespaces, by inode number, in which a sandbox need not ask for it at each exec.
+    fn set_proxy_networks(&self, namespaces: &BTreeSet<u32>) -> Result<()>;
     fn count_proxy_request(&self, policy: &str, violation: Option<(Kind, Action)>) -> Result<()>;
 
     /// Opens the ring buffers. Records left by earlier programs come first. Call it once, inside a tokio runtime.

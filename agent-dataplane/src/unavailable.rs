@@ -9,7 +9,7 @@ use std::{
 
 use agent_common::{
     hook::Hook,
-    hosts::ProxyConnectionKey,
+    proxy::ProxyConnectionKey,
     record::Dropped,
     runtime::Family,
     sandbox::{Enrolment, PolicyKey, SandboxState},
@@ -19,7 +19,7 @@ use agent_policy::Compiled;
 
 use crate::{
     Backend, Cgroup, CgroupTree, Cgroups, Dataplane, Error, GvisorState, HostConfig, Inheritance, Key,
-    NodeCounters, PolicyCounters, Record, Records, Result, SelfTest, Unreadable,
+    NodeCounters, PolicyCounters, ProxyCaller, Record, Records, Result, SelfTest, Unreadable,
 };
 
 pub struct Unavailable {
@@ -122,7 +122,15 @@ impl Dataplane for Unavailable {
         Ok(NodeCounters::default())
     }
 
-    fn take_proxy_caller(&self, _: ProxyConnectionKey) -> Result<Option<u64>> {
+    fn take_listener_requests(&self) -> Result<Vec<u64>> {
+        Ok(Vec::new())
+    }
+
+    fn set_proxy_networks(&self, _: &BTreeSet<u32>) -> Result<()> {
+        self.refuse()
+    }
+
+    fn take_proxy_caller(&self, _: ProxyConnectionKey) -> Result<Option<ProxyCaller>> {
         Ok(None)
     }
 

@@ -10,7 +10,7 @@ use agent_api::{Mode, Operation, Rule};
 use agent_common::{
     files::{Access, HARMLESS_DEVICES, KERNEL_FILE_SYSTEMS},
     hosts,
-    network::{Address, Endpoint},
+    network::{Address, Endpoint, TCP},
     rule::{Fixed, Verdict},
     violation::Kind,
 };
@@ -143,7 +143,13 @@ impl Compiled {
         let by_address = self.routes.verdict(to, node_addresses);
         let verdict_in_table = |table| self.routes.verdict_in(table, to, node_addresses);
         let by_name = hosts::verdict(0, self.hosts.route(name).table, verdict_in_table);
-        hosts::combined(by_address, by_name.unwrap_or(by_address))
+        match hosts::combined(by_address, by_name.unwrap_or(by_address)) {
+            // The kernel redirects the connection to the proxy.
+            verdict if verdict.rule() == Fixed::OnlyByProxy.id() && to.protocol == u16::from(TCP) => {
+                self.upstream_verdict(Some(name), (IpAddr::from(to.address), to.port).into(), node_addresses)
+            }
+            verdict => verdict,
+        }
     }
 
     /// The verdict on a file access. A new kind of access needs an arm here, and a row in [`PATH_QUESTIONS`].

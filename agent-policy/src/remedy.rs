@@ -61,7 +61,7 @@ impl<'a> Refused<'a> {
             (_, Some(Remedy::Set(key, value))) => nested(key, value.to_owned()),
             (_, Some(Remedy::Destination)) if rule == Some(Fixed::OnlyByProxy) => {
                 return Some(
-                    "have the program use the proxy in HTTPS_PROXY, which `run` and `paddock env` set"
+                    "have the program look the host up in DNS and connect over TCP, so that it is redirected to the proxy"
                         .to_owned(),
                 );
             }

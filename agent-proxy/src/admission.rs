@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    net::SocketAddr,
     sync::{Arc, Mutex},
 };
 
@@ -32,6 +33,8 @@ pub struct Admission(Arc<Mutex<Counts>>);
 pub struct ConnectionSlot {
     pub sandbox: u64,
     pub lookups: Arc<Semaphore>,
+    /// The address that the sandbox itself resolved the host of a redirected connection to.
+    pub resolved: Option<SocketAddr>,
     /// The sandbox's memory for decoding, in bytes.
     pub decoding: Arc<Semaphore>,
     counted: Arc<Counted>,
@@ -68,6 +71,7 @@ impl Admission {
         Ok(ConnectionSlot {
             sandbox,
             lookups: Arc::clone(&usage.lookups),
+            resolved: None,
             decoding: Arc::clone(&usage.decoding),
             counted: Arc::new(Counted { sandbox, counts: Arc::clone(&self.0) }),
         })
@@ -78,10 +82,12 @@ impl ConnectionSlot {
     /// A slot for an HTTP/2 stream. One stream at a time shares the connection's, as a request does in HTTP/1.1.
     pub fn for_stream(&self, limits: &Limits) -> Result<Self, Problem> {
         if Arc::strong_count(&self.counted) > 1 {
-            return Admission(Arc::clone(&self.counted.counts)).admit(self.sandbox, limits);
+            let slot = Admission(Arc::clone(&self.counted.counts)).admit(self.sandbox, limits)?;
+            return Ok(Self { resolved: self.resolved, ..slot });
         }
         Ok(Self {
             sandbox: self.sandbox,
+            resolved: self.resolved,
             lookups: Arc::clone(&self.lookups),
             decoding: Arc::clone(&self.decoding),
             counted: Arc::clone(&self.counted),

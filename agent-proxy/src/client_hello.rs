@@ -6,7 +6,7 @@ use tokio::io::AsyncReadExt;
 use super::{Host, limits::CLIENT_HELLO_BYTES, problem::Problem, stream::Stream};
 
 /// The first bytes of a handshake record, in any version of TLS.
-const RECORD_START: [u8; 2] = [22, 3];
+pub const RECORD_START: [u8; 2] = [22, 3];
 /// A fatal TLS `access_denied` alert.
 pub const ACCESS_DENIED_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
 

@@ -1,6 +1,12 @@
 //! Opens upstream connections, and only to addresses that the sandbox's rules allow.
 
-use std::{io, net::SocketAddr, pin::Pin, sync::Arc, time::Duration};
+use std::{
+    io,
+    net::SocketAddr,
+    pin::{Pin, pin},
+    sync::Arc,
+    time::Duration,
+};
 
 use agent_api::HostPort;
 use agent_common::violation::Kind;
@@ -140,9 +146,19 @@ impl Dialer {
     ) -> Result<(TcpStream, Route), Problem> {
         let HostPort { host, port } = endpoint;
         let lookup = self.within("looking up", endpoint, self.resolve(endpoint, slot));
+        // The sandbox's resolver may know names that the host's does not, such as a cluster's.
+        let resolved = slot.resolved.filter(|&address| rules.address(host, address).is_ok());
         let Some(via) = self.upstream_proxy.as_ref().filter(|via| !via.is_bypassed(host, *port)) else {
-            return self.open_directly(endpoint, permitted(host, lookup.await?, rules, report)?).await;
+            let by_lookup =
+                async { self.open_directly(endpoint, permitted(host, lookup.await?, rules, report)?).await };
+            // A redirected client cannot tell that an address is unreachable, and so never tries its other IP version.
+            return match resolved {
+                Some(address) => with_fallback(self.open_directly(endpoint, vec![address]), by_lookup).await,
+                None => by_lookup.await,
+            };
         };
+        let lookup =
+            async { lookup.await.or_else(|problem| resolved.map(|address| vec![address]).ok_or(problem)) };
         // Given a name, the upstream proxy may get another answer than the one that was checked here.
         let is_unrestricted = rules.allows_every_public_address(host, *port);
         let may_send_name = is_unrestricted && (is_verified || via.resolves_names);
@@ -284,6 +300,22 @@ fn permitted(
         Some(most_severe) => Problem::Refused(most_severe),
         None => Problem::Upstream(format!("{host} has no address")),
     })
+}
+
+/// Starts `second` once `first` has failed or is slow. Returns the earlier success, or else the error of `first`.
+async fn with_fallback<T, E>(
+    first: impl Future<Output = Result<T, E>>,
+    second: impl Future<Output = Result<T, E>>,
+) -> Result<T, E> {
+    let (mut first, mut second) = (pin!(first), pin!(second));
+    let outcome = match timeout(CONNECTION_ATTEMPT_DELAY, &mut first).await {
+        Ok(outcome) => outcome,
+        Err(_still_trying) => tokio::select! {
+            outcome = &mut first => outcome,
+            outcome = &mut second => return if outcome.is_ok() { outcome } else { first.await },
+        },
+    };
+    if outcome.is_ok() { outcome } else { second.await.or(outcome) }
 }
 
 async fn connect_to_any(addresses: Vec<SocketAddr>) -> io::Result<(TcpStream, SocketAddr)> {

@@ -24,7 +24,8 @@ use super::{
     redact::Redactor,
     response,
     session::{Answer, NextProtocol, Session},
-    target, token,
+    target,
+    token::{self, Pass},
     upload::Upload,
     websocket::WebSocket,
 };
@@ -108,11 +109,11 @@ impl<K: CallerSource> Session<K> {
             check_no_body_in_get(&head, &mut upload).await?;
         }
         if !permit.credentials.is_empty() {
-            let token = self
+            let pass = self
                 .inspected_tunnel
                 .as_ref()
-                .map_or_else(|| token::presented(&head.headers), |tunnel| tunnel.token.clone());
-            self.check_token(token.as_deref(), caller).await?;
+                .map_or_else(|| Pass::Token(token::presented(&head.headers)), |tunnel| tunnel.pass.clone());
+            self.check_token(&pass, caller).await?;
         }
         let offer = match head.version {
             _ if permit.is_websocket => Offer::OnlyHttp1,

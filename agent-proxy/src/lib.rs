@@ -3,7 +3,8 @@
 //! It knows nothing of policies or the kernel. A [`CallerSource`] identifies a connection's sandbox and supplies its
 //! [`Rules`].
 //! A connection passes from `server` to `session`, and each of its requests to `tunnel` or `forward`. In HTTP/2,
-//! `http2_server` makes each stream a session of its own.
+//! `http2_server` makes each stream a session of its own. A connection that the kernel has redirected begins in
+//! `redirected`.
 
 mod admission;
 mod authority;
@@ -29,6 +30,7 @@ mod pins;
 mod problem;
 mod rate_limit;
 mod redact;
+mod redirected;
 mod report;
 mod response;
 mod roots;
@@ -61,7 +63,9 @@ pub use self::{
     path::normalise as normalise_path,
     report::{Outcome, Report},
     roots::{client_trusting, of_system as system_roots},
-    rules::{Caller, CallerSource, Credential, Decision, Inspection, Refusal, Rules},
+    rules::{
+        Caller, CallerSource, Credential, Decision, Identity, Inspection, OriginalDestination, Refusal, Rules,
+    },
     secret_source::{SecretSource, SecretSupplier, SecretText, SuppliedSecret},
     server::Proxy,
     token::random,

@@ -67,10 +67,25 @@ pub struct Caller {
     pub rules: Arc<dyn Rules>,
 }
 
+/// What the kernel knows of a connection.
+pub struct Identity {
+    /// The id of the sandbox that opened it.
+    pub sandbox: u64,
+    /// `None` unless the kernel redirected it.
+    pub original: Option<OriginalDestination>,
+}
+
+/// Where a redirected connection was going.
+#[derive(Clone)]
+pub struct OriginalDestination {
+    pub address: SocketAddr,
+    /// The hosts that a trusted resolver gave the sandbox this address for.
+    pub hosts: Vec<Host>,
+}
+
 /// Identifies the sandbox behind a connection, supplies its rules, and receives the reports.
 pub trait CallerSource: Send + Sync + 'static {
-    /// The id of the sandbox that opened the connection.
-    fn identify(&self, connection: &TcpStream) -> impl Future<Output = Option<u64>> + Send;
+    fn identify(&self, connection: &TcpStream) -> impl Future<Output = Option<Identity>> + Send;
 
     /// The sandbox and its current rules. Called for each request, so that a reload takes effect.
     fn caller(&self, sandbox: u64) -> impl Future<Output = Option<Caller>> + Send;

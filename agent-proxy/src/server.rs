@@ -11,7 +11,7 @@ use tokio::{
 };
 
 use super::{
-    CallerSource, Error, Keys, Report, UpstreamProxy,
+    CallerSource, Error, Identity, Keys, Report, UpstreamProxy,
     admission::Admission,
     dial::{self, Dialer, Resolver},
     limits::{Limits, PENDING_CONNECTIONS, PINNED_TOKENS},
@@ -114,13 +114,14 @@ impl<K: CallerSource> Proxy<K> {
 
     async fn receive(self: Arc<Self>, mut client: TcpStream, pending_permit: OwnedSemaphorePermit) {
         _ = client.set_nodelay(true);
-        let sandbox = timeout(self.limits.head_timeout, self.callers.identify(&client)).await.ok().flatten();
-        let problem = match sandbox.map(|sandbox| (sandbox, self.admission.admit(sandbox, &self.limits))) {
-            Some((_, Ok(slot))) => {
+        let identity = timeout(self.limits.head_timeout, self.callers.identify(&client)).await.ok().flatten();
+        let admit = |identity: Identity| (self.admission.admit(identity.sandbox, &self.limits), identity);
+        let problem = match identity.map(admit) {
+            Some((Ok(slot), Identity { original, .. })) => {
                 drop(pending_permit);
-                return Session::run(self, slot, client).await;
+                return Session::run(self, slot, original, client).await;
             }
-            Some((sandbox, Err(problem))) => {
+            Some((Err(problem), Identity { sandbox, .. })) => {
                 self.report_reject(sandbox, &problem, pending_permit).await;
                 problem
             }

@@ -7,13 +7,14 @@ use hyper::{Method, Response};
 use tokio::sync::mpsc;
 
 use super::{
-    Caller, CallerSource, Inspection, Proxy, Report,
+    Caller, CallerSource, Inspection, OriginalDestination, Proxy, Report,
     admission::ConnectionSlot,
     body::{self, Outgoing},
     grant::CurrentGrant,
     http_server::{self, Ending, Exchange},
     problem::Problem,
     stream::{Activity, Duplex, Stream},
+    token::Pass,
     tunnel::Tunnel,
     upstream::Upstream,
     upstream_pool::Pool,
@@ -31,11 +32,11 @@ pub struct Session<K> {
     pub grant: CurrentGrant,
 }
 
-/// The inspected tunnel that requests now come through, and the token from its CONNECT.
+/// The inspected tunnel that requests now come through.
 #[derive(Clone)]
 pub struct InspectedTunnel {
     pub origin: Origin,
-    pub token: Option<String>,
+    pub pass: Pass,
 }
 
 pub struct Answer {
@@ -50,7 +51,12 @@ pub enum NextProtocol {
 }
 
 impl<K: CallerSource> Session<K> {
-    pub async fn run(proxy: Arc<Proxy<K>>, slot: ConnectionSlot, client: impl Duplex) {
+    pub async fn run(
+        proxy: Arc<Proxy<K>>,
+        slot: ConnectionSlot,
+        original: Option<OriginalDestination>,
+        client: impl Duplex,
+    ) {
         let activity = Activity::new();
         let client = Stream::new(client, &activity);
         // Waits that can still send an error response time out after `idle_timeout`. This longer timeout ends all
@@ -69,11 +75,21 @@ impl<K: CallerSource> Session<K> {
         let revocation = tokio::select! {
             biased;
             report = grant.revoked(&proxy, sandbox) => report,
-            () = session.serve_requests(client) => None,
+            () = session.serve(original, client) => None,
             () = activity.idle_for(max_wait) => None,
         };
         if let Some(report) = revocation {
             proxy.callers.report(report).await;
+        }
+    }
+
+    async fn serve(mut self, original: Option<OriginalDestination>, client: Stream) {
+        let client = match original {
+            Some(original) => self.enter_redirected(original, client).await,
+            None => Some(client),
+        };
+        if let Some(client) = client {
+            self.serve_requests(client).await;
         }
     }
 
@@ -195,7 +211,9 @@ impl<K: CallerSource> Session<K> {
     }
 
     /// Checks the token. A new pin is saved to disk before the token grants access to anything.
-    pub async fn check_token(&self, token: Option<&str>, caller: &Caller) -> Result<(), Problem> {
+    pub async fn check_token(&self, pass: &Pass, caller: &Caller) -> Result<(), Problem> {
+        let Pass::Token(token) = pass else { return Ok(()) };
+        let token = token.as_deref();
         self.proxy.pins.check(&self.proxy.keys.signer, token.ok_or(Problem::NoToken)?, &caller.sandbox)?;
         if self.proxy.pins.need_saving() {
             let proxy = Arc::clone(&self.proxy);

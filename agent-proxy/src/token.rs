@@ -82,3 +82,12 @@ pub struct TokenClaims {
     pub expiry: u64,
     nonce: u64,
 }
+
+/// What a client has to show for the use of its policy's credentials.
+#[derive(Clone)]
+pub enum Pass {
+    /// It was configured with the proxy, and sent this token.
+    Token(Option<String>),
+    /// The kernel redirected it, so it needs no token.
+    Redirected,
+}

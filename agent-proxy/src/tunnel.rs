@@ -18,7 +18,8 @@ use super::{
     server_name,
     session::{Answer, InspectedTunnel, NextProtocol, Session},
     stream::Stream,
-    target, token,
+    target,
+    token::{self, Pass},
 };
 
 pub struct Tunnel {
@@ -26,20 +27,20 @@ pub struct Tunnel {
     inspection: Inspection,
     /// `None` for an inspected tunnel, whose first allowed request opens the connection.
     upstream: Option<TcpStream>,
-    token: Option<String>,
+    pass: Pass,
     rules: Arc<dyn Rules>,
     grant: Arc<Grant>,
 }
 
 /// Why a tunnel is closed at its start, and the bytes that are sent to the client.
-struct Rejection(Problem, Vec<u8>);
+pub struct Rejection(Problem, Vec<u8>);
 
 impl Rejection {
-    fn in_tls(problem: Problem) -> Self {
+    pub fn in_tls(problem: Problem) -> Self {
         Self(problem, client_hello::ACCESS_DENIED_ALERT.to_vec())
     }
 
-    fn in_text(problem: Problem) -> Self {
+    pub fn in_text(problem: Problem) -> Self {
         let text = problem.to_bytes();
         Self(problem, text)
     }
@@ -62,10 +63,25 @@ impl<K: CallerSource> Session<K> {
             return Err(Problem::malformed("CONNECT takes no URL and no body, and does not nest"));
         }
         target::check_host_header(&head, &endpoint, endpoint.port)?;
+        let tunnel =
+            self.admit_tunnel(endpoint, Pass::Token(token::presented(&head.headers)), caller, report).await?;
+        Ok(Answer {
+            response: Response::new(body::full("".into())),
+            next_protocol: Some(NextProtocol::Tunnel(tunnel)),
+        })
+    }
+
+    /// Checks a tunnel against the rules, and connects to its host unless its requests are to be inspected.
+    pub async fn admit_tunnel(
+        &mut self,
+        endpoint: HostPort,
+        pass: Pass,
+        caller: &Caller,
+        report: &mut Report,
+    ) -> Result<Tunnel, Problem> {
         let inspection = self.inspection(&endpoint, caller, report)?;
-        let token = token::presented(&head.headers);
         if !caller.rules.credentials(&endpoint.host, endpoint.port).is_empty() {
-            self.check_token(token.as_deref(), caller).await?;
+            self.check_token(&pass, caller).await?;
         }
         self.upstream = None;
         let grant = self.grant.hold(Grant {
@@ -83,28 +99,19 @@ impl<K: CallerSource> Session<K> {
             grant.address.get_or_init(|| address);
             upstream = Some(stream);
         }
-        let next_protocol = NextProtocol::Tunnel(Tunnel {
-            endpoint,
-            inspection,
-            upstream,
-            token,
-            rules: Arc::clone(&caller.rules),
-            grant,
-        });
-        Ok(Answer { response: Response::new(body::full("".into())), next_protocol: Some(next_protocol) })
+        Ok(Tunnel { endpoint, inspection, upstream, pass, rules: Arc::clone(&caller.rules), grant })
     }
 
     /// Relays the tunnel until it closes, or returns the stream inside it if its requests are to be inspected.
     pub async fn enter(&mut self, tunnel: Tunnel, mut client: Stream, report: Report) -> Option<Stream> {
         let first_message = match self.check_first_message(&tunnel, &mut client).await {
             Ok(first_message) => first_message,
-            Err(Rejection(problem, final_bytes)) => {
-                self.report_failed(report, &problem).await;
-                client.close_gracefully(&final_bytes, self.proxy.limits.linger_timeout).await;
+            Err(rejection) => {
+                self.reject(rejection, client, report).await;
                 return None;
             }
         };
-        let Tunnel { endpoint, inspection, upstream, token, rules, grant: _held } = tunnel;
+        let Tunnel { endpoint, inspection, upstream, pass, rules, grant: _held } = tunnel;
         let is_tls = matches!(first_message, FirstMessage::Hello(_));
         if inspection == Inspection::Inspected && is_tls {
             client = match self.terminate_tls(&endpoint.host, client).await {
@@ -131,8 +138,13 @@ impl<K: CallerSource> Session<K> {
             }
             return None;
         }
-        self.inspected_tunnel = Some(InspectedTunnel { origin: Origin { endpoint, is_tls }, token });
+        self.inspected_tunnel = Some(InspectedTunnel { origin: Origin { endpoint, is_tls }, pass });
         Some(client)
+    }
+
+    pub async fn reject(&self, Rejection(problem, final_bytes): Rejection, client: Stream, report: Report) {
+        self.report_failed(report, &problem).await;
+        client.close_gracefully(&final_bytes, self.proxy.limits.linger_timeout).await;
     }
 
     pub async fn report_failed(&self, mut report: Report, problem: &Problem) {

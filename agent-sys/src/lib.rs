@@ -20,6 +20,7 @@ mod mounts;
 mod range_lock;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod raw;
+mod routing;
 mod runtime_socket;
 mod sha256;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
@@ -54,12 +55,13 @@ pub use self::{
         CaughtSignal, SignalQueue, block_sigxfsz, enter_private_namespaces, return_free_memory,
         set_up_loopback, watch_readable,
     },
+    routing::route_marked_packets_locally,
     runtime_socket::connect_on_node,
     sha256::Sha256,
     start::{Confinement, StartError, become_user, start_confined},
     stat::ProcessStat,
     status::ProcessStatus,
-    tcp::{listen_saving_syns, saved_syn},
+    tcp::{listen_saving_syns, listen_transparently, saved_syn},
 };
 
 /// The world-readable directory that holds the certificate of the proxy's CA.

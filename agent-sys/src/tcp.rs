@@ -17,6 +17,16 @@ const SYN_BYTES: usize = 256;
 /// Listens on an address that need not exist yet, because a container engine creates its bridge after the daemon has
 /// started.
 pub fn listen_saving_syns(address: SocketAddr) -> io::Result<TcpListener> {
+    listen(address, &[])
+}
+
+/// As `listen_saving_syns`, for a listener that may also be given connections to other machines' addresses.
+pub fn listen_transparently(address: SocketAddr) -> io::Result<TcpListener> {
+    listen(address, &[(libc::SOL_IP, libc::IP_TRANSPARENT)])
+}
+
+/// `flags` are the levels and names of more socket options to turn on.
+fn listen(address: SocketAddr, flags: &[(i32, i32)]) -> io::Result<TcpListener> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let socket = rustix::net::socket_with(
         family,
@@ -27,10 +37,10 @@ pub fn listen_saving_syns(address: SocketAddr) -> io::Result<TcpListener> {
     sockopt::set_socket_reuseaddr(&socket, true)?;
     sockopt::set_ip_freebind(&socket, true)?;
     let on: libc::c_int = 1;
-    // SAFETY: the size is that of `on`.
-    checked(unsafe {
-        libc::setsockopt(socket.as_raw_fd(), libc::SOL_TCP, libc::TCP_SAVE_SYN, (&raw const on).cast(), 4)
-    })?;
+    for &(level, name) in flags.iter().chain(&[(libc::SOL_TCP, libc::TCP_SAVE_SYN)]) {
+        // SAFETY: the size is that of `on`.
+        checked(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const on).cast(), 4) })?;
+    }
     rustix::net::bind(&socket, &address)?;
     rustix::net::listen(&socket, BACKLOG)?;
     Ok(socket.into())

@@ -6,6 +6,7 @@ use paddock_tests::{AGENT, Engine, Fixture, HOST, Internet, RESOLVER, site, wait
 use crate::{
     name_resolution::event_summaries,
     proxy::{RULES, SECRET, prepare},
+    transparent_proxy::{self, with_secret},
 };
 
 const HEAD: &str = "version: 1\nname: agents\nmatch: [container: { labels: { role: agent } }]\n";
@@ -101,4 +102,29 @@ fn a_container_and_gvisor_get_host_rules_and_credentials_from_their_start() {
         report.contains("root_user") && !report.contains("proxy") && !report.contains("credentials_in"),
         "{report}"
     );
+}
+
+#[test]
+fn gvisor_is_redirected_to_the_proxy_over_both_ip_versions() {
+    let (fixture, internet, docker) = (Fixture::warm(), prepare(), Engine::docker());
+    let daemon =
+        fixture.daemon_with(&format!("{HEAD}{}", transparent_proxy::RULES), "").wait_for_engine("docker");
+    docker.sh("network create --ipv6 --subnet fd11::/64 dual");
+    let curl = "curl -sS -m 100 --cacert /run/paddock-trust/bundle.pem";
+
+    HOST.sh("truncate -s 2M /ws/upload");
+    let mounts =
+        "-v /run/paddock-trust:/run/paddock-trust:ro -v /etc/resolv.conf:/etc/resolv.conf:ro -v /ws:/ws";
+    let script = format!(
+        "{curl} https://api.test/v1/a https://six.test/ https://at2.test/
+        {curl} -X POST -T /ws/upload https://api.test/v1/count; echo; {curl} https://api.test/v1/zeros?2097152 | wc -c"
+    );
+    let output = docker.sh(&format!(
+        "run --rm --runtime runsc --network dual {AGENT} {TOOLS} {mounts} busybox sh -c '{script}'"
+    ));
+    assert_eq!(output, "hellohellohello2097152\n2097152");
+    let first =
+        [with_secret("api.test GET /v1/a"), with_secret("six.test GET /"), "at2.test GET /".to_owned()];
+    assert_eq!(internet.requests()[..3], first);
+    assert_eq!(daemon.metrics().sum("paddock_violations_total"), 0, "{:#?}", daemon.printed());
 }

@@ -59,6 +59,7 @@ mod socket_activation;
 mod sockets;
 mod systemd;
 mod tightening;
+mod transparent_proxy;
 mod upgrade_from_release;
 mod upgrades;
 mod upstream_proxy;

@@ -37,7 +37,7 @@ pub fn variables_in(env_file: &str) -> String {
 }
 
 #[track_caller]
-fn event(daemon: &Daemon, action: &str, target: &str) -> Value {
+pub fn event(daemon: &Daemon, action: &str, target: &str) -> Value {
     let is_it = |event: &Value| event["action"] == action && event["target"] == target;
     wait_for(&format!("{action} {target}"), || daemon.printed().into_iter().find(is_it))
 }
@@ -133,8 +133,7 @@ fn nothing_that_the_policy_refuses_bypasses_the_proxy_or_gets_through_it() {
         (&format!("https://{}/", site(2)), "403 000"),
         (&format!("-p http://{RESOLVER}:53/"), "403 000"),
         ("--noproxy '' http://127.0.0.1:9744/metrics", "000 403"),
-        ("--noproxy '*' https://api.test/v1/a", "000 000"),
-        ("--noproxy '*' https://at4.test/", "000 000"),
+        ("--noproxy '*' https://api.test/admin", "000 403"),
     ] {
         assert_eq!(status(arguments), expected, "{arguments}");
     }
@@ -146,14 +145,9 @@ fn nothing_that_the_policy_refuses_bypasses_the_proxy_or_gets_through_it() {
         r#"add network: { allow: [{ host: "api.test", ports: [443], methods: [DELETE], paths: ["/v1/a"] }] }"#
     );
     assert_eq!(event(&daemon, "denied", "private.test:443")["reason"], "private");
-    let direct = event(&daemon, "denied", &format!("{}:443/tcp", site(2)));
-    assert!(
-        direct["host"] == "api.test" && direct["rule"].as_str().unwrap().contains("only through the proxy"),
-        "{direct}"
-    );
     let metrics = daemon.metrics();
     let counts = ["proxy_requests_total action=denied", "violations_total", "sandbox_violations_total"];
-    assert_eq!(counts.map(|series| metrics.sum(&format!("paddock_{series}"))), [11, 13, 13]);
+    assert_eq!(counts.map(|series| metrics.sum(&format!("paddock_{series}"))), [12, 12, 12]);
 
     for file in ["/srv/key", "/var/lib/paddock/proxy/keys.json"] {
         assert_eq!(
@@ -216,14 +210,18 @@ fn bodies_stream_a_changed_secret_is_used_and_a_restart_keeps_tokens_and_counts(
 fn run_needs_no_daemon_for_host_rules_or_credentials() {
     let (_fixture, internet) = (Fixture::clean(), prepare());
     fs::write("/ws/policy.yaml", format!("version: 1\nname: job\n{RULES}")).unwrap();
-    let script = "curl -sS https://api.test/v1/a; curl -sS --noproxy \\* http://pkg.test/; curl -so /dev/null -X PUT https://api.test/v1/a";
+    let script = "curl -sS https://api.test/v1/a; curl -sS --noproxy \\* http://pkg.test/ https://api.test/v1/b; curl -so /dev/null -X PUT https://api.test/v1/a";
     let run = HOST
         .run(&format!("cd /ws; paddock run --policy policy.yaml --allow pkg.test:80 -- sh -c '{script}'"));
-    run.expect(0, &["hellohello", "paddock: denied request PUT https://api.test/v1/a; rule: "]);
+    run.expect(0, &["hellohellohello", "paddock: denied request PUT https://api.test/v1/a; rule: "]);
     assert_eq!(run.stderr.lines().count(), 1, "{run:#?}");
     assert_eq!(
         internet.requests(),
-        [format!("api.test GET /v1/a Bearer {SECRET}"), "pkg.test GET /".to_owned()]
+        [
+            format!("api.test GET /v1/a Bearer {SECRET}"),
+            "pkg.test GET /".to_owned(),
+            format!("api.test GET /v1/b Bearer {SECRET}")
+        ]
     );
     assert_eq!(HOST.sh("find /run/paddock-trust -name 'solo-*'"), "");
     HOST.run("chmod 640 /srv/key; paddock run --policy /ws/policy.yaml -- true")

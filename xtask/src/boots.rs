@@ -138,6 +138,7 @@ pub const KINDS: &[BootKind] = &[
                 "presets::",
                 "proxy::",
                 "released_state::",
+                "transparent_proxy::",
                 "upstream_proxy::",
             ],
         )

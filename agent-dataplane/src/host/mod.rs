@@ -19,12 +19,12 @@ use std::{
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
 pub use self::addresses::node_addresses;
+pub use self::networks::NetworkNamespace;
 pub(crate) use self::node::is_in_initial_pid_namespace;
 pub use self::node::{Node, NotOnNode, join_host_cgroups};
 pub use self::runtimes::{installed_runtimes, is_installed, runtime_path};
 pub use self::wsl::is_wsl_kernel;
 pub(crate) use self::{
-    networks::NetworkNamespace,
     root_only::WILDCARD,
     runtimes::{Runtime, running_gvisors, runtimes},
     securityfs::security_setting,

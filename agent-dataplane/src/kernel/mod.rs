@@ -4,34 +4,31 @@ mod open;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     path::PathBuf,
     sync::Mutex,
 };
 
 use agent_api::{from_nul_terminated, padded};
 use agent_common::{
-    hosts::ProxyConnectionKey,
-    limits,
-    network::{Endpoint, TCP},
+    proxy::ProxyConnectionKey,
     runtime::{Family, Mark},
     sandbox::{Enrolment, FillableMap, PolicyKey, SandboxState, restraint::ISOLATED},
     violation::{Action, Kind},
 };
-use agent_policy::{Compiled, NodeAddress};
+use agent_policy::Compiled;
 use agent_sys::{ProcessStat, lock};
 
 pub use self::open::{Owner, remove_abandoned, unload};
 use crate::{
     Backend, Cgroup, CgroupTree, Cgroups, Dataplane, DeliveryCounters, GvisorState, HostConfig, Inheritance,
-    Key, NodeCounters, PolicyCounters, ProgramSet, Records, Result, SelfTest,
+    Key, NodeCounters, PolicyCounters, ProgramSet, ProxyCaller, Records, Result, SelfTest,
     backend::Watch,
     counters,
     gvisor::Filters,
     handover,
     host::Node,
     maps::{Maps, TrieKey, wait_for_running_programs},
-    policies,
+    policies, proxy,
     records::{Backlog, RingBuffers},
     repair::Repairs,
     runtimes, self_test,
@@ -172,9 +169,7 @@ impl Dataplane for Kernel {
             self.maps.invalidate_caches()?;
         }
         has_changed?;
-        let endpoints =
-            config.proxy_listeners.iter().flat_map(|listener| endpoints(listener, &config.node_addresses));
-        self.maps.proxies.set_keys(&endpoints.take(limits::PROXY_ADDRESSES).collect())?;
+        proxy::set_listeners(&self.maps, &self.cgroups, &config.proxy_listeners, &config.node_addresses)?;
         self.maps.engine_users.set_keys(&config.engine_users).map(drop)
     }
 
@@ -284,8 +279,16 @@ impl Dataplane for Kernel {
         counters::of_node(&self.maps, self.delivery, self.watch.skipped_runs())
     }
 
-    fn take_proxy_caller(&self, syn: ProxyConnectionKey) -> Result<Option<u64>> {
-        self.maps.proxy_callers.take(syn)
+    fn take_listener_requests(&self) -> Result<Vec<u64>> {
+        proxy::take_listener_requests(&self.maps)
+    }
+
+    fn set_proxy_networks(&self, namespaces: &BTreeSet<u32>) -> Result<()> {
+        self.maps.proxy_networks.set_keys(namespaces).map(drop)
+    }
+
+    fn take_proxy_caller(&self, syn: ProxyConnectionKey) -> Result<Option<ProxyCaller>> {
+        proxy::take_caller(&self.maps, syn)
     }
 
     fn count_proxy_request(&self, policy: &str, violation: Option<(Kind, Action)>) -> Result<()> {
@@ -300,18 +303,4 @@ impl Dataplane for Kernel {
         let backlog = std::mem::take(&mut *lock(&self.backlog));
         Ok(Box::new(RingBuffers::open(&self.set, backlog, self.delivery)?))
     }
-}
-
-/// Each address and port at which a listener can be reached.
-fn endpoints(listener: &SocketAddr, node: &[NodeAddress]) -> Vec<Endpoint> {
-    let own =
-        node.iter().filter_map(|address| if let NodeAddress::Own(own) = address { Some(*own) } else { None });
-    let every = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()].into_iter().chain(own);
-    let addresses = match listener.ip() {
-        any if any.is_unspecified() => every.filter(|own| any.is_ipv6() || own.is_ipv4()).collect(),
-        address => vec![address],
-    };
-    let endpoint =
-        |address: IpAddr| Endpoint { address: address.into(), port: listener.port(), protocol: TCP.into() };
-    addresses.into_iter().map(endpoint).collect()
 }

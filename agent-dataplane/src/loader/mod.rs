@@ -45,7 +45,8 @@ use crate::{
 };
 
 /// The maps that a new set shares with its predecessor. A build that changes the layout of one must rename it.
-const SHARED: [&str; 5] = ["LEADER", "MAY_BE_REWRITTEN", "CONNECTIONS", "CONNECT_REQUESTS", "HANDSHAKES"];
+const SHARED: [&str; 6] =
+    ["LEADER", "MAY_BE_REWRITTEN", "CONNECTIONS", "CONNECT_REQUESTS", "HANDSHAKES", "REDIRECTS"];
 const CREATE_MAPS: &str = "create the BPF maps";
 
 pub struct Loader<'a> {

@@ -22,6 +22,8 @@ pub enum Record {
     End(End),
     /// gVisor has its network devices, and is waiting for their tc filters.
     NeedsFilters,
+    /// A sandbox has asked for the transparent proxy.
+    NeedsListener,
 }
 
 /// Counts of the records, left by earlier programs, that this build cannot parse.
@@ -63,6 +65,7 @@ impl Record {
             Tag::NewCgroup => Self::NewCgroup(Box::new(NewCgroup::read_from_bytes(bytes).ok()?)),
             Tag::End => Self::End(End::read_from_bytes(bytes).ok()?),
             Tag::NeedsFilters => Self::NeedsFilters,
+            Tag::NeedsListener => Self::NeedsListener,
         })
     }
 
@@ -73,7 +76,7 @@ impl Record {
             Self::Activity(activity) => activity.time(),
             Self::NewCgroup(created) => created.header.time,
             Self::End(end) => end.header.time,
-            Self::NeedsFilters => 0,
+            Self::NeedsFilters | Self::NeedsListener => 0,
         }
     }
 }

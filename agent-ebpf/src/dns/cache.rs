@@ -120,7 +120,7 @@ pub fn insert_for_events(entry: &mut DnsCacheEntry, sandbox: u64, address: Addre
 }
 
 global_function! {
-    fn table_of(address: &mut Address, policy: &mut Settings; sandbox: u64, slot: u32, now: u32) -> u32 {
+    pub fn table_of(address: &mut Address, policy: &mut Settings; sandbox: u64, slot: u32, now: u32) -> u32 {
         in_slot(sandbox, address, slot).map_or(table::NONE, |held| table_under(held, policy, now))
     }
 }

@@ -54,6 +54,12 @@ impl Task {
         read(self.namespaces(), Field::NamespacesMount)
     }
 
+    /// The inode number of its network namespace.
+    #[inline(always)]
+    pub fn network(self) -> u32 {
+        read(read(self.namespaces(), Field::NamespacesNetwork), Field::NetInode)
+    }
+
     #[inline(always)]
     pub fn session(self) -> Pid {
         const PIDTYPE_SID: u64 = 3;

@@ -8,10 +8,11 @@ use agent_common::{
     globs::{Glob, GlobKey},
     handover::{HandoverState, Inherited},
     hook::Hook,
-    hosts::{HostKey, ProxyConnectionKey},
+    hosts::HostKey,
     limits,
     network::{Endpoint, Flow, FlowKey, PortKey, PrefixKey, Route},
     node::NodeLocation,
+    proxy::{ProxyConnection, ProxyConnectionKey, TransparentProxy},
     record::{Dropped, Violation},
     runtime::{FilteredNetwork, Gvisor, Mark, ProgramKey, ProgramStep},
     sandbox::{CgroupPath, Charge, Enrolment, FillableMap, PolicyKey, SandboxState, Settings},
@@ -61,6 +62,12 @@ pub static ENGINE_USERS: OnDemand<u32, u8, { limits::ENGINE_USERS }> = HashMap::
 /// Where the proxy listens.
 #[btf_map]
 pub static PROXIES: OnDemand<Endpoint, u8, { limits::PROXY_ADDRESSES }> = HashMap::new();
+#[btf_map]
+pub static TRANSPARENT_PROXY: Array<TransparentProxy, 1> = Array::new();
+/// The network namespaces, by inode number, in which the agent has opened the transparent proxy's listeners or has
+/// failed to.
+#[btf_map]
+pub static PROXY_NETWORKS: OnDemand<u32, u8, { limits::SANDBOXES }> = HashMap::new();
 /// The proxy's counters for each policy. No program reads it: it is a map so that it lasts as long as
 /// `TOTALS`.
 #[btf_map]
@@ -192,7 +199,14 @@ pub static GVISOR_HANDSHAKES: LruHashMap<FlowKey, Handshake, { limits::GVISOR_HA
 pub static QUERIES: LruHashMap<QueryKey, u32, { limits::QUERIES }> = LruHashMap::new();
 /// The sandbox behind each connection to the proxy.
 #[btf_map]
-pub static CALLS: LruHashMap<ProxyConnectionKey, u64, { limits::PROXY_CONNECTIONS }> = LruHashMap::new();
+pub static CALLS: LruHashMap<ProxyConnectionKey, ProxyConnection, { limits::PROXY_CONNECTIONS }> =
+    LruHashMap::new();
+/// Socket storage for the destination that a socket had before it was redirected to the proxy.
+#[btf_map]
+pub static REDIRECTS: SkStorage<Endpoint> = SkStorage::new();
+/// The sandboxes that need the transparent proxy in a network namespace. The agent takes the entries out.
+#[btf_map]
+pub static LISTENER_REQUESTS: OnDemand<u64, u8, { limits::SANDBOXES }> = HashMap::new();
 /// The sandbox that opened each pseudo-terminal's master, by the address of that open file.
 #[btf_map]
 pub static TERMINALS: LruHashMap<u64, u64, { limits::TERMINALS }> = LruHashMap::new();

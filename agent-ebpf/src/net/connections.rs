@@ -8,17 +8,19 @@ use agent_common::{
     hosts::{self, HostName, table},
     network::{Address, Endpoint, TCP},
     sandbox::{PolicyKey, Settings},
-    sockets::AF_INET,
 };
 use aya_ebpf::bindings::{__sk_buff, BPF_TCP_LISTEN, bpf_sock};
 
-use super::sockets;
+use super::{requested::connects, sockets};
 use crate::{
     dns::cache,
     handover,
     kernel::{self, Sock},
     maps::{CONNECTIONS, Connection, Shared},
-    packet::{routes::evaluate_in_table, skb::Skb},
+    packet::{
+        routes::evaluate_in_table,
+        skb::{NO_ENDPOINT, Skb},
+    },
     sandbox::{Sandbox, epoch},
 };
 
@@ -148,13 +150,9 @@ global_function! {
         // SAFETY: the verifier tracks `sock`, and allows these reads once it is known not to be null.
         let Some(full) = (unsafe { sock.as_ref() }) else { return 0 };
         let Some(known) = stored(sock) else { return 0 };
-        // SAFETY: a reference is valid to read. Volatile, so that each word is one plain load.
-        let load = |word: &u32| unsafe { core::ptr::read_volatile(word) };
-        let [a, b, c, d] = &full.dst_ip6;
-        let v6 = Address { words: [load(a), load(b), load(c), load(d)] };
-        let v4 = Address::v4(load(&full.dst_ip4));
-        let address = if full.family == AF_INET { v4 } else { v6 };
-        has_peer(known, &Endpoint { address, port: u16::from_be(full.dst_port), protocol: 0 }).into()
+        let mut peer = NO_ENDPOINT;
+        connects::read_peer(full, &mut peer);
+        has_peer(known, &peer).into()
     }
 }
 

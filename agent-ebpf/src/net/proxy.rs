@@ -1,15 +1,26 @@
 //! Recognises connections to Paddock's proxy, and records for the proxy which sandbox each comes from.
 
-use agent_common::{
-    hosts::ProxyConnectionKey,
-    network::Endpoint,
-    rule::{Fixed, Verdict},
-};
-use aya_ebpf::bindings::BPF_NOEXIST;
+use core::ffi::c_void;
 
+use agent_common::{
+    hosts, limits,
+    network::{Address, Endpoint, TCP},
+    proxy::{ProxyConnection, ProxyConnectionKey},
+    rule::{Fixed, Verdict},
+    sandbox::Settings,
+};
+use aya_ebpf::bindings::{__sk_buff, BPF_NOEXIST, bpf_sock};
+
+use super::sockets;
 use crate::{
-    maps::{CALLS, PROXIES},
-    sandbox::quota::is_within_rate_budget,
+    dns::{cache, resolvers},
+    handover,
+    maps::{CALLS, PROXIES, REDIRECTS, Shared, TRANSPARENT_PROXY},
+    packet::{
+        routes::evaluate_in_table,
+        skb::{NO_ENDPOINT, Skb},
+    },
+    sandbox::{Sandbox, proxy_listeners, quota::is_within_rate_budget},
 };
 
 pub const OPEN: Verdict = Verdict::allow(Fixed::Proxy.id());
@@ -19,13 +30,109 @@ pub fn listens_at(to: &Endpoint) -> bool {
     PROXIES.get_ptr(to).is_some()
 }
 
+#[inline(always)]
+fn transparent_port() -> u16 {
+    Shared::in_array(&TRANSPARENT_PROXY, 0).map_or(0, |proxy| proxy.view().port as u16)
+}
+
+/// The transparent proxy's listener for connections to this address.
+#[inline(always)]
+pub fn listener_for(to: &Address) -> Endpoint {
+    let address = if to.is_v4() { Address::V4_LOOPBACK } else { Address::V6_LOOPBACK };
+    Endpoint { address, port: transparent_port(), protocol: TCP.into() }
+}
+
+/// Whether a TCP connection to `to` must be redirected. It must if any name that resolved to the address needs the
+/// proxy, as the SNI comes too late to choose. The proxy relays connections for the other names.
+#[inline(always)]
+pub fn is_needed_for(sandbox: &Sandbox, to: &Endpoint) -> bool {
+    sandbox.policy.has(Settings::PROXY)
+        && needs_redirect(core::ptr::from_ref(to).cast_mut(), sandbox.policy_pointer(), sandbox.id) == 1
+}
+
 global_function! {
-    /// Records for the proxy which sandbox sent a SYN. If the entry is lost, the proxy refuses the
-    /// connection.
-    pub fn register_connection(from: &mut Endpoint; sequence: u32, sandbox: u64) -> u32 {
-        if is_within_rate_budget(sandbox) == 1 {
-            let _ = CALLS.insert(ProxyConnectionKey { from: *from, sequence }, sandbox, BPF_NOEXIST.into());
+    fn needs_redirect(to: &mut Endpoint, policy: &mut Settings; sandbox: u64) -> u32 {
+        if transparent_port() == 0 || handover::is_standby() || resolvers::is_name_server(to) {
+            return 0;
+        }
+        let now = cache::seconds();
+        for slot in 0..limits::NAMES_PER_ADDRESS as u32 {
+            let of_host = cache::table_of(&raw mut to.address, policy, sandbox, slot, now);
+            let verdict = hosts::verdict(policy.key, of_host, |table| evaluate_in_table(table, to));
+            if verdict.is_some_and(|verdict| verdict.rule() == Fixed::OnlyByProxy.id()) {
+                return 1;
+            }
         }
         0
+    }
+}
+
+/// Keeps a redirected socket's destination for its SYN. Returns false if there is no memory for it.
+#[inline(always)]
+pub fn remember_original(sock: &bpf_sock, to: &Endpoint) -> bool {
+    Shared::create_in_socket(&REDIRECTS, sock).map(|original| original.change(|it| *it = *to)).is_some()
+}
+
+global_function! {
+    /// Returns 1 if the transparent proxy listens in the packet's network namespace, and otherwise asks for that.
+    /// Someone else may have the port, such as a local user while the daemon is down.
+    pub fn is_listening(listener: &mut Endpoint; context: *mut __sk_buff, sandbox: u64) -> u32 {
+        let (owner, proxy) = (sockets::owner_of_listener(context.cast::<c_void>(), listener), Shared::in_array(&TRANSPARENT_PROXY, 0));
+        if owner.zip(proxy).is_some_and(|(owner, proxy)| owner.id() == proxy.view().cgroup) {
+            return 1;
+        }
+        proxy_listeners::request_listener(sandbox);
+        0
+    }
+}
+
+/// Handles a socket's SYN to the proxy. Returns false if it must be dropped, so that TCP sends it again: a client
+/// then waits for a proxy that is starting, where it would otherwise be refused.
+#[inline(always)]
+pub fn admit(sandbox: &Sandbox, skb: Skb, from: &mut Endpoint, to: &mut Endpoint, sequence: u32) -> bool {
+    let is_transparent = to.address.is_loopback() && to.port == transparent_port();
+    if !is_transparent {
+        // If the entry is lost, the proxy refuses the connection.
+        register_connection(from, sequence, sandbox.id);
+        return true;
+    }
+    handover::is_standby()
+        || (is_listening(to, skb.0, sandbox.id) == 1
+            && register_socket(from, skb.0, sequence, sandbox.id) == 1)
+}
+
+/// Records for the proxy which sandbox sent a SYN. Returns false if the sandbox is over its rate budget.
+#[inline(always)]
+#[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would fill the stack")]
+fn register(from: &Endpoint, original: &Endpoint, sequence: u32, sandbox: u64) -> bool {
+    if is_within_rate_budget(sandbox) != 1 {
+        return false;
+    }
+    let key = &ProxyConnectionKey { from: *from, sequence };
+    // A retransmitted SYN has its entry already.
+    let _ =
+        CALLS.insert(key, &ProxyConnection { sandbox, original: *original, spare: 0 }, BPF_NOEXIST.into());
+    true
+}
+
+global_function! {
+    /// A socket that connects to the listener by itself has no original destination.
+    fn register_socket(from: &mut Endpoint; context: *mut __sk_buff, sequence: u32, sandbox: u64) -> u32 {
+        let original = Skb::<0>(context).full_sock().and_then(|sock| Shared::in_socket(&REDIRECTS, sock));
+        register(from, &original.map_or(NO_ENDPOINT, Shared::get), sequence, sandbox).into()
+    }
+}
+
+global_function! {
+    /// As for a socket's SYN, for one of gVisor's.
+    pub fn register_frame(from: &mut Endpoint, original: &mut Endpoint; sequence: u32, sandbox: u64) -> u32 {
+        register(from, original, sequence, sandbox).into()
+    }
+}
+
+global_function! {
+    /// As `register_frame`, for a connection that was not redirected.
+    pub fn register_connection(from: &mut Endpoint; sequence: u32, sandbox: u64) -> u32 {
+        register(from, &NO_ENDPOINT, sequence, sandbox).into()
     }
 }

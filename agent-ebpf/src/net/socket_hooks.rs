@@ -21,7 +21,7 @@ use crate::{
     net::{gvisor::filters, requested::syscalls},
     process::escape_hooks::IO_URING,
     runtime::marks::{self, is_gvisor},
-    sandbox::{self, Sandbox, isolation, quota::is_within_rate_budget},
+    sandbox::{self, Sandbox, isolation, proxy_listeners, quota::is_within_rate_budget},
 };
 
 const CREATED_OUTSIDE: Verdict = Verdict::refuse(Kind::SocketOther, Fixed::ForeignSocket.id());
@@ -257,6 +257,7 @@ global_function! {
         let is_expected = matches!(family, AF_PACKET | AF_UNIX) && is_gvisor(Task::current(), sandbox);
         if is_expected && family == AF_PACKET {
             filters::request(Sock(sock));
+            Sandbox::current().iter().for_each(proxy_listeners::prepare);
         }
         is_expected.into()
     }

@@ -7,7 +7,7 @@ use agent_common::{
     sockets::{SOCK_DGRAM, SOCK_STREAM},
 };
 use aya_ebpf::{
-    bindings::{BPF_F_CURRENT_NETNS, bpf_sock},
+    bindings::{__sk_buff, BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN, bpf_sock, bpf_sock_tuple},
     helpers::generated as helper,
 };
 
@@ -93,44 +93,85 @@ impl Socket {
     }
 }
 
-/// Whether a socket listens at `at`. No connection comes from port 0, so only a listener would get such a
-/// packet.
 #[inline(always)]
 pub fn has_listener(context: *mut c_void, at: &Endpoint) -> bool {
-    owner_of_receiver(context, &NO_ENDPOINT, at).is_some()
+    owner_of_listener(context, at).is_some()
+}
+
+/// The cgroup of the socket that listens at `at`. No connection comes from port 0, so only a listener would get such
+/// a packet.
+#[inline(always)]
+pub fn owner_of_listener(context: *mut c_void, at: &Endpoint) -> Option<Cgroup> {
+    owner_of_receiver(context, &NO_ENDPOINT, at)
 }
 
 #[inline(always)]
 fn owner_of_receiver(context: *mut c_void, from: &Endpoint, to: &Endpoint) -> Option<Cgroup> {
+    let lookup = |tuple, size| {
+        // SAFETY: the tuple has the size given.
+        unsafe {
+            if to.protocol == TCP.into() {
+                helper::bpf_sk_lookup_tcp(context, tuple, size, HERE, 0)
+            } else {
+                helper::bpf_sk_lookup_udp(context, tuple, size, HERE, 0)
+            }
+        }
+    };
+    with_socket(from, to, lookup, |found| Sock(kernel::address_of(found)).cgroup())
+}
+
+/// Whether a TCP connection between these ends exists, even one that is still opening or is in TIME-WAIT.
+#[inline(always)]
+pub fn has_connection(context: *mut c_void, from: &Endpoint, to: &Endpoint) -> bool {
+    // SAFETY: the tuple has the size given.
+    let lookup = |tuple, size| unsafe { helper::bpf_skc_lookup_tcp(context, tuple, size, HERE, 0) };
+    // SAFETY: the verifier tracks the socket, and allows this read on any kind.
+    with_socket(from, to, lookup, |found| unsafe { (*found).state } != BPF_TCP_LISTEN) == Some(true)
+}
+
+/// Makes the socket that listens at `at` receive an incoming SYN, whatever its destination. Returns whether it will.
+#[inline(always)]
+pub fn assign(skb: *mut __sk_buff, at: &Endpoint) -> bool {
+    // SAFETY: the tuple has the size given.
+    let lookup = |tuple, size| unsafe { helper::bpf_sk_lookup_tcp(skb.cast(), tuple, size, HERE, 0) };
+    // SAFETY: `skb` is the program's context, and the verifier tracks the socket.
+    with_socket(&NO_ENDPOINT, at, lookup, |found| unsafe {
+        helper::bpf_sk_assign(skb.cast(), found.cast(), 0)
+    }) == Some(0)
+}
+
+const HERE: u64 = BPF_F_CURRENT_NETNS as u64;
+
+/// Looks up the socket that would get a packet between these ends, and releases it after `inspect`.
+#[inline(always)]
+fn with_socket<T>(
+    from: &Endpoint,
+    to: &Endpoint,
+    lookup: impl FnOnce(*mut bpf_sock_tuple, u32) -> *mut bpf_sock,
+    inspect: impl FnOnce(*mut bpf_sock) -> T,
+) -> Option<T> {
     // The two layouts of `bpf_sock_tuple`: source, destination, and a word of both ports.
     let ports = u32::from_ne_bytes((u32::from(from.port) << 16 | u32::from(to.port)).to_be_bytes());
     let ([a, b, c, d], [e, f, g, h]) = (from.address.words, to.address.words);
     if to.address.is_v4() {
-        lookup_socket(context, to.protocol, &mut [d, h, ports])
+        with_tuple(&mut [d, h, ports], lookup, inspect)
     } else {
-        lookup_socket(context, to.protocol, &mut [a, b, c, d, e, f, g, h, ports])
+        with_tuple(&mut [a, b, c, d, e, f, g, h, ports], lookup, inspect)
     }
 }
 
 #[inline(always)]
-fn lookup_socket<const WORDS: usize>(
-    context: *mut c_void,
-    protocol: u16,
+fn with_tuple<T, const WORDS: usize>(
     tuple: &mut [u32; WORDS],
-) -> Option<Cgroup> {
-    let (tuple, size, here) = (tuple.as_mut_ptr().cast(), 4 * WORDS as u32, BPF_F_CURRENT_NETNS as u64);
-    // SAFETY: the tuple has the size given, and a socket that is found is released.
-    unsafe {
-        let found = if protocol == TCP.into() {
-            helper::bpf_sk_lookup_tcp(context, tuple, size, here, 0)
-        } else {
-            helper::bpf_sk_lookup_udp(context, tuple, size, here, 0)
-        };
-        if found.is_null() {
-            return None;
-        }
-        let cgroup = Sock(kernel::address_of(found)).cgroup();
-        helper::bpf_sk_release(found.cast());
-        Some(cgroup)
+    lookup: impl FnOnce(*mut bpf_sock_tuple, u32) -> *mut bpf_sock,
+    inspect: impl FnOnce(*mut bpf_sock) -> T,
+) -> Option<T> {
+    let found = lookup(tuple.as_mut_ptr().cast(), 4 * WORDS as u32);
+    if found.is_null() {
+        return None;
     }
+    let outcome = inspect(found);
+    // SAFETY: the lookup has returned this socket.
+    unsafe { helper::bpf_sk_release(found.cast()) };
+    Some(outcome)
 }

@@ -7,7 +7,7 @@ use super::{accounting, activity};
 use crate::{
     kernel::{Execution, Task, argument},
     runtime::{marks, programs::family_of},
-    sandbox::Sandbox,
+    sandbox::{Sandbox, proxy_listeners},
 };
 
 /// Runs past the exec's point of no return, and before the new program's first instruction.
@@ -25,6 +25,7 @@ fn bprm_committed_creds(context: LsmContext) -> i32 {
                 accounting::charge(task, Some(Hook::Executed));
             }
             sandbox.record_self_test(Hook::Executed);
+            proxy_listeners::prepare(&sandbox);
             activity::execution(&sandbox, Execution(argument(context.as_ptr(), 0)));
         }
         None if is_marked => {}

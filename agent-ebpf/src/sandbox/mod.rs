@@ -7,6 +7,7 @@ pub mod isolation;
 mod lookup;
 pub mod nesting;
 mod origin;
+pub mod proxy_listeners;
 pub mod quota;
 pub mod rate_limit;
 

@@ -26,6 +26,8 @@ pub const HOUR: Duration = Duration::from_secs(3600);
 pub struct MockState {
     /// The sandbox that the next connection is attributed to.
     pub sandbox: Option<u64>,
+    /// Where the next connection was going, if it is to count as redirected.
+    pub original: Option<OriginalDestination>,
     pub identified: usize,
     pub container: Option<ContainerRef>,
     /// None refuses every host.
@@ -120,10 +122,10 @@ impl Rules for Mock {
 }
 
 impl CallerSource for Mock {
-    async fn identify(&self, _: &TcpStream) -> Option<u64> {
+    async fn identify(&self, _: &TcpStream) -> Option<Identity> {
         let mut state = lock(&self.0);
         state.identified += 1;
-        state.sandbox
+        Some(Identity { sandbox: state.sandbox?, original: state.original.clone() })
     }
 
     async fn caller(&self, id: u64) -> Option<Caller> {

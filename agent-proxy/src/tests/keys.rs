@@ -68,8 +68,9 @@ fn what_is_published_is_readable_by_all_and_holds_no_key() {
     assert_eq!([parent.path(), &parent.path().join("trust"), &directory].map(mode), [0o700, 0o755, 0o755]);
     close(&directory);
     keys.publish(&directory).unwrap();
-    assert_eq!((mode(&directory), fs::read_dir(&directory).unwrap().count()), (0o755, 2));
-    for file in ["ca.pem", "bundle.pem", "bundle.jks"].map(|name| directory.join(name)) {
+    assert_eq!((mode(&directory), fs::read_dir(&directory).unwrap().count()), (0o755, 3));
+    assert_eq!(mode(&directory.join("bundle.jks")), 0o644);
+    for file in ["ca.pem", "bundle.pem"].map(|name| directory.join(name)) {
         assert_eq!(mode(&file), 0o644);
         assert_eq!(
             CertificateDer::pem_file_iter(&file).unwrap().last().unwrap().unwrap(),

@@ -16,6 +16,7 @@ mod plain;
 mod policy_changes;
 mod rate_limits;
 mod redaction;
+mod redirected;
 mod streams;
 mod suppliers;
 mod tokens;

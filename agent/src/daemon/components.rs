@@ -125,6 +125,7 @@ impl ValidatedConfig {
         let keys = keys_directory(&options.state_dir);
         let config = proxy::Config {
             addresses: options.proxy_listen.clone(),
+            transparent_port: options.transparent_proxy_port,
             keys: Some(keys.clone()),
             trust: agent_sys::TRUST_DIR.into(),
             upstream_proxy,

@@ -44,10 +44,13 @@ pub struct Options {
     pub(super) max_age: Duration,
     #[command(flatten)]
     pub(super) page: web::Options,
-    /// The address on which the proxy listens, once a policy needs it; repeatable. Containers need an address that they
-    /// can reach
+    /// The address on which the proxy serves clients that use `paddock env`, once a policy needs it; repeatable
     #[arg(long, default_value = "127.0.0.1:9745", value_name = "ADDR:PORT")]
     pub(super) proxy_listen: Vec<SocketAddr>,
+    /// The loopback port to which a sandbox's connections are redirected if they need the proxy. The proxy listens on it
+    /// in the host's network namespace and in each such sandbox's
+    #[arg(long, default_value_t = 9746, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1024..))]
+    pub(super) transparent_proxy_port: u16,
     /// The maximum lifetime of a proxy token that `paddock env` issues
     #[arg(long, default_value = "12h", value_name = "AGE", value_parser = parse_duration)]
     pub(super) token_life: Duration,

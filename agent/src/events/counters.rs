@@ -8,7 +8,7 @@ use std::{
 use agent_api::{Event, Response};
 use agent_common::violation::{EventCounts, ProxyCounts};
 use agent_proxy::Report;
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 
 use crate::reconciler::Reconciler;
 
@@ -49,18 +49,20 @@ impl Counters {
     }
 }
 
-/// The one-way channel through which the proxy reports its requests as events.
+/// The channel through which the proxy reports its requests as events.
 #[derive(Clone)]
 pub struct Reporter {
     pub(super) reconciler: Arc<Reconciler>,
     counters: Arc<Mutex<Counters>>,
     requests: mpsc::Sender<Report>,
+    /// Tells the proxy that a sandbox has asked for a listener, or has ended.
+    pub listener_changes: Arc<Notify>,
 }
 
 impl Reporter {
     pub fn new(reconciler: Arc<Reconciler>) -> (Self, mpsc::Receiver<Report>) {
         let (requests, receiver) = mpsc::channel(QUEUED_REQUESTS);
-        (Self { reconciler, counters: Arc::default(), requests }, receiver)
+        (Self { reconciler, counters: Arc::default(), requests, listener_changes: Arc::default() }, receiver)
     }
 
     pub fn counters(&self) -> MutexGuard<'_, Counters> {

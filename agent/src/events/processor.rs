@@ -152,6 +152,7 @@ impl Processor {
         let mut violation = None;
         match &record {
             Record::NeedsFilters => self.reporter.reconciler.attach_gvisor_filters(),
+            Record::NeedsListener => self.reporter.listener_changes.notify_one(),
             Record::NewCgroup(created) => self
                 .created_containers
                 .extend(workloads::container_id(&from_nul_terminated(&created.path)).map(str::to_owned)),
@@ -159,6 +160,7 @@ impl Processor {
                 events.extend(self.take_dropped(Some(end.sandbox)));
                 self.reporter.counters().proxied.remove(&end.sandbox);
                 self.rule_counters.remove(&end.sandbox);
+                self.reporter.listener_changes.notify_one();
             }
             Record::Violation(it) => {
                 let kind = it.verdict.kind().zip(Action::from_index(it.action));

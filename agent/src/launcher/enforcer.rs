@@ -149,6 +149,7 @@ impl Enforcer {
             let trust = Path::new(agent_sys::TRUST_DIR).join(Owner::standalone_name());
             let config = proxy::Config {
                 addresses: vec![(Ipv4Addr::LOCALHOST, 0).into()],
+                transparent_port: 0,
                 keys: None,
                 trust,
                 upstream_proxy,

@@ -1,72 +1,55 @@
 //! Tells the proxy, from the kernel's maps, which sandbox a connection comes from and which policy applies.
 
-use std::{
-    collections::HashMap,
-    os::fd::AsFd,
-    sync::{Arc, Mutex},
-};
+use std::{os::fd::AsFd, sync::Arc};
 
 use agent_common::{
-    hosts::ProxyConnectionKey,
     packet::{self, Bytes, Packet},
+    proxy::ProxyConnectionKey,
 };
-use agent_proxy::{Caller, CallerSource, Report};
-use agent_sys::lock;
+use agent_proxy::{Caller, CallerSource, Host, Identity, OriginalDestination, Report};
 use tokio::net::TcpStream;
 
-use super::rules::PolicyRules;
-use crate::{
-    events::Reporter,
-    reconciler::{Reconciler, Sandbox},
+use super::{
+    rules::PolicyRules,
+    sandboxes::{Sandboxes, or_log},
 };
+use crate::{events::Reporter, reconciler::Sandbox};
 
 pub struct Callers {
-    reconciler: Arc<Reconciler>,
+    sandboxes: Arc<Sandboxes>,
     reporter: Reporter,
-    /// The sandboxes' cgroups, by id. A cgroup cannot be renamed, and its id is not used again.
-    paths: Mutex<HashMap<u64, String>>,
 }
 
 impl Callers {
-    pub fn new(reconciler: Arc<Reconciler>, reporter: Reporter) -> Self {
-        Self { reconciler, reporter, paths: Mutex::default() }
+    pub fn new(sandboxes: Arc<Sandboxes>, reporter: Reporter) -> Self {
+        Self { sandboxes, reporter }
     }
-
-    async fn path(&self, sandbox: u64) -> Option<String> {
-        if !lock(&self.paths).contains_key(&sandbox) {
-            let dataplane = Arc::clone(&self.reconciler.dataplane);
-            let bindings = or_log(tokio::task::spawn_blocking(move || dataplane.bindings()).await.ok()?)?;
-            let paths = &mut *lock(&self.paths);
-            *paths = bindings.into_iter().map(|binding| (binding.sandbox.id, binding.sandbox.path)).collect();
-            return paths.get(&sandbox).cloned();
-        }
-        lock(&self.paths).get(&sandbox).cloned()
-    }
-}
-
-/// Logs an error and discards it. A caller that cannot be identified is refused.
-fn or_log<T>(outcome: Result<T, impl std::fmt::Display>) -> Option<T> {
-    outcome.inspect_err(|error| tracing::error!("{error}")).ok()
 }
 
 impl CallerSource for Callers {
-    async fn identify(&self, connection: &TcpStream) -> Option<u64> {
-        or_log(
-            self.reconciler
-                .dataplane
-                .take_proxy_caller(key_of(&agent_sys::saved_syn(connection.as_fd()).ok()?)?),
-        )?
+    async fn identify(&self, connection: &TcpStream) -> Option<Identity> {
+        let key = key_of(&agent_sys::saved_syn(connection.as_fd()).ok()?)?;
+        let caller = or_log(self.sandboxes.reconciler.dataplane.take_proxy_caller(key))??;
+        let original = caller.original.map(|(address, names)| OriginalDestination {
+            address,
+            hosts: names.iter().filter_map(|name| Host::parse(name)).collect(),
+        });
+        Some(Identity { sandbox: caller.sandbox, original })
     }
 
     async fn caller(&self, sandbox: u64) -> Option<Caller> {
+        let reconciler = &self.sandboxes.reconciler;
         // After a restart, sandboxes may connect before the first policies are in force.
-        drop(self.reconciler.watch().wait_for(|state| state.revision > 0).await);
-        let Sandbox { cgroup, policy } = or_log(self.reconciler.sandbox_at(&self.path(sandbox).await?))??;
+        drop(reconciler.watch().wait_for(|state| state.revision > 0).await);
+        if !self.sandboxes.is_known(sandbox) {
+            let sandboxes = Arc::clone(&self.sandboxes);
+            tokio::task::spawn_blocking(move || sandboxes.refresh()).await.ok()?;
+        }
+        let Sandbox { cgroup, policy } = self.sandboxes.get(sandbox)?;
         let (reference, host) =
-            self.reconciler.read(|state| (state.reference(&cgroup, &policy), Arc::clone(&state.host)));
-        let may_call = cgroup.id == sandbox && policy.policy.needs_proxy();
+            reconciler.read(|state| (state.reference(&cgroup, &policy), Arc::clone(&state.host)));
         let rules = Arc::new(PolicyRules { policy, node_addresses: host.node_addresses.clone() });
-        may_call.then_some(Caller { sandbox: reference, rules })
+        Some(Caller { sandbox: reference, rules })
     }
 
     async fn report(&self, report: Report) {

@@ -2,7 +2,9 @@
 
 mod callers;
 mod injection;
+mod listeners;
 mod rules;
+mod sandboxes;
 mod upstream;
 mod variables;
 
@@ -14,12 +16,13 @@ use std::{
     thread,
 };
 
+use agent_dataplane::ProxyListeners;
 use agent_policy::Compiled;
 use agent_proxy::{Keys, Proxy, UpstreamProxy};
 use agent_sys::lock;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use self::callers::Callers;
+use self::{callers::Callers, listeners::Listeners, sandboxes::Sandboxes};
 pub use self::{rules::unreadable_secrets, upstream::UpstreamOptions, variables::Variables};
 use crate::{events::Reporter, reconciler::Reconciler};
 
@@ -27,6 +30,8 @@ use crate::{events::Reporter, reconciler::Reconciler};
 pub enum Error {
     #[error("the proxy cannot listen on {0}: {1}")]
     Listen(SocketAddr, io::Error),
+    #[error("the transparent proxy cannot listen on loopback port {0}: {1}")]
+    ListenTransparently(u16, io::Error),
     #[error("cannot start the proxy: {0}")]
     Thread(#[from] io::Error),
     #[error(transparent)]
@@ -35,6 +40,8 @@ pub enum Error {
 
 pub struct Config {
     pub addresses: Vec<SocketAddr>,
+    /// The loopback port that connections are redirected to. 0 picks a free one.
+    pub transparent_port: u16,
     /// The directory of the proxy's keys. Without one, the keys last only as long as this process.
     pub keys: Option<PathBuf>,
     /// Where sandboxes find the CA's certificate.
@@ -97,19 +104,25 @@ impl ProxyService {
         };
         let listeners = self.config.addresses.iter().map(listen).collect::<Result<Vec<_>, _>>()?;
         let addresses = listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;
+        let port = self.config.transparent_port;
+        let transparent = listeners::listen(port).map_err(|cause| Error::ListenTransparently(port, cause))?;
+        let port = transparent[0].local_addr()?.port();
         let keys = Arc::new(self.config.keys.as_deref().map_or_else(Keys::ephemeral, Keys::open)?);
         keys.publish(&self.config.trust)?;
 
+        let sandboxes = Arc::new(Sandboxes::new(Arc::clone(&self.reconciler)));
         let proxy = Proxy::new(
             Arc::clone(&keys),
-            Callers::new(Arc::clone(&self.reconciler), self.reporter.clone()),
+            Callers::new(Arc::clone(&sandboxes), self.reporter.clone()),
             self.config.upstream_proxy.clone(),
         )?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        for listener in listeners {
+        for listener in listeners.into_iter().chain(transparent) {
             let _inside = runtime.enter();
             runtime.spawn(Arc::clone(&proxy).serve(tokio::net::TcpListener::from_std(listener)?));
         }
+        let changes = Arc::clone(&self.reporter.listener_changes);
+        runtime.spawn(Listeners::new(sandboxes, Arc::clone(&proxy), port)?.follow(changes));
         let mut states = self.reconciler.watch();
         // Closes the open connections that a sandbox's new policy refuses.
         let follow_policies = async move {
@@ -137,7 +150,10 @@ impl ProxyService {
         if let Some(upstream) = &self.config.upstream_proxy {
             tracing::info!("the proxy connects through {}", upstream.endpoint());
         }
-        self.reconciler.set_proxy_listeners(addresses.clone());
+        self.reconciler.set_proxy_listeners(ProxyListeners {
+            explicit: addresses.clone(),
+            transparent_port: Some(port),
+        });
         Ok(Running { keys, addresses, trust: self.config.trust.clone() })
     }
 }

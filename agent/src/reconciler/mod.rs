@@ -27,13 +27,12 @@ mod worker;
 
 use std::{
     collections::{BTreeSet, HashSet},
-    net::SocketAddr,
     sync::{Arc, mpsc},
 };
 
 use agent_api::{PodRef, Printable, Response};
 use agent_common::limits;
-use agent_dataplane::{Dataplane, Key};
+use agent_dataplane::{Dataplane, Key, ProxyListeners};
 use agent_policy::Policy;
 use parking_lot::FairMutex;
 use tokio::sync::{broadcast, oneshot, watch};
@@ -196,7 +195,7 @@ impl Reconciler {
         self.on_worker(|worker| worker.set_policies(policies)).await?
     }
 
-    pub fn set_proxy_listeners(&self, listeners: Vec<SocketAddr>) {
+    pub fn set_proxy_listeners(&self, listeners: ProxyListeners) {
         drop(self.on_worker(|worker| worker.set_proxy_listeners(listeners)));
     }
 

@@ -3,7 +3,6 @@
 use std::{
     collections::BTreeSet,
     io, mem,
-    net::SocketAddr,
     os::unix::fs::MetadataExt,
     path::PathBuf,
     sync::{Arc, mpsc},
@@ -11,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use agent_dataplane::{HostConfig, SelfTest, host};
+use agent_dataplane::{HostConfig, ProxyListeners, SelfTest, host};
 use agent_policy::ResolvConf;
 use agent_sys::OnFile;
 use tracing::{error, info, warn};
@@ -46,7 +45,7 @@ pub struct Worker {
     /// It has received policies, and has taken over from the previous programs.
     is_active: bool,
     is_stopped: bool,
-    proxy_listeners: Vec<SocketAddr>,
+    proxy_listeners: ProxyListeners,
     /// The maps may hold rules of a partly loaded policy.
     pub(super) has_stray_rules: bool,
     pub(super) resolv_conf: ResolvConf,
@@ -65,7 +64,7 @@ impl Worker {
             jobs,
             is_active: false,
             is_stopped: false,
-            proxy_listeners: Vec::new(),
+            proxy_listeners: ProxyListeners::default(),
             has_stray_rules: true,
             resolv_conf: ResolvConf::default(),
             replaced_at: now,
@@ -179,7 +178,7 @@ impl Worker {
         }
     }
 
-    pub(super) fn set_proxy_listeners(&mut self, listeners: Vec<SocketAddr>) {
+    pub(super) fn set_proxy_listeners(&mut self, listeners: ProxyListeners) {
         self.proxy_listeners = listeners;
         if self.is_active
             && let Err(error) = self.refresh_host_config()

@@ -1,4 +1,5 @@
-//! Refuses a destination at `connect` and `sendmsg`, where a dropped packet would leave the caller waiting.
+//! Refuses a destination at `connect` and `sendmsg`, where a dropped packet would leave the caller waiting. Also
+//! redirects connections to the transparent proxy.
 
 use agent_common::{
     hook::Hook,
@@ -18,7 +19,7 @@ use crate::{
     dns::{queries, resolvers},
     events::violations::report_isolated,
     net::{
-        connections, flows::History, requested::addresses as requested, sockets::Socket,
+        connections, flows::History, proxy, requested::addresses as requested, sockets::Socket,
         targets::Destination, verdicts::evaluate,
     },
     sandbox::Sandbox,
@@ -74,6 +75,20 @@ fn check_address(context: &SockAddrContext, hook: Hook, address: Address) -> i32
         report_isolated(&sandbox, hook, Kind::NetworkOther, &Destination { to: &to, sent_by_current: true });
         return REFUSE;
     }
+    // The egress hook identifies the caller, and never sees a socket that was created outside the sandbox.
+    if connects
+        && socket.is_tcp()
+        && proxy::is_needed_for(&sandbox, &to)
+        && sandbox.contains(socket.sock.cgroup())
+    {
+        // SAFETY: the verifier tracks the socket, and allows its use once it is known not to be null.
+        if !unsafe { sock.as_ref() }.is_some_and(|sock| proxy::remember_original(sock, &to)) {
+            let target = &Destination { to: &to, sent_by_current: true };
+            return refuse(&sandbox, &socket, hook, NO_SOCKET_STORAGE, &to, target);
+        }
+        rewrite(context, hook, &proxy::listener_for(&to.address));
+        return PASS;
+    }
     let verdict = evaluate(&sandbox, &to);
     if connects
         && socket.is_tcp()
@@ -104,6 +119,24 @@ fn check_address(context: &SockAddrContext, hook: Hook, address: Address) -> i32
         }
     }
     refuse(&sandbox, &socket, hook, verdict, &to, &Destination { to: &to, sent_by_current: true })
+}
+
+/// Replaces the address that a socket connects to.
+#[inline(always)]
+fn rewrite(context: &SockAddrContext, hook: Hook, to: &Endpoint) {
+    let (context, [a, b, c, d]) = (context.sock_addr, to.address.words);
+    // SAFETY: this is the program's context. Volatile, so that each word is one plain store.
+    unsafe {
+        if hook == Hook::Connect4 {
+            (&raw mut (*context).user_ip4).write_volatile(d);
+        } else {
+            (&raw mut (*context).user_ip6[0]).write_volatile(a);
+            (&raw mut (*context).user_ip6[1]).write_volatile(b);
+            (&raw mut (*context).user_ip6[2]).write_volatile(c);
+            (&raw mut (*context).user_ip6[3]).write_volatile(d);
+        }
+        (&raw mut (*context).user_port).write_volatile(to.port.to_be().into());
+    }
 }
 
 /// Sets `TCP_USER_TIMEOUT`. A refused segment brings its sender no error, and TCP would go on trying for

@@ -222,11 +222,10 @@ fn evaluate_destination(
         verdict = Verdict::from_bits(connections::evaluate_by_own_name(to, policy, skb.0, verdict.bits()));
     }
     if verdict == proxy::OPEN && !is_open {
-        proxy::register_connection(
-            &raw mut packet.from,
-            skb.tcp_header(Packet::transport(&skb)).sequence,
-            sandbox.id,
-        );
+        let sequence = skb.tcp_header(Packet::transport(&skb)).sequence;
+        if !proxy::admit(sandbox, skb, &mut packet.from, &mut packet.to, sequence) {
+            return REFUSE;
+        }
     }
     let passes = verdict.allows() || (is_plain && is_own_or_answer(sandbox, socket, skb, packet));
     let is_cacheable =

@@ -12,7 +12,7 @@ use aya_ebpf::{macros::classifier, programs::TcContext};
 
 use super::{
     frame::{ARP, DROP, Frame, PASS, is_icmp},
-    sni_check,
+    redirect, sni_check,
 };
 use crate::{
     dns::{
@@ -45,9 +45,18 @@ fn is_neighbour_discovery(to: &Endpoint) -> bool {
 fn device_egress(context: TcContext) -> i32 {
     let frame = Frame(context.skb.skb);
     let Some(sandbox) = Sandbox::of_network(frame.network()) else { return PASS };
+    if redirect::is_from_proxy(frame) {
+        return redirect::deliver_reply(&sandbox, frame);
+    }
     // The host's kernel sends multicast reports of its own on the device.
     if frame.kind() == ARP || kernel::sender_of_packet(kernel::address_of(frame.0)).belongs_to_kernel() {
         return PASS;
+    }
+    if sandbox.policy.has(Settings::PROXY) && !sandbox.is_isolated() {
+        let outcome = redirect::divert(&sandbox, frame);
+        if outcome != PASS {
+            return outcome;
+        }
     }
     match check_destination(&sandbox, frame) {
         PASS if sandbox.policy.has(Settings::HOSTS) => sni_check::check(&sandbox, frame),
@@ -154,21 +163,26 @@ fn device_ingress(context: TcContext) -> i32 {
     if sandbox.is_isolated() && frame.kind() != ARP {
         return DROP;
     }
+    redirect::receive(frame).unwrap_or_else(|| track_incoming(&sandbox, frame))
+}
+
+#[inline(never)]
+fn track_incoming(sandbox: &Sandbox, frame: Frame) -> i32 {
     let mut packet = UNPARSED;
     if !frame.parse(&mut packet) {
         return PASS;
     }
     let from = &packet.from;
-    if from.protocol == UDP.into() && !from.address.is_loopback() && resolvers::is_resolver(&sandbox, from) {
+    if from.protocol == UDP.into() && !from.address.is_loopback() && resolvers::is_resolver(sandbox, from) {
         answers::cache_answer(
-            &mut IncomingAnswer::new(&sandbox, frame.exchange(&sandbox, &packet.to), false),
+            &mut IncomingAnswer::new(sandbox, frame.exchange(sandbox, &packet.to), false),
             frame.0,
         );
     }
     let is_tcp = packet.to.protocol == TCP.into();
     // A later policy may refuse the peer, and must still know who opened the connection.
     let connects = is_tcp && frame.tcp_header().opens();
-    if !connects && evaluate_sender(&sandbox, &packet.from).allows() {
+    if !connects && evaluate_sender(sandbox, &packet.from).allows() {
         return PASS;
     }
     let flow = frame.flow(&packet.to, &packet.from);

@@ -51,6 +51,37 @@ impl Frame {
         if self.kind() == IPV4 { 20 } else { 40 }
     }
 
+    /// The IP protocol, or 0 for a frame that is not IP.
+    #[inline(always)]
+    pub fn protocol(self) -> u8 {
+        match self.kind() {
+            IPV4 => self.payload().load(9).unwrap_or(0),
+            IPV6 => self.payload().load(6).unwrap_or(0),
+            _ => 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn mark(self) -> u32 {
+        // SAFETY: this is the program's context.
+        unsafe { (*self.0).mark }
+    }
+
+    /// Makes an outgoing frame arrive on its own device, with this packet mark.
+    #[inline(always)]
+    pub fn turn_round(self, mark: u32) -> i32 {
+        // The source is the device's own hardware address.
+        let Some(own) = Skb::<0>(self.0).load::<[u8; 6]>(6) else { return DROP };
+        if !self.store(0, &own) {
+            return DROP;
+        }
+        // SAFETY: this is the program's context.
+        unsafe {
+            (*self.0).mark = mark;
+            helper::bpf_redirect((*self.0).ifindex, BPF_F_INGRESS.into()) as i32
+        }
+    }
+
     #[inline(always)]
     pub fn tcp_header(self) -> TcpHeader {
         self.payload().tcp_header(self.transport_offset())

@@ -6,4 +6,5 @@
 mod device_hooks;
 pub mod filters;
 mod frame;
+mod redirect;
 mod sni_check;

@@ -11,6 +11,6 @@
 //! can make a service unreachable, but cannot pass one destination off as another.
 
 pub mod addresses;
-mod connects;
+pub mod connects;
 pub mod packets;
 pub mod syscalls;

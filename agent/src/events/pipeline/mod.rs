@@ -178,7 +178,7 @@ impl Pipeline {
                 }
                 Vec::new()
             }
-            Record::NeedsFilters => Vec::new(),
+            Record::NeedsFilters | Record::NeedsListener => Vec::new(),
             Record::End(end) => {
                 let mut events = self.end_burst(end.sandbox, context);
                 events.extend(self.take_repeats(Some(end.sandbox)));

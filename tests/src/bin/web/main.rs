@@ -18,7 +18,8 @@ use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
 
-const NAMES: [&str; 6] = ["api.test", "at3.test", "at4.test", "at5.test", "pkg.test", "private.test"];
+const NAMES: [&str; 8] =
+    ["api.test", "six.test", "at2.test", "at3.test", "at4.test", "at5.test", "pkg.test", "private.test"];
 
 fn authority() -> Outcome<CertifiedIssuer<'static, KeyPair>> {
     let mut params = CertificateParams::default();

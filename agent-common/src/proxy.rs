@@ -1,0 +1,35 @@
+//! What the programs and the proxy tell each other.
+
+use crate::{network::Endpoint, plain};
+
+/// The packet mark of a frame of gVisor's that is for the proxy. Policy routing delivers it locally.
+pub const TO_PROXY_MARK: u32 = 0xadc1;
+
+plain! {
+    /// Where connections to a host that needs the proxy are redirected.
+    pub struct TransparentProxy {
+        /// The id of the proxy's cgroup. A listener in any other is not the proxy's.
+        pub cgroup: u64,
+        /// The port on 127.0.0.1 and ::1, which is the same in every network namespace. 0 if there is no proxy.
+        pub port: u64,
+    }
+}
+
+plain! {
+    /// Identifies a connection to the proxy by its SYN. The source alone is not enough, as addresses repeat
+    /// between network namespaces, but no workload can guess another's sequence number.
+    pub struct ProxyConnectionKey {
+        pub from: Endpoint,
+        pub sequence: u32,
+    }
+}
+
+plain! {
+    /// The origin of a connection to the proxy.
+    pub struct ProxyConnection {
+        pub sandbox: u64,
+        /// The destination that the workload asked for. It is all zeroes unless the connection was redirected.
+        pub original: Endpoint,
+        pub spare: u32,
+    }
+}

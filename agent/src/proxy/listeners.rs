@@ -1,0 +1,151 @@
+//! Keeps the transparent proxy listening in each network namespace of the sandboxes that need it.
+//!
+//! The kernel redirects a connection to the loopback device of its own namespace, so no route, firewall or network
+//! policy lies between a sandbox and the proxy. A listener keeps its namespace alive, and so must be closed again.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    net::TcpListener,
+    sync::Arc,
+    time::Duration,
+};
+
+use agent_dataplane::{Cgroup, LOOPBACKS, host::NetworkNamespace};
+use agent_proxy::Proxy;
+use rustix::io::Errno;
+use tokio::{
+    sync::Notify,
+    task::{JoinSet, spawn_blocking},
+    time::{Instant, MissedTickBehavior, interval, sleep},
+};
+
+use super::{
+    callers::Callers,
+    sandboxes::{Sandboxes, or_log},
+};
+
+/// How often every sandbox is scanned, which finds the namespaces that a sandbox has left while it still runs.
+const SCAN_PERIOD: Duration = Duration::from_secs(60);
+/// The pause after a scan, as a multiple of its duration. A sandbox can ask for scans without end.
+const PAUSE_FACTOR: u32 = 3;
+/// A sandbox with `mount: nested` can create any number of namespaces.
+const NAMESPACES_PER_SANDBOX: usize = 256;
+
+/// Listens on both loopback addresses of this thread's network namespace. Port 0 picks a free one.
+pub fn listen(mut port: u16) -> io::Result<Vec<TcpListener>> {
+    let mut listeners = Vec::new();
+    for address in LOOPBACKS {
+        match agent_sys::listen_transparently((address, port).into()) {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::AFNOSUPPORT) => {}
+            listener => listeners.push(listener?),
+        }
+        port = listeners.first().ok_or(Errno::AFNOSUPPORT)?.local_addr()?.port();
+    }
+    Ok(listeners)
+}
+
+pub struct Listeners {
+    sandboxes: Arc<Sandboxes>,
+    proxy: Arc<Proxy<Callers>>,
+    port: u16,
+    /// This process's namespace, in which the proxy always listens.
+    own: u32,
+    /// The accept loops of each other namespace. A namespace in which listening failed has none.
+    namespaces: BTreeMap<u32, JoinSet<()>>,
+    /// The cgroup and the namespaces of each sandbox that has any.
+    users: BTreeMap<u64, (Cgroup, BTreeSet<u32>)>,
+}
+
+impl Listeners {
+    pub fn new(sandboxes: Arc<Sandboxes>, proxy: Arc<Proxy<Callers>>, port: u16) -> io::Result<Self> {
+        let own = NetworkNamespace::of("self")?.inode;
+        Ok(Self { sandboxes, proxy, port, own, namespaces: BTreeMap::new(), users: BTreeMap::new() })
+    }
+
+    /// Follows the sandboxes for ever. `changes` says that one has asked for a listener, or has ended.
+    pub async fn follow(mut self, changes: Arc<Notify>) {
+        // After a restart, the sandboxes are known only once the first policies are in force.
+        drop(self.sandboxes.reconciler.watch().wait_for(|state| state.revision > 0).await);
+        let mut scans = interval(SCAN_PERIOD);
+        scans.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let scans_all = tokio::select! {
+                _ = scans.tick() => true,
+                () = changes.notified() => false,
+            };
+            let started = Instant::now();
+            let Ok(updated) = spawn_blocking(move || self.update(scans_all)).await else { return };
+            self = updated;
+            if !scans_all {
+                sleep(started.elapsed() * PAUSE_FACTOR).await;
+            }
+        }
+    }
+
+    fn update(mut self, scans_all: bool) -> Self {
+        let dataplane = Arc::clone(&self.sandboxes.reconciler.dataplane);
+        // The requests are taken before the scan, so that a later namespace causes a new one.
+        let mut wanted = or_log(dataplane.take_listener_requests()).unwrap_or_default();
+        if scans_all {
+            wanted = self.sandboxes.refresh();
+            wanted.extend(self.users.keys());
+        } else if !wanted.iter().all(|&id| self.sandboxes.is_known(id)) {
+            self.sandboxes.refresh();
+        }
+        BTreeSet::from_iter(wanted).into_iter().for_each(|id| self.scan(id));
+
+        let has_ended = |cgroup: &Cgroup| {
+            dataplane.cgroups().get(&cgroup.path).is_ok_and(|now| now.as_ref() != Some(cgroup))
+        };
+        self.users.retain(|_, (cgroup, _)| !has_ended(cgroup));
+        let mut used =
+            BTreeSet::from_iter(self.users.values().flat_map(|(_, namespaces)| namespaces).copied());
+        self.namespaces.retain(|namespace, _| used.contains(namespace));
+        used.insert(self.own);
+        or_log(dataplane.set_proxy_networks(&used));
+        self
+    }
+
+    /// Opens the listeners that a sandbox lacks, and records which namespaces it is in.
+    fn scan(&mut self, id: u64) {
+        self.users.remove(&id);
+        let Some(cgroup) = self.sandboxes.get(id).map(|sandbox| sandbox.cgroup) else { return };
+        let cgroups = self.sandboxes.reconciler.dataplane.cgroups();
+        let processes =
+            Vec::from_iter(cgroups.tree(&cgroup).iter().flat_map(|below| cgroups.processes(&below.path)));
+        let mut found = BTreeSet::new();
+        for namespace in processes.into_iter().flat_map(NetworkNamespace::of) {
+            if namespace.inode != self.own
+                && found.len() < NAMESPACES_PER_SANDBOX
+                && found.insert(namespace.inode)
+            {
+                self.open(&namespace, &cgroup);
+            }
+        }
+        if !found.is_empty() {
+            self.users.insert(id, (cgroup, found));
+        }
+    }
+
+    fn open(&mut self, namespace: &NetworkNamespace, cgroup: &Cgroup) {
+        let is_retry = self.namespaces.contains_key(&namespace.inode);
+        let (tasks, port) = (self.namespaces.entry(namespace.inode).or_default(), self.port);
+        if !tasks.is_empty() {
+            return;
+        }
+        let listeners = namespace.run_inside(|_| listen(port)).flatten().and_then(|listeners| {
+            listeners.into_iter().map(tokio::net::TcpListener::from_std).collect::<io::Result<Vec<_>>>()
+        });
+        match listeners {
+            Ok(listeners) => {
+                listeners.into_iter().for_each(|it| _ = tasks.spawn(Arc::clone(&self.proxy).serve(it)))
+            }
+            Err(_) if is_retry => {}
+            Err(cause) => tracing::error!(
+                "connections that need the proxy will time out in {:?}, as it cannot listen on loopback port {port} there: {cause}",
+                cgroup.path
+            ),
+        }
+    }
+}
