@@ -11,6 +11,7 @@ use crate::{
     fixture::{BASE, Fixture, SANDBOX, UNCONFINED, Variant, policy},
     mechanisms,
     operations::{OPERATIONS, label},
+    proxy,
     report::{self, Targets, number, signed},
     workloads::{self, WORKLOADS},
 };
@@ -143,8 +144,16 @@ pub fn run(unit: &str, is_full: bool) -> usize {
         );
         let reload = check_at_scale(&daemon, &mut targets, &paddock, added_by_paddock);
         add_figure("Reload of the largest policy, with 1,000 sandboxes", reload / 1e6, &millions, 0);
+        for (label, cost) in proxy::added_costs(&daemon) {
+            add_figure(label, cost, &added_unit, 0);
+        }
         let proxied = daemon::proxied_request(&daemon);
-        add_figure("Plain HTTP request through the proxy, on a new connection", proxied, &added_unit, 0);
+        add_figure(
+            "Plain HTTP request through the explicit proxy, on a new connection",
+            proxied,
+            &added_unit,
+            0,
+        );
     }
     report::end_section();
 

@@ -5,7 +5,10 @@ use std::{fs, process::Command, thread, time::Duration};
 use paddock_tests::{Background, HOST};
 use serde_json::Value;
 
-use crate::fixture::{ALLOWED, BASE, SANDBOX, Variant, WORK_DIR, cpu_time_of, policy};
+use crate::{
+    fixture::{ALLOWED, BASE, SANDBOX, Variant, WORK_DIR, cpu_time_of, policy},
+    proxy::CERTIFICATE,
+};
 
 const MIB: f64 = 1_048_576.0;
 
@@ -16,7 +19,7 @@ impl Daemon {
     pub fn start(policy: &str) -> (Self, f64) {
         fs::write(format!("{BASE}/policy.yaml"), policy).expect("a file");
         let mut process = HOST.spawn(&format!(
-            "exec paddock daemon --no-watch --policy {BASE}/policy.yaml --state-dir {WORK_DIR}/state"
+            "SSL_CERT_FILE={CERTIFICATE} exec paddock daemon --no-watch --policy {BASE}/policy.yaml --state-dir {WORK_DIR}/state"
         ));
         process.wait_for("ready: every control");
         let daemon = Self(process);

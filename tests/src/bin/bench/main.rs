@@ -5,6 +5,7 @@ mod daemon;
 mod fixture;
 mod mechanisms;
 mod operations;
+mod proxy;
 mod report;
 mod responsiveness;
 mod workloads;
@@ -25,6 +26,9 @@ fn main() -> io::Result<ExitCode> {
         }
         ["flood", times] => operations::flood(times.parse().expect("a number")),
         ["request", times, server] => operations::request(times.parse().expect("a number"), server)?,
+        ["fetch", kind, count, trusted] => {
+            proxy::fetch(kind, count.parse().expect("a number"), trusted).map_err(io::Error::other)?
+        }
         ["compare", unit, extent @ ("full" | "quick")] => {
             return Ok(report::finish(comparison::run(unit, extent == "full")));
         }
