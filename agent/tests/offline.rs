@@ -145,7 +145,7 @@ fn explain_answers_for_dns_names_and_requests() {
         ("connect a.mirror.example.org:443", 0, "at a public address"),
         ("connect a.mirror.example.org:443 --address 10.0.0.1", 1, "reason: private"),
         ("connect api.example.org:443", 0, "methods: [POST]"),
-        ("connect api.example.org:443/udp", 1, "only through the proxy"),
+        ("connect api.example.org:443 --protocol udp", 1, "only through the proxy"),
         ("request post https://api.example.org/v1/messages?stream=1", 0, "methods: [POST]"),
         ("request POST https://api.example.org/v1/messages/../keys", 1, r#"paths: ["/v1/keys"]"#),
         ("request GET http://git.example.org/team/project.git", 1, "network.default: deny"),

@@ -1,7 +1,7 @@
 //! Host rules and the proxy, for Docker's containers and for gVisor.
 
 use libc::{ECONNREFUSED, EPERM};
-use paddock_tests::{AGENT, Engine, Fixture, HOST, Internet, RESOLVER, site, wait_for};
+use paddock_tests::{AGENT, DefaultSetup, Engine, Fixture, HOST, Internet, RESOLVER, site, wait_for};
 
 use crate::{
     name_resolution::event_summaries,
@@ -9,9 +9,9 @@ use crate::{
     transparent_proxy::{self, with_secret},
 };
 
-const HEAD: &str = "version: 1\nname: agents\nmatch: [container: { labels: { role: agent } }]\n";
+pub const HEAD: &str = "version: 1\nname: agents\nmatch: [container: { labels: { role: agent } }]\n";
 /// The guest's own programs, in place of an image that has them.
-const TOOLS: &str = "-v /usr:/usr:ro -v /lib:/lib:ro -v /lib64:/lib64:ro";
+pub const TOOLS: &str = "-v /usr:/usr:ro -v /lib:/lib:ro -v /lib64:/lib64:ro";
 
 fn has_leaked(internet: &Internet) -> bool {
     internet.queries().iter().any(|query| query.contains("unlisted"))
@@ -110,11 +110,10 @@ fn gvisor_is_redirected_to_the_proxy_over_both_ip_versions() {
     let daemon =
         fixture.daemon_with(&format!("{HEAD}{}", transparent_proxy::RULES), "").wait_for_engine("docker");
     docker.sh("network create --ipv6 --subnet fd11::/64 dual");
-    let curl = "curl -sS -m 100 --cacert /run/paddock-trust/bundle.pem";
+    let (_setup, curl) = (DefaultSetup::install(), "curl -sS -m 100");
 
     HOST.sh("truncate -s 2M /ws/upload");
-    let mounts =
-        "-v /run/paddock-trust:/run/paddock-trust:ro -v /etc/resolv.conf:/etc/resolv.conf:ro -v /ws:/ws";
+    let mounts = "-v /etc/resolv.conf:/etc/resolv.conf:ro -v /ws:/ws";
     let script = format!(
         "{curl} https://api.test/v1/a https://six.test/ https://at2.test/
         {curl} -X POST -T /ws/upload https://api.test/v1/count; echo; {curl} https://api.test/v1/zeros?2097152 | wc -c"

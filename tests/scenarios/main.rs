@@ -46,6 +46,7 @@ mod podman;
 mod presets;
 mod privileges;
 mod proxy;
+mod proxy_clients;
 mod released_state;
 mod reporting;
 mod responses;

@@ -208,6 +208,7 @@ pub const SOAKS: &[BootKind] = &[
         ..on(&[Stable], "arm64-fmod-ret", &[])
     },
     BootKind { repeats: &["podman::"], ..soak("podman", &[]) },
+    soak("proxy-clients", &["proxy_clients::"]),
     soak("engines", &["confined_starts::soak"]),
     BootKind {
         setup: Setup::Packages,

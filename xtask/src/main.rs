@@ -13,6 +13,7 @@ mod fuzz;
 mod guest;
 mod host;
 mod image;
+mod java;
 mod kubernetes;
 #[cfg(test)]
 mod layers;

@@ -13,7 +13,7 @@ use crate::{
     dist, e2e, ebpf,
     guest::{Contents, Guest, Kernel},
     host::Host,
-    kubernetes, lint, nss, other_build, release,
+    java, kubernetes, lint, nss, other_build, release,
     runner::{self, Prepared},
     summary::Summary,
     timings::phase,
@@ -131,7 +131,8 @@ fn prepare(host: &Host, boots: Vec<Boot>, mut common: Artifacts) -> Result<Vec<P
         let guest = Guest::prepare(host, boot.kernel, contents(&boot))?;
         let binaries = match boot.kind.setup {
             Setup::Scenarios => {
-                common.clone().into_iter().chain(nss::for_guest(host, &boot.tests)?).collect()
+                let extras = [nss::for_guest(host, &boot.tests)?, java::for_guest(host, &boot.tests)?];
+                common.clone().into_iter().chain(extras.into_iter().flatten()).collect()
             }
             Setup::Arm64 => artifacts::for_arm64_guest(host)?,
             Setup::Packages => action::for_guest(host, dist::for_guest(host, &common)?)?,
