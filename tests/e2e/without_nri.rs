@@ -60,7 +60,7 @@ fn with_the_daemon_down_a_job_is_reported_and_the_hook_blocks_a_pods_start(clust
         )
     };
     cluster.sh(&select("none"));
-    cluster.until("test -z \"$(kubectl -n paddock get pods -o name)\"");
+    cluster.until("test -z \"$(kubectl -n paddock get pods -l app.kubernetes.io/instance=paddock -o name)\"");
     cluster.apply(&format!(
         "{{ apiVersion: v1, kind: Pod, metadata: {{ name: job, {AGENT} }},
            spec: {{ restartPolicy: Never, containers: [{{ name: main, image: '{TOOLS}', command: [act, file, create, /outside/f] }}] }} }}"

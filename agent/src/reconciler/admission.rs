@@ -11,7 +11,7 @@ use super::{Error, Pending, Reconciler, Result, State, plan};
 
 impl State {
     /// The policy that a workload gets, by the cgroup in which it is about to run or else by its id.
-    pub fn governing(&self, workload: Option<&str>, cgroup: Option<&str>) -> Option<&Arc<Compiled>> {
+    fn governing(&self, workload: Option<&str>, cgroup: Option<&str>) -> Option<&Arc<Compiled>> {
         let by_path = cgroup.and_then(|cgroup| plan::sandbox_of(self, cgroup));
         by_path.map(|found| found.1).or_else(|| self.policy_for(workload?))
     }
@@ -52,9 +52,7 @@ impl Reconciler {
 
     /// The policy that a workload has, or will have, in this cgroup.
     pub fn policy_of(&self, workload: &str, cgroup: Option<&str>) -> Option<Arc<Compiled>> {
-        let state = self.state();
-        let by_path = cgroup.and_then(|cgroup| plan::sandbox_of(&state, cgroup));
-        by_path.map(|found| found.1).or_else(|| state.policy_for(workload)).cloned()
+        self.state().governing(Some(workload), cgroup).cloned()
     }
 
     /// Writes the missing map entries, and reads them back. The inner error says how the kernel differs from the

@@ -48,7 +48,7 @@ fn admit_starting(
         return Ok(None);
     }
     reconciler.admit(Some(uid), cgroup.as_deref())?;
-    match reconciler.state().governing(Some(uid), cgroup.as_deref()) {
+    match reconciler.policy_of(uid, cgroup.as_deref()) {
         Some(compiled) if !update.containers.is_empty() => Ok(proxy.injection(&compiled.policy)?),
         _ => Ok(None),
     }
