@@ -10,7 +10,10 @@ pub fn services(directory: &str) -> Vec<String> {
     let files = glob::glob(&format!("{directory}/**/*")).into_iter().flatten().flatten();
     // Those are for the users' own service managers.
     let users = Path::new(directory).join("users");
-    files.filter(|file| !file.starts_with(&users)).filter_map(|file| service_of(&file)).collect()
+    files
+        .filter(|file| !file.starts_with(&users) && !file.is_dir())
+        .filter_map(|file| service_of(&file))
+        .collect()
 }
 
 fn service_of(file: &Path) -> Option<String> {
@@ -19,7 +22,8 @@ fn service_of(file: &Path) -> Option<String> {
         "pod" => "-pod",
         _ => return None,
     };
-    let text = agent_api::from_bytes(&fs::read(file).ok()?);
+    // Podman may be able to read it by the time that it generates the service, which most likely has the file's name.
+    let text = agent_api::from_bytes(&fs::read(file).unwrap_or_default());
     let settings = text.lines().filter_map(|line| line.split_once('='));
     let name = match settings.rev().find(|(key, _)| key.trim() == "ServiceName") {
         Some((_, name)) => name.trim().trim_end_matches(".service").to_owned(),
@@ -51,5 +55,14 @@ mod tests {
         let mut found = services(directory.path().to_str().unwrap());
         found.sort();
         assert_eq!(found.join(" "), "a.service agent.service b-pod.service e.service job@.service");
+    }
+
+    /// Root can read a file of any mode, so a symlink to a file system that is not mounted yet stands in.
+    #[test]
+    fn an_unreadable_file_gives_the_service_of_its_name() {
+        let directory = tempfile::tempdir().unwrap();
+        std::os::unix::fs::symlink("missing/a.pod", directory.path().join("a.pod")).unwrap();
+        fs::create_dir(directory.path().join("b.container")).unwrap();
+        assert_eq!(services(directory.path().to_str().unwrap()), ["a-pod.service"]);
     }
 }
