@@ -18,6 +18,11 @@ pub enum Error {
     NoSocket,
     #[error("{0} is not running, and connecting would start it")]
     Stopped(String),
+    #[error(
+        "it is Docker Desktop, whose containers run outside this system and cannot be confined from here; install \
+         Docker Engine or Podman beside Paddock"
+    )]
+    DockerDesktop,
     #[error("cannot connect: {0}")]
     Connect(String),
     #[error("the TLS handshake failed: {0}")]

@@ -119,6 +119,29 @@ async fn docker_desktop_is_refused() {
     daemon.stop().await;
 }
 
+#[tokio::test]
+async fn a_retry_does_not_subscribe_to_docker_desktop_again() {
+    use crate::sources::docker::client::{Engine, EngineEvent};
+    let node = Node::new(&[AGENTS]);
+    let mut followers =
+        engine_with(&node, vec![("/info".to_owned(), json!({ "OperatingSystem": "Docker Desktop" }))]);
+    let (events, mut received) = mpsc::channel(16);
+    let following = tokio::spawn(
+        Engine { socket: node.path("engine.sock"), index: 0, events }.follow(jiff::Timestamp::now()),
+    );
+    let mut refusals = 0;
+    while refusals < 2 {
+        if let (_, EngineEvent::State { state: EngineState::Failing, detail }) =
+            received.recv().await.unwrap()
+        {
+            assert_has(&detail, "it is Docker Desktop");
+            refusals += 1;
+        }
+    }
+    following.abort();
+    assert!(followers.try_recv().is_ok() && followers.try_recv().is_err());
+}
+
 /// The mock answers as a relay to an engine in another PID namespace would.
 #[tokio::test]
 async fn a_container_whose_pid_is_missing_or_a_strangers_is_shown_as_not_covered() {

@@ -29,8 +29,6 @@ const MAX_RESPONSE_BYTES: usize = 64 << 20;
 const QUEUED_INSPECTIONS: usize = 4096;
 /// `{"type":["container"]}`
 const ONLY_CONTAINERS: &str = "%7B%22type%22%3A%5B%22container%22%5D%7D";
-const DOCKER_DESKTOP: &str = "it is Docker Desktop, whose containers run outside this system and cannot be confined \
-                              from here; install Docker Engine or Podman beside Paddock";
 
 pub enum EngineEvent {
     State {
@@ -99,7 +97,7 @@ impl Engine {
             };
             let client = service.as_ref().map_or_else(|| Client::unix(self.socket.clone()), Service::client);
             let Err(error) = self.run_session(client, was_desktop, &mut since, &mut last_event).await;
-            was_desktop = matches!(&error, Error::Connect(cause) if cause == DOCKER_DESKTOP);
+            was_desktop = matches!(error, Error::DockerDesktop);
             let state = match error {
                 Error::NoSocket => EngineState::Missing,
                 Error::Stopped(_) => EngineState::Stopped,
@@ -155,7 +153,7 @@ impl Session<'_> {
     /// Docker Desktop serves its socket from a local proxy, so the peer's PID does not show that the engine is elsewhere.
     async fn refuse_docker_desktop(&self) -> Result<(), Error> {
         match with_timeout(RESPONSE_TIMEOUT, self.get_json::<api::Info>("/info")).await {
-            Ok(info) if info.is_docker_desktop() => Err(Error::Connect(DOCKER_DESKTOP.to_owned())),
+            Ok(info) if info.is_docker_desktop() => Err(Error::DockerDesktop),
             // A filtering proxy may forbid this route. Containers that run elsewhere are still listed as not covered.
             Ok(_) | Err(Error::Status(_)) => Ok(()),
             Err(error) => Err(error),

@@ -2,7 +2,7 @@
 
 mod activation;
 mod api;
-mod client;
+pub(crate) mod client;
 mod history;
 mod starts;
 mod version;
