@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema};
 use serde::Deserialize;
 use serde_saphyr::Spanned;
 
@@ -11,6 +11,7 @@ use crate::pods::Operator;
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(transform = add_match_labels)]
 pub struct Pod {
     /// The pod's namespace. `*` matches any text. A namespace that starts with `kube-` matches only by its exact name.
     #[serde(default, deserialize_with = "not_null")]
@@ -24,6 +25,14 @@ pub struct Pod {
     #[serde(default, deserialize_with = "not_null")]
     #[schemars(with = "Vec<Expression>", length(min = 1))]
     pub match_expressions: Option<Spanned<List<Spanned<Expression>>>>,
+}
+
+/// schemars leaves out serde's aliases.
+fn add_match_labels(pod: &mut Schema) {
+    if let Some(keys) = pod.get_mut("properties") {
+        keys["matchLabels"] = keys["labels"].clone();
+        keys["matchLabels"]["description"] = "Another name for `labels`. Use only one of the two.".into();
+    }
 }
 
 #[derive(Deserialize, JsonSchema)]

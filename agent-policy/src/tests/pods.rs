@@ -125,3 +125,14 @@ fn a_credential_that_any_namespace_can_use_gets_a_warning() {
         );
     }
 }
+
+#[test]
+fn both_schemas_have_match_labels() {
+    let schema: serde_json::Value = serde_json::from_str(&crate::json_schema()).unwrap();
+    let spec = crate::schema::structural::spec();
+    for pod in [&schema["$defs"]["Pod"], &spec["properties"]["match"]["items"]["properties"]["pod"]] {
+        let [labels, alias] =
+            ["labels", "matchLabels"].map(|key| &pod["properties"][key]["additionalProperties"]);
+        assert!(labels.is_object() && alias == labels, "{pod}");
+    }
+}
