@@ -130,6 +130,15 @@ spec:
                       type: string
                     nullable: true
                     type: array
+                  containerLayer:
+                    description: '`writable` lets a container change its own root
+                      file system, but none of its volumes. Defaults to `listed`.'
+                    enum:
+                    - listed
+                    - writable
+                    - null
+                    nullable: true
+                    type: string
                   mode:
                     enum:
                     - enforce
@@ -285,6 +294,14 @@ spec:
                           minItems: 1
                           nullable: true
                           type: array
+                        matchLabels:
+                          additionalProperties:
+                            nullable: true
+                            x-kubernetes-preserve-unknown-fields: true
+                          description: Another name for `labels`. Use only one of
+                            the two.
+                          nullable: true
+                          type: object
                         namespace:
                           description: The pod's namespace. `*` matches any text.
                             A namespace that starts with `kube-` matches only by its

@@ -169,6 +169,8 @@ pub enum Access {
     CreateDirectory,
     /// Connect or send to a Unix socket outside the sandbox.
     Connect,
+    /// Rename a directory to this path, where nothing exists yet. That is how dpkg creates one.
+    MoveDirectoryTo,
 }
 
 impl Access {
@@ -179,6 +181,7 @@ impl Access {
             1 => Self::Write,
             3 => Self::CreateDirectory,
             4 => Self::Connect,
+            5 => Self::MoveDirectoryTo,
             _ => Self::Replace,
         }
     }
@@ -266,8 +269,11 @@ const fn first_of(rule: RuleId, other: RuleId) -> RuleId {
 }
 
 /// The verdict on a path of `depth` components, given the states in which the two automata ended.
+///
+/// `in_layer` says that the file is in a container's layer, and that the policy makes that writable. The layer then
+/// acts as a write root at `/`.
 #[inline(always)]
-pub fn verdict(access: Access, anchored: &Node, floating: &Node, depth: u32) -> Verdict {
+pub fn verdict(access: Access, anchored: &Node, floating: &Node, depth: u32, in_layer: bool) -> Verdict {
     if access == Access::Connect {
         return match anchored.socket_by {
             NO_RULE => Verdict::refuse(Kind::UnixSocket, Fixed::UnixSocket.id()),
@@ -275,8 +281,12 @@ pub fn verdict(access: Access, anchored: &Node, floating: &Node, depth: u32) -> 
             rule => Verdict::allow(rule),
         };
     }
+    let unless_in_layer = |rule, lifted: Fixed| if in_layer && rule == lifted.id() { NO_RULE } else { rule };
     let is_public = access == Access::Read && anchored.flags & Node::PUBLIC != 0;
-    let secret_by = first_of(anchored.secret_by, if is_public { NO_RULE } else { floating.secret_by });
+    let secret_by = first_of(
+        unless_in_layer(anchored.secret_by, Fixed::PasswordFile),
+        if is_public { NO_RULE } else { floating.secret_by },
+    );
     if secret_by != NO_RULE {
         return Verdict::refuse(Kind::Secret, secret_by);
     }
@@ -286,24 +296,31 @@ pub fn verdict(access: Access, anchored: &Node, floating: &Node, depth: u32) -> 
         // path in a rule. Either way, the refusal is noise.
         let kind = if is_at_node { Kind::Expected } else { Kind::OutsideRoots };
         return match anchored.flags {
+            _ if in_layer => Verdict::allow(Fixed::ReadRoot.id()),
             flags if flags & Node::READ_DENIED != 0 => Verdict::refuse(kind, Fixed::ReadDefault.id()),
             flags if flags & Node::IN_HOME != 0 => Verdict::refuse(kind, Fixed::Home.id()),
             flags if flags & Node::READ_ALLOWED != 0 => Verdict::allow(Fixed::ReadRoot.id()),
             _ => Verdict::allow(Fixed::Readable.id()),
         };
     }
-    if anchored.writable_by == NO_RULE {
+    let writable_by =
+        first_of(anchored.writable_by, if in_layer { Fixed::ContainerLayer.id() } else { NO_RULE });
+    if writable_by == NO_RULE {
         if access == Access::CreateDirectory && is_at_node && anchored.flags & Node::LEADS_TO_CACHE != 0 {
             return Verdict::allow(Fixed::Readable.id());
         }
         return Verdict::refuse(Kind::OutsideRoots, Fixed::OutsideRoots.id());
     }
-    let mut read_only_by = first_of(anchored.read_only_by, floating.read_only_by);
+    let mut read_only_by =
+        first_of(unless_in_layer(anchored.read_only_by, Fixed::PasswordFile), floating.read_only_by);
     if anchored.flags & Node::UNPROTECTED == 0 {
         read_only_by = first_of(read_only_by, floating.protected_by());
     }
-    if access == Access::Replace {
-        if is_at_node {
+    if access == Access::Replace || access == Access::MoveDirectoryTo {
+        if is_at_node
+            && (access == Access::Replace
+                || unless_in_layer(anchored.pinned_by, Fixed::AboveHostKeys) != NO_RULE)
+        {
             read_only_by = first_of(read_only_by, anchored.pinned_by);
         }
         read_only_by = first_of(read_only_by, floating.pinned_by);
@@ -311,7 +328,7 @@ pub fn verdict(access: Access, anchored: &Node, floating: &Node, depth: u32) -> 
     if read_only_by != NO_RULE {
         return Verdict::refuse(Kind::ReadOnly, read_only_by);
     }
-    Verdict::allow(anchored.writable_by)
+    Verdict::allow(writable_by)
 }
 
 /// The mode that identifies a clean copy: the unlinked tmpfs file that `run` mounts over a file which holds a

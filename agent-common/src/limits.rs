@@ -24,6 +24,8 @@ pub const GLOBS_PER_STATE: u32 = 32;
 pub const ABSTRACT_NAME_BYTES: usize = 107;
 /// Standard streams that are being passed over Unix sockets. The least recently used is evicted first.
 pub const GIVEN_STREAMS: usize = 8192;
+/// The cached results of the search for a container's layer. An evicted one is only searched for again.
+pub const LAYERS: usize = 2048;
 /// Pseudo-terminals that sandboxes have created. The least recently used is evicted first.
 pub const TERMINALS: usize = 2048;
 /// System V objects that sandboxes have created in the host's IPC namespace. The least recently used is

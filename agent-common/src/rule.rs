@@ -128,6 +128,16 @@ table! {
         SetIdProgram => rule("set_id_program", "built-in: under `run`, setuid and setgid programs are read-only"),
         NameService => rule("name_service", "built-in: no name service of the host; the C library falls back on files and DNS"),
         UnseenLookup => rule("unseen_lookup", "built-in: even in audit mode, a host name is looked up by DNS, where it is recorded"),
+        ContainerLayer => rule("container_layer", "files.containerLayer: writable"),
+        /// As `OutsideRoots`, for a file in a container's layer. The remedy, `learn` and `replay` need to know that.
+        ListedLayer => rule("listed_layer", "files.write: no root covers it")
+            .with_remedy(Remedy::Root("files.write")),
+        NoLayer => rule("no_layer", "files.write: no root covers it, and files.containerLayer needs a root file system that is an overlayfs of the sandbox's own")
+            .with_remedy(Remedy::Root("files.write")),
+        AboveMount => rule("above_mount", "built-in: a directory of the container's layer cannot be renamed while a mount is below it"),
+        SystemSymlink => rule("system_symlink", "built-in: the symlinks in / and /var of the container's layer are read-only, as a volume's path may go through them"),
+        PasswordFile => rule("password_file", "built-in: the password files are secret, except in the container's layer"),
+        AboveHostKeys => rule("above_host_keys", "built-in: the directory of the SSH host keys cannot be renamed or replaced"),
     }
 }
 

@@ -121,6 +121,8 @@ impl Settings {
     /// The policy of a `paddock run`, whose sandbox shares the host's network and may write as a directory's
     /// owner.
     pub const RUN: u64 = 1 << 14;
+    /// `files.containerLayer: writable`.
+    pub const CONTAINER_LAYER: u64 = 1 << 20;
 
     pub const NOTHING_ALLOWED: Self = Self {
         key: NO_POLICY,

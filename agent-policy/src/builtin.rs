@@ -96,6 +96,11 @@ pub const POD_SECRETS: [(&str, &str); 4] = [
 /// The directories that hold a pod's credentials. In most images the first resolves to the second.
 pub const POD_SECRET_DIRECTORIES: [&str; 2] = ["/var/run/secrets", "/run/secrets"];
 
+/// The secrets that a writable container layer lifts for its own files, as packages add users and groups.
+pub const PASSWORD_FILES: [&str; 4] = ["/etc/gshadow", "/etc/gshadow-", "/etc/shadow", "/etc/shadow-"];
+/// The only directory above a default secret that packages create.
+pub const HOST_KEYS_DIRECTORY: &str = "/etc/ssh";
+
 /// Paths that are secret both on the host and in containers.
 pub const SYSTEM_SECRETS: &[&str] = &[
     "/etc/gshadow",

@@ -94,6 +94,7 @@ impl Compiled {
             (Settings::HOSTS, !hosts.routes.is_empty()),
             (Settings::ALLOWLISTED_LOOKUPS, policy.lookups == Lookups::Listed),
             (Settings::RUN, policy.is_of_run),
+            (Settings::CONTAINER_LAYER, policy.has_writable_layer()),
             (Settings::PROXY, policy.needs_proxy()),
             (Settings::RECORD_PROCESSES, policy.record.processes),
             (Settings::RECORD_ARGUMENTS, policy.record.arguments),

@@ -13,6 +13,7 @@ use super::{
 };
 
 const HIDDEN: &str = "the journal, the daemon's tokens and the proxy's secrets stay outside every sandbox";
+const CERTIFICATE_STORES: &str = "the CA bundles are read-only, as no `**/` secret applies in them";
 
 /// What an entry does to a path. Among entries for the same path, the variant declared later wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,6 +27,8 @@ pub enum Effect {
     WriteIfOwn,
     /// An ancestor of a preset's cache. The directory itself may be created.
     CacheAncestor,
+    /// In the layer, a directory may be renamed to this path if only default secrets lie below it.
+    PackageDirectory,
     Read,
     DefaultSecret,
     /// Read-only, unless `Write` names it.
@@ -130,7 +133,13 @@ impl Gathered {
         let linked = homes.linked_secrets.iter().map(|(path, name)| (path.clone(), name.as_str()));
         for (path, name) in of_system.chain(of_homes).chain(linked) {
             let origin = if homes.linked_secrets.contains_key(&path) { Origin::Host } else { Origin::Policy };
-            let rule = rules.add_from(origin, None, format_args!("{path} is secret"));
+            let rule = if policy.has_writable_layer()
+                && built_in(&builtin::PASSWORD_FILES).any(|file| file == path)
+            {
+                Fixed::PasswordFile.id()
+            } else {
+                rules.add_from(origin, None, format_args!("{path} is secret"))
+            };
             let programs =
                 contents::PROBED_SECRETS.iter().filter(|probed| probed.0 == name).flat_map(|probed| probed.1);
             self.probes.extend(programs.map(|&program| (rule, program)));
@@ -147,6 +156,18 @@ impl Gathered {
         }
         if policy.listed(PathList::Secret).any(PathPattern::is_floating) {
             self.add(built_in(builtin::CERTIFICATE_STORES), Effect::Public, NO_RULE);
+            // Otherwise a directory that holds a secret could be moved into one.
+            if policy.has_writable_layer() {
+                let rule = rules.add_from(Origin::Protection, None, CERTIFICATE_STORES);
+                self.add(built_in(builtin::CERTIFICATE_STORES), Effect::Protect, rule);
+            }
+        }
+        if policy.has_writable_layer() {
+            self.add(
+                built_in(&[builtin::HOST_KEYS_DIRECTORY]),
+                Effect::PackageDirectory,
+                Fixed::AboveHostKeys.id(),
+            );
         }
         let hidden = BTreeSet::from_iter(policy.secret_files().chain(policy.hidden.iter().cloned()));
         self.add(hidden, Effect::Secret, rules.add_from(Origin::Hidden, None, HIDDEN));

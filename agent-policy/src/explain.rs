@@ -15,7 +15,7 @@ use agent_common::{
     violation::Kind,
 };
 
-use super::{Compiled, Lookups, NodeAddress, Protocol, Refused};
+use super::{Compiled, Lookups, NodeAddress, Protocol, Refused, layer};
 
 /// A placeholder for the address that a DNS name resolves to. It is public, and no policy is likely to mention it.
 pub const SOME_PUBLIC_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 175, 48, 255);
@@ -41,6 +41,8 @@ pub const PATH_QUESTIONS: &[PathQuestion] = &[
 pub enum Question {
     /// The path is absolute, without symlinks or `..`.
     File(PathBuf, Access),
+    /// Like `File`, in a container that has no volume at the path.
+    LayerFile(PathBuf, Access),
     Connect {
         address: IpAddr,
         port: u16,
@@ -84,11 +86,14 @@ impl Compiled {
         };
         let (verdict, refused) = match *question {
             // The paths of a sandbox's own terminals are not known in advance, so this one is another session's.
-            Question::File(ref path, access) if is_terminal(path) => {
+            Question::File(ref path, access) | Question::LayerFile(ref path, access) if is_terminal(path) => {
                 (Verdict::refuse(Kind::FileOther, Fixed::ForeignTerminal.id()), Refused::File(&[], access))
             }
             Question::File(ref path, access) => {
                 (self.file_verdict(path, access), Refused::File(path.as_os_str().as_encoded_bytes(), access))
+            }
+            Question::LayerFile(ref path, access) => {
+                (self.layer_verdict(path, access), Refused::File(path.as_os_str().as_encoded_bytes(), access))
             }
             Question::Connect { address, port, protocol } => {
                 let to = endpoint(address, port, protocol);
@@ -155,10 +160,23 @@ impl Compiled {
     /// The verdict on a file access. A new kind of access needs an arm here, and a row in [`PATH_QUESTIONS`].
     pub(super) fn file_verdict(&self, path: &Path, access: Access) -> Verdict {
         match access {
-            Access::Read | Access::Write | Access::Replace | Access::CreateDirectory => {
-                self.file_system_verdict(path, access)
-            }
+            Access::Read
+            | Access::Write
+            | Access::Replace
+            | Access::CreateDirectory
+            | Access::MoveDirectoryTo => self.file_system_verdict(path, access),
             Access::Connect => self.path_trie.verdict(path, access),
+        }
+    }
+
+    fn layer_verdict(&self, path: &Path, access: Access) -> Verdict {
+        match self.file_verdict(path, access) {
+            verdict if layer::is_engine_mount(path) => verdict,
+            _ if self.policy.has_writable_layer() => self.path_trie.verdict_in_layer(path, access),
+            verdict if verdict.rule() == Fixed::OutsideRoots.id() => {
+                Verdict::refuse(Kind::OutsideRoots, Fixed::ListedLayer.id())
+            }
+            verdict => verdict,
         }
     }
 

@@ -5,7 +5,7 @@ use agent_common::{files::Access, table};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Lookups, NetworkDefault, PathTrie, Policy, Preset, ReadDefault, Resolvers,
+    ContainerLayer, Lookups, NetworkDefault, PathTrie, Policy, Preset, ReadDefault, Resolvers,
     setting::{Setting, word},
 };
 
@@ -48,9 +48,10 @@ fn texts(entries: impl IntoIterator<Item = impl ToString>) -> Vec<String> {
 
 impl Policy {
     pub(super) fn settings(&self) -> Vec<Setting> {
-        let Self { read_default, default, lookups, process, .. } = *self;
+        let Self { read_default, container_layer, default, lookups, process, .. } = *self;
         let mut settings = vec![
             Setting::switch("files.readDefault", read_default, read_default == ReadDefault::Allow),
+            Setting::switch(ContainerLayer::KEY, container_layer, !container_layer.is_listed()),
             Setting::switch("network.default", default, default == NetworkDefault::Public),
             Setting::switch("network.lookups", lookups, lookups == Lookups::Any),
         ];
@@ -77,7 +78,7 @@ impl Policy {
         #[rustfmt::skip]
         let Self {
             source, modes, selectors, containers, pods, presets, read_default, default, allow, hosts, deny, denied_hosts,
-            resolvers, more_resolvers, search, lookups, credentials, record, respond,
+            resolvers, more_resolvers, search, lookups, credentials, record, respond, container_layer,
             // Covered by `entries`.
             paths: _, abstract_names: _,
             // Covered by `settings`.
@@ -111,6 +112,7 @@ impl Policy {
                 ("match", texts(matches.chain(pods.iter().map(|it| it.value.to_string())))),
                 ("presets", texts(presets.iter().map(word))),
                 ("files.readDefault", texts((*read_default == ReadDefault::Deny).then_some("deny"))),
+                (ContainerLayer::KEY, texts((!container_layer.is_listed()).then(|| word(container_layer)))),
             ],
             lists("files."),
             vec![
@@ -146,7 +148,7 @@ impl Policy {
             denied_hosts, process, record, respond,
             // These are reset to their safe defaults.
             modes: _, presets: _, abstract_names: _, default: _, allow: _, hosts: _, resolvers: _, search: _, lookups: _,
-            more_resolvers: _, credentials: _,
+            more_resolvers: _, credentials: _, container_layer: _,
             // These cannot be set in a policy file.
             source: _, position: _, homes: _, hidden: _, namespaces: _, is_of_run: _, labels: _,
         } = self.clone();
@@ -199,7 +201,8 @@ impl Policy {
     fn closes_reads(&self, old: &Self) -> bool {
         let Ok(names) = PathTrie::of(self) else { return false };
         let mut roots = old.listed(PathList::Read).chain(old.listed(PathList::Write));
-        (old.read_default, self.read_default) == (ReadDefault::Allow, ReadDefault::Deny)
+        let closes_layer = old.has_writable_layer() && !self.has_writable_layer();
+        (self.read_default == ReadDefault::Deny && (old.read_default == ReadDefault::Allow || closes_layer))
             || roots.any(|root| !names.verdict(root.to_string().as_ref(), Access::Read).allows())
     }
 }

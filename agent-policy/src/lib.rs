@@ -11,6 +11,7 @@ mod homes;
 mod host_rule;
 mod host_tables;
 mod keys;
+mod layer;
 pub mod learning;
 mod name_services;
 mod node;
@@ -55,6 +56,7 @@ pub use self::{
     },
     host_rule::{Credential, HostPattern, HostRule},
     keys::PathList,
+    layer::ContainerLayer,
     node::NodeAddress,
     path_trie::PathTrie,
     pattern::{PathPattern, component_matches},
@@ -94,6 +96,8 @@ pub struct Policy {
     pub paths: Vec<Located<PathRule>>,
     #[serde(default, skip_serializing_if = "ReadDefault::is_allow")]
     pub read_default: ReadDefault,
+    #[serde(default, skip_serializing_if = "ContainerLayer::is_listed")]
+    pub container_layer: ContainerLayer,
     pub presets: Vec<Preset>,
     /// The home directories as `run` scanned them, including its user's. `None` means the latest scan of the host.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -156,6 +160,7 @@ impl Policy {
             hand_over_to: Vec::new(),
             paths: Vec::new(),
             read_default: ReadDefault::Allow,
+            container_layer: ContainerLayer::Listed,
             presets: Vec::new(),
             homes: None,
             abstract_names: Vec::new(),

@@ -1,6 +1,6 @@
 //! Computes the remedy for a refusal: the narrowest change to the policy that would allow the operation.
 
-use std::{net::IpAddr, path::Path};
+use std::{ffi::OsStr, net::IpAddr, os::unix::ffi::OsStrExt, path::Path};
 
 use agent_api::json_line;
 use agent_common::{
@@ -12,8 +12,8 @@ use agent_common::{
 };
 
 use super::{
-    AddressRule, Compiled, HostPattern, HostRule, PathPattern, PortRange, Protocol, Resolvers,
-    builtin::BLOCKS, compiled::Origin, homes::contents::PROBED,
+    AddressRule, Compiled, ContainerLayer, HostPattern, HostRule, PathPattern, PortRange, Protocol,
+    Resolvers, builtin::BLOCKS, compiled::Origin, homes::contents::PROBED, layer,
 };
 
 #[derive(Clone, Copy)]
@@ -48,9 +48,16 @@ impl<'a> Refused<'a> {
             Some((Origin::Policy, Some(key), entry)) => return Some(format!("remove {entry} from {key}")),
             _ => {}
         }
-        let rule = Fixed::from_id(verdict.rule());
+        // Outside the layer, a password file is a default secret like any other.
+        let rule = Fixed::from_id(verdict.rule()).filter(|&rule| rule != Fixed::PasswordFile);
         let line = match (self, rule.map(|rule| rule.facts().remedy)) {
             (_, Some(Remedy::None)) => return None,
+            _ if rule == Some(Fixed::ListedLayer)
+                && kind == Kind::OutsideRoots
+                && self.needs_layer(policy) =>
+            {
+                nested(ContainerLayer::KEY, "writable".to_owned())
+            }
             (_, Some(Remedy::Root(key))) => nested(key, format!("[{}]", nearest_pattern(self.path()?)?)),
             (_, Some(Remedy::List(key))) => nested(key, format!("[{}]", self.exact_entry(kind)?)),
             (Self::Limit(limit), Some(Remedy::Raise(key))) => nested(key, (limit * 2).to_string()),
@@ -84,6 +91,14 @@ impl<'a> Refused<'a> {
 
     fn path(self) -> Option<&'a [u8]> {
         if let Self::File(path, _) = self { Some(path) } else { None }
+    }
+
+    /// Whether a package manager seems to be at work, and a writable layer would let it. An entry for the one path
+    /// would only lead to the next refusal, and one for `/usr` would open the volumes below that.
+    fn needs_layer(self, policy: Option<&Compiled>) -> bool {
+        let Some(path) = self.path().map(|path| Path::new(OsStr::from_bytes(path))) else { return false };
+        layer::is_of_packages(path)
+            && policy.is_none_or(|it| it.path_trie.verdict_in_layer(path, Access::Write).allows())
     }
 
     /// The list entry for exactly this path or socket. It is quoted because a sandbox chose it.

@@ -31,6 +31,12 @@ impl Policy {
             let cause = "a `pod` match names no namespace, so whoever can create a pod in any namespace can use this credential";
             warnings.push(self.warning(credential.position, cause));
         }
+        if !self.container_layer.is_listed()
+            && (self.is_of_run || (self.selectors.is_empty() && !self.matches_images()))
+        {
+            let cause = "files.containerLayer has no effect under `paddock run`; it needs a `match` for containers or pods";
+            warnings.push(self.warning(None, cause));
+        }
         if self.resolvers == Resolvers::Listed(Vec::new()) {
             let cause = "network.resolvers is empty, so this host is reachable only if Docker's embedded DNS server resolves it";
             let direct = self.hosts.iter().find(|rule| !rule.value.needs_proxy);

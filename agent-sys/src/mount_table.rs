@@ -21,6 +21,8 @@ pub struct FileLocation {
 pub struct Mount {
     pub source: FileLocation,
     pub point: PathBuf,
+    /// Its type, or empty if that is unknown.
+    pub file_system: String,
     pub is_writable: bool,
     /// Whether the source was removed or replaced. A file then keeps its old contents, and a directory is empty.
     is_deleted: bool,
@@ -81,6 +83,7 @@ impl MountTable {
         let mount = |(source, point): &(PathBuf, PathBuf)| Mount {
             source: FileLocation { device: None, path: source.clone() },
             point: point.clone(),
+            file_system: String::new(),
             is_writable: true,
             is_deleted: false,
             covered: (binds.iter().map(|(_, other)| other))
@@ -144,6 +147,7 @@ impl From<MountInfo> for Row {
         let mount = Mount {
             source: FileLocation { device: Some(row.device), path: row.root },
             point: row.point,
+            file_system: row.file_system,
             is_writable: row.is_writable,
             is_deleted: row.is_root_deleted,
             covered: Vec::new(),

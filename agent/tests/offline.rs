@@ -184,3 +184,18 @@ fn the_charts_resource_is_what_the_types_give() {
         "run `cargo run -- schema --crd >deploy/chart/files/crd.json`, and `cargo xtask generate`"
     );
 }
+
+#[test]
+fn explain_says_when_its_answer_holds_only_in_a_containers_layer() {
+    let policy = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&policy, "{ version: 1, name: a, files: { containerLayer: writable, write: [/ws] } }").unwrap();
+    let explain =
+        |question| paddock(&format!("explain --policy {} write {question}", policy.path().display()));
+    let (code, output) = explain("/usr/new");
+    assert!(
+        code == 0 && output.contains("rule: files.containerLayer: writable\n  only in a container's layer"),
+        "{output}"
+    );
+    assert_eq!(explain("/ws/new"), (0, "allowed: write /ws/new\n  rule: files.write: /ws\n".to_owned()));
+    assert_eq!([explain("/usr/new --volume").0, explain("/etc/hosts").0], [1, 1]);
+}

@@ -33,7 +33,7 @@ pub use self::{
     daemon::{Daemon, Metrics},
     default_setup::DefaultSetup,
     e2e_fixture::E2eFixture,
-    engines::{AGENT, AGENTS, Engine, ROOTFS, errnos},
+    engines::{AGENT, AGENTS, Engine, ROOTFS, errnos, make_rootfs},
     fixture::{BASE, Fixture, HOST},
     guest_agent::GuestAgent,
     how_to::HowTo,

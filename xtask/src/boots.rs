@@ -110,12 +110,14 @@ pub const KINDS: &[BootKind] = &[
             "docker::",
             "confined_starts::docker",
             "container_egress::",
+            "package_managers::",
         ],
     ),
     BootKind {
         args: like_ubuntu!("preempt=voluntary"),
         repeats: &[
             "cluster_networks::a_socket_load",
+            "container_layer::the_layer",
             "escapes::",
             "file_systems::ext4",
             "files::",
@@ -214,6 +216,11 @@ pub const SOAKS: &[BootKind] = &[
         setup: Setup::Packages,
         args: "paddock.systemd=1 paddock.soak=1",
         ..soak("confined-starts", &["confined_starts::the_package"])
+    },
+    // Linux 6.1 is for gVisor.
+    BootKind {
+        kernels: &[Oldest],
+        ..soak("container-layer", &["container_layer::on_a_node", "package_managers::soak_"])
     },
     BootKind { repeats: &["engine_limits::nobody"], ..soak("enrolment", &[]) },
     BootKind { setup: Setup::Cluster, ..soak("cannot-enforce", &["cannot_enforce::"]) },

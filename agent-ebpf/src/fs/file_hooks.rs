@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     events::targets::{FileAccess, TwoPaths},
-    kernel::{EACCES, FMODE_WRITE, File, Path, S_IFBLK, S_IFCHR, S_IFMT, S_IFREG, Task, argument},
+    kernel::{EACCES, FMODE_WRITE, File, Path, S_IFBLK, S_IFCHR, S_IFDIR, S_IFMT, S_IFREG, Task, argument},
     maps::REFUSED_CREATIONS,
     runtime::{exemptions, marks::is_gvisor},
     sandbox::Sandbox,
@@ -193,7 +193,13 @@ fn check_both(sandbox: &Sandbox, hook: Hook, mut paths: [Path; 2]) -> i32 {
     let mut verdict = evaluate(sandbox, &mut paths[0], access);
     let new_is_refused = verdict.allows();
     if new_is_refused {
-        verdict = evaluate(sandbox, &mut paths[1], access);
+        let is_to_new_name = paths[0].dentry.inode().kind() == S_IFDIR && paths[1].dentry.inode().0 == 0;
+        let of_new =
+            evaluate(sandbox, &mut paths[1], if is_to_new_name { Access::MoveDirectoryTo } else { access });
+        // `replay` knows from the rule that the files were in the layer.
+        if !of_new.allows() || verdict.rule() != Fixed::ContainerLayer.id() {
+            verdict = of_new;
+        }
     } else if hook == Hook::Link && verdict.is(Kind::OutsideRoots) {
         verdict = Verdict::refuse(Kind::Expected, verdict.rule());
     }

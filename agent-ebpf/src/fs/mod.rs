@@ -4,6 +4,7 @@ mod activity;
 mod attribute_hooks;
 mod file_hooks;
 mod homes;
+mod layer;
 mod mount_hooks;
 mod mount_search;
 mod origin;

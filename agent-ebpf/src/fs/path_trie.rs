@@ -217,6 +217,15 @@ pub fn evaluate(sandbox: &Sandbox, path: &Path, access: Access) -> Verdict {
     Verdict::from_bits(evaluate_path(sandbox.policy_pointer(), path.mount.0, path.dentry.0, access as u32))
 }
 
+/// A flag beside an `Access`: the file is in a container's layer, which the policy makes writable.
+const IN_LAYER: u32 = 1 << 9;
+
+#[inline(always)]
+pub fn evaluate_named(sandbox: &Sandbox, path: &Path, access: Access, in_layer: bool) -> Verdict {
+    let access = access as u32 | if in_layer { IN_LAYER } else { 0 };
+    Verdict::from_bits(evaluate_path(sandbox.policy_pointer(), path.mount.0, path.dentry.0, access))
+}
+
 /// A flag beside an `Access`: gVisor serves the file, so the path's first component is ignored.
 const SERVED: u32 = 1 << 8;
 
@@ -263,6 +272,6 @@ global_function! {
         if walk.reader.policy == NO_POLICY {
             return refuse(Fixed::Internal);
         }
-        files::verdict(Access::from_index(access % SERVED), &walk.anchored, &walk.floating, depth).bits()
+        files::verdict(Access::from_index(access % SERVED), &walk.anchored, &walk.floating, depth, access & IN_LAYER != 0).bits()
     }
 }

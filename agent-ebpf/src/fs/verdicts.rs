@@ -8,15 +8,15 @@ use agent_common::{
     violation::Kind,
 };
 
-use super::{activity, homes, origin, path_trie, terminals};
+use super::{activity, homes, layer, origin, path_trie, terminals};
 use crate::{
     events::{
         targets::{FileAccess, Target},
         violations,
     },
     kernel::{
-        self, Dentry, EACCES, FMODE_READ, FMODE_WRITE, File, PROC_MAGIC, Path, S_IFBLK, S_IFCHR, S_IFREG,
-        Task, is_named,
+        self, Dentry, EACCES, FMODE_READ, FMODE_WRITE, File, Mount, PROC_MAGIC, Path, S_IFBLK, S_IFCHR,
+        S_IFREG, Task, is_named,
     },
     runtime::marks::is_on_monitors_side,
     sandbox::{self, Origin, Sandbox},
@@ -63,7 +63,9 @@ pub fn evaluate(sandbox: &Sandbox, path: &mut Path, access: Access) -> Verdict {
         Origin::Unknown => return NAMELESS,
         Origin::CreatedInside if access == Access::Read => return Verdict::allow(Fixed::Readable.id()),
         Origin::CreatedInside => Verdict::allow(Fixed::Readable.id()),
-        Origin::Named => path_trie::evaluate(sandbox, path, access),
+        Origin::Named => {
+            path_trie::evaluate_named(sandbox, path, access, layer::is_writable(sandbox, path.mount))
+        }
         Origin::Served => path_trie::evaluate_served(sandbox, path, access),
         Origin::Foreign if access == Access::Read => path_trie::evaluate(sandbox, path, access),
         // Another namespace's `/workspace`, reached through a descriptor, is not the sandbox's.
@@ -75,6 +77,7 @@ pub fn evaluate(sandbox: &Sandbox, path: &mut Path, access: Access) -> Verdict {
     if access == Access::Read {
         return homes::refine(sandbox.policy.key, path, by_path);
     }
+    let by_path = layer::refine(sandbox, path, access, by_path);
     Verdict::from_bits(refine_write(sandbox.id, path.dentry.0, by_path.bits()))
 }
 
@@ -93,7 +96,20 @@ pub fn evaluate_file(sandbox: &Sandbox, file: File, mode: u32, path: &mut Path) 
         // A driver takes commands through any descriptor.
         kind => evaluate(sandbox, path, if kind == S_IFCHR { Access::Write } else { access }),
     };
+    // An image can contain any device node, and its directory could be moved into a write root.
+    if sandbox.policy.has(Settings::CONTAINER_LAYER)
+        && is_device_in_layer(sandbox.id, file.0, path.mount.0) == 1
+    {
+        return (access, DEVICE_NODE);
+    }
     (access, verdict)
+}
+
+global_function! {
+    fn is_device_in_layer(; sandbox: u64, file: u64, mount: u64) -> u32 {
+        let inode = File(file).inode();
+        (inode.kind() == S_IFCHR && !is_harmless_device(inode.device()) && layer::is_layer(sandbox, Mount(mount))).into()
+    }
 }
 
 global_function! {

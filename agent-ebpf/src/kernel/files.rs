@@ -12,6 +12,7 @@ pub const FMODE_WRITE: u32 = 1 << 1;
 
 pub const S_IFMT: u16 = 0o170_000;
 pub const S_IFSOCK: u16 = 0o140_000;
+pub const S_IFLNK: u16 = 0o120_000;
 pub const S_IFREG: u16 = 0o100_000;
 pub const S_IFBLK: u16 = 0o060_000;
 pub const S_IFDIR: u16 = 0o040_000;
@@ -19,6 +20,7 @@ pub const S_IFCHR: u16 = 0o020_000;
 
 const TMPFS_MAGIC: u64 = 0x0102_1994;
 pub const PROC_MAGIC: u64 = 0x9fa0;
+const OVERLAYFS_MAGIC: u64 = 0x794c_7630;
 const DEVPTS_MAGIC: u64 = 0x1cd1;
 const MQUEUE_MAGIC: u64 = 0x1980_0202;
 
@@ -193,6 +195,11 @@ impl FileSystem {
     #[inline(always)]
     pub fn is_tmpfs(self) -> bool {
         self.magic() == TMPFS_MAGIC
+    }
+
+    #[inline(always)]
+    pub fn is_overlay(self) -> bool {
+        self.magic() == OVERLAYFS_MAGIC
     }
 
     #[inline(always)]

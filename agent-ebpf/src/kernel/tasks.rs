@@ -5,7 +5,7 @@ use aya_ebpf::helpers::generated as helper;
 
 use super::{
     cgroups::Cgroup,
-    files::{File, Inode, MountNamespace},
+    files::{Dentry, File, Inode, MountNamespace},
     memory::{MACHINE, constant, copy, object, offset, read, read_at},
     namespaces::{Pid, UserNamespace},
 };
@@ -58,6 +58,25 @@ impl Task {
     #[inline(always)]
     pub fn network(self) -> u32 {
         read(read(self.namespaces(), Field::NamespacesNetwork), Field::NetInode)
+    }
+
+    /// Null once it has exited.
+    #[inline(always)]
+    pub fn root_directory(self) -> Dentry {
+        read(read(self.0, Field::TaskDirectories), Field::DirectoriesRoot)
+    }
+
+    /// The main thread that follows this one in the kernel's circular list of processes, or null if it cannot be read.
+    #[inline(always)]
+    pub fn next_process(self) -> Self {
+        let link: u64 = read(self.0, Field::TaskProcessLinks);
+        Self(if link == 0 { 0 } else { link - offset(Field::TaskProcessLinks) })
+    }
+
+    #[inline(always)]
+    pub fn is_exiting(self) -> bool {
+        const PF_EXITING: u32 = 0x4;
+        read::<u32>(self.0, Field::TaskFlags) & PF_EXITING != 0
     }
 
     #[inline(always)]

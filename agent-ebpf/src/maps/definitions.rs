@@ -28,8 +28,8 @@ use aya_ebpf::{
 use super::{
     seqlock::CacheEntry,
     values::{
-        BackendKey, ConnectRequest, Connection, Framing, GivenStream, Handshake, QueryKey, QuotaKey,
-        QuotaSlot, ScratchBuffer, Service, SyscallRequest, Usage,
+        BackendKey, ConnectRequest, Connection, Framing, GivenStream, Handshake, LayerKey, QueryKey,
+        QuotaKey, QuotaSlot, ScratchBuffer, Service, SyscallRequest, Usage,
     },
 };
 
@@ -219,6 +219,9 @@ pub static REFUSED_CREATIONS: LruHashMap<u32, u64, { limits::REFUSED_CREATIONS }
 /// The standard streams that a sandbox's processes may pass to each other.
 #[btf_map]
 pub static GIVEN_STREAMS: LruHashMap<GivenStream, u8, { limits::GIVEN_STREAMS }> = LruHashMap::new();
+/// A cache of which root file systems are a container's layer. See `fs::layer`.
+#[btf_map]
+pub static LAYERS: LruHashMap<LayerKey, u64, { limits::LAYERS }> = LruHashMap::new();
 /// The self-test's counters: how often each hook has run for the self-test's sandbox.
 #[btf_map]
 pub static PROOFS: Array<u64, { Hook::COUNT }> = Array::new();

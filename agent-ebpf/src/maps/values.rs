@@ -110,6 +110,14 @@ pub struct GivenStream {
     pub inode_number: u64,
 }
 
+/// A file system at the `/` of a mount namespace that a sandbox uses. The namespace's id is never reused.
+#[repr(C)]
+pub struct LayerKey {
+    pub sandbox: u64,
+    pub namespace: u64,
+    pub file_system: u64,
+}
+
 /// The state of the check of a connection's SNI or `Host` header.
 #[repr(C)]
 pub struct Handshake {

@@ -169,6 +169,7 @@ fn container_match(entry: &Spanned<Option<schema::Container>>) -> Result<Contain
 
 fn add_files(policy: &mut Policy, files: schema::Files) -> Result<(), Invalid> {
     policy.read_default = files.read_default.unwrap_or_default();
+    policy.container_layer = files.container_layer.unwrap_or_default();
     let lists = [
         (PathList::Read, files.read),
         (PathList::Write, files.write),

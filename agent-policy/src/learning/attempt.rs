@@ -90,6 +90,15 @@ impl<'a> Attempt<'a> {
     }
 }
 
+/// Whether an event's files were in a container's layer. `None` if its rule does not show that.
+pub fn is_in_layer(event: &Event) -> Option<bool> {
+    match event.rule.fixed()? {
+        Fixed::ContainerLayer | Fixed::ListedLayer => Some(true),
+        Fixed::OutsideRoots | Fixed::NoLayer | Fixed::PasswordFile | Fixed::Home => Some(false),
+        _ => None,
+    }
+}
+
 /// Whether the proxy itself answered 426 to a WebSocket upgrade. That is no violation under any policy.
 fn is_declined_websocket(event: &Event) -> bool {
     event.proxy.as_ref().is_some_and(|proxied| proxied.status == Some(426) && proxied.failure.is_some())

@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     Compiled, HOMES, HostPattern, Lookups, NetworkDefault, NodeAddress, PathList, PathPattern, Policy,
-    Preset, Protocol, Question, Resolvers,
+    Preset, Protocol, Question, Resolvers, layer,
 };
 
 pub struct Bounds<'a> {
@@ -88,7 +88,10 @@ impl<'a> Bounds<'a> {
                 ref paths,
                 access: access @ (Access::Write | Access::Replace | Access::CreateDirectory),
             } => {
-                return paths.iter().map(|path| self.file(path, access)).collect();
+                return paths
+                    .iter()
+                    .map(|path| self.layer(path, event).map_or_else(|| self.file(path, access), Ok))
+                    .collect();
             }
             // A draft does not change the lists for any other kind of access.
             Attempt::File { .. } => Err(Exclusion::Protected),
@@ -135,6 +138,16 @@ impl<'a> Bounds<'a> {
             }
             Area::Ambiguous | Area::Closed(_) => Err(Exclusion::PrivateFiles),
         }
+    }
+
+    /// Keeps a writable layer that was used, and grants one for the installation of packages.
+    fn layer(&self, path: &str, event: &Event) -> Option<Grant> {
+        let is_needed = match event.rule.fixed()? {
+            Fixed::ContainerLayer => true,
+            Fixed::ListedLayer => layer::is_of_packages(path.as_ref()) && self.may_write(path).is_ok(),
+            _ => false,
+        };
+        is_needed.then_some(Grant::Layer)
     }
 
     fn file(&self, path: &str, access: Access) -> Result<Grant, Exclusion> {

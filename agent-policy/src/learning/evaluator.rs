@@ -9,7 +9,7 @@ use agent_common::{
     violation::{Kind, Reason},
 };
 
-use super::attempt::{Attempt, Inconclusive};
+use super::attempt::{Attempt, Inconclusive, is_in_layer};
 use crate::{
     Compiled, Explanation, InspectionLevel, Lookups, Mount, NodeAddress, Question, Refused,
     SOME_PUBLIC_ADDRESS,
@@ -103,10 +103,23 @@ impl Evaluator<'_> {
         })
     }
 
+    /// The decision on the first path that is refused, or else on the first.
+    fn evaluate_paths(&self, paths: &[&str], access: Access, in_layer: bool) -> Decision {
+        let question = if in_layer { Question::LayerFile } else { Question::File };
+        let mut decisions = Vec::from_iter(paths.iter().map(|path| self.ask(&question(path.into(), access))));
+        decisions.swap_remove(decisions.iter().position(|decision| !decision.allows).unwrap_or(0))
+    }
+
     fn file(&self, paths: &[&str], access: Access, event: &Event) -> Result<Decision, Inconclusive> {
-        let mut decisions = Vec::from_iter(paths.iter().map(|path| self.evaluate_path(path, access)));
-        let decision =
-            decisions.swap_remove(decisions.iter().position(|decision| !decision.allows).unwrap_or(0));
+        let in_layer = is_in_layer(event);
+        let decision = self.evaluate_paths(paths, access, in_layer == Some(true));
+        if in_layer.is_none()
+            && !decision.allows
+            && self.policy.policy.has_writable_layer()
+            && self.evaluate_paths(paths, access, true).allows
+        {
+            return Err("whether the file was in the container's layer was not recorded");
+        }
         let is_by = |rule: Fixed| decision.rule == Rule::Fixed(rule) && !event.is_violation();
         if is_by(Fixed::KernelFileSystem) {
             let rule = Rule::BuiltIn("a process may change a few settings of its own".to_owned());
@@ -125,7 +138,7 @@ impl Evaluator<'_> {
         }
         if decision.allows
             && paths.len() > 1
-            && paths.iter().any(|path| !self.evaluate_path(path, Access::Replace).allows)
+            && !self.evaluate_paths(paths, Access::Replace, in_layer == Some(true)).allows
         {
             return Err(
                 "this link or rename is allowed for a file but not for a directory, and the type was not recorded",

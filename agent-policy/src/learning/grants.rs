@@ -9,8 +9,8 @@ use agent_common::{dns, files::Access, limits, violation::Kind};
 
 use super::{areas, bounds::Bounds};
 use crate::{
-    AddressRule, Compiled, HostPattern, HostRule, Located, PathList, PathPattern, PathTrie, Policy,
-    PortRange, Preset, Protocol, Question, Resolvers, is_metadata,
+    AddressRule, Compiled, ContainerLayer, HostPattern, HostRule, Located, PathList, PathPattern, PathTrie,
+    Policy, PortRange, Preset, Protocol, Question, Resolvers, is_metadata,
 };
 
 /// These limits keep a draft small enough to read. The entries that were seen first are kept.
@@ -30,6 +30,7 @@ pub enum Grant {
     ExistingRoot(PathPattern),
     ExistingHost(HostPattern),
     Preset(Preset),
+    Layer,
     Name(HostPattern, Protocol, u16),
     Address(IpAddr, Protocol, u16),
     Resolver(IpAddr),
@@ -52,6 +53,7 @@ pub struct Grants {
     existing_roots: Vec<PathPattern>,
     listed: BTreeSet<HostPattern>,
     presets: BTreeSet<Preset>,
+    layer: ContainerLayer,
     names: BTreeMap<(HostPattern, Protocol), BTreeSet<u16>>,
     addresses: BTreeMap<(IpAddr, Protocol), BTreeSet<u16>>,
     resolvers: BTreeSet<IpAddr>,
@@ -90,6 +92,7 @@ impl Grants {
             Grant::ExistingRoot(root) => add_new(&mut self.existing_roots, root),
             Grant::ExistingHost(pattern) => _ = self.listed.insert(pattern),
             Grant::Preset(preset) => _ = self.presets.insert(preset),
+            Grant::Layer => self.layer = ContainerLayer::Writable,
             Grant::Name(name, protocol, port) => {
                 add_bounded(&mut self.names, ((name, protocol), port), (NAMES, PORTS))
             }
@@ -108,7 +111,7 @@ impl Grants {
     }
 
     pub fn into_policy(self, bounds: &Bounds) -> Policy {
-        let mut policy = bounds.base.protections();
+        let mut policy = Policy { container_layer: self.layer, ..bounds.base.protections() };
         self.limits.iter().for_each(|(key, &limit)| policy.process.raise(key, limit));
         self.add_destinations(&mut policy, bounds.base);
         self.add_sockets(&mut policy, bounds.base);

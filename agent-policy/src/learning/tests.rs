@@ -2,8 +2,8 @@
 
 use std::{net::IpAddr, path::Path, sync::Arc};
 
-use agent_api::{Details, Disposition, Event, from_bytes, testing::event};
-use agent_common::{Named, files::Access, violation::Reason};
+use agent_api::{Details, Disposition, Event, Rule, from_bytes, testing::event};
+use agent_common::{Named, files::Access, rule::Fixed, violation::Reason};
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 
 use super::*;
@@ -252,4 +252,48 @@ fn a_flood_of_targets_gives_a_small_draft_and_hides_nothing_serious() {
         (32, 128, 16)
     );
     assert!(text.contains("1x connect 169.254.169.254:80/tcp\n") && text.lines().count() < 250, "{text}");
+}
+
+fn file_event(action: &str, path: &str, rule: Rule) -> Event {
+    Event { reason: Reason::OutsideRoots, rule, ..event("a", &format!("{action} file write"), path) }
+}
+
+#[test]
+fn a_draft_has_a_writable_layer_only_if_packages_were_installed_in_one_or_it_was_used() {
+    const KEY: &str = "files: { containerLayer: writable }";
+    for (in_force, action, path, rule, is_granted) in [
+        ("", "audited", "/usr/bin/a", Fixed::ListedLayer, true),
+        ("", "denied", "/usr/bin/a", Fixed::ListedLayer, false),
+        ("", "audited", "/usr/bin/a", Fixed::OutsideRoots, false),
+        ("", "audited", "/tmp/a", Fixed::ListedLayer, false),
+        ("files: { readOnly: [/usr] }", "audited", "/usr/bin/a", Fixed::ListedLayer, false),
+        (KEY, "allowed", "/etc/motd", Fixed::ContainerLayer, true),
+        (KEY, "audited", "/usr/bin/a", Fixed::NoLayer, false),
+    ] {
+        let (text, compiled, replay) = learn(in_force, vec![file_event(action, path, Rule::Fixed(rule))]);
+        assert_eq!(compiled.policy.has_writable_layer(), is_granted, "{text}");
+        assert!(!is_granted || replay.totals[&Outcome::NewlyStopped] == 0, "{replay:?}");
+    }
+}
+
+#[test]
+fn replay_applies_the_key_only_to_files_that_are_known_to_be_in_the_layer() {
+    let compiled =
+        |body| Compiled::new(crate::parse(&format!("version: 1\nname: a\n{body}"), "").unwrap().remove(0));
+    let policies = ["files: { containerLayer: writable }", ""].map(|body| compiled(body).unwrap());
+    for (action, rule, expected) in [
+        ("denied", Rule::Fixed(Fixed::ListedLayer), [Outcome::NewlyAllowed, Outcome::StillStopped]),
+        ("denied", Rule::Fixed(Fixed::OutsideRoots), [Outcome::StillStopped; 2]),
+        ("allowed", Rule::Fixed(Fixed::ContainerLayer), [Outcome::StillAllowed, Outcome::NewlyStopped]),
+        (
+            "allowed",
+            Rule::Entry("files.write".into(), "/usr".into()),
+            [Outcome::Unjudged, Outcome::NewlyStopped],
+        ),
+    ] {
+        let history = History::new(vec![file_event(action, "/usr/bin/a", rule.clone())], None).unwrap();
+        let outcomes =
+            policies.each_ref().map(|policy| replay(&history, policy, &[]).unwrap().groups[0].outcome);
+        assert_eq!(outcomes, expected, "{rule}");
+    }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use agent_common::{
     files::Node,
-    rule::{NO_RULE, RuleId},
+    rule::{Fixed, NO_RULE, RuleId},
 };
 
 use super::{Label, PathTrie, TooLarge, globs::Globs};
@@ -37,6 +37,12 @@ impl Inherited {
             Effect::WriteIfOwn | Effect::Write => {
                 (self.writable_by, self.read_only_by) = (entry.rule, NO_RULE)
             }
+            // The layer lifts this rule, which must not lift a `readOnly` entry above it too.
+            Effect::DefaultSecret
+                if entry.rule == Fixed::PasswordFile.id() && self.read_only_by != NO_RULE =>
+            {
+                self.default_secret_by = Some(entry.rule)
+            }
             // `allowRead` makes a default secret readable, but not writable.
             Effect::DefaultSecret => {
                 (self.default_secret_by, self.read_only_by) = (Some(entry.rule), entry.rule)
@@ -49,7 +55,7 @@ impl Inherited {
             Effect::NameService if self.socket_by != NO_RULE => {}
             Effect::NameService | Effect::Socket => self.socket_by = entry.rule,
             Effect::AllowRead => self.is_read_allowed = true,
-            Effect::CacheAncestor | Effect::Probed | Effect::Read => {}
+            Effect::CacheAncestor | Effect::PackageDirectory | Effect::Probed | Effect::Read => {}
         }
         if matches!(entry.effect, Effect::Read | Effect::AllowRead | Effect::Write | Effect::WriteIfOwn) {
             self.flags = self.flags & !(Node::READ_DENIED | Node::IN_HOME) | Node::READ_ALLOWED;
@@ -83,14 +89,19 @@ impl Builder<'_> {
         let (depth, entries) = (usize::from(node.depth), self.entries);
         let (ending, longer): (Vec<usize>, Vec<usize>) =
             passing.iter().partition(|&&index| entries[index].pattern.components().len() == depth);
-        for entry in ending.into_iter().map(|index| &entries[index]) {
+        for entry in ending.iter().map(|&index| &entries[index]) {
             inherited.apply(entry);
             if entry.effect == Effect::CacheAncestor {
                 node.flags |= Node::LEADS_TO_CACHE;
             }
         }
         let default_secret_by = inherited.default_secret_by.filter(|_| !inherited.is_read_allowed);
-        let protection = longer.iter().map(|&index| &entries[index]).find(|entry| entry.effect.protects());
+        let mut protections =
+            longer.iter().map(|&index| &entries[index]).filter(|entry| entry.effect.protects());
+        let protection = (ending.iter().map(|&index| &entries[index]))
+            .find(|entry| entry.effect == Effect::PackageDirectory)
+            .filter(|_| protections.clone().all(|entry| entry.effect == Effect::DefaultSecret))
+            .or_else(|| protections.next());
         // A writable directory is never `PUBLIC`, or a directory that holds a secret could be moved into it.
         node.flags |= inherited.flags & !if inherited.writable_by == NO_RULE { 0 } else { Node::PUBLIC };
         node.writable_by = inherited.writable_by;

@@ -151,11 +151,20 @@ impl PathTrie {
         let Some(name) = name.strip_prefix('@') else { return self.verdict(name.as_ref(), Access::Connect) };
         let found = Reader { path_trie: self, name: name.as_bytes() }.exact_child(Node::ABSTRACT_ROOT);
         let none = Node::plain(Node::FINAL);
-        files::verdict(Access::Connect, &found.unwrap_or(none), &none, 0)
+        files::verdict(Access::Connect, &found.unwrap_or(none), &none, 0, false)
     }
 
     /// The verdict from the path alone. The path must be absolute, without symlinks or `..`.
     pub fn verdict(&self, path: &Path, access: Access) -> Verdict {
+        self.verdict_on_mount(path, access, false)
+    }
+
+    /// As `verdict`, for a file in a container's layer that is writable.
+    pub fn verdict_in_layer(&self, path: &Path, access: Access) -> Verdict {
+        self.verdict_on_mount(path, access, true)
+    }
+
+    fn verdict_on_mount(&self, path: &Path, access: Access, in_layer: bool) -> Verdict {
         let normal = path.components().filter(|component| matches!(component, path::Component::Normal(_)));
         let mut components: Vec<_> = normal
             .map(|name| Reader { path_trie: self, name: name.as_os_str().as_encoded_bytes() })
@@ -169,7 +178,7 @@ impl PathTrie {
         for component in &mut components {
             files::descend(&mut anchored, component);
         }
-        files::verdict(access, &anchored, &floating, components.len() as u32)
+        files::verdict(access, &anchored, &floating, components.len() as u32, in_layer)
     }
 }
 

@@ -19,7 +19,7 @@ use serde::{
 };
 use serde_saphyr::Spanned;
 
-use super::{Lookups, NetworkDefault, Protocol, ReadDefault, presets::Preset, process};
+use super::{ContainerLayer, Lookups, NetworkDefault, Protocol, ReadDefault, presets::Preset, process};
 
 pub type Text = Spanned<String>;
 pub type List<T> = Option<Vec<T>>;
@@ -116,6 +116,8 @@ pub struct Files {
     /// Paths that may be read and written, with everything below them. Each component may contain one `*`.
     #[schemars(with = "Option<Vec<String>>")]
     pub write: List<Text>,
+    /// `writable` lets a container change its own root file system, but none of its volumes. Defaults to `listed`.
+    pub container_layer: Option<ContainerLayer>,
     /// Paths that stay read-only inside the `write` paths. A leading `**/` matches at any depth.
     #[schemars(with = "Option<Vec<String>>")]
     pub read_only: List<Text>,

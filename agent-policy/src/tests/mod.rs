@@ -4,6 +4,7 @@ mod errors;
 mod forensics;
 mod hosts;
 mod keys;
+mod layer;
 mod limits;
 mod paths;
 mod pods;

@@ -22,6 +22,9 @@ pub struct Options {
     /// The policy to evaluate. Its `match` section is ignored
     #[arg(long, value_name = "FILE")]
     policy: PathBuf,
+    /// Assume that the path is on a volume or on the host, where `files.containerLayer` does not apply
+    #[arg(long, global = true)]
+    volume: bool,
     #[command(subcommand)]
     operation: Operation,
 }
@@ -110,7 +113,9 @@ pub fn run(options: Options) -> Result<u8> {
             // Following the link would find this process's own stream.
             let is_stream = STANDARD_STREAMS.iter().any(|stream| path == Path::new(stream));
             let real = if is_stream { path } else { real_path(&path)? };
-            (format!("{operation} {}", real.display()), Question::File(real, *access))
+            let in_layer = policy.policy.has_writable_layer() && !options.volume;
+            let question = if in_layer { Question::LayerFile } else { Question::File };
+            (format!("{operation} {}", real.display()), question(real, *access))
         }
         Operation::Connect { to, protocol, address } => connection(&to, protocol, address)?,
         Operation::Lookup { name } => (format!("lookup {name}"), Question::Lookup(host_name(&name)?)),
@@ -129,6 +134,15 @@ pub fn run(options: Options) -> Result<u8> {
         Printable(&description)
     )?;
     writeln!(out, "  rule: {}", Printable(&answer.rule.to_string()))?;
+    if let Question::LayerFile(path, access) = question
+        && answer.refusal.is_none()
+        && policy.explain(&Question::File(path, access), &[]).refusal.is_some()
+    {
+        writeln!(
+            out,
+            "  only in a container's layer; on a volume or on the host it is denied, as --volume shows"
+        )?;
+    }
     let Some(kind) = answer.refusal else { return Ok(0) };
     writeln!(out, "  reason: {}", kind.labels().1.name())?;
     if let Some(remedy) = &answer.remedy {

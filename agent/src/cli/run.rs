@@ -144,6 +144,7 @@ pub async fn run(options: Options) -> Result<u8> {
         "a policy takes at most {} prefixes",
         limits::PREFIXES
     );
+    policy.is_of_run = true;
     policy.warnings(false).iter().for_each(|warning| tracing::warn!("{warning}"));
 
     let (program, arguments) = options.command.split_first().context("no command was given")?;

@@ -11,7 +11,7 @@ pub struct Check {
 }
 
 /// Every check, the most severe first.
-pub const ALL: [&Check; 15] = [
+pub const ALL: [&Check; 17] = [
     &PRIVILEGED,
     &RUNTIME_SOCKET,
     &CREDENTIALS_MOUNTED,
@@ -20,12 +20,14 @@ pub const ALL: [&Check; 15] = [
     &ROOT_USER,
     &CAPABILITIES,
     &WRITABLE_ROOT,
+    &MOVABLE_VOLUME,
     &SECCOMP_OFF,
     &NO_MEMORY_LIMIT,
     &NO_CPU_LIMIT,
     &CREDENTIALS_IN_ENVIRONMENT,
     &PROXY,
     &LONG_LIVED,
+    &NO_CONTAINER_LAYER,
     &SHARED_KERNEL,
 ];
 
@@ -97,6 +99,13 @@ pub const WRITABLE_ROOT: Check = Check {
     remedy: "Start it with --read-only and --tmpfs /tmp (systemd: ProtectSystem=strict).",
 };
 
+pub const MOVABLE_VOLUME: Check = Check {
+    name: "movable_volume",
+    severity: FindingSeverity::Warning,
+    summary: "it can change a symlink in a volume's destination, which would move the volume at a restart",
+    remedy: "Mount the volume at its real path in the image.",
+};
+
 pub const SECCOMP_OFF: Check = Check {
     name: "seccomp_off",
     severity: FindingSeverity::Warning,
@@ -140,6 +149,14 @@ pub const LONG_LIVED: Check = Check {
     summary: "it has been running for a long time",
     remedy: "Start a fresh sandbox for each task, with --rm and Podman's --timeout (systemd: \
              RuntimeMaxSec=).",
+};
+
+pub const NO_CONTAINER_LAYER: Check = Check {
+    name: "no_container_layer",
+    severity: FindingSeverity::Note,
+    summary: "files.containerLayer has no effect on it",
+    remedy: "Run it as a container, with runc or crun, an overlayfs storage driver and no --read-only. Otherwise list \
+             the paths in files.write.",
 };
 
 pub const SHARED_KERNEL: Check = Check {

@@ -6,10 +6,11 @@ use agent_policy::POD_SECRET_DIRECTORIES;
 use agent_sys::mount_table::{FileLocation, MountTable};
 
 use super::{
-    capabilities,
+    Subject, capabilities,
     checks::{self, Check},
     environment::SuspectVariables,
     host::{Host, HostPath},
+    layer,
     limits::Limits,
     process::{Details, Process},
     report::{Report, sanitise_path},
@@ -18,7 +19,7 @@ use super::{
 /// Podman may mount this directory of its own unasked. What `--secret` adds is a mount below it.
 const PODMAN_DEFAULT: &str = "userdata/run/secrets";
 
-pub fn process(process: &Process, details: &Details, host: &Host, report: &mut Report) {
+pub fn process(process: &Process, details: &Details, subject: &Subject, host: &Host, report: &mut Report) {
     let mut is_in_host_user_namespace = false;
     if let (Some(own), Some(host)) =
         (or_unchecked("namespaces", &details.namespaces, report), &host.namespaces)
@@ -45,8 +46,12 @@ pub fn process(process: &Process, details: &Details, host: &Host, report: &mut R
     }
     if let Some(table) = details.mounts.as_ref().and_then(|table| or_unchecked("mounts", table, report)) {
         mounts(table, host, |host_path| host_path.place.clone(), report);
+        let has_layer =
+            subject.asks_for_layer && layer::evaluate(table, subject.declared.as_ref(), host, report);
         match table.serving(Path::new("/")) {
-            Some(root) if root.is_writable => report.add(&checks::WRITABLE_ROOT, "/ is mounted read-write"),
+            Some(root) if root.is_writable && !has_layer => {
+                report.add(&checks::WRITABLE_ROOT, "/ is mounted read-write")
+            }
             Some(_) => {}
             None => report.unchecked("its root file system: a chroot keeps it out of the mount table"),
         }

@@ -71,6 +71,10 @@ impl Host {
         host
     }
 
+    pub fn root_device(&self) -> Option<String> {
+        self.mounts.as_ref()?.location_of(Path::new("/"))?.device
+    }
+
     /// Resolves symlinks within the host's root. The kernel would resolve an absolute one from this process's root.
     pub fn resolve(&self, path: &Path) -> io::Result<(PathBuf, FileType)> {
         let mut real = PathBuf::from("/");

@@ -7,6 +7,7 @@ mod declared;
 mod environment;
 mod evaluate;
 mod host;
+mod layer;
 mod limits;
 mod process;
 mod read;
@@ -20,7 +21,7 @@ use std::{
     time::Duration,
 };
 
-pub use self::checks::CHECKS;
+pub use self::checks::{CHECKS, NO_CONTAINER_LAYER};
 use agent_api::{Declared, Inspection, SandboxRef};
 
 use self::{host::Host, process::Process, report::Report};
@@ -38,6 +39,8 @@ pub struct Subject {
     pub declared: Option<Declared>,
     /// True for gVisor and Kata, where /proc shows the runtime and not the workload.
     pub has_own_kernel: bool,
+    /// Whether its policy has `files.containerLayer: writable`.
+    pub asks_for_layer: bool,
 }
 
 /// Runs one round of inspections. It reads the host's state once for all of them.
@@ -64,6 +67,8 @@ impl Inspector {
         }
         if !subject.has_own_kernel {
             report.add(&checks::SHARED_KERNEL, "one flaw in it can undo all confinement");
+        } else if subject.asks_for_layer {
+            report.add(&NO_CONTAINER_LAYER, "its own kernel handles its root file system");
         }
 
         let processes = self.examine_processes(subject, &mut report);
@@ -108,7 +113,7 @@ impl Inspector {
                 if let (Ok(namespaces), Some(Ok(_))) = (&details.namespaces, &details.mounts) {
                     known_mounts.insert(namespaces.mount.clone());
                 }
-                evaluate::process(&process, &details, &self.host, report);
+                evaluate::process(&process, &details, subject, &self.host, report);
             }
             examined.push(process);
             if examined.len() == MAX_PROCESSES && waiting.len() > 0 {

@@ -10,12 +10,13 @@ use std::{
 
 use agent_api::{FindingSeverity, Inspection, SandboxId, SandboxStatus};
 use agent_dataplane::Cgroup;
+use agent_policy::ContainerLayer;
 use agent_sys::lock;
 use anyhow::{Result, ensure};
 use tokio::sync::oneshot;
 
 use crate::{
-    inspection::{Inspector, Subject},
+    inspection::{Inspector, NO_CONTAINER_LAYER, Subject},
     reconciler::Reconciler,
 };
 
@@ -73,6 +74,11 @@ impl Findings {
                 due.push(entry.clone());
             }
             entry.findings = found.as_ref().map(|found| found.1.clone());
+            if entry.findings.as_ref().is_some_and(|found| found.contains_key(NO_CONTAINER_LAYER.name)) {
+                let caveat = format!("{}; `paddock inspect` says why", NO_CONTAINER_LAYER.summary);
+                entry.caveat =
+                    Some(Vec::from_iter(entry.caveat.take().into_iter().chain([caveat])).join("; "));
+            }
             latest.extend(found.map(|found| (entry.sandbox.id, found)));
         }
         let (mut round, this) = (lock(&self.round), self.clone());
@@ -116,6 +122,10 @@ impl Findings {
                     .container_at(&sandbox.name)
                     .and_then(|container| container.declared.clone()),
                 has_own_kernel: kernel.is_some(),
+                asks_for_layer: self
+                    .reconciler
+                    .sandbox_at(&sandbox.name)?
+                    .is_some_and(|it| it.policy.policy.container_layer == ContainerLayer::Writable),
             };
             inspections.extend(is_wanted(&subject).then(|| inspector.inspect(&subject)));
         }

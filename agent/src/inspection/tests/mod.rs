@@ -2,6 +2,7 @@
 
 mod declared;
 mod environment;
+mod layer;
 mod mounts;
 mod processes;
 
@@ -12,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use agent_api::{Inspection, SandboxRef};
+use agent_api::{Declared, Inspection, SandboxRef};
 use tempfile::TempDir;
 
 use super::{CHECKS, Host, Inspector, Subject};
@@ -46,6 +47,7 @@ impl Fixture {
             pids: Vec::new(),
             declared: None,
             has_own_kernel: false,
+            asks_for_layer: false,
         };
         let mut fixture = Self { directory, subject };
         fixture.write("proc/1/mountinfo", HOST_MOUNTS);
@@ -160,6 +162,11 @@ fn the_worst_sandbox_fails_each_check_once_with_the_most_severe_first() {
     }
     fixture.remove("cgroup/agents/a/memory.max");
     fixture.remove("cgroup/agents/a/cpu.max");
+    // One of its processes has a layer, and the others have none.
+    fixture.write("proc/100/mountinfo", READ_ONLY_ROOT.replace("ro", "rw"));
+    let mounts = vec![("/srv".to_owned(), "/app/current/data".to_owned())];
+    (fixture.subject.asks_for_layer, fixture.subject.declared) =
+        (true, Some(Declared { mounts, ..Declared::default() }));
     let findings = fixture.inspect().findings;
     assert_eq!(findings.iter().map(|found| (&*found.check, found.severity)).collect::<Vec<_>>(), CHECKS);
     assert!(CHECKS.is_sorted_by(|a, b| a.1 >= b.1));

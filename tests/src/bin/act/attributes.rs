@@ -37,6 +37,16 @@ pub fn attempt(words: &[&str]) -> io::Result<()> {
             File::open(path)?.set_times(FileTimes::new().set_modified(SystemTime::UNIX_EPOCH))
         }
         ["setxattr", path] => Ok(setxattr(path, "user.note", b"x", XattrFlags::empty())?),
+        ["set-capability", path] => {
+            // Version 2, and then the permitted and inheritable sets in two halves. It permits CAP_NET_RAW.
+            let sets: [u32; 5] = [0x0200_0000, 1 << 13, 0, 0, 0];
+            Ok(setxattr(
+                path,
+                "security.capability",
+                sets.map(u32::to_le_bytes).as_flattened(),
+                XattrFlags::empty(),
+            )?)
+        }
         ["removexattr", path] => Ok(removexattr(path, "user.note")?),
         ["set-acl", path] => {
             // The ACL's version, then a tag with its permissions and an id for each of: owner, one user, group, mask, others.

@@ -42,6 +42,9 @@ pub fn attempt(words: &[&str]) -> io::Result<()> {
             call!(SYS_umount2, c_string(at), libc::MNT_DETACH)?;
             Ok(rustix::fs::openat(directory, name, OFlags::RDONLY, Mode::empty()).map(drop)?)
         }
+        ["in-new-root", at, ref act @ ..] => {
+            call!(SYS_pivot_root, c_string(at), c_string(at)).and_then(|_| crate::attempt(act))
+        }
 
         ["pivot-root", at] => {
             attempt(&["unshare"])?;

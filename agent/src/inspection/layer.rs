@@ -1,0 +1,44 @@
+//! Checks whether `files.containerLayer: writable` takes effect, as far as a mount table shows that.
+
+use std::path::{Component, Path, PathBuf};
+
+use agent_api::Declared;
+use agent_sys::mount_table::MountTable;
+
+use super::{
+    checks,
+    host::Host,
+    report::{Report, sanitise, sanitise_path},
+};
+
+/// Returns whether the root file system is a layer that the sandbox may write.
+pub fn evaluate(table: &MountTable, declared: Option<&Declared>, host: &Host, report: &mut Report) -> bool {
+    let Some(root) = table.serving(Path::new("/")) else { return false };
+    let cause = if host.root_device() == root.source.device {
+        "its root is on the host's root file system".to_owned()
+    } else if root.file_system != "overlay" {
+        format!("its root file system is {}, not overlayfs", sanitise(root.file_system.as_bytes()))
+    } else if root.source.path != Path::new("/") {
+        "its root is only a directory of an overlayfs".to_owned()
+    } else if !root.is_writable {
+        "its root file system is mounted read-only".to_owned()
+    } else {
+        for (_, destination) in declared.iter().flat_map(|declared| &declared.mounts) {
+            if goes_through_symlink(Path::new(destination), table) {
+                report.add(&checks::MOVABLE_VOLUME, sanitise_path(Path::new(destination)));
+            }
+        }
+        return true;
+    };
+    report.add(&checks::NO_CONTAINER_LAYER, cause);
+    false
+}
+
+/// Whether a volume is mounted elsewhere than at its destination. The symlinks in `/` and `/var` are read-only, so
+/// it does not count if the rest of the path is unchanged.
+fn goes_through_symlink(destination: &Path, table: &MountTable) -> bool {
+    let names = destination.components().filter(|name| matches!(name, Component::Normal(_)));
+    let fixed = if destination.starts_with("/var") { 2 } else { 1 };
+    let rest: PathBuf = names.skip(fixed).collect();
+    !table.visible().any(|mount| mount.point.ends_with(&rest))
+}
