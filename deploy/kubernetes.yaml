@@ -72,6 +72,22 @@ spec:
                 items:
                   nullable: true
                   properties:
+                    command:
+                      description: |-
+                        A program and its arguments, which print the secret. It runs as root with no shell, so only a policy file that
+                        nobody else can change may have one. A SandboxPolicy resource may not.
+                      items:
+                        nullable: true
+                        x-kubernetes-preserve-unknown-fields: true
+                      minItems: 1
+                      nullable: true
+                      type: array
+                    commandEnvFile:
+                      description: |-
+                        The absolute path of a file of NAME=VALUE lines, which are the environment of `command`. It must be accessible
+                        only to root.
+                      nullable: true
+                      type: string
                     env:
                       description: An environment variable that is set to a placeholder
                         in the sandbox.
@@ -101,11 +117,38 @@ spec:
                       minItems: 1
                       nullable: true
                       type: array
+                    refresh:
+                      description: How long the output of `command` is cached before
+                        it runs again, from 1s to 24h. Defaults to 10m.
+                      nullable: true
+                      type: string
                     scheme:
                       description: The authentication scheme to put before the secret,
                         such as `Bearer`.
                       nullable: true
                       type: string
+                    secretKeyRef:
+                      description: The key of a Kubernetes Secret that holds the secret.
+                      nullable: true
+                      properties:
+                        key:
+                          description: The key in the Secret's `data`.
+                          nullable: true
+                          type: string
+                        name:
+                          description: The Secret's name.
+                          nullable: true
+                          type: string
+                        namespace:
+                          description: The Secret's namespace. Defaults to the one
+                            that Paddock runs in. Any other needs a Role.
+                          nullable: true
+                          type: string
+                      required:
+                      - name
+                      - key
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
                     username:
                       description: The user name for HTTP Basic authentication, with
                         the secret as the password.
@@ -113,7 +156,6 @@ spec:
                       x-kubernetes-preserve-unknown-fields: true
                   required:
                   - host
-                  - file
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 nullable: true
@@ -711,8 +753,6 @@ roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: paddock
 subjects:
   - { kind: ServiceAccount, name: paddock, namespace: paddock }
 ---
-# On OpenShift, no other built-in SCC admits the pod's capabilities and its SELinux type. Elsewhere this has no effect,
-# so it is always rendered, and manifests that were made without a cluster work on OpenShift too.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -722,7 +762,11 @@ metadata:
     app.kubernetes.io/name: paddock
     app.kubernetes.io/instance: paddock
 rules:
+  # On OpenShift, no other built-in SCC admits the pod's capabilities and its SELinux type. Elsewhere this has no effect,
+  # so it is always rendered, and manifests that were made without a cluster work on OpenShift too.
   - { apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use] }
+  # The Secrets that policies name in `secretKeyRef`. A namespace that is shared with others gets no such rule.
+  - { apiGroups: [""], resources: [secrets], verbs: [list, watch] }
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -50,9 +50,9 @@ pub use self::{
     rule::Rule,
     sandbox::{SandboxId, SandboxRef},
     status::{
-        AlertStatus, ContainerMatchStatus, ControlState, ControlStatus, Counts, EngineState, EngineStatus,
-        Gap, GapTotals, MatchStatus, NotCovered, OtlpStatus, PodContainerStatus, PodMatchStatus,
-        PolicyStatus, SandboxStatus, Series, ShadowStatus, Status,
+        AlertStatus, ContainerMatchStatus, ControlState, ControlStatus, Counts, CredentialStatus,
+        EngineState, EngineStatus, Gap, GapTotals, MatchStatus, NotCovered, OtlpStatus, PodContainerStatus,
+        PodMatchStatus, PolicyStatus, SandboxStatus, Series, ShadowStatus, Status,
     },
     target::Target,
     text::{Printable, from_bytes, from_nul_terminated, hex, json_line, padded},

@@ -217,10 +217,23 @@ pub struct PolicyStatus {
     /// Proxied requests by action, if the policy needs the proxy.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub proxy_requests: BTreeMap<String, u64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub credentials: Vec<CredentialStatus>,
     #[serde(flatten)]
     pub gaps: GapTotals,
     #[serde(flatten)]
     pub counts: Counts,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CredentialStatus {
+    pub host: String,
+    /// The file, the command or the Kubernetes Secret that the secret comes from.
+    pub source: String,
+    /// Whether the daemon has a value to send. With a `fault`, that is the last good one.
+    pub available: bool,
+    /// Why the secret could not be read or refreshed.
+    pub fault: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -45,6 +45,7 @@ pub struct Resource {
 impl Resource {
     pub const PODS: Self = Self::v1("", "Pod", "pods");
     pub const NODES: Self = Self::v1("", "Node", "nodes");
+    pub const SECRETS: Self = Self::v1("", "Secret", "secrets");
     pub const EVENTS: Self = Self::v1("", "Event", "events");
     pub const ENDPOINT_SLICES: Self = Self::v1("discovery.k8s.io", "EndpointSlice", "endpointslices");
     pub const POLICIES: Self = Self {

@@ -13,6 +13,7 @@ mod pod;
 mod policy;
 mod rate_limit;
 mod recorder;
+mod secret;
 mod taint;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
@@ -35,6 +36,7 @@ pub use self::{
     pod::{PodSource, PodUpdate, is_pod_uid},
     policy::{Condition, LastGood, PolicyMetadata, PolicyStatus, SandboxPolicy},
     recorder::EventRecorder,
+    secret::{SecretUpdate, SecretWatch},
     taint::remove_taint,
     watch::Change,
 };

@@ -202,6 +202,11 @@ impl MockWatch {
         self.send_line(format!(r#"{{"type":"{kind}","object":{object}}}"#));
     }
 
+    /// Whether the client has ended the watch.
+    pub fn is_closed(&self) -> bool {
+        self.0.is_closed()
+    }
+
     pub fn send_line(&self, line: impl Display) {
         let _ = self.0.send(format!("{line}\n").into());
     }

@@ -48,28 +48,48 @@ impl<T> Change<T> {
     }
 }
 
-pub struct Watch {
-    source: Arc<Source>,
+/// It sends events of the type `E`.
+pub struct Watch<E> {
+    source: Arc<Source<E>>,
     api: Api<RawObject>,
     config: watcher::Config,
 }
 
 /// The state that a watch shares with its requests.
-struct Source {
+struct Source<E> {
     client: Client,
     resource: Resource,
-    events: mpsc::Sender<WatchEvent>,
+    events: mpsc::Sender<E>,
+    wrap_state: WrapState<E>,
     throttle: Mutex<Throttle>,
 }
 
-impl Watch {
+/// Makes an event of the resource's name and its current error, which is `None` once the watch is open.
+type WrapState<E> = fn(&'static str, Option<Error>) -> E;
+
+impl Watch<WatchEvent> {
     pub fn new(
         client: &Client,
         resource: Resource,
         namespace: Option<&str>,
         events: &mpsc::Sender<WatchEvent>,
     ) -> Self {
+        Self::with_states(client, resource, namespace, events, |name, error| {
+            WatchEvent::SourceState(name, error.map(|error| error.to_string()))
+        })
+    }
+}
+
+impl<E: Send + 'static> Watch<E> {
+    pub fn with_states(
+        client: &Client,
+        resource: Resource,
+        namespace: Option<&str>,
+        events: &mpsc::Sender<E>,
+        wrap_state: WrapState<E>,
+    ) -> Self {
         let source = Arc::new(Source {
+            wrap_state,
             client: client.clone(),
             resource,
             events: events.clone(),
@@ -90,7 +110,7 @@ impl Watch {
         Self { config: watcher::Config { page_size: None, ..self.config.any_semantic() }, ..self }
     }
 
-    pub fn spawn<T: DeserializeOwned + Send + 'static>(self, wrap: fn(Change<T>) -> WatchEvent) {
+    pub fn spawn<T: DeserializeOwned + Send + 'static>(self, wrap: fn(Change<T>) -> E) {
         tokio::spawn(async move {
             while !self.source.events.is_closed() {
                 tokio::select! {
@@ -102,7 +122,7 @@ impl Watch {
     }
 
     /// Lists and then watches. Returns when a new list is needed.
-    async fn list_and_watch<T: DeserializeOwned>(&self, wrap: fn(Change<T>) -> WatchEvent) {
+    async fn list_and_watch<T: DeserializeOwned>(&self, wrap: fn(Change<T>) -> E) {
         let source = &self.source;
         let mut stream = watcher(self.api.clone(), self.config.clone()).boxed();
         let mut listed: Vec<Option<T>> = Vec::new();
@@ -142,7 +162,7 @@ enum Recovery {
     Relist,
 }
 
-impl Source {
+impl<E> Source<E> {
     /// Sends a request after its backoff, and reports when a watch has opened, which kube's watcher does not.
     async fn send(self: Arc<Self>, request: KubeRequest) -> Result<Response<Body>, Error> {
         let is_watch = transport::is_watch(&request);
@@ -155,12 +175,12 @@ impl Source {
         sleep(wait).await;
         let response = self.client.clone().send(self.resource, request).await?;
         if is_watch {
-            self.emit(WatchEvent::SourceState(self.resource.plural, None)).await;
+            self.emit((self.wrap_state)(self.resource.plural, None)).await;
         }
         Ok(response)
     }
 
-    async fn emit(&self, event: WatchEvent) {
+    async fn emit(&self, event: E) {
         // It fails only when the daemon is stopping.
         let _ = self.events.send(event).await;
     }
@@ -186,8 +206,9 @@ impl Source {
             self.client.count(|counters| counters.watches_expired += 1);
             return Recovery::Relist;
         }
-        self.emit(WatchEvent::SourceState(self.resource.plural, Some(error.to_string()))).await;
-        // The event that was lost may have been a deletion.
-        if matches!(error, Error::Decode) { Recovery::Relist } else { Recovery::Resume }
+        // The event that was lost may have been a deletion. A reader that is refused may discard what it has.
+        let needs_list = matches!(error, Error::Decode | Error::Status { code: StatusCode::FORBIDDEN, .. });
+        self.emit((self.wrap_state)(self.resource.plural, Some(error))).await;
+        if needs_list { Recovery::Relist } else { Recovery::Resume }
     }
 }

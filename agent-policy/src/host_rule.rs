@@ -7,7 +7,7 @@ use agent_common::{hosts::HostName, limits};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{AddressRule, PathPattern, PortRange, Protocol};
+use super::{AddressRule, PathPattern, PortRange, Protocol, SecretSource};
 
 /// A DNS name, or with a leading `*.` all of its subdomains.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -160,12 +160,13 @@ impl fmt::Display for HostRule {
     }
 }
 
-/// The file that holds a secret, and the requests that the proxy adds it to. The secret itself is never part of a policy.
+/// The source of a secret, and the requests that the proxy adds it to.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Credential {
     pub host: HostPattern,
     pub ports: Vec<PortRange>,
-    pub file: PathPattern,
+    #[serde(flatten)]
+    pub source: SecretSource,
     pub header: String,
     /// The word before the secret, such as `Bearer`.
     pub scheme: Option<String>,

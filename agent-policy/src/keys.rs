@@ -127,7 +127,7 @@ impl Policy {
             vec![
                 (
                     "credentials",
-                    texts(credentials.iter().map(|it| format!("{} from {}", it.value.host, it.value.file))),
+                    texts(credentials.iter().map(|it| format!("{} from {}", it.value.host, it.value.source))),
                 ),
                 ("process", texts(self.settings().into_iter().filter_map(of_process))),
             ],

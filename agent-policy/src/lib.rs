@@ -2,6 +2,7 @@
 
 mod builtin;
 mod check;
+mod command;
 mod compiled;
 mod containers;
 mod directory;
@@ -30,6 +31,7 @@ pub mod resource;
 mod respond;
 mod routes;
 mod schema;
+mod secret_source;
 mod selector;
 mod setting;
 mod source;
@@ -46,6 +48,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     builtin::{POD_SECRET_DIRECTORIES, is_metadata},
+    command::{Provenance, SecretCommand, check_commands_out_of_reach, search_path},
     compiled::Compiled,
     containers::ContainerMatch,
     explain::{Explanation, PATH_QUESTIONS, PathQuestion, Question, SOME_PUBLIC_ADDRESS, STANDARD_STREAMS},
@@ -70,6 +73,7 @@ pub use self::{
     resolvers::ResolvConf,
     respond::{Response, ResponseAction},
     schema::json_schema,
+    secret_source::{SecretKeyRef, SecretSource},
     selector::{OWN_CGROUP, Selection, Selector, Shadow},
     source::{FilesFingerprint, files_at, load, load_one, load_unchecked, parse},
     wildcard::Wildcard,
@@ -215,7 +219,8 @@ impl Policy {
 
     /// The files of its credentials, both as written and with symlinks resolved on this machine.
     pub fn secret_files(&self) -> impl Iterator<Item = PathPattern> {
-        self.credentials.iter().flat_map(|credential| credential.value.file.with_resolved_path())
+        let files = self.credentials.iter().filter_map(|credential| credential.value.source.private_file());
+        files.flat_map(PathPattern::with_resolved_path)
     }
 
     pub fn error(&self, position: Option<Position>, cause: impl fmt::Display) -> Error {

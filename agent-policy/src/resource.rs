@@ -6,7 +6,7 @@ use agent_common::limits;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Error, Policy, builtin, schema::structural, source};
+use super::{Error, Policy, SecretSource, builtin, schema::structural, source};
 
 pub const GROUP: &str = "paddock.internal";
 pub const VERSION: &str = "v1";
@@ -39,14 +39,19 @@ impl Spec {
                 policy.error(policy.position, "`name` differs from the resource's name; leave it out")
             );
         }
-        // Permission to write policies must not allow sending an arbitrary file on the node to a host.
+        // Permission to write policies must not allow running a program on the node, or sending any file there to a host.
         let directory = builtin::OWN_SECRETS[0];
-        if let Some(stray) =
-            policy.credentials.iter().find(|it| !Path::new(&it.value.file.to_string()).starts_with(directory))
-        {
-            return Err(
-                policy.error(stray.position, format_args!("a resource's secrets must be in {directory}"))
-            );
+        for credential in &policy.credentials {
+            let cause = match &credential.value.source {
+                SecretSource::File(file) if !Path::new(&file.to_string()).starts_with(directory) => {
+                    format!("a resource's secrets must be in {directory}")
+                }
+                SecretSource::Command(_) => {
+                    "a resource cannot have a `command`, which would run as root on every node; use `secretKeyRef`".to_owned()
+                }
+                SecretSource::File(_) | SecretSource::SecretKeyRef(_) => continue,
+            };
+            return Err(policy.error(credential.position, cause));
         }
         Ok(policy)
     }

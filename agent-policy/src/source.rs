@@ -40,7 +40,9 @@ pub fn load(paths: &[PathBuf]) -> Result<Vec<Policy>, Error> {
     for path in paths {
         for file in files_at(path)? {
             let source = file.display().to_string();
-            for policy in parse(&read(&file).map_err(|cause| Error::new(&source, None, cause))?, &source)? {
+            let text = read(&file).map_err(|cause| Error::new(&source, None, cause))?;
+            for mut policy in parse(&text, &source)? {
+                policy.set_provenance(&file, &text);
                 if let Some(first) = sources.insert(policy.name.clone(), source.clone()) {
                     return Err(policy.error(
                         policy.position,
@@ -149,7 +151,7 @@ pub fn files_at(path: &Path) -> Result<Vec<PathBuf>, Error> {
     Ok(files)
 }
 
-fn read(path: &Path) -> Result<String, String> {
+pub(super) fn read(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
     let limit = limits::POLICY_FILE_BYTES;
     File::open(path)

@@ -49,12 +49,12 @@ impl Policy {
     }
 
     /// Builds a warning. It names the policy, since a file may hold several.
-    fn warning(&self, position: Option<Position>, cause: impl Display) -> Error {
+    pub(super) fn warning(&self, position: Option<Position>, cause: impl Display) -> Error {
         self.error(position, format_args!("policy {}: {cause}", self.name))
     }
 
     /// Whether it matches containers or pods, which have their own file systems.
-    fn matches_images(&self) -> bool {
+    pub(super) fn matches_images(&self) -> bool {
         !(self.containers.is_empty() && self.pods.is_empty())
     }
 

@@ -11,6 +11,8 @@ mod bpf;
 mod counters;
 mod diag;
 mod files;
+#[expect(unsafe_code, reason = "this module exists to hold it")]
+mod helper;
 mod links;
 pub mod mount_table;
 mod mountinfo;
@@ -29,6 +31,7 @@ mod stat;
 mod status;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod tcp;
+mod trusted_path;
 
 use std::{
     fs, io,
@@ -45,6 +48,7 @@ pub use self::{
     counters::persistent_counters,
     diag::{SocketOwner, holds_socket_at, owner_of_peer},
     files::AtomicFile,
+    helper::isolate_helper,
     links::{follow_links, follow_links_below},
     mountinfo::{MountInfo, mount_points, mounts_of},
     mounts::{
@@ -62,6 +66,9 @@ pub use self::{
     stat::ProcessStat,
     status::ProcessStatus,
     tcp::{listen_saving_syns, listen_transparently, saved_syn},
+    trusted_path::{
+        NotRootOnly, check_changeable_only_by, check_root_only, resolve_checked, root_only_test_directory,
+    },
 };
 
 /// The world-readable directory that holds the certificate of the proxy's CA.

@@ -6,7 +6,7 @@ use std::{
 };
 
 /// The kernel's `MAXSYMLINKS`.
-const MAX_SYMLINKS: usize = 40;
+pub const MAX_SYMLINKS: usize = 40;
 
 /// Resolves `path` from `real`, and leaves the result in `real`. Appends the resolved path of each symlink on the way
 /// to `links`.

@@ -50,6 +50,14 @@ fn the_manuals_policies_are_valid() {
 }
 
 #[test]
+fn check_warns_of_a_command_that_would_not_run_here() {
+    let file = tempfile::NamedTempFile::new_in("/tmp").unwrap();
+    fs::write(&file, "version: 1\nname: a\ncredentials: [{ host: a.test, command: [sh] }]").unwrap();
+    let (code, output) = paddock(&format!("check {}", file.path().display()));
+    assert!(code == 0 && output.contains(":3:15: policy a: `command` runs as root"), "{output}");
+}
+
+#[test]
 fn check_reports_each_file_and_exits_2_if_one_is_wrong() {
     let wrong = tempfile::NamedTempFile::new().unwrap();
     fs::write(&wrong, "version: 1\nname: a\nnetwork:\n  default: open\n").unwrap();
@@ -147,6 +155,7 @@ fn explain_answers_for_dns_names_and_requests() {
         ("connect api.example.org:443", 0, "methods: [POST]"),
         ("connect api.example.org:443 --protocol udp", 1, "only through the proxy"),
         ("request post https://api.example.org/v1/messages?stream=1", 0, "methods: [POST]"),
+        ("request POST https://api.example.org/v1/messages", 0, " from /etc/paddock/secrets/"),
         ("request POST https://api.example.org/v1/messages/../keys", 1, r#"paths: ["/v1/keys"]"#),
         ("request GET http://git.example.org/team/project.git", 1, "network.default: deny"),
         ("request GET git.example.org", 2, "must start with"),

@@ -203,7 +203,7 @@ groups:
         for: 2m
         labels: { severity: warning }
         annotations:
-          summary: The agent cannot use a port or its state directory
+          summary: The agent cannot use a port, its state directory or a secret
           description: "The component {{ $labels.part }} is failing on {{ $labels.instance }}. Enforcement continues."
           runbook: dashboards/runbooks.md#paddockagentfault
       - alert: PaddockOtlpFailing

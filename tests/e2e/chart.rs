@@ -84,6 +84,7 @@ fn pods_are_admitted_and_no_node_stalls_a_rollout_or_can_change_another() {
         .run("kubectl -n default run a --image a --overrides '{\"spec\":{\"priorityClassName\":\"system-node-critical\"}}'")
         .expect(1, &["insufficient quota to match these scopes"]);
     check_scc(&api);
+    check_secrets(&api);
     check_node_patches(&api);
 
     // `old` is never ready. With three nodes, `maxUnavailable` is one pod.
@@ -110,6 +111,21 @@ fn check_scc(api: &Api) {
         ))
     };
     assert_eq!(["paddock", "default"].map(may_use), ["true", "false"]);
+}
+
+fn check_secrets(api: &Api) {
+    let kubectl = api.as_daemon_on("x86");
+    kubectl("-n paddock get secrets --field-selector metadata.name=a").expect(0, &[]);
+    for elsewhere in ["-n kube-system", "--all-namespaces"] {
+        kubectl(&format!("get secrets {elsewhere}")).expect(1, &["forbidden"]);
+    }
+    let rule = |flags: &str| {
+        api.sh(&format!(
+            "helm template paddock deploy/chart -s templates/rbac.yaml {flags} | grep '\\[secrets\\]' || true"
+        ))
+    };
+    assert_eq!(rule("--namespace kube-system"), "");
+    assert!(rule("--namespace kube-system --set credentialSecrets={a}").contains(r#"resourceNames: ["a"]"#));
 }
 
 /// Leaves the node `old` labelled as its daemon would.

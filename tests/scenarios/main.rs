@@ -56,6 +56,7 @@ mod run;
 mod run_as_developer;
 mod run_defaults;
 mod runtimes;
+mod secret_commands;
 mod server_names;
 mod sessions;
 mod socket_activation;

@@ -209,10 +209,12 @@ fn bodies_stream_a_changed_secret_is_used_and_a_restart_keeps_tokens_and_counts(
 #[test]
 fn run_needs_no_daemon_for_host_rules_or_credentials() {
     let (_fixture, internet) = (Fixture::clean(), prepare());
-    fs::write("/ws/policy.yaml", format!("version: 1\nname: job\n{RULES}")).unwrap();
+    let rules = RULES.replacen("file: /srv/key", "command: [cat, /srv/key]", 1);
+    fs::write("/srv/policy.yaml", format!("version: 1\nname: job\n{rules}")).unwrap();
     let script = "curl -sS https://api.test/v1/a; curl -sS --noproxy \\* http://pkg.test/ https://api.test/v1/b; curl -so /dev/null -X PUT https://api.test/v1/a";
-    let run = HOST
-        .run(&format!("cd /ws; paddock run --policy policy.yaml --allow pkg.test:80 -- sh -c '{script}'"));
+    let run = HOST.run(&format!(
+        "cd /ws; paddock run --policy /srv/policy.yaml --allow pkg.test:80 -- sh -c '{script}'"
+    ));
     run.expect(0, &["hellohellohello", "paddock: denied request PUT https://api.test/v1/a; rule: "]);
     assert_eq!(run.stderr.lines().count(), 1, "{run:#?}");
     assert_eq!(
@@ -224,6 +226,6 @@ fn run_needs_no_daemon_for_host_rules_or_credentials() {
         ]
     );
     assert_eq!(HOST.sh("find /run/paddock-trust -name 'solo-*'"), "");
-    HOST.run("chmod 640 /srv/key; paddock run --policy /ws/policy.yaml -- true")
+    HOST.run("chmod 640 /srv/key; paddock run --policy /srv/policy.yaml -- true")
         .expect(125, &["\"/srv/key\": its mode is 0640"]);
 }

@@ -60,6 +60,11 @@ fn the_shipped_unit_enforces_before_an_engine_starts_and_comes_back_after_a_kill
         "/etc/paddock/policies/a.yaml",
         &format!("{SLICE}\nnetwork: {{ allow: [{{ host: a.test, methods: [GET] }}] }}"),
     );
+    // As the clouds' tools do, this command writes to its home and to a temporary file.
+    install(
+        "/etc/paddock/policies/b.yaml",
+        "{ version: 1, name: b, credentials: [{ host: b.test, command: [sh, -c, 'touch ~/cache && mktemp'] }] }",
+    );
     install("/etc/systemd/system/paddock.service", include_str!("../../deploy/paddock.service"));
     // This unit stands in for an engine that starts a sandbox at once.
     install(
@@ -68,6 +73,9 @@ fn the_shipped_unit_enforces_before_an_engine_starts_and_comes_back_after_a_kill
     );
     HOST.sh("systemctl daemon-reload; systemctl start --no-block paddock; systemctl start crio || { journalctl -u paddock; false; }");
     HOST.run("ls /outside; paddock events").expect(0, &["denied create /outside/early"]);
+    wait_for("the command's secret", || {
+        HOST.sh("paddock status --json").contains(r#""available":true"#).then_some(())
+    });
 
     let main_pid = || HOST.sh("systemctl show --value -p MainPID paddock");
     let first = main_pid();

@@ -140,6 +140,7 @@ pub const KINDS: &[BootKind] = &[
                 "presets::",
                 "proxy::",
                 "released_state::",
+                "secret_commands::",
                 "transparent_proxy::",
                 "upstream_proxy::",
             ],

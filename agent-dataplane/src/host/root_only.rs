@@ -3,15 +3,13 @@
 use std::{
     fs,
     os::unix::fs::MetadataExt,
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
 use agent_common::runtime::is_root_only;
 
 /// A path component that stands for any one directory.
 pub const WILDCARD: &str = "*";
-/// The kernel's limit for one lookup.
-const MAX_SYMLINKS: usize = 40;
 
 /// A file system as it appears below a directory.
 pub struct Tree {
@@ -32,34 +30,12 @@ impl Tree {
     /// Follows the symlinks in the part of the path that exists. The error is the first part that another user can
     /// change, and could have pointed at any of root's programs.
     pub fn resolve(&self, path: &Path) -> Result<PathBuf, PathBuf> {
-        let (mut resolved, mut rest, mut symlinks) = (PathBuf::new(), path.to_owned(), 0);
-        loop {
-            let mut components = rest.components();
-            let Some(component) = components.next() else { return Ok(resolved) };
-            let mut below = components.as_path().to_owned();
-            if component == Component::ParentDir {
-                resolved.pop();
-            } else {
-                let next = resolved.join(component);
-                let Ok(found) = fs::symlink_metadata(self.locate(&next)) else {
-                    return Ok(resolved.join(rest));
-                };
-                if let Ok(target) = fs::read_link(self.locate(&next)) {
-                    symlinks += 1;
-                    below = target.join(below);
-                } else if component == Component::RootDir
-                    || is_root_only((found.uid() != self.owner).into(), found.mode())
-                {
-                    resolved = next;
-                } else {
-                    return Err(next);
-                }
-            }
-            if symlinks > MAX_SYMLINKS {
-                return Ok(path.to_owned());
-            }
-            rest = below;
-        }
+        let check = |part: &Path, found: &fs::Metadata| {
+            let is_trusted =
+                part.parent().is_none() || is_root_only((found.uid() != self.owner).into(), found.mode());
+            is_trusted.then_some(()).ok_or(())
+        };
+        agent_sys::resolve_checked(&self.directory, path, check).map_err(|(part, ())| part)
     }
 
     /// The paths that a pattern stands for now. They need not exist below the last wildcard.

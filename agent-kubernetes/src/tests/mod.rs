@@ -1,6 +1,7 @@
 //! The client against a mock API server.
 
 mod credentials;
+mod secrets;
 mod unreadable;
 mod watches;
 mod writes;

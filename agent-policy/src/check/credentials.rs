@@ -3,9 +3,11 @@
 use agent_common::limits;
 use serde_saphyr::Spanned;
 
-use super::{Invalid, host_pattern, invalid, items, network::ONLY_UNDER_DENY, parsed, position};
+use super::{
+    Invalid, host_pattern, invalid, items, network::ONLY_UNDER_DENY, parsed, position, secret_source,
+};
 use crate::{
-    Credential, Located, NetworkDefault, PathPattern, Policy, PortRange,
+    Credential, Located, NetworkDefault, Policy, PortRange, SecretSource,
     schema::{self, Text},
 };
 
@@ -33,7 +35,7 @@ pub fn add(policy: &mut Policy, entry: &Spanned<schema::Credential>) -> Result<(
     if policy.credentials.len() == limits::CREDENTIALS {
         return invalid(entry, format_args!("a policy takes at most {} credentials", limits::CREDENTIALS));
     }
-    let credential = credential(&entry.value)?;
+    let credential = credential(&entry.value, secret_source::check(entry)?)?;
     let competes = |other: &Located<Credential>| {
         (&other.value.host, &other.value.header) == (&credential.host, &credential.header)
             && other
@@ -49,7 +51,7 @@ pub fn add(policy: &mut Policy, entry: &Spanned<schema::Credential>) -> Result<(
     Ok(())
 }
 
-fn credential(entry: &schema::Credential) -> Result<Credential, Invalid> {
+fn credential(entry: &schema::Credential, source: SecretSource) -> Result<Credential, Invalid> {
     let host = host_pattern(&entry.host)?;
     if host.is_wildcard() {
         return invalid(
@@ -57,10 +59,6 @@ fn credential(entry: &schema::Credential) -> Result<Credential, Invalid> {
             "a credential is sent to one host only, so `host` must be an exact name",
         );
     }
-    if !entry.file.value.starts_with('/') {
-        return invalid(&entry.file, "`file` must be the absolute path of the file that holds the secret");
-    }
-    let file = PathPattern::literal(&entry.file.value).or_else(|cause| invalid(&entry.file, cause))?;
     let mut ports = items(&entry.ports, "ports", parsed)?;
     if ports.is_empty() {
         ports.push(PortRange::single(HTTPS_PORT));
@@ -80,7 +78,7 @@ fn credential(entry: &schema::Credential) -> Result<Credential, Invalid> {
     Ok(Credential {
         host,
         ports,
-        file,
+        source,
         header,
         scheme: word(&entry.scheme, is_in_name, "`scheme` must be one word, such as Bearer")?,
         username: word(

@@ -4,6 +4,7 @@ mod credentials;
 mod forensics;
 mod network;
 mod pods;
+mod secret_source;
 
 use std::{collections::BTreeMap, fmt::Display, str::FromStr};
 

@@ -193,10 +193,9 @@ impl Grants {
             if is_kept(&credential.value.host) {
                 policy.credentials.push(credential.clone());
             } else {
-                credential
-                    .value
-                    .file
-                    .with_resolved_path()
+                let files = credential.value.source.private_file().into_iter();
+                files
+                    .flat_map(PathPattern::with_resolved_path)
                     .for_each(|file| policy.add_path(PathList::Secret, file));
             }
         }

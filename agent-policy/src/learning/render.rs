@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::HashMap, fmt::Display};
 
 use agent_api::{Printable, Rule, json_line};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Group, History, exclusion::Exclusion};
 use crate::{
@@ -95,10 +95,13 @@ pub fn rules(policy: &Policy, uses: &HashMap<Rule, u64>) -> String {
     let credentials = policy.credentials.iter().map(|credential| {
         let it = &credential.value;
         let mut fields = json!({
-            "host": it.host, "ports": Vec::from_iter(it.ports.iter().map(PortRange::to_string)), "file": it.file,
+            "host": it.host, "ports": Vec::from_iter(it.ports.iter().map(PortRange::to_string)),
             "header": it.header, "scheme": it.scheme, "username": it.username, "env": it.variable,
         });
-        fields.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+        if let (Some(fields), Value::Object(source)) = (fields.as_object_mut(), it.source.as_written()) {
+            fields.extend(source);
+            fields.retain(|_, value| !value.is_null());
+        }
         item(json_line(&fields))
     });
     let leaves = [

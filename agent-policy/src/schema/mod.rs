@@ -191,7 +191,7 @@ pub struct Destination {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Credential {
     /// The exact DNS name of the host that receives the secret.
     #[schemars(with = "String")]
@@ -201,8 +201,22 @@ pub struct Credential {
     #[schemars(with = "Vec<Scalar>", length(min = 1))]
     pub ports: Restriction,
     /// The absolute path of the file that holds the secret. It must be accessible only to root.
-    #[schemars(with = "String")]
-    pub file: Text,
+    #[schemars(with = "Option<String>")]
+    pub file: Option<Text>,
+    /// A program and its arguments, which print the secret. It runs as root with no shell, so only a policy file that
+    /// nobody else can change may have one. A SandboxPolicy resource may not.
+    #[serde(default, deserialize_with = "not_null")]
+    #[schemars(with = "Vec<Scalar>", length(min = 1))]
+    pub command: Option<Spanned<List<Text>>>,
+    /// How long the output of `command` is cached before it runs again, from 1s to 24h. Defaults to 10m.
+    #[schemars(with = "Option<String>")]
+    pub refresh: Option<Text>,
+    /// The absolute path of a file of NAME=VALUE lines, which are the environment of `command`. It must be accessible
+    /// only to root.
+    #[schemars(with = "Option<String>")]
+    pub command_env_file: Option<Text>,
+    /// The key of a Kubernetes Secret that holds the secret.
+    pub secret_key_ref: Option<SecretKeyRef>,
     /// The HTTP header that carries the secret. Defaults to `Authorization`.
     #[schemars(with = "Option<String>")]
     pub header: Option<Text>,
@@ -215,6 +229,20 @@ pub struct Credential {
     /// An environment variable that is set to a placeholder in the sandbox.
     #[schemars(with = "Option<String>")]
     pub env: Option<Text>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SecretKeyRef {
+    /// The Secret's namespace. Defaults to the one that Paddock runs in. Any other needs a Role.
+    #[schemars(with = "Option<String>")]
+    pub namespace: Option<Text>,
+    /// The Secret's name.
+    #[schemars(with = "String")]
+    pub name: Text,
+    /// The key in the Secret's `data`.
+    #[schemars(with = "String")]
+    pub key: Text,
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -8,6 +8,7 @@ mod layer;
 mod limits;
 mod paths;
 mod pods;
+mod secret_sources;
 mod selection;
 
 use proptest::test_runner::{Config, RngSeed};

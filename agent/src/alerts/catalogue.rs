@@ -71,7 +71,7 @@ catalogue! {
     PolicyRejected: "warning", minutes(0), "A policy was rejected, so the last good policies stay in force";
     EventsLost: "warning", ONCE, "Some events were lost";
     JournalFault: "warning", minutes(1), "The journal has a fault";
-    AgentFault: "warning", minutes(2), "The agent cannot use a port or its state directory";
+    AgentFault: "warning", minutes(2), "The agent cannot use a port, its state directory or a secret";
     OtlpFailing: "warning", minutes(10), "Events are not reaching the OTLP collector";
     EngineFailing: "warning", minutes(2), "A container engine is not responding, so its new containers are not matched";
     KubernetesFailing: "warning", minutes(5), "The agent has lost its connection to the API server or NRI, so new pods may start unconfined";

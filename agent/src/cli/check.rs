@@ -14,6 +14,8 @@ pub fn run(files: &[PathBuf]) -> Result<u8> {
         let policies = agent_policy::load(std::slice::from_ref(file))?.into_iter();
         let policies =
             policies.map(|policy| Compiled::new(policy).map(Arc::new)).collect::<Result<Vec<_>, _>>()?;
+        let all = Vec::from_iter(policies.iter().map(Arc::as_ref));
+        agent_policy::check_commands_out_of_reach(&all, &all)?;
         Ok((Selection::new(&policies)?, policies))
     };
     let (mut code, mut names) = (0, HashSet::new());
@@ -38,6 +40,7 @@ pub fn run(files: &[PathBuf]) -> Result<u8> {
                         .warnings(false)
                         .into_iter()
                         .chain(policy.absent_roots())
+                        .chain(policy.command_warnings())
                         .try_for_each(|warning| writeln!(output::stderr(), "warning: {warning}"))?;
                 }
                 for shadow in selection.shadows {

@@ -134,6 +134,16 @@ pub fn run(options: Options) -> Result<u8> {
         Printable(&description)
     )?;
     writeln!(out, "  rule: {}", Printable(&answer.rule.to_string()))?;
+    if let (Question::Request { host, port, .. }, None) = (&question, answer.refusal) {
+        for credential in policy.credentials_at(host, *port) {
+            writeln!(
+                out,
+                "  credential: {} from {}",
+                credential.header,
+                Printable(&credential.source.to_string())
+            )?;
+        }
+    }
     if let Question::LayerFile(path, access) = question
         && answer.refusal.is_none()
         && policy.explain(&Question::File(path, access), &[]).refusal.is_some()

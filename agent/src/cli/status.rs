@@ -5,7 +5,9 @@ use std::{
     io::{self, Write},
 };
 
-use agent_api::{EngineState, Health, PolicyStatus, Printable, SandboxStatus, Status, json_line};
+use agent_api::{
+    CredentialStatus, EngineState, Health, PolicyStatus, Printable, SandboxStatus, Status, json_line,
+};
 use anyhow::Result;
 
 use super::{FAILED, daemon_client, output};
@@ -158,6 +160,15 @@ fn print_policy(out: &mut impl Write, policy: &PolicyStatus) -> io::Result<()> {
         writeln!(out, "    resolvers: {}", addresses.join(", "))?;
     }
     policy.resolver_warning.iter().try_for_each(|warning| writeln!(out, "    WARNING: {warning}"))?;
+    for CredentialStatus { host, source, available, fault } in &policy.credentials {
+        let state = match (available, fault) {
+            (true, None) => String::new(),
+            (false, None) => ", not read yet".to_owned(),
+            (true, Some(fault)) => format!(", STALE, so its last good value is sent: {fault}"),
+            (false, Some(fault)) => format!(", FAILING: {fault}"),
+        };
+        writeln!(out, "    {}", Printable(&format!("credential for {host} from {source}{state}")))?;
+    }
     policy.shadowed.iter().try_for_each(|shadow| {
         writeln!(out, "    SHADOWED at {} by {}", Printable(&shadow.cgroup), shadow.by)
     })

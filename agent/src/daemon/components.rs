@@ -8,10 +8,7 @@ use agent_kubernetes::Client;
 use anyhow::{Context, Result};
 use tokio::sync::mpsc;
 
-use super::{
-    options::{Options, keys_directory},
-    unenforced,
-};
+use super::{options::Options, unenforced};
 use crate::{
     alerts::{self, Alerter},
     events::{Events, Sinks},
@@ -122,13 +119,14 @@ impl ValidatedConfig {
 
         let (notices, (events, event_queues)) =
             (reconciler.pod_notices(), Events::new(Arc::clone(&reconciler)));
-        let keys = keys_directory(&options.state_dir);
+        let keys = proxy::keys_directory(&options.state_dir);
         let config = proxy::Config {
             addresses: options.proxy_listen.clone(),
             transparent_port: options.transparent_proxy_port,
             keys: Some(keys.clone()),
             trust: agent_sys::TRUST_DIR.into(),
             upstream_proxy,
+            secrets: proxy::Secrets::new(&keys, cluster.as_ref().map(|cluster| cluster.client.clone())),
         };
         let proxy = Arc::new(ProxyService::new(config, Arc::clone(&reconciler), events.reporter.clone()));
         let policies =

@@ -1,18 +1,18 @@
 //! The flags of `paddock daemon`.
 
-use std::{
-    net::SocketAddr,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use agent_api::parse_duration;
 
 use crate::{
     alerts, otlp,
-    proxy::UpstreamOptions,
+    proxy::{UpstreamOptions, keys_directory},
     server::web,
-    sources::{docker, kubernetes, policy_files::OwnSecrets},
+    sources::{
+        docker, kubernetes,
+        policy_files::{self, OwnSecrets},
+    },
+    workloads::Records,
 };
 
 #[derive(clap::Args)]
@@ -66,12 +66,6 @@ pub struct Options {
     pub(super) kubernetes: kubernetes::Options,
 }
 
-/// The directory of the proxy's keys. The web UI's token is also kept here, because every release hides this
-/// directory, so a sandbox that an older release started cannot read the token either.
-pub(super) fn keys_directory(state_dir: &Path) -> PathBuf {
-    state_dir.join("proxy")
-}
-
 impl Options {
     pub(super) fn listens_on_low_port(&self) -> bool {
         self.proxy_listen.iter().chain([&self.listen]).any(|address| (1..1024).contains(&address.port()))
@@ -85,7 +79,13 @@ impl Options {
             &self.upstream.upstream_proxy_auth,
         ];
         OwnSecrets {
-            directories: vec![keys_directory(&self.state_dir), agent_journal::directory(&self.state_dir)],
+            directories: vec![
+                keys_directory(&self.state_dir),
+                agent_journal::directory(&self.state_dir),
+                // A stored policy can name a command to run as root.
+                self.state_dir.join(policy_files::FILE),
+                self.state_dir.join(Records::RUNS),
+            ],
             files: files.into_iter().flatten().cloned().collect(),
         }
     }

@@ -13,7 +13,7 @@ use super::notice;
 use crate::{
     control::{Client, ClientError, Reply, Request},
     events::{Processor, Reporter},
-    proxy::{self, ProxyService, Variables},
+    proxy::{self, ProxyService, Secrets, Variables},
     reconciler::{self, Identity, PolicySet, Reconciler},
     workloads::Workloads,
 };
@@ -120,14 +120,20 @@ impl Enforcer {
         ensure!(policy.respond.is_empty(), "a policy with `respond` needs the daemon, which is not running");
         // Only the daemon keeps a journal.
         let policy = Compiled::new(Policy { record: Record::NONE, ..policy })?.policy;
+        let secrets = Secrets::new(&proxy::keys_directory(agent_journal::DEFAULT_STATE_DIR.as_ref()), None);
+        secrets.prepare_run(&policy).await?;
         // That also removes this process's own programs and cgroup.
-        Self::load(policy, upstream_proxy.cloned())
+        Self::load(policy, upstream_proxy.cloned(), secrets)
             .inspect_err(|_| agent_dataplane::remove_abandoned(cgroups))
     }
 
     /// Loads this process's own BPF programs. It is not async, so no signal can cancel it halfway and leave them
     /// behind.
-    fn load(policy: Policy, upstream_proxy: Option<UpstreamProxy>) -> Result<(Self, Variables)> {
+    fn load(
+        policy: Policy,
+        upstream_proxy: Option<UpstreamProxy>,
+        secrets: Arc<Secrets>,
+    ) -> Result<(Self, Variables)> {
         let (kernel, self_test) = Kernel::open(Owner::ThisProcess)?;
         let (kernel, (runtimes, engine_sockets)) = (Arc::new(kernel), Default::default());
         let config = reconciler::Config {
@@ -153,6 +159,7 @@ impl Enforcer {
                 keys: None,
                 trust,
                 upstream_proxy,
+                secrets,
             };
             let service = ProxyService::new(config, Arc::clone(&reconciler), reporter.clone());
             variables = service.running()?.variables_of_run(&policy, &path);

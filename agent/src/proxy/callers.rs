@@ -10,6 +10,7 @@ use agent_proxy::{Caller, CallerSource, Host, Identity, OriginalDestination, Rep
 use tokio::net::TcpStream;
 
 use super::{
+    Secrets,
     rules::PolicyRules,
     sandboxes::{Sandboxes, or_log},
 };
@@ -18,11 +19,12 @@ use crate::{events::Reporter, reconciler::Sandbox};
 pub struct Callers {
     sandboxes: Arc<Sandboxes>,
     reporter: Reporter,
+    secrets: Arc<Secrets>,
 }
 
 impl Callers {
-    pub fn new(sandboxes: Arc<Sandboxes>, reporter: Reporter) -> Self {
-        Self { sandboxes, reporter }
+    pub fn new(sandboxes: Arc<Sandboxes>, reporter: Reporter, secrets: Arc<Secrets>) -> Self {
+        Self { sandboxes, reporter, secrets }
     }
 }
 
@@ -48,7 +50,11 @@ impl CallerSource for Callers {
         let Sandbox { cgroup, policy } = self.sandboxes.get(sandbox)?;
         let (reference, host) =
             reconciler.read(|state| (state.reference(&cgroup, &policy), Arc::clone(&state.host)));
-        let rules = Arc::new(PolicyRules { policy, node_addresses: host.node_addresses.clone() });
+        let rules = Arc::new(PolicyRules {
+            policy,
+            node_addresses: host.node_addresses.clone(),
+            secrets: Arc::clone(&self.secrets),
+        });
         Some(Caller { sandbox: reference, rules })
     }
 

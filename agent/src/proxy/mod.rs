@@ -5,13 +5,14 @@ mod injection;
 mod listeners;
 mod rules;
 mod sandboxes;
+mod secrets;
 mod upstream;
 mod variables;
 
 use std::{
     io,
     net::{SocketAddr, TcpListener},
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex, OnceLock},
     thread,
 };
@@ -23,7 +24,9 @@ use agent_sys::lock;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::{callers::Callers, listeners::Listeners, sandboxes::Sandboxes};
-pub use self::{rules::unreadable_secrets, upstream::UpstreamOptions, variables::Variables};
+pub use self::{
+    rules::unreadable_secrets, secrets::Secrets, upstream::UpstreamOptions, variables::Variables,
+};
 use crate::{events::Reporter, reconciler::Reconciler};
 
 #[derive(Debug, thiserror::Error)]
@@ -47,6 +50,13 @@ pub struct Config {
     /// Where sandboxes find the CA's certificate.
     pub trust: PathBuf,
     pub upstream_proxy: Option<UpstreamProxy>,
+    pub secrets: Arc<Secrets>,
+}
+
+/// The directory of the proxy's keys. The web UI's token is also kept here, because every release hides this
+/// directory, so a sandbox that an older release started cannot read the token either.
+pub fn keys_directory(state_dir: &Path) -> PathBuf {
+    state_dir.join("proxy")
 }
 
 pub struct ProxyService {
@@ -68,7 +78,12 @@ pub struct Running {
 impl ProxyService {
     pub fn new(config: Config, reconciler: Arc<Reconciler>, reporter: Reporter) -> Self {
         let (running, starting, fault) = Default::default();
+        config.secrets.attach(&reconciler);
         Self { config, reconciler, reporter, running, starting, fault }
+    }
+
+    pub fn secrets(&self) -> &Arc<Secrets> {
+        &self.config.secrets
     }
 
     /// Why the proxy is not running although a policy needs it. Meanwhile that policy's sandboxes cannot reach the
@@ -113,7 +128,7 @@ impl ProxyService {
         let sandboxes = Arc::new(Sandboxes::new(Arc::clone(&self.reconciler)));
         let proxy = Proxy::new(
             Arc::clone(&keys),
-            Callers::new(Arc::clone(&sandboxes), self.reporter.clone()),
+            Callers::new(Arc::clone(&sandboxes), self.reporter.clone(), Arc::clone(self.secrets())),
             self.config.upstream_proxy.clone(),
         )?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

@@ -7,12 +7,17 @@ use agent_common::{
     network::{Endpoint, TCP},
     rule::Verdict,
 };
-use agent_policy::{self, Compiled, Explanation, InspectionLevel, NodeAddress, Policy, Refused};
-use agent_proxy::{self, Credential, Decision, Host, Inspection, Refusal, Rules, SecretSource, SecretText};
+use agent_policy::{
+    self, Compiled, Explanation, InspectionLevel, NodeAddress, Policy, Refused, SecretSource,
+};
+use agent_proxy::{self, Credential, Decision, Host, Inspection, Refusal, Rules, SecretText};
+
+use super::Secrets;
 
 pub struct PolicyRules {
     pub policy: Arc<Compiled>,
     pub node_addresses: Vec<NodeAddress>,
+    pub secrets: Arc<Secrets>,
 }
 
 impl PolicyRules {
@@ -78,15 +83,15 @@ impl Rules for PolicyRules {
         name(host)
             .into_iter()
             .flat_map(|name| self.policy.credentials_at(name, port))
-            .map(credential)
+            .map(|bound| credential(bound, &self.secrets))
             .collect()
     }
 }
 
-fn credential(bound: &agent_policy::Credential) -> Credential {
+fn credential(bound: &agent_policy::Credential, secrets: &Arc<Secrets>) -> Credential {
     Credential {
-        name: bound.file.components().last().cloned().unwrap_or_default(),
-        source: SecretSource::File(bound.file.to_string().into()),
+        name: bound.source.name(),
+        source: secrets.for_proxy(&bound.source),
         header: bound.header.clone(),
         prefix: bound.scheme.as_ref().map(|scheme| format!("{scheme} ")).unwrap_or_default(),
         username: bound.username.clone(),
@@ -94,8 +99,8 @@ fn credential(bound: &agent_policy::Credential) -> Credential {
 }
 
 pub fn unreadable_secrets(policy: &Policy) -> impl Iterator<Item = agent_proxy::Error> {
-    policy
-        .credentials
-        .iter()
-        .filter_map(|bound| SecretText::read(bound.value.file.to_string().as_ref()).err())
+    policy.credentials.iter().filter_map(|bound| match &bound.value.source {
+        SecretSource::File(file) => SecretText::read(file.to_string().as_ref()).err(),
+        SecretSource::Command(_) | SecretSource::SecretKeyRef(_) => None,
+    })
 }

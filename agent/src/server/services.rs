@@ -59,7 +59,9 @@ impl Services {
 
     /// Builds the status. It blocks, so call it through `blocking`.
     pub fn read_status(&self) -> Result<Status> {
+        let credentials = self.proxy.secrets().statuses(&self.reconciler.state());
         let faults = [
+            ("credentials", credentials.values().flatten().find_map(|credential| credential.fault.clone())),
             ("http", lock(&self.http).clone().err()),
             ("proxy", self.proxy.fault()),
             ("state_dir", self.state_dir.fault()),
@@ -67,6 +69,7 @@ impl Services {
         let counters = self.events.reporter.counters().clone();
         let components = ComponentStatus {
             counters,
+            credentials,
             sinks: self.events.status()?,
             policy_rejected: self.policies.rejection(),
             kubernetes: self.cluster.as_ref().map(Cluster::status),
@@ -155,6 +158,7 @@ impl Services {
             Policy { selectors: Vec::new(), containers: Vec::new(), pods: Vec::new(), hidden, ..policy };
         let (path, mut variables) =
             (Records::new_run_cgroup(self.reconciler.dataplane.cgroups()), Variables::new());
+        self.proxy.secrets().prepare_run(&policy).await?;
         if policy.needs_proxy() {
             let (policy, path) = (policy.clone(), path.clone());
             variables =

@@ -157,11 +157,16 @@ impl PolicySource {
         }
         self.refresh_host_inputs(false).await;
         self.proxy.start_for(self.reconciler.state().in_force());
+        self.follow_secrets();
         if let Some(cluster) = &mut self.cluster
             && cluster.sync_cluster(&self.reconciler).await
         {
             self.apply_cluster().await;
         }
+    }
+
+    fn follow_secrets(&self) {
+        self.proxy.secrets().follow(&self.reconciler.state(), agent_sys::time_since_boot());
     }
 
     /// Recompiles the policies in force if the host has changed. A file that `was_written` may look unchanged although
@@ -191,13 +196,24 @@ impl PolicySource {
     async fn reload(&mut self) -> Result<()> {
         let (resolv_conf, policies) = (ResolvConf::of_host(), self.files.read());
         let inputs = HostInputs(Homes::of_host(), resolv_conf);
-        let outcome = async { self.apply(policies?).await }.await;
+        self.proxy.secrets().refresh();
+        let outcome = async { self.apply(self.check_against_runs(policies?)?).await }.await;
         self.rejection = outcome.as_ref().err().map(|error| format!("{error:#}"));
         outcome.inspect_err(|error| error!("not reloaded: {error}"))?;
         (self.inputs, self.staleness) = (inputs, None);
         self.files.save(&self.good).await;
         self.log_loaded();
         Ok(())
+    }
+
+    /// Fails if the sandbox of a `paddock run` could change what one of these policies runs as root, or the reverse.
+    fn check_against_runs(&self, policies: Vec<Arc<Compiled>>) -> Result<Vec<Arc<Compiled>>> {
+        let state = self.reconciler.state();
+        let runs = Vec::from_iter(state.workloads.runs.values().map(|run| &*run.policy));
+        let own = Vec::from_iter(policies.iter().map(Arc::as_ref));
+        agent_policy::check_commands_out_of_reach(&own, &runs)?;
+        agent_policy::check_commands_out_of_reach(&runs, &own)?;
+        Ok(policies)
     }
 
     async fn apply_cluster(&mut self) {
@@ -221,6 +237,7 @@ impl PolicySource {
         self.proxy.start_for(policies.iter().chain(state.in_force()));
         self.reconciler.set_policies(PolicySet::new(policies)?).await?;
         self.good = files;
+        self.follow_secrets();
         self.cluster.iter_mut().zip(proposal).for_each(|(cluster, proposal)| cluster.accept(proposal));
         Ok(())
     }

@@ -6,16 +6,19 @@ use std::{
 };
 
 use agent_dataplane::{Cgroups, Requirement, cgroup_of};
-use agent_policy::{Compiled, FilesFingerprint, Homes, PathPattern, Policy, Selection};
+use agent_policy::{Compiled, FilesFingerprint, Homes, PathPattern, Policy, SecretSource, Selection};
 use agent_sys::AtomicFile;
 use anyhow::Result;
 use serde::Deserialize;
 use serde_json::json;
 use tracing::{error, warn};
 
-use crate::state_dir::{StateDir, read_versioned};
+use crate::{
+    proxy::Secrets,
+    state_dir::{StateDir, read_versioned},
+};
 
-const FILE: &str = "policies.json";
+pub const FILE: &str = "policies.json";
 /// How often to try reading the files. A ConfigMap's files change all at once, but are read one by one.
 const READ_ATTEMPTS: usize = 3;
 
@@ -105,7 +108,11 @@ impl PolicyFiles {
             self.read = FilesFingerprint::of(&self.paths);
             let policies = agent_policy::load(&self.paths);
             if FilesFingerprint::of(&self.paths) == self.read {
-                return self.compile(policies?);
+                let compiled = self.compile(policies?)?;
+                compiled.iter().try_for_each(|it| it.policy.check_provenance())?;
+                let all = Vec::from_iter(compiled.iter().map(Arc::as_ref));
+                agent_policy::check_commands_out_of_reach(&all, &all)?;
+                return Ok(compiled);
             }
         }
         anyhow::bail!("the policy files kept changing while they were read")
@@ -120,7 +127,8 @@ impl PolicyFiles {
         };
         let stored =
             self.state_dir.read::<Stored>(FILE).filter(|stored| stored.paths == self.absolute_paths());
-        match stored.map(|stored| self.compile(stored.policies)) {
+        let restore = |policy: Policy| policy.restored_from(&self.state_dir.path(FILE));
+        match stored.map(|stored| self.compile(stored.policies.into_iter().map(restore).collect())) {
             Some(Ok(policies)) => {
                 error!("starting with the last good policies: {rejection:#}");
                 return Ok((policies, Some(format!("{rejection:#}"))));
@@ -144,6 +152,13 @@ impl PolicyFiles {
             return Err(policy
                 .error(first.position, "only a daemon with --kubernetes-node can match pods")
                 .into());
+        }
+        for policy in policies.iter().filter(|_| !self.may_match_pods) {
+            if let Some(it) =
+                policy.credentials.iter().find(|it| matches!(it.value.source, SecretSource::SecretKeyRef(_)))
+            {
+                return Err(policy.error(it.position, Secrets::NO_CLUSTER).into());
+            }
         }
         let hidden = self.secrets.with(policies.iter());
         let compile = |policy| Compiled::new(Policy { hidden: hidden.clone(), ..policy }).map(Arc::new);

@@ -18,6 +18,8 @@ use crate::{
 /// What the daemon's other components report about themselves.
 pub struct ComponentStatus {
     pub counters: Counters,
+    /// By the name of their policy.
+    pub credentials: std::collections::BTreeMap<String, Vec<agent_api::CredentialStatus>>,
     pub sinks: SinkStatus,
     pub policy_rejected: Option<String>,
     pub kubernetes: Option<agent_api::ClusterStatus>,
@@ -29,7 +31,8 @@ pub fn build(
     findings: &findings::Findings,
     components: ComponentStatus,
 ) -> Result<Status> {
-    let ComponentStatus { counters, sinks, policy_rejected, kubernetes, faults } = components;
+    let ComponentStatus { counters, mut credentials, sinks, policy_rejected, kubernetes, faults } =
+        components;
     let (snapshot, node) = (reconciler.snapshot()?, reconciler.dataplane.node_counters()?);
     let (state, mut not_covered) = (&snapshot.state, reconciler.not_covered(&snapshot)?);
     let mut sandboxes = sandboxes::of_all(reconciler, &snapshot, &counters)?;
@@ -44,6 +47,10 @@ pub fn build(
         });
     }
     let (self_test, not_ready) = (&state.health.self_test, reconciler.readiness().err());
+    let mut policies = of_policies(reconciler, &snapshot, &counters)?;
+    policies
+        .iter_mut()
+        .for_each(|policy| policy.credentials = credentials.remove(&policy.name).unwrap_or_default());
     Ok(Status {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         node: agent_sys::node_name(),
@@ -58,7 +65,7 @@ pub fn build(
         controls: self_test.controls(),
         hooks_repaired: state.health.hooks_repaired,
         failed_inserts: node.failed_inserts,
-        policies: of_policies(reconciler, &snapshot, &counters)?,
+        policies,
         policy_rejected,
         sandboxes,
         events_lost: node.events_lost.into_iter().chain(sinks.events_lost).collect(),

@@ -53,6 +53,7 @@ pub fn of_policies(
             proxy_requests: requests(&counted.proxy)
                 .filter(|_| policy.needs_proxy() || counted.proxy != ProxyCounts::ZERO)
                 .collect(),
+            credentials: Vec::new(),
             gaps: state.unconfined.by_policy.get(&policy.name).copied().unwrap_or_default(),
             counts: Counts::new(&counted.total(), is_possible),
         }

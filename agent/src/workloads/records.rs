@@ -43,7 +43,7 @@ fn container_file(id: &str) -> String {
 }
 
 fn run_file(cgroup: &str) -> String {
-    format!("runs/{}.json", cgroup.rsplit('/').next().unwrap_or(cgroup))
+    format!("{}/{}.json", Records::RUNS, cgroup.rsplit('/').next().unwrap_or(cgroup))
 }
 
 /// The pods that are under a policy, for a process other than the daemon. Empty if their record is lost.
@@ -52,6 +52,9 @@ pub fn stored_pods(state_dir: &Path) -> Vec<Pod> {
 }
 
 impl Records {
+    /// The subdirectory that holds the policies of `paddock run`.
+    pub const RUNS: &str = "runs";
+
     /// Chooses the cgroup path for a new run. The next daemon recognises a run by that name.
     pub fn new_run_cgroup(cgroups: &dyn CgroupTree) -> String {
         format!("{}/{RUN_PREFIX}{:x}", cgroups.own_cgroup(), Timestamp::now().as_microsecond())
@@ -74,15 +77,17 @@ impl Records {
         let prefix = format!("{own}/{RUN_PREFIX}");
         for Cgroup { path, .. } in cgroups.children(own).into_iter().filter(|it| it.path.starts_with(&prefix))
         {
+            let file = run_file(&path);
             let stored =
-                self.0.read::<StoredRun>(&run_file(&path)).and_then(|run| Compiled::new(run.policy).ok());
+                self.0.read::<StoredRun>(&file).map(|run| run.policy.restored_from(&self.0.path(&file)));
+            let stored = stored.and_then(|policy| Compiled::new(policy).ok());
             let policy = stored.map(Ok).unwrap_or_else(|| {
                 tracing::warn!("{path} gets the strictest policy, as its own cannot be read");
                 Compiled::new(Policy::named("run", "built-in"))
             })?;
             workloads.runs.insert_mut(path, Run { policy: Arc::new(policy), is_abandoned: true });
         }
-        for name in self.0.list("runs").iter().filter_map(|name| name.strip_suffix(".json")) {
+        for name in self.0.list(Self::RUNS).iter().filter_map(|name| name.strip_suffix(".json")) {
             if name.starts_with(RUN_PREFIX) && !workloads.runs.contains_key(&format!("{own}/{name}")) {
                 self.remove_run(name);
             }

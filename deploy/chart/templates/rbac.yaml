@@ -26,14 +26,20 @@ roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ .Rel
 subjects:
   - { kind: ServiceAccount, name: {{ .Release.Name }}, namespace: {{ .Release.Namespace }} }
 ---
-# On OpenShift, no other built-in SCC admits the pod's capabilities and its SELinux type. Elsewhere this has no effect,
-# so it is always rendered, and manifests that were made without a cluster work on OpenShift too.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   {{- include "paddock.metadata" (list . .Release.Name) | nindent 2 }}
 rules:
+  # On OpenShift, no other built-in SCC admits the pod's capabilities and its SELinux type. Elsewhere this has no effect,
+  # so it is always rendered, and manifests that were made without a cluster work on OpenShift too.
   - { apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use] }
+  {{- if .Values.credentialSecrets }}
+  - { apiGroups: [""], resources: [secrets], resourceNames: {{ toJson .Values.credentialSecrets }}, verbs: [list, watch] }
+  {{- else if not (or (hasPrefix "kube-" .Release.Namespace) (eq .Release.Namespace "default")) }}
+  # The Secrets that policies name in `secretKeyRef`. A namespace that is shared with others gets no such rule.
+  - { apiGroups: [""], resources: [secrets], verbs: [list, watch] }
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -3,6 +3,7 @@
 mod continuity;
 mod pods;
 mod policies;
+mod secrets;
 
 use paddock_tests::{Cluster, HowTo, TOOLS, check_cluster, manual, site};
 use serde_json::Value;
@@ -24,6 +25,7 @@ fn the_chart_confines_pods_from_its_install_to_its_removal() {
         ("labels", policies::labels_confine_and_hand_over_but_never_release),
         ("outages", continuity::an_upgrade_and_an_outage_leave_no_gap),
         ("load", load),
+        ("secrets", secrets::a_secret_is_followed_as_far_as_a_role_allows),
         ("removal", removal),
     ]);
 }

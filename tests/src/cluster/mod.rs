@@ -114,6 +114,14 @@ impl Cluster {
         });
     }
 
+    /// Creates a Secret with one key, or replaces the data of an existing one.
+    #[track_caller]
+    pub fn put_secret(&self, namespace: &str, name: &str, key: &str, value: &str) {
+        self.sh(&format!(
+            "kubectl -n {namespace} create secret generic {name} --from-literal='{key}={value}' --dry-run=client -o yaml | kubectl apply -f -"
+        ));
+    }
+
     /// Creates a pod that prints the errno of a forbidden write, and then waits. `more` is added to its spec, and
     /// `container` to its container.
     #[track_caller]

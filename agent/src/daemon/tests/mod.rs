@@ -4,6 +4,7 @@ mod cluster;
 mod containers;
 mod faults;
 mod policies;
+mod secrets;
 mod unenforced;
 
 use std::{fs, io, path::PathBuf, sync::Arc, time::Duration};

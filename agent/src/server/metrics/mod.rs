@@ -111,7 +111,7 @@ fn add_health(families: &Families, status: &Status) -> Result<()> {
     status.cannot_enforce.iter().for_each(|cause| cannot_enforce.with_label_values(&[cause]).set(1));
     let faults = families.gauge(
         "fault",
-        "1 while a component that enforcement does not depend on is failing: `http`, `proxy` or `state_dir`.",
+        "1 while a component that enforcement does not depend on is failing: `credentials`, `http`, `proxy` or `state_dir`.",
         &["part"],
     )?;
     status
