@@ -765,8 +765,8 @@ rules:
   # On OpenShift, no other built-in SCC admits the pod's capabilities and its SELinux type. Elsewhere this has no effect,
   # so it is always rendered, and manifests that were made without a cluster work on OpenShift too.
   - { apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use] }
-  # The Secrets that policies name in `secretKeyRef`. A namespace that is shared with others gets no such rule.
-  - { apiGroups: [""], resources: [secrets], verbs: [list, watch] }
+  # The Secrets that policies may name in `secretKeyRef`, from the chart's `credentialSecrets` value.
+  - { apiGroups: [""], resources: [secrets], resourceNames: ["paddock-credentials"], verbs: [list, watch] }
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

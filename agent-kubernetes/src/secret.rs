@@ -37,6 +37,7 @@ pub struct SecretWatch {
     namespace: String,
     name: String,
     key: String,
+    is_in_own_namespace: bool,
     /// What the server last said about the Secret.
     latest: SecretUpdate,
     is_open: bool,
@@ -52,8 +53,9 @@ impl SecretWatch {
         .fields(&format!("metadata.name={name}"))
         .spawn(Event::Changed);
         let latest = SecretUpdate::Missing(Error::Decode.to_string());
+        let is_in_own_namespace = namespace == client.namespace();
         let [namespace, name, key] = [namespace, name, key].map(str::to_owned);
-        Self { events, namespace, name, key, latest, is_open: false }
+        Self { events, namespace, name, key, is_in_own_namespace, latest, is_open: false }
     }
 
     /// Safe to cancel.
@@ -95,9 +97,15 @@ impl SecretWatch {
         if !matches!(error, Error::Status { code: StatusCode::FORBIDDEN, .. }) {
             return SecretUpdate::Unknown(format!("cannot watch the Secret {namespace}/{name}: {error}"));
         }
-        self.latest = SecretUpdate::Missing(format!(
-            "Paddock's service account needs a Role in the namespace {namespace} that lets it list and watch the Secret {name}: {error}"
-        ));
+        self.latest = SecretUpdate::Missing(if self.is_in_own_namespace {
+            format!(
+                "Paddock may not read the Secret {namespace}/{name}; add {name} to the chart's `credentialSecrets` value: {error}"
+            )
+        } else {
+            format!(
+                "Paddock's service account needs a Role in the namespace {namespace} that lets it list and watch the Secret {name}: {error}"
+            )
+        });
         self.latest.clone()
     }
 }

@@ -15,9 +15,9 @@ secret: ""
 # The key in that Secret that holds the web UI's token. If empty, each node generates its own token, which `paddock
 # ui` prints.
 pageTokenKey: ""
-# The Secrets in Paddock's namespace that a policy may name in `secretKeyRef`. If empty, the daemons may read all of that
-# namespace's Secrets, unless it is `default` or a `kube-` namespace, where they may read none.
-credentialSecrets: []
+# The Secrets in Paddock's namespace that a policy may name in `secretKeyRef`. Every node can read them, and anyone
+# who can write a SandboxPolicy can have them sent to a host. If the list is empty, the daemons may read no Secret.
+credentialSecrets: [paddock-credentials]
 # The corporate proxy through which Paddock's own proxy connects; see docs/reference/proxy.md.
 upstreamProxy:
   # Such as http://proxy.example.org:3128, without a password.

@@ -115,17 +115,22 @@ fn check_scc(api: &Api) {
 
 fn check_secrets(api: &Api) {
     let kubectl = api.as_daemon_on("x86");
-    kubectl("-n paddock get secrets --field-selector metadata.name=a").expect(0, &[]);
-    for elsewhere in ["-n kube-system", "--all-namespaces"] {
-        kubectl(&format!("get secrets {elsewhere}")).expect(1, &["forbidden"]);
+    kubectl("-n paddock get secrets --field-selector metadata.name=paddock-credentials").expect(0, &[]);
+    for others in [
+        "-n paddock",
+        "-n paddock --field-selector metadata.name=a",
+        "-n kube-system --field-selector metadata.name=paddock-credentials",
+        "--all-namespaces",
+    ] {
+        kubectl(&format!("get secrets {others}")).expect(1, &["forbidden"]);
     }
     let rule = |flags: &str| {
         api.sh(&format!(
             "helm template paddock deploy/chart -s templates/rbac.yaml {flags} | grep '\\[secrets\\]' || true"
         ))
     };
-    assert_eq!(rule("--namespace kube-system"), "");
-    assert!(rule("--namespace kube-system --set credentialSecrets={a}").contains(r#"resourceNames: ["a"]"#));
+    assert_eq!(rule("--set-json credentialSecrets=[]"), "");
+    assert!(rule("--set credentialSecrets={a}").contains(r#"resourceNames: ["a"]"#));
 }
 
 /// Leaves the node `old` labelled as its daemon would.

@@ -73,3 +73,14 @@ async fn a_refusal_withdraws_the_value_and_an_outage_does_not() {
     let _events = server.request(SECRETS).await.watch();
     assert_eq!(next(&mut watch).await, "first");
 }
+
+#[tokio::test]
+async fn a_refusal_in_the_daemons_own_namespace_names_the_charts_value() {
+    let mut server = MockApiServer::start().await;
+    let client = server.client();
+    let mut watch = SecretWatch::start(&client, client.namespace(), "model", "key");
+    server.request(SECRETS).await.respond(403, failure(403, "cannot list"));
+    let cause = next(&mut watch).await;
+    assert!(cause.starts_with("missing: "), "{cause}");
+    assert!(cause.contains("add model to the chart's `credentialSecrets` value"), "{cause}");
+}

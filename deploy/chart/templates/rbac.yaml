@@ -34,11 +34,10 @@ rules:
   # On OpenShift, no other built-in SCC admits the pod's capabilities and its SELinux type. Elsewhere this has no effect,
   # so it is always rendered, and manifests that were made without a cluster work on OpenShift too.
   - { apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use] }
-  {{- if .Values.credentialSecrets }}
-  - { apiGroups: [""], resources: [secrets], resourceNames: {{ toJson .Values.credentialSecrets }}, verbs: [list, watch] }
-  {{- else if not (or (hasPrefix "kube-" .Release.Namespace) (eq .Release.Namespace "default")) }}
-  # The Secrets that policies name in `secretKeyRef`. A namespace that is shared with others gets no such rule.
-  - { apiGroups: [""], resources: [secrets], verbs: [list, watch] }
+  {{- /* An empty `resourceNames` would allow every Secret. */}}
+  {{- with .Values.credentialSecrets }}
+  # The Secrets that policies may name in `secretKeyRef`, from the chart's `credentialSecrets` value.
+  - { apiGroups: [""], resources: [secrets], resourceNames: {{ toJson . }}, verbs: [list, watch] }
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

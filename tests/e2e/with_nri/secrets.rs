@@ -10,7 +10,7 @@ pub fn a_secret_is_followed_as_far_as_a_role_allows(cluster: &mut Cluster) {
         ))
     };
     // An empty `fault` waits for a secret that can be sent.
-    let expect = |faults: [&str; 2]| {
+    let expect = |faults: [&str; 3]| {
         cluster.status(&format!("the faults {faults:?}"), |status| {
             let policy = status["policies"].as_array()?.iter().find(|it| it["name"] == "claimed")?;
             let mut pairs = policy["credentials"].as_array()?.iter().zip(faults);
@@ -23,18 +23,21 @@ pub fn a_secret_is_followed_as_far_as_a_role_allows(cluster: &mut Cluster) {
             holds.then_some(())
         })
     };
-    cluster.put_secret("paddock", "model-api", "token", "sk-first-0123456789\n");
+    cluster.put_secret("paddock", "paddock-credentials", "token", "sk-first-0123456789\n");
+    cluster.put_secret("paddock", "unrelated", "token", "sk-first-0123456789");
     cluster.put_secret("agents", "model-api", "other", "sk-first-0123456789");
     set_credentials(
-        "[{ host: a.test, secretKeyRef: { name: model-api, key: token } },
-          { host: b.test, secretKeyRef: { namespace: agents, name: model-api, key: token } }]",
+        "[{ host: a.test, secretKeyRef: { name: paddock-credentials, key: token } },
+          { host: b.test, secretKeyRef: { namespace: agents, name: model-api, key: token } },
+          { host: c.test, secretKeyRef: { name: unrelated, key: token } }]",
     );
-    expect(["", "needs a Role in the namespace agents"]);
+    let unlisted = "add unrelated to the chart's `credentialSecrets` value";
+    expect(["", "needs a Role in the namespace agents", unlisted]);
 
     cluster.sh(&manual!("reference/kubernetes.md").section("Credentials from Secrets").block("sh"));
-    cluster.sh("kubectl -n paddock delete secret model-api");
-    expect(["the Secret paddock/model-api does not exist", "has no key \"token\""]);
+    cluster.sh("kubectl -n paddock delete secret paddock-credentials unrelated");
+    expect(["the Secret paddock/paddock-credentials does not exist", "has no key \"token\"", unlisted]);
     cluster.put_secret("agents", "model-api", "token", "sk-second-0123456789");
-    expect(["does not exist", ""]);
+    expect(["does not exist", "", unlisted]);
     set_credentials("null");
 }
