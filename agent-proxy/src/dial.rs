@@ -15,14 +15,14 @@ use rustls::{
     AlertDescription,
     pki_types::{CertificateDer, ServerName},
 };
-use tokio::{net::TcpStream, task::JoinSet, time::timeout};
+use tokio::{net::TcpStream, sync::Semaphore, task::JoinSet, time::timeout};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use super::{
     Error, Host, Refusal, Report, Rules, UpstreamProxy,
     admission::ConnectionSlot,
     authority::{HTTP_1, HTTP_2},
-    limits::{ADDRESSES, OPTIONAL_LOOKUP_TIMEOUT},
+    limits::{ADDRESSES, LOOKUPS_PER_SANDBOX, OPTIONAL_LOOKUP_TIMEOUT},
     problem::Problem,
     roots::client_trusting,
 };
@@ -80,6 +80,8 @@ pub struct Dialer {
     tls_for_both: TlsConnector,
     limit: Duration,
     upstream_proxy: Option<UpstreamProxy>,
+    /// The quota for looking up the upstream proxy. A sandbox's own may be full of lookups that never end.
+    own_lookups: Arc<Semaphore>,
 }
 
 impl Dialer {
@@ -96,7 +98,8 @@ impl Dialer {
             TlsConnector::from(Arc::new(config))
         };
         let (tls_for_http1, tls_for_both) = (offering(&[HTTP_1]), offering(&[HTTP_2, HTTP_1]));
-        Ok(Self { resolver, tls_for_http1, tls_for_both, limit, upstream_proxy })
+        let own_lookups = Arc::new(Semaphore::new(LOOKUPS_PER_SANDBOX));
+        Ok(Self { resolver, tls_for_http1, tls_for_both, limit, upstream_proxy, own_lookups })
     }
 
     pub async fn connect(
@@ -145,7 +148,7 @@ impl Dialer {
         report: &mut Report,
     ) -> Result<(TcpStream, Route), Problem> {
         let HostPort { host, port } = endpoint;
-        let lookup = self.within("looking up", endpoint, self.resolve(endpoint, slot));
+        let lookup = self.within("looking up", endpoint, self.resolve(endpoint, &slot.lookups));
         // The sandbox's resolver may know names that the host's does not, such as a cluster's.
         let resolved = slot.resolved.filter(|&address| rules.address(host, address).is_ok());
         let Some(via) = self.upstream_proxy.as_ref().filter(|via| !via.is_bypassed(host, *port)) else {
@@ -157,15 +160,19 @@ impl Dialer {
                 None => by_lookup.await,
             };
         };
-        let lookup =
-            async { lookup.await.or_else(|problem| resolved.map(|address| vec![address]).ok_or(problem)) };
         // Given a name, the upstream proxy may get another answer than the one that was checked here.
         let is_unrestricted = rules.allows_every_public_address(host, *port);
         let may_send_name = is_unrestricted && (is_verified || via.resolves_names);
         let found = if may_send_name {
-            timeout(OPTIONAL_LOOKUP_TIMEOUT, lookup).await.ok().and_then(Result::ok).unwrap_or_default()
+            // Only a slow resolver excuses the check. A sandbox can fill its own quota at will.
+            let turn = self.start_lookup(endpoint, &slot.lookups);
+            let started =
+                self.within("waiting for the sandbox's other lookups to look up", endpoint, turn).await?;
+            let found = timeout(OPTIONAL_LOOKUP_TIMEOUT, started).await.ok().and_then(Result::ok);
+            found.unwrap_or_else(|| Vec::from_iter(resolved))
         } else {
-            lookup.await.map_err(|problem| unresolved(&problem, is_unrestricted))?
+            let found = lookup.await.or_else(|problem| resolved.map(|address| vec![address]).ok_or(problem));
+            found.map_err(|problem| unresolved(&problem, is_unrestricted))?
         };
         let count = found.len();
         let mut addresses =
@@ -184,12 +191,8 @@ impl Dialer {
                 |to: SocketAddr| (HostPort { host: Host::Address(to.ip()), port: *port }, Route::to(to));
             addresses.into_iter().take(ADDRESSES).map(target).collect()
         };
-        self.within(
-            "connecting through the upstream proxy to",
-            endpoint,
-            self.open_through(via, targets, slot),
-        )
-        .await
+        self.within("connecting through the upstream proxy to", endpoint, self.open_through(via, targets))
+            .await
     }
 
     async fn open_directly(
@@ -206,11 +209,10 @@ impl Dialer {
         &self,
         via: &UpstreamProxy,
         targets: Vec<(HostPort, Route)>,
-        slot: &ConnectionSlot,
     ) -> io::Result<(TcpStream, Route)> {
         let unreachable = |cause| io::Error::other(format!("cannot reach the upstream proxy: {cause}"));
         // The operator chose this address, so the sandbox's rules do not apply to it.
-        let addresses = self.resolve(via.endpoint(), slot).await.map_err(unreachable)?;
+        let addresses = self.resolve(via.endpoint(), &self.own_lookups).await.map_err(unreachable)?;
         let mut last_error = io::ErrorKind::AddrNotAvailable.into();
         for (target, route) in targets {
             let (mut stream, _) = connect_to_any(addresses.clone()).await.map_err(unreachable)?;
@@ -244,16 +246,27 @@ impl Dialer {
         outcome.map_err(|cause| Problem::Upstream(format!("{step} {endpoint} failed: {cause}")))
     }
 
-    async fn resolve(&self, endpoint: &HostPort, slot: &ConnectionSlot) -> io::Result<Vec<SocketAddr>> {
+    async fn resolve(&self, endpoint: &HostPort, quota: &Arc<Semaphore>) -> io::Result<Vec<SocketAddr>> {
+        self.start_lookup(endpoint, quota).await?.await
+    }
+
+    /// Waits for room in the quota, and returns the lookup once it is running.
+    async fn start_lookup(&self, endpoint: &HostPort, quota: &Arc<Semaphore>) -> io::Result<Lookup> {
+        let port = endpoint.port;
         let name = match &endpoint.host {
-            Host::Address(address) => return Ok(vec![SocketAddr::new(*address, endpoint.port)]),
+            &Host::Address(address) => {
+                return Ok(Box::pin(async move { Ok(vec![SocketAddr::new(address, port)]) }));
+            }
             Host::Name(name) => name.clone(),
         };
-        let permit = Arc::clone(&slot.lookups).acquire_owned().await.map_err(io::Error::other)?;
-        let lookup = (self.resolver)(name, endpoint.port);
+        let permit = Arc::clone(quota).acquire_owned().await.map_err(io::Error::other)?;
+        let lookup = (self.resolver)(name, port);
         // getaddrinfo cannot be cancelled, so its task keeps the permit even after the caller times out.
-        let (found, _permit) = tokio::spawn(async move { (lookup.await, permit) }).await?;
-        Ok(found?.iter().map(|found| SocketAddr::new(found.ip().to_canonical(), endpoint.port)).collect())
+        let task = tokio::spawn(async move { (lookup.await, permit) });
+        Ok(Box::pin(async move {
+            let (found, _permit) = task.await?;
+            Ok(found?.iter().map(|found| SocketAddr::new(found.ip().to_canonical(), port)).collect())
+        }))
     }
 }
 

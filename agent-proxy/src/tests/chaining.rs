@@ -1,6 +1,6 @@
 //! Connections through an upstream proxy. The test plays that proxy, and then the server inside its tunnel.
 
-use std::net::Ipv4Addr;
+use std::{net::Ipv4Addr, time::Duration};
 
 use agent_common::violation::Kind;
 use base64::{Engine, engine::general_purpose::STANDARD};
@@ -10,7 +10,10 @@ use super::{
     fixture::{Fixture, SECRET, redacted, write_private},
     peer::{Message, Peer, with_timeout},
 };
-use crate::{Host, Inspection, Keys, UpstreamProxy, limits::Limits};
+use crate::{
+    Host, Inspection, Keys, UpstreamProxy,
+    limits::{LOOKUPS_PER_SANDBOX, Limits},
+};
 
 const ESTABLISHED: &str = "HTTP/1.0 200 Connection established\r\nVia: corporate\r\n\r\n";
 
@@ -21,14 +24,22 @@ struct Chain {
 
 impl Chain {
     async fn new(inspection: Inspection, configure: impl FnOnce(&mut UpstreamProxy)) -> Self {
+        Self::at("127.0.0.1", inspection, Limits::default(), configure).await
+    }
+
+    async fn at(
+        host: &str,
+        inspection: Inspection,
+        limits: Limits,
+        configure: impl FnOnce(&mut UpstreamProxy),
+    ) -> Self {
         let corporate = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
-        let url = format!("http://me:p%40ss:word@{}", corporate.local_addr().unwrap());
+        let url = format!("http://me:p%40ss:word@{host}:{}", corporate.local_addr().unwrap().port());
         let mut via = UpstreamProxy::parse(&url).unwrap();
         // Every server of these tests is on loopback.
         via.exceptions.clear();
         configure(&mut via);
-        let fixture =
-            Fixture::build(inspection, Limits::default(), Keys::ephemeral().unwrap(), Some(via)).await;
+        let fixture = Fixture::build(inspection, limits, Keys::ephemeral().unwrap(), Some(via)).await;
         Self { fixture, corporate }
     }
 
@@ -129,6 +140,22 @@ async fn a_resolver_that_never_answers_does_not_stop_a_name_and_a_stricter_polic
     assert_eq!(server.rest().await, b"");
     with_timeout(chain.fixture.until(|state| !state.reports.is_empty())).await;
     chain.fixture.assert_denied("the upstream proxy chose");
+}
+
+#[tokio::test]
+async fn lookups_that_never_end_neither_hide_the_upstream_proxy_nor_skip_the_address_check() {
+    let limits = Limits { connect_timeout: Duration::from_secs(3), ..Limits::default() };
+    let chain = Chain::at("corporate.test", Inspection::Open, limits, |via| via.resolves_names = true).await;
+    let mut clients = Vec::new();
+    for _ in 0..LOOKUPS_PER_SANDBOX {
+        clients.push(chain.get("http", "slow.test").await);
+    }
+    for _ in &clients {
+        chain.answer("slow.test", ESTABLISHED).await;
+    }
+    chain.fixture.state().refused_addresses = vec![(Ipv4Addr::LOCALHOST, Kind::Private)];
+    chain.get("http", "api.test").await.message().await.assert(504, "other lookups");
+    chain.assert_unused();
 }
 
 #[tokio::test]
