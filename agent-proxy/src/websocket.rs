@@ -35,19 +35,10 @@ pub struct WebSocket {
 }
 
 impl<K: CallerSource> Session<K> {
-    pub async fn relay_websocket(&self, socket: WebSocket, client: Stream, report: Report) {
+    pub async fn relay_websocket(&self, socket: WebSocket, mut client: Stream, report: Report) {
         let WebSocket { upgrade, origin, redactor, grant: _held } = socket;
         let Ok(upstream) = upgrade.await.map(TokioIo::new) else { return };
-        let Some(redactor) = redactor else { return client.relay(upstream).await };
-        let ((mut from_client, mut to_client), (from_server, mut to_server)) =
-            (io::split(client), io::split(upstream));
-        let sending = async {
-            io::copy(&mut from_client, &mut to_server).await?;
-            // The server may have closed first, and its last frames must still reach the client.
-            _ = to_server.shutdown().await;
-            Ok::<_, io::Error>(())
-        };
-        let outcome = tokio::try_join!(sending, copy_redacted(from_server, &mut to_client, redactor));
+        let outcome = relay(&mut client, upstream, redactor).await;
         // Any other error is one side leaving, which the other learns by the close.
         let Some(Ok(cause)) = outcome.err().map(io::Error::downcast::<Unsearchable>) else { return };
         self.report_failed(report, &Problem::unusable(&origin, &cause.into())).await;
@@ -58,23 +49,41 @@ impl<K: CallerSource> Session<K> {
         .concat();
         let mut close = Vec::new();
         write_frame(&mut close, FINAL | CLOSE, &reason);
-        from_client.unsplit(to_client).close_gracefully(&close, self.proxy.limits.linger_timeout).await;
+        client.close_gracefully(&close, self.proxy.limits.linger_timeout).await;
     }
 }
 
-async fn copy_redacted(
+/// Copies both ways until both have ended. If the server leaves first, its last frames still reach the client.
+pub async fn relay(
+    client: impl AsyncRead + AsyncWrite,
+    server: impl AsyncRead + AsyncWrite,
+    redactor: Option<Redactor>,
+) -> io::Result<()> {
+    let ((mut from_client, to_client), (from_server, mut to_server)) = (io::split(client), io::split(server));
+    let sending = async {
+        if io::copy(&mut from_client, &mut to_server).await.is_err() {
+            // Unread input would block the client, and make the close a reset.
+            io::copy(&mut from_client, &mut io::sink()).await?;
+        }
+        _ = to_server.shutdown().await;
+        Ok(())
+    };
+    tokio::try_join!(sending, copy_frames(from_server, to_client, redactor.map(Frames::new))).map(drop)
+}
+
+async fn copy_frames(
     mut server: impl AsyncRead + Unpin,
     mut client: impl AsyncWrite + Unpin,
-    redactor: Redactor,
+    mut frames: Option<Frames>,
 ) -> io::Result<()> {
-    let (mut frames, mut input, mut output) =
-        (Frames::new(redactor), vec![0; RELAY_BUFFER_BYTES], Vec::new());
-    while let length @ 1.. = server.read(&mut input).await? {
+    let (mut input, mut output) = (vec![0; RELAY_BUFFER_BYTES], Vec::new());
+    // A reset counts as the end. The client can tell the two apart by the close frame.
+    while let Ok(length @ 1..) = server.read(&mut input).await {
         output.clear();
-        let outcome = frames.push(&input[..length], &mut output);
-        client.write_all(&output).await?;
+        let outcome = frames.as_mut().map(|frames| frames.push(&input[..length], &mut output));
+        client.write_all(if outcome.is_some() { &output } else { &input[..length] }).await?;
         client.flush().await?;
-        outcome.map_err(io::Error::other)?;
+        outcome.transpose().map_err(io::Error::other)?;
     }
     client.shutdown().await
 }

@@ -9,7 +9,12 @@ use super::{
     peer::{Peer, with_timeout},
     seeded,
 };
-use crate::{Inspection, Outcome, encodings::SecretEncodings, redact::Redactor, websocket::Frames};
+use crate::{
+    Inspection, Outcome,
+    encodings::SecretEncodings,
+    redact::Redactor,
+    websocket::{Frames, relay},
+};
 
 const UPGRADE: &str = "Connection: Upgrade\r\nUpgrade: websocket\r\n";
 const TEXT: u8 = 0x81;
@@ -154,6 +159,23 @@ async fn a_socket_is_closed_when_its_credential_is_withdrawn() {
     assert_eq!([client.rest().await, server.rest().await], [b""; 2]);
     with_timeout(fixture.until(|state| !state.reports.is_empty())).await;
     fixture.assert_denied("withdrawn");
+}
+
+#[tokio::test]
+async fn the_last_frames_reach_a_client_that_writes_after_the_server_has_left() {
+    let redactor = Redactor::new(vec![Arc::new(SecretEncodings::of([SECRET]))]);
+    for redactor in [Some(redactor), None] {
+        // The client's pipe is too small for the frames, so most of them are still in the proxy when its write fails.
+        let ((client, near), (server, far)) = (tokio::io::duplex(16), tokio::io::duplex(4096));
+        let last = [frame(TEXT, "x".repeat(1000)), frame(CLOSE, "")].concat();
+        Peer::new(server).send(&last).await;
+        let relaying = tokio::spawn(relay(near, far, redactor));
+        let mut client = Peer::new(client);
+        client.send([0; 100]).await;
+        assert_eq!(client.rest().await, last);
+        drop(client);
+        with_timeout(relaying).await.unwrap().unwrap();
+    }
 }
 
 proptest! {
