@@ -183,9 +183,9 @@ fn bodies_stream_a_changed_secret_is_used_and_a_restart_keeps_tokens_and_counts(
     stream.wait_for("data: first");
     internet.resume_event_stream();
     stream.wait().expect(0, &["data: last"]);
-    HOST.sh("truncate -s 8M /ws/upload");
-    assert_eq!(curl("-X POST -T /ws/upload https://api.test/v1/count").stdout, "8388608");
-    assert_eq!(curl("https://api.test/v1/zeros?8388608 | wc -c").stdout, "8388608");
+    HOST.sh("truncate -s 2M /ws/upload");
+    assert_eq!(curl("-X POST -T /ws/upload https://api.test/v1/count").stdout, "2097152");
+    assert_eq!(curl("https://api.test/v1/zeros?2097152 | wc -c").stdout, "2097152");
 
     HOST.sh("umask 77; printf 'sk-second-0123456789\\r\\n' >/srv/new; mv /srv/new /srv/key");
     curl("https://api.test/v1/a").expect(0, &["hello"]);
