@@ -1,4 +1,4 @@
-//! Response bodies, and the filters that they stream through.
+//! Bodies, and the filters that responses stream through.
 
 use std::{
     pin::Pin,
@@ -9,26 +9,42 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use hyper::{
     HeaderMap,
-    body::{Body, Frame},
+    body::{Body, Frame, Incoming},
 };
 use tokio::task::coop;
 
 pub type Outgoing = UnsyncBoxBody<Bytes, BodyError>;
+/// A body as a client or a server sends it, in either version of HTTP.
+pub type Received = UnsyncBoxBody<Bytes, BodyError>;
 pub type Polled = Poll<Option<Result<Frame<Bytes>, BodyError>>>;
 
 pub fn full(body: Full<Bytes>) -> Outgoing {
     body.map_err(|never| match never {}).boxed_unsync()
 }
 
-/// Why a body ends early. hyper resets an HTTP/2 stream with the reason that it finds among the error's sources.
+pub fn of_http1(body: Incoming) -> Received {
+    body.map_err(Into::into).boxed_unsync()
+}
+
+/// Why a body ends early.
 #[derive(Debug, thiserror::Error)]
 pub enum BodyError {
     #[error("{0}")]
     Peer(#[from] hyper::Error),
-    #[error("the stream was reset")]
+    #[error("the HTTP/2 stream failed")]
     Reset(#[from] h2::Error),
+    #[error("the connection ended before the request was sent")]
+    NotSent,
     #[error(transparent)]
     Unsearchable(#[from] Unsearchable),
+}
+
+impl BodyError {
+    /// The code with which to reset the HTTP/2 stream that the body was being sent on.
+    pub fn reason(&self) -> h2::Reason {
+        let passed_on = if let Self::Reset(error) = self { error.reason() } else { None };
+        passed_on.unwrap_or(h2::Reason::INTERNAL_ERROR)
+    }
 }
 
 /// Why a response cannot be searched for the secret. No message quotes the server, which could be echoing it.

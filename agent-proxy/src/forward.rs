@@ -7,14 +7,15 @@ use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::{
     Method, Request, Response, StatusCode, Version,
-    body::{Body, Incoming},
+    body::Body,
     header::{self, HeaderValue},
     http::request::Parts,
 };
+use tokio::time::timeout;
 
 use super::{
     Caller, CallerSource, Credential, Inspection, Report,
-    body::BodyError,
+    body::{BodyError, Received},
     dial::Offer,
     grant::Grant,
     headers,
@@ -43,7 +44,7 @@ struct Permit {
 
 /// A request that has got the head of its response.
 struct Sent {
-    response: Response<Incoming>,
+    response: Response<Received>,
     redactor: Option<Redactor>,
     grant: Arc<Grant>,
 }
@@ -51,7 +52,7 @@ struct Sent {
 impl<K: CallerSource> Session<K> {
     pub async fn forward(
         &mut self,
-        request: Request<Incoming>,
+        request: Request<Received>,
         caller: &Caller,
         report: &mut Report,
     ) -> Result<Answer, Problem> {
@@ -106,7 +107,8 @@ impl<K: CallerSource> Session<K> {
         });
         // This can wait for the client, so it needs the grant, through which a policy change ends the request.
         if permit.is_inspected {
-            check_no_body_in_get(&head, &mut upload).await?;
+            let check = timeout(self.proxy.limits.head_timeout, check_no_body_in_get(&head, &mut upload));
+            check.await.map_err(|_| Problem::ClientTimeout("the end of a request without a body"))??;
         }
         if !permit.credentials.is_empty() {
             let pass = self
@@ -156,7 +158,7 @@ impl<K: CallerSource> Session<K> {
     fn check(
         &self,
         head: &Parts,
-        body: &Incoming,
+        body: &Received,
         caller: &Caller,
         report: &mut Report,
     ) -> Result<Permit, Problem> {

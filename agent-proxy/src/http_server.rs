@@ -20,7 +20,7 @@ use tokio::{
 };
 
 use super::{
-    body::Outgoing,
+    body::{self, Outgoing, Received},
     limits::{BUFFER_BYTES, HEADER_LINES, Limits},
     lock,
     problem::Problem,
@@ -28,7 +28,7 @@ use super::{
 };
 
 pub struct Exchange {
-    pub request: Request<Incoming>,
+    pub request: Request<Received>,
     pub reply: Reply,
 }
 
@@ -109,11 +109,11 @@ pub async fn serve(
 ) -> Ending {
     let phase = Arc::new(Mutex::new(Phase::Fresh));
     let filter = WriteFilter { client, phase: Arc::clone(&phase) };
-    let service = service_fn(move |request| {
+    let service = service_fn(move |request: Request<Incoming>| {
         let (sender, response) = oneshot::channel();
         // The channel has capacity, as hyper waits for each response. Otherwise the dropped sender ends the connection.
         _ = exchanges.try_send(Exchange {
-            request,
+            request: request.map(body::of_http1),
             reply: Reply { sender, guard: Some(ResponseGuard::begin(&phase)) },
         });
         response

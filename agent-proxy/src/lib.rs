@@ -3,8 +3,8 @@
 //! It knows nothing of policies or the kernel. A [`CallerSource`] identifies a connection's sandbox and supplies its
 //! [`Rules`].
 //! A connection passes from `server` to `session`, and each of its requests to `tunnel` or `forward`. In HTTP/2,
-//! `http2_server` makes each stream a session of its own. A connection that the kernel has redirected begins in
-//! `redirected`.
+//! `http2_server` makes each stream a session of its own, whose bodies pass through `http2_inbox` and `http2_outbox`.
+//! A connection that the kernel has redirected begins in `redirected`.
 
 mod admission;
 mod authority;
@@ -18,6 +18,9 @@ mod files;
 mod forward;
 mod grant;
 mod headers;
+mod http2_inbox;
+mod http2_outbox;
+mod http2_responder;
 mod http2_server;
 mod http_server;
 mod keys;

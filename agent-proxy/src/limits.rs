@@ -10,8 +10,8 @@ pub const HEADER_LINES: usize = 128;
 pub const STREAMS: u32 = 100;
 /// The flow-control window of a stream from a client, which is on this machine.
 pub const CLIENT_WINDOW_BYTES: u32 = 128 << 10;
-/// The window of a stream from a server. A download gets one window for each round trip.
-pub const SERVER_WINDOW_BYTES: u32 = 1 << 20;
+/// The window of a stream from a server. A download gets one for each round trip, and every open stream can fill one.
+pub const SERVER_WINDOW_BYTES: u32 = 256 << 10;
 /// The idle connections to an HTTP/1.1 server that are kept for one HTTP/2 client.
 pub const IDLE_UPSTREAMS: usize = 8;
 /// How many times a body may have been compressed. Twice happens when a CDN compresses a stored gzip file again.

@@ -85,13 +85,13 @@ impl Problem {
                 "the response from {origin} cannot be searched for the secret: {cause}"
             ));
         }
-        // The text of an HTTP/2 error includes the debug data of the server's GOAWAY.
-        let cause = error.source().and_then(|error| error.source()).map(|cause| {
-            match cause.downcast_ref().and_then(h2::Error::reason) {
-                Some(reason) => format!(": {reason}"),
-                None => format!(": {cause}"),
+        let cause = match error {
+            // The text of an HTTP/2 error includes the debug data of the server's GOAWAY.
+            BodyError::Reset(cause) => {
+                Some(cause.reason().map_or_else(|| format!(": {cause}"), |reason| format!(": {reason}")))
             }
-        });
+            _ => error.source().and_then(|error| error.source()).map(|cause| format!(": {cause}")),
+        };
         Self::Upstream(format!("{origin} sent no valid response: {error}{}", cause.unwrap_or_default()))
     }
 

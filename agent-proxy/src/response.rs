@@ -8,13 +8,13 @@ use futures_util::{StreamExt, stream};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
 use hyper::{
     HeaderMap, Response, StatusCode, Version,
-    body::{Body, Incoming},
+    body::Body,
     header::{self, HeaderName, HeaderValue},
 };
 use tokio::sync::Semaphore;
 
 use super::{
-    body::{BodyError, Filter, Outgoing, Unsearchable},
+    body::{BodyError, Filter, Outgoing, Received, Unsearchable},
     decompress::{Coding, Decoder, EvenPieces},
     headers,
     limits::{BUFFER_BYTES, CONTENT_CODINGS},
@@ -28,10 +28,21 @@ const MESSAGE_CODINGS: [&str; 2] = ["grpc-encoding", "connect-content-encoding"]
 /// The headers that describe the compressed bytes. Their length would show how well a guess compressed with the secret.
 const OF_COMPRESSED_BYTES: [&str; 5] =
     ["content-length", "content-md5", "content-digest", "repr-digest", "digest"];
+/// The media types, besides those with a `Framing`, in which a client waits for each event.
+const EVENT_STREAMS: [&str; 8] = [
+    "text/event-stream",
+    "application/x-ndjson",
+    "application/ndjson",
+    "application/jsonl",
+    "application/x-jsonlines",
+    "application/json-seq",
+    "application/stream",
+    "application/grpc-web-text",
+];
 
 /// Checks the framing, and removes what belongs to the connection with the server.
 pub fn accept(
-    response: Response<Incoming>,
+    response: Response<Received>,
     origin: &Origin,
     asked_for_websocket: bool,
 ) -> Result<Response<Outgoing>, Problem> {
@@ -51,7 +62,7 @@ pub fn accept(
         headers::mark_websocket(&mut head.headers);
     }
     head.version = Version::HTTP_11;
-    Ok(Response::from_parts(head, body.map_err(Into::into).boxed_unsync()))
+    Ok(Response::from_parts(head, body))
 }
 
 /// Announces gRPC's trailers to an HTTP/1.1 client, which gets only those that the head names.
@@ -97,8 +108,12 @@ pub async fn redact(
         body = MessageDecoder::new(coding, quota).apply(body);
         framing = Some(Framing::Grpc);
     }
+    let has_events =
+        framing.is_some() || EVENT_STREAMS.contains(&headers::media_type(&head.headers).as_str());
     if is_whole {
         body = started(EvenPieces::default().apply(body)).await?;
+    } else if is_compressed && !has_events {
+        body = EvenPieces::default().apply(body);
     }
     redactor.redact_head(&mut head);
     Ok(Response::from_parts(head, Redaction { redactor, position: framing.map(Position::new) }.apply(body)))

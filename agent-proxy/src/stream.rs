@@ -20,22 +20,33 @@ pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Duplex for T {}
 
-/// When a byte last passed on any stream of one connection.
+/// When a byte last passed for one client's connection, or a part of a message for one of its HTTP/2 streams.
 #[derive(Clone)]
-pub struct Activity(Arc<Mutex<Instant>>);
+pub struct Activity {
+    last: Arc<Mutex<Instant>>,
+    of_connection: Option<Arc<Mutex<Instant>>>,
+}
 
 impl Activity {
     pub fn new() -> Self {
-        Self(Arc::new(Mutex::new(Instant::now())))
+        Self { last: Arc::new(Mutex::new(Instant::now())), of_connection: None }
+    }
+
+    /// A stream's activity counts for its connection, but not the other way round.
+    pub fn of_stream(&self) -> Self {
+        Self { of_connection: Some(Arc::clone(&self.last)), ..Self::new() }
     }
 
     pub fn touch(&self) {
-        *lock(&self.0) = Instant::now();
+        let now = Instant::now();
+        for last in self.of_connection.iter().chain([&self.last]) {
+            *lock(last) = now;
+        }
     }
 
-    /// Returns once the connection has been idle for `length`.
+    /// Returns once it has been idle for `length`.
     pub async fn idle_for(&self, length: Duration) {
-        let end = || *lock(&self.0) + length;
+        let end = || *lock(&self.last) + length;
         while Instant::now() < end() {
             sleep_until(end()).await;
         }

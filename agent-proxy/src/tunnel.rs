@@ -3,10 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use agent_api::{HostPort, Operation, Origin, Target};
-use hyper::{
-    Request, Response,
-    body::{Body, Incoming},
-};
+use hyper::{Request, Response, body::Body};
 use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
@@ -49,7 +46,7 @@ impl Rejection {
 impl<K: CallerSource> Session<K> {
     pub async fn open_tunnel(
         &mut self,
-        request: Request<Incoming>,
+        request: Request<body::Received>,
         caller: &Caller,
         report: &mut Report,
     ) -> Result<Answer, Problem> {

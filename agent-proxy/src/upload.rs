@@ -7,11 +7,11 @@ use std::{
 };
 
 use bytes::Bytes;
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::body::{Body, Frame, SizeHint};
 use tokio::sync::oneshot;
 
 use super::{
-    body::{BodyError, Polled},
+    body::{BodyError, Polled, Received},
     grant::Grant,
     lock,
 };
@@ -26,7 +26,7 @@ pub enum Progress {
 
 struct State {
     /// None once it has been cancelled.
-    body: Option<Incoming>,
+    body: Option<Received>,
     progress: Progress,
     is_untouched: bool,
     reader: Option<Waker>,
@@ -38,7 +38,7 @@ struct State {
 pub struct Upload(Arc<Mutex<State>>);
 
 impl Upload {
-    pub fn new(body: Incoming) -> Self {
+    pub fn new(body: Received) -> Self {
         Self(Arc::new(Mutex::new(State {
             body: Some(body),
             progress: Progress::Flowing,
@@ -67,7 +67,7 @@ impl Upload {
 }
 
 impl State {
-    fn take_body(&mut self) -> Option<Incoming> {
+    fn take_body(&mut self) -> Option<Received> {
         if let Some(reader) = self.reader.take() {
             reader.wake();
         }
@@ -113,9 +113,7 @@ impl Body for Upload {
             Poll::Ready(_) => Progress::Flowing,
         };
         // Drop trailers, which would be headers that no rule has checked.
-        polled
-            .map(|frame| frame.filter(|frame| !frame.as_ref().is_ok_and(Frame::is_trailers)))
-            .map_err(Into::into)
+        polled.map(|frame| frame.filter(|frame| !frame.as_ref().is_ok_and(Frame::is_trailers)))
     }
 
     fn is_end_stream(&self) -> bool {

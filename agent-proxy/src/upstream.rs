@@ -1,60 +1,73 @@
 //! An HTTP connection to an origin. It serves one client's connection, so sandboxes never share one.
 
 use std::{
-    error::Error,
     sync::{
-        Arc, Mutex, Weak,
+        Arc,
         atomic::{AtomicBool, Ordering},
     },
+    task::{Context, Poll, Waker},
 };
 
 use agent_api::Origin;
-use futures_util::future::Either;
-use hyper::{
-    Request, Response,
-    body::Incoming,
-    client::conn::{http1, http2},
-    rt::Executor,
-};
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::{Request, Response, body::Body, client::conn::http1};
 use hyper_util::rt::TokioIo;
 use tokio::task::JoinSet;
 
 use super::{
     CallerSource, Report, Rules,
     authority::HTTP_2,
+    body::{self, BodyError, Received},
     dial::{Offer, Route},
+    http2_inbox::Inbox,
+    http2_outbox::Outbox,
     limits::{BUFFER_BYTES, HEADER_LINES, SERVER_WINDOW_BYTES, STREAMS},
-    lock,
     problem::Problem,
     session::Session,
-    stream::Stream,
+    stream::{Activity, Duplex, Stream},
     upload::{Progress, Upload, UploadGuard},
 };
 
 enum Sender {
     Http1(http1::SendRequest<Upload>),
-    Http2(http2::SendRequest<Upload>),
+    /// With the task that sends the last request's body. Dropping that resets its stream.
+    Http2(h2::client::SendRequest<Bytes>, JoinSet<()>),
 }
 
-/// The tasks that drive a connection. Dropping it closes the connection.
+impl Sender {
+    async fn send(
+        &mut self,
+        request: Request<Upload>,
+        activity: &Activity,
+    ) -> Result<Response<Received>, BodyError> {
+        let (sender, uploading) = match self {
+            Self::Http1(sender) => return Ok(sender.send_request(request).await?.map(body::of_http1)),
+            Self::Http2(sender, uploading) => (sender, uploading),
+        };
+        let (head, upload) = request.into_parts();
+        let is_empty = upload.is_end_stream();
+        // A clone can queue a request while the server's limit on streams is reached. A failure means that the
+        // connection has ended, and that nothing was sent.
+        let started = sender.clone().send_request(Request::from_parts(head, ()), is_empty);
+        let (response, stream) = started.map_err(|_| BodyError::NotSent)?;
+        *uploading = JoinSet::new();
+        if !is_empty {
+            uploading.spawn(Outbox::new(activity).send_body(stream, upload));
+        }
+        let (head, body) = response.await?.into_parts();
+        let (body, copier) = Inbox::new(body, &head.headers, activity);
+        tokio::spawn(copier);
+        Ok(Response::from_parts(head, body.boxed_unsync()))
+    }
+}
+
+/// The task that drives a connection. Dropping it closes the connection.
 #[derive(Default)]
 struct Driver {
-    tasks: Mutex<JoinSet<()>>,
+    task: JoinSet<()>,
     /// Set once the server has refused a request. It may still be answering others.
     is_retired: AtomicBool,
-}
-
-#[derive(Clone)]
-struct Spawner(Weak<Driver>);
-
-impl<F: Future<Output: Send> + Send + 'static> Executor<F> for Spawner {
-    fn execute(&self, task: F) {
-        if let Some(driver) = self.0.upgrade() {
-            let mut tasks = lock(&driver.tasks);
-            while tasks.try_join_next().is_some() {}
-            tasks.spawn(async { drop(task.await) });
-        }
-    }
 }
 
 pub struct Upstream {
@@ -68,41 +81,47 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    async fn handshake(origin: &Origin, route: Route, stream: Stream, is_http2: bool) -> hyper::Result<Self> {
-        let (driver, stream) = (Arc::<Driver>::default(), TokioIo::new(stream));
-        let spawner = Spawner(Arc::downgrade(&driver));
+    async fn handshake(
+        origin: &Origin,
+        route: Route,
+        stream: Stream,
+        is_http2: bool,
+    ) -> Result<Self, BodyError> {
+        let mut driver = Driver::default();
         let sender = if is_http2 {
-            let handshake = http2::Builder::new(spawner.clone())
-                .initial_stream_window_size(SERVER_WINDOW_BYTES)
+            let handshake = h2::client::Builder::new()
+                .enable_push(false)
+                .initial_max_send_streams(STREAMS as usize)
+                .initial_window_size(SERVER_WINDOW_BYTES)
                 // A response that the client does not read must not use up the window of the others.
                 .initial_connection_window_size(SERVER_WINDOW_BYTES * STREAMS)
                 .max_header_list_size(BUFFER_BYTES as u32)
-                .max_send_buf_size(BUFFER_BYTES)
                 .handshake(stream);
             let (sender, connection) = handshake.await?;
-            spawner.execute(connection);
-            Sender::Http2(sender)
+            driver.task.spawn(async { drop(connection.await) });
+            Sender::Http2(sender, JoinSet::new())
         } else {
             let handshake = http1::Builder::new()
                 .max_buf_size(BUFFER_BYTES)
                 .max_headers(HEADER_LINES)
                 .preserve_header_case(true)
-                .handshake(stream);
+                .handshake(TokioIo::new(stream));
             let (sender, connection) = handshake.await?;
-            spawner.execute(connection.with_upgrades());
+            driver.task.spawn(async { drop(connection.with_upgrades().await) });
             Sender::Http1(sender)
         };
+        let driver = Arc::new(driver);
         Ok(Self { origin: origin.clone(), route, sender, driver, has_answered: false, upload: None })
     }
 
     pub fn is_http2(&self) -> bool {
-        matches!(self.sender, Sender::Http2(_))
+        matches!(self.sender, Sender::Http2(..))
     }
 
     /// Another handle to the connection, if it can carry several requests at once.
     pub fn share(&self) -> Option<Self> {
-        let Sender::Http2(sender) = &self.sender else { return None };
-        let (sender, driver) = (Sender::Http2(sender.clone()), Arc::clone(&self.driver));
+        let Sender::Http2(sender, _) = &self.sender else { return None };
+        let (sender, driver) = (Sender::Http2(sender.clone(), JoinSet::new()), Arc::clone(&self.driver));
         Some(Self {
             origin: self.origin.clone(),
             route: self.route,
@@ -121,20 +140,28 @@ impl Upstream {
     pub fn is_ready(&self) -> bool {
         let is_ready = match &self.sender {
             Sender::Http1(sender) => sender.is_ready(),
-            Sender::Http2(sender) => sender.is_ready(),
+            Sender::Http2(sender, _) => {
+                matches!(
+                    sender.clone().poll_ready(&mut Context::from_waker(Waker::noop())),
+                    Poll::Ready(Ok(()))
+                )
+            }
         };
         is_ready && !self.driver.is_retired.load(Ordering::Relaxed)
     }
 }
 
 /// Whether the error proves that the server did not act on the request, as when its GOAWAY crossed it.
-fn was_not_processed(error: &hyper::Error) -> bool {
-    let cause = error.source().and_then(|cause| cause.downcast_ref::<h2::Error>());
-    error.is_canceled()
-        || cause.is_some_and(|cause| match cause.reason() {
-            Some(h2::Reason::NO_ERROR) => cause.is_remote() && cause.is_go_away(),
-            reason => cause.is_remote() && reason == Some(h2::Reason::REFUSED_STREAM),
-        })
+fn was_not_processed(error: &BodyError) -> bool {
+    match error {
+        BodyError::NotSent => true,
+        BodyError::Peer(cause) => cause.is_canceled(),
+        BodyError::Reset(cause) if cause.is_remote() => match cause.reason() {
+            Some(h2::Reason::NO_ERROR) => cause.is_go_away(),
+            reason => reason == Some(h2::Reason::REFUSED_STREAM),
+        },
+        _ => false,
+    }
 }
 
 impl<K: CallerSource> Session<K> {
@@ -180,15 +207,21 @@ impl<K: CallerSource> Session<K> {
         let (stream, route, is_http2) = if origin.is_tls {
             let (stream, route) = dialer.connect_tls(endpoint, offer, &self.slot, rules, report).await?;
             let is_http2 = stream.get_ref().1.alpn_protocol() == Some(HTTP_2);
-            (Stream::new(stream, &self.activity), route, is_http2)
+            (self.watched(stream, is_http2), route, is_http2)
         } else {
             let (stream, route) = dialer.connect(endpoint, &self.slot, rules, report).await?;
             // Without TLS there is nothing to negotiate, so the server gets what the client expects it to speak.
-            (Stream::new(stream, &self.activity), route, self.is_stream())
+            (self.watched(stream, self.is_stream()), route, self.is_stream())
         };
         Upstream::handshake(origin, route, stream, is_http2)
             .await
-            .map_err(|error| Problem::unusable(origin, &error.into()))
+            .map_err(|error| Problem::unusable(origin, &error))
+    }
+
+    /// Only a connection that carries nothing but this session's messages shows that the session is active.
+    fn watched(&self, stream: impl Duplex, is_http2: bool) -> Stream {
+        let activity = if is_http2 || self.is_stream() { Activity::new() } else { self.activity.clone() };
+        Stream::new(stream, &activity)
     }
 
     /// Whether this session is one stream of an HTTP/2 connection.
@@ -196,23 +229,20 @@ impl<K: CallerSource> Session<K> {
         self.pool.is_some()
     }
 
-    /// Sends the request and waits for the response's head, until the connection has been idle for too long.
+    /// Sends the request and waits for the response's head, until the session has been idle for too long.
     pub async fn send(
         &mut self,
         upstream: Upstream,
         request: Request<Upload>,
-    ) -> Result<Response<Incoming>, Problem> {
+    ) -> Result<Response<Received>, Problem> {
         let (upload, is_stream) = (request.body().clone(), self.is_stream());
         // A server that closes a new HTTP/1.1 connection would close the next one too.
         let may_retry = upstream.has_answered || upstream.is_http2();
         let Upstream { origin, sender, driver, has_answered, .. } = self.upstream.insert(upstream);
-        let response = match sender {
-            Sender::Http1(sender) => Either::Left(sender.send_request(request)),
-            Sender::Http2(sender) => Either::Right(sender.send_request(request)),
-        };
+        self.activity.touch();
         let error = tokio::select! {
             biased;
-            outcome = response => match outcome {
+            outcome = sender.send(request, &self.activity) => match outcome {
                 Ok(response) => {
                     *has_answered = true;
                     return Ok(response);
@@ -229,7 +259,7 @@ impl<K: CallerSource> Session<K> {
                 driver.is_retired.store(true, Ordering::Relaxed);
                 Problem::NotProcessed(origin.to_string())
             }
-            (Some(error), _) => Problem::unusable(origin, &error.into()),
+            (Some(error), _) => Problem::unusable(origin, &error),
             (None, Progress::WaitingForClient) => Problem::ClientTimeout("the request's body"),
             (None, Progress::Flowing) => Problem::Timeout(format!("the response from {origin}")),
         })

@@ -65,11 +65,10 @@ fn compressed_events() -> [(&'static str, Vec<Vec<u8>>); 6] {
     ]
 }
 
-async fn start_stream(fixture: &Fixture, coding: &str) -> (Peer, Peer) {
+async fn start_stream(fixture: &Fixture, media_type: &str, coding: &str) -> (Peer, Peer) {
     let (mut client, mut server, _) = fixture.exchange("GET /", "Accept-Encoding: gzip, br\r\n").await;
-    server
-        .send(format!("HTTP/1.1 200 OK\r\nContent-Encoding: {coding}\r\nTransfer-Encoding: chunked\r\n\r\n"))
-        .await;
+    let headers = format!("Content-Type: {media_type}\r\nContent-Encoding: {coding}");
+    server.send(format!("HTTP/1.1 200 OK\r\n{headers}\r\nTransfer-Encoding: chunked\r\n\r\n")).await;
     assert!(client.head().await.header("content-encoding").is_empty());
     fixture.report();
     (client, server)
@@ -100,8 +99,9 @@ fn decode(coding: Coding, pieces: &[&[u8]], quota: usize) -> Result<Vec<u8>, Uns
 #[tokio::test]
 async fn each_compressed_event_arrives_redacted_before_the_next_is_sent() {
     let fixture = Fixture::with_credential().await;
-    for (coding, parts) in compressed_events() {
-        let (mut client, mut server) = start_stream(&fixture, coding).await;
+    let media_types = ["text/event-stream; charset=utf-8", "application/x-ndjson"].into_iter().cycle();
+    for ((coding, parts), media_type) in compressed_events().into_iter().zip(media_types) {
+        let (mut client, mut server) = start_stream(&fixture, media_type, coding).await;
         for (index, event) in events().iter().enumerate() {
             for piece in parts[index].chunks(7) {
                 server.send_chunk(piece).await;
@@ -137,6 +137,20 @@ async fn nothing_in_a_response_shows_its_compressed_size() {
 }
 
 #[tokio::test]
+async fn the_chunks_of_a_response_do_not_show_how_well_each_had_compressed() {
+    let fixture = Fixture::with_credential().await;
+    let (mut client, mut server) = start_stream(&fixture, "application/json", "gzip").await;
+    let text = String::from_iter((0..10_000_u64).map(|line| format!("{:07}\n", line.pow(3) % 9_999_991)));
+    for piece in gzip(text.as_bytes()).chunks(1000).chain([&[][..]]) {
+        server.send_chunk(piece).await;
+    }
+    for piece in text.as_bytes().chunks(DECODED_PIECE_BYTES) {
+        assert!(client.chunk().await.as_bytes() == piece);
+    }
+    assert_eq!(client.chunk().await, "");
+}
+
+#[tokio::test]
 async fn a_response_that_cannot_be_decoded_gets_a_502_with_the_cause() {
     let fixture = Fixture::with_credential().await;
     for (coding, cause) in [
@@ -160,7 +174,7 @@ async fn a_response_that_cannot_be_decoded_gets_a_502_with_the_cause() {
 async fn a_stream_that_is_cut_short_does_not_look_complete_and_is_reported() {
     let fixture = Fixture::with_credential().await;
     for (coding, parts) in compressed_events() {
-        let (mut client, mut server) = start_stream(&fixture, coding).await;
+        let (mut client, mut server) = start_stream(&fixture, "text/event-stream", coding).await;
         server.send_chunk(parts.concat().split_last().unwrap().1).await;
         server.send_chunk("").await;
         assert!(!client.rest().await.ends_with(b"0\r\n\r\n"), "{coding}");

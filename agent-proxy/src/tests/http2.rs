@@ -301,3 +301,22 @@ async fn a_client_that_breaks_the_protocol_is_reported() {
     with_timeout(fixture.until(|state| !state.reports.is_empty())).await;
     fixture.assert_denied("PROTOCOL_ERROR");
 }
+
+#[tokio::test]
+async fn a_client_that_expects_100_continue_gets_it_only_for_an_allowed_request() {
+    let fixture = Fixture::with_credential().await;
+    let mut client = fixture.http2_client().await;
+    let headers = [("expect", "100-Continue")];
+    let (mut refused, _upload) = client.start("POST /admin", &headers, false).await;
+    assert!(with_timeout(poll_fn(|cx| refused.poll_informational(cx))).await.is_none());
+    assert_eq!(head(refused).await.0.status, 403);
+
+    let (mut response, mut upload) = client.start("POST /", &headers, false).await;
+    let mut server = fixture.tls_server("api.test").await;
+    let interim = with_timeout(poll_fn(|cx| response.poll_informational(cx))).await;
+    assert_eq!(interim.unwrap().unwrap().status(), 100);
+    send(&mut upload, "up", true);
+    assert_eq!(server.message().await.body, "up");
+    server.reply("", "done").await;
+    assert_eq!(text(response).await, (200, "done".to_owned()));
+}

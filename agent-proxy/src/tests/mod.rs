@@ -8,6 +8,7 @@ mod echoes;
 mod fixture;
 mod grpc;
 mod http2;
+mod http2_bounds;
 mod inspection;
 mod keys;
 mod parsing;

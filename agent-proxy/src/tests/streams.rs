@@ -68,7 +68,11 @@ pub struct Client {
 
 impl Client {
     pub async fn over(peer: Peer, port: u16) -> Self {
-        let (sender, mut connection) = h2::client::handshake(peer.0).await.unwrap();
+        Self::with(&h2::client::Builder::new(), peer, port).await
+    }
+
+    pub async fn with(settings: &h2::client::Builder, peer: Peer, port: u16) -> Self {
+        let (sender, mut connection) = settings.handshake(peer.0).await.unwrap();
         Self { sender, pings: connection.ping_pong().unwrap(), connection: tokio::spawn(connection), port }
     }
 
