@@ -120,6 +120,7 @@ fn the_file_rules_hold_on_its_volumes_under_the_paths_that_the_workload_sees() {
     // Its gofer has the container's `/` at `/root`, which must not make everything writable.
     let deepest = format!("/ws{}", "/n".repeat(15));
     let files = &format!("write: [/ws, /root], readOnly: [/ws/keep, {deepest}], secret: ['**/.env']");
+    let files = &format!("{files}, containerLayer: writable");
     let daemon = fixture.daemon_with(&AGENTS.replace("write: [/ws]", files), "").wait_for_engine("docker");
     HOST.sh("mkdir /ws/keep; for file in /ws/.env /ws/keep/f /outside/f; do echo kept >$file; done");
     let observe = || HOST.sh("ls -lR --full-time /outside /ws/keep /ws/.env; cat /outside/f");
@@ -165,4 +166,5 @@ fn the_file_rules_hold_on_its_volumes_under_the_paths_that_the_workload_sees() {
         ];
         HOST.run(&format!("paddock events --sandbox {runtime}")).expect(0, &reported);
     }
+    HOST.run("paddock inspect runsc").expect(1, &["no_container_layer", "its own kernel"]);
 }

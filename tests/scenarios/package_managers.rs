@@ -135,13 +135,3 @@ fn soak_podman_has_a_layer_unless_its_root_is_a_directory() {
     });
     assert_eq!(podman.act_each("plain", ["file create /usr/new"]), [EACCES]);
 }
-
-#[test]
-fn soak_gvisor_keeps_its_root_to_itself_and_its_volumes_stay_denied() {
-    let (fixture, docker) = (Fixture::warm(), Engine::docker());
-    let daemon = fixture.daemon_with(&format!("{LISTED}{WRITABLE}"), "").wait_for_engine("docker");
-    docker.start("job", &format!("{AGENT} --runtime runsc -v /outside:/outside"));
-    daemon.sandbox("job");
-    assert_eq!(docker.act_each("job", ["file create /usr/new", "file create /outside/new"]), [0, EACCES]);
-    HOST.run("paddock inspect job").expect(1, &["no_container_layer", "its own kernel"]);
-}

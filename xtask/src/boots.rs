@@ -117,7 +117,6 @@ pub const KINDS: &[BootKind] = &[
         args: like_ubuntu!("preempt=voluntary"),
         repeats: &[
             "cluster_networks::a_socket_load",
-            "container_layer::the_layer",
             "escapes::",
             "file_systems::ext4",
             "files::",
@@ -218,11 +217,7 @@ pub const SOAKS: &[BootKind] = &[
         args: "paddock.systemd=1 paddock.soak=1",
         ..soak("confined-starts", &["confined_starts::the_package"])
     },
-    // Linux 6.1 is for gVisor.
-    BootKind {
-        kernels: &[Oldest],
-        ..soak("container-layer", &["container_layer::on_a_node", "package_managers::soak_"])
-    },
+    soak("container-layer", &["container_layer::on_a_node", "package_managers::soak_"]),
     BootKind { repeats: &["engine_limits::nobody"], ..soak("enrolment", &[]) },
     BootKind { setup: Setup::Cluster, ..soak("cannot-enforce", &["cannot_enforce::"]) },
     BootKind { setup: Setup::Cluster, ..soak("pod-starts", &["pod_starts::"]) },
@@ -258,6 +253,7 @@ pub const SOAKS: &[BootKind] = &[
             "audit::",
             "cluster_networks::a_",
             "cluster_networks::nat",
+            "container_layer::the_layer",
             "file_systems::",
             "homes::",
             "monitors::",
