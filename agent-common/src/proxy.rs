@@ -6,16 +6,6 @@ use crate::{network::Endpoint, plain};
 pub const TO_PROXY_MARK: u32 = 0xadc1;
 
 plain! {
-    /// Where connections to a host that needs the proxy are redirected.
-    pub struct TransparentProxy {
-        /// The id of the proxy's cgroup. A listener in any other is not the proxy's.
-        pub cgroup: u64,
-        /// The port on 127.0.0.1 and ::1, which is the same in every network namespace. 0 if there is no proxy.
-        pub port: u64,
-    }
-}
-
-plain! {
     /// Identifies a connection to the proxy by its SYN. The source alone is not enough, as addresses repeat
     /// between network namespaces, but no workload can guess another's sequence number.
     pub struct ProxyConnectionKey {

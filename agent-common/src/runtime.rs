@@ -228,6 +228,8 @@ plain! {
         /// The ids of that cgroup and its ancestors, from the top. They are stored because gVisor's packets
         /// have no cgroup of their own.
         pub ancestors: [u64; limits::CGROUP_DEPTH as usize],
+        /// 1 if gVisor uses its own network stack, and the host's has been set up to serve the proxy.
+        pub is_routed_to_proxy: u64,
     }
 }
 

@@ -4,6 +4,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     io,
+    net::TcpListener,
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard},
     task::{Context, Poll, Waker},
@@ -457,6 +458,10 @@ impl Dataplane for Fake {
     fn node_counters(&self) -> Result<NodeCounters> {
         let failed_inserts = [("ENROLLED".to_owned(), self.enter("node_counters")?.missed_enrolments)].into();
         Ok(NodeCounters { failed_inserts, ..NodeCounters::default() })
+    }
+
+    fn register_proxy_listener(&self, _: &TcpListener) -> Result<()> {
+        self.enter("register_proxy_listener").map(drop)
     }
 
     fn take_listener_requests(&self) -> Result<Vec<u64>> {

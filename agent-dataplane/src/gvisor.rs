@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fs, io,
     sync::Mutex,
 };
 
@@ -29,7 +30,7 @@ pub struct GvisorState {
 pub struct Filters(Mutex<BTreeMap<u64, Result<Vec<u32>, String>>>);
 
 pub fn network_entry(cgroups: &Cgroups, cgroup: &Cgroup) -> Result<FilteredNetwork> {
-    let mut network = FilteredNetwork { cgroup: cgroup.id, ancestors: [0; _] };
+    let mut network = FilteredNetwork { cgroup: cgroup.id, ancestors: [0; _], is_routed_to_proxy: 0 };
     for (slot, path) in network.ancestors.iter_mut().zip(lineage(&cgroup.path)) {
         *slot = cgroups.get(path)?.map_or(0, |ancestor| ancestor.id);
     }
@@ -96,22 +97,39 @@ fn attach_to_devices(set: &ProgramSet, maps: &Maps, cgroups: &Cgroups, cgroup: &
     let (entry, mut filtered) = (network_entry(cgroups, cgroup)?, Vec::new());
     let networks = NetworkNamespace::of_all(cgroups.processes(&cgroup.path));
     for network in networks.on_file("find the network namespaces of", &cgroup.path)? {
-        let attach_to_all = |devices: &[String]| -> Result<bool> {
+        let attach_to_all = |devices: &[String]| -> Result<Option<bool>> {
             for device in devices {
                 DEVICE_HOOKS.iter().try_for_each(|&hook| set.attach_to_device(hook, device))?;
             }
-            let route = |device: &String| agent_sys::route_marked_packets_locally(TO_PROXY_MARK, device);
-            if let Some(Err(cause)) = devices.iter().min().map(route) {
-                tracing::error!("gVisor in {:?} has no route to the transparent proxy: {cause}", cgroup.path);
-            }
-            Ok(!devices.is_empty())
+            Ok(devices.iter().min().map(|device| {
+                route_to_proxy(device).unwrap_or_else(|cause| {
+                    tracing::error!(
+                        "gVisor in {:?} has no route to the transparent proxy: {cause}",
+                        cgroup.path
+                    );
+                    false
+                })
+            }))
         };
-        if network.run_inside(attach_to_all).on_file("enter a network namespace of", &cgroup.path)?? {
+        let outcome =
+            network.run_inside(attach_to_all).on_file("enter a network namespace of", &cgroup.path)?;
+        if let Some(is_routed) = outcome? {
+            let entry = FilteredNetwork { is_routed_to_proxy: is_routed.into(), ..entry };
             maps.filtered_networks.insert(network.inode, entry)?;
             filtered.push(network.inode);
         }
     }
     Ok(filtered)
+}
+
+/// Lets the proxy serve gVisor in this thread's network namespace. Returns false if gVisor has no packet socket
+/// there: with `--network=host` it uses the namespace's own stack, whose connections the connect hooks redirect.
+fn route_to_proxy(device: &str) -> io::Result<bool> {
+    let has_packet_socket = fs::read_to_string("/proc/thread-self/net/packet")?.lines().count() > 1;
+    if has_packet_socket {
+        agent_sys::route_marked_packets_locally(TO_PROXY_MARK, device)?;
+    }
+    Ok(has_packet_socket)
 }
 
 /// Detaches the filters from the devices of these network namespaces.

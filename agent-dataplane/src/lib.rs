@@ -30,6 +30,7 @@ mod unavailable;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::TcpListener,
     path::PathBuf,
 };
 
@@ -150,6 +151,8 @@ pub trait Dataplane: Send + Sync {
 
     /// Returns the sandbox that sent this SYN to the proxy, and removes the entry.
     fn take_proxy_caller(&self, syn: ProxyConnectionKey) -> Result<Option<ProxyCaller>>;
+    /// Marks a listening socket as the transparent proxy's. No redirected connection reaches any other.
+    fn register_proxy_listener(&self, listener: &TcpListener) -> Result<()>;
     /// Returns the sandboxes that have asked for the transparent proxy since the last call.
     fn take_listener_requests(&self) -> Result<Vec<u64>>;
     /// Sets the network namespaces, by inode number, in which a sandbox need not ask for it at each exec.

@@ -7,11 +7,11 @@ use agent_common::{
     dns_cache::DnsCacheKey,
     limits,
     network::{Endpoint, TCP},
-    proxy::{ProxyConnection, ProxyConnectionKey, TransparentProxy},
+    proxy::{ProxyConnection, ProxyConnectionKey},
 };
 use agent_policy::NodeAddress;
 
-use crate::{CgroupTree, Cgroups, Result, cgroup_of, maps::Maps};
+use crate::{Result, maps::Maps};
 
 /// Where the proxy listens. Each sandbox whose policy needs the proxy may connect there.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -32,19 +32,12 @@ pub struct ProxyCaller {
 
 pub const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
-pub fn set_listeners(
-    maps: &Maps,
-    cgroups: &Cgroups,
-    listeners: &ProxyListeners,
-    node: &[NodeAddress],
-) -> Result<()> {
+pub fn set_listeners(maps: &Maps, listeners: &ProxyListeners, node: &[NodeAddress]) -> Result<()> {
     let port = listeners.transparent_port;
     let transparent = port.into_iter().flat_map(|port| LOOPBACKS.map(|address| endpoint(address, port)));
     let explicit = listeners.explicit.iter().flat_map(|listener| endpoints(listener, node));
     // The port comes first, as the programs check the owner of a listener only on that port.
-    let cgroup = if port.is_some() { cgroups.get(&cgroup_of("self")?)? } else { None };
-    let cgroup = cgroup.map_or(0, |cgroup| cgroup.id);
-    maps.transparent_proxy.insert(0, TransparentProxy { cgroup, port: port.unwrap_or(0).into() })?;
+    maps.redirect_port.insert(0, port.unwrap_or(0).into())?;
     maps.proxies.set_keys(&transparent.chain(explicit).take(limits::PROXY_ADDRESSES).collect()).map(drop)
 }
 

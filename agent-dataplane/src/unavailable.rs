@@ -3,6 +3,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::TcpListener,
     path::PathBuf,
     task::{Context, Poll},
 };
@@ -120,6 +121,10 @@ impl Dataplane for Unavailable {
 
     fn node_counters(&self) -> Result<NodeCounters> {
         Ok(NodeCounters::default())
+    }
+
+    fn register_proxy_listener(&self, _: &TcpListener) -> Result<()> {
+        Ok(())
     }
 
     fn take_listener_requests(&self) -> Result<Vec<u64>> {

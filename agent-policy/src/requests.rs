@@ -35,6 +35,11 @@ impl Compiled {
         rules
     }
 
+    /// Whether two names have the same most specific pattern, and so the same rules and credentials.
+    pub fn has_same_rules(&self, name: &str, other: &str) -> bool {
+        self.hosts.host(name).zip(self.hosts.host(other)).is_some_and(|(one, two)| std::ptr::eq(one, two))
+    }
+
     pub fn has_rule_at(&self, name: &str, port: u16) -> bool {
         !self.rules_at(name, port).is_empty()
     }

@@ -81,7 +81,7 @@ impl Default for Limits {
         Self {
             head_bytes: 64 << 10,
             head_timeout: Duration::from_secs(30),
-            handshake_timeout: Duration::from_secs(10),
+            handshake_timeout: Duration::from_secs(30),
             connect_timeout: Duration::from_secs(15),
             idle_timeout: Duration::from_secs(15 * 60),
             linger_timeout: Duration::from_secs(2),

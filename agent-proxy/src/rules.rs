@@ -58,6 +58,9 @@ pub trait Rules: Send + Sync {
     /// address.
     fn allows_every_public_address(&self, host: &Host, port: u16) -> bool;
 
+    /// Whether the two are one host, or differ only in what a wildcard matches.
+    fn has_same_rules(&self, host: &Host, other: &Host) -> bool;
+
     fn credentials(&self, host: &Host, port: u16) -> Vec<Credential>;
 }
 

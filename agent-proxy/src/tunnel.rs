@@ -81,14 +81,7 @@ impl<K: CallerSource> Session<K> {
             self.check_token(&pass, caller).await?;
         }
         self.upstream = None;
-        let grant = self.grant.hold(Grant {
-            endpoint: endpoint.clone(),
-            inspection,
-            request: None,
-            credentials: Vec::new(),
-            address: OnceLock::new(),
-            report: report.clone(),
-        });
+        let grant = self.hold_tunnel(&endpoint, inspection, report);
         let mut upstream = None;
         if inspection != Inspection::Inspected {
             let (stream, address) =
@@ -97,6 +90,17 @@ impl<K: CallerSource> Session<K> {
             upstream = Some(stream);
         }
         Ok(Tunnel { endpoint, inspection, upstream, pass, rules: Arc::clone(&caller.rules), grant })
+    }
+
+    pub fn hold_tunnel(&self, endpoint: &HostPort, inspection: Inspection, report: &Report) -> Arc<Grant> {
+        self.grant.hold(Grant {
+            endpoint: endpoint.clone(),
+            inspection,
+            request: None,
+            credentials: Vec::new(),
+            address: OnceLock::new(),
+            report: report.clone(),
+        })
     }
 
     /// Relays the tunnel until it closes, or returns the stream inside it if its requests are to be inspected.

@@ -10,21 +10,22 @@ const FRA_IIFNAME: u16 = 3;
 const FRA_PRIORITY: u16 = 6;
 const FRA_FWMARK: u16 = 10;
 const FR_ACT_TO_TBL: u8 = 1;
-/// Each number is that of a routing table, and the priority of the rule that selects it.
-const MARKED_TABLE: u8 = 174;
-const REPLY_TABLE: u8 = 175;
+/// Each number is that of a routing table, and the priority of the rule that selects it. Replies come first,
+/// because the reverse path check has the packet's mark if `src_valid_mark` is set, as Tailscale and WireGuard do.
+const REPLY_TABLE: u8 = 174;
+const MARKED_TABLE: u8 = 175;
 
 /// Does what these commands do, for IPv4 and for IPv6 if the device has it. Doing it twice changes nothing.
 ///
 /// ```text
 /// ip link set DEVICE arp off
-/// ip rule add fwmark MARK table 174
-/// ip route add local default dev lo table 174
-/// ip rule add iif lo table 175
-/// ip route add default dev DEVICE table 175
+/// ip rule add iif lo table 174
+/// ip route add default dev DEVICE table 174
+/// ip rule add fwmark MARK table 175
+/// ip route add local default dev lo table 175
 /// ```
 ///
-/// Only locally generated packets get the last route, so a namespace that has forwarding on still forwards nothing.
+/// Only locally generated packets get the first route, so a namespace that has forwarding on still forwards nothing.
 pub fn route_marked_packets_locally(mark: u32, device: &str) -> io::Result<()> {
     let socket =
         rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;

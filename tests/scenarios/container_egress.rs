@@ -113,13 +113,16 @@ fn gvisor_is_redirected_to_the_proxy_over_both_ip_versions() {
     let (_setup, curl) = (DefaultSetup::install(), "curl -sS -m 100");
 
     HOST.sh("truncate -s 2M /ws/upload");
+    // A container inherits these from a host that has Tailscale and systemd.
+    let sysctl = "--sysctl net.ipv4.conf.all.src_valid_mark=1 --sysctl net.ipv4.conf.all.rp_filter=2";
+    // gVisor cannot reach the resolver that Docker gives it on such a network.
     let mounts = "-v /etc/resolv.conf:/etc/resolv.conf:ro -v /ws:/ws";
     let script = format!(
         "{curl} https://api.test/v1/a https://six.test/ https://at2.test/
         {curl} -X POST -T /ws/upload https://api.test/v1/count; echo; {curl} https://api.test/v1/zeros?2097152 | wc -c"
     );
     let output = docker.sh(&format!(
-        "run --rm --runtime runsc --network dual {AGENT} {TOOLS} {mounts} busybox sh -c '{script}'"
+        "run --rm --runtime runsc --network dual {sysctl} {AGENT} {TOOLS} {mounts} busybox sh -c '{script}'"
     ));
     assert_eq!(output, "hellohellohello2097152\n2097152");
     let first =

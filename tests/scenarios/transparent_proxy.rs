@@ -73,10 +73,7 @@ fn a_connection_waits_for_a_daemon_that_is_down_and_never_reaches_another_listen
     let (daemon, sandbox) = (fixture.daemon(RULES), fixture.sandbox());
     daemon.kill();
 
-    let mut impostor = HOST.spawn(
-        "mkdir /sys/fs/cgroup/impostor; echo 0 >/sys/fs/cgroup/impostor/cgroup.procs
-        exec act serve 9746 127.0.0.1",
-    );
+    let mut impostor = HOST.spawn("exec act serve 9746 127.0.0.1");
     impostor.wait_for("serving");
     sandbox.sh(&format!("dns udp {RESOLVER}:53 at4.test"));
     sandbox.run(&format!("curl -sS --connect-timeout 2 http://{}/", site(4))).expect(28, &[]);

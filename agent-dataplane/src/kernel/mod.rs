@@ -4,6 +4,8 @@ mod open;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::TcpListener,
+    os::fd::AsRawFd,
     path::PathBuf,
     sync::Mutex,
 };
@@ -169,7 +171,7 @@ impl Dataplane for Kernel {
             self.maps.invalidate_caches()?;
         }
         has_changed?;
-        proxy::set_listeners(&self.maps, &self.cgroups, &config.proxy_listeners, &config.node_addresses)?;
+        proxy::set_listeners(&self.maps, &config.proxy_listeners, &config.node_addresses)?;
         self.maps.engine_users.set_keys(&config.engine_users).map(drop)
     }
 
@@ -277,6 +279,10 @@ impl Dataplane for Kernel {
 
     fn node_counters(&self) -> Result<NodeCounters> {
         counters::of_node(&self.maps, self.delivery, self.watch.skipped_runs())
+    }
+
+    fn register_proxy_listener(&self, listener: &TcpListener) -> Result<()> {
+        self.maps.proxy_listeners.insert(listener.as_raw_fd(), 1)
     }
 
     fn take_listener_requests(&self) -> Result<Vec<u64>> {

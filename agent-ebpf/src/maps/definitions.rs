@@ -12,7 +12,7 @@ use agent_common::{
     limits,
     network::{Endpoint, Flow, FlowKey, PortKey, PrefixKey, Route},
     node::NodeLocation,
-    proxy::{ProxyConnection, ProxyConnectionKey, TransparentProxy},
+    proxy::{ProxyConnection, ProxyConnectionKey},
     record::{Dropped, Violation},
     runtime::{FilteredNetwork, Gvisor, Mark, ProgramKey, ProgramStep},
     sandbox::{CgroupPath, Charge, Enrolment, FillableMap, PolicyKey, SandboxState, Settings},
@@ -62,8 +62,12 @@ pub static ENGINE_USERS: OnDemand<u32, u8, { limits::ENGINE_USERS }> = HashMap::
 /// Where the proxy listens.
 #[btf_map]
 pub static PROXIES: OnDemand<Endpoint, u8, { limits::PROXY_ADDRESSES }> = HashMap::new();
+/// The port on 127.0.0.1 and ::1 that connections are redirected to, in every network namespace. 0 if there is none.
 #[btf_map]
-pub static TRANSPARENT_PROXY: Array<TransparentProxy, 1> = Array::new();
+pub static REDIRECT_PORT: Array<u64, 1> = Array::new();
+/// Socket storage that marks the transparent proxy's own listeners.
+#[btf_map]
+pub static PROXY_LISTENERS: SkStorage<u64> = SkStorage::new();
 /// The network namespaces, by inode number, in which the agent has opened the transparent proxy's listeners or has
 /// failed to.
 #[btf_map]

@@ -1,7 +1,5 @@
 //! Recognises connections to Paddock's proxy, and records for the proxy which sandbox each comes from.
 
-use core::ffi::c_void;
-
 use agent_common::{
     hosts, limits,
     network::{Address, Endpoint, TCP},
@@ -15,7 +13,7 @@ use super::sockets;
 use crate::{
     dns::{cache, resolvers},
     handover,
-    maps::{CALLS, PROXIES, REDIRECTS, Shared, TRANSPARENT_PROXY},
+    maps::{CALLS, PROXIES, PROXY_LISTENERS, REDIRECT_PORT, REDIRECTS, Shared},
     packet::{
         routes::evaluate_in_table,
         skb::{NO_ENDPOINT, Skb},
@@ -32,7 +30,7 @@ pub fn listens_at(to: &Endpoint) -> bool {
 
 #[inline(always)]
 fn transparent_port() -> u16 {
-    Shared::in_array(&TRANSPARENT_PROXY, 0).map_or(0, |proxy| proxy.view().port as u16)
+    Shared::in_array(&REDIRECT_PORT, 0).map_or(0, |port| port.get() as u16)
 }
 
 /// The transparent proxy's listener for connections to this address.
@@ -77,8 +75,7 @@ global_function! {
     /// Returns 1 if the transparent proxy listens in the packet's network namespace, and otherwise asks for that.
     /// Someone else may have the port, such as a local user while the daemon is down.
     pub fn is_listening(listener: &mut Endpoint; context: *mut __sk_buff, sandbox: u64) -> u32 {
-        let (owner, proxy) = (sockets::owner_of_listener(context.cast::<c_void>(), listener), Shared::in_array(&TRANSPARENT_PROXY, 0));
-        if owner.zip(proxy).is_some_and(|(owner, proxy)| owner.id() == proxy.view().cgroup) {
+        if sockets::inspect_listener(context, listener, |sock| Shared::in_socket(&PROXY_LISTENERS, sock).is_some()) {
             return 1;
         }
         proxy_listeners::request_listener(sandbox);

@@ -93,16 +93,20 @@ impl Socket {
     }
 }
 
+/// Whether a socket listens at `at`. No connection comes from port 0, so only a listener would get such a
+/// packet.
 #[inline(always)]
 pub fn has_listener(context: *mut c_void, at: &Endpoint) -> bool {
-    owner_of_listener(context, at).is_some()
+    owner_of_receiver(context, &NO_ENDPOINT, at).is_some()
 }
 
-/// The cgroup of the socket that listens at `at`. No connection comes from port 0, so only a listener would get such
-/// a packet.
+/// Whether a TCP socket listens at `at`, and `inspect` returns true for it.
 #[inline(always)]
-pub fn owner_of_listener(context: *mut c_void, at: &Endpoint) -> Option<Cgroup> {
-    owner_of_receiver(context, &NO_ENDPOINT, at)
+pub fn inspect_listener(skb: *mut __sk_buff, at: &Endpoint, inspect: impl FnOnce(&bpf_sock) -> bool) -> bool {
+    // SAFETY: the tuple has the size given.
+    let lookup = |tuple, size| unsafe { helper::bpf_sk_lookup_tcp(skb.cast(), tuple, size, HERE, 0) };
+    // SAFETY: the socket is not null, and the verifier tracks it.
+    with_socket(&NO_ENDPOINT, at, lookup, |found| inspect(unsafe { &*found })) == Some(true)
 }
 
 #[inline(always)]
@@ -132,12 +136,8 @@ pub fn has_connection(context: *mut c_void, from: &Endpoint, to: &Endpoint) -> b
 /// Makes the socket that listens at `at` receive an incoming SYN, whatever its destination. Returns whether it will.
 #[inline(always)]
 pub fn assign(skb: *mut __sk_buff, at: &Endpoint) -> bool {
-    // SAFETY: the tuple has the size given.
-    let lookup = |tuple, size| unsafe { helper::bpf_sk_lookup_tcp(skb.cast(), tuple, size, HERE, 0) };
     // SAFETY: `skb` is the program's context, and the verifier tracks the socket.
-    with_socket(&NO_ENDPOINT, at, lookup, |found| unsafe {
-        helper::bpf_sk_assign(skb.cast(), found.cast(), 0)
-    }) == Some(0)
+    inspect_listener(skb, at, |sock| unsafe { helper::bpf_sk_assign(skb.cast(), core::ptr::from_ref(sock).cast_mut().cast(), 0) } == 0)
 }
 
 const HERE: u64 = BPF_F_CURRENT_NETNS as u64;

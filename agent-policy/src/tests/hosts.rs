@@ -368,3 +368,10 @@ fn a_name_service_is_refused_quietly_and_without_a_remedy_unless_the_policy_list
     assert!(warnings("/run/nscd").contains("opens /run/nscd/socket, through which"));
     assert_eq!(warnings("/run/systemd/userdb"), "");
 }
+
+#[test]
+fn names_have_the_same_rules_only_under_one_most_specific_pattern() {
+    let policy = compile("network: { allow: [{ host: '*.a.test', paths: [/v1] }, { host: b.a.test }] }");
+    let pairs = [("x.a.test", "y.a.test"), ("x.a.test", "b.a.test"), ("unlisted.test", "unlisted.test")];
+    assert_eq!(pairs.map(|(name, other)| policy.has_same_rules(name, other)), [true, false, false]);
+}

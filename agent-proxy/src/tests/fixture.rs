@@ -116,6 +116,10 @@ impl Rules for Mock {
         matches!(host, Host::Name(_)) && !lock(&self.0).restricts_addresses
     }
 
+    fn has_same_rules(&self, host: &Host, other: &Host) -> bool {
+        host == other
+    }
+
     fn credentials(&self, host: &Host, _: u16) -> Vec<Credential> {
         if host.bare() == "api.test" { lock(&self.0).credentials.clone() } else { Vec::new() }
     }

@@ -1,6 +1,6 @@
 //! Connections that the kernel has redirected, which have no CONNECT and no token.
 
-use std::net::Ipv4Addr;
+use std::{net::Ipv4Addr, time::Duration};
 
 use agent_common::violation::Kind;
 
@@ -8,7 +8,9 @@ use super::{
     fixture::{Fixture, SECRET, allowed},
     peer::{build_client_hello, with_timeout},
 };
-use crate::{Host, Inspection, OriginalDestination, client_hello::ACCESS_DENIED_ALERT};
+use crate::{
+    Host, Inspection, OriginalDestination, Outcome, client_hello::ACCESS_DENIED_ALERT, limits::Limits,
+};
 
 /// Nothing listens there.
 const CLOSED: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
@@ -94,4 +96,26 @@ async fn a_connection_that_sends_nothing_is_no_violation() {
     client.close_sending().await;
     assert_eq!(client.rest().await, b"");
     assert!(fixture.state().reports.is_empty());
+}
+
+#[tokio::test]
+async fn audit_mode_reports_and_relays_another_protocol_until_the_policy_enforces() {
+    let fixture = Fixture::new(Inspection::Checked).await;
+    fixture.state().is_audited = true;
+    redirect(&fixture, Ipv4Addr::LOCALHOST, "api.test");
+    let mut client = fixture.client("SSH-2.0-client\r\n").await;
+    let mut server = fixture.server().await;
+    assert_eq!(server.bytes(7).await, b"SSH-2.0");
+    assert!(matches!(fixture.report().outcome, Outcome::Audited(_)));
+    fixture.change_policy(|state| state.is_audited = false);
+    assert_eq!(client.rest().await, b"");
+}
+
+#[tokio::test]
+async fn a_client_that_waits_for_the_server_to_speak_has_an_event() {
+    let limits = Limits { handshake_timeout: Duration::from_millis(1), ..Limits::default() };
+    let fixture = Fixture::limited(Inspection::Checked, limits).await;
+    redirect(&fixture, Ipv4Addr::LOCALHOST, "api.test");
+    fixture.ask("").await.assert(504, "must be TLS or HTTP");
+    assert!(fixture.report().failure.is_some());
 }

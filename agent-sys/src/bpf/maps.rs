@@ -39,17 +39,17 @@ fn unless(expected: io::ErrorKind, outcome: io::Result<i64>) -> io::Result<bool>
 
 /// Each method that takes a key or a value panics if its size is not the map's.
 impl RawMap {
-    /// Opens a pinned hash, array, LRU hash or LPM trie map. Per-CPU maps are not supported.
+    /// Opens a pinned hash, array, LRU hash, LPM trie or socket storage map. Per-CPU maps are not supported.
     pub fn open(pin: &Path) -> io::Result<Self> {
-        const HASH_ARRAY_LRU_OR_TRIE: [u32; 4] = [1, 2, 9, 11];
+        const SUPPORTED: [u32; 5] = [1, 2, 9, 11, 24];
         let (path, mut info) = (CString::new(pin.as_os_str().as_bytes())?, [0_u32; 19]);
         // SAFETY: the address is that of a string.
         let descriptor = unsafe { open(OPEN_PIN, &mut [path.as_ptr() as u64, 0]) }?;
         // SAFETY: a `bpf_map_info` of this length holds no address.
         unsafe { object_info(descriptor.as_fd(), &mut info) }?;
         let [kind, _, key_bytes, value_bytes, capacity, .., btf_id, key_type, value_type] = info;
-        if !HASH_ARRAY_LRU_OR_TRIE.contains(&kind) {
-            return Err(io::Error::other("it is not a hash, array, LRU hash or LPM trie map"));
+        if !SUPPORTED.contains(&kind) {
+            return Err(io::Error::other("it is not a hash, array, LRU hash, LPM trie or socket storage map"));
         }
         let [key_bytes, value_bytes, capacity] = [key_bytes, value_bytes, capacity].map(|size| size as usize);
         Ok(Self { descriptor, key_bytes, value_bytes, capacity, btf_id, key_type, value_type })

@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use agent_dataplane::{Cgroup, LOOPBACKS, host::NetworkNamespace};
+use agent_dataplane::{Cgroup, Dataplane, LOOPBACKS, host::NetworkNamespace};
 use agent_proxy::Proxy;
 use rustix::io::Errno;
 use tokio::{
@@ -33,7 +33,7 @@ const PAUSE_FACTOR: u32 = 3;
 const NAMESPACES_PER_SANDBOX: usize = 256;
 
 /// Listens on both loopback addresses of this thread's network namespace. Port 0 picks a free one.
-pub fn listen(mut port: u16) -> io::Result<Vec<TcpListener>> {
+pub fn listen(dataplane: &dyn Dataplane, mut port: u16) -> io::Result<Vec<TcpListener>> {
     let mut listeners = Vec::new();
     for address in LOOPBACKS {
         match agent_sys::listen_transparently((address, port).into()) {
@@ -42,6 +42,10 @@ pub fn listen(mut port: u16) -> io::Result<Vec<TcpListener>> {
         }
         port = listeners.first().ok_or(Errno::AFNOSUPPORT)?.local_addr()?.port();
     }
+    listeners
+        .iter()
+        .try_for_each(|listener| dataplane.register_proxy_listener(listener))
+        .map_err(io::Error::other)?;
     Ok(listeners)
 }
 
@@ -134,7 +138,8 @@ impl Listeners {
         if !tasks.is_empty() {
             return;
         }
-        let listeners = namespace.run_inside(|_| listen(port)).flatten().and_then(|listeners| {
+        let dataplane = &*self.sandboxes.reconciler.dataplane;
+        let listeners = namespace.run_inside(|_| listen(dataplane, port)).flatten().and_then(|listeners| {
             listeners.into_iter().map(tokio::net::TcpListener::from_std).collect::<io::Result<Vec<_>>>()
         });
         match listeners {

@@ -120,7 +120,8 @@ impl ProxyService {
         let listeners = self.config.addresses.iter().map(listen).collect::<Result<Vec<_>, _>>()?;
         let addresses = listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;
         let port = self.config.transparent_port;
-        let transparent = listeners::listen(port).map_err(|cause| Error::ListenTransparently(port, cause))?;
+        let transparent = listeners::listen(&*self.reconciler.dataplane, port)
+            .map_err(|cause| Error::ListenTransparently(port, cause))?;
         let port = transparent[0].local_addr()?.port();
         let keys = Arc::new(self.config.keys.as_deref().map_or_else(Keys::ephemeral, Keys::open)?);
         keys.publish(&self.config.trust)?;

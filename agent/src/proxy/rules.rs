@@ -79,6 +79,10 @@ impl Rules for PolicyRules {
         name(host).is_some_and(|name| self.policy.allows_every_public_address(name, port))
     }
 
+    fn has_same_rules(&self, host: &Host, other: &Host) -> bool {
+        name(host).zip(name(other)).is_some_and(|(host, other)| self.policy.has_same_rules(host, other))
+    }
+
     fn credentials(&self, host: &Host, port: u16) -> Vec<Credential> {
         name(host)
             .into_iter()

@@ -14,6 +14,7 @@ use aya_ebpf::bindings::__sk_buff;
 use super::frame::{DROP, Frame, PASS};
 use crate::{
     kernel,
+    maps::{GUARDED_NETWORKS, Shared},
     net::{flows, proxy, sockets},
     packet::skb::UNPARSED,
     sandbox::Sandbox,
@@ -21,11 +22,15 @@ use crate::{
 
 const FROM_PROXY_MARK: u32 = TO_PROXY_MARK + 1;
 
-/// Whether an outgoing frame is a TCP segment of the host's network stack. gVisor sends through a packet socket.
-#[inline(always)]
+/// Whether an outgoing frame is a TCP segment of the host's network stack, where gVisor has its own and sends
+/// through a packet socket.
+#[inline(never)]
 pub fn is_from_proxy(frame: Frame) -> bool {
     let sender = kernel::sender_of_packet(kernel::address_of(frame.0));
-    matches!(sender.family().into(), AF_INET | AF_INET6) && frame.protocol() == TCP
+    matches!(sender.family().into(), AF_INET | AF_INET6)
+        && frame.protocol() == TCP
+        && Shared::in_map(&GUARDED_NETWORKS, &frame.network())
+            .is_some_and(|network| network.view().is_routed_to_proxy != 0)
 }
 
 #[inline(always)]
