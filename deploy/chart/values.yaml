@@ -15,6 +15,8 @@ secret: ""
 # The key in that Secret that holds the web UI's token. If empty, each node generates its own token, which `paddock
 # ui` prints.
 pageTokenKey: ""
+# The key in that Secret that holds more root certificates: those of a private CA, or of a proxy that inspects TLS.
+caKey: ""
 # The Secrets in Paddock's namespace that a policy may name in `secretKeyRef`. Every node can read them, and anyone
 # who can write a SandboxPolicy can have them sent to a host. If the list is empty, the daemons may read no Secret.
 credentialSecrets: [paddock-credentials]
@@ -26,8 +28,6 @@ upstreamProxy:
   noProxy: []
   # The key in `secret` that holds USER:PASSWORD.
   authKey: ""
-  # The key in `secret` that holds the CA certificates of a proxy that inspects TLS.
-  caKey: ""
   # Sends it names instead of checked addresses for all traffic. It must then refuse private addresses itself.
   resolves: false
 

@@ -79,6 +79,11 @@ pub fn for_node(host: &Host, guest: &Guest, binaries: &Artifacts) -> Result<Arti
     for tool in ["cat", "httpd", "seq", "setsid", "sh", "sleep", "touch", "wget"] {
         symlink("busybox", bin.join(tool))?;
     }
+    // An ordinary TLS client, with its libraries.
+    host.install(&["curl"])?;
+    let (libraries, tree) = (cmd!(sh, "ldd /usr/bin/curl").read()?, root.path());
+    let libraries = libraries.split_whitespace().filter(|word| word.starts_with('/'));
+    cmd!(sh, "cp --parents /usr/bin/curl {libraries...} {tree}").quiet().run()?;
     let [paddock, tools] = ["paddock.tar", "tools.tar"]
         .map(|name| all.entry(name.to_owned()).or_insert(programs.join(name)).clone());
     image::of_paddock(host, &[(Arch::HOST, binaries["paddock"].clone())], &paddock)?;

@@ -92,7 +92,7 @@ spec:
           env:
             - name: NODE_NAME
               valueFrom: { fieldRef: { fieldPath: spec.nodeName } }
-            {{- with (.Values.upstreamProxy).caKey }}
+            {{- with .Values.caKey }}
             - { name: SSL_CERT_FILE, value: /etc/paddock/secrets/{{ . }} }
             {{- end }}
           ports:

@@ -1,6 +1,7 @@
 {{- if and .Values.pageTokenKey (not .Values.secret) }}{{ fail "pageTokenKey names a key of `secret`, which is not set" }}{{ end }}
+{{- if and .Values.caKey (not .Values.secret) }}{{ fail "caKey names a key of `secret`, which is not set" }}{{ end }}
 {{- with .Values.upstreamProxy }}
-{{- if and (or .authKey .caKey) (not $.Values.secret) }}{{ fail "upstreamProxy.authKey and caKey name keys of `secret`, which is not set" }}{{ end }}
+{{- if and .authKey (not $.Values.secret) }}{{ fail "upstreamProxy.authKey names a key of `secret`, which is not set" }}{{ end }}
 {{- if and (or .authKey .noProxy .resolves) (not .url) }}{{ fail "upstreamProxy.url is not set" }}{{ end }}
 {{- if contains "@" (.url | default "") }}{{ fail "upstreamProxy.url must hold no login; put that in `secret`, and set upstreamProxy.authKey" }}{{ end }}
 {{- end }}
