@@ -1,11 +1,12 @@
 //! The chart on a node with NRI, the cgroupfs driver and the start-up taint.
 
 mod continuity;
+mod credentials;
 mod pods;
 mod policies;
 mod secrets;
 
-use paddock_tests::{Cluster, HowTo, TOOLS, check_cluster, manual, site};
+use paddock_tests::{Cluster, HowTo, SITES_CA, TOOLS, check_cluster, manual, site};
 use serde_json::Value;
 
 const UPGRADE: &str = "helm upgrade paddock deploy/chart --namespace paddock --reuse-values";
@@ -26,6 +27,7 @@ fn the_chart_confines_pods_from_its_install_to_its_removal() {
         ("outages", continuity::an_upgrade_and_an_outage_leave_no_gap),
         ("load", load),
         ("secrets", secrets::a_secret_is_followed_as_far_as_a_role_allows),
+        ("credentials", credentials::a_label_is_enough_and_the_secret_rotates),
         ("removal", removal),
     ]);
 }
@@ -47,8 +49,12 @@ fn install(cluster: &mut Cluster) {
     let command =
         command.lines().find(|line| line.starts_with("helm install")).expect("the manual's command");
     cluster.control_plane.run(&format!("{command} --set nri.enable=false")).expect(1, &["schema", "enable"]);
+    cluster.sh("kubectl create namespace paddock");
+    cluster.put_secret("paddock", "files", "ca.pem", &cluster.on_node(&format!("cat {SITES_CA}")));
     cluster.sh(&format!(
         "{command} -f - <<'END'
+        secret: files
+        caKey: ca.pem
         startupTaint: {{ enabled: true }}
         podMonitor: {{ enabled: true }}
         prometheusRule: {{ enabled: true }}
