@@ -50,11 +50,6 @@ pub struct BootKind {
 /// Loading the programs takes as long as five scenarios. So within a boot, those that start from `Fixture::clean`
 /// come first, and the last of them leaves its programs loaded for the rest.
 pub const KINDS: &[BootKind] = &[
-    BootKind {
-        setup: Setup::Cluster,
-        args: "paddock.systemd=1",
-        ..on(&[Oldest], "without-nri", &["without_nri::"])
-    },
     BootKind { setup: Setup::Cluster, ..on(&[Stable], "with-nri", &["chart::", "with_nri::"]) },
     // Any test that no other kind names is taken to depend on the kernel version.
     on(OLDEST_AND_NEWEST, "hooks", &["forks::a_kprobe", ""]),
@@ -62,7 +57,7 @@ pub const KINDS: &[BootKind] = &[
         args: "preempt=full",
         emulation: Parallel,
         ..on(
-            OLDEST_AND_NEWEST,
+            &[Newest],
             "parallel",
             &[
                 "reporting::a_flood_is_counted",
@@ -145,7 +140,7 @@ pub const KINDS: &[BootKind] = &[
             ],
         )
     },
-    on(&[Stable], "endurance", &["churn::", "limits::", "upgrades::"]),
+    on(&[Stable], "endurance", &["upgrades::"]),
     on(
         &[Newest],
         "podman",
@@ -210,7 +205,7 @@ pub const SOAKS: &[BootKind] = &[
         ..on(&[Stable], "arm64-fmod-ret", &[])
     },
     BootKind { repeats: &["podman::"], ..soak("podman", &[]) },
-    soak("proxy-clients", &["proxy_clients::"]),
+    soak("proxy-clients", &["upstream_proxy::run_", "proxy_clients::"]),
     soak("engines", &["confined_starts::soak"]),
     BootKind {
         setup: Setup::Packages,
@@ -221,7 +216,19 @@ pub const SOAKS: &[BootKind] = &[
     BootKind { repeats: &["engine_limits::nobody"], ..soak("enrolment", &[]) },
     BootKind { setup: Setup::Cluster, ..soak("cannot-enforce", &["cannot_enforce::"]) },
     BootKind { setup: Setup::Cluster, ..soak("pod-starts", &["pod_starts::"]) },
-    BootKind { repeats: &["churn::"], ..soak("churn", &[]) },
+    BootKind {
+        setup: Setup::Cluster,
+        args: "paddock.systemd=1 paddock.soak=1",
+        ..soak("without-nri", &["without_nri::"])
+    },
+    soak("churn", &["churn::"]),
+    soak("limits", &["limits::"]),
+    BootKind {
+        args: "preempt=full paddock.soak=1",
+        repeats: &["activity::a_flood", "forks::a_fork_bomb", "parallel::", "reporting::a_flood_is_counted"],
+        emulation: Parallel,
+        ..soak("races", &[])
+    },
     BootKind { repeats: &["upgrades::"], ..soak("upgrades", &["upgrade_from_release::"]) },
     BootKind {
         repeats: &["cluster_networks::no_race", "cluster_networks::a_service_address"],
