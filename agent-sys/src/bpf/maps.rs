@@ -49,7 +49,9 @@ impl RawMap {
         unsafe { object_info(descriptor.as_fd(), &mut info) }?;
         let [kind, _, key_bytes, value_bytes, capacity, .., btf_id, key_type, value_type] = info;
         if !SUPPORTED.contains(&kind) {
-            return Err(io::Error::other("it is not a hash, array, LRU hash, LPM trie or socket storage map"));
+            return Err(io::Error::other(
+                "it is not a hash, array, LRU hash, LPM trie or socket storage map",
+            ));
         }
         let [key_bytes, value_bytes, capacity] = [key_bytes, value_bytes, capacity].map(|size| size as usize);
         Ok(Self { descriptor, key_bytes, value_bytes, capacity, btf_id, key_type, value_type })
