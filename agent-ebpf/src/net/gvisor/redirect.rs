@@ -7,7 +7,7 @@
 use agent_common::{
     network::{Endpoint, Flow, TCP},
     proxy::TO_PROXY_MARK,
-    sockets::{AF_INET, AF_INET6},
+    sockets::AF_PACKET,
 };
 use aya_ebpf::bindings::__sk_buff;
 
@@ -23,11 +23,11 @@ use crate::{
 const FROM_PROXY_MARK: u32 = TO_PROXY_MARK + 1;
 
 /// Whether an outgoing frame is a TCP segment of the host's network stack, where gVisor has its own and sends
-/// through a packet socket.
+/// through a packet socket. An IPv6 reset or an ACK in TIME-WAIT has no socket at all.
 #[inline(never)]
 pub fn is_from_proxy(frame: Frame) -> bool {
     let sender = kernel::sender_of_packet(kernel::address_of(frame.0));
-    matches!(sender.family().into(), AF_INET | AF_INET6)
+    u32::from(sender.family()) != AF_PACKET
         && frame.protocol() == TCP
         && Shared::in_map(&GUARDED_NETWORKS, &frame.network())
             .is_some_and(|network| network.view().is_routed_to_proxy != 0)
