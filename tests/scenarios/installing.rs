@@ -18,6 +18,12 @@ fn forbidden_write() -> [i32; 1] {
     errnos(&HOST.sh("systemd-run --quiet --pipe --collect --slice agents act file create /root/f"))
 }
 
+/// Counts the files through which Docker and Podman run Paddock.
+fn links() -> String {
+    let directories = "/var/lib/containerd/opt /opt /usr/share/containers /etc/containers";
+    HOST.sh(&format!("find {directories} -name runc -o -name '*paddock*' 2>/dev/null | wc -l"))
+}
+
 fn assert_nothing_is_loaded() {
     assert_eq!(forbidden_write(), [0]);
     assert_eq!(
@@ -27,6 +33,7 @@ fn assert_nothing_is_loaded() {
         ""
     );
     assert_eq!(HOST.run("command -v paddock; systemctl is-active paddock").stdout, "inactive");
+    assert_eq!(links(), "0");
 }
 
 #[test]
@@ -34,7 +41,7 @@ fn the_package_enforces_from_its_install_through_an_upgrade_to_its_removal() {
     HOST.sh("cp /usr/local/bin/paddock.deb /tmp/paddock_0_amd64.deb");
     assert_nothing_is_loaded();
     assert!(install("Debian and Ubuntu").contains("example (enforce"));
-    assert_eq!(forbidden_write(), [EACCES]);
+    assert_eq!((forbidden_write(), links()), ([EACCES], "4".to_owned()));
     HOST.sh("bpftool prog show | grep -w path_mknod; systemctl is-enabled paddock; zcat /usr/share/man/man1/paddock-run.1.gz | grep -q timeout
         grep -q 'tokio v' /usr/share/doc/paddock/copyright");
     let complete = ". /usr/share/bash-completion/completions/paddock; COMP_WORDS=(paddock doc) COMP_CWORD=1; _paddock paddock doc paddock; echo $COMPREPLY";
@@ -74,7 +81,7 @@ fn the_static_archive_enforces() {
     HOST.sh("cp /usr/local/bin/paddock.tar.gz /tmp/paddock-0-x86_64-linux.tar.gz");
     assert_nothing_is_loaded();
     install("Other systems");
-    assert_eq!(forbidden_write(), [EACCES]);
+    assert_eq!((forbidden_write(), links()), ([EACCES], "4".to_owned()));
     // The example holds units only once it has been enforced, which the generator sees at its next run.
     HOST.sh("systemctl daemon-reload");
     let requirements = || HOST.sh("systemctl show -p Requires agents.slice docker.service");

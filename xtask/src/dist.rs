@@ -63,14 +63,21 @@ fn lay_out(host: &Host, build: Build<'_>, prefix: &str, tree: &Path) -> Result<(
     sh.copy_file(binary, subdirectory("bin")?.join("paddock"))?;
     let unit = sh.read_file("deploy/paddock.service")?.replace("/usr/local", prefix);
     sh.write_file(tree.join("lib/systemd/system/paddock.service"), unit)?;
-    for (name, directory, mode) in [
-        ("paddock-gate.service", "lib/systemd/system", "644"),
-        ("paddock-generator", "lib/systemd/system-generators", "755"),
-        ("gate", "lib/paddock", "755"),
+    for (source, path, mode) in [
+        ("systemd/paddock-gate.service", "lib/systemd/system/paddock-gate.service", "644"),
+        ("systemd/paddock-generator", "lib/systemd/system-generators/paddock-generator", "755"),
+        ("systemd/containerd.conf", "lib/systemd/system/containerd.service.d/paddock.conf", "644"),
+        ("systemd/gate", "lib/paddock/gate", "755"),
+        ("engines/runtime", "lib/paddock/runtime", "755"),
+        ("engines/hook.json", "lib/paddock/hook.json", "644"),
     ] {
-        let (text, file) = (sh.read_file(format!("deploy/systemd/{name}"))?, tree.join(directory).join(name));
-        sh.write_file(&file, text.replace("/usr/local", prefix))?;
+        let (text, file) = (sh.read_file(format!("deploy/{source}"))?, tree.join(path));
+        sh.write_file(&file, text.replace("/usr/local/", &format!("{prefix}/")))?;
         cmd!(sh, "chmod {mode} {file}").quiet().run()?;
+    }
+    let for_podman = subdirectory("lib/paddock/podman")?;
+    for runtime in ["runc", "crun", "runsc"] {
+        std::os::unix::fs::symlink("../runtime", for_podman.join(runtime))?;
     }
     let zsh = if prefix == "/usr" {
         "share/zsh/vendor-completions/_paddock"
