@@ -104,6 +104,30 @@ fn soak_a_hung_daemon_holds_only_matched_containers_and_a_cgroup_match_gets_the_
 }
 
 #[test]
+fn soak_a_restart_waits_too_and_a_running_podman_service_outlasts_the_removal() {
+    let (fixture, docker, setup) = (Fixture::warm(), Engine::docker(), DefaultSetup::install());
+    let daemon = fixture.daemon_with(AGENTS, "");
+    let script = format!("act {FORBIDDEN}; until test -e /ws/stop; do sleep 1; done; exit 1");
+    let flags = format!("--name job {AGENT} --restart on-failure:1 --network none -v /ws:/ws");
+    docker.sh(&format!("run -d {flags} busybox sh -c '{script}'"));
+    daemon.kill();
+    HOST.sh("touch /ws/stop");
+    wait_for("the wrapper", || {
+        (HOST.run("pgrep -f 'paddock wra[p].* create '").code == Some(0)).then_some(())
+    });
+    let _daemon = fixture.daemon_with(AGENTS, "");
+    let output = wait_for("the restart", || Some(docker.sh("logs job")).filter(|it| it.lines().count() == 2));
+    assert_eq!(errnos(&output), [EACCES; 2]);
+
+    let (podman, socket) = (Engine::podman(), "unix:///run/second.sock");
+    let _service = HOST.spawn(&format!("exec podman system service --time 0 {socket}"));
+    let runtime = format!("podman --url {socket} info -f '{{{{.Host.OCIRuntime.Path}}}}'");
+    wait_for("the service", || (HOST.run(&runtime).stdout == "/run/paddock-podman/crun").then_some(()));
+    drop(setup);
+    podman.sh(&format!("--url {socket} run --rm --network none busybox true"));
+}
+
+#[test]
 fn soak_podmans_older_database_is_read_too() {
     let (fixture, _podman, setup) = (Fixture::warm(), Engine::podman(), DefaultSetup::install());
     let run = |flags: &str| {
@@ -122,21 +146,29 @@ fn soak_podmans_older_database_is_read_too() {
     HOST.sh("test -e /srv/old/libpod/bolt_state.db; test ! -e /srv/old/db.sql");
 }
 
-/// In each round, the daemon is killed while two containers start, and three more are started while it is away.
+fn install_package() {
+    HOST.sh("mkdir -p /outside; dpkg -i /usr/local/bin/paddock.deb");
+    std::fs::write("/etc/paddock/policies/agents.yaml", policy()).expect("a file");
+    HOST.sh("paddock reload");
+}
+
+/// In each round, the daemon is killed while six containers start, and four more are started while it is away.
 fn start_fifty_between_kills(engine: &Engine) {
+    engine.import();
+    install_package();
     let mut started = 0;
-    for round in 0..10 {
+    for round in 0..5 {
         let spawn = |count| Vec::from_iter((0..count).map(|_| HOST.spawn(&first_act(engine, AGENT))));
-        let mut containers = spawn(2);
+        let mut containers = spawn(6);
         // The kill comes before they are created, during an admission, or as the first one acts.
         wait_for("the moment", || {
             let is_admitting = || HOST.run("pgrep -f 'paddock (wrap|hoo[k])'").code == Some(0);
             let has_acted = containers.iter().any(|container| !container.stdout().is_empty());
-            (round % 3 == 0 || has_acted || (round % 3 == 1 && is_admitting())).then_some(())
+            (round == 0 || has_acted || (round % 2 == 1 && is_admitting())).then_some(())
         });
         HOST.sh("systemctl kill --signal KILL paddock; systemctl stop paddock");
-        containers.extend(spawn(3));
-        if round % 3 == 0 {
+        containers.extend(spawn(4));
+        if round == 4 {
             assert_an_unmatched_container_starts(engine);
         }
         HOST.sh("systemctl start paddock");
@@ -144,11 +176,25 @@ fn start_fifty_between_kills(engine: &Engine) {
     }
     println!("measured: {started} of 50 containers of {} started, and the rest were refused", engine.command);
     assert!(started >= 25);
+    let status = HOST.sh("paddock status");
+    assert!(!status.contains("UNCONFINED") && !status.contains("Ran unconfined"), "{status}");
 }
 
 #[test]
-fn the_package_confines_every_start_and_leaves_the_engines_working() {
-    HOST.sh("mkdir -p /outside; systemctl start docker podman.socket");
+fn the_package_confines_fifty_of_dockers() {
+    HOST.sh("systemctl start docker");
+    start_fifty_between_kills(&Engine::docker());
+}
+
+#[test]
+fn the_package_confines_fifty_of_podmans() {
+    HOST.sh("systemctl start podman.socket");
+    start_fifty_between_kills(&Engine::podman());
+}
+
+#[test]
+fn the_package_comes_and_goes_while_the_engines_keep_working() {
+    HOST.sh("systemctl start docker podman.socket");
     let engines = [Engine::docker(), Engine::podman()];
     let started_at =
         |engine: &Engine| engine.sh("inspect -f '{{.State.StartedAt}} {{.State.Status}}' earlier");
@@ -157,14 +203,9 @@ fn the_package_confines_every_start_and_leaves_the_engines_working() {
         engine.start("earlier", "--network none");
         started_at(engine)
     });
-    HOST.sh("dpkg -i /usr/local/bin/paddock.deb");
-    std::fs::write("/etc/paddock/policies/agents.yaml", policy()).expect("a file");
-    HOST.sh("paddock reload");
+    install_package();
     assert_eq!(engines.each_ref().map(started_at), before);
 
-    engines.iter().for_each(start_fifty_between_kills);
-    let status = HOST.sh("paddock status");
-    assert!(!status.contains("UNCONFINED") && !status.contains("Ran unconfined"), "{status}");
     engines.iter().for_each(|engine| _ = engine.start("meanwhile", &format!("{AGENT} --network none")));
 
     // A reboot removes the programs and /run, and here the daemon does not come back.

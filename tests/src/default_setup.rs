@@ -13,12 +13,9 @@ impl DefaultSetup {
     /// As a guest may be slow, containers wait for the daemon far longer than the package's do.
     pub fn install() -> Self {
         let setup = Self(());
-        HOST.sh(&format!("mkdir -p {DIRECTORY}/podman"));
+        HOST.sh(&format!("mkdir -p {DIRECTORY}"));
         setup.set_wait("5m");
-        HOST.sh(&format!(
-            "cd {DIRECTORY}; chmod +x runtime; for name in runc crun runsc; do ln -s ../runtime podman/$name; done
-            paddock link-engines"
-        ));
+        HOST.sh(&format!("chmod +x {DIRECTORY}/runtime; paddock link-engines"));
         setup
     }
 

@@ -75,10 +75,6 @@ fn lay_out(host: &Host, build: Build<'_>, prefix: &str, tree: &Path) -> Result<(
         sh.write_file(&file, text.replace("/usr/local/", &format!("{prefix}/")))?;
         cmd!(sh, "chmod {mode} {file}").quiet().run()?;
     }
-    let for_podman = subdirectory("lib/paddock/podman")?;
-    for runtime in ["runc", "crun", "runsc"] {
-        std::os::unix::fs::symlink("../runtime", for_podman.join(runtime))?;
-    }
     let zsh = if prefix == "/usr" {
         "share/zsh/vendor-completions/_paddock"
     } else {

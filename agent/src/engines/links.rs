@@ -22,7 +22,10 @@ pub const PODMAN_HOOK: &str = "/usr/share/containers/oci/hooks.d/50-paddock.json
 /// Below the installation's prefix.
 const WRAPPER: &str = "lib/paddock/runtime";
 const HOOK: &str = "lib/paddock/hook.json";
-const PODMAN_WRAPPERS: &str = "lib/paddock/podman";
+/// A running Podman keeps its runtime's path, so these links must outlast Paddock's removal, though not a reboot.
+const PODMAN_WRAPPERS: &str = "/run/paddock-podman";
+/// Where Podman looks for a runtime, in its order.
+const PODMAN_RUNTIME_DIRECTORIES: [&str; 4] = ["/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin"];
 
 struct Link {
     path: PathBuf,
@@ -32,7 +35,15 @@ struct Link {
 }
 
 impl Link {
-    fn all() -> impl Iterator<Item = Self> {
+    fn for_podmans_execs() -> [Self; RUNTIMES.len()] {
+        RUNTIMES.map(|name| Self {
+            path: Path::new(PODMAN_WRAPPERS).join(name),
+            target: WRAPPER,
+            directory_mode: 0o755,
+        })
+    }
+
+    fn for_starts() -> impl Iterator<Item = Self> {
         let directories = settings::containerd_bin_directories().into_iter();
         let wrappers = directories.flat_map(|directory| RUNTIMES.map(|name| directory.join(name)));
         let hook = Self { path: PODMAN_HOOK.into(), target: HOOK, directory_mode: 0o755 };
@@ -50,9 +61,15 @@ impl Link {
         if fs::read_link(path).is_ok_and(|present| present == target) {
             return Ok(());
         }
-        ensure!(self.is_paddocks() || !path.exists(), "{path:?} is not Paddock's, so it stays");
+        let is_free = self.is_paddocks() || !path.exists() || path.starts_with(PODMAN_WRAPPERS);
+        ensure!(is_free, "{path:?} is not Paddock's, so it stays");
         create_parent(path, self.directory_mode)?;
-        // A rename leaves no moment at which an engine finds no link.
+        self.point_to(&target)
+    }
+
+    /// A rename leaves no moment at which an engine finds no link.
+    fn point_to(&self, target: &Path) -> Result<()> {
+        let path = &self.path;
         let temporary = path.with_extension(format!("{}.new", std::process::id()));
         Ok(symlink(target, &temporary).and_then(|()| fs::rename(&temporary, path)).on_file("create", path)?)
     }
@@ -68,13 +85,16 @@ pub fn is_wrapper(path: &Path) -> bool {
 }
 
 /// Podman tries each path in turn, and then its `PATH`. A runtime that the administrator has configured is left alone.
-fn write_podman_drop_in(prefix: &Path) -> Result<()> {
+fn write_podman_drop_in() -> Result<()> {
     let mut text = "# Made by `paddock link-engines`, so that `podman exec` gets a container's credential placeholders.\n\
                     [engine.runtimes]\n"
         .to_owned();
     for name in RUNTIMES.into_iter().filter(|name| settings::of_podman(".runtimes", name).is_none()) {
-        let paths = [prefix.join(PODMAN_WRAPPERS).join(name), Path::new("/usr/bin").join(name)];
-        text += &format!("{name} = {}\n", json_line(&paths));
+        let paths = [PODMAN_WRAPPERS]
+            .into_iter()
+            .chain(PODMAN_RUNTIME_DIRECTORIES)
+            .map(|directory| format!("{directory}/{name}"));
+        text += &format!("{name} = {}\n", json_line(&Vec::from_iter(paths)));
     }
     if fs::read_to_string(PODMAN_DROP_IN).is_ok_and(|present| present == text) {
         return Ok(());
@@ -87,15 +107,20 @@ fn write_podman_drop_in(prefix: &Path) -> Result<()> {
 pub fn link() -> Result<()> {
     let program = std::env::current_exe()?;
     let prefix = program.ancestors().nth(2).context("Paddock is not in a bin directory")?;
-    let links = Link::all().map(|link| link.create(prefix)).fold(Ok(()), Result::and);
-    links.and(write_podman_drop_in(prefix))
+    let links = Link::for_starts().chain(Link::for_podmans_execs());
+    links.map(|link| link.create(prefix)).fold(Ok(()), Result::and).and(write_podman_drop_in())
 }
 
 pub fn unlink() -> Result<()> {
-    let files = Link::all().filter(Link::is_paddocks).map(|link| link.path).chain([PODMAN_DROP_IN.into()]);
-    Ok(files
-        .map(|file| unless_missing(fs::remove_file(&file)).on_file("remove", file))
-        .fold(Ok(()), Result::and)?)
+    let remove = |file: &Path| anyhow::Ok(unless_missing(fs::remove_file(file)).on_file("remove", file)?);
+    let point_to_runtime = |link: Link| {
+        let name = link.path.file_name().unwrap_or_default();
+        let mut runtimes = PODMAN_RUNTIME_DIRECTORIES.iter().map(|directory| Path::new(directory).join(name));
+        runtimes.find(|it| it.is_file()).map_or_else(|| remove(&link.path), |runtime| link.point_to(&runtime))
+    };
+    let removed = Link::for_starts().filter(Link::is_paddocks).map(|link| remove(&link.path));
+    let redirected = Link::for_podmans_execs().into_iter().filter(Link::is_paddocks).map(point_to_runtime);
+    removed.chain(redirected).fold(remove(PODMAN_DROP_IN.as_ref()), Result::and)
 }
 
 #[cfg(test)]
