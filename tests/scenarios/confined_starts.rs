@@ -147,6 +147,8 @@ fn soak_podmans_older_database_is_read_too() {
 }
 
 fn install_package() {
+    // On a busy host, an emulated guest needs more than systemd's 90 seconds to load the programs.
+    HOST.sh("printf '[Service]\\nTimeoutStartSec=600' | install -D /dev/stdin /run/systemd/system/paddock.service.d/slow.conf");
     HOST.sh("mkdir -p /outside; dpkg -i /usr/local/bin/paddock.deb");
     std::fs::write("/etc/paddock/policies/agents.yaml", policy()).expect("a file");
     HOST.sh("paddock reload");
