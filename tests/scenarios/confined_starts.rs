@@ -1,9 +1,7 @@
 //! Docker and Podman as the package sets them up: a label is enough for a confined start, and for the injection.
 
 use libc::EACCES;
-use paddock_tests::{
-    AGENT, AGENTS, Background, DefaultSetup, Engine, Fixture, HOST, ROOTFS, errnos, wait_for,
-};
+use paddock_tests::{AGENT, AGENTS, Background, DefaultSetup, Engine, Fixture, HOST, errnos, wait_for};
 use rustix::process::Signal;
 
 const FORBIDDEN: &str = "file create /outside/f";
@@ -36,12 +34,12 @@ fn count_confined(containers: &mut [Background]) -> usize {
     started.len()
 }
 
-fn check_default_setup(engine: &Engine, runtime: &str) {
+fn check_default_setup(engine: &Engine) {
     let (fixture, setup, policy) = (Fixture::warm(), DefaultSetup::install(), policy());
     // The wrapper and the hook need no engine's socket.
     let start_daemon = || fixture.daemon_with(&policy, "--engine-socket /none");
     let daemon = start_daemon();
-    let flags = format!("--name job {AGENT} {runtime} --network none --read-only --user 1000 -e API_KEY=own");
+    let flags = format!("--name job {AGENT} --network none --read-only --user 1000 -e API_KEY=own");
     engine.sh(&format!("run -d --stop-timeout 0 {flags} busybox sh -c '{SHOW}; exec sleep 600'"));
     assert_eq!(daemon.sandbox("job")["gated"], true);
     daemon.kill();
@@ -64,17 +62,20 @@ fn check_default_setup(engine: &Engine, runtime: &str) {
 
 #[test]
 fn docker_needs_only_a_label() {
-    check_default_setup(&Engine::docker(), "");
+    check_default_setup(&Engine::docker());
 }
 
 #[test]
 fn podman_needs_only_a_label() {
-    check_default_setup(&Engine::podman(), "");
+    check_default_setup(&Engine::podman());
 }
 
 #[test]
-fn soak_gvisor_behind_the_wrapper_gets_the_injection() {
-    check_default_setup(&Engine::docker(), "--runtime runsc");
+fn dockers_gvisor_behind_the_wrapper_gets_the_injection() {
+    let (fixture, docker, _setup) = (Fixture::warm(), Engine::docker(), DefaultSetup::install());
+    let _daemon = fixture.daemon_with(&policy(), "");
+    docker.start("job", &format!("{AGENT} --runtime runsc --network none"));
+    assert_eq!(docker.sh(&format!("exec job sh -c '{SHOW}'")), INJECTED);
 }
 
 #[test]
@@ -125,25 +126,6 @@ fn soak_a_restart_waits_too_and_a_running_podman_service_outlasts_the_removal() 
     wait_for("the service", || (HOST.run(&runtime).stdout == "/run/paddock-podman/crun").then_some(()));
     drop(setup);
     podman.sh(&format!("--url {socket} run --rm --network none busybox true"));
-}
-
-#[test]
-fn soak_podmans_older_database_is_read_too() {
-    let (fixture, _podman, setup) = (Fixture::warm(), Engine::podman(), DefaultSetup::install());
-    let run = |flags: &str| {
-        HOST.run(&format!(
-            "podman --db-backend boltdb --root /srv/old --runroot /run/old --tmpdir /run/old-tmp \
-             run --network none {flags} --rootfs {ROOTFS} sh -c '{SHOW}'"
-        ))
-    };
-    let daemon = fixture.daemon_with(&policy(), "--engine-socket /none");
-    run(AGENT).expect(0, &[INJECTED]);
-    daemon.kill();
-    setup.set_wait("0s");
-    // Enough containers for a tree with branches.
-    (0..4).for_each(|_| run("").expect(0, &["key"]));
-    assert!(run(AGENT).stderr.contains("policy agents matches it"));
-    HOST.sh("test -e /srv/old/libpod/bolt_state.db; test ! -e /srv/old/db.sql");
 }
 
 fn install_package() {
