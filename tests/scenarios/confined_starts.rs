@@ -71,6 +71,42 @@ fn podman_needs_only_a_label() {
 }
 
 #[test]
+fn podmans_hook_ignores_annotations_and_holds_no_build_or_unmatched_container() {
+    let (fixture, podman, setup) = (Fixture::warm(), Engine::podman(), DefaultSetup::install());
+    let daemon = fixture.daemon_with(AGENTS, "--engine-socket /none");
+    assert!(!daemon.status()["start_warnings"].to_string().contains("Podman"));
+    daemon.kill();
+    setup.set_wait("0s");
+    // A runtime's full path bypasses the wrapper, which leaves only the hook.
+    let flags = format!("{AGENT} --runtime /usr/bin/crun --annotation io.container.manager=cri-o");
+    let refused = HOST.run(&first_act(&podman, &flags));
+    assert!(refused.stdout.is_empty() && refused.stderr.contains("hook"), "{refused:?}");
+
+    HOST.sh("mkdir -p /srv/build; printf 'FROM busybox\\nRUN echo built-$((1+1))' >/srv/build/Dockerfile");
+    let hooks = "--hooks-dir /usr/share/containers/oci/hooks.d";
+    assert!(podman.sh(&format!("{hooks} build --network none /srv/build")).contains("built-2"));
+}
+
+#[test]
+fn podmans_database_is_found_in_a_configured_directory() {
+    let (fixture, podman, setup) = (Fixture::warm(), Engine::podman(), DefaultSetup::install());
+    fixture.daemon_with(AGENTS, "--engine-socket /none").kill();
+    setup.set_wait("0s");
+    let (id, file) =
+        (podman.sh("create --network none busybox true"), "/etc/containers/containers.conf.d/moved.conf");
+    // The wrapper gets a bundle whose storage has the list of containers, but no database.
+    let bundle = format!("/srv/moved/overlay-containers/{id}/userdata");
+    HOST.sh(&format!("mkdir -p {bundle}; touch {bundle}/../../containers.json"));
+    let create = format!("paddock wrap --only-engines --wait 0s /bin/true create --bundle {bundle} {id}");
+    assert!(HOST.run(&create).stderr.contains("record of it cannot be read"));
+    let directory = "$(dirname $(find /var/lib/containers -maxdepth 3 -name db.sql))";
+    HOST.sh(&format!("printf '[engine]\\nstatic_dir = \"%s\"' {directory} >{file}"));
+    let moved = HOST.run(&create);
+    HOST.sh(&format!("rm {file}"));
+    moved.expect(0, &[]);
+}
+
+#[test]
 fn dockers_gvisor_behind_the_wrapper_gets_the_injection() {
     let (fixture, docker, _setup) = (Fixture::warm(), Engine::docker(), DefaultSetup::install());
     let _daemon = fixture.daemon_with(&policy(), "");
@@ -191,6 +227,12 @@ fn the_package_comes_and_goes_while_the_engines_keep_working() {
     assert_eq!(engines.each_ref().map(started_at), before);
 
     engines.iter().for_each(|engine| _ = engine.start("meanwhile", &format!("{AGENT} --network none")));
+
+    HOST.sh("systemctl disable --now paddock");
+    for engine in &engines {
+        assert_eq!(HOST.sh(&format!("{}; rm /outside/f", first_act(engine, AGENT))), "0");
+    }
+    HOST.sh("systemctl enable paddock");
 
     // A reboot removes the programs and /run, and here the daemon does not come back.
     HOST.sh("systemctl stop paddock; rm -r /sys/fs/bpf/paddock /run/paddock");

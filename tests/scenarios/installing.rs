@@ -81,6 +81,7 @@ fn the_static_archive_enforces() {
     HOST.sh("cp /usr/local/bin/paddock.tar.gz /tmp/paddock-0-x86_64-linux.tar.gz");
     assert_nothing_is_loaded();
     install("Other systems");
+    follow(&manual!("guides/upgrade.md"), "Upgrade from the archive");
     assert_eq!((forbidden_write(), links()), ([EACCES], "4".to_owned()));
     // The example holds units only once it has been enforced, which the generator sees at its next run.
     HOST.sh("systemctl daemon-reload");

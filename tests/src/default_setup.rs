@@ -24,7 +24,7 @@ impl DefaultSetup {
         let wrapper =
             include_str!("../../deploy/engines/runtime").replace("--only", &format!("--wait {wait} --only"));
         let hook = include_str!("../../deploy/engines/hook.json")
-            .replace(r#""hook"]"#, &format!(r#""hook", "--wait={wait}"]"#));
+            .replace("--only", &format!(r#"--wait={wait}", "--only"#));
         for (name, text) in [("runtime", wrapper), ("hook.json", hook)] {
             fs::write(format!("{DIRECTORY}/{name}"), text).expect("a file");
         }

@@ -6,7 +6,7 @@ mod hook;
 mod need;
 mod wrap;
 
-use std::{collections::BTreeMap, fs, path::PathBuf, pin::pin, time::Duration};
+use std::{fs, path::PathBuf, pin::pin, time::Duration};
 
 use agent_api::{Injection, Printable, parse_duration};
 use anyhow::{Context, Result, anyhow, bail};
@@ -26,7 +26,10 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, clap::Args)]
-pub struct Wait {
+pub struct Options {
+    /// Do not hold a container that is neither Docker's nor Podman's, such as a pod's
+    #[arg(long)]
+    only_engines: bool,
     /// How long a matched container of Docker or Podman waits for a daemon that is not running
     #[arg(long, default_value = "30s", value_name = "AGE", value_parser = parse_duration)]
     wait: Duration,
@@ -40,7 +43,6 @@ struct OciState {
     pid: Option<u32>,
     #[serde(default)]
     bundle: PathBuf,
-    annotations: Option<BTreeMap<String, String>>,
 }
 
 /// Whether this is root in the initial user namespace. Only that can reach the daemon, and a rootless engine is root
@@ -83,7 +85,7 @@ async fn admit_other(admission: &Admission) -> Result<Option<Injection>> {
 }
 
 /// Admits a container of Docker or Podman. It waits for an absent or slow daemon only if the container needs it.
-async fn admit(admission: &Admission, Wait { wait }: Wait) -> Result<Option<Injection>> {
+async fn admit(admission: &Admission, wait: Duration) -> Result<Option<Injection>> {
     let (started, mut checked) = (Instant::now(), None::<(Instant, String)>);
     let decide = async {
         loop {

@@ -21,13 +21,27 @@ pub fn of_daemon(admission: &Admission) -> Option<String> {
         Vec::from_iter(record.iter().flat_map(|record| record.aliases()).chain([now.clone()]))
     });
     let cause = cause(&expected, aliases.as_deref(), admission.cgroup.as_deref(), is_enforcing);
-    // A reboot removes the programs too, so their absence does not show that Paddock is turned off.
-    cause.filter(|_| is_enforcing || (!locations.is_unloaded && starts_at_boot()))
+    cause.filter(|_| !is_turned_off(&locations, is_enforcing, ask_systemd))
 }
 
-fn starts_at_boot() -> bool {
-    let is_enabled = || Command::new("systemctl").args(["is-enabled", "paddock.service"]).output();
-    Path::new("/run/systemd/system").exists() && is_enabled().map_or(true, |output| output.status.success())
+/// What `systemctl` prints about the unit. `None` if that cannot be found out.
+fn ask_systemd(question: &str) -> Option<String> {
+    if !Path::new("/run/systemd/system").exists() {
+        return Some(String::new());
+    }
+    let output = Command::new("systemctl").args([question, "paddock.service"]).output().ok()?;
+    Some(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}
+
+fn is_turned_off(locations: &Locations, is_enforcing: bool, ask: impl Fn(&str) -> Option<String>) -> bool {
+    if is_enforcing {
+        // The unit's state says nothing about a daemon that was started in another way.
+        return locations.is_service
+            && matches!(ask("is-enabled").as_deref(), Some("disabled" | "masked"))
+            && ask("is-active").as_deref() == Some("inactive");
+    }
+    // A reboot removes the programs too, so their absence does not show that Paddock is turned off.
+    locations.is_unloaded || ask("is-enabled").is_some_and(|state| !state.starts_with("enabled"))
 }
 
 /// `aliases` has the container under each name that it has had, unless its engine's record cannot be read.
@@ -63,6 +77,21 @@ mod tests {
     const POLICIES: &str = "{ version: 1, name: plain, match: [container: { name: job }, cgroup: /plain/*] }\n---\n\
                             { version: 1, name: keys, match: [cgroup: /keys/*], \
                               network: { allow: [{ host: a.test, methods: [GET] }] } }";
+
+    #[test]
+    fn with_programs_loaded_only_a_disabled_and_stopped_unit_turns_the_waiting_off() {
+        for (is_service, enabled, active, expected) in [
+            (true, "disabled", "inactive", true),
+            (true, "disabled", "activating", false),
+            (true, "enabled", "inactive", false),
+            (false, "disabled", "inactive", false),
+        ] {
+            let locations = Locations { is_service, ..Locations::new(&[], "/".as_ref()) };
+            let ask =
+                |question: &str| Some(if question == "is-enabled" { enabled } else { active }.to_owned());
+            assert_eq!(is_turned_off(&locations, true, ask), expected, "{is_service} {enabled} {active}");
+        }
+    }
 
     #[test]
     fn only_a_container_that_may_match_needs_the_daemon() {

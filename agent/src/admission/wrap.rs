@@ -12,16 +12,13 @@ use std::{
 use agent_api::{Printable, json_line};
 use anyhow::{Context, Result};
 
-use super::{OciState, Wait, admit, admit_other, arguments::Arguments, is_host_root};
+use super::{OciState, Options, admit, admit_other, arguments::Arguments, is_host_root};
 use crate::{control::Admission, engines::Bundle};
 
 #[derive(clap::Args)]
 pub struct WrapOptions {
-    /// Do not hold a container that is neither Docker's nor Podman's, such as a pod's
-    #[arg(long)]
-    only_engines: bool,
     #[command(flatten)]
-    wait: Wait,
+    holding: Options,
     /// The real runtime, such as /usr/bin/runc
     runtime: PathBuf,
     /// The arguments that the container engine passes to its runtime
@@ -42,7 +39,7 @@ impl WrapOptions {
         let Some((position, command, id)) = arguments.command() else { return Ok(()) };
         let bundle = |directory: &Path| Bundle { directory: directory.to_owned(), id: id.to_owned() };
         match command {
-            _ if self.only_engines && !is_host_root() => Ok(()),
+            _ if self.holding.only_engines && !is_host_root() => Ok(()),
             "create" | "run" | "restore" => {
                 let directory = arguments.path("--bundle").or(arguments.path("-b")).unwrap_or(".".as_ref());
                 self.admit(&bundle(&std::path::absolute(directory)?), Stage::Create).await
@@ -74,14 +71,16 @@ impl WrapOptions {
         };
         let (id, description) = (bundle.id.clone(), bundle.describe(&spec));
         let admission = Admission { id, pid, description, cgroup: spec.cgroup(), wants_injection };
-        let injection = match admission.description.is_some() || bundle.is_dockers() {
-            true => admit(&admission, self.wait).await?,
-            false if self.only_engines => None,
+        let injection = match admission.description.is_some() || bundle.is_dockers() || bundle.is_podmans() {
+            true => admit(&admission, self.holding.wait).await?,
+            false if self.holding.only_engines => None,
             false => admit_other(&admission).await?,
         };
+        if wants_injection && (injection.is_some() || bundle.is_podmans()) {
+            bundle.keep(injection.as_ref())?;
+        }
         let Some(injection) = injection else { return Ok(()) };
         spec.inject(&injection)?;
-        bundle.keep(Some(&injection))?;
         bundle.write_spec(&spec)
     }
 

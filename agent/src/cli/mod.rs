@@ -116,8 +116,8 @@ enum Command {
     /// any other error
     Export(export::Options),
     /// Act as an OCI hook: read a container's state from standard input, and hold its start until the daemon has
-    /// registered it. In Podman's stage `precreate`, add the proxy's CA and the placeholders to its spec
-    Hook(admission::Wait),
+    /// registered it
+    Hook(admission::Options),
     /// Wrap an OCI runtime: run the real one, but create or start a container only after the daemon has registered it,
     /// and with the proxy's CA and the placeholders
     Wrap(admission::WrapOptions),

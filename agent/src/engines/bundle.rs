@@ -77,12 +77,6 @@ pub struct Bundle {
 }
 
 impl Bundle {
-    /// The bundle of a Podman container, if `directory` is one.
-    pub fn of_podman(directory: PathBuf) -> Option<Self> {
-        let id = directory.parent()?.file_name()?.to_str()?.to_owned();
-        Some(Self { directory, id }).filter(|bundle| bundle.podman_storage().is_some())
-    }
-
     /// The bundle that holds an exec's PID file, as both containerd's and Podman's do.
     pub fn around(pid_file: &Path, id: &str) -> Option<Self> {
         let is_bundle = |path: &&Path| path.ends_with(id) || path.ends_with(Path::new(id).join("userdata"));
@@ -95,6 +89,15 @@ impl Bundle {
         let is_podmans =
             is_container_id(&self.id) && self.directory.ends_with(Path::new(&self.id).join("userdata"));
         self.directory.ancestors().nth(3).filter(|_| is_podmans)
+    }
+
+    /// Annotations do not tell, because an image can set them. CRI-O's bundles have paths of the same form, but in the
+    /// storage's run directory, which has no list of containers. Podman's are there only with a transient store.
+    pub fn is_podmans(&self) -> bool {
+        self.podman_storage().is_some_and(|storage| {
+            self.directory.ancestors().nth(2).is_some_and(|all| all.join("containers.json").exists())
+                || records::of_podman(storage, &self.id).is_some()
+        })
     }
 
     /// Whether it is in one of Docker's namespaces in containerd, which are `moby` and `moby-UID.GID`.
@@ -216,11 +219,26 @@ mod tests {
     }
 
     #[test]
+    fn podmans_bundle_is_told_from_those_of_cri_o_and_buildah() {
+        let (root, id) = (tempfile::tempdir().unwrap(), "ab".repeat(32));
+        fs::create_dir_all(root.path().join("lib/overlay-containers")).unwrap();
+        fs::write(root.path().join("lib/overlay-containers/containers.json"), "[]").unwrap();
+        let in_storage = |storage: &str| format!("{storage}/overlay-containers/{id}/userdata");
+        let is_podmans =
+            |path: String| Bundle { directory: root.path().join(path), id: id.clone() }.is_podmans();
+        assert_eq!(
+            [in_storage("lib"), in_storage("run"), "tmp/buildah1".into()].map(is_podmans),
+            [true, false, false]
+        );
+    }
+
+    #[test]
     fn an_exec_gets_the_variables_until_a_start_without_them() {
         let (root, id) = (tempfile::tempdir().unwrap(), "ab".repeat(32));
         let directory = root.path().join("overlay-containers").join(&id).join("userdata");
         fs::create_dir_all(&directory).unwrap();
-        let (bundle, process) = (Bundle::of_podman(directory.clone()).unwrap(), root.path().join("process"));
+        let (bundle, process) =
+            (Bundle { directory: directory.clone(), id: id.clone() }, root.path().join("process"));
         for (kept, expected) in
             [(Some(injection()), json!({ "env": ["KEY=placeholder"] })), (None, json!({}))]
         {

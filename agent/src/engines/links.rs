@@ -17,13 +17,14 @@ use anyhow::{Context, Result, ensure};
 use super::settings::{self, PODMAN_DROP_IN};
 
 pub const RUNTIMES: [&str; 3] = ["runc", "crun", "runsc"];
-/// The only directory that Podman reads hooks from by default.
+/// The only directory that Podman reads hooks from by default. CRI-O and Buildah read it too, and fail on a stage that
+/// is not in the OCI specification.
 pub const PODMAN_HOOK: &str = "/usr/share/containers/oci/hooks.d/50-paddock.json";
 /// Below the installation's prefix.
 const WRAPPER: &str = "lib/paddock/runtime";
 const HOOK: &str = "lib/paddock/hook.json";
 /// A running Podman keeps its runtime's path, so these links must outlast Paddock's removal, though not a reboot.
-const PODMAN_WRAPPERS: &str = "/run/paddock-podman";
+pub const PODMAN_WRAPPERS: &str = "/run/paddock-podman";
 /// Where Podman looks for a runtime, in its order.
 const PODMAN_RUNTIME_DIRECTORIES: [&str; 4] = ["/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin"];
 
@@ -35,7 +36,7 @@ struct Link {
 }
 
 impl Link {
-    fn for_podmans_execs() -> [Self; RUNTIMES.len()] {
+    fn for_podmans_injection() -> [Self; RUNTIMES.len()] {
         RUNTIMES.map(|name| Self {
             path: Path::new(PODMAN_WRAPPERS).join(name),
             target: WRAPPER,
@@ -86,9 +87,10 @@ pub fn is_wrapper(path: &Path) -> bool {
 
 /// Podman tries each path in turn, and then its `PATH`. A runtime that the administrator has configured is left alone.
 fn write_podman_drop_in() -> Result<()> {
-    let mut text = "# Made by `paddock link-engines`, so that `podman exec` gets a container's credential placeholders.\n\
+    let mut text =
+        "# Made by `paddock link-engines`, so that a container gets the proxy's CA and its placeholders.\n\
                     [engine.runtimes]\n"
-        .to_owned();
+            .to_owned();
     for name in RUNTIMES.into_iter().filter(|name| settings::of_podman(".runtimes", name).is_none()) {
         let paths = [PODMAN_WRAPPERS]
             .into_iter()
@@ -107,7 +109,7 @@ fn write_podman_drop_in() -> Result<()> {
 pub fn link() -> Result<()> {
     let program = std::env::current_exe()?;
     let prefix = program.ancestors().nth(2).context("Paddock is not in a bin directory")?;
-    let links = Link::for_starts().chain(Link::for_podmans_execs());
+    let links = Link::for_starts().chain(Link::for_podmans_injection());
     links.map(|link| link.create(prefix)).fold(Ok(()), Result::and).and(write_podman_drop_in())
 }
 
@@ -119,13 +121,23 @@ pub fn unlink() -> Result<()> {
         runtimes.find(|it| it.is_file()).map_or_else(|| remove(&link.path), |runtime| link.point_to(&runtime))
     };
     let removed = Link::for_starts().filter(Link::is_paddocks).map(|link| remove(&link.path));
-    let redirected = Link::for_podmans_execs().into_iter().filter(Link::is_paddocks).map(point_to_runtime);
+    let redirected =
+        Link::for_podmans_injection().into_iter().filter(Link::is_paddocks).map(point_to_runtime);
     removed.chain(redirected).fold(remove(PODMAN_DROP_IN.as_ref()), Result::and)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_hook_suits_every_reader_of_its_directory_and_no_annotation_skips_it() {
+        let hook: serde_json::Value =
+            serde_json::from_str(include_str!("../../../deploy/engines/hook.json")).unwrap();
+        assert_eq!(hook["stages"], serde_json::json!(["createRuntime"]));
+        assert_eq!(hook["when"], serde_json::json!({ "always": true }));
+        assert_eq!(hook["hook"]["args"][2], "--only-engines");
+    }
 
     #[test]
     fn a_link_follows_the_installation_and_never_replaces_a_real_runtime() {

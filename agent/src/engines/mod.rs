@@ -6,12 +6,13 @@
 mod bolt;
 mod bundle;
 mod links;
+mod processes;
 mod records;
 mod settings;
 mod warnings;
 
 pub use self::{
-    bundle::{Bundle, Spec},
+    bundle::Bundle,
     links::{link, unlink},
     warnings::{HOOK_DIRECTORIES, warnings},
 };

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fs::{self, File},
     io::Read,
-    path::Path,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -12,11 +12,13 @@ use agent_api::ContainerRef;
 use rusqlite::{Connection, OpenFlags};
 use serde::Deserialize;
 
-use super::bolt;
+use super::{bolt, settings};
 use crate::workloads::{DOCKER, PODMAN};
 
 /// Podman locks its whole database for each transaction.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
+/// A transient store keeps its BoltDB database here.
+const PODMAN_TMP_DIRECTORY: &str = "/run/libpod";
 
 type Labels = Option<BTreeMap<String, String>>;
 
@@ -60,9 +62,16 @@ pub fn of_docker(data_root: &Path, id: &str) -> Option<ContainerRef> {
 }
 
 pub fn of_podman(storage_root: &Path, id: &str) -> Option<ContainerRef> {
-    let in_sqlite = |file| in_sqlite(&storage_root.join(file), id);
-    let json = ["db.sql", "libpod/db.sql"].into_iter().find_map(in_sqlite);
-    let json = json.or_else(|| in_bolt(&storage_root.join("libpod/bolt_state.db"), id))?;
+    let configured =
+        ["static_dir", "tmp_dir"].into_iter().filter_map(|key| settings::of_podman("[engine", key));
+    let defaults = [storage_root.to_owned(), storage_root.join("libpod"), PODMAN_TMP_DIRECTORY.into()];
+    in_databases(configured.flatten().map(PathBuf::from).chain(defaults), id)
+}
+
+fn in_databases(directories: impl IntoIterator<Item = PathBuf>, id: &str) -> Option<ContainerRef> {
+    let json = directories.into_iter().filter(|directory| directory.is_absolute()).find_map(|directory| {
+        in_sqlite(&directory.join("db.sql"), id).or_else(|| in_bolt(&directory.join("bolt_state.db"), id))
+    })?;
     let PodmanRecord { name, image, labels } = serde_json::from_slice(&json).ok()?;
     Some(described(PODMAN, id, &name, image, labels))
 }

@@ -34,6 +34,9 @@ pub struct Locations {
     pub state_dir: PathBuf,
     /// `paddock unload` has run since.
     pub is_unloaded: bool,
+    /// Whether that daemon ran as `paddock.service`.
+    #[serde(default)]
+    pub is_service: bool,
 }
 
 pub struct ExpectedPolicies {
@@ -56,7 +59,9 @@ impl Locations {
     pub fn new(policies: &[PathBuf], state_dir: &Path) -> Self {
         let absolute = |path: &Path| std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
         let policies = policies.iter().map(|path| absolute(path)).collect();
-        Self { policies, state_dir: absolute(state_dir), is_unloaded: false }
+        let cgroup = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        let is_service = cgroup.split(['/', '\n']).any(|name| name == "paddock.service");
+        Self { policies, state_dir: absolute(state_dir), is_unloaded: false, is_service }
     }
 
     /// The caller must hold the daemon's lock. A failure must keep neither the daemon from starting nor the programs

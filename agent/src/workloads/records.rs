@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, fs, path::Path, sync::Arc};
 
-use agent_api::json_line;
+use agent_api::{ContainerRef, json_line};
 use agent_dataplane::{Cgroup, CgroupTree};
 use agent_policy::{Compiled, Policy};
 use agent_sys::AtomicFile;
@@ -17,6 +17,7 @@ use super::{Container, Map, Pod, Run, Workloads, is_container_id};
 use crate::state_dir::{StateDir, read_versioned};
 
 const EVENT_CURSORS: &str = "containers/heard";
+const NOT_HELD: &str = "containers/not-held";
 const PODS: &str = "kubernetes/pods.json";
 const RUN_PREFIX: &str = "run-";
 
@@ -62,7 +63,7 @@ impl Records {
 
     /// Reads the workloads that the previous daemon saved, and removes the records of runs that have ended.
     pub fn read(&self, cgroups: &dyn CgroupTree, wants_pods: bool) -> Result<Workloads, agent_policy::Error> {
-        let mut workloads = Workloads::default();
+        let mut workloads = Workloads { last_not_held: self.last_not_held(), ..Workloads::default() };
         for name in self.0.list("containers") {
             let id = name.strip_suffix(".json").filter(|id| is_container_id(id));
             if let Some(StoredContainer { container }) = id.and_then(|id| self.0.read(&container_file(id))) {
@@ -129,6 +130,21 @@ impl Records {
         self.0.remove(&run_file(cgroup));
     }
 
+    /// The last matched container of this boot that started without the runtime wrapper or the OCI hook.
+    fn last_not_held(&self) -> Option<ContainerRef> {
+        let (started, container): (Timestamp, _) =
+            serde_json::from_slice(&fs::read(self.0.path(NOT_HELD)).ok()?).ok()?;
+        (started > Timestamp::now() - agent_sys::time_since_boot()).then_some(container)
+    }
+
+    pub fn set_last_not_held(&self, started: Timestamp, container: &ContainerRef) {
+        self.0.write_bytes(
+            NOT_HELD,
+            json!([started, container]).to_string().into_bytes(),
+            AtomicFile::UNSYNCED,
+        );
+    }
+
     /// Up to when the events of each engine's socket were handled.
     pub fn event_cursors(&self) -> BTreeMap<String, Timestamp> {
         fs::read(self.0.path(EVENT_CURSORS))
@@ -147,6 +163,17 @@ mod tests {
     use agent_dataplane::{Dataplane, fake::Fake};
 
     use super::*;
+
+    #[tokio::test]
+    async fn a_start_that_was_not_held_is_remembered_until_a_reboot() {
+        let (state, fake) = (tempfile::tempdir().unwrap(), Fake::default());
+        let records = Records(StateDir::open(state.path()).unwrap());
+        for (started, is_kept) in [(Timestamp::now(), true), (Timestamp::UNIX_EPOCH, false)] {
+            records.set_last_not_held(started, &ContainerRef::default());
+            records.0.flush().await;
+            assert_eq!(records.read(fake.cgroups(), false).unwrap().last_not_held.is_some(), is_kept);
+        }
+    }
 
     #[tokio::test]
     async fn records_of_format_1_open_and_damaged_ones_are_skipped() {

@@ -53,7 +53,9 @@ impl Source {
     /// Notes a matched container that started without asking, whatever the cause.
     pub(super) fn check_was_held(&mut self, id: &str, started: Timestamp) {
         if !self.held.remove(id) && started > self.began && self.reconciler.state().policy_for(id).is_some() {
-            self.reconciler.annotate(|it| it.last_not_held = Some(it.container_ref(id)));
+            let container = self.reconciler.state().workloads.container_ref(id);
+            self.records.set_last_not_held(started, &container);
+            self.reconciler.annotate(|it| it.last_not_held = Some(container.clone()));
         }
     }
 }
