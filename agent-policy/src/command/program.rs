@@ -9,7 +9,7 @@ use std::{
 use agent_common::files::Access;
 
 use super::SecretCommand;
-use crate::Compiled;
+use crate::{Compiled, Mode};
 
 /// Where a program's name is looked up. The caller's `PATH` is never used.
 const DIRECTORIES: [&str; 6] =
@@ -112,8 +112,14 @@ impl Compiled {
         let has_own_image = policy.selectors.is_empty() && policy.matches_images() && !policy.is_of_run;
         let is_hosts =
             |path: &&PathBuf| !(has_own_image && IMAGE_DIRECTORIES.iter().any(|it| path.starts_with(it)));
-        match paths.iter().filter(is_hosts).find(|path| self.path_trie.verdict(path, Access::Write).allows())
-        {
+        let is_audited = policy.modes.files == Mode::Audit;
+        let is_writable =
+            |path: &&PathBuf| is_audited || self.path_trie.verdict(path, Access::Write).allows();
+        match paths.iter().filter(is_hosts).find(is_writable) {
+            Some(path) if is_audited => Err(format!(
+                "`command` runs as root and depends on {path:?}, which policy {} lets a sandbox write, as it only audits files; set its `files.mode` to `enforce`, or take the secret from a `file`",
+                policy.name
+            )),
             Some(path) => Err(format!(
                 "`command` runs as root and depends on {path:?}, which policy {} lets a sandbox write; move it out of that policy's write roots",
                 policy.name

@@ -239,4 +239,13 @@ fn no_sandbox_may_be_able_to_write_what_a_command_depends_on() {
     let of_container = |root| format!("match: [container: {{ name: a }}]\nfiles: {{ write: [{root}] }}");
     check("sh", &of_container("/usr")).unwrap();
     assert_fails(check("DIR/links/get", &of_container("DIR/real")), "policy test lets a sandbox write");
+
+    for audited in ["mode: audit", "files: { mode: audit }"] {
+        assert_fails(check("sh", audited), "it only audits files");
+    }
+    assert_fails(
+        check("DIR/links/get", "match: [container: { name: a }]\nmode: audit"),
+        "it only audits files",
+    );
+    check("sh", "mode: audit\nfiles: { mode: enforce }").unwrap();
 }
