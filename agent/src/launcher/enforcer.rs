@@ -120,7 +120,8 @@ impl Enforcer {
         ensure!(policy.respond.is_empty(), "a policy with `respond` needs the daemon, which is not running");
         // Only the daemon keeps a journal.
         let policy = Compiled::new(Policy { record: Record::NONE, ..policy })?.policy;
-        let secrets = Secrets::new(&proxy::keys_directory(agent_journal::DEFAULT_STATE_DIR.as_ref()), None);
+        let secrets =
+            Secrets::without_daemon(&proxy::keys_directory(agent_journal::DEFAULT_STATE_DIR.as_ref()));
         secrets.prepare_run(&policy).await?;
         // That also removes this process's own programs and cgroup.
         Self::load(policy, upstream_proxy.cloned(), secrets)

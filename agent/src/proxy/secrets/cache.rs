@@ -71,6 +71,14 @@ impl Cache {
         self.refresh.notify_one();
     }
 
+    /// Asks for a refresh, and waits until an attempt has ended.
+    pub async fn retry(&self) {
+        let mut contents = self.contents.subscribe();
+        self.request_refresh();
+        // After a timeout, the earlier failure stands.
+        let _ = timeout(LONGEST_WAIT, contents.changed()).await;
+    }
+
     pub fn store(&self, value: SecretText) {
         if self.contents.send_replace(Contents { value: Some(value), fault: None }).fault.is_some() {
             tracing::info!("the secret from {} is current again", Printable(&self.title));

@@ -4,6 +4,7 @@
 mod cache;
 mod command;
 mod env_file;
+mod error_output;
 mod kubernetes;
 mod process;
 #[cfg(test)]
@@ -18,7 +19,7 @@ use std::{
 
 use agent_api::{CredentialStatus, json_line};
 use agent_kubernetes::Client;
-use agent_policy::{Compiled, Policy, SecretSource, check_commands_out_of_reach};
+use agent_policy::{Compiled, Policy, Provenance, SecretCommand, SecretSource, check_commands_out_of_reach};
 use agent_proxy::{SecretSupplier, SecretText, SuppliedSecret};
 use agent_sys::lock;
 use tokio::{
@@ -26,7 +27,10 @@ use tokio::{
     task::{AbortHandle, spawn_blocking},
 };
 
-use self::{cache::Cache, command::Runner};
+use self::{
+    cache::Cache,
+    command::{Mentions, Runner},
+};
 use crate::reconciler::{Reconciler, State};
 
 /// How long a secret is kept after it was last needed, so that a series of short jobs does not fetch it for each one.
@@ -43,6 +47,8 @@ pub struct Secrets {
 /// A secret that is being kept current.
 struct Active {
     cache: Arc<Cache>,
+    /// It is empty unless the source is a command.
+    mentions: Mentions,
     task: AbortHandle,
     /// The time since boot.
     needed_at: Duration,
@@ -57,16 +63,27 @@ impl Drop for Active {
 impl Secrets {
     pub const NO_CLUSTER: &str = "only a daemon with --kubernetes-node can read a `secretKeyRef`";
 
-    /// The tasks run on the current tokio runtime. `keys` is the directory of the proxy's keys, which no sandbox can
-    /// access.
+    /// The tasks run on the current tokio runtime. `keys` is the directory of the proxy's keys, which is hidden from
+    /// sandboxes.
     pub fn new(keys: &Path, cluster: Option<Client>) -> Arc<Self> {
+        Self::build(keys, cluster, true)
+    }
+
+    /// For a `paddock run` without the daemon, which exits if a secret cannot be fetched.
+    pub fn without_daemon(keys: &Path) -> Arc<Self> {
+        Self::build(keys, None, false)
+    }
+
+    fn build(keys: &Path, cluster: Option<Client>, keeps_errors: bool) -> Arc<Self> {
         let reconciler = Arc::<OnceLock<Weak<Reconciler>>>::default();
         let known = Arc::clone(&reconciler);
         let in_force = move || {
             let state = known.get().and_then(Weak::upgrade).map(|reconciler| reconciler.state());
             state.iter().flat_map(State::in_force).cloned().collect()
         };
-        let runner = Arc::new(Runner::new(keys.join("home"), Box::new(in_force)));
+        let mut runner = Runner::new(keys.join("home"), Box::new(in_force));
+        runner.keeps_errors = keeps_errors;
+        let runner = Arc::new(runner);
         Arc::new(Self { runtime: Handle::current(), runner, cluster, reconciler, active: Mutex::default() })
     }
 
@@ -77,14 +94,11 @@ impl Secrets {
 
     /// The source, as the proxy takes it.
     pub fn for_proxy(self: &Arc<Self>, source: &SecretSource) -> agent_proxy::SecretSource {
-        let id = match source {
-            SecretSource::File(file) => return agent_proxy::SecretSource::File(file.to_string().into()),
-            // A new `refresh` or policy file must not make the proxy forget the previous values.
-            SecretSource::Command(command) => json_line(&(&command.arguments, &command.env_file)),
-            SecretSource::SecretKeyRef(reference) => json_line(reference),
-        };
+        if let SecretSource::File(file) = source {
+            return agent_proxy::SecretSource::File(file.to_string().into());
+        }
         agent_proxy::SecretSource::Supplied(Arc::new(Supplier {
-            id,
+            id: identity(source),
             source: source.clone(),
             secrets: Arc::clone(self),
         }))
@@ -99,11 +113,15 @@ impl Secrets {
         for credential in
             policy.credentials.iter().filter(|it| !matches!(it.value.source, SecretSource::File(_)))
         {
+            let source = &credential.value.source;
+            let has_failed = |cache: &Cache| matches!(cache.health(), (false, Some(_)));
             // The cause of an earlier failure may have been fixed since.
-            let key = json_line(&credential.value.source);
-            lock(&self.active)
-                .retain(|id, active| *id != key || !matches!(active.cache.health(), (false, Some(_))));
-            let fetched = self.current(&credential.value.source).await;
+            if let SecretSource::SecretKeyRef(_) = source {
+                lock(&self.active).retain(|id, active| *id != identity(source) || !has_failed(&active.cache));
+            } else if let Some(cache) = Some(self.need(source)).filter(|cache| has_failed(cache)) {
+                cache.retry().await;
+            }
+            let fetched = self.current(source).await;
             fetched.map_err(|cause| policy.error(credential.position, cause))?;
         }
         Ok(())
@@ -116,20 +134,30 @@ impl Secrets {
     /// Starts keeping the secret current, unless that is being done.
     fn need(&self, source: &SecretSource) -> Arc<Cache> {
         let (mut all, now) = (lock(&self.active), agent_sys::time_since_boot());
-        let active = all.entry(json_line(source)).or_insert_with(|| {
+        let active = all.entry(identity(source)).or_insert_with(|| {
             let cache = Arc::new(Cache::new(source.to_string()));
-            let task = self.runtime.spawn(self.keep_current(source.clone(), Arc::clone(&cache)));
-            Active { cache, task: task.abort_handle(), needed_at: now }
+            let mentions = Arc::new(Mutex::new(Vec::from_iter(command_of(source).cloned())));
+            let task = self.runtime.spawn(self.keep_current(
+                source.clone(),
+                Arc::clone(&mentions),
+                Arc::clone(&cache),
+            ));
+            Active { cache, mentions, task: task.abort_handle(), needed_at: now }
         });
         active.needed_at = now;
         Arc::clone(&active.cache)
     }
 
-    fn keep_current(&self, source: SecretSource, cache: Arc<Cache>) -> impl Future<Output = ()> + use<> {
+    fn keep_current(
+        &self,
+        source: SecretSource,
+        mentions: Mentions,
+        cache: Arc<Cache>,
+    ) -> impl Future<Output = ()> + use<> {
         let (runner, cluster) = (Arc::clone(&self.runner), self.cluster.clone());
         async move {
             match (source, cluster) {
-                (SecretSource::Command(command), _) => runner.keep_current(command, &cache).await,
+                (SecretSource::Command(_), _) => runner.keep_current(mentions, &cache).await,
                 (SecretSource::SecretKeyRef(reference), Some(client)) => {
                     kubernetes::keep_current(&client, &reference, &cache).await
                 }
@@ -151,15 +179,28 @@ impl Secrets {
             SecretSource::Command(_) => true,
             SecretSource::SecretKeyRef(_) => running.contains(&compiled.key()),
         };
-        let mut needed = HashSet::new();
-        for compiled in state.in_force() {
+        let needed = state.in_force().flat_map(|compiled| {
             let sources = compiled.policy.credentials.iter().map(|credential| &credential.value.source);
-            for source in sources.filter(|source| is_needed(compiled, source)) {
-                self.need(source);
-                needed.insert(json_line(source));
-            }
+            sources.filter(|source| is_needed(compiled, source))
+        });
+        self.keep_only(needed, now);
+    }
+
+    /// Keeps these secrets current, and forgets the others once they have lingered.
+    fn keep_only<'a>(&self, sources: impl IntoIterator<Item = &'a SecretSource>, now: Duration) {
+        let mut needed = HashMap::<_, Vec<_>>::new();
+        for source in sources {
+            self.need(source);
+            needed.entry(identity(source)).or_default().extend(command_of(source).cloned());
         }
-        lock(&self.active).retain(|key, active| needed.contains(key) || now < active.needed_at + LINGER);
+        lock(&self.active).retain(|id, active| match needed.remove(id) {
+            Some(mut mentions) => {
+                mentions.dedup();
+                *lock(&active.mentions) = mentions;
+                true
+            }
+            None => now < active.needed_at + LINGER,
+        });
     }
 
     /// Makes each command run again now.
@@ -185,13 +226,35 @@ impl Secrets {
                     Err(error) => (false, Some(error.to_string())),
                 },
                 _ => {
-                    lock(&self.active).get(&json_line(source)).map(|it| it.cache.health()).unwrap_or_default()
+                    lock(&self.active).get(&identity(source)).map(|it| it.cache.health()).unwrap_or_default()
                 }
             };
             let (host, source) = (credential.value.host.to_string(), source.to_string());
             CredentialStatus { host, source, available: is_available, fault }
         });
         statuses.collect()
+    }
+}
+
+/// Sources with the same identity share one value. A new `refresh` or policy file must neither discard the last good
+/// value nor start a second run.
+fn identity(source: &SecretSource) -> String {
+    match source {
+        SecretSource::Command(SecretCommand {
+            arguments,
+            env_file,
+            provenance: Provenance::RootOnly(_),
+            refresh: _,
+        }) => json_line(&(arguments, env_file)),
+        // A policy that may not run a command must not get its output either.
+        _ => json_line(source),
+    }
+}
+
+fn command_of(source: &SecretSource) -> Option<&SecretCommand> {
+    match source {
+        SecretSource::Command(command) => Some(command),
+        SecretSource::File(_) | SecretSource::SecretKeyRef(_) => None,
     }
 }
 

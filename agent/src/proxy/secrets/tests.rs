@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf, sync::Arc, time::Duration};
 
-use agent_policy::{Compiled, SecretCommand, SecretSource};
+use agent_policy::{Compiled, Provenance, SecretCommand, SecretSource};
 use agent_sys::{AtomicFile, time_since_boot};
 use tempfile::TempDir;
 
@@ -11,6 +11,7 @@ use super::{
     cache::{Cache, GRACE},
     command::Runner,
     env_file,
+    error_output::ErrorOutput,
 };
 
 const SECRET: &str = "sk-first-0123456789";
@@ -55,9 +56,13 @@ impl Fixture {
     }
 
     async fn run(&self, script: &str, keys: &str) -> Result<String, String> {
-        let value = Arc::new(self.runner()).run(&Arc::new(self.command(script, keys))).await?;
-        Ok(value.expose().to_owned())
+        run_once(&Arc::new(self.runner()), &self.command(script, keys)).await
     }
+}
+
+async fn run_once(runner: &Arc<Runner>, command: &SecretCommand) -> Result<String, String> {
+    let value = runner.run(vec![command.clone()], &mut ErrorOutput::default()).await?;
+    Ok(value.expose().to_owned())
 }
 
 /// The time limit only turns a hang into a failure.
@@ -110,14 +115,100 @@ async fn a_failure_names_its_cause_and_quotes_no_output() {
     ] {
         assert_eq!(it.run(&script.replace("SECRET", SECRET), "").await.unwrap_err(), cause);
     }
+}
 
-    let noisy = format!("head -c 1000000 /dev/zero >&2; echo denied {SECRET} >&2");
-    let cause = it.run(&format!("{noisy}; exit 2"), "").await.unwrap_err();
-    let file = cause.split('"').nth(1).unwrap();
-    let errors = fs::read_to_string(file).unwrap();
-    assert!(!cause.contains(SECRET) && errors.len() == 16 << 10 && errors.contains("denied"), "{cause}");
-    assert_eq!(it.run(&format!("{noisy}; echo {SECRET}"), "").await.unwrap(), SECRET);
-    assert!(!fs::exists(file).unwrap());
+#[tokio::test]
+async fn standard_error_is_kept_only_in_memory_and_until_a_success_or_the_policys_end() {
+    let it = Fixture::new();
+    let denial = format!("denied {SECRET} in {}", it.path("").display());
+    let script = format!("head -c 1000000 /dev/zero >&2; echo {denial} >&2; test -e ../go && echo {SECRET}");
+    let (source, secrets) = (SecretSource::Command(it.command(&script, "")), Secrets::new(it.0.path(), None));
+    let saved = async || {
+        until("a failure", async || secrets.need(&source).health().1.is_some()).await;
+        let cause = secrets.need(&source).health().1.unwrap();
+        let file = cause.split('"').nth(1).unwrap().to_owned();
+        let text = fs::read_to_string(&file).unwrap();
+        assert!(!cause.contains(SECRET) && text.len() == 16 << 10 && text.contains(&denial), "{cause}");
+        assert_eq!(
+            Vec::from_iter(fs::read_dir(it.path("home")).unwrap().map(|it| it.unwrap().file_name())),
+            ["tmp"]
+        );
+        file
+    };
+    // Another test may reuse the descriptor.
+    let is_gone = |file: &str| {
+        !(fs::read_link(file).is_ok_and(|it| it.to_string_lossy().contains("memfd:stderr"))
+            && fs::read_to_string(file).is_ok_and(|text| text.contains(&denial)))
+    };
+
+    let file = saved().await;
+    assert!(!is_gone(&file));
+    it.write("go", "");
+    until("the success", async || secrets.current(&source).await.is_ok()).await;
+    assert!(is_gone(&file));
+
+    fs::remove_file(it.path("go")).unwrap();
+    secrets.refresh();
+    let file = saved().await;
+    secrets.keep_only([], time_since_boot() + super::LINGER);
+    until("the text's end", async || is_gone(&file)).await;
+
+    let cause = Secrets::without_daemon(it.0.path()).current(&source).await.unwrap_err();
+    assert!(cause.ends_with("only the daemon keeps it"), "{cause}");
+}
+
+#[tokio::test]
+async fn commands_that_hang_do_not_hold_up_another() {
+    let it = Fixture::new();
+    let mut runner = it.runner();
+    runner.timeout = Duration::from_secs(600);
+    let (runner, hanging) = (Arc::new(runner), it.command("echo >>../started; exec sleep 600", ""));
+    let hung = futures_util::future::join_all((0..8).map(|_| run_once(&runner, &hanging)));
+    let healthy = async {
+        until("all eight runs", async || it.read("started").len() == 8).await;
+        run_once(&runner, &it.command(&format!("echo {SECRET}"), "")).await
+    };
+    tokio::select! {
+        ended = hung => panic!("{ended:?}"),
+        value = healthy => assert_eq!(value.unwrap(), SECRET),
+    }
+}
+
+#[tokio::test]
+async fn policies_share_a_command_and_its_last_good_value_whatever_their_refresh_and_file() {
+    let it = Fixture::new();
+    it.write("value", SECRET);
+    let first = it.command("echo >>../runs; cat ../value", "refresh: 24h");
+    let named =
+        |refresh, provenance| SecretSource::Command(SecretCommand { refresh, provenance, ..first.clone() });
+    let (secrets, slow) = (Secrets::new(it.0.path(), None), SecretSource::Command(first.clone()));
+    let fast = named(Duration::from_secs(1), Provenance::RootOnly(it.path("b.yaml")));
+    for source in [&slow, &fast] {
+        assert_eq!(secrets.current(source).await.unwrap().expose(), SECRET);
+    }
+    assert_eq!(it.read("runs").len(), 1);
+
+    // Only the shorter `refresh` can cause another run.
+    it.write("value", "");
+    secrets.keep_only([&slow, &fast], time_since_boot());
+    until("the failure", async || secrets.need(&slow).health().1.is_some()).await;
+    let edited = named(Duration::from_secs(60), first.provenance.clone());
+    secrets.keep_only([&edited], time_since_boot() + super::LINGER);
+    assert_eq!(secrets.current(&edited).await.unwrap().expose(), SECRET);
+
+    let untrusted = named(first.refresh, Provenance::default());
+    assert!(secrets.current(&untrusted).await.unwrap_err().contains("not read from a file"));
+}
+
+#[tokio::test]
+async fn a_run_tries_a_failed_command_again() {
+    let it = Fixture::new();
+    it.command("cat ../value", "");
+    let (policy, secrets) =
+        (agent_policy::load_one(&it.path("a.yaml")).unwrap(), Secrets::new(it.0.path(), None));
+    assert!(secrets.prepare_run(&policy).await.unwrap_err().to_string().contains("exit status: 1"));
+    it.write("value", SECRET);
+    secrets.prepare_run(&policy).await.unwrap();
 }
 
 #[tokio::test]
@@ -128,9 +219,12 @@ async fn a_command_that_hangs_is_killed_and_one_that_leaves_a_child_is_not_waite
 
     let mut runner = it.runner();
     runner.timeout = Duration::from_millis(200);
-    let (runner, command) = (Arc::new(runner), Arc::new(it.command("sleep 600 & echo $! >hung; wait", "")));
+    let (runner, command) = (Arc::new(runner), it.command("sleep 600 & echo $! >hung; wait", ""));
     until("a run that gets that far", async || {
-        assert_eq!(runner.run(&command).await.unwrap_err(), "the command sh did not finish within 200ms");
+        assert_eq!(
+            run_once(&runner, &command).await.unwrap_err(),
+            "the command sh did not finish within 200ms"
+        );
         !it.read("home/hung").is_empty()
     })
     .await;
@@ -143,7 +237,7 @@ async fn a_command_does_not_run_while_a_sandbox_could_change_it() {
     let writer = format!("{{ version: 1, name: writer, files: {{ write: [{:?}] }} }}", it.path("script"));
     let writer = Arc::new(Compiled::new(agent_policy::parse(&writer, "").unwrap().remove(0)).unwrap());
     let runner = Arc::new(Runner::new(it.path("home"), Box::new(move || vec![Arc::clone(&writer)])));
-    let cause = runner.run(&Arc::new(it.command("echo >../ran", ""))).await.unwrap_err();
+    let cause = run_once(&runner, &it.command("echo >../ran", "")).await.unwrap_err();
     assert!(cause.contains("policy writer lets a sandbox write") && !it.path("ran").exists(), "{cause}");
 }
 
