@@ -1074,7 +1074,7 @@ spec:
   minReadySeconds: 10
   updateStrategy:
     type: RollingUpdate
-    # A node's old gate stops only once its new one runs.
+    # A node's old gate stops only once its new one is ready.
     rollingUpdate:
       maxUnavailable: 0
       maxSurge: 10%
@@ -1114,7 +1114,20 @@ spec:
           imagePullPolicy: IfNotPresent
           # If it exits with an error, `kubectl describe` shows the cause.
           terminationMessagePolicy: FallbackToLogsOnError
-          args: [nri-gate, "--nri-socket=/run/nri/nri.sock"]
+          args:
+            - nri-gate
+            - --kubernetes-node=$(NODE_NAME)
+            - "--nri-socket=/run/nri/nri.sock"
+          env:
+            - name: NODE_NAME
+              valueFrom: { fieldRef: { fieldPath: spec.nodeName } }
+          # It is ready once it has listed the pods and the policies, and the runtime has accepted it. Two gates share a
+          # node's ports, so the probe is a command. A gate that is not ready still holds pods, and must not be killed.
+          startupProbe:
+            exec: { command: [paddock, nri-gate, --probe] }
+            periodSeconds: 5
+            timeoutSeconds: 30
+            failureThreshold: 1000000
           resources:
             limits:
               memory: 128Mi
@@ -1130,7 +1143,10 @@ spec:
           volumeMounts:
             - { name: nri, mountPath: /run/nri, readOnly: true }
             - { name: state, mountPath: /var/lib/paddock/kubernetes }
+            - { name: ready, mountPath: /run/gate }
       volumes:
+        - name: ready
+          emptyDir: { medium: Memory }
         - name: nri
           hostPath: { path: "/var/run/nri", type: DirectoryOrCreate }
         # Which pods the policies match, and the lock that shows the daemon that a gate is connected.

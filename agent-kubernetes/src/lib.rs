@@ -73,8 +73,19 @@ impl Sources {
     pub const WATCHED: [&str; 3] =
         [Resource::PODS.plural, Resource::POLICIES.plural, Resource::ENDPOINT_SLICES.plural];
 
+    pub const WATCHED_BY_GATE: [&str; 2] = [Resource::PODS.plural, Resource::POLICIES.plural];
+
     /// Starts the watches. They end when the receiver is dropped.
     pub fn watch(client: &Client, node: &str) -> (Self, mpsc::Receiver<WatchEvent>) {
+        let (Self(events), receiver) = Self::watch_for_gate(client, node);
+        Watch::new(client, Resource::ENDPOINT_SLICES, Some("default"), &events)
+            .fields("metadata.name=kubernetes")
+            .spawn(|change| WatchEvent::ApiServers(change.map(EndpointSlice::into_addresses)));
+        (Self(events), receiver)
+    }
+
+    /// Starts only the watches of the node's pods and of the policies.
+    pub fn watch_for_gate(client: &Client, node: &str) -> (Self, mpsc::Receiver<WatchEvent>) {
         let (events, receiver) = mpsc::channel(QUEUED_EVENTS);
         Watch::new(client, Resource::PODS, None, &events)
             .fields(&format!("spec.nodeName={node}"))
@@ -82,17 +93,7 @@ impl Sources {
             .spawn(|change| WatchEvent::Pods(change.map(Pod::into_update)));
         // Policies are never listed from the watch cache, as a stale list could leave pods unconfined.
         Watch::new(client, Resource::POLICIES, None, &events).spawn(WatchEvent::Policies);
-        Watch::new(client, Resource::ENDPOINT_SLICES, Some("default"), &events)
-            .fields("metadata.name=kubernetes")
-            .spawn(|change| WatchEvent::ApiServers(change.map(EndpointSlice::into_addresses)));
         (Self(events), receiver)
-    }
-
-    /// Starts the watch of the policies alone.
-    pub fn watch_policies(client: &Client) -> mpsc::Receiver<WatchEvent> {
-        let (events, receiver) = mpsc::channel(QUEUED_EVENTS);
-        Watch::new(client, Resource::POLICIES, None, &events).spawn(WatchEvent::Policies);
-        receiver
     }
 
     /// Starts the NRI plugin. Start reading the receiver first, because the runtime waits for each reply.

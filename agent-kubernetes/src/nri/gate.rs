@@ -16,11 +16,15 @@ use super::{
 
 /// The decisions of the gate. The runtime waits for each call, so none may block.
 pub trait Gatekeeper {
-    /// The runtime has accepted the plugin.
-    fn connected(&mut self);
+    /// The runtime has configured the plugin. That is enough only for one that it has started itself.
+    fn configured(&mut self);
+    /// The runtime has listed its pods, and now calls the plugin for each container.
+    fn synchronized(&mut self);
     /// The runtime has a pod sandbox with this id, which may have stopped.
     fn pod_added(&mut self, id: &str, pod: &PodRef);
     fn pod_removed(&mut self, id: &str);
+    /// The daemon has admitted a container.
+    fn admitted(&mut self);
     /// Decides on a container that the daemon has not admitted. `cgroup` is its pod's, as the runtime names it.
     fn check(&mut self, pod: &PodRef, cgroup: &str) -> Result<(), String>;
 }
@@ -30,17 +34,21 @@ pub const GATE_FILE_NAME: &str = "11-paddock-gate";
 
 /// Serves the runtime until the connection ends, and returns the cause.
 pub async fn serve_gate(stream: UnixStream, keeper: &mut impl Gatekeeper) -> String {
-    let Err(error) = session::run(stream, &mut Gate(keeper)).await;
-    session::describe(&error)
+    session::run(stream, &mut Gate { keeper, awaits_list: false }).await
 }
 
-struct Gate<'a, K>(&'a mut K);
+struct Gate<'a, K> {
+    keeper: &'a mut K,
+    awaits_list: bool,
+}
 
 impl<K: Gatekeeper> Gate<'_, K> {
     fn follow(&mut self, event: i32, pod: Option<Pod>) {
         match pod {
-            Some(pod) if event == Event::RunPodSandbox as i32 => self.0.pod_added(&pod.id, &pod.reference()),
-            Some(pod) if event == Event::RemovePodSandbox as i32 => self.0.pod_removed(&pod.id),
+            Some(pod) if event == Event::RunPodSandbox as i32 => {
+                self.keeper.pod_added(&pod.id, &pod.reference())
+            }
+            Some(pod) if event == Event::RemovePodSandbox as i32 => self.keeper.pod_removed(&pod.id),
             _ => {}
         }
     }
@@ -54,13 +62,18 @@ impl<K: Gatekeeper> Plugin for Gate<'_, K> {
         let payload = &*request.payload;
         match request.method.as_str() {
             "Configure" => {
-                self.0.connected();
+                self.awaits_list = true;
+                self.keeper.configured();
                 let events = [Event::RunPodSandbox, Event::RemovePodSandbox, Event::CreateContainer];
                 return Ok(ConfigureResponse::subscribing_to(&events).encode_to_vec());
             }
             "Synchronize" => {
                 let SynchronizeRequest { pods, has_more, .. } = SynchronizeRequest::decode(payload)?;
-                pods.iter().for_each(|pod| self.0.pod_added(&pod.id, &pod.reference()));
+                pods.iter().for_each(|pod| self.keeper.pod_added(&pod.id, &pod.reference()));
+                self.awaits_list = has_more;
+                if !has_more {
+                    self.keeper.synchronized();
+                }
                 return Ok(SynchronizeResponse { has_more }.encode_to_vec());
             }
             "StateChange" => {
@@ -75,13 +88,20 @@ impl<K: Gatekeeper> Plugin for Gate<'_, K> {
             "CreateContainer" => {
                 if let StartRequest { pod: Some(pod), container: Some(container) } =
                     StartRequest::decode(payload)?
-                    && !adjustment::is_admitted(&container)
                 {
-                    self.0.check(&pod.reference(), pod.cgroup()).map_err(anyhow::Error::msg)?;
+                    if adjustment::is_admitted(&container) {
+                        self.keeper.admitted();
+                    } else {
+                        self.keeper.check(&pod.reference(), pod.cgroup()).map_err(anyhow::Error::msg)?;
+                    }
                 }
             }
             _ => {}
         }
         Ok(Vec::new())
+    }
+
+    fn awaits_list(&self) -> bool {
+        self.awaits_list
     }
 }

@@ -34,11 +34,11 @@ const IMAGE_ANNOTATIONS: [&str; 2] = ["io.kubernetes.cri.image-name", "io.kubern
 pub async fn serve(socket: PathBuf, events: mpsc::Sender<WatchEvent>) {
     let mut last = String::new();
     loop {
-        let mut plugin =
-            Admission { events: &events, inventory: SynchronizeRequest::default(), is_synchronized: false };
-        let Err(error) =
-            async { session::run(agent_sys::connect_on_node(&socket).await?, &mut plugin).await }.await;
-        let cause = session::describe(&error);
+        let mut plugin = Admission { events: &events, inventory: None, is_synchronized: false };
+        let cause = match agent_sys::connect_on_node(&socket).await {
+            Ok(stream) => session::run(stream, &mut plugin).await,
+            Err(error) => session::describe(&error),
+        };
         if plugin.is_synchronized || cause != last {
             plugin.emit(WatchEvent::SourceState(NRI, Some(format!("{}: {cause}", socket.display())))).await;
             last = cause;
@@ -50,7 +50,8 @@ pub async fn serve(socket: PathBuf, events: mpsc::Sender<WatchEvent>) {
 struct Admission<'a> {
     events: &'a mpsc::Sender<WatchEvent>,
     /// The runtime's pods and containers received so far. A large list arrives in several `Synchronize` requests.
-    inventory: SynchronizeRequest,
+    /// It is set only while that list is due.
+    inventory: Option<SynchronizeRequest>,
     is_synchronized: bool,
 }
 
@@ -62,6 +63,7 @@ impl Plugin for Admission<'_> {
         let payload = &*request.payload;
         let StartRequest { pod, container } = match request.method.as_str() {
             "Configure" => {
+                self.inventory = Some(SynchronizeRequest::default());
                 let events = [Event::RunPodSandbox, Event::CreateContainer];
                 return Ok(ConfigureResponse::subscribing_to(&events).encode_to_vec());
             }
@@ -78,6 +80,10 @@ impl Plugin for Admission<'_> {
         let adjustment = container.map(|container| adjustment::of_admitted(&container, injection.as_ref()));
         Ok(CreateContainerResponse { adjustment }.encode_to_vec())
     }
+
+    fn awaits_list(&self) -> bool {
+        self.inventory.is_some()
+    }
 }
 
 impl Admission<'_> {
@@ -87,12 +93,15 @@ impl Admission<'_> {
     }
 
     async fn synchronize(&mut self, part: &[u8]) -> anyhow::Result<SynchronizeResponse> {
-        self.inventory.has_more = false;
-        self.inventory.merge(part)?;
-        if self.inventory.has_more {
+        let (inventory, part) = (self.inventory.get_or_insert_default(), SynchronizeRequest::decode(part)?);
+        inventory.pods.extend(part.pods);
+        // All the environments together could exceed the daemon's memory limit.
+        let trim = |container| Container { env: Vec::new(), mounts: Vec::new(), ..container };
+        inventory.containers.extend(part.containers.into_iter().map(trim));
+        if part.has_more {
             return Ok(SynchronizeResponse { has_more: true });
         }
-        let SynchronizeRequest { pods, containers, .. } = std::mem::take(&mut self.inventory);
+        let SynchronizeRequest { pods, containers, .. } = self.inventory.take().unwrap_or_default();
         let update = |pod: &Pod| {
             to_update(pod, PodSource::Runtime, containers.iter().filter(|container| container.pod == pod.id))
         };

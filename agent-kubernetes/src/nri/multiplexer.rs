@@ -1,11 +1,12 @@
 //! NRI's transport: two ttrpc connections multiplexed on one socket. Each chunk is prefixed with its connection's id.
 
-use std::io;
+use std::{io, time::Duration};
 
 use prost::Message;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
+    time::timeout,
 };
 
 /// Connection ids. The runtime calls the plugin on `PLUGIN`, and the plugin calls the runtime on `RUNTIME`.
@@ -16,8 +17,11 @@ pub const RESPONSE: u8 = 2;
 
 /// The size of a ttrpc header: a length, a stream id, a message type and flags.
 const HEADER_BYTES: usize = 10;
-/// ttrpc's own limit.
-const MAX_MESSAGE_BYTES: usize = 4 << 20;
+/// ttrpc's own limit. Older runtimes send larger messages all the same.
+pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
+/// Those runtimes abandon a message of more than 16 MiB part way, and never send on that connection again.
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+const READ_BYTES: usize = 64 << 10;
 /// The size of the runtime's read buffer. It drops a plugin that sends a larger chunk.
 const MAX_CHUNK_BYTES: usize = 4096;
 
@@ -25,22 +29,46 @@ pub struct Frame {
     pub connection: u32,
     pub stream_id: u32,
     pub body: Vec<u8>,
+    /// The message was too large, and `body` is only its start.
+    pub is_truncated: bool,
+}
+
+/// The bytes of one connection that have yet to become a `Frame`.
+#[derive(Default)]
+struct Unread {
+    bytes: Vec<u8>,
+    /// How many bytes of the first message have been dropped.
+    dropped: usize,
+}
+
+impl Unread {
+    fn take_frame(&mut self, connection: u32) -> Option<Frame> {
+        let [length, stream_id, ..] = self.bytes.as_chunks().0 else { return None };
+        let (length, stream_id) = (u32::from_be_bytes(*length) as usize, u32::from_be_bytes(*stream_id));
+        let end = HEADER_BYTES + length - self.dropped;
+        if self.bytes.len() < end {
+            self.dropped += self.bytes.len().saturating_sub(HEADER_BYTES + MAX_MESSAGE_BYTES);
+            self.bytes.truncate(HEADER_BYTES + MAX_MESSAGE_BYTES);
+            return None;
+        }
+        let rest = Self { bytes: self.bytes.split_off(end), dropped: 0 };
+        let mut body = std::mem::replace(self, rest).bytes.split_off(HEADER_BYTES);
+        body.truncate(MAX_MESSAGE_BYTES);
+        Some(Frame { connection, stream_id, body, is_truncated: length > MAX_MESSAGE_BYTES })
+    }
 }
 
 pub struct Multiplexer {
     socket: UnixStream,
-    unread: [Vec<u8>; 2],
-}
-
-fn within_limit(length: u32, limit: usize) -> io::Result<usize> {
-    Some(length as usize)
-        .filter(|&length| length <= limit)
-        .ok_or_else(|| io::Error::other("the peer does not speak the NRI protocol"))
+    unread: [Unread; 2],
+    /// The current chunk: its index in `unread`, and how many of its bytes are still to come.
+    chunk: (usize, usize),
+    pub stall_timeout: Duration,
 }
 
 impl Multiplexer {
     pub fn new(socket: UnixStream) -> Self {
-        Self { socket, unread: Default::default() }
+        Self { socket, unread: Default::default(), chunk: (0, 0), stall_timeout: STALL_TIMEOUT }
     }
 
     pub async fn send(
@@ -61,24 +89,32 @@ impl Multiplexer {
 
     pub async fn receive(&mut self) -> io::Result<Frame> {
         loop {
-            for (connection, unread) in (PLUGIN..).zip(&mut self.unread) {
-                let [length, stream_id, ..] = unread.as_chunks().0 else { continue };
-                let (end, stream_id) = (
-                    HEADER_BYTES + within_limit(u32::from_be_bytes(*length), MAX_MESSAGE_BYTES)?,
-                    u32::from_be_bytes(*stream_id),
-                );
-                if unread.len() >= end {
-                    let rest = unread.split_off(end);
-                    let body = std::mem::replace(unread, rest).split_off(HEADER_BYTES);
-                    return Ok(Frame { connection, stream_id, body });
-                }
+            if let Some(frame) =
+                (PLUGIN..).zip(&mut self.unread).find_map(|(id, unread)| unread.take_frame(id))
+            {
+                return Ok(frame);
             }
-            let connection = within_limit(self.socket.read_u32().await?.wrapping_sub(PLUGIN), 1)?;
-            let length = within_limit(self.socket.read_u32().await?, HEADER_BYTES + MAX_MESSAGE_BYTES)?;
-            let unread = &mut self.unread[connection];
-            let start = unread.len();
-            unread.resize(start + length, 0);
-            self.socket.read_exact(&mut unread[start..]).await?;
+            if self.unread.iter().all(|unread| unread.bytes.is_empty()) {
+                self.read_more().await?;
+            } else {
+                let stalled = |_| io::Error::other("the runtime stopped in the middle of a message");
+                timeout(self.stall_timeout, self.read_more()).await.map_err(stalled)??;
+            }
         }
+    }
+
+    async fn read_more(&mut self) -> io::Result<()> {
+        if self.chunk.1 == 0 {
+            let index = self.socket.read_u32().await?.wrapping_sub(PLUGIN) as usize;
+            if index >= self.unread.len() {
+                return Err(io::Error::other("the peer does not speak the NRI protocol"));
+            }
+            self.chunk = (index, self.socket.read_u32().await? as usize);
+        }
+        let (bytes, length) = (&mut self.unread[self.chunk.0].bytes, self.chunk.1.min(READ_BYTES));
+        let start = bytes.len();
+        bytes.resize(start + length, 0);
+        self.chunk.1 -= self.socket.read_exact(&mut bytes[start..]).await?;
+        Ok(())
     }
 }

@@ -2,12 +2,13 @@
 
 use std::{convert::Infallible, io};
 
+use anyhow::anyhow;
 use prost::Message;
 use tokio::net::UnixStream;
 
 use super::{
     messages::{RegisterPluginRequest, Request, Response, Status},
-    multiplexer::{Multiplexer, PLUGIN, REQUEST, RESPONSE, RUNTIME},
+    multiplexer::{Frame, MAX_MESSAGE_BYTES, Multiplexer, PLUGIN, REQUEST, RESPONSE, RUNTIME},
 };
 
 const FAILED_PRECONDITION: i32 = 9;
@@ -19,10 +20,42 @@ pub trait Plugin {
 
     /// Returns the response's payload. An error keeps the pod or container from starting.
     async fn handle(&mut self, request: &Request) -> anyhow::Result<Vec<u8>>;
+
+    /// Whether the runtime has configured the plugin, but has yet to send its whole list of pods.
+    fn awaits_list(&self) -> bool;
 }
 
-/// Serves the runtime until the connection ends.
-pub async fn run<P: Plugin>(stream: UnixStream, plugin: &mut P) -> io::Result<Infallible> {
+/// Serves the runtime until the connection ends, and returns the cause.
+pub async fn run(stream: UnixStream, plugin: &mut impl Plugin) -> String {
+    let Err(error) = serve(stream, plugin).await;
+    let cause = describe(&error);
+    if !plugin.awaits_list() {
+        return cause;
+    }
+    format!(
+        "{cause} before it had listed its containers; \
+         look in its log, and for containers whose environments are too large for NRI"
+    )
+}
+
+/// Any pod can make a request too large, so that must not end the connection.
+async fn handle(plugin: &mut impl Plugin, frame: &Frame) -> anyhow::Result<Vec<u8>> {
+    let mut request = Request::default();
+    let decoded = request.merge(&*frame.body);
+    if !frame.is_truncated {
+        decoded?;
+        return plugin.handle(&request).await;
+    }
+    // The method precedes the payload, so it has been decoded. An error here would make the runtime ignore the plugin,
+    // and each pod is reported again when it next starts a container.
+    if request.method == "Synchronize" {
+        return plugin.handle(&Request { payload: Vec::new(), ..request }).await;
+    }
+    let limit = MAX_MESSAGE_BYTES >> 20;
+    Err(anyhow!("the container's environment and other settings exceed NRI's limit of {limit} MiB"))
+}
+
+async fn serve<P: Plugin>(stream: UnixStream, plugin: &mut P) -> io::Result<Infallible> {
     let mut multiplexer = Multiplexer::new(stream);
     let registration = Request {
         service: "nri.pkg.api.v1alpha1.Runtime".to_owned(),
@@ -44,7 +77,7 @@ pub async fn run<P: Plugin>(stream: UnixStream, plugin: &mut P) -> io::Result<In
                 None => continue,
             }
         }
-        let response = match plugin.handle(&Request::decode(&*frame.body)?).await {
+        let response = match handle(plugin, &frame).await {
             Ok(payload) => Response { status: None, payload },
             // The message becomes part of a Kubernetes Event, which has little room.
             Err(cause) => Response {

@@ -3,13 +3,13 @@
 
 use agent_api::PodRef;
 use tokio::{
-    io::AsyncReadExt,
+    io::{AsyncReadExt, AsyncWriteExt},
     net::{UnixListener, UnixStream},
 };
 
 use super::{
     messages::{LinuxPod, Mount, RegisterPluginRequest, Response},
-    multiplexer::{Multiplexer, PLUGIN, REQUEST, RESPONSE},
+    multiplexer::{MAX_MESSAGE_BYTES, Multiplexer, PLUGIN, REQUEST, RESPONSE},
     *,
 };
 
@@ -114,8 +114,16 @@ async fn a_long_response_is_sent_in_chunks_that_fit_the_runtimes_buffer() {
 struct Strict(Vec<String>);
 
 impl Gatekeeper for Strict {
-    fn connected(&mut self) {
-        self.0.push("connected".to_owned());
+    fn configured(&mut self) {
+        self.0.push("configured".to_owned());
+    }
+
+    fn synchronized(&mut self) {
+        self.0.push("synchronized".to_owned());
+    }
+
+    fn admitted(&mut self) {
+        self.0.push("admitted".to_owned());
     }
 
     fn pod_added(&mut self, _: &str, pod: &PodRef) {
@@ -147,6 +155,7 @@ async fn the_gate_follows_the_pods_and_checks_each_container_that_the_daemon_did
                 .unwrap()
                 .has_more
         );
+        call(runtime, "Synchronize", &()).await;
         for (method, event) in [("RunPodSandbox", 1), ("RemovePodSandbox", 3)] {
             call(runtime, method, &StartRequest { pod: Some(pod("2")), container: None }).await;
             call(runtime, "StateChange", &StateChange { event, pod: Some(pod("3")) }).await;
@@ -163,5 +172,70 @@ async fn the_gate_follows_the_pods_and_checks_each_container_that_the_daemon_did
     };
     let (cause, ()) = tokio::join!(serve_gate(near, &mut keeper), runtime);
     assert_eq!(cause, "the runtime closed the connection");
-    assert_eq!(keeper.0, ["connected", "+1", "+2", "+3", "-sandbox", "-sandbox"]);
+    assert_eq!(
+        keeper.0,
+        ["configured", "+1", "synchronized", "+2", "+3", "-sandbox", "-sandbox", "admitted"]
+    );
+}
+
+#[tokio::test]
+async fn an_oversized_container_is_refused_and_an_oversized_list_skipped_on_a_connection_that_lasts() {
+    let ((near, far), mut keeper) = (UnixStream::pair().unwrap(), Strict::default());
+    let runtime = async {
+        let runtime = &mut Multiplexer::new(far);
+        runtime.receive().await.unwrap();
+        let container = |bytes| Container { env: vec!["x".repeat(bytes)], ..Container::default() };
+        let containers = vec![container(2 * MAX_MESSAGE_BYTES)];
+        let list = SynchronizeRequest { pods: vec![pod("1")], containers, has_more: false };
+        assert!(call(runtime, "Synchronize", &list).await.status.is_none());
+        for (bytes, refusal) in [(MAX_MESSAGE_BYTES, "limit of 4 MiB"), (MAX_MESSAGE_BYTES - 999, "/pod2")] {
+            let request = StartRequest { pod: Some(pod("2")), container: Some(container(bytes)) };
+            let message = call(runtime, "CreateContainer", &request).await.status.unwrap().message;
+            assert!(message.ends_with(refusal), "{message}");
+        }
+    };
+    tokio::join!(serve_gate(near, &mut keeper), runtime);
+    assert_eq!(keeper.0, ["synchronized"]);
+}
+
+/// The header of a chunk, and that of the message with which it begins.
+fn headers(chunk_bytes: usize, message_bytes: usize) -> Vec<u8> {
+    let numbers = [PLUGIN, chunk_bytes as u32, message_bytes as u32, 3].map(u32::to_be_bytes);
+    [numbers.as_flattened(), &[REQUEST, 0]].concat()
+}
+
+#[tokio::test]
+async fn an_oversized_message_in_one_chunk_is_truncated_and_the_next_is_whole() {
+    let ((near, mut far), length) = (UnixStream::pair().unwrap(), 3 * MAX_MESSAGE_BYTES);
+    let sent = [headers(10 + length, length), vec![7; length], headers(12, 2), vec![8; 2]].concat();
+    tokio::spawn(async move { far.write_all(&sent).await.unwrap() });
+    let mut multiplexer = Multiplexer::new(near);
+    for expected in [(true, vec![7; MAX_MESSAGE_BYTES]), (false, vec![8; 2])] {
+        let frame = multiplexer.receive().await.unwrap();
+        assert!((frame.is_truncated, frame.body) == expected);
+    }
+}
+
+#[tokio::test]
+async fn a_message_that_the_runtime_abandons_ends_the_connection() {
+    let (near, mut far) = UnixStream::pair().unwrap();
+    far.write_all(&headers(10, 20 << 20)).await.unwrap();
+    let mut multiplexer = Multiplexer::new(near);
+    multiplexer.stall_timeout = Duration::ZERO;
+    let cause = multiplexer.receive().await.err().unwrap().to_string();
+    assert_eq!(cause, "the runtime stopped in the middle of a message");
+}
+
+#[tokio::test]
+async fn a_runtime_that_gives_up_on_its_list_is_reported() {
+    let directory = tempfile::tempdir().unwrap();
+    let (socket, (events, mut receiver)) = (directory.path().join("nri"), mpsc::channel(8));
+    let listener = UnixListener::bind(&socket).unwrap();
+    tokio::spawn(serve(socket, events));
+    let mut runtime = Multiplexer::new(listener.accept().await.unwrap().0);
+    runtime.receive().await.unwrap();
+    call(&mut runtime, "Configure", &()).await;
+    drop(runtime);
+    let Some(WatchEvent::SourceState(NRI, Some(fault))) = receiver.recv().await else { panic!("no fault") };
+    assert!(fault.contains("closed the connection before it had listed its containers"), "{fault}");
 }

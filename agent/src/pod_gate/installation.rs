@@ -52,6 +52,10 @@ impl Installation {
         self.own_directory().join("state")
     }
 
+    pub fn is_complete(&self) -> bool {
+        self.program().exists() && self.state_dir().is_symlink()
+    }
+
     /// Installs a copy of `program`. `state_dir` is a path on the node.
     ///
     /// Older runtimes fail to start if a plugin does, so the copy gets its name only once it has run and is on the

@@ -6,6 +6,7 @@ use std::{
     io,
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -14,47 +15,58 @@ use agent_kubernetes::{Gatekeeper, is_pod_uid};
 use agent_policy::PodMatch;
 use agent_sys::RangeLock;
 use rustix::process::{FlockType, fcntl_getlk};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
 use super::{
     installation::Installation,
-    matches::{Matches, Resources},
+    matches::{Matches, daemon_marks},
+    view::View,
 };
 use crate::workloads;
 
-/// Each connected gate holds a shared lock on this file.
-const LOCK_FILE: &str = "kubernetes/gate.lock";
+/// A connected gate holds a shared lock on the file for its role.
+const POD_LOCK: &str = "kubernetes/gate.lock";
+const INSTALLED_LOCK: &str = "kubernetes/installed-gate.lock";
 const GATE_LABEL: (&str, &str) = ("app.kubernetes.io/component", "gate");
-/// How long the installed copy holds pods on a node that has no pod of the gate. The kubelet creates one far sooner,
-/// unless Paddock has been uninstalled or no longer selects the node.
+/// How long the installed copy holds pods on a node that shows no sign of Paddock. The kubelet creates the gate's pod
+/// far sooner, unless Paddock has been uninstalled or no longer selects the node.
 pub const ABANDONED_AFTER: Duration = Duration::from_mins(2);
 
 /// Whether any gate is connected to the runtime.
 pub fn is_connected(state_dir: &Path) -> bool {
+    [POD_LOCK, INSTALLED_LOCK].iter().any(|name| is_locked(&state_dir.join(name)))
+}
+
+fn is_locked(path: &Path) -> bool {
     let holder = |file| fcntl_getlk(file, &FlockType::WriteLock.into()).ok().flatten();
-    File::open(state_dir.join(LOCK_FILE)).ok().and_then(holder).is_some()
+    File::open(path).ok().and_then(holder).is_some()
+}
+
+pub enum Role {
+    /// The gate's pod. `connected` is notified once the runtime calls it for each container.
+    Pod { view: watch::Receiver<View>, connected: Arc<Notify> },
+    /// The copy that the runtime starts.
+    Installed(Installation),
 }
 
 pub struct Keeper {
     state_dir: PathBuf,
-    resources: watch::Receiver<Resources>,
-    /// Set if this is the installed copy.
-    installation: Option<Installation>,
+    role: Role,
     lock: Option<File>,
     /// The runtime's pods that are labelled as the gate's, by the id of their sandbox.
     gate_pods: BTreeMap<String, PodRef>,
-    /// When it first held a container while the node had no pod of the gate.
+    /// When it first held a container after the last sign of Paddock on the node.
     alone_since: Option<Instant>,
 }
 
 impl Keeper {
-    pub fn new(
-        state_dir: PathBuf,
-        resources: watch::Receiver<Resources>,
-        installation: Option<Installation>,
-    ) -> Self {
-        Self { state_dir, resources, installation, lock: None, gate_pods: BTreeMap::new(), alone_since: None }
+    pub fn new(state_dir: PathBuf, role: Role) -> Self {
+        Self { state_dir, role, lock: None, gate_pods: BTreeMap::new(), alone_since: None }
+    }
+
+    pub fn has_connected(&self) -> bool {
+        self.lock.is_some()
     }
 
     pub fn check_at(&mut self, pod: &PodRef, cgroup: &str, now: Instant) -> Result<(), String> {
@@ -69,7 +81,7 @@ impl Keeper {
             }
         };
         match cause {
-            Some(cause) if !self.stands_down(namespace.as_deref(), now) => {
+            Some(cause) if !self.stands_down(namespace.as_deref(), now) && daemon_marks(&self.state_dir) => {
                 Err(format!("{cause}, so it waits until the daemon is running"))
             }
             _ => Ok(()),
@@ -77,10 +89,17 @@ impl Keeper {
     }
 
     fn matching_policy(&self, matches: &Matches, pod: &PodRef, cgroup: &str) -> Option<String> {
-        let (resources, stored) = (self.resources.borrow(), workloads::stored_pods(&self.state_dir));
+        let view = match &self.role {
+            Role::Pod { view, .. } => Some(view.borrow()),
+            Role::Installed(_) => None,
+        };
+        let (view, stored) = (view.as_deref(), workloads::stored_pods(&self.state_dir));
         let stored = stored.iter().find(|stored| stored.now.uid == pod.uid);
-        let policy =
-            [matches].into_iter().chain(resources.all()).find_map(|it| it.policy_of(pod, stored, cgroup));
+        let policy_of = |pod| {
+            let mut all = [matches].into_iter().chain(view.into_iter().flat_map(View::matches));
+            all.find_map(|it| it.policy_of(pod, stored, cgroup))
+        };
+        let policy = [pod].into_iter().chain(view.and_then(|view| view.pod(&pod.uid))).find_map(policy_of);
         policy.map(|name| format!("policy {name} matches this pod"))
     }
 
@@ -90,10 +109,12 @@ impl Keeper {
         let is_own = |pod: &PodRef| {
             workloads::is_paddocks(&pod.namespace, &pod.labels, namespace.unwrap_or(&pod.namespace))
         };
-        let Some(installation) = self.installation.as_ref().filter(|_| !self.gate_pods.values().any(is_own))
-        else {
+        let Role::Installed(installation) = &self.role else { return false };
+        // An older runtime does not tell this copy of the pods that were there before it.
+        if self.gate_pods.values().any(is_own) || is_locked(&self.state_dir.join(POD_LOCK)) {
+            self.alone_since = None;
             return false;
-        };
+        }
         let is_abandoned = now >= *self.alone_since.get_or_insert(now) + ABANDONED_AFTER;
         if is_abandoned {
             // Nobody reads this copy's log. If the files stay, the next boot repeats the wait.
@@ -103,10 +124,14 @@ impl Keeper {
         is_abandoned
     }
 
-    fn take_lock(&self) -> io::Result<File> {
-        let path = self.state_dir.join(LOCK_FILE);
-        let file = File::options().read(true).append(true).create(true).mode(0o600).open(path)?;
-        RangeLock::Shared.try_set(&file, 0..1).map(|_| file)
+    fn show_connected(&mut self, name: &str) {
+        info!("the gate is connected to the runtime");
+        let lock = || -> io::Result<File> {
+            let path = self.state_dir.join(name);
+            let file = File::options().read(true).append(true).create(true).mode(0o600).open(path)?;
+            RangeLock::Shared.try_set(&file, 0..1).map(|_| file)
+        };
+        self.lock = lock().inspect_err(|error| warn!("cannot lock {name} for the daemon: {error}")).ok();
     }
 }
 
@@ -117,12 +142,21 @@ fn may_be_matched(pod: &PodRef) -> bool {
 }
 
 impl Gatekeeper for Keeper {
-    fn connected(&mut self) {
-        info!("the gate is connected to the runtime");
-        self.lock = self
-            .take_lock()
-            .inspect_err(|error| warn!("cannot lock {LOCK_FILE} for the daemon: {error}"))
-            .ok();
+    fn configured(&mut self) {
+        if matches!(self.role, Role::Installed(_)) {
+            self.show_connected(INSTALLED_LOCK);
+        }
+    }
+
+    fn synchronized(&mut self) {
+        if let Role::Pod { connected, .. } = &self.role {
+            connected.notify_one();
+            self.show_connected(POD_LOCK);
+        }
+    }
+
+    fn admitted(&mut self) {
+        self.alone_since = None;
     }
 
     fn pod_added(&mut self, id: &str, pod: &PodRef) {

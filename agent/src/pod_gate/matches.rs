@@ -1,16 +1,16 @@
 //! Which pods the policies match, in a form that the gate can use without the daemon.
 
-use std::{collections::BTreeMap, path::Path};
+use std::path::Path;
 
 use agent_api::{Labels, PodRef};
-use agent_kubernetes::{Change, SandboxPolicy, WatchEvent};
-use agent_policy::{PodMatch, Policy, Selector, resource::Spec};
+use agent_policy::{PodMatch, Policy, Selector};
 use agent_sys::AtomicFile;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::{
+    sources::kubernetes::STORED_RESOURCES,
     state_dir::{StateDir, read_versioned},
     workloads::{self, Pod},
 };
@@ -64,30 +64,13 @@ impl Matches {
     }
 }
 
-/// The matches of each SandboxPolicy that the API server has now, by its name.
-#[derive(Default)]
-pub struct Resources(BTreeMap<String, Matches>);
-
-impl Resources {
-    pub fn all(&self) -> impl Iterator<Item = &Matches> {
-        self.0.values()
+/// Whether the node's last daemon marks the containers that it admits. A version that does not would have every matched
+/// pod held for as long as it runs. It rewrites the stored resources without this field, so a rollback shows too.
+pub fn daemon_marks(state_dir: &Path) -> bool {
+    #[derive(Deserialize)]
+    struct Stored {
+        #[serde(default)]
+        marks_containers: bool,
     }
-
-    pub fn take(&mut self, namespace: &str, event: WatchEvent) {
-        let entry = |SandboxPolicy { metadata, spec, status }| {
-            // The daemon falls back on the last good spec if it rejects the current one.
-            let specs = [spec].into_iter().chain(status.last_good.map(|good| good.spec));
-            let parse =
-                |spec: String| Spec::new(&metadata.name, &serde_json::from_str(&spec).ok()?).policy().ok();
-            let matches = Matches::new(namespace, &Vec::from_iter(specs.filter_map(parse)));
-            (metadata.name, matches)
-        };
-        match event {
-            WatchEvent::Policies(Change::Listed(all)) => self.0 = all.into_iter().map(entry).collect(),
-            WatchEvent::Policies(Change::Applied(one)) => self.0.extend([entry(one)]),
-            WatchEvent::Policies(Change::Deleted(one)) => drop(self.0.remove(&one.metadata.name)),
-            WatchEvent::SourceState(source, Some(fault)) => tracing::warn!("cannot follow {source}: {fault}"),
-            _ => {}
-        }
-    }
+    read_versioned::<Stored>(&state_dir.join(STORED_RESOURCES)).map_or(true, |stored| stored.marks_containers)
 }

@@ -149,15 +149,7 @@ spec:
           hostPath: { path: {{ dir .Values.nri.socket | quote }}, type: DirectoryOrCreate }
         {{- end }}
         {{- if $hasFiles }}
-        - name: policies
-          projected:
-            sources:
-              {{- if .Values.policies }}
-              - configMap: { name: {{ .Release.Name }}-policies }
-              {{- end }}
-              {{- range .Values.policyConfigMaps }}
-              - configMap: { name: {{ quote . }} }
-              {{- end }}
+        {{- include "paddock.policyVolume" (list . false) | nindent 8 }}
         {{- end }}
         {{- with .Values.secret }}
         - name: secrets

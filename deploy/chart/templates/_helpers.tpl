@@ -99,3 +99,18 @@ volumeMounts:
   - { name: cgroup, mountPath: /sys/fs/cgroup }
   - { name: run, mountPath: /run/paddock }
 {{- end }}
+
+{{/* The volume of the policy files. Takes a list of the root context, and whether a ConfigMap may be missing. */}}
+{{- define "paddock.policyVolume" -}}
+{{- $root := first . }}
+{{- $isOptional := last . -}}
+- name: policies
+  projected:
+    sources:
+      {{- if $root.Values.policies }}
+      - configMap: { name: {{ $root.Release.Name }}-policies }
+      {{- end }}
+      {{- range $root.Values.policyConfigMaps }}
+      - configMap: { name: {{ quote . }}{{ if $isOptional }}, optional: true{{ end }} }
+      {{- end }}
+{{- end }}

@@ -1,9 +1,9 @@
 //! The daemon's part in the gate: it installs the copy that the runtime starts, and reports what is not covered.
 
-use std::{collections::BTreeMap, path::Path, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use agent_kubernetes::NRI;
-use tokio::{task::spawn_blocking, time::sleep};
+use tokio::{sync::watch, task::spawn_blocking, time::sleep};
 
 use super::{Cluster, Options};
 use crate::{
@@ -14,18 +14,13 @@ use crate::{
 /// The gate's name among the cluster's sources.
 pub const SOURCE: &str = "gate";
 const POLL_EVERY: Duration = Duration::from_secs(2);
+const RETRY_INSTALL_AFTER: Duration = Duration::from_mins(1);
 
 pub fn supervise(cluster: &Cluster, options: &Options, state_dir: &StateDir) {
     let Some(node_state_dir) = options.nri_gate.clone() else { return };
     if let Some(directory) = options.nri_plugin_dir.clone() {
         let boot_fault = cluster.boot_fault.clone();
-        spawn_blocking(move || {
-            let install =
-                || Installation::on_node(&directory)?.install(Path::new("/proc/self/exe"), &node_state_dir);
-            let fault = install().err().map(|error| format!("the gate could not be installed: {error:#}"));
-            fault.iter().for_each(|fault| tracing::warn!("{fault}"));
-            boot_fault.send_replace(fault);
-        });
+        tokio::spawn(keep_installed(directory, "/proc/self/exe".into(), node_state_dir, boot_fault));
     }
     let (cluster, state_dir) = (cluster.clone(), state_dir.path(""));
     tokio::spawn(async move {
@@ -37,6 +32,34 @@ pub fn supervise(cluster: &Cluster, options: &Options, state_dir: &StateDir) {
             sleep(POLL_EVERY).await;
         }
     });
+}
+
+/// Replaces the copy that an earlier daemon left, and installs it again whenever it has gone.
+async fn keep_installed(
+    directory: PathBuf,
+    program: PathBuf,
+    node_state_dir: PathBuf,
+    boot_fault: watch::Sender<Option<String>>,
+) {
+    let mut is_current = false;
+    loop {
+        let (directory, program, state_dir) = (directory.clone(), program.clone(), node_state_dir.clone());
+        let install = spawn_blocking(move || {
+            let installation = Installation::on_node(&directory)?;
+            if is_current && installation.is_complete() {
+                Ok(())
+            } else {
+                installation.install(&program, &state_dir)
+            }
+        });
+        let outcome = install.await.unwrap_or_else(|error| Err(error.into()));
+        is_current = outcome.is_ok();
+        let fault = outcome.err().map(|error| format!("the gate could not be installed: {error:#}"));
+        if boot_fault.send_replace(fault.clone()) != fault {
+            fault.iter().for_each(|fault| tracing::warn!("{fault}"));
+        }
+        sleep(if is_current { POLL_EVERY } else { RETRY_INSTALL_AFTER }).await;
+    }
 }
 
 /// Says when a matched pod could start unconfined. `sources` has each source's fault.
@@ -58,6 +81,23 @@ pub fn warnings(sources: &BTreeMap<String, Option<String>>, boot_fault: Option<&
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_copy_that_has_gone_is_installed_again_or_reported() {
+        let (parent, (fault, mut faults)) = (tempfile::tempdir().unwrap(), watch::channel(None));
+        let (plugins, program) = (parent.path().join("plugins"), parent.path().join("program"));
+        let copy = plugins.join(agent_kubernetes::GATE_FILE_NAME);
+        std::os::unix::fs::symlink("/bin/true", &program).unwrap();
+        tokio::spawn(keep_installed(plugins, program.clone(), "/state".into(), fault));
+        for _ in 0..2 {
+            faults.changed().await.unwrap();
+            assert_eq!(*faults.borrow(), None);
+            std::fs::remove_file(&copy).unwrap();
+        }
+        std::fs::remove_file(&program).unwrap();
+        faults.changed().await.unwrap();
+        assert!(faults.borrow().as_ref().unwrap().starts_with("the gate could not be installed"));
+    }
 
     #[test]
     fn each_gap_has_its_warning() {

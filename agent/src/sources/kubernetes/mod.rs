@@ -23,8 +23,8 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-pub use self::policies::ClusterPolicies;
 use self::policies::Input;
+pub use self::policies::{ClusterPolicies, STORED_RESOURCES};
 use crate::{
     proxy::ProxyService,
     reconciler::{PodNotice, Reconciler},

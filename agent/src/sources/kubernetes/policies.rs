@@ -29,7 +29,7 @@ use crate::{
 };
 
 /// The stored resources, with which a daemon can start while the API server is unavailable.
-const FILE: &str = "kubernetes/policies.json";
+pub const STORED_RESOURCES: &str = "kubernetes/policies.json";
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Deserialize)]
@@ -84,7 +84,7 @@ impl ClusterPolicies {
         state_dir: StateDir,
         inputs: mpsc::UnboundedReceiver<Input>,
     ) -> (Self, bool) {
-        let stored = state_dir.read::<File>(FILE).map(|file| file.content);
+        let stored = state_dir.read::<File>(STORED_RESOURCES).map(|file| file.content);
         let is_first_start = stored.is_none();
         let policies = Self {
             cluster,
@@ -203,7 +203,9 @@ impl ClusterPolicies {
         rejections.for_each(|rejection| error!("not accepted: {}", Printable(&rejection)));
         Matches::new(self.cluster.client.namespace(), proposal.policies.iter().map(|it| &it.policy))
             .save(&self.state_dir);
-        self.state_dir.write(FILE, json!({ "content": self.stored }), AtomicFile::PRIVATE);
+        // The gate reads `marks_containers`.
+        let file = json!({ "content": self.stored, "marks_containers": true });
+        self.state_dir.write(STORED_RESOURCES, file, AtomicFile::PRIVATE);
     }
 
     pub fn reject(&mut self, cause: String) {
