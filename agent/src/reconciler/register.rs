@@ -53,6 +53,7 @@ impl Reconciler {
 
     pub fn update_pod(&self, update: &PodUpdate) {
         self.update(&update.pod.uid, |workloads| workloads.merge_pod(update));
+        self.review_pause_container(update);
         self.review_ended_containers(update);
         // The worker saves the pods.
         self.wake();

@@ -69,10 +69,8 @@ impl Reconciler {
         // Admission holds back a pod's containers, but not its pause container, which is not part of the workload. If
         // such a pod turns out to have run, `review_ended_containers` counts that.
         if let Some(pod) = state.workloads.pod_at(&sandbox.path) {
-            if !pod.has_run_unconfined() && self.has_only_pause_container(sandbox)? {
-                self.annotate(|workloads| {
-                    workloads.pods.get_mut(&pod.now.uid).map(|pod| pod.pause_only_nanos = measured)
-                });
+            if !pod.has_run_unconfined() && pod.pause_only_nanos != measured {
+                self.excuse_pause_container(&pod.now.uid, sandbox, measured)?;
             }
             // Since the state was copied, admission may have found only the pause container and let a container
             // start.
@@ -93,13 +91,37 @@ impl Reconciler {
         Ok(())
     }
 
-    /// Whether a pod has no process outside its pause container. A runtime may still be setting that up, and has no
-    /// mark if it started before the programs were attached.
-    fn has_only_pause_container(&self, pod: &Cgroup) -> Result<bool> {
-        let (cgroups, pids) = (self.dataplane.cgroups(), self.dataplane.workload_processes(pod)?);
-        let containers = BTreeSet::from_iter(pids.iter().flat_map(|&pid| cgroups.cgroup_of(pid)));
+    /// Excuses a pod that has no process outside its pause container. A runtime may still be setting that up, and has
+    /// no mark if it started before the programs were attached.
+    ///
+    /// A workload can give its program any name, and under CRI-O a pod may have no pause process, so the cgroup must
+    /// not be a container's either. The API server's list of running containers is no guide, as it outlasts a reboot.
+    fn excuse_pause_container(&self, uid: &str, sandbox: &Cgroup, measured: u64) -> Result<()> {
+        let (cgroups, pids) = (self.dataplane.cgroups(), self.dataplane.workload_processes(sandbox)?);
+        let mut containers = BTreeSet::from_iter(pids.iter().flat_map(|&pid| cgroups.cgroup_of(pid)));
         let mut programs = pids.iter().filter_map(|&pid| cgroups.program_of(pid));
-        Ok(containers.len() <= 1 && programs.all(|program| is_pause_or_runtime(&program)))
+        let only = containers.pop_first();
+        if containers.is_empty() && programs.all(|program| is_pause_or_runtime(&program)) {
+            self.annotate(|workloads| {
+                let pod = workloads.pods.get_mut(uid);
+                let pod = pod.filter(|pod| !only.as_ref().is_some_and(|cgroup| pod.has_container_at(cgroup)));
+                pod.map(|pod| (pod.pause_only_nanos, pod.pause_cgroup) = (measured, only))
+            });
+        }
+        Ok(())
+    }
+
+    /// Counts a pod whose supposed pause container has since been reported as one of its own containers.
+    pub(super) fn review_pause_container(&self, update: &PodUpdate) {
+        let (state, uid) = (self.state(), &update.pod.uid);
+        let Some(pod) = state.workloads.pods.get(uid).filter(|pod| !pod.has_run_unconfined()) else { return };
+        if pod.pause_cgroup.as_ref().is_some_and(|cgroup| pod.has_container_at(cgroup))
+            && let Some(policy) = state.policy_for(uid)
+        {
+            self.annotate(|workloads| workloads.pods.get_mut(uid).map(|pod| pod.pause_cgroup = None));
+            let span = Duration::from_nanos(pod.pause_only_nanos);
+            self.record_unconfined_start(SandboxRef::of_pod(&policy.policy.name, &pod.now), span);
+        }
     }
 
     /// Counts a pod whose containers started and ended before it was confined, which the kernel never saw.

@@ -34,6 +34,8 @@ pub struct Pod {
     /// How long the kernel found it to have run unconfined, in nanoseconds, if only its pause container had run.
     #[serde(rename = "excused")]
     pub pause_only_nanos: u64,
+    /// The cgroup that was taken for that pause container.
+    pub pause_cgroup: Option<String>,
     /// When it was found that more than its pause container had run unconfined.
     #[serde(rename = "ran_free_at")]
     pub ran_unconfined_at: Option<Timestamp>,
@@ -89,6 +91,11 @@ impl Pod {
     /// cgroup.
     pub fn has_run_unconfined(&self) -> bool {
         self.ran_unconfined_at.is_some_and(|at| at >= agent_sys::booted_at())
+    }
+
+    /// Whether a cgroup is, or lies in, that of a container from the pod's spec.
+    pub fn has_container_at(&self, cgroup: &str) -> bool {
+        self.containers.iter().any(|container| cgroup.contains(&container.id))
     }
 
     pub fn container(&self, id: &str) -> Option<&ContainerRef> {

@@ -118,6 +118,26 @@ fn a_pause_container_is_not_an_unconfined_start_and_anything_else_is() {
 }
 
 #[test]
+fn a_workload_with_the_pause_programs_name_is_counted_once_whenever_its_container_is_reported() {
+    // The last is a real pause container, in a pod whose status dates from before a reboot.
+    for (reported, is_early, expected) in [(1, true, 1), (1, false, 1), (2, true, 0)] {
+        let (mut fixture, cgroup) = (Fixture::new(&[PODS]), format!("/kubepods/pod{UID}"));
+        fixture.fake.contents().spawn(&format!("{cgroup}/crio-{}.scope/container", id(1)), "/pause");
+        let containers = vec![PodUpdate::container(&id(reported), "main", "")];
+        let running = PodUpdate { containers, running: vec![id(reported)], ..pod("agent") };
+        fixture.reconciler.update_pod(&if is_early { running.clone() } else { pod("agent") });
+        fixture.reconciler.admit(Some(UID), Some(&cgroup)).unwrap();
+        for _ in 0..2 {
+            fixture.wait(60);
+            fixture.reconciler.update_pod(&running);
+        }
+        let state = fixture.reconciler.state();
+        assert_eq!(state.unconfined.recent.len(), expected, "{reported} {is_early}");
+        assert_eq!(state.workloads.pods[UID].has_run_unconfined(), expected == 1);
+    }
+}
+
+#[test]
 fn cgroups_that_only_have_a_containers_name_use_no_capacity_and_do_not_displace_its_own() {
     let mut fixture = Fixture::new(&[AGENTS]);
     for copy in 0..50 {
