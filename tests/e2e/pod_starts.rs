@@ -1,6 +1,7 @@
 //! Twenty pods start while the daemon is stopped, killed, deleted and upgraded. Each begins with a forbidden write.
+//! One more starts after a restart of the runtime.
 
-use paddock_tests::{Cluster, check_cluster};
+use paddock_tests::{Cluster, TOOLS, check_cluster};
 
 const AGENT: &str = "namespace: agents, labels: { role: agent }";
 const DAEMON: &str = "-n paddock pod -l app.kubernetes.io/instance=paddock";
@@ -14,6 +15,7 @@ fn no_matched_pod_runs_unconfined_whatever_happens_to_the_daemon() {
         ("killed", killed),
         ("upgraded", upgraded),
         ("deleted", deleted),
+        ("runtime_restarted", runtime_restarted),
     ]);
 }
 
@@ -65,31 +67,67 @@ fn stopped(cluster: &mut Cluster) {
     check_five(cluster, "stopped");
 }
 
+/// Kills the daemon, and gives its pod an image without it. Returns the command that brings it back.
+fn keep_daemon_away(cluster: &Cluster) -> String {
+    let set_image = |image: &str| format!("kubectl set image {DAEMON} paddock={image}");
+    let image =
+        cluster.sh(&format!("kubectl get {DAEMON} -o jsonpath={{.items[0].spec.containers[0].image}}"));
+    cluster.signal_daemon("KILL");
+    cluster.sh(&set_image(TOOLS));
+    cluster.until(&format!(
+        "kubectl get {DAEMON} -o jsonpath={{..containerStatuses[0].image}} | grep -F {TOOLS}"
+    ));
+    set_image(&image)
+}
+
+fn hold_five(cluster: &Cluster, wave: &str) {
+    start_five(cluster, wave);
+    (0..5).for_each(|number| cluster.await_held(&format!("{wave}-{number}"), "agent"));
+}
+
 /// A container that restarts is confined by the kernel, but needs the daemon for its variables.
 fn killed(cluster: &mut Cluster) {
-    start_five(cluster, "killed");
-    cluster.signal_daemon("KILL");
+    let bring_back = keep_daemon_away(cluster);
+    hold_five(cluster, "killed");
     let container = cluster.sh("kubectl -n agents get pod newcomer -o jsonpath={..containerID}");
     cluster.on_node(&format!(
         "ctr -n k8s.io task kill -s KILL {}",
         container.trim_start_matches("containerd://")
     ));
+    cluster.sh(&bring_back);
     check_five(cluster, "killed");
     cluster.until("kubectl -n agents wait --for=jsonpath={..restartCount}=1 pod/newcomer");
     let authority = cluster.until("kubectl -n agents exec newcomer -- sh -c 'echo $NODE_EXTRA_CA_CERTS'");
     assert_eq!(authority, "/run/paddock-trust/ca.pem");
 }
 
-/// This replaces the gate's pod too.
+/// The first upgrade replaces the gate's pod too, and its daemon cannot start.
 fn upgraded(cluster: &mut Cluster) {
-    cluster.sh(&format!("{UPGRADE} --set podAnnotations.round=two"));
-    start_five(cluster, "upgraded");
+    cluster
+        .sh(&format!("{UPGRADE} --set podAnnotations.round=two --set-json 'extraArgs=[\"--no-such-flag\"]'"));
+    cluster.until("kubectl -n paddock logs daemonset/paddock | grep -e --no-such-flag");
+    cluster.until("kubectl -n paddock rollout status daemonset/paddock-gate --timeout=20s");
+    hold_five(cluster, "upgraded");
+    cluster.sh(&format!("{UPGRADE} --set-json 'extraArgs=[]'"));
     cluster.await_paddock();
     check_five(cluster, "upgraded");
 }
 
 fn deleted(cluster: &mut Cluster) {
-    cluster.sh(&format!("kubectl delete {DAEMON} --wait=false"));
-    start_five(cluster, "deleted");
+    cluster.sh("kubectl -n paddock delete daemonset paddock --wait=false");
+    cluster.until(&format!("pods=$(kubectl get {DAEMON} -o name) && test -z \"$pods\""));
+    hold_five(cluster, "deleted");
+    cluster.sh(UPGRADE);
+    cluster.await_paddock();
     check_five(cluster, "deleted");
+}
+
+fn runtime_restarted(cluster: &mut Cluster) {
+    let bring_back = keep_daemon_away(cluster);
+    cluster.restart_runtime();
+    cluster.add_pod(&format!("name: last, {AGENT}"), "restartPolicy: Never", "");
+    cluster.await_held("last", "agent");
+    cluster.sh(&bring_back);
+    assert_eq!(cluster.first_line("last"), "13");
+    assert_eq!(cluster.sandbox("last", "agent")["gated"], true);
 }

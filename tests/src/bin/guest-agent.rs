@@ -27,6 +27,9 @@ impl State {
         if request["node"].is_object() {
             self.node = Some(Node::start(&request["node"]));
         }
+        if request["restart_runtime"] == true {
+            self.node.as_mut().expect("a node comes first").restart_runtime();
+        }
         let fixture = || &self.fixture.as_ref().expect("a reset comes first").0;
         if let Some(daemon) = self.daemon.take_if(|_| request["kill"] == true) {
             daemon.kill();

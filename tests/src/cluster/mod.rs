@@ -61,6 +61,11 @@ impl Cluster {
         self.start_node();
     }
 
+    /// Kills containerd and starts it again. The pods keep running.
+    pub fn restart_runtime(&self) {
+        self.guest_agent.send(json!({ "restart_runtime": true }));
+    }
+
     fn diagnostics(&self) -> String {
         let cluster = self.control_plane.run("kubectl get pods -A; kubectl get events -A | tail -n 30");
         let node = self.guest_agent.run("", "tail -n 40 /var/log/pods/paddock_*/*/*.log | grep -v ' stdout '; paddock status; tail /run/*let.log /run/containerd.log");

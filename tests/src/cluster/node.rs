@@ -15,7 +15,8 @@ const GO_TUNING: &str = "export GOMAXPROCS=1 GOGC=300;";
 
 pub struct Node {
     _internet: Internet,
-    _programs: [Background; 2],
+    containerd: Option<Background>,
+    _kubelet: Background,
 }
 
 fn write(path: &str, text: impl ToString) {
@@ -61,6 +62,8 @@ impl Node {
             "registerWithTaints": taints,
             "evictionHard": { "memory.available": "1Mi" },
             "imageGCHighThresholdPercent": 100,
+            // Under emulation, several containers that start at once can take longer than the default of two minutes.
+            "runtimeRequestTimeout": "6m",
             "localStorageCapacityIsolation": false,
             "makeIPTablesUtilChains": false,
             "featureGates": { "KubeletCrashLoopBackOffMax": true },
@@ -72,8 +75,17 @@ impl Node {
             "{GO_TUNING} exec kubelet --config {CONFIG_DIR}/kubelet.json --kubeconfig {CONFIG_DIR}/kubeconfig --hostname-override localhost \
                 --node-ip {GUEST_IP} --housekeeping-interval 5m 2>/run/kubelet.log"
         ));
-        Self { _internet: internet, _programs: [containerd, kubelet] }
+        Self { _internet: internet, containerd: Some(containerd), _kubelet: kubelet }
     }
+
+    pub fn restart_runtime(&mut self) {
+        self.containerd = None;
+        self.containerd = Some(spawn_containerd());
+    }
+}
+
+fn spawn_containerd() -> Background {
+    HOST.spawn(&format!("{GO_TUNING} exec containerd 2>>/run/containerd.log"))
 }
 
 /// Starts containerd, configured with the manual's runtime that waits for the OCI hook.
@@ -101,7 +113,7 @@ fn start_containerd(has_systemd: bool) -> Background {
         ),
     );
     HOST.sh(&how_to.block("sh"));
-    let containerd = HOST.spawn(&format!("{GO_TUNING} exec containerd 2>/run/containerd.log"));
+    let containerd = spawn_containerd();
     wait_for("containerd", || Path::new("/run/containerd/containerd.sock").exists().then_some(()));
     HOST.sh("test -e /root/imported && exit
         for image in paddock tools; do ctr -n k8s.io images import /usr/local/bin/$image.tar; done; touch /root/imported");
