@@ -218,7 +218,9 @@ proptest! {
         }
         prop_assert!(!text.contains("resolvers: [\"169.254"), "{text}");
         if in_force == 2 {
-            for name in ["api.example.org", "denied.test", "keyed.test"].map(str::to_owned) {
+            let [host, method, path] = ["api.example.org", "DELETE", "/"].map(str::to_owned);
+            prop_assert!(!allows(Question::Request { host, port: 443, method, path }), "{text}");
+            for name in ["denied.test", "keyed.test"].map(str::to_owned) {
                 let (address, port, protocol) = ("192.175.48.9".parse().unwrap(), 443, Protocol::Tcp);
                 prop_assert!(!allows(Question::ConnectByName { name, address, port, protocol }), "{text}");
             }

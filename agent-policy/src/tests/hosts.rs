@@ -121,19 +121,20 @@ credentials:
 #[test]
 fn no_wildcard_bypasses_the_proxy() {
     let policy = compile(GUARDED);
-    for (name, port, direct, inspection_level) in [
+    // A connection that needs inspection is allowed, as the kernel redirects it to the proxy.
+    for (name, port, refusal, inspection_level) in [
         ("www.example.org", 443, None, Some(InspectionLevel::None)),
         ("git.example.org", 22, None, Some(InspectionLevel::None)),
-        ("git.example.org", 443, Some(NetworkOther), Some(InspectionLevel::Requests)),
+        ("git.example.org", 443, None, Some(InspectionLevel::Requests)),
         ("git.example.org", 80, Some(Unlisted), None),
-        ("sni.example.org", 443, Some(NetworkOther), Some(InspectionLevel::Name)),
-        ("api.example.org", 443, Some(NetworkOther), Some(InspectionLevel::Requests)),
+        ("sni.example.org", 443, None, Some(InspectionLevel::Name)),
+        ("api.example.org", 443, None, Some(InspectionLevel::Requests)),
         ("api.example.org", 8443, Some(Unlisted), Some(InspectionLevel::None)),
-        ("api.test", 443, Some(NetworkOther), Some(InspectionLevel::Requests)),
+        ("api.test", 443, None, Some(InspectionLevel::Requests)),
         ("api.test", 80, Some(Unlisted), None),
         ("other.test", 443, Some(Unlisted), None),
     ] {
-        assert_eq!(connect(&policy, name, PUBLIC, port), direct, "{name}:{port}");
+        assert_eq!(connect(&policy, name, PUBLIC, port), refusal, "{name}:{port}");
         let passage =
             policy.proxy_lookup_verdict(name, port).allows().then(|| policy.inspection_level(name, port));
         assert_eq!(passage, inspection_level, "{name}:{port}");
@@ -371,7 +372,8 @@ fn a_name_service_is_refused_quietly_and_without_a_remedy_unless_the_policy_list
 
 #[test]
 fn names_have_the_same_rules_only_under_one_most_specific_pattern() {
-    let policy = compile("network: { allow: [{ host: '*.a.test', paths: [/v1] }, { host: b.a.test }] }");
+    let policy =
+        compile("network: { allow: [{ host: '*.a.test', paths: [/v1] }, { host: b.a.test, paths: [/v2] }] }");
     let pairs = [("x.a.test", "y.a.test"), ("x.a.test", "b.a.test"), ("unlisted.test", "unlisted.test")];
     assert_eq!(pairs.map(|(name, other)| policy.has_same_rules(name, other)), [true, false, false]);
 }

@@ -145,7 +145,6 @@ fn follow_the_quick_start(cluster: &mut Cluster) {
     cluster.until("kubectl -n demo get serviceaccount default");
     follow("3. Start a pod");
     follow("4. See what happened");
-    cluster.sh("kubectl -n demo delete pod job --now --wait=false");
 }
 
 fn removal(cluster: &mut Cluster) {
