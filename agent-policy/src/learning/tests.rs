@@ -220,9 +220,10 @@ proptest! {
         if in_force == 2 {
             let [host, method, path] = ["api.example.org", "DELETE", "/"].map(str::to_owned);
             prop_assert!(!allows(Question::Request { host, port: 443, method, path }), "{text}");
-            for name in ["denied.test", "keyed.test"].map(str::to_owned) {
+            for name in ["api.example.org", "denied.test", "keyed.test"].map(str::to_owned) {
                 let (address, port, protocol) = ("192.175.48.9".parse().unwrap(), 443, Protocol::Tcp);
-                prop_assert!(!allows(Question::ConnectByName { name, address, port, protocol }), "{text}");
+                let is_inspected = compiled.inspection_level(&name, port) == crate::InspectionLevel::Requests;
+                prop_assert!(is_inspected || !allows(Question::ConnectByName { name, address, port, protocol }), "{text}");
             }
         }
 
