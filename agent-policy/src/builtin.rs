@@ -117,9 +117,11 @@ pub const CERTIFICATE_STORES: &[&str] = &[
     "/etc/ca-certificates/extracted",
     "/etc/pki/ca-trust/extracted",
     "/etc/ssl/cert.pem",
-    agent_sys::TRUST_DIR,
     "/var/lib/ca-certificates",
 ];
+/// The usual names of the files in those.
+pub const CERTIFICATE_BUNDLES: [&str; 5] =
+    ["ca-bundle.pem", "ca-bundle.trust.crt", "cacerts", "cert.pem", "tls-ca-bundle.pem"];
 
 /// Paths that stay readable under `files.readDefault: deny`. Those in `/run` hold the resolver's configuration and the
 /// proxy's certificate.

@@ -155,11 +155,15 @@ impl Gathered {
             self.add([path], Effect::DefaultSecret, rule);
         }
         if policy.listed(PathList::Secret).any(PathPattern::is_floating) {
-            self.add(built_in(builtin::CERTIFICATE_STORES), Effect::Public, NO_RULE);
+            // Packages write the system's stores, so in a layer they are exempt only if TLS would fail otherwise.
+            let is_needed = !policy.has_writable_layer() || policy.secret_matching_bundles().is_some();
+            let of_system = if is_needed { builtin::CERTIFICATE_STORES } else { &[] };
+            let stores = [of_system, &[agent_sys::TRUST_DIR]].concat();
+            self.add(built_in(&stores), Effect::Public, NO_RULE);
             // Otherwise a directory that holds a secret could be moved into one.
             if policy.has_writable_layer() {
                 let rule = rules.add_from(Origin::Protection, None, CERTIFICATE_STORES);
-                self.add(built_in(builtin::CERTIFICATE_STORES), Effect::Protect, rule);
+                self.add(built_in(&stores), Effect::Protect, rule);
             }
         }
         if policy.has_writable_layer() {

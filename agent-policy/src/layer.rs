@@ -5,7 +5,7 @@ use std::path::Path;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Policy;
+use crate::{PathList, PathPattern, Policy, builtin::CERTIFICATE_BUNDLES, component_matches};
 
 /// Directories that belong to package managers, and those in which they lock and keep their state.
 const PACKAGE_DIRECTORIES: &[&str] = &[
@@ -53,6 +53,14 @@ impl Policy {
     /// Whether the key is in effect. `paddock run` starts no container.
     pub fn has_writable_layer(&self) -> bool {
         self.container_layer == ContainerLayer::Writable && !self.is_of_run
+    }
+
+    /// A `**/` secret, such as `**/*.pem`, that matches the names of CA bundles.
+    pub(crate) fn secret_matching_bundles(&self) -> Option<&PathPattern> {
+        self.listed(PathList::Secret).find(|secret| {
+            matches!(secret.components(), [name] if secret.is_floating()
+                && CERTIFICATE_BUNDLES.iter().any(|bundle| component_matches(name, bundle)))
+        })
     }
 }
 

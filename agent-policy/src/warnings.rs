@@ -37,6 +37,12 @@ impl Policy {
             let cause = "files.containerLayer has no effect under `paddock run`; it needs a `match` for containers or pods";
             warnings.push(self.warning(None, cause));
         }
+        if let Some(secret) = self.secret_matching_bundles().filter(|_| self.has_writable_layer()) {
+            let cause = format!(
+                "the secret {secret} matches CA bundles, so packages such as ca-certificates and certifi cannot be installed in the layer"
+            );
+            warnings.push(self.warning(None, &cause));
+        }
         if self.resolvers == Resolvers::Listed(Vec::new()) {
             let cause = "network.resolvers is empty, so this host is reachable only if Docker's embedded DNS server resolves it";
             let direct = self.hosts.iter().find(|rule| !rule.value.needs_proxy);

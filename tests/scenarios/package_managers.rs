@@ -18,7 +18,7 @@ fn prepare(engine: &Engine) {
         cp --parents /etc/ssl/certs/ca-certificates.crt .
         cp /usr/local/bin/act usr/local/bin; tar -c . | {} import - tools
         for version in 1 2; do
-            mkdir /ws/$version; cd /ws/$version; mkdir -p DEBIAN etc/ssh opt/hello/$version usr/local/bin
+            mkdir /ws/$version; cd /ws/$version; mkdir -p DEBIAN etc/ca-certificates/update.d etc/ssh opt/hello/$version usr/local/bin
             printf 'Package: hello\nVersion: %s\nArchitecture: all\nMaintainer: a <a@example.org>\nDescription: a\n' $version >DEBIAN/control
             printf '#!/bin/sh -e\ngetent passwd hello || useradd --system hello\nchown hello /opt/hello\n' >DEBIAN/postinst
             printf '#!/bin/sh\necho hello %s\n' $version >usr/local/bin/hello
@@ -77,7 +77,7 @@ fn dpkg_is_refused_with_a_remedy_and_works_once_that_is_applied() {
     let event = wait_for("the denial", || daemon.printed().first().cloned());
     assert_eq!(event["remedy"], format!("add {}", WRITABLE.trim()), "{event}");
 
-    fixture.write_policy(&format!("{LISTED}{WRITABLE}"));
+    fixture.write_policy(&format!("{LISTED}files: {{ containerLayer: writable, secret: ['**/.env'] }}"));
     HOST.sh("paddock reload");
     install_upgrade_and_remove(&docker, &daemon);
 }
@@ -109,10 +109,8 @@ fn soak_apt_pip_and_npm_work_and_learn_drafts_the_key() {
     assert_eq!(serious_violations(&daemon), before, "{}", HOST.sh("paddock events --action denied"));
     assert_eq!(docker.act_each("job", ["file create /packages/new"]), [EACCES]);
     let report = HOST.run("paddock inspect job").stdout;
-    assert!(
-        ["writable_root", "movable_volume", "no_container_layer"].iter().all(|it| !report.contains(it)),
-        "{report}"
-    );
+    let checks = ["root_user", "writable_root", "movable_volume", "no_container_layer"];
+    assert_eq!(checks.map(|it| report.contains(it)), [true, false, false, false], "{report}");
 }
 
 #[test]

@@ -45,6 +45,23 @@ fn the_layer_is_a_write_root_in_which_secrets_and_read_only_paths_hold() {
 }
 
 #[test]
+fn packages_can_write_the_ca_bundles_unless_a_secret_matches_those() {
+    let (apart, matching) = (writable("secret: ['**/.env']"), writable("secret: ['**/*.pem']"));
+    for (path, access) in [
+        ("/etc/ssl", MoveDirectoryTo),
+        ("/etc/ca-certificates", MoveDirectoryTo),
+        ("/etc/pki/ca-trust/extracted/openssl/ca-bundle.trust.crt", Write),
+    ] {
+        assert_eq!([&apart, &matching].map(|it| refusals(it, path, access)[0]), [None, Some(Kind::ReadOnly)]);
+    }
+    assert_eq!(refusals(&apart, "/var/lib/ca-certificates/.env", Read)[0], Some(Kind::Secret));
+    assert_eq!(refusals(&apart, agent_sys::TRUST_DIR, MoveDirectoryTo)[0], Some(Kind::ReadOnly));
+    assert_eq!(refusals(&matching, "/etc/ssl/cert.pem", Read)[0], None);
+    let warns = |it: &Compiled| it.policy.warnings(false).iter().any(|it| it.to_string().contains("certifi"));
+    assert_eq!([&apart, &matching].map(warns), [false, true]);
+}
+
+#[test]
 fn an_entry_closes_what_the_layer_opens_for_packages() {
     for (entry, path, access, kind) in [
         ("secret: [/etc/shadow]", "/etc/shadow", Read, Kind::Secret),

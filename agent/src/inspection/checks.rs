@@ -102,7 +102,7 @@ pub const WRITABLE_ROOT: Check = Check {
 pub const MOVABLE_VOLUME: Check = Check {
     name: "movable_volume",
     severity: FindingSeverity::Warning,
-    summary: "it can change a symlink in a volume's destination, which would move the volume at a restart",
+    summary: "a volume's destination goes through a symlink, and changing that would move the volume at a restart",
     remedy: "Mount the volume at its real path in the image.",
 };
 

@@ -1,6 +1,6 @@
 //! Checks whether `files.containerLayer: writable` takes effect, as far as a mount table shows that.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::Path;
 
 use agent_api::Declared;
 use agent_sys::mount_table::MountTable;
@@ -10,6 +10,16 @@ use super::{
     host::Host,
     report::{Report, sanitise, sanitise_path},
 };
+
+/// Most images have these, and the kernel keeps them read-only.
+const USUAL_SYMLINKS: [(&str, &str); 6] = [
+    ("/bin", "/usr/bin"),
+    ("/lib", "/usr/lib"),
+    ("/lib64", "/usr/lib64"),
+    ("/sbin", "/usr/sbin"),
+    ("/var/lock", "/run/lock"),
+    ("/var/run", "/run"),
+];
 
 /// Returns whether the root file system is a layer that the sandbox may write.
 pub fn evaluate(table: &MountTable, declared: Option<&Declared>, host: &Host, report: &mut Report) -> bool {
@@ -34,11 +44,9 @@ pub fn evaluate(table: &MountTable, declared: Option<&Declared>, host: &Host, re
     false
 }
 
-/// Whether a volume is mounted elsewhere than at its destination. The symlinks in `/` and `/var` are read-only, so
-/// it does not count if the rest of the path is unchanged.
+/// Whether a volume is mounted elsewhere than at its destination, other than by one of the usual symlinks.
 fn goes_through_symlink(destination: &Path, table: &MountTable) -> bool {
-    let names = destination.components().filter(|name| matches!(name, Component::Normal(_)));
-    let fixed = if destination.starts_with("/var") { 2 } else { 1 };
-    let rest: PathBuf = names.skip(fixed).collect();
-    !table.visible().any(|mount| mount.point.ends_with(&rest))
+    let follow = |(link, target)| Some(Path::new(target).join(destination.strip_prefix(link).ok()?));
+    let usual = USUAL_SYMLINKS.into_iter().find_map(follow);
+    !table.visible().any(|mount| mount.point == destination || Some(&mount.point) == usual.as_ref())
 }

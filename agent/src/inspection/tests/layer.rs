@@ -28,11 +28,11 @@ fn a_layer_is_no_finding_and_any_other_root_says_why_it_is_none() {
 
 #[test]
 fn a_volume_is_movable_if_its_destination_has_a_symlink_that_is_not_read_only() {
-    let points = ["/data", "/run/a", "/usr/lib/b", "/app/releases/1/c"];
+    let points = ["/data", "/run/a", "/usr/lib/b", "/app/releases/1/c", "/opt/chained/d"];
     let rows = (2..).zip(points).map(|(id, point)| format!("{id} 1 8:3 / {point} rw - ext4 source rw\n"));
     let mut fixture = with_mounts(&(LAYER.to_owned() + &String::from_iter(rows)));
-    let destinations = ["/data/", "/var/run/a", "/lib/b", "/app/current/c"];
+    let destinations = ["/data/", "/var/run/a", "/lib/b", "/app/current/c", "/srv/d"];
     let mounts = destinations.map(|destination| ("/srv".to_owned(), destination.to_owned())).into();
     fixture.subject.declared = Some(Declared { mounts, ..Declared::default() });
-    fixture.expect(&["movable_volume: /app/current/c"]);
+    fixture.expect(&["movable_volume: /app/current/c, /srv/d"]);
 }
