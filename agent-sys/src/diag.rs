@@ -8,8 +8,10 @@ use std::{
     path::Path,
 };
 
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
+use rustix::net::netlink::SOCK_DIAG;
 use zerocopy::{FromBytes, Immutable, IntoBytes, network_endian::U16};
+
+use crate::netlink;
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const INET_DIAG_CGROUP_ID: u16 = 21;
@@ -26,16 +28,6 @@ pub struct SocketOwner {
     pub inode: u32,
 }
 
-/// `nlmsghdr`
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Header {
-    length: u32,
-    kind: u16,
-    flags: u16,
-    sequence_and_port: [u32; 2],
-}
-
 /// `inet_diag_sockid`
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -50,7 +42,6 @@ struct SocketId {
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
 struct Request {
-    header: Header,
     family: u8,
     protocol: u8,
     extensions: [u8; 2],
@@ -72,24 +63,12 @@ struct Reply {
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
 struct UnixRequest {
-    header: Header,
     family: u8,
     protocol_and_padding: [u8; 3],
     states: u32,
     inode: u32,
     show: u32,
     cookie: [u32; 2],
-}
-
-impl Header {
-    fn of<T>() -> Self {
-        Self {
-            length: size_of::<T>() as u32,
-            kind: SOCK_DIAG_BY_FAMILY,
-            flags: libc::NLM_F_REQUEST as u16,
-            sequence_and_port: [0; 2],
-        }
-    }
 }
 
 fn octets(address: IpAddr) -> [u8; 16] {
@@ -104,7 +83,6 @@ pub fn owner_of_peer(own: SocketAddr, peer: SocketAddr) -> io::Result<SocketOwne
     let addresses = [peer, own].map(|end| end.ip().to_canonical());
     let ports = [peer, own].map(|end| U16::new(end.port()));
     let request = Request {
-        header: Header::of::<Request>(),
         family: if addresses[0].is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8,
         protocol: libc::IPPROTO_TCP as u8,
         extensions: [0; 2],
@@ -136,7 +114,6 @@ pub fn holds_socket_at(pid: u32, file: &Path) -> io::Result<bool> {
     let mut outcome = Err(io::Error::other("the kernel describes no Unix socket; it needs CONFIG_UNIX_DIAG"));
     for inode in links.filter_map(|link| inode(&link)) {
         let request = UnixRequest {
-            header: Header::of::<UnixRequest>(),
             family: libc::AF_UNIX as u8,
             protocol_and_padding: [0; 3],
             states: u32::MAX,
@@ -159,19 +136,7 @@ pub fn holds_socket_at(pid: u32, file: &Path) -> io::Result<bool> {
 
 /// Sends a request about one socket, and returns the reply without its header.
 fn ask(request: &[u8]) -> io::Result<Vec<u8>> {
-    let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::SOCK_DIAG));
-    let socket = rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, protocol)?;
-    rustix::net::send(&socket, request, SendFlags::empty())?;
-    // The kernel queues its reply before `send` returns.
-    let mut answer = [0; 4096];
-    let (length, _) = rustix::net::recv(&socket, &mut answer[..], RecvFlags::DONTWAIT)?;
-    let (header, body) =
-        Header::read_from_prefix(&answer[..length]).map_err(|_| io::ErrorKind::InvalidData)?;
-    if header.kind != SOCK_DIAG_BY_FAMILY {
-        let (error, _) = i32::read_from_prefix(body).map_err(|_| io::ErrorKind::InvalidData)?;
-        return Err(io::Error::from_raw_os_error(-error));
-    }
-    Ok(body.to_vec())
+    netlink::request(&netlink::socket(Some(SOCK_DIAG))?, SOCK_DIAG_BY_FAMILY, 0, request)
 }
 
 fn attribute<T: FromBytes>(mut attributes: &[u8], wanted: u16) -> Option<T> {

@@ -18,6 +18,7 @@ pub mod mount_table;
 mod mountinfo;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod mounts;
+mod netlink;
 #[expect(unsafe_code, reason = "this module exists to hold it")]
 mod range_lock;
 #[expect(unsafe_code, reason = "this module exists to hold it")]

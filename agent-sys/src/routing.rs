@@ -2,10 +2,11 @@
 
 use std::{io, os::fd::OwnedFd};
 
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netdevice};
-use zerocopy::{FromBytes, IntoBytes};
+use rustix::net::netdevice;
+use zerocopy::IntoBytes;
 
-const HEADER_BYTES: usize = 16;
+use crate::netlink;
+
 const FRA_IIFNAME: u16 = 3;
 const FRA_PRIORITY: u16 = 6;
 const FRA_FWMARK: u16 = 10;
@@ -27,8 +28,7 @@ const MARKED_TABLE: u8 = 175;
 ///
 /// Only locally generated packets get the first route, so a namespace that has forwarding on still forwards nothing.
 pub fn route_marked_packets_locally(mark: u32, device: &str) -> io::Result<()> {
-    let socket =
-        rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+    let socket = netlink::socket(None)?;
     let (device, loopback) =
         (netdevice::name_to_index(&socket, device)?, netdevice::name_to_index(&socket, "lo")?);
     // `ifinfomsg`: the family and type, the index, the flags, and which flags to change.
@@ -69,16 +69,8 @@ fn request(socket: &OwnedFd, kind: u16, fixed: &[u8], attributes: &[(u16, &[u8])
         body.extend([[4 + value.len() as u16, *kind].as_bytes(), value].concat());
         body.resize(body.len().next_multiple_of(4), 0);
     }
-    let flags = libc::NLM_F_REQUEST | libc::NLM_F_ACK | libc::NLM_F_CREATE | libc::NLM_F_EXCL;
-    let length = (HEADER_BYTES + body.len()) as u32;
-    let message = [length.as_bytes(), [kind, flags as u16].as_bytes(), &[0; 8], &body].concat();
-    rustix::net::send(socket, &message, SendFlags::empty())?;
-    let mut answer = [0; 1024];
-    let (length, _) = rustix::net::recv(socket, &mut answer[..], RecvFlags::empty())?;
-    let body = answer.get(HEADER_BYTES..length).unwrap_or_default();
-    let (error, _) = i32::read_from_prefix(body).map_err(|_| io::ErrorKind::InvalidData)?;
-    match -error {
-        0 | libc::EEXIST => Ok(()),
-        code => Err(io::Error::from_raw_os_error(code)),
+    match netlink::request(socket, kind, libc::NLM_F_ACK | libc::NLM_F_CREATE | libc::NLM_F_EXCL, &body) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        outcome => outcome.map(drop),
     }
 }
