@@ -4,6 +4,8 @@
 //! a `Route`. Its verdict applies to a DNS lookup of the name. Its table is one of the policy's additional
 //! address tables, and says which addresses and ports the name allows.
 
+use core::fmt::{self, Write};
+
 use crate::{
     limits, plain,
     rule::{Fixed, Verdict},
@@ -39,6 +41,13 @@ impl HostName {
         if let Some(slot) = self.bytes.get_mut(from_end as usize) {
             *slot = character;
         }
+    }
+}
+
+impl fmt::Display for HostName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let backwards = self.bytes.split(|&byte| byte == 0).next().unwrap_or_default();
+        backwards.iter().rev().try_for_each(|&byte| f.write_char(byte.into()))
     }
 }
 

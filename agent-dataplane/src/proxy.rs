@@ -2,7 +2,6 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use agent_api::from_nul_terminated;
 use agent_common::{
     dns_cache::DnsCacheKey,
     limits,
@@ -68,9 +67,7 @@ pub fn take_caller(maps: &Maps, syn: ProxyConnectionKey) -> Result<Option<ProxyC
     for slot in 0..limits::NAMES_PER_ADDRESS {
         let entry =
             maps.dns_cache.get(DnsCacheKey { sandbox, address: original.address.unwrapped(), slot })?;
-        let name =
-            entry.filter(|entry| entry.is_doubtful == 0).map(|entry| from_nul_terminated(&entry.name.bytes));
-        names.extend(name.map(|reversed| String::from_iter(reversed.chars().rev())));
+        names.extend(entry.filter(|entry| entry.is_doubtful == 0).map(|entry| entry.name.to_string()));
     }
     Ok(Some(ProxyCaller {
         sandbox,

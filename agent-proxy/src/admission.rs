@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{
     limits::{LOOKUPS_PER_SANDBOX, Limits},
@@ -18,6 +18,7 @@ struct Usage {
     connections: usize,
     lookups: Arc<Semaphore>,
     decoding: Arc<Semaphore>,
+    http2: Arc<Semaphore>,
 }
 
 #[derive(Default)]
@@ -37,6 +38,8 @@ pub struct ConnectionSlot {
     pub resolved: Option<SocketAddr>,
     /// The sandbox's memory for decoding, in bytes.
     pub decoding: Arc<Semaphore>,
+    http2: Arc<Semaphore>,
+    http2_permit: Option<OwnedSemaphorePermit>,
     counted: Arc<Counted>,
 }
 
@@ -65,6 +68,7 @@ impl Admission {
             connections: 0,
             lookups: Arc::new(Semaphore::new(LOOKUPS_PER_SANDBOX)),
             decoding: Arc::new(Semaphore::new(limits.decoding_bytes)),
+            http2: Arc::new(Semaphore::new(limits.http2_connections_per_sandbox)),
         };
         let usage = counts.usages.entry(sandbox).or_insert_with(unused);
         usage.connections += 1;
@@ -73,12 +77,25 @@ impl Admission {
             lookups: Arc::clone(&usage.lookups),
             resolved: None,
             decoding: Arc::clone(&usage.decoding),
+            http2: Arc::clone(&usage.http2),
+            http2_permit: None,
             counted: Arc::new(Counted { sandbox, counts: Arc::clone(&self.0) }),
         })
     }
 }
 
 impl ConnectionSlot {
+    /// Counts the connection as one that speaks HTTP/2. Returns false if the sandbox has too many of those.
+    pub fn claim_http2(&mut self) -> bool {
+        self.http2_permit =
+            self.http2_permit.take().or_else(|| Arc::clone(&self.http2).try_acquire_owned().ok());
+        self.http2_permit.is_some()
+    }
+
+    pub fn release_http2(&mut self) {
+        self.http2_permit = None;
+    }
+
     /// A slot for an HTTP/2 stream. One stream at a time shares the connection's, as a request does in HTTP/1.1.
     pub fn for_stream(&self, limits: &Limits) -> Result<Self, Problem> {
         if Arc::strong_count(&self.counted) > 1 {
@@ -90,6 +107,8 @@ impl ConnectionSlot {
             resolved: self.resolved,
             lookups: Arc::clone(&self.lookups),
             decoding: Arc::clone(&self.decoding),
+            http2: Arc::clone(&self.http2),
+            http2_permit: None,
             counted: Arc::clone(&self.counted),
         })
     }

@@ -50,7 +50,10 @@ impl<K: CallerSource> Session<K> {
         self.inspected_tunnel.is_some() && client.unread().starts_with(PREFACE_START)
     }
 
-    pub async fn serve_streams(self, client: Stream) {
+    pub async fn serve_streams(mut self, client: Stream) {
+        if !self.slot.claim_http2() {
+            return self.report_connection(&Problem::SandboxConnectionLimit).await;
+        }
         let handshake = Builder::new()
             .max_concurrent_streams(STREAMS)
             .max_pending_accept_reset_streams(STREAMS as usize)
@@ -73,10 +76,14 @@ impl<K: CallerSource> Session<K> {
         streams.is_open.send_replace(false);
         while streams.copiers.next().await.is_some() {}
         if let Some(problem) = problem {
-            self.proxy.rate_limiter.acquire(self.slot.sandbox).await;
-            self.proxy.report_unread(self.slot.sandbox, &problem).await;
+            self.report_connection(&problem).await;
         }
         while streams.tasks.join_next().await.is_some() {}
+    }
+
+    async fn report_connection(&self, problem: &Problem) {
+        self.proxy.rate_limiter.acquire(self.slot.sandbox).await;
+        self.proxy.report_unread(self.slot.sandbox, problem).await;
     }
 
     /// Drives the connection until it ends. Returns the problem, if the client was at fault.

@@ -64,6 +64,8 @@ pub struct Limits {
     pub linger_timeout: Duration,
     pub connections: usize,
     pub connections_per_sandbox: usize,
+    /// Each can hold a few MiB outside its streams, in HPACK's table and in its connections to the server.
+    pub http2_connections_per_sandbox: usize,
     /// The last quarter of all connections is reserved for sandboxes that have fewer than this many.
     pub reserve_threshold: usize,
     /// The burst size of a sandbox's rate limit. A large npm install makes about this many requests.
@@ -87,6 +89,7 @@ impl Default for Limits {
             linger_timeout: Duration::from_secs(2),
             connections: 4096,
             connections_per_sandbox: 256,
+            http2_connections_per_sandbox: 32,
             reserve_threshold: 8,
             request_burst: 1000,
             request_interval: Duration::from_millis(5),

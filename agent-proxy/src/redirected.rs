@@ -9,8 +9,7 @@ use tokio::{io::AsyncReadExt, net::TcpStream, time::timeout};
 
 use super::{
     Caller, CallerSource, Host, Inspection, OriginalDestination, Report, client_hello::RECORD_START,
-    grant::Grant, problem::Problem, server_name, session::Session, stream::Stream, token::Pass,
-    tunnel::Rejection,
+    grant::Grant, problem::Problem, session::Session, stream::Stream, token::Pass, tunnel::Rejection,
 };
 
 impl<K: CallerSource> Session<K> {
@@ -109,7 +108,7 @@ async fn read_host(
         match parser.read(&mut piece) {
             Step::More => {}
             Step::Name => {
-                let host = Host::parse(&server_name::of(&parser));
+                let host = Host::parse(&parser.name().to_string());
                 return host.filter(|host| matches!(host, Host::Name(_))).ok_or_else(unnamed);
             }
             Step::Done | Step::Unnamed | Step::Malformed => return Err(unnamed()),

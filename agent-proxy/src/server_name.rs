@@ -41,11 +41,6 @@ pub async fn relay_until_named(
     }
 }
 
-/// The name that the parser has just read.
-pub fn of(parser: &Parser) -> String {
-    String::from_iter(parser.name().bytes.into_iter().rev().filter(|&byte| byte != 0).map(char::from))
-}
-
 /// Checks the next bytes from the client. Returns whether the rest of the stream needs no checking.
 fn check_bytes(
     mut bytes: &[u8],
@@ -57,7 +52,7 @@ fn check_bytes(
         match (parser.read(&mut bytes), &to.host) {
             (Step::More, _) => return Ok(false),
             (Step::Name, host) => {
-                let name = of(parser);
+                let name = parser.name().to_string();
                 let needs_proxy = |named: &Host| {
                     rules
                         .inspection(named, to.port)

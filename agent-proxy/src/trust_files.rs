@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use agent_sys::AtomicFile;
-use base64::{Engine, engine::general_purpose::STANDARD};
+use pem::{EncodeConfig, LineEnding, Pem};
 use ring::digest;
 use rustls::pki_types::CertificateDer;
 
@@ -16,7 +16,6 @@ pub const BUNDLE_FILE: &str = "bundle.pem";
 /// The same certificates for Java, which cannot use PEM as a trust store.
 pub const KEYSTORE_FILE: &str = "bundle.jks";
 
-const PEM_LINE: usize = 64;
 /// The password that a JDK's own trust store has. It only seeds the checksum.
 const KEYSTORE_PASSWORD: &str = "changeit";
 
@@ -32,8 +31,7 @@ pub fn publish(ca: &CertificateDer<'static>, directory: &Path) -> Result<(), Err
 }
 
 fn pem(der: &[u8]) -> String {
-    let lines: String = der.chunks(PEM_LINE / 4 * 3).map(|line| STANDARD.encode(line) + "\n").collect();
-    format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
+    pem::encode_config(&Pem::new("CERTIFICATE", der), EncodeConfig::new().set_line_ending(LineEnding::LF))
 }
 
 /// Encodes trusted certificates as JKS, which every version of Java reads without a password.

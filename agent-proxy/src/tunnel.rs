@@ -8,7 +8,9 @@ use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::{
-    Caller, CallerSource, Host, Inspection, Report, Rules, body,
+    Caller, CallerSource, Host, Inspection, Report, Rules,
+    authority::HTTP_2,
+    body,
     client_hello::{self, FirstMessage},
     grant::Grant,
     problem::Problem,
@@ -191,13 +193,16 @@ impl<K: CallerSource> Session<K> {
         }
     }
 
-    async fn terminate_tls(&self, host: &Host, client: Stream) -> Result<Stream, Problem> {
-        let config = self
+    async fn terminate_tls(&mut self, host: &Host, client: Stream) -> Result<Stream, Problem> {
+        let mut config = self
             .proxy
             .keys
             .authority
             .server_for(host)
             .map_err(|error| Problem::Upstream(error.to_string()))?;
+        if !self.slot.claim_http2() {
+            Arc::make_mut(&mut config).alpn_protocols.retain(|protocol| protocol != HTTP_2);
+        }
         let handshake =
             timeout(self.proxy.limits.handshake_timeout, TlsAcceptor::from(config).accept(client));
         let inner = handshake
@@ -206,6 +211,9 @@ impl<K: CallerSource> Session<K> {
             .map_err(|cause| {
                 Problem::Upstream(format!("TLS with the client failed; it must trust Paddock's CA: {cause}"))
             })?;
+        if inner.get_ref().1.alpn_protocol() != Some(HTTP_2) {
+            self.slot.release_http2();
+        }
         Ok(Stream::new(inner, &self.activity))
     }
 }

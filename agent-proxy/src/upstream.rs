@@ -11,7 +11,12 @@ use std::{
 use agent_api::Origin;
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use hyper::{Request, Response, body::Body, client::conn::http1};
+use hyper::{
+    Request, Response,
+    body::Body,
+    client::conn::http1,
+    header::{ACCEPT, HeaderValue},
+};
 use hyper_util::rt::TokioIo;
 use tokio::task::JoinSet;
 
@@ -31,8 +36,13 @@ use super::{
 
 enum Sender {
     Http1(http1::SendRequest<Upload>),
-    /// With the task that sends the last request's body. Dropping that resets its stream.
-    Http2(h2::client::SendRequest<Bytes>, JoinSet<()>),
+    Http2 {
+        sender: h2::client::SendRequest<Bytes>,
+        /// Bounds the requests that wait for a stream. h2 keeps even the cancelled ones until it has sent them.
+        queue: Arc<Outbox>,
+        /// The task that sends the last request's body. Dropping it resets that stream.
+        uploading: JoinSet<()>,
+    },
 }
 
 impl Sender {
@@ -41,11 +51,16 @@ impl Sender {
         request: Request<Upload>,
         activity: &Activity,
     ) -> Result<Response<Received>, BodyError> {
-        let (sender, uploading) = match self {
+        let (sender, queue, uploading) = match self {
             Self::Http1(sender) => return Ok(sender.send_request(request).await?.map(body::of_http1)),
-            Self::Http2(sender, uploading) => (sender, uploading),
+            Self::Http2 { sender, queue, uploading } => (sender, queue, uploading),
         };
-        let (head, upload) = request.into_parts();
+        let (mut head, upload) = request.into_parts();
+        if head.headers.is_empty() {
+            // Only a header can hold room in the queue, and this one means the same as its absence.
+            head.headers.insert(ACCEPT, HeaderValue::from_static("*/*"));
+        }
+        queue.count_headers(&mut head.headers).await;
         let is_empty = upload.is_end_stream();
         // A clone can queue a request while the server's limit on streams is reached. A failure means that the
         // connection has ended, and that nothing was sent.
@@ -99,7 +114,11 @@ impl Upstream {
                 .handshake(stream);
             let (sender, connection) = handshake.await?;
             driver.task.spawn(async { drop(connection.await) });
-            Sender::Http2(sender, JoinSet::new())
+            Sender::Http2 {
+                sender,
+                queue: Arc::new(Outbox::new(&Activity::new())),
+                uploading: JoinSet::new(),
+            }
         } else {
             let handshake = http1::Builder::new()
                 .max_buf_size(BUFFER_BYTES)
@@ -115,32 +134,30 @@ impl Upstream {
     }
 
     pub fn is_http2(&self) -> bool {
-        matches!(self.sender, Sender::Http2(..))
+        matches!(self.sender, Sender::Http2 { .. })
     }
 
     /// Another handle to the connection, if it can carry several requests at once.
     pub fn share(&self) -> Option<Self> {
-        let Sender::Http2(sender, _) = &self.sender else { return None };
-        let (sender, driver) = (Sender::Http2(sender.clone(), JoinSet::new()), Arc::clone(&self.driver));
+        let Sender::Http2 { sender, queue, .. } = &self.sender else { return None };
         Some(Self {
             origin: self.origin.clone(),
             route: self.route,
-            sender,
-            driver,
+            sender: Sender::Http2 {
+                sender: sender.clone(),
+                queue: Arc::clone(queue),
+                uploading: JoinSet::new(),
+            },
+            driver: Arc::clone(&self.driver),
             has_answered: false,
             upload: None,
         })
     }
 
-    /// Lets the connection's task see that the last response has ended, or that the upstream has closed.
-    pub async fn settle(&self) {
-        tokio::task::yield_now().await;
-    }
-
     pub fn is_ready(&self) -> bool {
         let is_ready = match &self.sender {
             Sender::Http1(sender) => sender.is_ready(),
-            Sender::Http2(sender, _) => {
+            Sender::Http2 { sender, .. } => {
                 matches!(
                     sender.clone().poll_ready(&mut Context::from_waker(Waker::noop())),
                     Poll::Ready(Ok(()))
@@ -149,6 +166,11 @@ impl Upstream {
         };
         is_ready && !self.driver.is_retired.load(Ordering::Relaxed)
     }
+}
+
+/// Lets a connection's task see that the last response has ended, or that the upstream has closed.
+pub async fn settle() {
+    tokio::task::yield_now().await;
 }
 
 /// Whether the error proves that the server did not act on the request, as when its GOAWAY crossed it.
@@ -180,7 +202,7 @@ impl<K: CallerSource> Session<K> {
                 && upstream.route.check(&origin.endpoint, rules, report).is_ok()
         };
         if let Some(last) = self.upstream.take() {
-            last.settle().await;
+            settle().await;
             if is_suitable(&last) {
                 return Ok(last);
             }

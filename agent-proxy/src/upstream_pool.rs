@@ -7,7 +7,11 @@ use std::sync::{
 
 use tokio::sync::MutexGuard;
 
-use super::{limits::IDLE_UPSTREAMS, lock, upstream::Upstream};
+use super::{
+    limits::IDLE_UPSTREAMS,
+    lock,
+    upstream::{Upstream, settle},
+};
 
 #[derive(Default)]
 pub struct Pool {
@@ -50,7 +54,7 @@ impl Pool {
         if upstream.is_http2() {
             return;
         }
-        upstream.settle().await;
+        settle().await;
         let mut upstreams = lock(&self.upstreams);
         if upstream.is_ready() && upstreams.len() < IDLE_UPSTREAMS {
             upstreams.push(upstream);

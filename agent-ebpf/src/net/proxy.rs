@@ -128,7 +128,7 @@ global_function! {
 }
 
 global_function! {
-    /// As `register_frame`, for a connection that was not redirected.
+    /// As `register_frame`, for a connection that was not redirected. Its callers have no stack for an empty endpoint.
     pub fn register_connection(from: &mut Endpoint; sequence: u32, sandbox: u64) -> u32 {
         register(from, &NO_ENDPOINT, sequence, sandbox).into()
     }

@@ -40,6 +40,49 @@ async fn a_response_that_the_client_has_not_read_keeps_its_slot() {
 }
 
 #[tokio::test]
+async fn cancelled_requests_do_not_pile_up_behind_a_servers_limit_on_streams() {
+    let fixture = Fixture::with_credential().await;
+    let mut client = fixture.http2_client().await;
+    let held = client.get("/held").await;
+    let peer = fixture.server().await.accept_tls_for("api.test", &fixture.public_ca, &["h2"]).await.unwrap();
+    let mut settings = h2::server::Builder::new();
+    settings.max_concurrent_streams(1).max_pending_accept_reset_streams(100);
+    let mut server = Server::with(&settings, peer).await;
+    let mut body = server.call().await.respond(&[], false);
+    let _open = head(held).await;
+    for _ in 0..30 {
+        let cancelled = client.get("/cancelled").await;
+        // The first lets the proxy read the request, and the second lets it pass that on.
+        client.ping().await;
+        client.ping().await;
+        drop(cancelled);
+        fixture.until(|state| !state.reports.is_empty()).await;
+        fixture.state().reports.clear();
+    }
+    send(&mut body, "", true);
+    let _last = client.get("/last").await;
+    let mut call = server.call().await;
+    while call.request.uri().path() != "/last" {
+        call = server.call().await;
+    }
+    // A client's streams have the odd numbers, and the queue has room for eight requests.
+    assert_eq!(call.responder.stream_id().as_u32(), 1 + 2 * (8 + 1));
+}
+
+#[tokio::test]
+async fn over_its_quota_for_http2_a_sandbox_gets_http1() {
+    let limits = Limits { http2_connections_per_sandbox: 1, ..Limits::default() };
+    let fixture = Fixture::limited(Inspection::Inspected, limits).await;
+    let _http1 = fixture.inspected_offering("api.test", &["http/1.1"]).await;
+    let _http2 = fixture.http2_client().await;
+    // The helper asserts that the first protocol is chosen. The proxy would otherwise prefer the second.
+    let mut client = fixture.inspected_offering("api.test", &["http/1.1", "h2"]).await;
+    client.send("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").await;
+    with_timeout(fixture.until(|state| !state.reports.is_empty())).await;
+    assert!(format!("{:?}", fixture.report()).contains("too many connections"));
+}
+
+#[tokio::test]
 async fn headers_count_as_unsent_until_they_are_dropped() {
     let (outbox, mut headers) = (Outbox::new(&Activity::new()), header_map(&[("x-empty", "")]));
     outbox.count_headers(&mut headers).await;

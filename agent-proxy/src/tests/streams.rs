@@ -131,7 +131,11 @@ pub struct Server {
 
 impl Server {
     pub async fn over(peer: Peer) -> Self {
-        let mut connection = with_timeout(h2::server::handshake(peer.0)).await.unwrap();
+        Self::with(&h2::server::Builder::new(), peer).await
+    }
+
+    pub async fn with(settings: &h2::server::Builder, peer: Peer) -> Self {
+        let mut connection = with_timeout(settings.handshake(peer.0)).await.unwrap();
         let ((sender, calls), (go_away, mut asked)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         tokio::spawn(async move {
             loop {
