@@ -35,5 +35,7 @@ mod server;
 mod sources;
 mod state_dir;
 mod status;
+#[cfg(test)]
+mod testing;
 mod worker;
 mod workloads;

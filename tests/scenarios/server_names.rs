@@ -102,11 +102,11 @@ fn an_address_rule_is_no_way_round_the_proxy() {
         sandbox.spawn(&format!("exec {curl} --resolve api.test:443:{} https://api.test/admin", site(2)));
     daemon.wait_for_events(1);
     assert_eq!(sandbox.sh(&format!("{curl} --resolve at3.test:443:{} https://at3.test/", site(2))), "hello");
-    sandbox.run(&format!("{curl} https://api.test/admin")).expect(7, &[]);
-    assert!(
-        daemon.events(2).iter().all(|event| event["host"] == "api.test"
-            && event["rule"].to_string().contains("only through the proxy"))
-    );
+    let event = &daemon.events(1)[0];
+    assert!(event["host"] == "api.test" && event["rule"].to_string().contains("only through the proxy"));
+    sandbox
+        .run("curl -sS --cacert /run/paddock-trust/bundle.pem https://api.test/admin")
+        .expect(0, &["no rule for this host lists the method and the path"]);
     assert!(unannounced.stdout().is_empty() && internet.requests() == ["at3.test GET /"]);
     unannounced.signal(rustix::process::Signal::KILL);
     unannounced.wait();

@@ -83,8 +83,14 @@ fn a_connection_waits_for_a_daemon_that_is_down_and_never_reaches_another_listen
     let is_waiting =
         || HOST.sh("nsenter --net=/run/netns/pod ss -Htn state syn-sent").contains("127.0.0.1:9746");
     wait_for("the client's SYN", || is_waiting().then_some(()));
+    let mut impostor = pod.spawn(SANDBOX, "exec act serve 9746 127.0.0.1");
+    impostor.wait_for("serving");
     let daemon = fixture.daemon(RULES);
+    let is_reported = || HOST.run("paddock status").stdout.contains("cannot listen on loopback port 9746");
+    wait_for("the caveat", || is_reported().then_some(()));
+    impostor.finish();
     client.wait().expect(0, &["hello"]);
+    assert!(!is_reported());
     assert_eq!(internet.requests(), [with_secret("api.test GET /v1/a")]);
     assert_eq!(daemon.metrics().sum("paddock_violations_total"), 0);
 }

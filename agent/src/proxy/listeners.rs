@@ -4,15 +4,16 @@
 //! policy lies between a sandbox and the proxy. A listener keeps its namespace alive, and so must be closed again.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     io,
     net::TcpListener,
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use agent_dataplane::{Cgroup, Dataplane, LOOPBACKS, host::NetworkNamespace};
 use agent_proxy::Proxy;
+use agent_sys::lock;
 use rustix::io::Errno;
 use tokio::{
     sync::Notify,
@@ -31,6 +32,9 @@ const SCAN_PERIOD: Duration = Duration::from_secs(60);
 const PAUSE_FACTOR: u32 = 3;
 /// A sandbox with `mount: nested` can create any number of namespaces.
 const NAMESPACES_PER_SANDBOX: usize = 256;
+
+/// By sandbox, why the proxy does not listen in one of its namespaces.
+pub type Faults = Arc<Mutex<BTreeMap<u64, String>>>;
 
 /// Listens on both loopback addresses of this thread's network namespace. Port 0 picks a free one.
 pub fn listen(dataplane: &dyn Dataplane, mut port: u16) -> io::Result<Vec<TcpListener>> {
@@ -55,16 +59,22 @@ pub struct Listeners {
     port: u16,
     /// This process's namespace, in which the proxy always listens.
     own: u32,
-    /// The accept loops of each other namespace. A namespace in which listening failed has none.
+    /// The accept loops of each other namespace.
     namespaces: BTreeMap<u32, JoinSet<()>>,
     /// The cgroup and the namespaces of each sandbox that has any.
     users: BTreeMap<u64, (Cgroup, BTreeSet<u32>)>,
+    faults: Faults,
 }
 
 impl Listeners {
-    pub fn new(sandboxes: Arc<Sandboxes>, proxy: Arc<Proxy<Callers>>, port: u16) -> io::Result<Self> {
+    pub fn new(
+        sandboxes: Arc<Sandboxes>,
+        proxy: Arc<Proxy<Callers>>,
+        port: u16,
+        faults: Faults,
+    ) -> io::Result<Self> {
         let own = NetworkNamespace::of("self")?.inode;
-        Ok(Self { sandboxes, proxy, port, own, namespaces: BTreeMap::new(), users: BTreeMap::new() })
+        Ok(Self { sandboxes, proxy, port, own, namespaces: BTreeMap::new(), users: BTreeMap::new(), faults })
     }
 
     /// Follows the sandboxes for ever. `changes` says that one has asked for a listener, or has ended.
@@ -103,6 +113,7 @@ impl Listeners {
             dataplane.cgroups().get(&cgroup.path).is_ok_and(|now| now.as_ref() != Some(cgroup))
         };
         self.users.retain(|_, (cgroup, _)| !has_ended(cgroup));
+        lock(&self.faults).retain(|id, _| self.users.contains_key(id));
         let mut used =
             BTreeSet::from_iter(self.users.values().flat_map(|(_, namespaces)| namespaces).copied());
         self.namespaces.retain(|namespace, _| used.contains(namespace));
@@ -118,39 +129,45 @@ impl Listeners {
         let cgroups = self.sandboxes.reconciler.dataplane.cgroups();
         let processes =
             Vec::from_iter(cgroups.tree(&cgroup).iter().flat_map(|below| cgroups.processes(&below.path)));
-        let mut found = BTreeSet::new();
+        let (mut found, mut cause) = (BTreeSet::new(), None);
         for namespace in processes.into_iter().flat_map(NetworkNamespace::of) {
-            if namespace.inode != self.own
-                && found.len() < NAMESPACES_PER_SANDBOX
-                && found.insert(namespace.inode)
-            {
-                self.open(&namespace, &cgroup);
+            if namespace.inode == self.own || found.contains(&namespace.inode) {
+                continue;
+            }
+            if found.len() == NAMESPACES_PER_SANDBOX {
+                cause = Some(format!("it has over {NAMESPACES_PER_SANDBOX} network namespaces"));
+                break;
+            }
+            found.insert(namespace.inode);
+            if let Err(error) = self.open(&namespace) {
+                cause =
+                    Some(format!("the proxy cannot listen on loopback port {} there: {error}", self.port));
             }
         }
+        self.report(&cgroup, cause);
         if !found.is_empty() {
             self.users.insert(id, (cgroup, found));
         }
     }
 
-    fn open(&mut self, namespace: &NetworkNamespace, cgroup: &Cgroup) {
-        let is_retry = self.namespaces.contains_key(&namespace.inode);
-        let (tasks, port) = (self.namespaces.entry(namespace.inode).or_default(), self.port);
-        if !tasks.is_empty() {
-            return;
-        }
-        let dataplane = &*self.sandboxes.reconciler.dataplane;
-        let listeners = namespace.run_inside(|_| listen(dataplane, port)).flatten().and_then(|listeners| {
-            listeners.into_iter().map(tokio::net::TcpListener::from_std).collect::<io::Result<Vec<_>>>()
-        });
-        match listeners {
-            Ok(listeners) => {
-                listeners.into_iter().for_each(|it| _ = tasks.spawn(Arc::clone(&self.proxy).serve(it)))
+    fn open(&mut self, namespace: &NetworkNamespace) -> io::Result<()> {
+        let (dataplane, port) = (&*self.sandboxes.reconciler.dataplane, self.port);
+        if let Entry::Vacant(entry) = self.namespaces.entry(namespace.inode) {
+            let mut tasks = JoinSet::new();
+            for listener in namespace.run_inside(|_| listen(dataplane, port)).flatten()? {
+                tasks.spawn(Arc::clone(&self.proxy).serve(tokio::net::TcpListener::from_std(listener)?));
             }
-            Err(_) if is_retry => {}
-            Err(cause) => tracing::error!(
-                "connections that need the proxy will time out in {:?}, as it cannot listen on loopback port {port} there: {cause}",
-                cgroup.path
-            ),
+            entry.insert(tasks);
+        }
+        Ok(())
+    }
+
+    fn report(&self, sandbox: &Cgroup, cause: Option<String>) {
+        let mut faults = lock(&self.faults);
+        let Some(cause) = cause else { return drop(faults.remove(&sandbox.id)) };
+        let fault = format!("connections that need the proxy will time out, because {cause}");
+        if faults.insert(sandbox.id, fault.clone()).is_none() {
+            tracing::error!("in {:?}, {fault}", sandbox.path);
         }
     }
 }

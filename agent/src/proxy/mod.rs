@@ -10,6 +10,7 @@ mod upstream;
 mod variables;
 
 use std::{
+    collections::BTreeMap,
     io,
     net::{SocketAddr, TcpListener},
     path::{Path, PathBuf},
@@ -67,6 +68,7 @@ pub struct ProxyService {
     /// Held while the proxy starts.
     starting: Mutex<()>,
     fault: Mutex<Option<String>>,
+    listener_faults: listeners::Faults,
 }
 
 pub struct Running {
@@ -77,9 +79,9 @@ pub struct Running {
 
 impl ProxyService {
     pub fn new(config: Config, reconciler: Arc<Reconciler>, reporter: Reporter) -> Self {
-        let (running, starting, fault) = Default::default();
+        let (running, starting, fault, listener_faults) = Default::default();
         config.secrets.attach(&reconciler);
-        Self { config, reconciler, reporter, running, starting, fault }
+        Self { config, reconciler, reporter, running, starting, fault, listener_faults }
     }
 
     pub fn secrets(&self) -> &Arc<Secrets> {
@@ -90,6 +92,11 @@ impl ProxyService {
     /// proxy's addresses.
     pub fn fault(&self) -> Option<String> {
         lock(&self.fault).clone()
+    }
+
+    /// By cgroup id, why a sandbox cannot reach the running proxy.
+    pub fn sandbox_faults(&self) -> BTreeMap<u64, String> {
+        lock(&self.listener_faults).clone()
     }
 
     /// Starts the proxy if one of the policies needs it. A failure does not keep them from being enforced.
@@ -138,7 +145,8 @@ impl ProxyService {
             runtime.spawn(Arc::clone(&proxy).serve(tokio::net::TcpListener::from_std(listener)?));
         }
         let changes = Arc::clone(&self.reporter.listener_changes);
-        runtime.spawn(Listeners::new(sandboxes, Arc::clone(&proxy), port)?.follow(changes));
+        let faults = Arc::clone(&self.listener_faults);
+        runtime.spawn(Listeners::new(sandboxes, Arc::clone(&proxy), port, faults)?.follow(changes));
         let mut states = self.reconciler.watch();
         // Closes the open connections that a sandbox's new policy refuses.
         let follow_policies = async move {

@@ -13,11 +13,13 @@ pub struct Sandboxes {
     pub reconciler: Arc<Reconciler>,
     /// The sandboxes' cgroups, by id. A cgroup cannot be renamed, and its id is not used again.
     paths: Mutex<HashMap<u64, String>>,
+    /// Held during a refresh, so that an older reading never replaces a newer one.
+    refreshing: Mutex<()>,
 }
 
 impl Sandboxes {
     pub fn new(reconciler: Arc<Reconciler>) -> Self {
-        Self { reconciler, paths: Mutex::default() }
+        Self { reconciler, paths: Mutex::default(), refreshing: Mutex::default() }
     }
 
     pub fn is_known(&self, id: u64) -> bool {
@@ -26,6 +28,7 @@ impl Sandboxes {
 
     /// Reads every sandbox from the kernel, and returns their ids. It blocks.
     pub fn refresh(&self) -> Vec<u64> {
+        let _turn = lock(&self.refreshing);
         let bindings = or_log(self.reconciler.dataplane.bindings());
         let paths = &mut *lock(&self.paths);
         if let Some(bindings) = bindings {

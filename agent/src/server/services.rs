@@ -70,6 +70,7 @@ impl Services {
         let components = ComponentStatus {
             counters,
             credentials,
+            proxy_faults: self.proxy.sandbox_faults(),
             sinks: self.events.status()?,
             policy_rejected: self.policies.rejection(),
             kubernetes: self.cluster.as_ref().map(Cluster::status),

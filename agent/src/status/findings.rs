@@ -15,6 +15,7 @@ use agent_sys::lock;
 use anyhow::{Result, ensure};
 use tokio::sync::oneshot;
 
+use super::sandboxes::add_caveat;
 use crate::{
     inspection::{Inspector, NO_CONTAINER_LAYER, Subject},
     reconciler::Reconciler,
@@ -75,9 +76,7 @@ impl Findings {
             }
             entry.findings = found.as_ref().map(|found| found.1.clone());
             if entry.findings.as_ref().is_some_and(|found| found.contains_key(NO_CONTAINER_LAYER.name)) {
-                let caveat = format!("{}; `paddock inspect` says why", NO_CONTAINER_LAYER.summary);
-                entry.caveat =
-                    Some(Vec::from_iter(entry.caveat.take().into_iter().chain([caveat])).join("; "));
+                add_caveat(entry, format!("{}; `paddock inspect` says why", NO_CONTAINER_LAYER.summary));
             }
             latest.extend(found.map(|found| (entry.sandbox.id, found)));
         }

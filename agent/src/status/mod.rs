@@ -5,6 +5,8 @@ pub mod findings;
 mod policies;
 mod sandboxes;
 
+use std::collections::BTreeMap;
+
 use agent_api::{ContainerRef, ControlState, NotCovered, Status};
 use anyhow::Result;
 
@@ -19,11 +21,13 @@ use crate::{
 pub struct ComponentStatus {
     pub counters: Counters,
     /// By the name of their policy.
-    pub credentials: std::collections::BTreeMap<String, Vec<agent_api::CredentialStatus>>,
+    pub credentials: BTreeMap<String, Vec<agent_api::CredentialStatus>>,
+    /// By the id of the sandbox's cgroup.
+    pub proxy_faults: BTreeMap<u64, String>,
     pub sinks: SinkStatus,
     pub policy_rejected: Option<String>,
     pub kubernetes: Option<agent_api::ClusterStatus>,
-    pub faults: std::collections::BTreeMap<String, Option<String>>,
+    pub faults: BTreeMap<String, Option<String>>,
 }
 
 pub fn build(
@@ -31,12 +35,24 @@ pub fn build(
     findings: &findings::Findings,
     components: ComponentStatus,
 ) -> Result<Status> {
-    let ComponentStatus { counters, mut credentials, sinks, policy_rejected, kubernetes, faults } =
-        components;
+    let ComponentStatus {
+        counters,
+        mut credentials,
+        mut proxy_faults,
+        sinks,
+        policy_rejected,
+        kubernetes,
+        faults,
+    } = components;
     let (snapshot, node) = (reconciler.snapshot()?, reconciler.dataplane.node_counters()?);
     let (state, mut not_covered) = (&snapshot.state, reconciler.not_covered(&snapshot)?);
     let mut sandboxes = sandboxes::of_all(reconciler, &snapshot, &counters)?;
     findings.add_to(&mut sandboxes);
+    for entry in &mut sandboxes {
+        if let Some(fault) = entry.sandbox.id.cgroup().and_then(|id| proxy_faults.remove(&id)) {
+            sandboxes::add_caveat(entry, fault);
+        }
+    }
     for entry in sandboxes
         .iter()
         .filter(|entry| entry.controls.values().all(|&holds| holds == ControlState::NotCovered))

@@ -43,6 +43,10 @@ pub fn of_all(
     snapshot.sandboxes.iter().map(status).collect()
 }
 
+pub fn add_caveat(entry: &mut SandboxStatus, caveat: String) {
+    entry.caveat = Some(Vec::from_iter(entry.caveat.take().into_iter().chain([caveat])).join("; "));
+}
+
 fn caveat(pod: Option<&Pod>) -> Option<&'static str> {
     pod?.is_held.then_some("its labels have changed, and match no policy that this one lists in handOverTo")
 }

@@ -24,7 +24,7 @@ use super::{
     Options,
     components::{Components, Platform, ValidatedConfig},
 };
-use crate::{control::Admission, reconciler::tests::id, server::Services};
+use crate::{control::Admission, reconciler::tests::id, server::Services, testing::until};
 
 /// What survives a restart of the daemon: the fake kernel and the files.
 struct Node {
@@ -146,17 +146,6 @@ impl Daemon {
     async fn stop(self) {
         self.0.stop().await;
     }
-}
-
-/// Polls until the condition holds. The time limit only turns a hang into a failure.
-async fn until(what: &str, holds: impl AsyncFn() -> bool) {
-    for _ in 0..6000 {
-        if holds().await {
-            return;
-        }
-        tokio::time::sleep(Duration::from_millis(20)).await;
-    }
-    panic!("never saw {what}");
 }
 
 #[track_caller]

@@ -13,6 +13,7 @@ use super::{
     env_file,
     error_output::ErrorOutput,
 };
+use crate::testing::until;
 
 const SECRET: &str = "sk-first-0123456789";
 
@@ -63,17 +64,6 @@ impl Fixture {
 async fn run_once(runner: &Arc<Runner>, command: &SecretCommand) -> Result<String, String> {
     let value = runner.run(vec![command.clone()], &mut ErrorOutput::default()).await?;
     Ok(value.expose().to_owned())
-}
-
-/// The time limit only turns a hang into a failure.
-async fn until(what: &str, holds: impl AsyncFn() -> bool) {
-    for _ in 0..6000 {
-        if holds().await {
-            return;
-        }
-        tokio::time::sleep(Duration::from_millis(20)).await;
-    }
-    panic!("never saw {what}");
 }
 
 fn has_ended(pid: &str) -> bool {
