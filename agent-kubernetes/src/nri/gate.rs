@@ -16,8 +16,6 @@ use super::{
 
 /// The decisions of the gate. The runtime waits for each call, so none may block.
 pub trait Gatekeeper {
-    /// The runtime has configured the plugin. That is enough only for one that it has started itself.
-    fn configured(&mut self);
     /// The runtime has listed its pods, and now calls the plugin for each container.
     fn synchronized(&mut self);
     /// The runtime has a pod sandbox with this id, which may have stopped.
@@ -63,7 +61,6 @@ impl<K: Gatekeeper> Plugin for Gate<'_, K> {
         match request.method.as_str() {
             "Configure" => {
                 self.awaits_list = true;
-                self.keeper.configured();
                 let events = [Event::RunPodSandbox, Event::RemovePodSandbox, Event::CreateContainer];
                 return Ok(ConfigureResponse::subscribing_to(&events).encode_to_vec());
             }

@@ -114,10 +114,6 @@ async fn a_long_response_is_sent_in_chunks_that_fit_the_runtimes_buffer() {
 struct Strict(Vec<String>);
 
 impl Gatekeeper for Strict {
-    fn configured(&mut self) {
-        self.0.push("configured".to_owned());
-    }
-
     fn synchronized(&mut self) {
         self.0.push("synchronized".to_owned());
     }
@@ -172,10 +168,7 @@ async fn the_gate_follows_the_pods_and_checks_each_container_that_the_daemon_did
     };
     let (cause, ()) = tokio::join!(serve_gate(near, &mut keeper), runtime);
     assert_eq!(cause, "the runtime closed the connection");
-    assert_eq!(
-        keeper.0,
-        ["configured", "+1", "synchronized", "+2", "+3", "-sandbox", "-sandbox", "admitted"]
-    );
+    assert_eq!(keeper.0, ["+1", "synchronized", "+2", "+3", "-sandbox", "-sandbox", "admitted"]);
 }
 
 #[tokio::test]

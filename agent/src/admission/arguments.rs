@@ -2,6 +2,8 @@
 
 use std::{ffi::OsString, path::Path};
 
+use crate::engines::flag_values;
+
 /// The commands whose last word is a container's id. Only the first five concern Paddock.
 const COMMANDS: [&str; 9] =
     ["create", "run", "restore", "start", "exec", "kill", "delete", "state", "features"];
@@ -26,13 +28,9 @@ impl Arguments {
         Some((position, command, self.0.last()?))
     }
 
-    /// The value of a flag, which follows it either as the next word or after an equals sign.
+    /// The value of a flag.
     pub fn path(&self, flag: &str) -> Option<&Path> {
-        let value = self.0.iter().enumerate().find_map(|(index, word)| match word.strip_prefix(flag)? {
-            "" => self.0.get(index + 1).map(String::as_str),
-            rest => rest.strip_prefix('='),
-        });
-        value.map(Path::new)
+        flag_values(&self.0, flag).into_iter().next().map(Path::new)
     }
 }
 

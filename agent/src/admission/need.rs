@@ -24,24 +24,27 @@ pub fn of_daemon(admission: &Admission) -> Option<String> {
     cause.filter(|_| !is_turned_off(&locations, is_enforcing, ask_systemd))
 }
 
-/// What `systemctl` prints about the unit. `None` if that cannot be found out.
-fn ask_systemd(question: &str) -> Option<String> {
+/// A property of the unit, which is empty if there is no such unit. `None` if that cannot be found out.
+fn ask_systemd(property: &str) -> Option<String> {
     if !Path::new("/run/systemd/system").exists() {
         return Some(String::new());
     }
-    let output = Command::new("systemctl").args([question, "paddock.service"]).output().ok()?;
-    Some(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    let output = Command::new("systemctl")
+        .args(["show", "--value", "-p", property, "paddock.service"])
+        .output()
+        .ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
 
 fn is_turned_off(locations: &Locations, is_enforcing: bool, ask: impl Fn(&str) -> Option<String>) -> bool {
     if is_enforcing {
         // The unit's state says nothing about a daemon that was started in another way.
         return locations.is_service
-            && matches!(ask("is-enabled").as_deref(), Some("disabled" | "masked"))
-            && ask("is-active").as_deref() == Some("inactive");
+            && matches!(ask("UnitFileState").as_deref(), Some("disabled" | "masked"))
+            && ask("ActiveState").as_deref() == Some("inactive");
     }
     // A reboot removes the programs too, so their absence does not show that Paddock is turned off.
-    locations.is_unloaded || ask("is-enabled").is_some_and(|state| !state.starts_with("enabled"))
+    locations.is_unloaded || ask("UnitFileState").is_some_and(|state| !state.starts_with("enabled"))
 }
 
 /// `aliases` has the container under each name that it has had, unless its engine's record cannot be read.
@@ -88,9 +91,19 @@ mod tests {
         ] {
             let locations = Locations { is_service, ..Locations::new(&[], "/".as_ref()) };
             let ask =
-                |question: &str| Some(if question == "is-enabled" { enabled } else { active }.to_owned());
+                |property: &str| Some(if property == "UnitFileState" { enabled } else { active }.to_owned());
             assert_eq!(is_turned_off(&locations, true, ask), expected, "{is_service} {enabled} {active}");
         }
+    }
+
+    #[test]
+    fn without_programs_a_unit_whose_state_is_unknown_keeps_containers_waiting() {
+        let locations = Locations::new(&[], "/".as_ref());
+        let is_off = |state: Option<&str>| is_turned_off(&locations, false, |_| state.map(str::to_owned));
+        assert_eq!(
+            [None, Some("enabled"), Some("disabled"), Some("")].map(is_off),
+            [false, false, true, true]
+        );
     }
 
     #[test]

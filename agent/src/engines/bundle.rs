@@ -30,11 +30,8 @@ impl Spec {
         let [slice, prefix, name] = Vec::from_iter(path.split(':'))[..] else {
             return path.starts_with('/').then(|| path.to_owned());
         };
-        // systemd puts a-b.slice in a.slice.
-        let slice = slice.strip_suffix(".slice")?.trim_start_matches('-');
-        let ends = slice.match_indices('-').map(|(at, _)| at).chain([slice.len()]).filter(|&end| end > 0);
-        let slices = String::from_iter(ends.map(|end| format!("/{}.slice", &slice[..end])));
-        Some(format!("{slices}/{prefix}-{name}.scope"))
+        let slices = if slice == "-.slice" { String::new() } else { crate::workloads::slice_path(slice) };
+        slice.ends_with(".slice").then(|| format!("{slices}/{prefix}-{name}.scope"))
     }
 
     pub fn inject(&mut self, injection: &Injection) -> Result<()> {

@@ -26,7 +26,8 @@ const HOOK: &str = "lib/paddock/hook.json";
 /// A running Podman keeps its runtime's path, so these links must outlast Paddock's removal, though not a reboot.
 pub const PODMAN_WRAPPERS: &str = "/run/paddock-podman";
 /// Where Podman looks for a runtime, in its order.
-const PODMAN_RUNTIME_DIRECTORIES: [&str; 4] = ["/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin"];
+const PODMAN_RUNTIME_DIRECTORIES: [&str; 6] =
+    ["/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin", "/sbin", "/usr/lib/cri-o-runc/sbin"];
 
 struct Link {
     path: PathBuf,
@@ -91,7 +92,9 @@ fn write_podman_drop_in() -> Result<()> {
         "# Made by `paddock link-engines`, so that a container gets the proxy's CA and its placeholders.\n\
                     [engine.runtimes]\n"
             .to_owned();
-    for name in RUNTIMES.into_iter().filter(|name| settings::of_podman(".runtimes", name).is_none()) {
+    for name in
+        RUNTIMES.into_iter().filter(|name| settings::of_podman(&format!("/engine/runtimes/{name}")).is_none())
+    {
         let paths = [PODMAN_WRAPPERS]
             .into_iter()
             .chain(PODMAN_RUNTIME_DIRECTORIES)

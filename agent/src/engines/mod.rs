@@ -14,5 +14,6 @@ mod warnings;
 pub use self::{
     bundle::Bundle,
     links::{link, unlink},
+    processes::flag_values,
     warnings::{HOOK_DIRECTORIES, warnings},
 };

@@ -23,14 +23,18 @@ impl CommandLine {
         Self(lines.find(|words| words[0].rsplit('/').next() == Some(program)).unwrap_or_default())
     }
 
-    /// Each value of a flag, which follows it either as the next word or after an equals sign.
     pub fn values(&self, flag: &str) -> Vec<&str> {
-        let values = self.0.iter().enumerate().filter_map(|(index, word)| match word.strip_prefix(flag)? {
-            "" => self.0.get(index + 1).map(String::as_str),
-            rest => rest.strip_prefix('='),
-        });
-        values.collect()
+        flag_values(&self.0, flag)
     }
+}
+
+/// Each value of a flag, which follows it either as the next word or after an equals sign.
+pub fn flag_values<'a>(words: &'a [String], flag: &str) -> Vec<&'a str> {
+    let values = words.iter().enumerate().filter_map(|(index, word)| match word.strip_prefix(flag)? {
+        "" => words.get(index + 1).map(String::as_str),
+        rest => rest.strip_prefix('='),
+    });
+    values.collect()
 }
 
 #[cfg(test)]

@@ -62,8 +62,7 @@ pub fn of_docker(data_root: &Path, id: &str) -> Option<ContainerRef> {
 }
 
 pub fn of_podman(storage_root: &Path, id: &str) -> Option<ContainerRef> {
-    let configured =
-        ["static_dir", "tmp_dir"].into_iter().filter_map(|key| settings::of_podman("[engine", key));
+    let configured = ["/engine/static_dir", "/engine/tmp_dir"].into_iter().filter_map(settings::of_podman);
     let defaults = [storage_root.to_owned(), storage_root.join("libpod"), PODMAN_TMP_DIRECTORY.into()];
     in_databases(configured.flatten().map(PathBuf::from).chain(defaults), id)
 }

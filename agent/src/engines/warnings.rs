@@ -27,8 +27,8 @@ pub fn warnings() -> Vec<String> {
         warnings.push(text.to_owned());
     }
     if is_installed("dockerd") {
-        let links =
-            settings::containerd_bin_directories().into_iter().map(|directory| directory.join("runc"));
+        let directories = settings::containerd_bin_directories().into_iter();
+        let links = directories.flat_map(|directory| RUNTIMES.map(|name| directory.join(name)));
         warnings.extend(links.filter(|link| !is_wrapper(link)).take(1).map(|link| {
             format!(
                 "Docker's containers may not wait for Paddock, because {} is not its wrapper. Remedy: paddock link-engines",
@@ -88,8 +88,7 @@ fn unwrapped_runtimes(config: &Value, place: &str) -> Vec<String> {
 }
 
 fn missing_hook() -> Option<String> {
-    let configured =
-        settings::of_podman("[engine", "hooks_dir").filter(|directories| !directories.is_empty());
+    let configured = settings::of_podman("/engine/hooks_dir").filter(|directories| !directories.is_empty());
     let remedy = match configured {
         Some(_) => format!("add {} to hooks_dir in containers.conf", HOOK_DIRECTORIES[0]),
         None => format!("paddock link-engines, which creates {PODMAN_HOOK}"),
@@ -109,10 +108,10 @@ fn missing_hook() -> Option<String> {
 
 /// The hook confines a container, but only the wrapper can change its spec.
 fn missing_podman_wrapper() -> Option<String> {
-    let chosen = settings::of_podman("[engine", "runtime").and_then(|mut names| names.pop());
+    let chosen = settings::of_podman("/engine/runtime").and_then(|mut names| names.pop());
     let name = chosen.unwrap_or_else(|| if is_installed("crun") { "crun" } else { "runc" }.to_owned());
     let link = Path::new(PODMAN_WRAPPERS).join(&name);
-    let remedy = match settings::of_podman(".runtimes", &name) {
+    let remedy = match settings::of_podman(&format!("/engine/runtimes/{name}")) {
         _ if !RUNTIMES.contains(&name.as_str()) => {
             "set runtime to just \"crun\" or \"runc\" in containers.conf".to_owned()
         }

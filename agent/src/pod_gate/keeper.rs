@@ -25,22 +25,18 @@ use super::{
 };
 use crate::workloads;
 
-/// A connected gate holds a shared lock on the file for its role.
+/// The gate's pod holds a shared lock on this file while it is connected.
 const POD_LOCK: &str = "kubernetes/gate.lock";
-const INSTALLED_LOCK: &str = "kubernetes/installed-gate.lock";
 const GATE_LABEL: (&str, &str) = ("app.kubernetes.io/component", "gate");
 /// How long the installed copy holds pods on a node that shows no sign of Paddock. The kubelet creates the gate's pod
 /// far sooner, unless Paddock has been uninstalled or no longer selects the node.
 pub const ABANDONED_AFTER: Duration = Duration::from_mins(2);
 
-/// Whether any gate is connected to the runtime.
+/// Whether the gate's pod is connected to the runtime. The installed copy does not count, as it learns of no new policy
+/// and gives up when it is alone.
 pub fn is_connected(state_dir: &Path) -> bool {
-    [POD_LOCK, INSTALLED_LOCK].iter().any(|name| is_locked(&state_dir.join(name)))
-}
-
-fn is_locked(path: &Path) -> bool {
     let holder = |file| fcntl_getlk(file, &FlockType::WriteLock.into()).ok().flatten();
-    File::open(path).ok().and_then(holder).is_some()
+    File::open(state_dir.join(POD_LOCK)).ok().and_then(holder).is_some()
 }
 
 pub enum Role {
@@ -111,7 +107,7 @@ impl Keeper {
         };
         let Role::Installed(installation) = &self.role else { return false };
         // An older runtime does not tell this copy of the pods that were there before it.
-        if self.gate_pods.values().any(is_own) || is_locked(&self.state_dir.join(POD_LOCK)) {
+        if self.gate_pods.values().any(is_own) || is_connected(&self.state_dir) {
             self.alone_since = None;
             return false;
         }
@@ -119,19 +115,18 @@ impl Keeper {
         if is_abandoned {
             // Nobody reads this copy's log. If the files stay, the next boot repeats the wait.
             let _ = installation.remove();
-            self.lock = None;
         }
         is_abandoned
     }
 
-    fn show_connected(&mut self, name: &str) {
+    fn show_connected(&mut self) {
         info!("the gate is connected to the runtime");
         let lock = || -> io::Result<File> {
-            let path = self.state_dir.join(name);
+            let path = self.state_dir.join(POD_LOCK);
             let file = File::options().read(true).append(true).create(true).mode(0o600).open(path)?;
             RangeLock::Shared.try_set(&file, 0..1).map(|_| file)
         };
-        self.lock = lock().inspect_err(|error| warn!("cannot lock {name} for the daemon: {error}")).ok();
+        self.lock = lock().inspect_err(|error| warn!("cannot lock {POD_LOCK} for the daemon: {error}")).ok();
     }
 }
 
@@ -142,16 +137,10 @@ fn may_be_matched(pod: &PodRef) -> bool {
 }
 
 impl Gatekeeper for Keeper {
-    fn configured(&mut self) {
-        if matches!(self.role, Role::Installed(_)) {
-            self.show_connected(INSTALLED_LOCK);
-        }
-    }
-
     fn synchronized(&mut self) {
         if let Role::Pod { connected, .. } = &self.role {
             connected.notify_one();
-            self.show_connected(POD_LOCK);
+            self.show_connected();
         }
     }
 

@@ -37,6 +37,11 @@ impl Matches {
         matches
     }
 
+    /// For policies that no daemon has checked. A `cgroup` match could cover the network plugin and Paddock itself.
+    pub fn by_labels_only(namespace: &str, policies: &[Policy]) -> Self {
+        Self { cgroups: Vec::new(), ..Self::new(namespace, policies) }
+    }
+
     pub fn save(&self, state_dir: &StateDir) {
         state_dir.write(FILE, json!(self), AtomicFile::PRIVATE);
     }
@@ -64,8 +69,8 @@ impl Matches {
     }
 }
 
-/// Whether the node's last daemon marks the containers that it admits. A version that does not would have every matched
-/// pod held for as long as it runs. It rewrites the stored resources without this field, so a rollback shows too.
+/// Whether the node's last daemon marks the containers that it admits. One that does not would have every matched pod
+/// held for as long as it runs. An earlier version rewrites the stored resources without this field, so a rollback shows too.
 pub fn daemon_marks(state_dir: &Path) -> bool {
     #[derive(Deserialize)]
     struct Stored {

@@ -121,17 +121,17 @@ fn a_resource_holds_its_pods_before_any_daemon_has_seen_it() {
         (Change::Deleted(object(good, json!({}))), "-"),
         (Change::Applied(object(json!({ "mach": [] }), last_good)), "new"),
         (Change::Listed(Vec::new()), "-"),
+        (Change::Applied(object(json!({ "match": [{ "cgroup": "/kubepods/*" }] }), json!({}))), "-"),
     ] {
         resources.send_modify(|resources| resources.take("own", WatchEvent::Policies(change)));
-        assert_eq!(verdict(&mut keeper, &pod("work", ""), ""), expected);
+        assert_eq!(verdict(&mut keeper, &pod("work", ""), "/kubepods/a"), expected);
     }
 }
 
 #[tokio::test]
-async fn the_daemon_sees_whether_a_gate_is_connected() {
+async fn the_daemon_sees_whether_the_gates_pod_is_connected() {
     let (directory, _) = state().await;
     let mut keepers = vec![keeper(directory.path(), None), keeper(directory.path(), None)];
-    keepers.iter_mut().for_each(Keeper::configured);
     assert!(!is_connected(directory.path()));
     keepers.iter_mut().for_each(Keeper::synchronized);
     keepers.remove(0);
@@ -142,8 +142,8 @@ async fn the_daemon_sees_whether_a_gate_is_connected() {
 
     let plugins = TempDir::new().unwrap();
     let mut copy = installed(&plugins, directory.path());
-    copy.configured();
-    assert!(is_connected(directory.path()));
+    copy.synchronized();
+    assert!(!is_connected(directory.path()));
 }
 
 #[tokio::test]

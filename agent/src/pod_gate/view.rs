@@ -8,12 +8,12 @@ use std::{
 
 use agent_api::PodRef;
 use agent_kubernetes::{Change, Client, PodUpdate, SandboxPolicy, Sources, WatchEvent};
-use agent_policy::{FilesFingerprint, resource::Spec};
+use agent_policy::FilesFingerprint;
 use tokio::{sync::watch, time::sleep};
 use tracing::warn;
 
 use super::matches::Matches;
-use crate::worker::spawn_critical;
+use crate::{sources::kubernetes::parse_spec, worker::spawn_critical};
 
 const POLL_FILES_EVERY: Duration = Duration::from_secs(2);
 
@@ -39,7 +39,9 @@ impl View {
             }
             seen = now;
             match agent_policy::load(&paths) {
-                Ok(policies) => of_files.send_modify(|view| view.files = Matches::new(&namespace, &policies)),
+                Ok(policies) => {
+                    of_files.send_modify(|view| view.files = Matches::by_labels_only(&namespace, &policies))
+                }
                 Err(error) => warn!("keeping the last good policy files: {error}"),
             }
         };
@@ -75,9 +77,8 @@ impl View {
         let resource = |SandboxPolicy { metadata, spec, status }| {
             // The daemon falls back on the last good spec if it rejects the current one.
             let specs = [spec].into_iter().chain(status.last_good.map(|good| good.spec));
-            let parse =
-                |spec: String| Spec::new(&metadata.name, &serde_json::from_str(&spec).ok()?).policy().ok();
-            let matches = Matches::new(namespace, &Vec::from_iter(specs.filter_map(parse)));
+            let parse = |spec: String| parse_spec(&metadata.name, &spec);
+            let matches = Matches::by_labels_only(namespace, &Vec::from_iter(specs.filter_map(parse)));
             (metadata.name, matches)
         };
         match event {

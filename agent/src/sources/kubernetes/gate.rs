@@ -70,7 +70,7 @@ pub fn warnings(sources: &BTreeMap<String, Option<String>>, boot_fault: Option<&
     let injection = "without NRI, pods do not get the proxy's CA or the credentials' placeholders";
     let start = match boot_fault {
         _ if !works(SOURCE) => {
-            Some(unconfined("while the daemon is away, because no gate is connected to NRI"))
+            Some(unconfined("while the daemon is away, because the gate's pod is not connected to NRI"))
         }
         Some(fault) => Some(unconfined(&format!("after a reboot, because {fault}"))),
         None => None,
@@ -106,7 +106,7 @@ mod tests {
         };
         assert_eq!(warn(&[NRI, SOURCE], None), "");
         assert!(warn(&[NRI, SOURCE], Some("of this")).ends_with("after a reboot, because of this"));
-        assert!(warn(&[NRI], None).ends_with("no gate is connected to NRI"));
+        assert!(warn(&[NRI], None).ends_with("the gate's pod is not connected to NRI"));
         assert!(warn(&[], None).contains("connected to NRI; without NRI"));
     }
 }

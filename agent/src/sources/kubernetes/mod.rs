@@ -112,6 +112,11 @@ pub struct PodSource {
     arrivals: u64,
 }
 
+/// The policy that a SandboxPolicy's spec describes, if it is valid by itself.
+pub fn parse_spec(name: &str, spec: &str) -> Option<agent_policy::Policy> {
+    Spec::new(name, &serde_json::from_str(spec).ok()?).policy().ok()
+}
+
 /// Starts watching the cluster. If no policies are stored, it waits for the API server indefinitely, because starting
 /// without the policies would release their pods.
 pub async fn join(
@@ -233,9 +238,7 @@ impl PodSource {
     fn forward_policies(&mut self, reconciler: &Reconciler, change: Change<SandboxPolicy>) {
         self.arrivals += 1;
         let arrived = if matches!(change, Change::Deleted(_)) { &[] } else { updates(&change) };
-        let policies = arrived.iter().filter_map(|object| {
-            Spec::new(&object.metadata.name, &serde_json::from_str(&object.spec).ok()?).policy().ok()
-        });
+        let policies = arrived.iter().filter_map(|object| parse_spec(&object.metadata.name, &object.spec));
         let policies = Vec::from_iter(policies.map(|policy| (self.arrivals, Arc::new(policy))));
         reconciler.annotate(|workloads| workloads.arriving.extend(policies));
         let _ = self.to_policies.send(Input::Resources(change));

@@ -67,6 +67,8 @@ pub struct ClusterPolicies {
     namespaces: BTreeSet<String>,
     taint: Option<String>,
     last_arrival: u64,
+    /// Whether the daemon marks the containers that it admits, which takes NRI. The gate reads it.
+    marks_containers: bool,
 }
 
 /// A set of policies, and the resources' verdicts that apply once it is in force.
@@ -98,6 +100,7 @@ impl ClusterPolicies {
             namespaces: BTreeSet::new(),
             last_arrival: 0,
             taint: options.startup_taint.clone(),
+            marks_containers: options.nri_socket.is_some(),
         };
         (policies, is_first_start)
     }
@@ -203,8 +206,7 @@ impl ClusterPolicies {
         rejections.for_each(|rejection| error!("not accepted: {}", Printable(&rejection)));
         Matches::new(self.cluster.client.namespace(), proposal.policies.iter().map(|it| &it.policy))
             .save(&self.state_dir);
-        // The gate reads `marks_containers`.
-        let file = json!({ "content": self.stored, "marks_containers": true });
+        let file = json!({ "content": self.stored, "marks_containers": self.marks_containers });
         self.state_dir.write(STORED_RESOURCES, file, AtomicFile::PRIVATE);
     }
 
