@@ -45,6 +45,8 @@ fn openssl_python_node_go_and_java_need_only_a_label() {
 fn podman_needs_only_a_label() {
     let (fixture, internet, podman) = (Fixture::warm(), prepare(), Engine::podman());
     let (_setup, _daemon) = (DefaultSetup::install(), fixture.daemon_with(&format!("{HEAD}{RULES}"), ""));
+    // Docker, which an earlier scenario may have started, drops the packets that other bridges forward.
+    HOST.sh("iptables -P FORWARD ACCEPT");
     let output = podman.sh(&format!("run --rm {AGENT} {TOOLS} busybox sh -c '{}'", CLIENTS[0].0));
     assert_eq!((&*output, internet.requests()), ("hello", vec![with_secret("api.test GET /v1/curl")]));
 }

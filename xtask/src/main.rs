@@ -69,9 +69,9 @@ enum Task {
     Soak {
         /// Run only those whose name contains one of these
         filters: Vec<String>,
-        /// Run only the boot of this name
+        /// Run only the boot of this name; repeatable
         #[arg(long, value_name = "NAME")]
-        boot: Option<String>,
+        boot: Vec<String>,
         #[arg(long, default_value = "6.12")]
         kernel: Kernel,
     },
@@ -118,7 +118,7 @@ fn run(task: Task) -> Result<()> {
         Task::Generate => kubernetes::generate(&host),
         Task::Dist { arch } => dist::run(&host, arch),
         Task::Test(options) => test::run(&host, &options),
-        Task::Soak { filters, boot, kernel } => test::soak(&host, &filters, boot.as_deref(), kernel),
+        Task::Soak { filters, boot, kernel } => test::soak(&host, &filters, &boot, kernel),
         Task::Bench(options) => bench::run(&host, options),
         Task::Fuzz { seconds } => fuzz::run(&host, seconds),
         Task::Demo { kernel, serve: true, minutes } => demo::serve(&host, kernel, minutes),

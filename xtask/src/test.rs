@@ -82,21 +82,24 @@ fn run_all(host: &Host, options: &Options, summary: &Summary) -> Result<()> {
     Ok(())
 }
 
-pub fn soak(host: &Host, filters: &[String], boot: Option<&str>, kernel: Kernel) -> Result<()> {
+pub fn soak(host: &Host, filters: &[String], boots: &[String], kernel: Kernel) -> Result<()> {
     let summary = Summary::default();
-    let outcome = run_soak(host, filters, boots::named(SOAKS, boot)?, kernel, &summary);
+    let chosen = boots.iter().map(|name| boots::named(SOAKS, Some(name))).collect::<Result<Vec<_>>>()?;
+    let outcome =
+        run_soak(host, filters, if boots.is_empty() { &[SOAKS] } else { &chosen }, kernel, &summary);
     summary.conclude(outcome, filters)
 }
 
 fn run_soak(
     host: &Host,
     filters: &[String],
-    kinds: &'static [BootKind],
+    groups: &[&'static [BootKind]],
     kernel: Kernel,
     summary: &Summary,
 ) -> Result<()> {
     let mut binaries = artifacts::for_tests(host)?;
-    let mut boots = boots::plan(kinds, &guest_tests(host, &binaries, filters)?, &[kernel]);
+    let tests = guest_tests(host, &binaries, filters)?;
+    let mut boots = Vec::from_iter(groups.iter().flat_map(|kinds| boots::plan(kinds, &tests, &[kernel])));
     // On arm64, Linux 6.1 cannot attach the programs.
     boots.retain(|boot| boot.kind.setup != Setup::Arm64 || kernel != Kernel::Oldest);
     if boots.iter().any(|boot| boot.kind.name == "upgrades") {
