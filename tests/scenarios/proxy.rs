@@ -23,7 +23,9 @@ credentials:
 /// Starts the mock internet, makes the host trust its CA, and writes the secret.
 pub fn prepare() -> Internet {
     let internet = Internet::start();
-    HOST.sh(&format!("cp {SITES_CA} /etc/ssl/certs/sites.pem; echo {SECRET} >/srv/key; chmod 600 /srv/key"));
+    HOST.sh(&format!(
+        "install -D {SITES_CA} /etc/ssl/certs/sites.pem; echo {SECRET} >/srv/key; chmod 600 /srv/key"
+    ));
     internet
 }
 

@@ -195,6 +195,7 @@ pub const SOAKS: &[BootKind] = &[
             "runtimes::start_exec_and_stop",
             "sessions::",
             "sockets::",
+            "transparent_proxy::it_works",
         ],
         ..on(&[Stable], "arm64", &["arm64::"])
     },
