@@ -72,7 +72,10 @@ fn start_server() -> Outcome<()> {
     let identity = rcgen::generate_simple_self_signed([HOST_NAME.to_owned()])?;
     fs::write(CERTIFICATE, identity.cert.pem())?;
     let config = ServerConfig::builder().with_no_client_auth();
-    let config = Arc::new(config.with_single_cert(vec![identity.cert.into()], identity.signing_key.into())?);
+    let mut config = config.with_single_cert(vec![identity.cert.into()], identity.signing_key.into())?;
+    // The proxy resumes no session either. Otherwise the client's full handshake would count as the proxy's cost.
+    config.send_tls13_tickets = 0;
+    let config = Arc::new(config);
     let listener = TcpListener::bind((site(2), 443))?;
     thread::spawn(move || {
         for stream in listener.incoming().flatten() {
