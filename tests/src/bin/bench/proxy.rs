@@ -32,10 +32,11 @@ const SECRET: &str = "sk-bench-0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLM
 const EVENT: &str = "event: content_block_delta\ndata: {\"type\":\"content_block_delta\",\"index\":0,\
                      \"delta\":{\"type\":\"text_delta\",\"text\":\" the next word\"}}\n\n";
 const MIB: usize = 1 << 20;
+const RUNS: usize = 3;
 
 /// Each kind of traffic, its label, and how many units of it are measured.
 const KINDS: [(&str, &str, usize); 4] = [
-    ("connections", "HTTPS request with a credential, on a new connection", 50),
+    ("connections", "HTTPS request with a credential, on a new connection", 20),
     ("requests", "HTTPS request with a credential, on a kept connection", 400),
     ("events", "One server-sent event in a stream with a credential", 2000),
     ("mebibytes", "One MiB of a download with a credential", 16),
@@ -59,8 +60,10 @@ pub fn added_costs(daemon: &Daemon) -> Vec<(&'static str, f64)> {
         KINDS.map(|(kind, _, count)| {
             SANDBOX.sh(&format!("dns udp {REFUSED}:53 {HOST_NAME}"));
             let cost = |count: usize| cpu_time_of(|| drop(SANDBOX.sh(&format!("exec bench fetch {kind} {count} {trusted}"))));
-            // The first run pays for what is done once, and the second for the process and its first connection.
-            let [_, one, many] = [1, 1, count + 1].map(cost);
+            // The cheapest run is one without a self-test, and without what is done only once.
+            let least = |count| (0..RUNS).map(|_| cost(count)).fold(f64::INFINITY, f64::min);
+            // A single unit pays for the process and its first connection.
+            let [one, many] = [1, count + 1].map(least);
             (many - one) / count as f64
         })
     });
