@@ -541,6 +541,43 @@ spec:
                     - null
                     nullable: true
                     type: string
+                  quiet:
+                    description: Destinations that a program can do without, such
+                      as its telemetry. Their refusals have the severity `noise`.
+                    items:
+                      nullable: true
+                      properties:
+                        host:
+                          description: A DNS name. With a leading `*.`, it matches
+                            every subdomain of the name instead.
+                          nullable: true
+                          type: string
+                        paths:
+                          description: The URL paths, each with everything below it,
+                            if `allow` lists other paths of this host.
+                          items:
+                            nullable: true
+                            type: string
+                          minItems: 1
+                          nullable: true
+                          type: array
+                      required:
+                      - host
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    nullable: true
+                    type: array
+                  registries:
+                    additionalProperties:
+                      items:
+                        nullable: true
+                        type: string
+                      nullable: true
+                      type: array
+                    description: For each of a language's profiles, such as `python`,
+                      the URLs of the package registries to allow downloads from.
+                    nullable: true
+                    type: object
                   resolvers:
                     description: 'The DNS servers whose answers are trusted: `auto`
                       for the host''s, or a list of addresses that may include `auto`.'
@@ -617,6 +654,14 @@ spec:
                     type: string
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              profiles:
+                description: Profiles, which are named sets of rules for an agent
+                  or a tool. `paddock profiles` lists them.
+                items:
+                  nullable: true
+                  type: string
+                nullable: true
+                type: array
               record:
                 description: 'Which allowed activity the journal records: `all` (the
                   default), `none`, or a map. Violations are always recorded.'
@@ -910,7 +955,7 @@ spec:
         # The journal, the last good policies, and the labels that confined each pod.
         - name: state
           hostPath: { path: "/var/lib/paddock", type: DirectoryOrCreate }
-        # The proxy's CA certificate, which the runtime mounts from here into matched pods.
+        # The proxy's CA certificate and `paddock why`, which the runtime mounts from here into matched pods.
         - name: trust
           hostPath: { path: /run/paddock-trust, type: DirectoryOrCreate }
         # Mount the directory, because the runtime recreates its socket each time it starts.
@@ -1049,7 +1094,7 @@ spec:
         # The journal, the last good policies, and the labels that confined each pod.
         - name: state
           hostPath: { path: "/var/lib/paddock", type: DirectoryOrCreate }
-        # The proxy's CA certificate, which the runtime mounts from here into matched pods.
+        # The proxy's CA certificate and `paddock why`, which the runtime mounts from here into matched pods.
         - name: trust
           hostPath: { path: /run/paddock-trust, type: DirectoryOrCreate }
         # Mount the directory, because the runtime recreates its socket each time it starts.

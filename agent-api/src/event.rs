@@ -1,14 +1,17 @@
 //! An event: one violation or proxied request, or several identical ones with a count.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
-use agent_common::violation::{Reason, Severity};
+use agent_common::{
+    record::Process,
+    violation::{Reason, Severity},
+};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
     Category, Details, Disposition, GapStage, Operation, Printable, Rule, SandboxRef, Series, Target,
-    by_name, json,
+    ToolCall, by_name, from_nul_terminated, json,
 };
 
 /// An event. It serializes as the JSON that users see, with its target and its rule as text. See [`json`].
@@ -45,6 +48,8 @@ pub struct Event {
     pub count: u64,
     pub process: Option<ProcessRef>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub tool_call: Option<Arc<ToolCall>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub details: Option<Details>,
 }
 
@@ -67,6 +72,19 @@ pub struct ProcessRef {
     /// The start time, in nanoseconds since boot. Together with the pid it identifies a process even when pids are reused.
     pub started: u64,
     pub parent_started: u64,
+}
+
+impl From<&Process> for ProcessRef {
+    fn from(process: &Process) -> Self {
+        Self {
+            pid: process.pid,
+            ppid: process.parent_pid,
+            uid: process.uid,
+            comm: from_nul_terminated(&process.comm),
+            started: process.started,
+            parent_started: process.parent_started,
+        }
+    }
 }
 
 impl Event {
@@ -125,6 +143,9 @@ impl fmt::Display for Event {
         }
         if let Some(process) = &self.process {
             write!(f, " by {} (pid {})", Printable(&process.comm), process.pid)?;
+        }
+        if let Some(call) = &self.tool_call {
+            write!(f, " in claimed tool call {}", Printable(&call.id))?;
         }
         if self.count > 1 {
             write!(f, ", {} times", self.count)?;

@@ -23,8 +23,10 @@ mod target;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 mod text;
+mod tool_call;
 mod units;
 pub mod v1;
+pub mod why;
 
 pub use agent_common::hook::Operation;
 use agent_common::violation::{Control, Section};
@@ -38,7 +40,7 @@ pub use self::{
     container::{ContainerRef, Declared},
     event::{Event, ProcessRef, Proxied},
     host::{Host, HostError, HostPort, Origin, check_host_name},
-    injection::{Injection, JAVA_OPTIONS},
+    injection::{BindMount, Injection, JAVA_OPTIONS},
     inspection::{Finding, FindingSeverity, Inspection},
     journal::{Head, Health, Synced},
     json::with_types,
@@ -48,14 +50,15 @@ pub use self::{
     redact::{redact, redact_text},
     response::{Response, Restraint},
     rule::Rule,
-    sandbox::{SandboxId, SandboxRef},
+    sandbox::{NAME_LABEL, SandboxChoice, SandboxId, SandboxRef},
     status::{
         AlertStatus, ContainerMatchStatus, ControlState, ControlStatus, Counts, CredentialStatus,
         EngineState, EngineStatus, Gap, GapTotals, MatchStatus, NotCovered, OtlpStatus, PodContainerStatus,
         PodMatchStatus, PolicyStatus, SandboxStatus, Series, ShadowStatus, Status,
     },
     target::Target,
-    text::{Printable, from_bytes, from_nul_terminated, hex, json_line, padded},
+    text::{Printable, clip, from_bytes, from_nul_terminated, hex, json_line, padded},
+    tool_call::ToolCall,
     units::{parse_duration, parse_size},
 };
 

@@ -75,6 +75,7 @@ impl Lifecycle {
             remedy: None,
             count,
             process: None,
+            tool_call: None,
             details,
         }
     }

@@ -6,6 +6,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{ContainerRef, PodRef};
 
+/// The label that holds the name from `run --name`.
+pub const NAME_LABEL: &str = "paddock.internal/name";
+
 /// The id of a sandbox's cgroup, which is not used again before a reboot. As text and in JSON it is a decimal string,
 /// and empty for [`Self::NONE`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -92,16 +95,29 @@ impl SandboxRef {
         container.map(|container| container.name.as_str()).filter(|name| !name.is_empty())
     }
 
-    /// The name to display: that of the pod, the container or the cgroup.
+    pub fn run_name(&self) -> Option<&str> {
+        self.labels.get(NAME_LABEL).map(String::as_str)
+    }
+
+    /// Whether it has all these labels, from `run`, its container or its pod.
+    pub fn has_labels(&self, labels: &[(String, String)]) -> bool {
+        labels.iter().all(|(key, value)| {
+            let of_container = self.container.as_ref().and_then(|container| container.labels.get(key));
+            let of_pod = self.pod.as_ref().and_then(|pod| pod.labels.get(key));
+            [self.labels.get(key), of_container, of_pod].contains(&Some(value))
+        })
+    }
+
+    /// The name to display: that of the pod, the container, the run or the cgroup.
     pub fn title(&self) -> Cow<'_, str> {
         match &self.pod {
             Some(pod) => pod.to_string().into(),
-            None => self.container_name().unwrap_or(&self.name).into(),
+            None => self.container_name().or(self.run_name()).unwrap_or(&self.name).into(),
         }
     }
 
     /// Whether `wanted` identifies this sandbox. It may be the id, the cgroup's path or its last components, the
-    /// container's name or id (which may be shortened as engines do), or the pod's uid or name, with or without the
+    /// run's name, the container's name or id (which may be shortened as engines do), or the pod's uid or name, with or without the
     /// namespace.
     pub fn is_identified_by(&self, wanted: &str) -> bool {
         const SHORT_ID_DIGITS: usize = 12;
@@ -111,9 +127,40 @@ impl SandboxRef {
             || self.name == wanted
             || self.name.strip_suffix(wanted).is_some_and(|rest| rest.ends_with('/'))
             || self.container_name() == Some(wanted)
+            || self.run_name() == Some(wanted)
             || self.container.as_ref().is_some_and(has_id)
             || self.pod.as_ref().is_some_and(|pod| {
                 [&pod.uid, &pod.name, &pod.to_string()].map(String::as_str).contains(&wanted)
             })
+    }
+}
+
+/// The sandboxes that a command was given, by a name and by labels. Each part that is set must match.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SandboxChoice {
+    pub name: Option<String>,
+    pub labels: Vec<(String, String)>,
+}
+
+impl SandboxChoice {
+    pub fn parse_label(text: &str) -> Result<(String, String), &'static str> {
+        text.split_once('=')
+            .map(|(key, value)| (key.to_owned(), value.to_owned()))
+            .ok_or("expected KEY=VALUE")
+    }
+
+    pub fn includes(&self, sandbox: &SandboxRef) -> bool {
+        self.name.as_ref().is_none_or(|name| sandbox.is_identified_by(name))
+            && sandbox.has_labels(&self.labels)
+    }
+}
+
+/// It completes "no sandbox is ...".
+impl fmt::Display for SandboxChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = self.name.iter().map(|name| format!("called {name:?}"));
+        let labels =
+            self.labels.iter().map(|(key, value)| format!("labelled {:?}", format!("{key}={value}")));
+        f.write_str(&Vec::from_iter(name.chain(labels)).join(" and "))
     }
 }

@@ -55,6 +55,8 @@ pub enum Target {
     Limit(u64),
     /// Another cgroup, in which a child process was to be created.
     OtherCgroup,
+    /// A new user namespace, in which a child process was to be created.
+    UserNamespace,
     /// A capability and the syscall that needed it, each by the kernel's name if that is known.
     Capability {
         name: Option<String>,
@@ -117,6 +119,7 @@ impl fmt::Display for Target {
             Self::Process { comm, pid } => write!(f, "{comm} (pid {pid})"),
             Self::Limit(limit) => write!(f, "past the limit of {limit}"),
             Self::OtherCgroup => f.write_str("into another cgroup"),
+            Self::UserNamespace => f.write_str("into a new user namespace"),
             Self::Capability { name, syscall } => {
                 f.write_str(name.as_deref().unwrap_or("a capability"))?;
                 syscall.iter().try_for_each(|syscall| write!(f, " for {syscall}"))

@@ -49,6 +49,7 @@ pub fn event(sandbox: &str, labels: &str, target: &str) -> Event {
         rule: Rule::None,
         remedy: None,
         count: 1,
+        tool_call: None,
         details: None,
     })
 }

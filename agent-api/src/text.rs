@@ -1,7 +1,10 @@
 //! Conversion and escaping of text. A sandbox chooses its own file and process names, which must not be able to control
 //! a terminal or forge a log line.
 
-use std::fmt::{self, Write};
+use std::{
+    borrow::Cow,
+    fmt::{self, Write},
+};
 
 use serde::Serialize;
 
@@ -25,6 +28,15 @@ pub fn padded<const N: usize>(text: &str) -> [u8; N] {
     let mut bytes = [0; N];
     bytes.iter_mut().zip(text.bytes()).for_each(|(slot, byte)| *slot = byte);
     bytes
+}
+
+/// Shortens text to at most `limit` bytes and an ellipsis.
+pub fn clip(text: &str, limit: usize) -> Cow<'_, str> {
+    if text.len() <= limit {
+        text.into()
+    } else {
+        format!("{}…", &text[..text.floor_char_boundary(limit)]).into()
+    }
 }
 
 pub fn hex(bytes: &[u8]) -> String {

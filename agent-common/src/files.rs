@@ -72,6 +72,12 @@ impl PathKey {
         Self::of_words(policy, Node::PROBES, CHUNK_BYTES as u32, [word, rule.into(), 0])
     }
 
+    /// The key that marks a rule whose paths may hold an empty mount point.
+    #[inline(always)]
+    pub const fn of_mount_points(policy: PolicyKey, rule: RuleId) -> Self {
+        Self::of_words(policy, Node::PROBES, CHUNK_BYTES as u32, [0, rule as u64, 1])
+    }
+
     #[inline(always)]
     pub const fn length(&self) -> u32 {
         self.source & Self::LONGEST
@@ -115,7 +121,7 @@ impl Node {
     pub const ABSTRACT_ROOT: u32 = 3;
     /// The state whose edges are the host's `/` and, flagged `IN_HOME`, its home directories.
     pub const HOST_DIRECTORIES: u32 = 4;
-    /// The state whose edges are the reads of secrets that count as noise. See `PathKey::of_probe`.
+    /// The state whose edges mark rules. See `PathKey::of_probe` and `PathKey::of_mount_points`.
     pub const PROBES: u32 = 5;
 
     pub const HAS_WILDCARD: u8 = 1;

@@ -86,8 +86,9 @@ pub fn verdict(policy: PolicyKey, of_host: u32, evaluate: impl Fn(PolicyKey) -> 
     if of_host == table::NONE || !evaluate(policy | PolicyKey::from(table::FORBIDDEN)).allows() {
         return None;
     }
-    Some(evaluate(policy | PolicyKey::from(of_host)))
-        .filter(|verdict| verdict.allows() || verdict.is(Kind::NetworkOther) || verdict.is(Kind::Quic))
+    Some(evaluate(policy | PolicyKey::from(of_host))).filter(|verdict| {
+        verdict.allows() || verdict.is(Kind::NetworkOther) || verdict.is(Kind::NetworkNoise)
+    })
 }
 
 /// Combines the verdicts of the address rules and the host rules. The host rules win if the address rules

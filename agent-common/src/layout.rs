@@ -107,6 +107,7 @@ table! {
         InodeMode => ("inode", "i_mode", 2),
         InodeOwner => ("inode", "i_uid", 4),
         InodeNumber => ("inode", "i_ino", 8),
+        InodeSize => ("inode", "i_size", 8),
         InodeDevice => ("inode", "i_rdev", 4),
         SuperMagic => ("super_block", "s_magic", 8),
         SuperFlags => ("super_block", "s_flags", 8),

@@ -1,6 +1,6 @@
 //! What the programs and the proxy tell each other.
 
-use crate::{network::Endpoint, plain};
+use crate::{network::Endpoint, plain, record::Process};
 
 /// The packet mark of a frame of gVisor's that is for the proxy. Policy routing delivers it locally.
 pub const TO_PROXY_MARK: u32 = 0xadc1;
@@ -21,5 +21,10 @@ plain! {
         /// The destination that the workload asked for. It is all zeroes unless the connection was redirected.
         pub original: Endpoint,
         pub spare: u32,
+        pub process: Process,
     }
+}
+
+impl ProxyConnection {
+    pub const NONE: Self = zerocopy::transmute!([0_u8; size_of::<ProxyConnection>()]);
 }

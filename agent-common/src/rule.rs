@@ -138,6 +138,11 @@ table! {
         SystemSymlink => rule("system_symlink", "built-in: the symlinks in / and /var of the container's layer are read-only, as a volume's path may go through them"),
         PasswordFile => rule("password_file", "built-in: the password files are secret, except in the container's layer"),
         AboveHostKeys => rule("above_host_keys", "built-in: the directory of the SSH host keys cannot be renamed or replaced"),
+        Quiet => rule("quiet", "network.quiet: the program works without it")
+            .with_remedy(Remedy::Destination),
+        UserNamespace => rule("user_namespace", "process.mount: deny, under which a run cannot create a user namespace for a sandbox of its own")
+            .with_remedy(Remedy::Set("process.mount", "nested")),
+        MountPoint => rule("mount_point", "process.mount: nested, under which an empty file or directory may stand at a protected path"),
     }
 }
 

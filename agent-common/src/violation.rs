@@ -93,8 +93,8 @@ table! {
         /// A secret that a program opens whenever it starts, as a shell does its history and npm its
         /// settings.
         SecretProbe => (Control::File, Reason::Secret, Severity::Noise),
-        /// An attempt at QUIC, which browsers try before TCP.
-        Quic => (Control::Network, Reason::Other, Severity::Noise),
+        /// Traffic that a program can do without, such as telemetry, or the QUIC that browsers try before TCP.
+        NetworkNoise => (Control::Network, Reason::Other, Severity::Noise),
     }
 }
 

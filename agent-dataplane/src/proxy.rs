@@ -7,6 +7,7 @@ use agent_common::{
     limits,
     network::{Endpoint, TCP},
     proxy::{ProxyConnection, ProxyConnectionKey},
+    record::Process,
 };
 use agent_policy::NodeAddress;
 
@@ -24,6 +25,7 @@ pub struct ProxyListeners {
 /// The origin of a connection to the proxy.
 pub struct ProxyCaller {
     pub sandbox: u64,
+    pub process: Process,
     /// For a redirected connection, the destination that the workload asked for, and the names that a trusted
     /// resolver gave that address for.
     pub original: Option<(SocketAddr, Vec<String>)>,
@@ -57,11 +59,11 @@ fn endpoint(address: IpAddr, port: u16) -> Endpoint {
 }
 
 pub fn take_caller(maps: &Maps, syn: ProxyConnectionKey) -> Result<Option<ProxyCaller>> {
-    let Some(ProxyConnection { sandbox, original, .. }) = maps.proxy_callers.take(syn)? else {
+    let Some(ProxyConnection { sandbox, original, process, .. }) = maps.proxy_callers.take(syn)? else {
         return Ok(None);
     };
     if original.protocol == 0 {
-        return Ok(Some(ProxyCaller { sandbox, original: None }));
+        return Ok(Some(ProxyCaller { sandbox, process, original: None }));
     }
     let mut names = Vec::new();
     for slot in 0..limits::NAMES_PER_ADDRESS {
@@ -71,6 +73,7 @@ pub fn take_caller(maps: &Maps, syn: ProxyConnectionKey) -> Result<Option<ProxyC
     }
     Ok(Some(ProxyCaller {
         sandbox,
+        process,
         original: Some((SocketAddr::new(original.address.into(), original.port), names)),
     }))
 }

@@ -1,6 +1,6 @@
 //! The filter that selects events.
 
-use agent_api::{Category, Details, Disposition, Event, SandboxRef, parse_duration};
+use agent_api::{Category, Details, Disposition, Event, SandboxChoice, SandboxRef, parse_duration};
 use agent_common::Named;
 use agent_policy::Wildcard;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -15,7 +15,7 @@ pub struct Filter {
     #[arg(long, value_name = "S")]
     pub sandbox: Option<String>,
     /// Only sandboxes with this label, set on their container or by `run`. If repeated, all must match
-    #[arg(long, value_name = "K=V", value_parser = label)]
+    #[arg(long, value_name = "K=V", value_parser = SandboxChoice::parse_label)]
     pub label: Vec<(String, String)>,
     /// Only events since this time, given as a timestamp such as 2026-01-31T12:00:00Z or an age such as 10m
     #[arg(long, value_name = "T", value_parser = parse_time)]
@@ -32,6 +32,9 @@ pub struct Filter {
     /// Only events whose target, host or command line contains this text, or matches it as a glob with * or ?
     #[arg(long, value_name = "TEXT", value_parser = |text: &str| Ok::<_, String>(Target::from(text)))]
     pub target: Option<Target>,
+    /// Only events of the tool call with this id, as the agent's hook claimed it
+    #[arg(long, value_name = "ID")]
+    pub tool_call: Option<String>,
     /// Only this one of `Reader::sandboxes`.
     #[arg(skip)]
     pub key: Option<SandboxKey>,
@@ -61,10 +64,6 @@ impl Target {
             || event.host.as_deref().is_some_and(fits)
             || matches!(&event.details, Some(Details::Exec { args, .. }) if fits(&args.join(" ")))
     }
-}
-
-fn label(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("expected KEY=VALUE")
 }
 
 fn parse_time(text: &str) -> Result<Timestamp, &'static str> {
@@ -97,13 +96,8 @@ impl Filter {
     }
 
     pub fn wants_sandbox(&self, sandbox: &SandboxRef) -> bool {
-        let has_label = |(key, value): &(String, String)| {
-            let of_container = sandbox.container.as_ref().and_then(|container| container.labels.get(key));
-            let of_pod = sandbox.pod.as_ref().and_then(|pod| pod.labels.get(key));
-            [sandbox.labels.get(key), of_container, of_pod].contains(&Some(value))
-        };
         self.sandbox.as_ref().is_none_or(|wanted| sandbox.is_identified_by(wanted))
-            && self.label.iter().all(has_label)
+            && sandbox.has_labels(&self.label)
     }
 
     pub(super) fn wants_operation(&self, event: &Event) -> bool {
@@ -112,6 +106,10 @@ impl Filter {
             && is_among(&self.control, &event.control)
             && is_among(&self.action, &event.action)
             && self.target.as_ref().is_none_or(|target| target.is_in(event))
+            && self
+                .tool_call
+                .as_ref()
+                .is_none_or(|id| event.tool_call.as_ref().is_some_and(|call| call.id == *id))
             && !(self.without_activity && Class::of(event) == Class::Activity)
     }
 

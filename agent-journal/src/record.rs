@@ -1,10 +1,10 @@
 //! The stored form of an event. Data that repeats (the sandbox, and a policy's text) is stored once and referenced.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::Arc};
 
 use agent_api::{
     Category, Details, Disposition, Event, GapStage, Lifecycle, Operation, ProcessRef, Proxied, Rule,
-    SandboxId, SandboxRef, Target, by_name, v1,
+    SandboxId, SandboxRef, Target, ToolCall, by_name, v1,
 };
 use agent_common::violation::{Reason, Severity};
 use jiff::Timestamp;
@@ -166,6 +166,8 @@ pub struct Body<T = Target, R = Rule> {
     #[serde(skip_serializing_if = "Option::is_none")]
     process: Option<ProcessRef>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    tool_call: Option<Arc<ToolCall>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub details: Option<Details>,
 }
 
@@ -190,6 +192,7 @@ impl Body {
             remedy,
             count,
             process,
+            tool_call,
             details,
         } = event;
         Self {
@@ -206,6 +209,7 @@ impl Body {
             host,
             proxy,
             process,
+            tool_call,
             details,
         }
     }
@@ -231,6 +235,7 @@ impl<T: Into<Target>, R: Into<Rule>> Body<T, R> {
             remedy: self.remedy,
             count: self.count,
             process: self.process,
+            tool_call: self.tool_call,
             details: self.details,
         }
     }

@@ -78,9 +78,13 @@ pub fn is_metadata(address: IpAddr) -> bool {
     BLOCKS.iter().any(|block| block.kind == Kind::Metadata && block.prefix.contains(&address))
 }
 
-/// Paddock's own secrets: the directory for credential files, and the default locations of the daemon's keys and journal.
-pub const OWN_SECRETS: [&str; 3] =
-    ["/etc/paddock/secrets", "/var/lib/paddock/proxy", "/var/lib/paddock/journal"];
+/// The directory for credential files.
+pub const SECRETS_DIRECTORY: &str = "/etc/paddock/secrets";
+/// Where `run` keeps a key from its caller's environment for the proxy.
+pub const RUN_SECRETS_DIRECTORY: &str = "/run/paddock/secrets";
+/// Paddock's own secrets: those two directories, and the default locations of the daemon's keys and journal.
+pub const OWN_SECRETS: [&str; 4] =
+    [SECRETS_DIRECTORY, RUN_SECRETS_DIRECTORY, "/var/lib/paddock/proxy", "/var/lib/paddock/journal"];
 
 /// The paths of a pod's credentials, below each of `POD_SECRET_DIRECTORIES`: the path that programs open, and the file that
 /// it resolves to, since the kubelet keeps a volume's files in a timestamped directory.

@@ -15,6 +15,7 @@ use zerocopy::IntoBytes;
 use super::{
     Error, Lookups, PathList, Policy,
     host_tables::HostTables,
+    hosts_file::StaticHosts,
     path_trie::PathTrie,
     resolvers::{Resolution, ResolvConf},
     routes::RouteTables,
@@ -71,20 +72,26 @@ impl Rules {
 impl Compiled {
     /// Compiles a policy. Reads the host's resolvers if the policy asks for them.
     pub fn new(policy: Policy) -> Result<Self, Error> {
-        Self::with_flags(policy, 0)
+        Self::build(policy, 0, StaticHosts::of_host)
     }
 
     /// Compiles a policy for the self-test's probe.
     pub fn probe(policy: Policy) -> Result<Self, Error> {
-        Self::with_flags(policy, Settings::SELF_TEST)
+        Self::build(policy, Settings::SELF_TEST, StaticHosts::of_host)
     }
 
-    fn with_flags(policy: Policy, extra_flags: u64) -> Result<Self, Error> {
+    pub(super) fn build(
+        policy: Policy,
+        extra_flags: u64,
+        static_hosts: impl FnOnce(&Policy, &PathTrie) -> StaticHosts,
+    ) -> Result<Self, Error> {
         let mut rules = Rules::default();
         let path_trie = PathTrie::compile(&policy, &mut rules)?;
         let resolution = Resolution::of(&policy, &path_trie, &ResolvConf::of_host())?;
         let mut routes = RouteTables::compile(&policy, &resolution.addresses, &mut rules)?;
-        let hosts = HostTables::compile(&policy, &resolution.search, &mut routes, &mut rules)?;
+        let static_hosts = static_hosts(&policy, &path_trie);
+        let hosts = HostTables::compile(&policy, &resolution.search, &static_hosts, &mut routes, &mut rules)?;
+        routes.add_own_table(hosts.static_rules(&static_hosts, &routes), &policy)?;
 
         let flags = [
             (Settings::AUDIT_FILES, policy.modes.files == Mode::Audit),
@@ -175,6 +182,7 @@ impl Compiled {
         }
         // The kernel does not see these, but the proxy also looks the policy up by this key.
         self.policy.hosts.iter().for_each(|rule| hash.update(json_line(&rule.value)));
+        self.policy.quiet.iter().for_each(|rule| hash.update(json_line(rule)));
         self.policy.credentials.iter().for_each(|credential| hash.update(json_line(&credential.value)));
         (shortened(hash.finish()) & !table::MASK).max(table::MASK + 1)
     }

@@ -45,6 +45,11 @@ impl Listing {
     }
 }
 
+/// Whether it is a directory with no file that is a policy, or may have been meant as one.
+pub fn is_empty_directory(path: &Path) -> bool {
+    Listing::of(path).is_ok_and(|listing| listing.files.is_empty() && listing.skipped.is_empty())
+}
+
 fn is_policy(name: &str) -> bool {
     let is_known = |end: &str| EXTENSIONS.iter().any(|known| end.eq_ignore_ascii_case(known));
     !name.starts_with('.') && name.rsplit_once('.').is_some_and(|(_, end)| is_known(end))

@@ -1,18 +1,20 @@
-//! Gathers a policy's paths, its presets' and the built-in ones into one list.
+//! Gathers a policy's paths, those of its presets and profiles, and the built-in ones into one list.
 
 use std::{collections::BTreeSet, path::Path};
 
 use agent_common::rule::{Fixed, NO_RULE, RuleId};
 
 use super::{
-    Error, Homes, PathList, PathPattern, Policy, ReadDefault, builtin,
+    AppliedProfile, Error, Homes, PathList, PathPattern, Policy, ReadDefault, builtin,
     compiled::{Origin, Rules},
     homes::contents,
     name_services,
     presets::{GIT_HOOKS, Preset, STARTUP_FILES},
+    profiles,
 };
 
 const HIDDEN: &str = "the journal, the daemon's tokens and the proxy's secrets stay outside every sandbox";
+const WHY: &str = "every sandbox may ask Paddock about its own refusals";
 const CERTIFICATE_STORES: &str = "the CA bundles are read-only, as no `**/` secret applies in them";
 
 /// What an entry does to a path. Among entries for the same path, the variant declared later wins.
@@ -47,6 +49,18 @@ pub enum Effect {
 }
 
 impl Effect {
+    fn of(list: PathList) -> Self {
+        match list {
+            PathList::Write => Self::Write,
+            PathList::ReadOnly => Self::ReadOnly,
+            PathList::Secret | PathList::Replaced => Self::Secret,
+            PathList::AllowRead => Self::AllowRead,
+            PathList::UnixSockets => Self::Socket,
+            PathList::Read => Self::Read,
+            PathList::Protected => Self::Protect,
+        }
+    }
+
     /// Whether the path's ancestors must be protected from renaming.
     pub fn protects(self) -> bool {
         matches!(self, Self::DefaultSecret | Self::Protect | Self::ReadOnly | Self::Secret)
@@ -62,53 +76,81 @@ pub struct Entry {
 #[derive(Default)]
 pub struct Gathered {
     pub entries: Vec<Entry>,
-    /// Pairs of a secret's rule and a program that routinely tries to open that secret.
+    /// Pairs of a rule and a program that routinely tries to open its secret, or to create its protected file.
     pub probes: Vec<(RuleId, &'static str)>,
+    /// The rules that protect hooks and start-up files.
+    pub protections: Vec<RuleId>,
 }
 
 pub fn gather(policy: &Policy, homes: &Homes, rules: &mut Rules) -> Result<Gathered, Error> {
     let mut gathered = Gathered::default();
     gathered.add(built_in(&["/dev/shm"]), Effect::WriteIfOwn, Fixed::OwnSharedMemory.id());
     gathered.add(built_in(&["/dev/termination-log"]), Effect::WriteIfOwn, Fixed::TerminationLog.id());
+    let own_sockets = [agent_sys::WHY_SOCKET.to_owned(), format!("{}/*/why.sock", agent_sys::TRUST_DIR)];
+    gathered.add(own_sockets.iter().flat_map(|path| path.parse()), Effect::Socket, rules.add(None, WHY));
     for (path, rule) in name_services::sockets(policy) {
         gathered.add(built_in(&[path]), Effect::NameService, rule.id());
     }
     gathered.add_reads(policy, homes);
     gathered.add_secrets(policy, homes, rules);
     for rule in policy.paths.iter().map(|rule| &rule.value) {
-        let effect = match rule.list {
-            PathList::Write => Effect::Write,
-            PathList::ReadOnly => Effect::ReadOnly,
-            PathList::Secret | PathList::Replaced => Effect::Secret,
-            PathList::AllowRead => Effect::AllowRead,
-            PathList::UnixSockets => Effect::Socket,
-            PathList::Read => Effect::Read,
-            PathList::Protected => Effect::Protect,
-        };
+        let effect = Effect::of(rule.list);
         let id = if effect == Effect::Protect {
             let text = format_args!(
                 "{} is read-only, as programs outside the sandbox execute or load it",
                 rule.pattern
             );
-            rules.add_from(Origin::Protection, None, text)
+            gathered.protection(rules.add_from(Origin::Protection, None, text))
         } else if rule.list == PathList::Replaced {
             let text = format_args!(
                 "{} has a credential; a run reads a copy without it, until the file changes outside",
                 rule.pattern
             );
             rules.add_from(Origin::Hidden, None, text)
+        } else if let Some(profile) = policy.profiles.iter().find(|profile| profile.has_added(rule)) {
+            rules.add(Some(profiles::KEY), &profile.name)
         } else {
             rules.add(Some(rule.list.key()), &rule.pattern)
         };
+        // Claude Code's own sandbox tries to create this file, and otherwise leaves that to bubblewrap.
+        if effect == Effect::Protect
+            && rule.pattern.components().last().is_some_and(|it| it == "config.worktree")
+        {
+            gathered.probes.push((id, "claude"));
+        }
         gathered.add([rule.pattern.clone()], effect, id);
     }
     policy.presets.iter().try_for_each(|&preset| gathered.add_preset(preset, policy, homes, rules))?;
+    policy.profiles.iter().for_each(|profile| gathered.add_profile(profile, policy, homes, rules));
     Ok(gathered)
 }
 
 impl Gathered {
     fn add(&mut self, patterns: impl IntoIterator<Item = PathPattern>, effect: Effect, rule: RuleId) {
         self.entries.extend(patterns.into_iter().map(|pattern| Entry { pattern, effect, rule }));
+    }
+
+    fn protection(&mut self, rule: RuleId) -> RuleId {
+        self.protections.push(rule);
+        rule
+    }
+
+    /// Makes paths in each home writable, and lets the directories above them be created.
+    fn add_writable(&mut self, homes: &Homes, names: &[String], rule: RuleId) {
+        self.add(in_homes(homes, names), Effect::Write, rule);
+        let leading = names.iter().flat_map(|name| name.match_indices('/').map(|(end, _)| &name[..end]));
+        self.add(in_homes(homes, &Vec::from_iter(leading)), Effect::CacheAncestor, rule);
+    }
+
+    fn add_profile(&mut self, profile: &AppliedProfile, policy: &Policy, homes: &Homes, rules: &mut Rules) {
+        let rule = rules.add(Some(profiles::KEY), &profile.name);
+        self.add_writable(homes, policy.state_in_homes(profile), rule);
+        for (list, name) in &profile.home_paths {
+            match (list, std::slice::from_ref(name)) {
+                (PathList::Write, names) => self.add_writable(homes, names, rule),
+                (&list, names) => self.add(in_homes(homes, names), Effect::of(list), rule),
+            }
+        }
     }
 
     fn add_reads(&mut self, policy: &Policy, homes: &Homes) {
@@ -127,8 +169,15 @@ impl Gathered {
         let of_pods = pod_secrets(policy);
         let of_system = built_in(&builtin::OWN_SECRETS).chain(built_in(builtin::SYSTEM_SECRETS));
         let of_system = of_system.chain(of_pods.iter().flat_map(|path| path.parse())).map(|path| (path, ""));
+        // An agent keeps its login among its state.
+        let state = Vec::from_iter(policy.profiles.iter().flat_map(|profile| policy.state_in_homes(profile)));
+        let uses_ssh = policy.uses_ssh();
+        if uses_ssh {
+            self.add(in_homes(homes, contents::PUBLIC_SSH_FILES), Effect::AllowRead, NO_RULE);
+        }
         let of_homes = contents::SECRETS
             .iter()
+            .filter(|name| !state.iter().any(|entry| Path::new(name).starts_with(entry)))
             .flat_map(|name| in_homes(homes, std::slice::from_ref(name)).map(|path| (path, *name)));
         let linked = homes.linked_secrets.iter().map(|(path, name)| (path.clone(), name.as_str()));
         for (path, name) in of_system.chain(of_homes).chain(linked) {
@@ -142,6 +191,7 @@ impl Gathered {
             };
             let programs =
                 contents::PROBED_SECRETS.iter().filter(|probed| probed.0 == name).flat_map(|probed| probed.1);
+            let programs = programs.chain((uses_ssh && name == ".ssh").then_some(&"ssh"));
             self.probes.extend(programs.map(|&program| (rule, program)));
             // A `write` entry at or below a user's secret is deliberate, and overrides it. Paddock's own secrets stay closed.
             if !built_in(&builtin::OWN_SECRETS).any(|own| own == path) {
@@ -186,13 +236,11 @@ impl Gathered {
     ) -> Result<(), Error> {
         let origin = if preset == Preset::ProtectWorkspace { Origin::Protection } else { Origin::Policy };
         let rule = rules.add_from(origin, Some(Preset::KEY), preset.name());
-        self.add(in_homes(homes, preset.caches()), Effect::Write, rule);
-        let leading =
-            preset.caches().iter().flat_map(|cache| cache.match_indices('/').map(|(end, _)| &cache[..end]));
-        self.add(in_homes(homes, &Vec::from_iter(leading)), Effect::CacheAncestor, rule);
+        self.add_writable(homes, preset.caches(), rule);
         if preset != Preset::ProtectWorkspace {
             return Ok(());
         }
+        self.protection(rule);
         for root in policy.listed(PathList::Write) {
             for name in STARTUP_FILES {
                 let path = root.join(name).map_err(|cause| {
@@ -220,8 +268,8 @@ fn built_in(paths: &[&str]) -> impl Iterator<Item = PathPattern> {
 }
 
 /// Joins each name to each home. A path that would be too deep is skipped, so it stays closed in that home.
-fn in_homes(homes: &Homes, names: &[&str]) -> impl Iterator<Item = PathPattern> {
-    homes.patterns.iter().flat_map(move |home| names.iter().flat_map(|name| home.join(name)))
+fn in_homes(homes: &Homes, names: &[impl AsRef<str>]) -> impl Iterator<Item = PathPattern> {
+    homes.patterns.iter().flat_map(move |home| names.iter().flat_map(|name| home.join(name.as_ref())))
 }
 
 /// The paths of a pod's credentials. An `allowRead` for any one path of a credential makes all of its paths readable.

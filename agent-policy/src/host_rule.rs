@@ -7,7 +7,7 @@ use agent_common::{hosts::HostName, limits};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{AddressRule, PathPattern, PortRange, Protocol, SecretSource};
+use super::{AddressRule, PathPattern, PortRange, Protocol, SecretSource, prefix::EVERYWHERE};
 
 /// A DNS name, or with a leading `*.` all of its subdomains.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -111,8 +111,7 @@ impl HostRule {
     }
 
     pub(super) fn prefixes(&self) -> Vec<IpNet> {
-        let everywhere = [IpNet::V4(Default::default()), IpNet::V6(Default::default())];
-        if self.within.is_empty() { everywhere.to_vec() } else { self.within.clone() }
+        if self.within.is_empty() { EVERYWHERE.to_vec() } else { self.within.clone() }
     }
 
     /// The address rules that apply to the addresses that its names resolve to.

@@ -14,10 +14,13 @@ use agent_common::{
 };
 
 use super::{
-    AddressRule, Credential, Error, HostPattern, HostRule, Policy, PortRange, Protocol,
+    AddressRule, Credential, Error, HostPattern, HostRule, NetworkDefault, Policy, PortRange, Protocol,
     compiled::Rules,
-    routes::{Reachability, RouteTables},
+    hosts_file::StaticHosts,
+    routes::{self, Reachability, RouteTables, RuleList},
 };
+
+pub(super) const QUIET: Verdict = Verdict::refuse(Kind::NetworkNoise, Fixed::Quiet.id());
 
 #[derive(Debug, Default)]
 pub struct HostTables {
@@ -38,11 +41,12 @@ impl HostTables {
     pub(super) fn compile(
         policy: &Policy,
         search: &[HostPattern],
+        static_hosts: &StaticHosts,
         routes: &mut RouteTables,
         rules: &mut Rules,
     ) -> Result<Self, Error> {
         let mut tables = Self::default();
-        let listed = listed_rules(policy, rules);
+        let listed = listed_rules(policy, static_hosts, rules);
         for pattern in &policy.denied_hosts {
             let rule = rules.add(Some("network.deny"), HostRule::new(pattern.clone(), Vec::new()));
             tables.add(pattern, Verdict::refuse(Kind::NetworkOther, rule), table::NONE);
@@ -87,9 +91,23 @@ impl HostTables {
             return Err(policy.error(ineffective.position, cause));
         }
 
+        let all: Vec<_> = patterns.keys().copied().chain(&policy.denied_hosts).collect();
+        // Under `default: public` nothing refuses these hosts.
+        let quiet = policy
+            .quiet
+            .iter()
+            .filter(|rule| rule.paths.is_empty() && policy.default == NetworkDefault::Deny);
+        for pattern in quiet.map(|rule| &rule.host) {
+            let extended = search.iter().filter_map(|suffix| pattern.with_suffix(suffix));
+            for name in extended.chain([pattern.clone()]) {
+                if !all.iter().any(|listed| listed.covers(&name)) {
+                    tables.add(&name, QUIET, table::NONE);
+                }
+            }
+        }
+
         // Allow queries with a search suffix, since musl gives up on a name if its first query is not answered. Their
         // answers allow no addresses.
-        let all: Vec<_> = patterns.keys().copied().chain(&policy.denied_hosts).collect();
         for suffix in BTreeSet::from_iter(search) {
             let verdict =
                 Verdict::allow(rules.add(
@@ -107,6 +125,37 @@ impl HostTables {
             }
         }
         Ok(tables)
+    }
+
+    /// The rules for the policy's own address table that stand in for DNS answers about the names in /etc/hosts.
+    pub(super) fn static_rules(&self, static_hosts: &StaticHosts, routes: &RouteTables) -> RuleList {
+        let (mut all, mut proxied) = (RuleList::new(), RuleList::new());
+        for (name, address) in static_hosts.entries() {
+            let Some(host) = self.host(&name.name) else { continue };
+            let at = |ports: &[PortRange], protocol| AddressRule {
+                prefix: (*address).into(),
+                ports: ports.into(),
+                protocol,
+            };
+            let guarded = host.guarded_ports();
+            let reaching = host.rules.iter().filter(|(_, rule)| routes.is_within(*address, &rule.prefixes()));
+            for (id, rule) in reaching {
+                // The SNI is not checked on loopback, and the proxy is not reached through it.
+                if !address.is_loopback() {
+                    proxied
+                        .extend((!guarded.is_empty()).then(|| (at(&guarded, None), routes::ONLY_BY_PROXY)));
+                    all.extend(
+                        host.is_direct(rule)
+                            .then(|| routes::by_name(&[at(&rule.ports, rule.protocol)]))
+                            .into_iter()
+                            .flatten(),
+                    );
+                } else if guarded.is_empty() {
+                    all.push((at(&rule.ports, rule.protocol), Verdict::allow(*id)));
+                }
+            }
+        }
+        [proxied, all].concat()
     }
 
     fn add(&mut self, pattern: &HostPattern, verdict: Verdict, table: u32) {
@@ -154,14 +203,20 @@ impl HostTables {
 }
 
 /// The policy's host rules, plus an implied rule for each credential whose host no rule covers.
-fn listed_rules(policy: &Policy, rules: &mut Rules) -> Vec<(RuleId, Arc<HostRule>)> {
+fn listed_rules(
+    policy: &Policy,
+    static_hosts: &StaticHosts,
+    rules: &mut Rules,
+) -> Vec<(RuleId, Arc<HostRule>)> {
     let own = policy.hosts.iter().map(|rule| ("network.allow", rule.value.clone()));
     let patterns = || policy.hosts.iter().map(|rule| &rule.value.host).chain(&policy.denied_hosts);
     let credentials = policy.credentials.iter().map(|credential| &credential.value);
     let implied = credentials
         .filter(|credential| !patterns().any(|pattern| pattern.covers(&credential.host)))
         .map(|credential| ("credentials", HostRule::new(credential.host.clone(), credential.ports.clone())));
-    own.chain(implied).map(|(key, rule)| (rules.add(Some(key), &rule), Arc::new(rule))).collect()
+    own.chain(implied)
+        .map(|(key, rule)| (rules.add(Some(key), &rule), Arc::new(static_hosts.widen(rule))))
+        .collect()
 }
 
 impl Host {
@@ -188,6 +243,17 @@ impl Host {
         self.rules.iter().filter(|(_, rule)| rule.needs_proxy).flat_map(|(_, rule)| rule.port_ranges())
     }
 
+    /// The ports that only the proxy may connect to.
+    fn guarded_ports(&self) -> Vec<PortRange> {
+        let of_credentials = self.credentials.iter().flat_map(|credential| &credential.ports);
+        Vec::from_iter(BTreeSet::from_iter(self.proxied_ports().chain(of_credentials).copied()))
+    }
+
+    /// Whether the rule lets a sandbox connect by itself. A wildcard rule must not bypass the proxy on any port.
+    fn is_direct(&self, rule: &HostRule) -> bool {
+        !rule.needs_proxy && (self.credentials.is_empty() || !rule.host.is_wildcard)
+    }
+
     fn outranks(&self, rule: &HostRule) -> bool {
         let is_taken = |own: &PortRange| {
             self.proxied_ports().any(|other| other.first <= own.first && own.last <= other.last)
@@ -198,9 +264,7 @@ impl Host {
     /// The addresses and ports that a sandbox may reach directly, and those that need the proxy. `None` if the table
     /// would be too large.
     fn direct_reachability(&self, address_rules: &[AddressRule]) -> Option<Reachability> {
-        let guarded =
-            self.proxied_ports().chain(self.credentials.iter().flat_map(|credential| &credential.ports));
-        let guarded = Vec::from_iter(BTreeSet::from_iter(guarded.copied()));
+        let guarded = self.guarded_ports();
         let rules = || self.rules.iter().map(|(_, rule)| rule);
         let size = rules().map(|rule| rule.within.len().max(1) * rule.port_ranges().len()).sum::<usize>();
         // An address rule must not bypass the proxy either. A loopback rule is exempt, as it means the sandbox's own loopback.
@@ -215,9 +279,7 @@ impl Host {
         if size + prefixes.len() * guarded.len() > limits::PORT_ENTRIES_PER_POLICY {
             return None;
         }
-        // A wildcard rule must not bypass the proxy on any port.
-        let direct = rules()
-            .filter(|rule| !rule.needs_proxy && (self.credentials.is_empty() || !rule.host.is_wildcard));
+        let direct = rules().filter(|rule| self.is_direct(rule));
         Some(Reachability {
             // Repeated for each prefix, since the longest prefix decides.
             only_by_proxy: prefixes

@@ -78,14 +78,15 @@ impl Policy {
         #[rustfmt::skip]
         let Self {
             source, modes, selectors, containers, pods, presets, read_default, default, allow, hosts, deny, denied_hosts,
-            resolvers, more_resolvers, search, lookups, credentials, record, respond, container_layer,
+            resolvers, more_resolvers, search, lookups, credentials, record, respond, container_layer, profiles, quiet,
+            registries,
             // Covered by `entries`.
             paths: _, abstract_names: _,
             // Covered by `settings`.
             process: _,
             // These neither allow nor refuse anything, or cannot be set in a policy file.
             name: _, position: _, priority: _, hand_over_to: _, homes: _, hidden: _, cluster_networks: _, namespaces: _,
-            is_of_run: _, labels: _,
+            is_of_run: _, file_of_run: _, labels: _, wanted_profiles: _,
         } = self;
         let lists = |section| {
             let lists = PathList::ALL.iter().filter(move |list| list.key().starts_with(section));
@@ -110,6 +111,7 @@ impl Policy {
                 ("source", texts([source])),
                 ("mode", texts(modes.map(|(section, mode)| format!("{section}: {}", word(mode))))),
                 ("match", texts(matches.chain(pods.iter().map(|it| it.value.to_string())))),
+                ("profiles", texts(profiles.iter().map(|profile| &profile.name))),
                 ("presets", texts(presets.iter().map(word))),
                 ("files.readDefault", texts((*read_default == ReadDefault::Deny).then_some("deny"))),
                 (ContainerLayer::KEY, texts((!container_layer.is_listed()).then(|| word(container_layer)))),
@@ -119,6 +121,8 @@ impl Policy {
                 ("network.default", texts([word(default)])),
                 ("network.allow", [texts(allow), texts(hosts.iter().map(|it| &it.value))].concat()),
                 ("network.deny", [texts(deny), texts(denied_hosts)].concat()),
+                ("network.quiet", texts(quiet)),
+                ("network.registries", texts(registries.values().flat_map(|urls| &urls.value))),
                 ("network.resolvers", resolvers),
                 ("network.search", texts(search)),
                 ("network.lookups", texts([word(lookups)])),
@@ -145,14 +149,16 @@ impl Policy {
         #[rustfmt::skip]
         let Self {
             name, priority, selectors, containers, pods, hand_over_to, cluster_networks, mut paths, read_default, deny,
-            denied_hosts, process, record, respond,
+            denied_hosts, process, record, respond, quiet, profiles,
             // These are reset to their safe defaults.
             modes: _, presets: _, abstract_names: _, default: _, allow: _, hosts: _, resolvers: _, search: _, lookups: _,
-            more_resolvers: _, credentials: _, container_layer: _,
+            more_resolvers: _, credentials: _, container_layer: _, registries: _,
             // These cannot be set in a policy file.
             source: _, position: _, homes: _, hidden: _, namespaces: _, is_of_run: _, labels: _,
+            file_of_run: _, wanted_profiles: _,
         } = self.clone();
         paths.retain(|rule| rule.value.list.facts().1 == InDraft::Kept);
+        paths.retain(|rule| !profiles.iter().any(|profile| profile.has_added(&rule.value)));
         Self {
             priority,
             selectors,
@@ -164,6 +170,7 @@ impl Policy {
             read_default,
             deny,
             denied_hosts,
+            quiet,
             process: process.limits_only(),
             record,
             respond,

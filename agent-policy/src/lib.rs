@@ -11,6 +11,7 @@ mod explain;
 mod homes;
 mod host_rule;
 mod host_tables;
+mod hosts_file;
 mod keys;
 mod layer;
 pub mod learning;
@@ -23,6 +24,7 @@ mod pods;
 mod prefix;
 mod presets;
 mod process;
+mod profiles;
 mod record;
 mod remedy;
 mod requests;
@@ -47,10 +49,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    builtin::{POD_SECRET_DIRECTORIES, is_metadata},
+    builtin::{POD_SECRET_DIRECTORIES, RUN_SECRETS_DIRECTORY, is_metadata},
     command::{Provenance, SecretCommand, check_commands_out_of_reach, search_path},
     compiled::Compiled,
     containers::ContainerMatch,
+    directory::is_empty_directory,
     explain::{Explanation, PATH_QUESTIONS, PathQuestion, Question, SOME_PUBLIC_ADDRESS, STANDARD_STREAMS},
     homes::{
         HOMES, Homes,
@@ -67,6 +70,7 @@ pub use self::{
     prefix::{AddressRule, PortRange, parse as parse_prefix},
     presets::{GIT_HOOKS, Preset, STARTUP_FILES},
     process::{Mount, Process, Ptrace},
+    profiles::{AppliedProfile, Profile, ProfileFile, Registry, RegistryUrl, WantedProfiles},
     record::Record,
     remedy::Refused,
     requests::InspectionLevel,
@@ -75,7 +79,10 @@ pub use self::{
     schema::json_schema,
     secret_source::{SecretKeyRef, SecretSource},
     selector::{OWN_CGROUP, Selection, Selector, Shadow},
-    source::{FilesFingerprint, files_at, load, load_one, load_unchecked, parse},
+    source::{
+        FilesFingerprint, SourceFile, files_at, load, load_matches, load_one, load_unchecked,
+        load_without_profiles, parse,
+    },
     wildcard::Wildcard,
 };
 pub use agent_api::Protocol;
@@ -97,6 +104,11 @@ pub struct Policy {
     pub pods: Vec<Located<PodMatch>>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hand_over_to: Vec<String>,
+    #[serde(skip)]
+    pub wanted_profiles: WantedProfiles,
+    /// The profiles whose rules have been merged into this policy.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub profiles: Vec<AppliedProfile>,
     pub paths: Vec<Located<PathRule>>,
     #[serde(default, skip_serializing_if = "ReadDefault::is_allow")]
     pub read_default: ReadDefault,
@@ -115,6 +127,12 @@ pub struct Policy {
     pub hosts: Vec<Located<HostRule>>,
     #[serde(default)]
     pub denied_hosts: Vec<HostPattern>,
+    /// The hosts, or with `paths` the requests, whose refusals are noise.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub quiet: Vec<HostRule>,
+    /// The package registries, by the name of the profile that allows downloads from them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub registries: BTreeMap<String, Located<Vec<RegistryUrl>>>,
     pub resolvers: Resolvers,
     /// The addresses that are listed beside `auto`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -138,6 +156,9 @@ pub struct Policy {
     /// Whether `paddock run` completed this policy for a sandbox that it creates.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_of_run: bool,
+    /// The file that was given with `run --policy`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file_of_run: Option<SourceFile>,
     /// The labels given with `run --label`.
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
@@ -162,6 +183,8 @@ impl Policy {
             containers: Vec::new(),
             pods: Vec::new(),
             hand_over_to: Vec::new(),
+            wanted_profiles: WantedProfiles::default(),
+            profiles: Vec::new(),
             paths: Vec::new(),
             read_default: ReadDefault::Allow,
             container_layer: ContainerLayer::Listed,
@@ -173,6 +196,8 @@ impl Policy {
             deny: Vec::new(),
             hosts: Vec::new(),
             denied_hosts: Vec::new(),
+            quiet: Vec::new(),
+            registries: BTreeMap::new(),
             resolvers: Resolvers::Listed(Vec::new()),
             more_resolvers: Vec::new(),
             search: Vec::new(),
@@ -182,6 +207,7 @@ impl Policy {
             cluster_networks: Vec::new(),
             namespaces: Vec::new(),
             is_of_run: false,
+            file_of_run: None,
             labels: BTreeMap::new(),
             process: Process::default(),
             record: Record::ALL,
@@ -204,9 +230,22 @@ impl Policy {
         }
     }
 
+    fn host_rule_count(&self) -> usize {
+        self.hosts.len() + self.denied_hosts.len() + self.quiet.len()
+    }
+
     /// Whether a DNS query with a search suffix is allowed only if the policy knows that suffix.
     pub fn needs_suffixes(&self) -> bool {
         self.lookups == Lookups::Listed && !(self.hosts.is_empty() && self.credentials.is_empty())
+    }
+
+    /// Whether it names SSH's port, or opens every port of a destination and lists a socket, such as ssh-agent's.
+    pub fn uses_ssh(&self) -> bool {
+        const SSH: PortRange = PortRange { first: 22, last: 22 };
+        let lists_socket = self.listed(PathList::UnixSockets).next().is_some();
+        let mut ports =
+            self.allow.iter().map(|rule| &rule.ports).chain(self.hosts.iter().map(|rule| &rule.value.ports));
+        ports.any(|ports| ports.contains(&SSH) || (lists_socket && PortRange::include(ports, SSH.first)))
     }
 
     pub fn needs_proxy(&self) -> bool {

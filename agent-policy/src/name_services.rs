@@ -11,17 +11,23 @@ use super::Policy;
 const RESOLVED: &str = "/run/systemd/resolve/io.systemd.Resolve";
 const NSCD: &str = "/run/nscd/socket";
 const USERDB: &str = "/run/systemd/userdb";
+const SSSD: &str = "/var/lib/sss/pipes/nss";
 /// The sockets that would resolve any DNS name for a sandbox.
 pub const FOR_HOSTS: [&str; 2] = [RESOLVED, NSCD];
 
 /// Each socket, with the rule that refuses it.
-pub fn sockets(policy: &Policy) -> [(&'static str, Fixed); 3] {
+pub fn sockets(policy: &Policy) -> [(&'static str, Fixed); 4] {
     let nsswitch = || fs::read_to_string("/etc/nsswitch.conf").unwrap_or_default();
     // Audit mode must not make a lookup fail. systemd-resolved gives the same answers by DNS, whereas nscd may be the
     // only source of a user.
     let can_record = policy.modes.network == Mode::Audit && falls_back_on_dns(&nsswitch());
     let for_resolved = if can_record { Fixed::UnseenLookup } else { Fixed::NameService };
-    [(RESOLVED, for_resolved), (NSCD, Fixed::NameService), (USERDB, Fixed::NameService)]
+    [
+        (RESOLVED, for_resolved),
+        (NSCD, Fixed::NameService),
+        (USERDB, Fixed::NameService),
+        (SSSD, Fixed::NameService),
+    ]
 }
 
 /// Whether glibc goes on to plain DNS when systemd-resolved is unavailable. It does with no `hosts` line.

@@ -1,7 +1,11 @@
-//! Ready-made lists of paths, for `files.use`.
+//! The presets of `files.use`. Each is the file rules of the built-in profile of the same name.
+
+use std::{collections::BTreeMap, sync::LazyLock};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use super::ProfileFile;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -37,36 +41,16 @@ impl Preset {
 
     /// The paths that the preset makes writable in each home directory. Configuration files and installed programs are
     /// not included.
-    pub fn caches(self) -> &'static [&'static str] {
-        match self {
-            Self::Python => &[".cache/pip", ".cache/pypoetry", ".cache/uv"],
-            Self::Node => &[
-                ".npm",
-                ".cache/node",
-                ".cache/node-gyp",
-                ".cache/pnpm",
-                ".cache/yarn",
-                ".local/share/pnpm/store",
-            ],
-            Self::Rust => &[
-                ".cargo/registry",
-                ".cargo/git",
-                ".cargo/.global-cache",
-                ".cargo/.global-cache-journal",
-                ".cargo/.package-cache",
-                ".cargo/.package-cache-mutate",
-            ],
-            Self::Go => &[".cache/go-build", ".config/go/telemetry", "go/pkg/mod", "go/pkg/sumdb"],
-            Self::Java => &[
-                ".m2/repository",
-                ".gradle/.tmp",
-                ".gradle/caches",
-                ".gradle/daemon",
-                ".gradle/native",
-                ".gradle/wrapper",
-            ],
-            Self::ProtectWorkspace => &[],
-        }
+    pub fn caches(self) -> &'static [String] {
+        static CACHES: LazyLock<BTreeMap<Preset, Vec<String>>> = LazyLock::new(|| {
+            let of = |preset: Preset| {
+                let file = ProfileFile::built_in().find(|file| file.name == preset.name());
+                let profile = file.and_then(|file| file.load().ok()).expect("a valid built-in profile");
+                (preset, profile.applied.home_paths.into_iter().map(|(_, path)| path).collect())
+            };
+            Preset::LANGUAGES.map(of).into()
+        });
+        if self == Self::ProtectWorkspace { &[] } else { &CACHES[&self] }
     }
 }
 

@@ -20,9 +20,9 @@ pub struct Section {
     /// Overrides the policy's `mode` for this section.
     pub mode: Option<Mode>,
     /// `inside` allows ptrace between processes of the same sandbox. Defaults to `deny`.
-    ptrace: Option<Ptrace>,
+    pub ptrace: Option<Ptrace>,
     /// `nested` allows mounting inside a user namespace that the sandbox creates. Defaults to `deny`.
-    mount: Option<Mount>,
+    pub mount: Option<Mount>,
     /// The maximum number of live processes, not counting threads. Defaults to 1024.
     #[schemars(with = "Option<Scalar>")]
     max_processes: Option<Text>,

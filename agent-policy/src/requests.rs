@@ -11,7 +11,7 @@ use agent_common::{
 
 use super::{
     AddressRule, Compiled, Credential, HostRule, Lookups, NodeAddress, PathPattern, PortRange, Protocol,
-    SOME_PUBLIC_ADDRESS, pattern::WILDCARD, routes::Reachability,
+    SOME_PUBLIC_ADDRESS, host_tables::QUIET, pattern::WILDCARD, routes::Reachability,
 };
 
 /// How deeply the proxy must inspect the traffic to a host.
@@ -77,6 +77,7 @@ impl Compiled {
             (Some(_), None) => verdict,
             (None, _) if verdict.is(Kind::NetworkOther) => verdict,
             (None, _) if self.policy.lookups == Lookups::Any => Verdict::allow(Fixed::AnyLookup.id()),
+            (None, _) if verdict == QUIET => verdict,
             (None, _) => Verdict::refuse(Kind::Unlisted, Fixed::UnlistedName.id()),
         }
     }
@@ -88,9 +89,11 @@ impl Compiled {
             (rule.methods.is_empty() || rule.methods.iter().any(|listed| listed == method))
                 && (rule.paths.is_empty() || rule.paths.iter().any(|pattern| covers(pattern, path)))
         };
+        let is_quiet = |rule: &HostRule| rule.host.matches(name) && matches(rule);
         match rules.iter().find(|(_, rule)| matches(rule)) {
             Some(&(id, _)) => Verdict::allow(id),
             None if rules.is_empty() => self.proxy_lookup_verdict(name, port),
+            None if self.policy.quiet.iter().any(is_quiet) => QUIET,
             None => Verdict::refuse(Kind::Unlisted, Fixed::UnlistedRequest.id()),
         }
     }
@@ -122,6 +125,10 @@ impl Compiled {
             // A loopback rule means the container's own loopback, but the proxy would reach the host's.
             verdict if verdict.allows() && to.address.is_loopback() => {
                 Verdict::refuse(Kind::Private, Fixed::ProxyLoopback.id())
+            }
+            // The address of a name in /etc/hosts is open only to that name.
+            verdict if verdict.rule() == Fixed::ByName.id() => {
+                Verdict::refuse(Kind::Unlisted, Fixed::DefaultDeny.id())
             }
             verdict => verdict,
         };

@@ -8,7 +8,9 @@ use std::{
 
 use agent_common::{files::Access, limits};
 
-use super::{Error, HostPattern, Policy, Resolvers, path_trie::PathTrie};
+use super::{
+    Error, FilesFingerprint, HostPattern, Policy, Resolvers, hosts_file::HOSTS_FILE, path_trie::PathTrie,
+};
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
 /// systemd-resolved's stub address, and the file that lists its upstream resolvers. Containers are given those instead
@@ -25,22 +27,28 @@ const ENGINE_FALLBACK: [IpAddr; 4] = [
 /// A file's text, which is empty if it is missing, or why it cannot be read.
 type Contents = Result<String, String>;
 
-/// What `resolvers: auto` takes from the host. A policy that was compiled before it changed is out of date.
+/// What `resolvers: auto` and host rules take from the host. A policy that was compiled before it changed is out of date.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ResolvConf {
     own: Contents,
     behind_stub: Contents,
+    /// The hosts file may be megabytes long, so only its metadata is compared.
+    hosts_file: FilesFingerprint,
 }
 
 impl Default for ResolvConf {
     fn default() -> Self {
-        Self { own: Ok(String::new()), behind_stub: Ok(String::new()) }
+        Self {
+            own: Ok(String::new()),
+            behind_stub: Ok(String::new()),
+            hosts_file: FilesFingerprint::default(),
+        }
     }
 }
 
 impl ResolvConf {
     /// The paths that `of_host` looks at.
-    pub const PATHS: [&str; 2] = [RESOLV_CONF, BEHIND_STUB.1];
+    pub const PATHS: [&str; 3] = [RESOLV_CONF, BEHIND_STUB.1, HOSTS_FILE];
 
     pub fn of_host() -> Self {
         let read = |file| match fs::read(file) {
@@ -48,7 +56,8 @@ impl ResolvConf {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(String::new()),
             Err(error) => Err(format!("cannot read the resolvers in {file}: {error}")),
         };
-        Self { own: read(RESOLV_CONF), behind_stub: read(BEHIND_STUB.1) }
+        let hosts_file = FilesFingerprint::of_files([HOSTS_FILE.into()].into_iter());
+        Self { own: read(RESOLV_CONF), behind_stub: read(BEHIND_STUB.1), hosts_file }
     }
 }
 
@@ -171,7 +180,7 @@ mod tests {
 
     fn host(own: &str, behind_stub: &str) -> ResolvConf {
         let text = |list: &str| Ok(String::from_iter(list.split(' ').map(|it| format!("nameserver {it}\n"))));
-        ResolvConf { own: text(own), behind_stub: text(behind_stub) }
+        ResolvConf { own: text(own), behind_stub: text(behind_stub), ..ResolvConf::default() }
     }
 
     fn resolve(body: &str, host: &ResolvConf) -> Resolution {

@@ -29,6 +29,10 @@ impl Spec {
     }
 
     pub fn policy(&self) -> Result<Policy, Error> {
+        self.without_profiles()?.with_profiles()
+    }
+
+    pub fn without_profiles(&self) -> Result<Policy, Error> {
         let source = format!("{KIND}/{}", self.name);
         if self.document.to_string().len() > limits::POLICY_FILE_BYTES {
             return Err(Error::new(&source, None, "a policy may be at most 1 MiB"));
@@ -40,7 +44,7 @@ impl Spec {
             );
         }
         // Permission to write policies must not allow running a program on the node, or sending any file there to a host.
-        let directory = builtin::OWN_SECRETS[0];
+        let directory = builtin::SECRETS_DIRECTORY;
         for credential in &policy.credentials {
             let cause = match &credential.value.source {
                 SecretSource::File(file) if !Path::new(&file.to_string()).starts_with(directory) => {
@@ -111,6 +115,7 @@ struct Metadata {
 }
 
 impl Manifest {
+    /// Its policy, whose profiles are not merged yet.
     pub(super) fn policy(&self, file: &str) -> Result<Policy, Error> {
         if self.kind != KIND || self.api_version != format!("{GROUP}/{VERSION}") {
             let cause =
@@ -119,10 +124,13 @@ impl Manifest {
         }
         let spec = Spec::new(&self.metadata.name, &self.spec);
         // Positions refer to the generated JSON, not to the file, so report the field instead.
-        let checked = spec.policy().and_then(super::Compiled::new).map_err(|error| {
-            Error::new(file, None, format_args!("{KIND}/{}: {}", spec.name, spec.describe(&error)))
-        });
-        Ok(Policy { source: format!("{file}: {KIND}/{}", spec.name), ..checked?.policy })
+        let checked =
+            spec.policy().and_then(super::Compiled::new).and_then(|_| spec.without_profiles()).map_err(
+                |error| {
+                    Error::new(file, None, format_args!("{KIND}/{}: {}", spec.name, spec.describe(&error)))
+                },
+            );
+        Ok(Policy { source: format!("{file}: {KIND}/{}", spec.name), ..checked? })
     }
 }
 

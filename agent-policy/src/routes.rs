@@ -1,7 +1,7 @@
 //! Compiles address rules into the tables of `agent_common::network`, and looks destinations up in them.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     net::{IpAddr, Ipv6Addr},
 };
 
@@ -18,13 +18,14 @@ use ipnet::{IpNet, Ipv6Net};
 
 use super::{
     AddressRule, Error, NetworkDefault, NodeAddress, Policy, PortRange, Protocol, builtin::BLOCKS,
-    compiled::Rules,
+    compiled::Rules, prefix,
 };
 
 const ALL_IPV4: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0, 0, 0, 0, 0, 0xffff, 0, 0), 96);
 const ALL_IPV6: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::UNSPECIFIED, 0);
 const BY_NAME: Verdict = Verdict::allow(Fixed::ByName.id());
-const QUIC: Verdict = Verdict::refuse(Kind::Quic, Fixed::Quic.id());
+pub(super) const ONLY_BY_PROXY: Verdict = Verdict::refuse(Kind::NetworkOther, Fixed::OnlyByProxy.id());
+const QUIC: Verdict = Verdict::refuse(Kind::NetworkNoise, Fixed::Quic.id());
 /// On other ports, the kernel programs recognise QUIC by its first datagram.
 const QUIC_PORTS: [u16; 2] = [443, 8443];
 const UNLISTED: Route = Route {
@@ -34,7 +35,7 @@ const UNLISTED: Route = Route {
 };
 
 /// Rules with their verdicts, in order of precedence.
-type RuleList = Vec<(AddressRule, Verdict)>;
+pub(super) type RuleList = Vec<(AddressRule, Verdict)>;
 
 /// What a sandbox may reach among the addresses that a DNS name resolves to.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -50,6 +51,8 @@ pub struct RouteTables {
     pub prefixes: BTreeMap<(u32, PrefixKey), Route>,
     pub ports: BTreeMap<(u32, PortKey), Route>,
     last_port_table: u32,
+    /// The rules of `network.deny`, and those of `network.allow` and the resolvers, until `add_own_table`.
+    own: [RuleList; 2],
     built_in: RuleList,
     reaches: HashMap<Reachability, u32>,
 }
@@ -87,13 +90,7 @@ impl RouteTables {
             tables.built_in.push((AddressRule::everything_at(prefix), Verdict::refuse(kind, rule)));
         }
 
-        let default = match policy.default {
-            NetworkDefault::Deny => UNLISTED,
-            NetworkDefault::Public => {
-                Route { verdict: Verdict::allow(Fixed::DefaultPublic.id()), ..UNLISTED }
-            }
-        };
-        tables.add_table(NO_POLICY, [&denied[..], &allowed, &tables.built_in].concat(), default);
+        tables.own = [denied.clone(), allowed];
         if !policy.hosts.is_empty() || !policy.credentials.is_empty() {
             denied.extend(tables.built_in.iter().filter(|(_, verdict)| verdict.is(Kind::Metadata)).cloned());
             // Each name's own table decides whether it allows one of the node's addresses.
@@ -104,6 +101,49 @@ impl RouteTables {
             );
         }
         tables.check_size(policy).map(|()| tables)
+    }
+
+    /// Adds the policy's own table, which completes the compilation. `by_name` has the rules for the names in
+    /// /etc/hosts. As for a name in DNS, an address rule comes first unless it would bypass the proxy.
+    pub(super) fn add_own_table(&mut self, by_name: RuleList, policy: &Policy) -> Result<(), Error> {
+        let default = match policy.default {
+            NetworkDefault::Deny => UNLISTED,
+            NetworkDefault::Public => {
+                Route { verdict: Verdict::allow(Fixed::DefaultPublic.id()), ..UNLISTED }
+            }
+        };
+        let [denied, allowed] = std::mem::take(&mut self.own);
+        let (proxied, mut direct): (RuleList, RuleList) =
+            by_name.into_iter().partition(|rule| rule.1 == ONLY_BY_PROXY);
+        // The longest prefix decides, so a wider rule that allows the address is repeated for it.
+        let addresses = BTreeSet::from_iter(direct.iter().map(|(rule, _)| rule.prefix));
+        let mut repeated = RuleList::new();
+        for address in addresses {
+            let is_within = |prefix: IpNet| self.is_within(address.addr(), &[prefix]);
+            if policy.default == NetworkDefault::Public && self.is_within(address.addr(), &prefix::EVERYWHERE)
+            {
+                direct.retain(|(rule, _)| rule.prefix != address);
+            }
+            let wider = allowed.iter().filter(|(rule, _)| is_within(rule.prefix));
+            repeated.extend(
+                wider.map(|(rule, verdict)| (AddressRule { prefix: address, ..rule.clone() }, *verdict)),
+            );
+        }
+        self.add_table(
+            NO_POLICY,
+            [denied, proxied, allowed, repeated, direct, self.built_in.clone()].concat(),
+            default,
+        );
+        self.check_size(policy)
+    }
+
+    /// Whether one of the prefixes contains the address, with no narrower private block around the address.
+    pub(super) fn is_within(&self, address: IpAddr, prefixes: &[IpNet]) -> bool {
+        let longest = |all: &mut dyn Iterator<Item = &IpNet>| {
+            all.filter(|prefix| prefix.contains(&address)).map(IpNet::prefix_len).max()
+        };
+        let own = longest(&mut prefixes.iter());
+        own.is_some() && own >= longest(&mut self.built_in.iter().map(|(rule, _)| &rule.prefix))
     }
 
     /// Returns the table for `reach`, and adds it if necessary. Names with the same reachability share a table.
@@ -121,27 +161,8 @@ impl RouteTables {
 
     fn add_reach(&mut self, reach: Reachability) -> u32 {
         let table = table::FIRST_HOST_RULE + self.reaches.len() as u32;
-        let only_by_proxy = Verdict::refuse(Kind::NetworkOther, Fixed::OnlyByProxy.id());
-        let own = reach.only_by_proxy.iter().map(|rule| (rule.clone(), only_by_proxy));
-        // Refuse QUIC only where a rule would allow the port, so that other refusals keep their reason.
-        let quic = reach
-            .open
-            .iter()
-            .filter(|rule| rule.protocol.is_none_or(|protocol| protocol == Protocol::Udp))
-            .flat_map(|rule| {
-                let ports = QUIC_PORTS.into_iter().filter(|&port| PortRange::include(&rule.ports, port));
-                ports.map(|port| {
-                    (
-                        AddressRule {
-                            prefix: rule.prefix,
-                            ports: vec![PortRange::single(port)],
-                            protocol: Some(Protocol::Udp),
-                        },
-                        QUIC,
-                    )
-                })
-            });
-        let own = own.chain(quic).chain(reach.open.iter().map(|rule| (rule.clone(), BY_NAME)));
+        let own =
+            reach.only_by_proxy.iter().map(|rule| (rule.clone(), ONLY_BY_PROXY)).chain(by_name(&reach.open));
         self.add_table(table.into(), own.chain(self.built_in.clone()).collect(), UNLISTED);
         self.reaches.insert(reach, table);
         table
@@ -225,6 +246,20 @@ impl RouteTables {
     ) -> Verdict {
         network::verdict(&Lookup { tables: self, node_addresses }, table, to)
     }
+}
+
+/// The rules for what a host rule opens. QUIC is refused only where a rule would allow the port, so that other
+/// refusals keep their reason.
+pub(super) fn by_name(open: &[AddressRule]) -> RuleList {
+    let with_udp = open.iter().filter(|rule| rule.protocol.is_none_or(|protocol| protocol == Protocol::Udp));
+    let quic = with_udp.flat_map(|rule| {
+        let ports = QUIC_PORTS.into_iter().filter(|&port| PortRange::include(&rule.ports, port));
+        ports.map(|port| {
+            let (ports, protocol) = (vec![PortRange::single(port)], Some(Protocol::Udp));
+            (AddressRule { prefix: rule.prefix, ports, protocol }, QUIC)
+        })
+    });
+    quic.chain(open.iter().map(|rule| (rule.clone(), BY_NAME))).collect()
 }
 
 fn by_prefix(listing: RuleList) -> BTreeMap<Ipv6Net, Vec<(AddressRule, Route)>> {

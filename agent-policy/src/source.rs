@@ -8,24 +8,36 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use agent_api::hex;
 use agent_common::limits;
-use serde::de::DeserializeOwned;
+use agent_sys::Sha256;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_saphyr::{MessageFormatter, UserMessageFormatter};
 
 use super::{
-    Error, Policy, Position, check,
+    Error, Policy, Position,
+    builtin::SECRETS_DIRECTORY,
+    check,
     directory::Listing,
+    profiles::profile_directory,
     resource::{Heading, Manifest},
     schema::Document,
 };
 
-/// A fingerprint of the policy files' metadata. It changes whenever a file does, or a symlink that leads to one.
-#[derive(Debug, Default, PartialEq)]
+/// A fingerprint of the metadata of policy and profile files. It changes whenever a file does, or a symlink that leads
+/// to one.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct FilesFingerprint(Vec<(PathBuf, Option<[u64; 5]>)>);
 
 impl FilesFingerprint {
     pub fn of(paths: &[PathBuf]) -> Self {
-        let files = paths.iter().flat_map(|path| Listing::of(path).unwrap_or_default().files);
+        let listed = |path: &PathBuf| Listing::of(path).unwrap_or_default().files;
+        // A profile uses a key if its file exists.
+        let files = paths.iter().chain(&[profile_directory()]).flat_map(listed).collect::<Vec<_>>();
+        Self::of_files(files.into_iter().chain([SECRETS_DIRECTORY.into()]))
+    }
+
+    pub(super) fn of_files(files: impl Iterator<Item = PathBuf>) -> Self {
         let facts = |file: fs::Metadata| {
             [file.dev(), file.ino(), file.size(), file.ctime() as u64, file.ctime_nsec() as u64]
         };
@@ -33,15 +45,39 @@ impl FilesFingerprint {
     }
 }
 
+/// A policy file, and the digest of what it held when it was read.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SourceFile {
+    pub path: String,
+    digest: String,
+}
+
+impl SourceFile {
+    /// `None` unless it is a regular file that can be read.
+    pub fn of(file: &Path) -> Option<Self> {
+        let text = file.is_file().then(|| read(file).ok()).flatten()?;
+        Some(Self { path: file.to_str()?.to_owned(), digest: hex(&Sha256::digest(text)) })
+    }
+
+    pub fn has_changed(&self) -> bool {
+        Self::of(self.path.as_ref()).is_some_and(|now| now != *self)
+    }
+}
+
 /// Loads all policies in `paths`, or returns the first error.
 pub fn load(paths: &[PathBuf]) -> Result<Vec<Policy>, Error> {
+    load_matches(paths)?.into_iter().map(Policy::with_profiles).collect()
+}
+
+/// Loads the policies without their profiles, which match nothing. A fault in a profile thus hides no match.
+pub fn load_matches(paths: &[PathBuf]) -> Result<Vec<Policy>, Error> {
     let mut policies: Vec<Policy> = Vec::new();
     let mut sources = HashMap::new();
     for path in paths {
         for file in files_at(path)? {
             let source = file.display().to_string();
             let text = read(&file).map_err(|cause| Error::new(&source, None, cause))?;
-            for mut policy in parse(&text, &source)? {
+            for mut policy in parse_without_profiles(&text, &source)? {
                 policy.set_provenance(&file, &text);
                 if let Some(first) = sources.insert(policy.name.clone(), source.clone()) {
                     return Err(policy.error(
@@ -63,7 +99,12 @@ pub fn load(paths: &[PathBuf]) -> Result<Vec<Policy>, Error> {
 }
 
 pub fn load_one(path: &Path) -> Result<Policy, Error> {
-    <[Policy; 1]>::try_from(load(&[path.to_owned()])?).map(|[policy]| policy).map_err(|policies| {
+    load_without_profiles(path)?.with_profiles()
+}
+
+/// Loads one policy, and leaves it to the caller to merge its profiles.
+pub fn load_without_profiles(path: &Path) -> Result<Policy, Error> {
+    <[Policy; 1]>::try_from(load_matches(&[path.to_owned()])?).map(|[policy]| policy).map_err(|policies| {
         let cause = format!("this command takes one policy, but found {}", policies.len());
         Error::new(&path.display().to_string(), None, cause)
     })
@@ -77,6 +118,10 @@ pub fn load_unchecked(file: &Path) -> Result<Vec<serde_json::Value>, Error> {
 
 /// Parses the text of one file. Each YAML document is one policy.
 pub fn parse(text: &str, source: &str) -> Result<Vec<Policy>, Error> {
+    parse_without_profiles(text, source)?.into_iter().map(Policy::with_profiles).collect()
+}
+
+fn parse_without_profiles(text: &str, source: &str) -> Result<Vec<Policy>, Error> {
     if text.contains("apiVersion")
         && documents::<Heading>(text, source)?.iter().any(|it| it.api_version.is_some())
     {
@@ -91,13 +136,19 @@ pub(super) fn parse_documents(text: &str, source: &str) -> Result<Vec<Policy>, E
 
 /// Parses the YAML documents in `text`. It fails if there is none.
 fn documents<T: DeserializeOwned>(text: &str, source: &str) -> Result<Vec<T>, Error> {
+    let cause = "there is no policy here; one needs at least `version` and `name`";
+    let documents = documents_in(text, source)?;
+    if documents.is_empty() { Err(Error::new(source, None, cause)) } else { Ok(documents) }
+}
+
+pub(super) fn documents_in<T: DeserializeOwned>(text: &str, source: &str) -> Result<Vec<T>, Error> {
     let options = serde_saphyr::options! {
         // Another tool's `!include` or `!env` tag must not be ignored, leaving the text after it as the value.
         reject_unsupported_tags: true,
         // Many rules may alias one list of ports. The cap on total alias expansion still stops a YAML bomb.
         budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
     };
-    let documents: Vec<T> = serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
         let error = error.without_snippet();
         let position = error.location().map(|at| Position { line: at.line(), column: at.column() });
         // Quoting the line shows what an editor hides, such as a tab or a no-break space.
@@ -109,15 +160,7 @@ fn documents<T: DeserializeOwned>(text: &str, source: &str) -> Result<Vec<T>, Er
             position,
             format_args!("{}{quote}{hint}", UserMessageFormatter.format_message(error)),
         )
-    })?;
-    if documents.is_empty() {
-        return Err(Error::new(
-            source,
-            None,
-            "there is no policy here; one needs at least `version` and `name`",
-        ));
-    }
-    Ok(documents)
+    })
 }
 
 fn spelling_hint(error: &serde_saphyr::Error) -> String {

@@ -24,6 +24,16 @@ impl Policy {
                 warnings.push(self.warning(None, "with no `match`, it confines nothing"));
             }
         }
+        if let Some(profile) =
+            self.profiles.iter().find(|it| !it.state.is_empty() && !self.selectors.is_empty())
+        {
+            let cause = format!(
+                "with a `cgroup` match, profile {} does not make ~/{} writable, as the same program outside would \
+                 execute what is written there; give the sandbox a HOME inside a write root",
+                profile.name, profile.state[0]
+            );
+            warnings.extend((!self.is_of_run).then(|| self.warning(None, cause)));
+        }
         let is_any_namespace =
             |pod: &Located<PodMatch>| pod.value.namespace.as_deref().is_none_or(|name| name == "*");
         if let Some(credential) = self.credentials.first().filter(|_| self.pods.iter().any(is_any_namespace))
@@ -60,8 +70,12 @@ impl Policy {
     }
 
     /// Whether it matches containers or pods, which have their own file systems.
-    pub(super) fn matches_images(&self) -> bool {
+    pub fn matches_images(&self) -> bool {
         !(self.containers.is_empty() && self.pods.is_empty())
+    }
+
+    pub(super) fn matches_only_images(&self) -> bool {
+        !self.is_of_run && self.selectors.is_empty() && self.matches_images()
     }
 
     /// Warnings about write roots that do not exist. `run` omits these: its command often creates the root, and it

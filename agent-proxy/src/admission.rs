@@ -6,6 +6,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use agent_api::ProcessRef;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{
@@ -33,6 +34,7 @@ pub struct Admission(Arc<Mutex<Counts>>);
 /// One connection's slot in the quotas, which is released on drop.
 pub struct ConnectionSlot {
     pub sandbox: u64,
+    pub process: Option<Arc<ProcessRef>>,
     pub lookups: Arc<Semaphore>,
     /// The address that the sandbox itself resolved the host of a redirected connection to.
     pub resolved: Option<SocketAddr>,
@@ -75,6 +77,7 @@ impl Admission {
         Ok(ConnectionSlot {
             sandbox,
             lookups: Arc::clone(&usage.lookups),
+            process: None,
             resolved: None,
             decoding: Arc::clone(&usage.decoding),
             http2: Arc::clone(&usage.http2),
@@ -100,10 +103,11 @@ impl ConnectionSlot {
     pub fn for_stream(&self, limits: &Limits) -> Result<Self, Problem> {
         if Arc::strong_count(&self.counted) > 1 {
             let slot = Admission(Arc::clone(&self.counted.counts)).admit(self.sandbox, limits)?;
-            return Ok(Self { resolved: self.resolved, ..slot });
+            return Ok(Self { resolved: self.resolved, process: self.process.clone(), ..slot });
         }
         Ok(Self {
             sandbox: self.sandbox,
+            process: self.process.clone(),
             resolved: self.resolved,
             lookups: Arc::clone(&self.lookups),
             decoding: Arc::clone(&self.decoding),

@@ -1,9 +1,9 @@
-//! Reads private files, and creates world-readable directories.
+//! Reads private files.
 
 use std::{
-    fs::{self, File, Permissions},
+    fs::File,
     io::Read,
-    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::Path,
 };
 
@@ -30,14 +30,4 @@ pub fn read_private(path: &Path, limit: usize) -> Result<Vec<u8>, Error> {
     let mut content = Vec::new();
     file.take(limit as u64 + 1).read_to_end(&mut content).on_file("read", path)?;
     if content.len() > limit { Err(FileDefect::Long(limit).of(path)) } else { Ok(content) }
-}
-
-/// Creates the directory and any missing parents with mode 0755, regardless of the umask.
-pub fn create_public_directory(directory: &Path) -> Result<(), Error> {
-    if let Some(parent) = directory.parent().filter(|parent| *parent != Path::new("") && !parent.exists()) {
-        create_public_directory(parent)?;
-    }
-    fs::create_dir_all(directory).on_file("create", directory)?;
-    Ok(fs::set_permissions(directory, Permissions::from_mode(0o755))
-        .on_file("set the permissions of", directory)?)
 }

@@ -83,7 +83,7 @@ impl<K: CallerSource> Session<K> {
 
     async fn report_connection(&self, problem: &Problem) {
         self.proxy.rate_limiter.acquire(self.slot.sandbox).await;
-        self.proxy.report_unread(self.slot.sandbox, problem).await;
+        self.proxy.report_unread(self.slot.sandbox, self.slot.process.clone(), problem).await;
     }
 
     /// Drives the connection until it ends. Returns the problem, if the client was at fault.
@@ -156,8 +156,9 @@ impl<K: CallerSource> Session<K> {
                 streams.tasks.spawn(session.serve_stream(exchange, responder, streams.is_open.subscribe()));
             }
             Err(problem) if proxy.rate_limiter.try_acquire(sandbox) => {
+                let process = self.slot.process.clone();
                 streams.tasks.spawn(async move {
-                    proxy.report_unread(sandbox, &problem).await;
+                    proxy.report_unread(sandbox, process, &problem).await;
                     reply.send(problem.response().map(body::full));
                     _ = timeout(proxy.limits.head_timeout, responder.run(&activity)).await;
                 });

@@ -112,13 +112,13 @@ impl Problem {
         })
     }
 
-    /// The violation to report, or `None` if the sandbox did nothing wrong. A missing token is not a violation,
-    /// because git sends its token only after a 407 challenge.
+    /// The violation to report, or `None` if the sandbox did nothing wrong. A missing token is only noise, because
+    /// some clients send theirs only after a 407 challenge.
     pub fn refusal(&self) -> Option<Refusal> {
         match self {
             Self::Refused(refusal) => Some(refusal.clone()),
-            Self::NoToken
-            | Self::NoWebSocket(_)
+            Self::NoToken => Some(Refusal { kind: Kind::NetworkNoise, ..built_in(self) }),
+            Self::NoWebSocket(_)
             | Self::NotProcessed(_)
             | Self::ProxyConnectionLimit
             | Self::Secret { .. }

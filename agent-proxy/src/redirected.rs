@@ -45,7 +45,10 @@ impl<K: CallerSource> Session<K> {
         let is_its_address = hosts.iter().any(|resolved| caller.rules.has_same_rules(&host, resolved));
         self.slot.resolved = is_its_address.then_some(address);
         let endpoint = HostPort { host, port: address.port() };
-        let mut report = Report { operation: Operation::Tunnel, ..Report::new(caller.sandbox.clone()) };
+        let mut report = Report {
+            operation: Operation::Tunnel,
+            ..Report::new(caller.sandbox.clone(), self.slot.process.clone())
+        };
         report.host = Some(endpoint.host.bare());
         report.set_target(Target::Tunnel(endpoint.clone()));
 

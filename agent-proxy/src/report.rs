@@ -1,6 +1,8 @@
 //! The report on one request or tunnel, which is filled in as the request proceeds.
 
-use agent_api::{Operation, Rule, SandboxRef, Target};
+use std::sync::Arc;
+
+use agent_api::{Operation, ProcessRef, Rule, SandboxRef, Target};
 use agent_common::violation::{Action, Kind};
 
 use super::{Decision, Refusal, limits::REPORTED_TEXT_BYTES, problem::Problem};
@@ -8,6 +10,8 @@ use super::{Decision, Refusal, limits::REPORTED_TEXT_BYTES, problem::Problem};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
     pub sandbox: SandboxRef,
+    /// The process that opened the connection.
+    pub process: Option<Arc<ProcessRef>>,
     /// `Request` or `Tunnel`.
     pub operation: Operation,
     pub target: Target,
@@ -39,9 +43,10 @@ impl Outcome {
 }
 
 impl Report {
-    pub(super) fn new(sandbox: SandboxRef) -> Self {
+    pub(super) fn new(sandbox: SandboxRef, process: Option<Arc<ProcessRef>>) -> Self {
         Self {
             sandbox,
+            process,
             operation: Operation::Request,
             target: Target::Unread,
             host: None,

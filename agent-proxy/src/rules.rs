@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use agent_api::{Rule, SandboxRef};
+use agent_api::{ProcessRef, Rule, SandboxRef};
 use agent_common::violation::Kind;
 use tokio::net::TcpStream;
 
@@ -74,6 +74,8 @@ pub struct Caller {
 pub struct Identity {
     /// The id of the sandbox that opened it.
     pub sandbox: u64,
+    /// `None` if the kernel could not tell, as under gVisor.
+    pub process: Option<Arc<ProcessRef>>,
     /// `None` unless the kernel redirected it.
     pub original: Option<OriginalDestination>,
 }

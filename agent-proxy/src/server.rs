@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use agent_api::ProcessRef;
 use rustls::pki_types::CertificateDer;
 use tokio::{
     io::AsyncWriteExt,
@@ -117,12 +118,13 @@ impl<K: CallerSource> Proxy<K> {
         let identity = timeout(self.limits.head_timeout, self.callers.identify(&client)).await.ok().flatten();
         let admit = |identity: Identity| (self.admission.admit(identity.sandbox, &self.limits), identity);
         let problem = match identity.map(admit) {
-            Some((Ok(slot), Identity { original, .. })) => {
+            Some((Ok(mut slot), Identity { original, process, .. })) => {
+                slot.process = process;
                 drop(pending_permit);
                 return Session::run(self, slot, original, client).await;
             }
-            Some((Err(problem), Identity { sandbox, .. })) => {
-                self.report_reject(sandbox, &problem, pending_permit).await;
+            Some((Err(problem), identity)) => {
+                self.report_reject(identity, &problem, pending_permit).await;
                 problem
             }
             None => {
@@ -148,15 +150,21 @@ impl<K: CallerSource> Proxy<K> {
 
     /// Reports a rejected connection, subject to the rate limit. It holds no slot, so `waiting_rejects` bounds how
     /// many wait.
-    async fn report_reject(&self, sandbox: u64, problem: &Problem, pending_permit: OwnedSemaphorePermit) {
+    async fn report_reject(
+        &self,
+        identity: Identity,
+        problem: &Problem,
+        pending_permit: OwnedSemaphorePermit,
+    ) {
+        let Identity { sandbox, process, .. } = identity;
         if self.rate_limiter.try_acquire(sandbox) {
-            return self.report_unread(sandbox, problem).await;
+            return self.report_unread(sandbox, process, problem).await;
         }
         // Other sandboxes' connections must not wait behind this one.
         drop(pending_permit);
         if let Ok(_place) = self.waiting_rejects.try_acquire() {
             self.rate_limiter.acquire(sandbox).await;
-            self.report_unread(sandbox, problem).await;
+            self.report_unread(sandbox, process, problem).await;
         } else if let Some(count) = self.unreported_rejects.add(Instant::now()) {
             tracing::warn!(
                 "the proxy rejected {count} connection(s) without recording an event, the last from sandbox {sandbox}"
@@ -172,9 +180,14 @@ impl<K: CallerSource> Proxy<K> {
     }
 
     /// Reports a request that was refused before its target was known.
-    pub(super) async fn report_unread(&self, sandbox: u64, problem: &Problem) {
+    pub(super) async fn report_unread(
+        &self,
+        sandbox: u64,
+        process: Option<Arc<ProcessRef>>,
+        problem: &Problem,
+    ) {
         if let Some(caller) = self.callers.caller(sandbox).await {
-            let mut report = Report::new(caller.sandbox);
+            let mut report = Report::new(caller.sandbox, process);
             report.fail(problem);
             self.callers.report(report).await;
         }

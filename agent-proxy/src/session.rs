@@ -129,7 +129,7 @@ impl<K: CallerSource> Session<K> {
             Ending::NoRequest(client) => (client, Problem::ClientTimeout("a request").to_bytes()),
             Ending::Unreadable(client, problem) => {
                 self.proxy.rate_limiter.acquire(self.slot.sandbox).await;
-                self.proxy.report_unread(self.slot.sandbox, &problem).await;
+                self.proxy.report_unread(self.slot.sandbox, self.slot.process.clone(), &problem).await;
                 (client, problem.to_bytes())
             }
             Ending::Broken => return,
@@ -161,7 +161,7 @@ impl<K: CallerSource> Session<K> {
             reply.send(Problem::UnknownCaller.response().map(body::full));
             return None;
         };
-        let mut report = Report::new(caller.sandbox.clone());
+        let mut report = Report::new(caller.sandbox.clone(), self.slot.process.clone());
         let work = async {
             if request.method() == Method::CONNECT {
                 self.open_tunnel(request, &caller, &mut report).await

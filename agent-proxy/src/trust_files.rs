@@ -7,7 +7,7 @@ use pem::{EncodeConfig, LineEnding, Pem};
 use ring::digest;
 use rustls::pki_types::CertificateDer;
 
-use super::{Error, files, roots};
+use super::{Error, roots};
 
 /// The proxy's CA alone.
 pub const CA_FILE: &str = "ca.pem";
@@ -20,7 +20,7 @@ pub const KEYSTORE_FILE: &str = "bundle.jks";
 const KEYSTORE_PASSWORD: &str = "changeit";
 
 pub fn publish(ca: &CertificateDer<'static>, directory: &Path) -> Result<(), Error> {
-    files::create_public_directory(directory)?;
+    agent_sys::create_public_directory(directory)?;
     let mut bundle = roots::of_system();
     bundle.retain(|root| root != ca);
     bundle.push(ca.clone());

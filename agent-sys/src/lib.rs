@@ -72,8 +72,12 @@ pub use self::{
     },
 };
 
-/// The world-readable directory that holds the certificate of the proxy's CA.
+/// The world-readable directory of what sandboxes get from Paddock, such as the certificate of the proxy's CA.
 pub const TRUST_DIR: &str = "/run/paddock-trust";
+/// The socket at which the daemon answers `paddock why`.
+pub const WHY_SOCKET: &str = "/run/paddock-trust/why.sock";
+/// Where hooks and containers find this program.
+pub const SHARED_BINARY: &str = "/run/paddock-trust/bin/paddock";
 /// The directory of the daemon's lock and control socket. Like the BPF pins, it does not survive a reboot.
 pub const RUNTIME_DIR: &str = "/run/paddock";
 
@@ -105,6 +109,17 @@ pub fn unless_missing(outcome: io::Result<()>) -> io::Result<()> {
 pub fn create_private_directory(path: impl AsRef<Path>) -> Result<(), FileError> {
     use std::os::unix::fs::DirBuilderExt;
     fs::DirBuilder::new().recursive(true).mode(0o700).create(&path).on_file("create", path)
+}
+
+/// Creates the directory and any missing parents with mode 0755, regardless of the umask.
+pub fn create_public_directory(directory: &Path) -> Result<(), FileError> {
+    use std::os::unix::fs::PermissionsExt;
+    if let Some(parent) = directory.parent().filter(|parent| *parent != Path::new("") && !parent.exists()) {
+        create_public_directory(parent)?;
+    }
+    fs::create_dir_all(directory).on_file("create", directory)?;
+    fs::set_permissions(directory, fs::Permissions::from_mode(0o755))
+        .on_file("set the permissions of", directory)
 }
 
 /// The subdirectories of `parent`; none if it is missing.

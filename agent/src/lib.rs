@@ -5,11 +5,11 @@
 //! daemon      launcher    export      boot        github_action  admission
 //! server      control
 //! sources
-//! status      proxy       inspection
+//! status      proxy       inspection  why
 //! events
 //! reconciler  alerts      otlp        engines     pod_gate
 //! workloads
-//! state_dir   http_client worker
+//! state_dir   http_client worker      shared_files
 //! ```
 
 mod admission;
@@ -32,10 +32,12 @@ mod pod_gate;
 mod proxy;
 mod reconciler;
 mod server;
+mod shared_files;
 mod sources;
 mod state_dir;
 mod status;
 #[cfg(test)]
 mod testing;
+mod why;
 mod worker;
 mod workloads;

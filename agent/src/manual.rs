@@ -7,6 +7,7 @@ use std::{
 
 use agent_api::{
     ContainerRef, Disposition, Event, Operation, PodRef, ProcessRef, Proxied, Rule, SandboxRef, Target,
+    ToolCall,
 };
 use agent_common::violation::{Action, Control, Reason, Severity};
 use serde_json::{Value, json};
@@ -62,6 +63,7 @@ fn the_events_page_documents_each_field_and_value() {
         remedy: None,
         count: 0,
         process: Some(ProcessRef { pid: 0, ppid: 0, uid: 0, comm: text(), started: 0, parent_started: 0 }),
+        tool_call: Some(ToolCall::new("", "", "").into()),
         details: None,
     };
     let (event, page) = (json!(event), page("reference/events.md"));

@@ -369,3 +369,43 @@ fn a_websocket_is_replayed_as_get_and_post_unless_the_proxy_declined_it() {
         assert_eq!(exit_code, code, "{output}");
     }
 }
+
+#[test]
+fn an_agents_draft_uses_its_profile_and_stops_none_of_its_work() {
+    let proxied = |description: &str| {
+        event(description, json!({ "proxy": { "status": 200, "credentials": [], "failure": null } }))
+    };
+    let work = vec![
+        plain("audited file mkdir outside_roots /root/.claude"),
+        plain("audited file create outside_roots /root/.claude/projects/a.jsonl"),
+        plain("audited file rename outside_roots /root/.claude.json.tmp.7 -> /root/.claude.json"),
+        plain("audited file create secret /root/.claude/.credentials.json"),
+        plain("audited file write outside_roots /workspace/a"),
+        proxied("allowed network tunnel other db.test:443"),
+        proxied("allowed network request other POST https://db.test/v1"),
+    ];
+    let in_force = "mode: audit\nmatch: [container: { name: job }]\nnetwork: { allow: [{ host: db.test, paths: [/v1], within: [10.0.0.0/8] }] }";
+    let node = Node::with(in_force, work);
+    let draft = node.learn("");
+    assert!(
+        draft.contains("profiles:\n  - \"claude-code\"\n") && draft.contains(r#"host: "db.test""#),
+        "{draft}"
+    );
+    assert!(!draft.contains("NOT GRANTED") && !draft.contains("anthropic"), "{draft}");
+    let (code, output) = node.replay(&draft, "");
+    assert_eq!(code, 0, "{output}");
+}
+
+#[test]
+fn a_draft_keeps_the_profiles_in_force_without_repeating_their_rules() {
+    let more = json!({ "proxy": { "status": 200, "credentials": [], "failure": null } });
+    let fetch = event("allowed network request other GET https://github.com/a/b", more);
+    let draft = Node::with(&format!("{AUDIT}\nprofiles: [github, codex]"), [fetch]).learn("");
+    assert!(draft.contains("profiles:\n  - \"codex\"\n  - \"github\"\n"), "{draft}");
+    assert!(
+        ["github.com", "chatgpt", "/etc/codex", "NOT KEPT", "NOT GRANTED"]
+            .iter()
+            .all(|it| !draft.contains(it)),
+        "{draft}"
+    );
+}

@@ -130,7 +130,7 @@ fn explain_gives_the_verdict_its_rule_and_the_remedy() {
         ("write /dev/stdout", 0, "allowed: write /dev/stdout\n"),
         ("read /dev/stdin", 0, "allowed: read /dev/stdin\n"),
         ("read /workspace/a/.env", 1, "rule: files.secret: **/.env"),
-        ("read /home/u/.ssh/id", 1, "to allow it, add files: { allowRead: [\"/home/u/.ssh/id\"] }"),
+        ("read /home/u/.ssh/id", 1, "to allow it, keep private keys outside: load the key into ssh-agent"),
         ("connect example.org", 2, "neither ADDR:PORT nor HOST:PORT"),
     ] {
         let (actual, output) = paddock(&format!("explain --policy coding-agent.yaml {question}"));

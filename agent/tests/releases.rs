@@ -33,6 +33,18 @@ const REWORDED: &[(&str, &str)] = &[
     ("though it was tried", "though it was attempted"),
 ];
 
+/// Remedies that a release worded differently. `replay` works them out anew, while a stored event keeps its own.
+const REPLAYED_REMEDIES: &[(&str, &str)] = &[
+    (
+        r#"add files: { allowRead: [\"/home/u/.ssh/id_ed25519\"] }"#,
+        "keep private keys outside: load the key into ssh-agent, and list its socket in network.unixSockets",
+    ),
+    (
+        r#"add network: { unixSockets: [\"/run/docker.sock\"] }"#,
+        "do that outside the sandbox, as that socket's server could run anything on the host",
+    ),
+];
+
 /// Standard output and standard error in the order of their writing, and the exit code unless it is 0.
 fn output_of(command: &str, directory: &Path) -> String {
     let script = format!(r#"paddock() {{ "$0" "$@"; }}; {command} 2>&1 || echo "[exit $?]""#);
@@ -64,7 +76,9 @@ impl Report {
 
 #[track_caller]
 fn assert_same_lines(now: &str, then: &str, what: &str) {
-    let then = REWORDED.iter().fold(then.to_owned(), |text, (old, new)| text.replace(old, new));
+    let remedies = REPLAYED_REMEDIES.iter().filter(|_| what.starts_with("paddock replay"));
+    let then =
+        REWORDED.iter().chain(remedies).fold(then.to_owned(), |text, (old, new)| text.replace(old, new));
     now.lines().zip(then.lines()).for_each(|(now, then)| assert_eq!(now, then, "{what}"));
     assert_eq!(now.lines().count(), then.lines().count(), "{what}");
 }

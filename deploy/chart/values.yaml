@@ -10,6 +10,8 @@ imagePullSecrets: []
 policies: {}
 # The names of existing ConfigMaps whose keys are policy files.
 policyConfigMaps: []
+# Your own profiles, keyed by file name as `policies` is. A policy names one without the extension.
+profiles: {}
 # The name of a Secret to mount at /etc/paddock/secrets, for `credentials` and for flags that take a file.
 secret: ""
 # The key in that Secret that holds the web UI's token. If empty, each node generates its own token, which `paddock

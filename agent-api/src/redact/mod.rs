@@ -19,7 +19,7 @@ type Finder = fn(&[u8], &mut Vec<Range<usize>>);
 const PATH_FINDERS: &[Finder] = &[formats::tokens, formats::urls];
 const COMMAND_FINDERS: &[Finder] = &[formats::tokens, formats::urls, formats::pem_blocks, keywords::values];
 
-/// Replaces the secrets in an event with `***`. It is safe to call twice.
+/// Replaces the secrets in an event with `***`. It is safe to call twice. A tool call was redacted when it was made.
 pub fn redact(event: &mut Event) {
     // The proxy's own rules quote what the sandbox sent.
     if let Rule::Proxy(cause) = &mut event.rule {
@@ -78,6 +78,7 @@ fn redact_target(target: &mut Target) {
         | Target::Unread
         | Target::Limit(_)
         | Target::OtherCgroup
+        | Target::UserNamespace
         | Target::Capability { name: _, syscall: _ }
         | Target::Command(_)
         | Target::Ioctl(_)
@@ -91,6 +92,11 @@ fn redact_target(target: &mut Target) {
 /// Redacts text that may quote a path or a URL.
 pub fn redact_text(text: &mut String) {
     redact_with(text, PATH_FINDERS);
+}
+
+/// Redacts a shell's command line.
+pub fn redact_command(text: &mut String) {
+    redact_with(text, COMMAND_FINDERS);
 }
 
 /// Replaces what `finders` find in `text`, and returns whether they found anything.

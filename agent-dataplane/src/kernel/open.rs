@@ -155,7 +155,7 @@ pub fn remove_abandoned(cgroups: &Cgroups) {
     }
 }
 
-/// Removes a standalone set, and the CA certificate directory that exists if its owner ran a proxy.
+/// Removes a standalone set, and its owner's directory for the sandbox.
 fn remove_standalone(set: &ProgramSet) -> Result<()> {
     let trust = Path::new(agent_sys::TRUST_DIR).join(set.name());
     agent_sys::unless_missing(fs::remove_dir_all(&trust)).on_file("remove", trust)?;

@@ -119,7 +119,8 @@ mod tests {
     /// The next build reads this build's pending records. Only append to these tables, or change `record::VERSION`.
     #[test]
     fn this_version_keeps_its_layouts_and_the_positions_in_its_tables() {
-        let positions = [Hook::ForkTracepoint as usize, Fixed::SetIdProgram as usize, Kind::Quic as usize];
+        let positions =
+            [Hook::ForkTracepoint as usize, Fixed::SetIdProgram as usize, Kind::NetworkNoise as usize];
         let layouts = [
             offset_of!(Violation, verdict),
             Violation::TEXTS[1],

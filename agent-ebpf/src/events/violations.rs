@@ -106,7 +106,7 @@ global_function! {
         if Kind::ROUTINE.iter().any(|&kind| verdict.is(kind)) {
             return NO_RECORD;
         }
-        let is_noise = verdict.is(Kind::Expected) || verdict.is(Kind::SecretProbe) || verdict.is(Kind::Quic);
+        let is_noise = verdict.is(Kind::Expected) || verdict.is(Kind::SecretProbe) || verdict.is(Kind::NetworkNoise);
         if is_within_budget(state, is_noise) {
             return RECORD;
         }

@@ -11,12 +11,16 @@ use agent_common::{
 use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
 
 use super::{
-    activity, terminals,
-    verdicts::{DEVICE_NODE, check, evaluate, evaluate_file, is_own_stream, refuse},
+    activity, mount_points, terminals,
+    verdicts::{
+        DEVICE_NODE, check, evaluate, evaluate_file, is_own_stream, is_probe, record_or_refuse, refuse,
+    },
 };
 use crate::{
     events::targets::{FileAccess, TwoPaths},
-    kernel::{EACCES, FMODE_WRITE, File, Path, S_IFBLK, S_IFCHR, S_IFDIR, S_IFMT, S_IFREG, Task, argument},
+    kernel::{
+        EACCES, EEXIST, FMODE_WRITE, File, Path, S_IFBLK, S_IFCHR, S_IFDIR, S_IFMT, S_IFREG, Task, argument,
+    },
     maps::REFUSED_CREATIONS,
     runtime::{exemptions, marks::is_gvisor},
     sandbox::Sandbox,
@@ -27,6 +31,7 @@ const FMODE_CREATED: u32 = 1 << 20;
 /// The kernel opens it for itself, as overlayfs does after the outer open was checked.
 const FMODE_NOACCOUNT: u32 = 1 << 29;
 const O_CREAT: u32 = 0o100;
+const WRITABLE_OR_EXECUTABLE: u16 = 0o333;
 
 #[lsm(hook = "file_open")]
 fn file_open(context: LsmContext) -> i32 {
@@ -35,14 +40,22 @@ fn file_open(context: LsmContext) -> i32 {
     let Some(sandbox) = sandbox else { return 0 };
     let file = File(argument(context.as_ptr(), 0));
     let mode = file.wanted_mode();
-    if mode & (FMODE_CREATED | FMODE_NOACCOUNT) != 0 {
-        if mode & FMODE_NOACCOUNT == 0 {
-            activity::created(&sandbox, file.path().dentry);
-        }
+    if mode & FMODE_NOACCOUNT != 0 {
         return 0;
+    }
+    let is_new = mode & FMODE_CREATED != 0;
+    if is_new {
+        activity::created(&sandbox, file.path().dentry);
+        if !mount_points::is_nesting(&sandbox) || sandbox.policy.has(Settings::AUDIT_FILES) {
+            return 0;
+        }
     }
     let mut path = file.path();
     let (access, mut verdict) = evaluate_file(&sandbox, file, mode, &mut path);
+    // A new mount point stays, but its creator gets no descriptor to write with. bubblewrap ignores this error.
+    if is_new {
+        return if verdict.is(Kind::ReadOnly) { EEXIST } else { 0 };
+    }
     if verdict.allows() && access == Access::Write {
         // A write through a memory mapping would not clear the setuid or setgid bit.
         if sandbox.policy.has(Settings::RUN) && file.inode().is_set_id() {
@@ -51,7 +64,10 @@ fn file_open(context: LsmContext) -> i32 {
             activity::change(&sandbox, Hook::Open, verdict, &path);
         }
     }
-    if verdict.allows() || is_own_stream(file.0) == 1 {
+    if verdict.allows()
+        || is_own_stream(file.0) == 1
+        || mount_points::is_on_the_way(&sandbox, verdict, file.inode())
+    {
         return 0;
     }
     if access == Access::Read && sandbox.policy.has(Settings::RUN) && is_clean_copy(file.0) == 1 {
@@ -109,7 +125,12 @@ fn path_mknod(context: LsmContext) -> i32 {
         return 0;
     }
     let mut evaluated = path;
-    let verdict = evaluate(&sandbox, &mut evaluated, Access::Write);
+    let verdict = mount_points::refine(&sandbox, evaluate(&sandbox, &mut evaluated, Access::Write), || {
+        argument(context.as_ptr(), 2) as u16 & (S_IFMT | WRITABLE_OR_EXECUTABLE) == S_IFREG
+            && mount_points::is_nesting(&sandbox)
+    });
+    let is_probed = verdict.is(Kind::ReadOnly) && is_probe(sandbox.policy.key, verdict.rule().into()) == 1;
+    let verdict = if is_probed { Verdict::refuse(Kind::Expected, verdict.rule()) } else { verdict };
     if verdict.allows() {
         activity::change(&sandbox, Hook::Create, verdict, &evaluated);
     }
@@ -123,22 +144,25 @@ fn path_mknod(context: LsmContext) -> i32 {
 
 #[lsm(hook = "path_mkdir")]
 fn path_mkdir(context: LsmContext) -> i32 {
-    check_entry(&context, Hook::Mkdir, Access::CreateDirectory)
+    check_entry(&context, Hook::Mkdir, Access::CreateDirectory, || true)
 }
 
 #[lsm(hook = "path_symlink")]
 fn path_symlink(context: LsmContext) -> i32 {
-    check_entry(&context, Hook::Symlink, Access::Replace)
+    check_entry(&context, Hook::Symlink, Access::Replace, || false)
 }
 
 #[lsm(hook = "path_unlink")]
 fn path_unlink(context: LsmContext) -> i32 {
-    check_entry(&context, Hook::Unlink, Access::Write)
+    check_entry(&context, Hook::Unlink, Access::Write, || {
+        let inode = entry(&context, 0, 1).dentry.inode();
+        inode.mode() & (S_IFMT | WRITABLE_OR_EXECUTABLE) == S_IFREG && inode.size() == 0
+    })
 }
 
 #[lsm(hook = "path_rmdir")]
 fn path_rmdir(context: LsmContext) -> i32 {
-    check_entry(&context, Hook::Rmdir, Access::Write)
+    check_entry(&context, Hook::Rmdir, Access::Write, || true)
 }
 
 /// A hard link is a second way to write the file, so the old path must be writable too.
@@ -178,9 +202,11 @@ fn entry(context: &LsmContext, directory: u64, dentry: u64) -> Path {
 }
 
 #[inline(always)]
-fn check_entry(context: &LsmContext, hook: Hook, access: Access) -> i32 {
+fn check_entry(context: &LsmContext, hook: Hook, access: Access, is_empty: impl FnOnce() -> bool) -> i32 {
     let Some(sandbox) = Sandbox::current() else { return 0 };
-    check(&sandbox, hook, entry(context, 0, 1), access)
+    let mut path = entry(context, 0, 1);
+    let verdict = mount_points::refine(&sandbox, evaluate(&sandbox, &mut path, access), is_empty);
+    record_or_refuse(&sandbox, hook, verdict, &path, access)
 }
 
 #[inline(always)]

@@ -6,6 +6,7 @@ mod file_hooks;
 mod homes;
 mod layer;
 mod mount_hooks;
+mod mount_points;
 mod mount_search;
 mod origin;
 pub mod path_trie;

@@ -122,9 +122,9 @@ global_function! {
 }
 
 global_function! {
-    /// Returns 1 if the current program opens this rule's secret whenever it starts. That changes only the
+    /// Returns 1 if the current program tries this rule's path whenever it starts. That changes only the
     /// severity, so a forged name gains little.
-    fn is_probe(; policy: u64, rule: u32) -> u32 {
+    pub fn is_probe(; policy: u64, rule: u32) -> u32 {
         let comm = kernel::word_at(Task::current().comm()).to_ne_bytes();
         path_trie::lookup(&PathKey::of_probe(policy, rule as u16, comm)).is_some().into()
     }
@@ -135,7 +135,7 @@ global_function! {
         let (dentry, by_path) = (Dentry(dentry), Verdict::from_bits(by_path));
         let file_system = dentry.file_system();
         let magic = file_system.magic();
-        let verdict = if magic == PROC_MAGIC && is_own_process_setting(sandbox, dentry) {
+        let verdict = if magic == PROC_MAGIC && (is_own_process_setting(sandbox, dentry) || is_own_namespace_limit(dentry)) {
             Verdict::allow(Fixed::Readable.id())
         } else if KERNEL_FILE_SYSTEMS.iter().any(|&(_, known)| magic == known) {
             Verdict::refuse(Kind::FileOther, Fixed::KernelFileSystem.id())
@@ -172,6 +172,13 @@ fn is_own_process_setting(sandbox: u64, dentry: Dentry) -> bool {
         || is_named(dentry, b"setgroups"))
         && sandbox::id_of(Task::of_proc_inode(dentry.inode()).cgroup()) == sandbox
         && !is_on_monitors_side(Task::of_proc_inode(dentry.inode()), sandbox)
+}
+
+/// Whether it is the limit with which an inner sandbox forbids further user namespaces. Each user namespace has its
+/// own, and only a process with capabilities there can write it.
+#[inline(always)]
+fn is_own_namespace_limit(dentry: Dentry) -> bool {
+    is_named(dentry, b"max_user_namespaces") && Task::current().user_namespace().is_nested()
 }
 
 #[inline(always)]

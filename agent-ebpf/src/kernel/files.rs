@@ -34,6 +34,7 @@ object!(Inode {
     owner: u32 = InodeOwner,
     links: u32 = InodeLinks,
     device: u32 = InodeDevice,
+    size: u64 = InodeSize,
     number: u64 = InodeNumber
 });
 object!(Dentry {

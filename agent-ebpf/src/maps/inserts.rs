@@ -3,11 +3,11 @@
 use agent_common::sandbox::FillableMap;
 
 use super::{definitions::FAILED_INSERTS, shared::Shared};
+use crate::kernel::EEXIST;
 
 /// Takes the outcome of an insert, and returns whether the map has the key now.
 #[inline(always)]
 pub fn counting_failure(map: FillableMap, outcome: Result<(), i32>) -> bool {
-    const EEXIST: i32 = -17;
     let has_key = matches!(outcome, Ok(()) | Err(EEXIST));
     if !has_key && let Some(failures) = Shared::in_array(&FAILED_INSERTS, map as u32) {
         failures.add(1);

@@ -13,15 +13,19 @@ use super::sockets;
 use crate::{
     dns::{cache, resolvers},
     handover,
+    kernel::Task,
     maps::{CALLS, PROXIES, PROXY_LISTENERS, REDIRECT_PORT, REDIRECTS, Shared},
+    node,
     packet::{
         routes::evaluate_in_table,
         skb::{NO_ENDPOINT, Skb},
     },
-    sandbox::{Sandbox, proxy_listeners, quota::is_within_rate_budget},
+    runtime::gvisor,
+    sandbox::{self, Sandbox, proxy_listeners, quota::is_within_rate_budget},
 };
 
 pub const OPEN: Verdict = Verdict::allow(Fixed::Proxy.id());
+static NO_CONNECTION: ProxyConnection = ProxyConnection::NONE;
 
 #[inline(always)]
 pub fn listens_at(to: &Endpoint) -> bool {
@@ -61,7 +65,8 @@ global_function! {
                 return 1;
             }
         }
-        0
+        // The address of a name in /etc/hosts has no DNS cache entry.
+        (evaluate_in_table(policy.key, to).rule() == Fixed::OnlyByProxy.id()).into()
     }
 }
 
@@ -106,9 +111,19 @@ fn register(from: &Endpoint, original: &Endpoint, sequence: u32, sandbox: u64) -
         return false;
     }
     let key = &ProxyConnectionKey { from: *from, sequence };
-    // A retransmitted SYN has its entry already.
-    let _ =
-        CALLS.insert(key, &ProxyConnection { sandbox, original: *original, spare: 0 }, BPF_NOEXIST.into());
+    // A retransmitted SYN has its entry already. The entry is filled in place, as it is too large for the stack.
+    if CALLS.insert(key, &NO_CONNECTION, BPF_NOEXIST.into()).is_ok()
+        && let Some(entry) = Shared::in_lru(&CALLS, key)
+    {
+        entry.change(|it| {
+            (it.sandbox, it.original) = (sandbox, *original);
+            // A SYN may leave from a timer, and gVisor sends for all its processes.
+            let task = Task::current();
+            if sandbox::id_of(task.cgroup()) == sandbox && !gvisor::is_in_its_cgroup(task) {
+                node::describe(task, &mut it.process);
+            }
+        });
+    }
     true
 }
 

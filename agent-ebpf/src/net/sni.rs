@@ -37,7 +37,7 @@ pub const PASSED: Verdict = Verdict::allow(Fixed::ByName.id());
 const NOT_ALLOWED: Verdict = Verdict::refuse(Kind::Unlisted, Fixed::UnlistedServerName.id());
 const UNNAMED: Verdict = Verdict::refuse(Kind::NetworkOther, Fixed::NoServerName.id());
 pub const UNREADABLE: Verdict = Verdict::refuse(Kind::NetworkOther, Fixed::UnreadableServerName.id());
-pub const QUIC: Verdict = Verdict::refuse(Kind::Quic, Fixed::Quic.id());
+pub const QUIC: Verdict = Verdict::refuse(Kind::NetworkNoise, Fixed::Quic.id());
 
 pub const UNCHECKED: u32 = 0;
 /// Only a host rule allows the connection, so it must name a host that the policy allows at that address.
@@ -90,6 +90,10 @@ pub fn check_for(sandbox: &Sandbox, to: &Endpoint) -> u32 {
     let has_proxy = sandbox.policy.has(Settings::PROXY);
     if has_proxy && proxy::listens_at(to) {
         return UNCHECKED;
+    }
+    // The address of a name in /etc/hosts is in the policy's own table.
+    if by_address.rule() == Fixed::ByName.id() {
+        return BY_NAME;
     }
     if by_address.allows() {
         return if has_proxy { BY_ADDRESS } else { UNCHECKED };

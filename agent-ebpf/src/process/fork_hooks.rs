@@ -4,8 +4,8 @@ use core::ffi::c_void;
 
 use agent_common::{
     hook::Hook,
-    rule::{Fixed, Verdict},
-    sandbox::Settings,
+    rule::{Fixed, NO_RULE, Verdict},
+    sandbox::{Permission, Settings},
     violation::Kind,
 };
 use aya_ebpf::{
@@ -30,6 +30,8 @@ use crate::{
 };
 
 const CLONE_THREAD: u64 = 0x1_0000;
+const CLONE_NEWNS: u64 = 0x2_0000;
+const CLONE_NEWUSER: u64 = 0x1000_0000;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 #[lsm(hook = "task_alloc")]
@@ -37,13 +39,19 @@ fn task_alloc(context: LsmContext) -> i32 {
     let Some(sandbox) = Sandbox::current() else { return 0 };
     let flags = argument(context.as_ptr(), 1);
     // `CLONE_INTO_CGROUP` opens no file for writing, so no file hook sees it.
-    if flags & CLONE_INTO_CGROUP != 0 {
-        return refuse_privilege(
-            &sandbox,
-            Hook::Fork,
-            Verdict::refuse(Kind::Escape, Fixed::OwnCgroup.id()),
-            &Number(0),
-        );
+    let verdict = if flags & CLONE_INTO_CGROUP != 0 {
+        Verdict::refuse(Kind::Escape, Fixed::OwnCgroup.id())
+    // seccomp would refuse this without an event. With a mount namespace, the capability check refuses it.
+    } else if flags & (CLONE_NEWUSER | CLONE_NEWNS) == CLONE_NEWUSER
+        && sandbox.policy.has(Settings::RUN)
+        && !sandbox.policy.permits(Permission::MountNested)
+    {
+        Verdict::refuse(Kind::Mount, Fixed::UserNamespace.id())
+    } else {
+        Verdict::allow(NO_RULE)
+    };
+    if !verdict.allows() {
+        return refuse_privilege(&sandbox, Hook::Fork, verdict, &Number(0));
     }
     // gVisor's processes are not its workload's, and it fails if one is refused.
     if gvisor::is_in_its_cgroup(Task::current()) {

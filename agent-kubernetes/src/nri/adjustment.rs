@@ -1,6 +1,8 @@
 //! What the daemon changes in a container that it has admitted.
 
-use agent_api::Injection;
+use std::path::Path;
+
+use agent_api::{BindMount, Injection};
 
 use super::messages::{Adjustment, Container, KeyValue, Mount};
 
@@ -25,15 +27,18 @@ pub fn of_admitted(container: &Container, injection: Option<&Injection>) -> Adju
         }
         env.push(KeyValue { key, value });
     }
-    let (directory, mut mounts) = (injection.trust_directory.to_string_lossy().into_owned(), Vec::new());
-    if container.mounts.iter().any(|own| own.destination == directory) {
-        mounts.push(Mount { destination: format!("-{directory}"), ..Mount::default() });
+    let (taken, mut mounts) =
+        (Vec::from_iter(container.mounts.iter().map(|own| Path::new(&own.destination))), Vec::new());
+    for BindMount { source, destination } in injection.mounts_for(&taken) {
+        if taken.contains(&destination.as_path()) {
+            mounts.push(Mount { destination: format!("-{}", destination.display()), ..Mount::default() });
+        }
+        mounts.push(Mount {
+            destination: destination.display().to_string(),
+            kind: "bind".to_owned(),
+            source: source.display().to_string(),
+            options: BindMount::OPTIONS.map(str::to_owned).into(),
+        });
     }
-    mounts.push(Mount {
-        destination: directory.clone(),
-        kind: "bind".to_owned(),
-        source: directory,
-        options: ["bind", "ro", "nosuid", "nodev", "noexec"].map(str::to_owned).into(),
-    });
     Adjustment { annotations, mounts, env }
 }

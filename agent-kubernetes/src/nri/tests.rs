@@ -78,7 +78,7 @@ async fn a_split_synchronize_is_reassembled_and_a_refusal_reaches_the_runtime() 
 #[test]
 fn a_variable_or_mount_that_is_already_there_is_removed_first() {
     let variables = ["KEY", "CA"].map(|name| (name.to_owned(), "new".to_owned())).into();
-    let injection = Injection { variables, trust_directory: "/trust".into() };
+    let injection = Injection { variables, trust_directory: "/trust".into(), files: Vec::new() };
     let changes = |container: &Container| {
         let adjustment = adjustment::of_admitted(container, Some(&injection));
         let variables = adjustment.env.iter().map(|entry| format!("{}={}", entry.key, entry.value));

@@ -51,7 +51,7 @@ pub fn add(policy: &mut Policy, entry: &Spanned<schema::Credential>) -> Result<(
     Ok(())
 }
 
-fn credential(entry: &schema::Credential, source: SecretSource) -> Result<Credential, Invalid> {
+pub fn credential(entry: &schema::Credential, source: SecretSource) -> Result<Credential, Invalid> {
     let host = host_pattern(&entry.host)?;
     if host.is_wildcard() {
         return invalid(

@@ -4,6 +4,7 @@ mod credentials;
 mod forensics;
 mod network;
 mod pods;
+mod profile;
 mod secret_source;
 
 use std::{collections::BTreeMap, fmt::Display, str::FromStr};
@@ -12,8 +13,10 @@ use agent_api::{Mode, Modes};
 use agent_common::limits;
 use serde_saphyr::Spanned;
 
+pub use self::{network::ONLY_UNDER_DENY, profile::profile};
 use super::{
     ContainerMatch, Error, HostPattern, Located, PathList, PathPattern, PathRule, Policy, Position, Process,
+    WantedProfiles,
     schema::{self, Document, List, Number, Restriction, Text},
 };
 
@@ -55,6 +58,13 @@ fn items<T>(
     }
 }
 
+fn check_version(version: &Text) -> Result<(), Invalid> {
+    if version.value == "1" {
+        return Ok(());
+    }
+    invalid(version, format_args!("version `{}` is unknown; this Paddock reads version 1", version.value))
+}
+
 fn policy_name(name: &Text) -> Result<&str, Invalid> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     if !(1..=limits::POLICY_NAME_BYTES).contains(&name.value.len()) || !name.value.chars().all(is_plain) {
@@ -75,6 +85,7 @@ fn build(document: Document, source: &str) -> Result<Policy, Invalid> {
         mode,
         matches,
         hand_over_to,
+        profiles,
         files,
         network,
         credentials,
@@ -83,12 +94,7 @@ fn build(document: Document, source: &str) -> Result<Policy, Invalid> {
         respond,
         _schema,
     } = document;
-    if version.value != "1" {
-        return invalid(
-            &version,
-            format_args!("version `{}` is unknown; this Paddock reads version 1", version.value),
-        );
-    }
+    check_version(&version)?;
     let (files, network, process) =
         (files.unwrap_or_default(), network.unwrap_or_default(), process.unwrap_or_default());
     let mode_of = |section: Option<Mode>| section.or(mode).unwrap_or(Mode::Enforce);
@@ -110,6 +116,11 @@ fn build(document: Document, source: &str) -> Result<Policy, Invalid> {
     add_files(&mut policy, files)?;
     network::add(&mut policy, network)?;
     credentials.iter().flatten().try_for_each(|entry| credentials::add(&mut policy, entry))?;
+    policy.wanted_profiles = WantedProfiles {
+        names: profiles.iter().flatten().map(|name| located(name.value.clone(), name)).collect(),
+        sets_ptrace: process.ptrace.is_some(),
+        sets_mount: process.mount.is_some(),
+    };
     policy.process = Process::check(process)?;
     policy.record = forensics::record(record)?;
     respond.iter().flatten().try_for_each(|entry| forensics::add_response(&mut policy, entry))?;

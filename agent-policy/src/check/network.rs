@@ -3,11 +3,11 @@
 use agent_common::limits;
 use serde_saphyr::Spanned;
 
-use super::{Invalid, add_path, host_pattern, invalid, items, parsed, position};
+use super::{Invalid, add_path, host_pattern, invalid, items, located, parsed, position};
 use crate::{
     AddressRule, HostPattern, HostRule, Located, Lookups, NetworkDefault, PathList, PathPattern, Policy,
     PortRange, Protocol, Resolvers, prefix,
-    schema::{self, Destination, Text},
+    schema::{self, Destination, QuietDestination, Text},
 };
 
 pub const ONLY_UNDER_DENY: &str =
@@ -31,10 +31,17 @@ pub fn add(policy: &mut Policy, network: schema::Network) -> Result<(), Invalid>
             if prefixes > limits::PREFIXES {
                 return invalid(entry, format_args!("a policy takes at most {} prefixes", limits::PREFIXES));
             }
-            if policy.hosts.len() + policy.denied_hosts.len() > limits::HOSTS {
+            if policy.host_rule_count() > limits::HOSTS {
                 return invalid(entry, format_args!("a policy takes at most {} host rules", limits::HOSTS));
             }
         }
+    }
+    network.quiet.iter().flatten().try_for_each(|entry| add_quiet(policy, entry))?;
+    for (profile, urls) in network.registries.iter().flatten() {
+        // The error leaves the URL out, in case it has a password.
+        let url = |text: &Text| text.value.parse().or_else(|cause| invalid(text, cause));
+        let parsed = urls.value.iter().map(url).collect::<Result<_, _>>()?;
+        policy.registries.insert(profile.clone(), located(parsed, urls));
     }
     for suffix in network.search.iter().flatten() {
         let name: HostPattern = parsed(suffix)?;
@@ -120,6 +127,31 @@ fn add_rule(policy: &mut Policy, entry: &Spanned<Destination>, is_allowed: bool)
     }
 }
 
+fn add_quiet(policy: &mut Policy, entry: &Spanned<QuietDestination>) -> Result<(), Invalid> {
+    if policy.host_rule_count() == limits::HOSTS {
+        return invalid(entry, format_args!("a policy takes at most {} host rules", limits::HOSTS));
+    }
+    let paths = items(&entry.value.paths, "paths", request_path)?;
+    policy.quiet.push(HostRule { paths, ..HostRule::new(host_pattern(&entry.value.host)?, Vec::new()) });
+    Ok(())
+}
+
+fn request_path(text: &Text) -> Result<PathPattern, Invalid> {
+    match text.value.as_str() {
+        path if !path.starts_with('/') => invalid(text, "a request's path must start with `/`"),
+        path if path.contains(['?', '#']) => {
+            invalid(text, "a rule matches only a request's path, not its query")
+        }
+        path if !path.bytes().all(|byte| byte.is_ascii_graphic()) => {
+            invalid(text, "write the path as it is sent, percent-encoded")
+        }
+        path if path.split('/').any(|segment| segment.contains('*') && !["*", "**"].contains(&segment)) => {
+            invalid(text, "in a request's path, `*` stands for one whole component")
+        }
+        _ => parsed(text),
+    }
+}
+
 fn checked_prefix(text: &Text) -> Result<ipnet::IpNet, Invalid> {
     prefix::parse(&text.value).or_else(|cause| invalid(text, cause))
 }
@@ -131,19 +163,6 @@ fn host_rule(entry: &Spanned<Destination>, mut rule: HostRule) -> Result<HostRul
         }
         name => Ok(name.to_ascii_uppercase()),
     };
-    let path = |text: &Text| match text.value.as_str() {
-        path if !path.starts_with('/') => invalid(text, "a request's path must start with `/`"),
-        path if path.contains(['?', '#']) => {
-            invalid(text, "a rule matches only a request's path, not its query")
-        }
-        path if !path.bytes().all(|byte| byte.is_ascii_graphic()) => {
-            invalid(text, "write the path as it is sent, percent-encoded")
-        }
-        path if path.split('/').any(|segment| segment.contains('*') && !["*", "**"].contains(&segment)) => {
-            invalid(text, "in a request's path, `*` stands for one whole component")
-        }
-        _ => parsed::<PathPattern>(text),
-    };
     if rule.ports.len() > limits::PORTS_PER_HOST_RULE {
         return invalid(
             entry,
@@ -152,7 +171,7 @@ fn host_rule(entry: &Spanned<Destination>, mut rule: HostRule) -> Result<HostRul
     }
     rule.within = items(&entry.value.within, "within", checked_prefix)?;
     rule.methods = items(&entry.value.methods, "methods", method)?;
-    rule.paths = items(&entry.value.paths, "paths", path)?;
+    rule.paths = items(&entry.value.paths, "paths", request_path)?;
     rule.needs_proxy = entry.value.proxy.unwrap_or(rule.inspects_requests());
     if rule.inspects_requests() && !rule.needs_proxy {
         return invalid(entry, "only the proxy sees `methods` and `paths`; leave `proxy: false` out");

@@ -74,6 +74,9 @@ pub const SECRETS: &[&str] = &[
     ".password-store",
 ];
 
+/// The files in `.ssh` that are readable if the policy allows SSH. With an agent, ssh needs no others.
+pub const PUBLIC_SSH_FILES: &[&str] = &[".ssh/*.pub", ".ssh/known_hosts", ".ssh/known_hosts2"];
+
 /// Secrets that these programs try to open at every start, but do not need. Such a refusal has the severity `noise`.
 pub const PROBED_SECRETS: &[(&str, &[&str])] = &[
     (".ash_history", &["ash", "sh"]),
@@ -149,6 +152,8 @@ pub const PROBED: &[&str] = &[
     ".bash_logout",
     ".bash_profile",
     ".bashrc",
+    ".claude/CLAUDE.md",
+    ".claude/rules",
     ".config/go/env",
     ".curlrc",
     ".gdbinit",

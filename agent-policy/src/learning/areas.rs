@@ -112,7 +112,13 @@ pub fn starts_with_settings(names: &[&str]) -> bool {
 /// The preset whose cache holds the path.
 pub fn preset_for(names: &[&str]) -> Option<Preset> {
     let (["root", rest @ ..] | ["home", _, rest @ ..]) = names else { return None };
-    let holds = |preset: &Preset| preset.caches().iter().any(|cache| rest.starts_with(&components(cache)));
+    let holds = |preset: &Preset| {
+        preset.caches().iter().any(|cache| {
+            let cache = components(cache);
+            cache.len() <= rest.len()
+                && cache.iter().zip(rest).all(|(own, name)| component_matches(own, name))
+        })
+    };
     Preset::LANGUAGES.into_iter().find(holds)
 }
 

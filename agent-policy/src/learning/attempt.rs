@@ -7,7 +7,7 @@ use agent_common::{
     dns,
     files::Access,
     rule::{Fixed, Remedy},
-    violation::{Control, Reason},
+    violation::{Control, Reason, Severity},
 };
 
 use crate::{PATH_QUESTIONS, Protocol};
@@ -58,6 +58,9 @@ impl<'a> Attempt<'a> {
         Some(match (event.control, rule) {
             // Traffic to the proxy has its own events, and no policy refuses a reply to an inbound peer.
             (_, Some(Fixed::Proxy | Fixed::Answer)) => return None,
+            // A mount point changes nothing that lasts, and a client answers the challenge for its token.
+            (_, Some(Fixed::MountPoint)) => return None,
+            _ if is_token_challenge(event) => return None,
             _ if is_declined_websocket(event) => return None,
             (_, Some(Fixed::Isolated)) => Err(ISOLATED),
             (_, Some(Fixed::SetIdProgram)) => Ok(Self::AlwaysRefused),
@@ -104,13 +107,20 @@ fn is_declined_websocket(event: &Event) -> bool {
     event.proxy.as_ref().is_some_and(|proxied| proxied.status == Some(426) && proxied.failure.is_some())
 }
 
+fn is_token_challenge(event: &Event) -> bool {
+    event.severity == Severity::Noise
+        && event.proxy.as_ref().is_some_and(|proxied| proxied.status == Some(407))
+}
+
 /// Whether a network refusal by this rule depends on the policy.
 fn depends_on_policy(rule: &Rule) -> bool {
-    use Fixed::{DefaultDeny, OnlyByProxy, UnlistedName, UnlistedRequest, UnlistedServerName};
+    use Fixed::{DefaultDeny, OnlyByProxy, Quiet, UnlistedName, UnlistedRequest, UnlistedServerName};
     matches!(
         rule,
         Rule::Entry(..)
-            | Rule::Fixed(DefaultDeny | OnlyByProxy | UnlistedName | UnlistedRequest | UnlistedServerName)
+            | Rule::Fixed(
+                DefaultDeny | OnlyByProxy | Quiet | UnlistedName | UnlistedRequest | UnlistedServerName
+            )
     )
 }
 

@@ -23,8 +23,8 @@ use super::{
     grants::{Grant, Use},
 };
 use crate::{
-    Compiled, HOMES, HostPattern, Lookups, NetworkDefault, NodeAddress, PathList, PathPattern, Policy,
-    Preset, Protocol, Question, Resolvers, layer,
+    AppliedProfile, Compiled, HOMES, HostPattern, Lookups, NetworkDefault, NodeAddress, PathList,
+    PathPattern, Policy, Preset, Profile, ProfileFile, Protocol, Question, Resolvers, layer,
 };
 
 pub struct Bounds<'a> {
@@ -37,6 +37,8 @@ pub struct Bounds<'a> {
     by_name: Compiled,
     /// A policy that allows every public address and every path that is not protected.
     widest: Compiled,
+    /// For a container, a policy with each agent's profile.
+    with_agents: Vec<Compiled>,
     node_addresses: &'a [NodeAddress],
 }
 
@@ -66,7 +68,15 @@ impl<'a> Bounds<'a> {
             allow: Vec::new(),
             ..in_force.clone()
         };
+        let profiles = if base.matches_only_images() { ProfileFile::all()? } else { Vec::new() };
+        let agents = profiles.iter().flat_map(ProfileFile::load).filter(|it| !it.applied.state.is_empty());
+        let with_agent = |agent: Profile| {
+            // A profile's other paths are caches that any program may have written.
+            let applied = AppliedProfile { home_paths: Vec::new(), ..agent.applied };
+            Compiled::new(Policy { profiles: vec![applied], ..closed.clone() })
+        };
         Ok(Self {
+            with_agents: agents.flat_map(with_agent).collect(),
             // The policy may protect the root itself.
             widest: Compiled::new(widest).or_else(|_| Compiled::new(closed))?,
             in_force: Compiled::new(in_force)?,
@@ -82,6 +92,9 @@ impl<'a> Bounds<'a> {
     }
 
     pub fn grants_for(&self, attempt: &Attempt, event: &Event) -> Result<Vec<Grant>, Exclusion> {
+        if let Some(profile) = self.profile_for(attempt) {
+            return Ok(vec![Grant::Profile(profile.to_owned())]);
+        }
         let grant = match *attempt {
             Attempt::File { ref paths, access: Access::Read } => self.read(paths[0]),
             Attempt::File {
@@ -113,6 +126,21 @@ impl<'a> Bounds<'a> {
             Attempt::Configurable(_) | Attempt::AlwaysRefused => Err(Exclusion::Privilege),
         };
         Ok(vec![grant?])
+    }
+
+    /// The profile that makes the attempt's files writable in a home directory: one of the policy in force, or that of
+    /// an agent whose state they are, in a container.
+    fn profile_for(&self, attempt: &Attempt) -> Option<&str> {
+        let Attempt::File { paths, access } = attempt else { return None };
+        let allows = |policy: &Compiled, profile: &AppliedProfile, path: &&str| {
+            let decision = self.evaluator(policy).evaluate_path(path, *access);
+            decision.allows && decision.rule == profile.rule()
+        };
+        let policies = [&self.in_force].into_iter().chain(&self.with_agents);
+        let mut profiles =
+            policies.flat_map(|policy| policy.policy.profiles.iter().map(move |it| (policy, it)));
+        let found = profiles.find(|(policy, it)| paths.iter().all(|path| allows(policy, it, path)));
+        found.filter(|_| *access != Access::Read).map(|(_, profile)| profile.name.as_str())
     }
 
     pub fn may_write(&self, path: &str) -> Result<(), Exclusion> {
@@ -285,7 +313,7 @@ impl<'a> Bounds<'a> {
     /// The widest pattern of the policy in force that covers the name.
     fn allowlisted_host(&self, name: &str) -> Result<Option<HostPattern>, Exclusion> {
         match self.evaluator(&self.by_name).ask(&Question::Lookup(name.to_owned())).kind {
-            Some(Kind::Unlisted) => return Ok(None),
+            Some(Kind::Unlisted | Kind::NetworkNoise) => return Ok(None),
             Some(_) => return Err(Exclusion::Protected),
             None => {}
         }

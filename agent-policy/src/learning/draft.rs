@@ -67,6 +67,10 @@ pub fn draft(
                 );
             }
             None if matches!(attempt, Some(Attempt::Limit(..))) => {}
+            // The event lacks the address, or the requests in a tunnel, but the draft has rules for the host.
+            None if let Some(Attempt::Proxied { name, port, .. }) = attempt
+                && is_needed(event)
+                && compiled.has_rule_at(name, port) => {}
             None => left_out.add(Exclusion::NotEvaluated, event, attempt.as_ref(), None),
         }
     })?;
@@ -74,7 +78,7 @@ pub fn draft(
         render::preface(history),
         render::rules(&policy, &uses),
         render::left_out(left_out.into_list()),
-        render::dropped(&base, &policy),
+        render::dropped(&base, &compiled.policy),
     ];
     let text = text.concat();
     checked(&text).map(|_| text)
@@ -100,7 +104,7 @@ fn exclusion(bounds: &Bounds, attempt: &Attempt, event: &Event, decision: &Decis
         Ok(_) if !is_needed(event) => Exclusion::WasDenied,
         Ok([Grant::Resolver(_)]) => Exclusion::Resolver,
         Ok(_) if decision.kind == Some(Kind::ReadOnly) => Exclusion::Settings,
-        Ok([Grant::ExistingHost(_) | Grant::ExistingRoot(_)]) => Exclusion::Protected,
+        Ok([Grant::ExistingHost(_) | Grant::ExistingRoot(_) | Grant::Profile(_)]) => Exclusion::Protected,
         Ok(_) => Exclusion::TooMany,
     }
 }

@@ -10,7 +10,8 @@ use agent_common::{dns, files::Access, limits, violation::Kind};
 use super::{areas, bounds::Bounds};
 use crate::{
     AddressRule, Compiled, ContainerLayer, HostPattern, HostRule, Located, PathList, PathPattern, PathTrie,
-    Policy, PortRange, Preset, Protocol, Question, Resolvers, is_metadata,
+    Policy, PortRange, Preset, ProfileFile, Protocol, Question, RUN_SECRETS_DIRECTORY, Resolvers,
+    is_metadata,
 };
 
 /// These limits keep a draft small enough to read. The entries that were seen first are kept.
@@ -30,6 +31,7 @@ pub enum Grant {
     ExistingRoot(PathPattern),
     ExistingHost(HostPattern),
     Preset(Preset),
+    Profile(String),
     Layer,
     Name(HostPattern, Protocol, u16),
     Address(IpAddr, Protocol, u16),
@@ -53,6 +55,7 @@ pub struct Grants {
     existing_roots: Vec<PathPattern>,
     listed: BTreeSet<HostPattern>,
     presets: BTreeSet<Preset>,
+    profiles: BTreeSet<String>,
     layer: ContainerLayer,
     names: BTreeMap<(HostPattern, Protocol), BTreeSet<u16>>,
     addresses: BTreeMap<(IpAddr, Protocol), BTreeSet<u16>>,
@@ -92,6 +95,7 @@ impl Grants {
             Grant::ExistingRoot(root) => add_new(&mut self.existing_roots, root),
             Grant::ExistingHost(pattern) => _ = self.listed.insert(pattern),
             Grant::Preset(preset) => _ = self.presets.insert(preset),
+            Grant::Profile(name) => _ = self.profiles.insert(name),
             Grant::Layer => self.layer = ContainerLayer::Writable,
             Grant::Name(name, protocol, port) => {
                 add_bounded(&mut self.names, ((name, protocol), port), (NAMES, PORTS))
@@ -117,7 +121,29 @@ impl Grants {
         self.add_sockets(&mut policy, bounds.base);
         self.add_roots(&mut policy, bounds);
         self.add_reads(&mut policy, bounds);
+        self.add_profiles(&mut policy, bounds.base);
         policy
+    }
+
+    /// Names the profiles that were used and those of the policy in force, and drops the rules that they bring.
+    fn add_profiles(&self, policy: &mut Policy, base: &Policy) {
+        let names = base.profiles.iter().map(|profile| &profile.name).chain(&self.profiles);
+        let all = ProfileFile::all().unwrap_or_default();
+        for profile in BTreeSet::from_iter(names)
+            .into_iter()
+            .filter_map(|name| ProfileFile::named(&all, name).ok()?.load().ok())
+        {
+            let name = profile.name().to_owned();
+            policy.registries.extend(base.registries.get(&name).map(|urls| (name.clone(), urls.clone())));
+            profile.subtract_from(policy);
+            policy.wanted_profiles.names.push(Located { value: name, position: None });
+        }
+        // The key that `run` took from its caller is gone.
+        let is_of_run = |file: &PathPattern| file.literal_part().starts_with(RUN_SECRETS_DIRECTORY);
+        policy
+            .credentials
+            .retain(|credential| !credential.value.source.private_file().is_some_and(is_of_run));
+        policy.paths.retain(|rule| !is_of_run(&rule.value.pattern));
     }
 
     /// Allowed reads are not recorded, so whatever was readable under the policy in force stays readable.

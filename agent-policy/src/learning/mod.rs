@@ -17,6 +17,7 @@ mod replay;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use self::areas::may_reach_host_service;
 pub use self::{
     draft::draft,
     groups::Group,

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use super::{Group, History, exclusion::Exclusion};
 use crate::{
-    HostRule, PathList, Policy, PortRange, Preset, Record, Resolvers, keys::InDraft, setting::Setting,
+    HostRule, PathList, Policy, PortRange, Preset, Record, Resolvers, keys::InDraft, profiles,
+    setting::Setting,
 };
 
 const LISTED_FOR_EACH_REASON: usize = 20;
@@ -105,6 +106,13 @@ pub fn rules(policy: &Policy, uses: &HashMap<Rule, u64>) -> String {
         item(json_line(&fields))
     });
     let leaves = [
+        (
+            vec![],
+            block(
+                profiles::KEY,
+                policy.wanted_profiles.names.iter().map(|name| item(json_line(&name.value))),
+            ),
+        ),
         (vec!["files"], block("use", policy.presets.iter().map(preset))),
         (vec!["network"], network(policy).concat()),
         (vec![], block("credentials", credentials)),
@@ -139,7 +147,7 @@ fn matches(policy: &Policy) -> String {
     }
 }
 
-fn network(policy: &Policy) -> [String; 4] {
+fn network(policy: &Policy) -> [String; 6] {
     let addresses = policy
         .allow
         .iter()
@@ -162,6 +170,14 @@ fn network(policy: &Policy) -> [String; 4] {
     [
         block("allow", policy.hosts.iter().map(|rule| item(&rule.value)).chain(addresses)),
         block("deny", policy.deny.iter().map(item).chain(denied_hosts)),
+        block("quiet", policy.quiet.iter().map(item)),
+        block(
+            "registries",
+            policy
+                .registries
+                .iter()
+                .map(|(name, urls)| format!("{}: {}\n", json_line(name), json_line(&urls.value))),
+        ),
         resolvers,
         block("search", policy.search.iter().map(|suffix| item(json_line(suffix)))),
     ]

@@ -21,7 +21,7 @@ use agent_common::{
 
 use self::globs::Globs;
 use super::{
-    Error, Homes, PathPattern, Policy,
+    Error, Homes, Mount, PathPattern, Policy,
     compiled::Rules,
     entries::{self, Gathered},
 };
@@ -80,7 +80,7 @@ impl PathTrie {
     }
 
     fn build(policy: &Policy, homes: &Homes, gathered: Gathered, rules: &mut Rules) -> Result<Self, Error> {
-        let Gathered { mut entries, probes } = gathered;
+        let Gathered { mut entries, probes, protections } = gathered;
         entries.sort_by_key(|entry| entry.effect);
         let (floating, anchored): (Vec<_>, Vec<_>) =
             entries.into_iter().partition(|entry| entry.pattern.is_floating());
@@ -98,6 +98,9 @@ impl PathTrie {
         let end = Node::plain(Node::FINAL);
         for (rule, program) in probes {
             path_trie.edges.insert(PathKey::of_probe(NO_POLICY, rule, padded(program)), end);
+        }
+        for rule in protections.into_iter().filter(|_| policy.process.mount == Mount::Nested) {
+            path_trie.edges.insert(PathKey::of_mount_points(NO_POLICY, rule), end);
         }
         for directory in &homes.directories {
             let key = PathKey::of_directory(NO_POLICY, directory.inode, directory.device, directory.name);

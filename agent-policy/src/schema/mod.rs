@@ -4,6 +4,7 @@
 
 pub mod forensics;
 pub mod pods;
+pub mod profile;
 pub mod structural;
 
 use std::{borrow::Cow, collections::BTreeMap, fmt};
@@ -52,6 +53,9 @@ pub struct Document {
     #[serde(rename = "handOverTo")]
     #[schemars(with = "List<Scalar>")]
     pub hand_over_to: List<Text>,
+    /// Profiles, which are named sets of rules for an agent or a tool. `paddock profiles` lists them.
+    #[schemars(with = "Option<Vec<String>>")]
+    pub profiles: List<Text>,
     /// Which files the sandbox may read and write.
     pub files: Option<Files>,
     /// Which destinations the sandbox may connect to.
@@ -142,6 +146,12 @@ pub struct Network {
     /// The destinations that are refused.
     #[schemars(with = "List<Destination>")]
     pub deny: List<Spanned<Destination>>,
+    /// Destinations that a program can do without, such as its telemetry. Their refusals have the severity `noise`.
+    #[schemars(with = "List<QuietDestination>")]
+    pub quiet: List<Spanned<QuietDestination>>,
+    /// For each of a language's profiles, such as `python`, the URLs of the package registries to allow downloads from.
+    #[schemars(with = "Option<BTreeMap<String, Vec<String>>>")]
+    pub registries: Option<BTreeMap<String, Spanned<Vec<Text>>>>,
     /// The DNS servers whose answers are trusted: `auto` for the host's, or a list of addresses that may include `auto`.
     #[schemars(default, schema_with = "resolvers")]
     pub resolvers: Option<Spanned<Resolvers>>,
@@ -185,6 +195,18 @@ pub struct Destination {
     #[schemars(with = "Vec<String>", length(min = 1))]
     pub methods: Restriction,
     /// The URL paths that the proxy allows, each with everything below it. Defaults to all paths.
+    #[serde(default, deserialize_with = "not_null")]
+    #[schemars(with = "Vec<String>", length(min = 1))]
+    pub paths: Restriction,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct QuietDestination {
+    /// A DNS name. With a leading `*.`, it matches every subdomain of the name instead.
+    #[schemars(with = "String")]
+    pub host: Text,
+    /// The URL paths, each with everything below it, if `allow` lists other paths of this host.
     #[serde(default, deserialize_with = "not_null")]
     #[schemars(with = "Vec<String>", length(min = 1))]
     pub paths: Restriction,

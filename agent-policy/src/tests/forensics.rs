@@ -48,7 +48,7 @@ fn a_rule_counts_the_violations_that_fit_every_key() {
 fn noise_and_audited_violations_count_only_when_asked_for() {
     let all = counted("{ do: kill }", Denied);
     let noise = counted("{ when: { severity: noise }, do: kill }", Denied);
-    assert_eq!(noise, [Kind::Expected, Kind::SecretProbe, Kind::Quic]);
+    assert_eq!(noise, [Kind::Expected, Kind::SecretProbe, Kind::NetworkNoise]);
     assert!(
         all.len() + noise.len() + Kind::ROUTINE.len() == Kind::COUNT
             && !all.iter().any(|kind| noise.contains(kind))

@@ -3,11 +3,14 @@ mod containers;
 mod errors;
 mod forensics;
 mod hosts;
+mod hosts_file;
 mod keys;
 mod layer;
 mod limits;
 mod paths;
 mod pods;
+mod profiles;
+mod remedies;
 mod secret_sources;
 mod selection;
 

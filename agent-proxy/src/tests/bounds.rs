@@ -67,7 +67,7 @@ fn a_report_clips_each_text_that_may_quote_the_client() {
         remedy: Some(text.to_owned()),
     };
     let (whole, cut) = (quoting(&long, &long), quoting(&clipped, &("é".repeat(508) + "…")));
-    let mut report = Report::new(sandbox(1));
+    let mut report = Report::new(sandbox(1), None);
     report.apply_verdict(Err(whole.clone()), true).unwrap();
     assert_eq!(report.outcome, Outcome::Audited(cut.clone()));
     report.fail(&Problem::Refused(whole));

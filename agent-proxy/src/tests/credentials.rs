@@ -1,11 +1,12 @@
 //! Who gets a secret injected, and where it goes.
 
+use agent_common::violation::{Action, Kind};
 use std::{fs, time::Duration};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 
 use super::{
-    fixture::{Fixture, HOUR, SECRET, allowed, presenting},
+    fixture::{Fixture, HOUR, SECRET, presenting},
     peer::with_timeout,
 };
 
@@ -35,13 +36,13 @@ async fn a_user_name_selects_basic_authentication_and_its_echo_is_redacted() {
 }
 
 #[tokio::test]
-async fn a_missing_token_is_asked_for_and_a_bad_one_is_a_violation() {
+async fn a_missing_token_is_asked_for_as_noise_and_a_bad_one_is_a_warning() {
     let fixture = Fixture::with_credential().await;
     for start in ["CONNECT api.test:PORT", "GET https://api.test:PORT/"] {
         let challenge = fixture.ask(&fixture.request(start, "")).await;
         challenge.assert(407, "token");
         assert_eq!(challenge.header("proxy-authenticate"), ["Basic realm=\"paddock\""]);
-        assert!([allowed("host"), allowed("path")].contains(&fixture.report().outcome));
+        assert_eq!(fixture.report().outcome.violation(), Some((Kind::NetworkNoise, Action::Denied)));
         for (token, cause) in [
             ("guess".to_owned(), "not made for this sandbox"),
             (fixture.keys.token("/sandboxes/2", HOUR), "not made for this sandbox"),

@@ -129,7 +129,7 @@ impl CallerSource for Mock {
     async fn identify(&self, _: &TcpStream) -> Option<Identity> {
         let mut state = lock(&self.0);
         state.identified += 1;
-        Some(Identity { sandbox: state.sandbox?, original: state.original.clone() })
+        Some(Identity { sandbox: state.sandbox?, process: None, original: state.original.clone() })
     }
 
     async fn caller(&self, id: u64) -> Option<Caller> {

@@ -33,7 +33,7 @@ async fn a_request_passes_without_its_hop_by_hop_headers_and_is_reported_without
         host: Some("api.test".to_owned()),
         outcome: allowed("path"),
         status: Some(200),
-        ..Report::new(sandbox(1))
+        ..Report::new(sandbox(1), None)
     };
     assert_eq!(fixture.report(), expected);
 }

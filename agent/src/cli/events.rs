@@ -62,7 +62,7 @@ pub async fn run(mut options: Options) -> Result<()> {
 /// Widens `filter` to include gaps. A gap has its own control, action and target, but the events that it stands for may
 /// have had any.
 fn with_gaps(filter: &Filter) -> Filter {
-    let mut journal_filter = Filter { target: None, ..filter.clone() };
+    let mut journal_filter = Filter { target: None, tool_call: None, ..filter.clone() };
     journal_filter.control.extend((!filter.control.is_empty()).then_some(Category::Journal));
     journal_filter.action.extend((!filter.action.is_empty()).then_some(Disposition::Noted));
     journal_filter

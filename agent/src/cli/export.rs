@@ -10,7 +10,7 @@ use std::{
 
 use agent_api::{Printable, SandboxStatus, json_line};
 use agent_policy::{self, Compiled, Policy};
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use rustix::process::Signal;
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -18,7 +18,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{FAILED, daemon_client, output};
+use super::{FAILED, daemon_client, labels::Labels, output};
 use crate::{
     control::{ClientError, Reply, Request},
     export::{self, Glob, Limits, Manifest, Source, Staging, View},
@@ -35,8 +35,10 @@ const KILLED_BY_SIGNAL: u8 = 128;
 pub struct Options {
     /// The source: a sandbox's or container's id or name, or a directory. A leading ./ or trailing / always means a
     /// directory
-    #[arg(value_name = "SANDBOX|DIR")]
-    source: PathBuf,
+    #[arg(value_name = "SANDBOX|DIR", required_unless_present = "label", conflicts_with = "label")]
+    source: Option<PathBuf>,
+    #[command(flatten)]
+    labels: Labels,
     /// The destination directory. It must not exist yet, or be empty
     #[arg(long, value_name = "DEST")]
     to: PathBuf,
@@ -63,13 +65,22 @@ pub struct Options {
     view: View,
 }
 
+impl Options {
+    fn source(&self) -> &Path {
+        self.source.as_deref().unwrap_or("--label".as_ref())
+    }
+}
+
 pub async fn run(options: Options) -> Result<u8> {
-    let sandbox = find_sandbox(&options.source).await?;
+    let sandbox = match &options.source {
+        Some(source) => find_sandbox(source).await?,
+        None => Some(find_labelled(&options.labels).await?),
+    };
     if sandbox.is_none() && options.view.is_chosen() {
-        bail!("--pid and --trust-mounts are for a sandbox, and {:?} is a directory", options.source);
+        bail!("--pid and --trust-mounts are for a sandbox, and {:?} is a directory", options.source());
     }
     if sandbox.is_some() && (options.policy.is_some() || options.mounted_at.is_some()) {
-        bail!("--policy and --mounted-at are for a directory, and {:?} is a sandbox", options.source);
+        bail!("--policy and --mounted-at are for a directory, and {:?} is a sandbox", options.source());
     }
     let policy = match (&sandbox, &options.policy) {
         (Some(entry), _) => policy_of(entry).await.with_context(|| {
@@ -128,13 +139,30 @@ fn copy(
         (Some(entry), from) => {
             Source::in_sandbox(entry, workload, from.unwrap_or(DEFAULT_FROM.as_ref()), &options.view)
         }
-        (None, Some(from)) => Source::on_host(&options.source.join(from)),
-        (None, None) => Source::on_host(&options.source),
+        (None, Some(from)) => Source::on_host(&options.source().join(from)),
+        (None, None) => Source::on_host(options.source()),
     }?;
     if let Some(mount_point) = &options.mounted_at {
         source = source.mounted_at(&mount_point.join(options.from.clone().unwrap_or_default()));
     }
     export::run(&source, policy, &options.expect, &options.limits, staging)
+}
+
+async fn find_labelled(labels: &Labels) -> Result<SandboxStatus> {
+    let found =
+        timeout(REPLY_TIMEOUT, labels.find(None)).await.ok().context("the daemon does not answer")??;
+    <[_; 1]>::try_from(found).map(|[only]| only).map_err(|found| {
+        anyhow!(
+            "{} are all {}. Remedy: give the id of one",
+            Printable(&titles(&found)),
+            labels.with_name(None)
+        )
+    })
+}
+
+fn titles(sandboxes: &[SandboxStatus]) -> String {
+    Vec::from_iter(sandboxes.iter().map(|it| format!("{} (id {})", it.sandbox.title(), it.sandbox.id)))
+        .join(", ")
 }
 
 /// Returns the sandbox that `name` refers to, or `None` if it is a directory.
@@ -159,8 +187,7 @@ fn choose(
         Err(error) => bail!("{wanted:?} is not a directory, and cannot be looked up as a sandbox: {error}"),
     };
     found.retain(|entry| entry.sandbox.is_identified_by(wanted));
-    let titles = found.iter().map(|entry| format!("{} (id {})", entry.sandbox.title(), entry.sandbox.id));
-    let titles = titles.collect::<Vec<_>>().join(", ");
+    let titles = titles(&found);
     match (found.len(), is_directory) {
         (0, true) | (1, false) => Ok(found.pop()),
         (0, false) => {

@@ -9,7 +9,7 @@ use agent_api::{FindingSeverity, Inspection, Printable, json_line, parse_duratio
 use anyhow::{Context, Result};
 use tokio::time::timeout;
 
-use super::{BAD_INPUT, FAILED, daemon_client, output};
+use super::{BAD_INPUT, FAILED, daemon_client, labels::Labels, output};
 use crate::control::{ClientError, Reply, Request};
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
@@ -18,6 +18,8 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
 pub struct Options {
     /// The sandbox's or its container's id or name [default: every sandbox that has a process]
     sandbox: Option<String>,
+    #[command(flatten)]
+    labels: Labels,
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
@@ -33,13 +35,16 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result<u8> {
-    let request = Request::Inspect { sandbox: options.sandbox, max_age: options.max_age };
-    let reply = timeout(REPLY_TIMEOUT, daemon_client().await?.ask(&request)).await;
-    let Reply::Inspected(mut inspections) =
-        reply.ok().context("timed out reading a process of the sandbox")??
-    else {
-        return Err(ClientError::Unexpected.into());
-    };
+    let mut inspections = Vec::new();
+    for sandbox in options.labels.names(options.sandbox).await? {
+        let request = Request::Inspect { sandbox, max_age: options.max_age };
+        let reply = timeout(REPLY_TIMEOUT, daemon_client().await?.ask(&request)).await;
+        let Reply::Inspected(found) = reply.ok().context("timed out reading a process of the sandbox")??
+        else {
+            return Err(ClientError::Unexpected.into());
+        };
+        inspections.extend(found);
+    }
     for inspection in &mut inspections {
         inspection.findings.retain(|finding| !options.skip.contains(&finding.check));
     }

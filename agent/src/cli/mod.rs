@@ -9,11 +9,14 @@ mod host_fixes;
 mod inspect;
 mod installed_runtimes;
 mod journal_location;
+mod labels;
 mod learn;
 mod log;
 mod output;
+mod profiles;
 #[cfg(test)]
 mod reference;
+mod reload;
 mod report;
 mod respond;
 mod run;
@@ -21,6 +24,7 @@ mod status;
 mod ui;
 mod unload;
 mod verify;
+mod why;
 
 use std::{io::Write, path::PathBuf, process::ExitCode, str::FromStr};
 
@@ -64,6 +68,13 @@ enum Command {
     Daemon(Box<daemon::Options>),
     /// Run one command in a new sandbox, with or without a daemon
     Run(run::Options),
+    /// List the profiles, which are named sets of rules for an agent or a tool, or print one
+    Profiles {
+        /// The profile to print
+        name: Option<String>,
+    },
+    /// Inside a sandbox, show its recent refusals, the remedy for each, and what it may do instead
+    Why(why::Options),
     /// Check this machine's requirements and self-test each control, and print the remedy for any failure
     Doctor(doctor::Options),
     /// Show the self-test results, the policies, the sandboxes and the controls that apply to each
@@ -191,6 +202,7 @@ pub fn main() -> ExitCode {
     let failure_code = match command {
         Command::Run(_) => Some(RUN_FAILED),
         Command::Verify(_) | Command::Learn(_) | Command::Replay(_) => Some(BAD_INPUT),
+        Command::Profiles { .. } => Some(BAD_INPUT),
         Command::Explain(_) | Command::Inspect(_) | Command::Export(_) => Some(BAD_INPUT),
         _ => None,
     };
@@ -219,6 +231,8 @@ async fn execute(command: Command) -> Result<u8> {
     match command {
         Command::Daemon(options) => daemon::run(*options).await?,
         Command::Run(options) => return run::run(options).await,
+        Command::Profiles { name } => return profiles::run(name.as_deref()),
+        Command::Why(options) => why::run(&options).await?,
         Command::Doctor(options) => return doctor::run(&options),
         Command::Status { json } => return status::run(json).await,
         Command::Ui(options) => ui::run(options).await?,
@@ -254,10 +268,7 @@ async fn execute(command: Command) -> Result<u8> {
             };
             variables.iter().try_for_each(|(name, value)| writeln!(output::stdout(), "{name}={value}"))?;
         }
-        Command::Reload => {
-            daemon_client().await?.ask(&Request::Reload).await?;
-            writeln!(output::stdout(), "reloaded")?;
-        }
+        Command::Reload => reload::run().await?,
         Command::Unload { dry_run: false, nri_plugin_dir } => unload::run(&nri_plugin_dir).await?,
         Command::Unload { dry_run: true, nri_plugin_dir } => unload::preview(&nri_plugin_dir).await?,
         Command::Completions { shell } => {

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use agent_api::Printable;
+use agent_api::{Printable, SandboxChoice};
 use agent_journal::{
     Filter, Reader, Sandbox,
     report::{self, History, Lines},
@@ -16,6 +16,7 @@ use tempfile::NamedTempFile;
 
 use super::{
     journal_location::{JournalLocation, notice},
+    labels::Labels,
     output,
 };
 
@@ -25,7 +26,10 @@ const CANDIDATES_SHOWN: usize = 20;
 pub struct Options {
     /// The sandbox: its id, its name or the end of its name, its container's name or id, or ID@BOOT for an id from a
     /// given boot
-    sandbox: String,
+    #[arg(required_unless_present = "label")]
+    sandbox: Option<String>,
+    #[command(flatten)]
+    labels: Labels,
     /// The HTML file to write. The JSON lines are written next to it, with the extension .jsonl [default:
     /// paddock-report-ID.html]
     #[arg(long, short, value_name = "FILE")]
@@ -39,7 +43,7 @@ pub struct Options {
 
 pub async fn run(options: Options) -> Result<()> {
     let reader = Reader::open(&options.location.find().await?)?;
-    let sandbox = choose(&reader, &options.sandbox)?;
+    let sandbox = choose(&reader, &options.labels.with_name(options.sandbox.as_deref()))?;
     let page_file = options.output.unwrap_or_else(|| default_file_name(&sandbox));
     let lines_file = page_file.with_extension("jsonl");
     let is_directory = page_file.is_dir() || page_file.as_os_str().as_encoded_bytes().ends_with(b"/");
@@ -108,14 +112,17 @@ fn default_file_name(sandbox: &Sandbox) -> PathBuf {
     format!("paddock-report-{id}.html").into()
 }
 
-fn choose(reader: &Reader, wanted: &str) -> Result<Sandbox> {
+fn choose(reader: &Reader, choice: &SandboxChoice) -> Result<Sandbox> {
+    let wanted = choice.name.as_deref().unwrap_or_default();
     let all = reader.sandboxes(&Filter::default())?;
     // An exact `ID@BOOT` comes first, so that no sandbox can hide another by taking that as its name.
     if let Some(sandbox) = all.iter().find(|sandbox| sandbox.handle() == wanted) {
         return Ok(sandbox.clone());
     }
-    let called = reader.sandboxes(&Filter { sandbox: Some(wanted.to_owned()), ..Filter::default() })?;
-    let name = Printable(wanted);
+    let filter = Filter { sandbox: choice.name.clone(), label: choice.labels.clone(), ..Filter::default() };
+    let called = reader.sandboxes(&filter)?;
+    let name =
+        if choice.labels.is_empty() { format!("called {}", Printable(wanted)) } else { choice.to_string() };
     if called.is_empty() && reader.has_found_damage() {
         notice("the journal is damaged, so it may have lost a sandbox or its name; the id may still find it");
     }
@@ -128,10 +135,10 @@ fn choose(reader: &Reader, wanted: &str) -> Result<Sandbox> {
             };
             let similar: Vec<_> = all.iter().filter(is_similar).cloned().collect();
             let candidates = if similar.is_empty() { &all } else { &similar };
-            bail!("the journal holds no sandbox called {name}. It has these sandboxes:{}", list(candidates))
+            bail!("the journal holds no sandbox {name}. It has these sandboxes:{}", list(candidates))
         }
         _ => bail!(
-            "{} sandboxes were called {name}. Choose one by the ID@BOOT in the first column:{}",
+            "{} sandboxes were {name}. Choose one by the ID@BOOT in the first column:{}",
             called.len(),
             list(&called)
         ),

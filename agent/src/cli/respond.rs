@@ -5,22 +5,39 @@ use std::io::Write;
 use agent_api::{Printable, Response};
 use anyhow::Result;
 
-use super::{daemon_client, journal_location::notice, output};
+use super::{daemon_client, journal_location::notice, labels::Labels, output};
 use crate::control::{ClientError, Reply, Request, ResponseOutcome, ResponseRequest};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The sandbox: its id, its name or the end of its name, or its container's name or id
-    sandbox: String,
+    /// The sandbox: its id, its name or the end of its name, or its container's name or id. Without it, the command
+    /// applies to every sandbox that --label matches
+    #[arg(required_unless_present = "label")]
+    sandbox: Option<String>,
+    #[command(flatten)]
+    labels: Labels,
     /// A comment to record in the journal, such as the reason
     #[arg(long, value_name = "TEXT")]
     note: Option<String>,
 }
 
-pub async fn run(response: Response, options: Options) -> Result<()> {
+/// A failure for one sandbox does not keep the response from the others.
+pub async fn run(response: Response, Options { sandbox, labels, note }: Options) -> Result<()> {
+    let mut outcome = Ok(());
+    for sandbox in labels.names(sandbox).await?.into_iter().flatten() {
+        if let Err(error) = respond(response, sandbox, note.clone()).await
+            && let Err(earlier) = std::mem::replace(&mut outcome, Err(error))
+        {
+            notice(format_args!("{earlier:#}"));
+        }
+    }
+    outcome
+}
+
+async fn respond(response: Response, sandbox: String, note: Option<String>) -> Result<()> {
     let by =
         std::env::var("SUDO_USER").map_or_else(|_| "root".to_owned(), |user| format!("{user}, through sudo"));
-    let order = ResponseRequest { response, sandbox: options.sandbox, by, note: options.note };
+    let order = ResponseRequest { response, sandbox, by, note };
     let Reply::Responded(responded) = daemon_client().await?.ask(&Request::Respond(order)).await? else {
         return Err(ClientError::Unexpected.into());
     };

@@ -2,11 +2,11 @@
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use agent_common::limits;
+use agent_api::NAME_LABEL;
 use agent_policy::{
-    self, AddressRule, HostRule, Located, PathList, PathPattern, PathRule, Policy, Resolvers,
+    self, AddressRule, HostRule, Located, PathList, PathPattern, PathRule, Policy, Resolvers, SourceFile,
 };
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 
 use crate::{
@@ -18,6 +18,7 @@ use crate::{
 const MAX_LABELS: usize = 32;
 const MAX_LABEL_KEY_BYTES: usize = 128;
 const MAX_LABEL_VALUE_BYTES: usize = 256;
+const MAX_NAME_BYTES: usize = 63;
 
 #[derive(Clone)]
 enum Destination {
@@ -47,12 +48,45 @@ fn label(text: &str) -> Result<(String, String), String> {
     Ok((key.to_owned(), value.to_owned()))
 }
 
+/// A name that is a number could be mistaken for a sandbox's id.
+fn name(text: &str) -> Result<String, String> {
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    if is_plain && text.len() <= MAX_NAME_BYTES && text.starts_with(|c: char| c.is_ascii_alphabetic()) {
+        return Ok(text.to_owned());
+    }
+    Err(format!(
+        "a name starts with a letter, and is at most {MAX_NAME_BYTES} letters, digits, `-`, `_` or `.`"
+    ))
+}
+
+/// Adds the arguments of `--registry`. clap would quote one in its error, with any password in it.
+fn add_registries(policy: &mut Policy, arguments: &[String]) -> Result<()> {
+    for argument in arguments {
+        let (profile, url) = (argument.split_once('=').filter(|(profile, _)| !profile.contains(':')))
+            .context("--registry takes PROFILE=URL, as in python=https://packages.example.org/simple")?;
+        let url = url.parse().map_err(|cause| anyhow!("--registry: {cause}"))?;
+        let urls = policy.registries.entry(profile.to_owned());
+        urls.or_insert(Located { value: Vec::new(), position: None }).value.push(url);
+    }
+    Ok(())
+}
+
 #[derive(clap::Args)]
 pub struct Options {
     /// The policy to apply. Its `match` section is ignored. The current directory and /tmp are writable with or without
     /// a policy
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
+    /// Add the rules of this profile, such as claude-code or python; repeatable. `paddock profiles` lists them
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    profile: Vec<String>,
+    /// Allow a language's profile downloads from this package registry; repeatable [default: the one that the tool is
+    /// configured with]
+    #[arg(long, value_name = "PROFILE=URL")]
+    registry: Vec<String>,
+    /// A name for the sandbox, which events show and the other commands take
+    #[arg(long, value_name = "NAME", value_parser = name)]
+    name: Option<String>,
     /// Also allow reading this directory, which is needed inside home directories; repeatable
     #[arg(long, value_name = "DIR")]
     read: Vec<PathBuf>,
@@ -94,7 +128,7 @@ pub struct Options {
 
 pub async fn run(options: Options) -> Result<u8> {
     let mut policy = match &options.policy {
-        Some(file) => agent_policy::load_one(file)?,
+        Some(file) => agent_policy::load_without_profiles(file)?,
         None => Policy::named("run", "the command line"),
     };
     let current_directory = ResolvedPath::current_directory()?;
@@ -102,6 +136,10 @@ pub async fn run(options: Options) -> Result<u8> {
     let policy_file =
         options.policy.map(|path| if path.is_dir() { policy.source.clone().into() } else { path });
     let policy_file = policy_file.map(|file| current_directory.join(&file)).transpose()?;
+    policy.file_of_run = policy_file.as_ref().and_then(|file| SourceFile::of(&file.real));
+    let profiles = options.profile.into_iter().map(|name| Located { value: name, position: None });
+    policy.wanted_profiles.names.extend(profiles);
+    add_registries(&mut policy, &options.registry)?;
     for (flag, list, directories) in
         [("--read", PathList::Read, &options.read), ("--write", PathList::Write, &options.write)]
     {
@@ -129,23 +167,12 @@ pub async fn run(options: Options) -> Result<u8> {
             }
         }
     }
-    for (key, value) in options.label {
+    for (key, value) in
+        options.name.map(|name| (NAME_LABEL.to_owned(), name)).into_iter().chain(options.label)
+    {
         ensure!(policy.labels.insert(key.clone(), value).is_none(), "--label {key} is given twice");
     }
     ensure!(policy.labels.len() <= MAX_LABELS, "a run takes at most {MAX_LABELS} labels");
-    ensure!(
-        policy.hosts.len() + policy.denied_hosts.len() <= limits::HOSTS,
-        "a policy takes at most {} host rules",
-        limits::HOSTS
-    );
-    ensure!(policy.paths.len() <= limits::PATHS, "a policy takes at most {} paths", limits::PATHS);
-    ensure!(
-        policy.allow.len() + policy.deny.len() <= limits::PREFIXES,
-        "a policy takes at most {} prefixes",
-        limits::PREFIXES
-    );
-    policy.is_of_run = true;
-    policy.warnings(false).iter().for_each(|warning| tracing::warn!("{warning}"));
 
     let (program, arguments) = options.command.split_first().context("no command was given")?;
     let job = Job {

@@ -26,7 +26,7 @@ use agent_api::{
     ContainerRef, Event, Injection, Inspection, Response, SandboxId, SandboxRef, Status, Synced,
     parse_duration,
 };
-use agent_policy::Policy;
+use agent_policy::{Policy, SourceFile};
 
 use crate::proxy::Variables;
 
@@ -69,6 +69,8 @@ pub enum Request {
     PolicyOf(SandboxId),
     /// The PIDs of the workload in the sandbox with this id, without monitors and runtimes.
     ProcessesOf(SandboxId),
+    /// The name and the policy file of each run that has one.
+    FilesOfRuns,
 }
 
 /// The address of the web UI, and its access token.
@@ -153,6 +155,7 @@ pub enum Reply {
     Page(Page),
     Policy(Box<Policy>),
     Processes(Vec<u32>),
+    FilesOfRuns(Vec<(String, SourceFile)>),
     Finished {
         violations: u64,
     },

@@ -1,7 +1,7 @@
 //! Starts the daemon's components in order, connects them, and stops them. It works with any dataplane, including the
 //! fake.
 
-use std::{io::Write, sync::Arc, time::Duration};
+use std::{io::Write, path::PathBuf, sync::Arc, time::Duration};
 
 use agent_dataplane::{Cgroups, Dataplane, DeliveryCounters, SelfTest};
 use agent_kubernetes::Client;
@@ -24,6 +24,7 @@ use crate::{
     },
     state_dir::StateDir,
     status::findings::Findings,
+    why,
     worker::Worker,
     workloads::Records,
 };
@@ -52,6 +53,8 @@ pub struct Platform {
     pub delivery: DeliveryCounters,
     pub cgroups: Cgroups,
     pub own_cgroup: String,
+    /// The directory that every sandbox can read.
+    pub shared_directory: PathBuf,
     /// This daemon cannot enforce, but an earlier one could.
     pub has_earlier_programs: bool,
 }
@@ -61,6 +64,7 @@ pub struct Components {
     pub services: Arc<Services>,
     policy_thread: Worker,
     event_thread: Worker,
+    why_thread: Option<Worker>,
 }
 
 impl ValidatedConfig {
@@ -97,7 +101,15 @@ impl ValidatedConfig {
     /// enforcement.
     pub async fn start(self, platform: Platform, output: impl Write + Send + 'static) -> Result<Components> {
         let Self { options, state_dir, policies, otlp, alerts, page_token, upstream_proxy, cluster } = self;
-        let Platform { dataplane, self_test, delivery, cgroups, own_cgroup, has_earlier_programs } = platform;
+        let Platform {
+            dataplane,
+            self_test,
+            delivery,
+            cgroups,
+            own_cgroup,
+            shared_directory,
+            has_earlier_programs,
+        } = platform;
         let ((pods, cluster_policies), records) = (cluster.unzip(), Records(state_dir.clone()));
         let cluster = pods.as_ref().map(|pods| pods.cluster.clone());
 
@@ -124,7 +136,7 @@ impl ValidatedConfig {
             addresses: options.proxy_listen.clone(),
             transparent_port: options.transparent_proxy_port,
             keys: Some(keys.clone()),
-            trust: agent_sys::TRUST_DIR.into(),
+            trust: shared_directory.clone(),
             upstream_proxy,
             secrets: proxy::Secrets::new(&keys, cluster.as_ref().map(|cluster| cluster.client.clone())),
         };
@@ -146,6 +158,13 @@ impl ValidatedConfig {
         sinks.kubernetes = cluster.as_ref().map(|cluster| cluster.recorder.clone());
         let dashboard = web::Dashboard::start(sinks.subscribe().live, &options.state_dir, dataplane)?;
         let event_thread = event_queues.start(sinks).await?;
+        let why_thread = why::start(&shared_directory, Arc::clone(&reconciler), events.reporter.clone())
+            .inspect_err(|error| {
+                tracing::warn!(
+                    "`paddock why` gets no answers, and agents are not told of refusals: {error:#}"
+                )
+            })
+            .ok();
 
         // The token is created only now that the policies in force hide this state directory from sandboxes.
         let token = page_token.unwrap_or_else(|| web::Token::load_or_create(&keys));
@@ -180,7 +199,7 @@ impl ValidatedConfig {
                 let _ = reply.send(for_alerts.status().await.map_err(|error| error.to_string()));
             }
         });
-        Ok(Components { services, policy_thread, event_thread })
+        Ok(Components { services, policy_thread, event_thread, why_thread })
     }
 }
 
@@ -199,7 +218,7 @@ fn report_to_cluster(services: &Services, options: kubernetes::Options, may_labe
 impl Components {
     /// Stops the components. Enforcement stays on.
     pub async fn stop(mut self) {
-        drop(self.policy_thread);
+        drop((self.policy_thread, self.why_thread));
         self.services.reconciler.stop().await;
         self.services.state_dir.flush().await;
         self.event_thread.close(CLOSE_TIMEOUT);

@@ -80,5 +80,13 @@ fn open_kernel() -> Result<Platform> {
     let (kernel, self_test) = Kernel::open(Owner::Daemon)?;
     let (delivery, own_cgroup) = (kernel.delivery, agent_dataplane::cgroup_of("self")?);
     let dataplane = Arc::new(kernel);
-    Ok(Platform { dataplane, self_test, delivery, cgroups, own_cgroup, has_earlier_programs: false })
+    Ok(Platform {
+        dataplane,
+        self_test,
+        delivery,
+        cgroups,
+        own_cgroup,
+        shared_directory: agent_sys::TRUST_DIR.into(),
+        has_earlier_programs: false,
+    })
 }

@@ -32,6 +32,7 @@ pub fn platform(error: &anyhow::Error, has_earlier_programs: bool) -> Platform {
         delivery: DeliveryCounters::in_memory(),
         cgroups: unavailable.cgroups.clone(),
         own_cgroup: agent_dataplane::cgroup_of("self").unwrap_or_default(),
+        shared_directory: agent_sys::TRUST_DIR.into(),
         dataplane: Arc::new(unavailable),
         has_earlier_programs,
     }

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use agent_api::{ContainerRef, Injection, json_line};
+use agent_api::{BindMount, ContainerRef, Injection, json_line};
 use agent_sys::{AtomicFile, OnFile, unless_missing};
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -37,14 +37,14 @@ impl Spec {
     pub fn inject(&mut self, injection: &Injection) -> Result<()> {
         let spec = self.0.as_object_mut().context("its OCI spec is not an object")?;
         set_variables(spec.get_mut("process").context("its OCI spec has no process")?, injection)?;
-        let directory = json!(injection.trust_directory);
         let mut mounts = spec.get("mounts").and_then(Value::as_array).cloned().unwrap_or_default();
-        mounts.retain(|mount| mount["destination"] != directory);
-        // It comes last, so that a mount on /run does not cover it.
-        let options = ["bind", "ro", "nosuid", "nodev", "noexec"];
-        mounts.push(
-            json!({ "destination": directory, "type": "bind", "source": directory, "options": options }),
-        );
+        let taken =
+            Vec::from_iter(mounts.iter().filter_map(|mount| mount["destination"].as_str().map(Path::new)));
+        // They come last, so that a mount on /run does not cover them.
+        for BindMount { source, destination } in injection.mounts_for(&taken) {
+            mounts.retain(|mount| mount["destination"] != json!(destination));
+            mounts.push(json!({ "destination": destination, "type": "bind", "source": source, "options": BindMount::OPTIONS }));
+        }
         spec.insert("mounts".to_owned(), mounts.into());
         Ok(())
     }
@@ -157,6 +157,7 @@ mod tests {
         Injection {
             variables: vec![("KEY".into(), "placeholder".into())],
             trust_directory: "/run/trust".into(),
+            files: Vec::new(),
         }
     }
 

@@ -5,10 +5,13 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use agent_api::{Event, Response};
+use agent_api::{
+    Event, Response,
+    why::{Question, Refusal},
+};
 use agent_common::violation::{EventCounts, ProxyCounts};
 use agent_proxy::Report;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Notify, mpsc, oneshot};
 
 use crate::reconciler::Reconciler;
 
@@ -49,18 +52,24 @@ impl Counters {
     }
 }
 
-/// The channel through which the proxy reports its requests as events.
+/// What the processor receives besides the kernel's records. One queue keeps a question behind the requests before it.
+pub enum Message {
+    Request(Box<Report>),
+    Question { sandbox: u64, question: Question, reply: oneshot::Sender<Vec<Refusal>> },
+}
+
+/// The channel through which the proxy reports its requests as events, and sandboxes ask about their refusals.
 #[derive(Clone)]
 pub struct Reporter {
     pub(super) reconciler: Arc<Reconciler>,
     counters: Arc<Mutex<Counters>>,
-    requests: mpsc::Sender<Report>,
+    requests: mpsc::Sender<Message>,
     /// Tells the proxy that a sandbox has asked for a listener, or has ended.
     pub listener_changes: Arc<Notify>,
 }
 
 impl Reporter {
-    pub fn new(reconciler: Arc<Reconciler>) -> (Self, mpsc::Receiver<Report>) {
+    pub fn new(reconciler: Arc<Reconciler>) -> (Self, mpsc::Receiver<Message>) {
         let (requests, receiver) = mpsc::channel(QUEUED_REQUESTS);
         (Self { reconciler, counters: Arc::default(), requests, listener_changes: Arc::default() }, receiver)
     }
@@ -79,6 +88,13 @@ impl Reporter {
         if let Some(id) = report.sandbox.id.cgroup().filter(|_| violation.is_some()) {
             self.counters().proxied.entry(id).or_insert(ProxyCounts::ZERO).count(violation);
         }
-        permit.send(report);
+        permit.send(Message::Request(Box::new(report)));
+    }
+
+    /// `None` while this process is ending.
+    pub async fn ask(&self, sandbox: u64, question: Question) -> Option<Vec<Refusal>> {
+        let (reply, refusals) = oneshot::channel();
+        self.requests.send(Message::Question { sandbox, question, reply }).await.ok()?;
+        refusals.await.ok()
     }
 }

@@ -45,7 +45,7 @@ pub struct Events {
 /// programs and collected their last records.
 pub struct EventQueues {
     jobs: mpsc::UnboundedReceiver<Job>,
-    requests: mpsc::Receiver<agent_proxy::Report>,
+    requests: mpsc::Receiver<counters::Message>,
     events: Events,
 }
 

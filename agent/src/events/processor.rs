@@ -17,6 +17,7 @@ use tokio::{
 
 use super::{
     Reporter,
+    counters::Message,
     pipeline::{self, Context, Pipeline},
     responses::{RuleCounters, Violations, now},
 };
@@ -34,7 +35,7 @@ const FLUSH_EVERY: Duration = Duration::from_millis(500);
 pub struct Processor {
     pub(super) reporter: Reporter,
     pub(super) records: Box<dyn Records>,
-    requests: mpsc::Receiver<Report>,
+    requests: mpsc::Receiver<Message>,
     pub(super) pipeline: Pipeline,
     pub(super) rule_counters: HashMap<u64, RuleCounters>,
     flush: Interval,
@@ -64,7 +65,11 @@ impl Context for Reconciler {
 
 impl Processor {
     /// Must be called inside a tokio runtime. Only a journal has a use for lifecycle events.
-    pub fn open(reporter: Reporter, requests: mpsc::Receiver<Report>, wants_lifecycle: bool) -> Result<Self> {
+    pub fn open(
+        reporter: Reporter,
+        requests: mpsc::Receiver<Message>,
+        wants_lifecycle: bool,
+    ) -> Result<Self> {
         let (records, mut pipeline) =
             (reporter.reconciler.dataplane.records()?, Pipeline::new(wants_lifecycle));
         reporter.counters().activity_lost = records.unreadable().map_or(0, |unreadable| unreadable.activity);
@@ -113,10 +118,10 @@ impl Processor {
         tokio::select! {
             () = tokio::task::yield_now(), if self.has_backlog => self.read(BATCH),
             () = poll_fn(|context| self.records.poll_changed(context)) => self.read(BATCH),
-            Some(report) = self.requests.recv() => {
+            Some(message) = self.requests.recv() => {
                 // The sandbox's earlier records, including its creation, come first.
                 let earlier = self.read_records(BATCH);
-                [earlier, self.take_request(report)].concat()
+                [earlier, self.take_message(message)].concat()
             }
             _ = self.flush.tick() => self.flush_due(),
         }
@@ -134,8 +139,8 @@ impl Processor {
 
     fn read(&mut self, limit: usize) -> Vec<Event> {
         let mut events = self.read_records(limit);
-        for report in Vec::from_iter(std::iter::from_fn(|| self.requests.try_recv().ok()).take(limit)) {
-            events.extend(self.take_request(report));
+        for message in Vec::from_iter(std::iter::from_fn(|| self.requests.try_recv().ok()).take(limit)) {
+            events.extend(self.take_message(message));
         }
         events
     }
@@ -180,6 +185,20 @@ impl Processor {
                 span: 0,
                 count: 1,
             }));
+        }
+    }
+
+    fn take_message(&mut self, message: Message) -> Vec<Event> {
+        match message {
+            Message::Request(report) => self.take_request(*report),
+            Message::Question { sandbox, question, reply } => {
+                let earlier = self.read_records(DRAIN_ALL);
+                let repeats =
+                    self.with_pipeline(|pipeline, context| pipeline.flush_sandbox(sandbox, context));
+                // A sandbox that has disconnected needs no reply.
+                let _ = reply.send(self.pipeline.answer(sandbox, &question, &*self.reporter.reconciler));
+                [earlier, repeats].concat()
+            }
         }
     }
 

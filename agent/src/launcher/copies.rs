@@ -1,4 +1,4 @@
-//! Credential-free copies of configuration files that a tool cannot start without.
+//! Copies of configuration files that a tool cannot start without: free of credentials, or with an entry added.
 
 use std::path::{Path, PathBuf};
 
@@ -9,6 +9,7 @@ use anyhow::Result;
 use super::{
     git::{self, config},
     notice,
+    user::User,
 };
 
 /// A file on the host, and the text that the sandbox reads in its place.
@@ -56,4 +57,13 @@ pub fn of_yarn(policy: &Policy, current: &Path, home: Option<&Path>) -> Option<C
         || PathTrie::around(policy, &[&file]).is_ok_and(|files| !files.verdict(&file, Access::Read).allows());
     (current.ancestors().any(|directory| directory.join("yarn.lock").exists()) && is_denied())
         .then(|| CleanCopy { file, text: String::new() })
+}
+
+/// Returns the account files with the user's own entries, if those come from a directory service. A sandbox cannot
+/// reach that service, and ssh does not start for a user without a name.
+pub fn of_accounts(user: &User) -> impl Iterator<Item = CleanCopy> {
+    user.remote_entries().filter_map(|(file, line)| {
+        let text = format!("{line}\n{}", String::from_utf8_lossy(&std::fs::read(&file).ok()?));
+        Some(CleanCopy { file: file.canonicalize().ok()?, text })
+    })
 }

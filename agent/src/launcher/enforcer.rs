@@ -15,6 +15,8 @@ use crate::{
     events::{Processor, Reporter},
     proxy::{self, ProxyService, Secrets, Variables},
     reconciler::{self, Identity, PolicySet, Reconciler},
+    why,
+    worker::Worker,
     workloads::Workloads,
 };
 
@@ -22,7 +24,13 @@ const RECONNECT_INTERVAL: Duration = Duration::from_millis(500);
 
 pub enum Enforcer {
     Daemon(Session),
-    Standalone { kernel: Arc<Kernel>, reconciler: Arc<Reconciler>, processor: Box<Processor>, cgroup: Cgroup },
+    Standalone {
+        kernel: Arc<Kernel>,
+        reconciler: Arc<Reconciler>,
+        processor: Box<Processor>,
+        cgroup: Cgroup,
+        why: Option<Worker>,
+    },
 }
 
 /// A run's connection to the daemon. It survives a restart of the daemon.
@@ -152,13 +160,13 @@ impl Enforcer {
             Reporter::new(Arc::clone(&reconciler)),
         );
         let mut variables = Variables::new();
+        let trust = Path::new(agent_sys::TRUST_DIR).join(Owner::standalone_name());
         if policy.needs_proxy() {
-            let trust = Path::new(agent_sys::TRUST_DIR).join(Owner::standalone_name());
             let config = proxy::Config {
                 addresses: vec![(Ipv4Addr::LOCALHOST, 0).into()],
                 transparent_port: 0,
                 keys: None,
-                trust,
+                trust: trust.clone(),
                 upstream_proxy,
                 secrets,
             };
@@ -168,9 +176,12 @@ impl Enforcer {
         worker.run_queued_jobs();
         worker.set_policies(PolicySet::default())?;
         let cgroup = Cgroup { id: worker.start_run(&path, policy)?, path };
+        let why = why::start(&trust, Arc::clone(&reconciler), reporter.clone())
+            .inspect_err(|error| notice(format_args!("`paddock why` gets no answers in this run: {error:#}")))
+            .ok();
         let processor = Box::new(Processor::open(reporter, requests, false)?);
         worker.spawn()?;
-        Ok((Self::Standalone { kernel, reconciler, processor, cgroup }, variables))
+        Ok((Self::Standalone { kernel, reconciler, processor, cgroup, why }, variables))
     }
 
     pub fn cgroup(&self) -> &str {
@@ -192,7 +203,8 @@ impl Enforcer {
     pub async fn finish(self, cgroups: &Cgroups, show: impl FnMut(&Event)) -> Result<u64> {
         match self {
             Self::Daemon(session) => session.finish(cgroups, show).await,
-            Self::Standalone { kernel, reconciler, mut processor, cgroup } => {
+            Self::Standalone { kernel, reconciler, mut processor, cgroup, why } => {
+                drop(why);
                 reconciler.stop().await;
                 let settled = processor.finish_sandbox(cgroup.id);
                 cgroups.remove(&cgroup.path)?;

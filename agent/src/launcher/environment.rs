@@ -41,6 +41,11 @@ pub fn before_sudo(name: &str) -> Option<OsString> {
     Some(OsStr::from_bytes(value).into())
 }
 
+/// A variable of the caller's, whether or not sudo passed it on.
+pub fn of_caller(name: &str) -> Option<OsString> {
+    env::var_os(name).or_else(|| before_sudo(name))
+}
+
 /// The directories of the caller's `PATH`, as it was before sudo replaced it and as it is now, and then `more`.
 pub fn search_path(more: impl Iterator<Item = PathBuf>) -> Vec<PathBuf> {
     let lists =

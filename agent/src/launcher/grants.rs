@@ -268,9 +268,9 @@ fn is_protected(policy: &Policy, path: &Path) -> bool {
 
 fn real_home(policy: &Policy, user: &User) -> Option<PathBuf> {
     let home = user.home.as_ref()?;
-    let cache = policy.presets.iter().find_map(|preset| preset.caches().first());
+    let cache = policy.presets.iter().find_map(|preset| preset.caches().first()).map(String::as_str);
     let is_own = fs::metadata(home).ok()?.uid() == user.uid.as_raw();
-    (is_own && may_write(policy, &home.join(cache.unwrap_or(&"")))).then(|| home.clone())
+    (is_own && may_write(policy, &home.join(cache.unwrap_or_default()))).then(|| home.clone())
 }
 
 #[cfg(test)]

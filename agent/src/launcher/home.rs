@@ -1,4 +1,5 @@
-//! The sandbox's own home directory. It holds only git's settings and symlinks to the user's toolchains.
+//! The sandbox's own home directory. It holds only git's settings, and symlinks to the user's toolchains and to what
+//! profiles keep.
 
 use std::{
     fs::{self, DirBuilder},
@@ -50,9 +51,15 @@ impl OwnHome {
                     .and_then(|()| chown_to(&self.git_config_file(), user))?;
             }
             self.toolchains.iter().try_for_each(|Toolchain { name, real, is_granted }| {
+                // Root must create nothing through an earlier symlink, whose target a sandbox may control.
+                let own = self.path.join(name);
+                if own.exists() || own.ancestors().take_while(|step| *step != self.path).any(Path::is_symlink)
+                {
+                    return Ok(());
+                }
                 // Three levels reach `lib/python3.N/site-packages`, which `pip install --user` adds to.
                 let depth = if name.ends_with(".local/lib") { 3 } else { 1 };
-                self.mirror(real, &self.path.join(name), if *is_granted { depth } else { 0 }, user)
+                self.mirror(real, &own, if *is_granted { depth } else { 0 }, user)
             })
         };
         filled().on_file("create", &self.path)

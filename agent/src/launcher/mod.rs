@@ -10,11 +10,13 @@ mod git;
 mod grants;
 mod home;
 mod idmap;
+mod installs;
 mod job_control;
 mod limits;
 mod mounts;
 mod notices;
 mod plan;
+mod profiles;
 mod seccomp;
 mod signals;
 mod streams;
@@ -126,8 +128,12 @@ async fn confine(mut policy: Policy, job: &Job, signals: &Signals) -> Result<u8>
     };
     match finished {
         Ok(violations) => reporter.finish(violations, matches!(outcome, Ok(0))),
-        Err(error) => notice(format_args!("{error:#}")),
+        Err(error) => {
+            reporter.finish(0, true);
+            notice(format_args!("{error:#}"));
+        }
     }
+    drop(plan.profiles);
     list_leftovers(plan.workspace, signals, job.limits.timeout.is_some()).await;
     outcome
 }

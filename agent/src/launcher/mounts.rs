@@ -25,7 +25,9 @@ use super::{
     copies::CleanCopy,
     grants::{Grants, Need},
     home::OwnHome,
-    idmap, notice,
+    idmap,
+    installs::Installs,
+    notice,
     user::User,
 };
 
@@ -36,6 +38,7 @@ pub struct Layout {
     pub grants: Grants,
     pub own_home: OwnHome,
     pub copies: Vec<CleanCopy>,
+    pub installs: Installs,
 }
 
 pub struct View {
@@ -53,7 +56,7 @@ pub fn build(layout: &Layout, user: &User, tmpfs_bytes: u64) -> Result<View> {
 }
 
 fn build_on_this_thread(
-    Layout { grants, own_home, copies }: &Layout,
+    Layout { grants, own_home, copies, installs }: &Layout,
     user: &User,
     tmpfs_bytes: u64,
 ) -> Result<View> {
@@ -63,6 +66,7 @@ fn build_on_this_thread(
         .on_file("stop mount propagation to the host at", "/")?;
     rustix::process::umask(Mode::WGRP | Mode::WOTH);
 
+    installs.mount();
     // Open these before a new mount hides them.
     let sources = grants.directories.keys().map(|path| open(path)).collect::<Result<Vec<_>, _>>()?;
     let uncovered_current = open(&grants.current)?;

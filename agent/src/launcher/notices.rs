@@ -15,6 +15,7 @@ use std::{
 
 use agent_api::{Event, Printable};
 use agent_common::violation::Severity;
+use rustix::termios::{LocalModes, tcgetattr};
 
 /// Bounds the memory that a stalled reader costs.
 const MAX_UNWRITTEN: usize = 4096;
@@ -71,17 +72,29 @@ pub struct Reporter {
     /// The latest violations of severity `noise`. Programs work without what they only probe for, so these are shown
     /// only if the command fails.
     held_back: VecDeque<String>,
+    /// Violations that wait for a full-screen program to leave the terminal, as they would garble its display.
+    deferred: Vec<String>,
+}
+
+/// Whether standard error is a terminal in raw mode. A shell's line editor leaves signals on, and so is not.
+fn is_terminal_raw() -> bool {
+    tcgetattr(io::stderr())
+        .is_ok_and(|terminal| !terminal.local_modes.intersects(LocalModes::ICANON | LocalModes::ISIG))
 }
 
 impl Reporter {
     pub fn show(&mut self, event: &Event) {
         const MAX_HELD_BACK: usize = 10;
-        if !event.is_violation() || UNWRITTEN.load(Ordering::SeqCst) >= MAX_UNWRITTEN {
+        if !event.is_violation() || UNWRITTEN.load(Ordering::SeqCst) + self.deferred.len() >= MAX_UNWRITTEN {
             return;
         }
         self.seen += event.count;
         if event.severity != Severity::Noise {
-            return notice(event);
+            self.deferred.push(event.to_string());
+            if !is_terminal_raw() {
+                self.deferred.drain(..).for_each(notice);
+            }
+            return;
         }
         if self.held_back.len() == MAX_HELD_BACK {
             self.held_back.pop_front();
@@ -90,6 +103,7 @@ impl Reporter {
     }
 
     pub fn finish(&self, violations: u64, has_succeeded: bool) {
+        self.deferred.iter().for_each(notice);
         self.held_back.iter().filter(|_| !has_succeeded).for_each(notice);
         if violations > self.seen {
             notice(format_args!("{} more violations came too fast to be shown", violations - self.seen));

@@ -1,9 +1,13 @@
 //! Everything that is decided before the sandbox exists: its user, its policy, its home and its mounts.
 
-use std::{env, path::PathBuf};
+use std::{
+    env,
+    ffi::OsString,
+    path::{Path, PathBuf},
+};
 
 use agent_dataplane::Cgroups;
-use agent_policy::{Homes, Policy, ReadDefault};
+use agent_policy::{Homes, PathList, PathPattern, Policy, ReadDefault};
 use agent_sys::Confinement;
 use anyhow::{Context, Result};
 
@@ -18,7 +22,9 @@ use super::{
     },
     grants::Grants,
     home::{self, OwnHome},
+    installs::Installs,
     mounts::{self, Layout},
+    profiles::Profiles,
     seccomp::FilterConfig,
     tools,
     user::User,
@@ -26,14 +32,18 @@ use super::{
 };
 
 const OWN_HOME: &str = "paddock-home";
+const SSH_AGENT: &str = "SSH_AUTH_SOCK";
 
 pub struct Plan {
     pub user: User,
     pub workspace: Workspace,
+    pub profiles: Profiles,
     layout: Layout,
     search_path: Vec<PathBuf>,
     /// Whether a repository's own settings may turn on signing. The sandbox has no key, so that is overridden.
     asks_to_sign: bool,
+    /// The socket of the caller's ssh-agent, if the policy lists it.
+    ssh_agent: Option<OsString>,
     filter_config: FilterConfig,
 }
 
@@ -45,13 +55,16 @@ impl Plan {
         let owner = user.tools_home(job.user.is_some());
         let home = owner.as_ref().map(|home| &*home.path);
         (policy.homes, policy.is_of_run) = (Some(Homes::scan(home)), true);
+        let profiles = Profiles::merge(policy, &user, owner.as_ref())?;
+        policy.warnings(false).iter().for_each(|warning| tracing::warn!("{warning}"));
+        let installs = Installs::of(policy)?;
 
         let repository = Repository::around(current);
         let git_settings = owner.as_ref().map(|home| git::settings_of(home, current)).unwrap_or_default();
         let mut identity = Identity::new(git_settings.clone(), home.unwrap_or("/nonexistent".as_ref()));
         let search_path = environment::search_path(home.into_iter().flat_map(home::program_directories));
         let with_tools = owner.as_ref().filter(|_| policy.read_default == ReadDefault::Allow);
-        let toolchains = with_tools.map(tools::toolchains).unwrap_or_default();
+        let mut toolchains = with_tools.map(tools::toolchains).unwrap_or_default();
         let of_git =
             |home| identity.files.iter().filter_map(move |file| tools::trusted_user_path(home, file));
         let mut readable = Vec::from_iter(owner.iter().flat_map(of_git));
@@ -61,17 +74,21 @@ impl Plan {
             too_broad(path, &user).is_none_or(|_| home.is_some_and(|home| is_below(path, home)))
         });
 
-        let grants = Grants::add_to(policy, job, &user, repository.as_ref(), &readable)?;
+        let mut grants = Grants::add_to(policy, job, &user, repository.as_ref(), &readable)?;
+        grants.real_home.take_if(|_| profiles.needs_own_home);
+        toolchains.extend(profiles.links.iter().cloned());
+        let scratch = Vec::from_iter(grants.scratch.iter().chain(profiles.state_directories()).cloned());
         let context = WorkspaceContext {
             home,
             git_settings: &git_settings,
             repository: repository.as_ref(),
-            scratch: &grants.scratch,
+            scratch: &scratch,
         };
         let workspace = Workspace::protect(policy, &context)?;
 
         let mut copies = copies::of_git(policy, workspace.git_configs().cloned())?;
         copies.extend(copies::of_yarn(policy, current, home));
+        copies.extend(copies::of_accounts(&user));
         let asks_to_sign = workspace
             .git_configs()
             .flat_map(|file| git::read_small(file))
@@ -91,9 +108,12 @@ impl Plan {
         Ok(Self {
             user,
             workspace,
-            layout: Layout { grants, own_home, copies },
+            profiles,
+            layout: Layout { grants, own_home, copies, installs },
             asks_to_sign,
             search_path,
+            ssh_agent: environment::of_caller(SSH_AGENT)
+                .filter(|socket| is_listed_socket(policy, socket.as_ref())),
             filter_config: FilterConfig::of(policy),
         })
     }
@@ -111,6 +131,8 @@ impl Plan {
             environment.set("MAVEN_OPTS", format!("-Duser.home={}", home.display()));
             environment.set("GRADLE_USER_HOME", home.join(".gradle"));
         }
+        self.profiles.variables(home).for_each(|(name, value)| environment.set(name, value));
+        self.ssh_agent.iter().for_each(|socket| environment.set(SSH_AGENT, socket));
         if self.asks_to_sign {
             environment.set("GIT_CONFIG_PARAMETERS", "'commit.gpgsign=false' 'tag.gpgsign=false'");
         }
@@ -130,4 +152,9 @@ impl Plan {
             cgroup_procs: cgroups.open_procs(cgroup)?,
         })
     }
+}
+
+fn is_listed_socket(policy: &Policy, socket: &Path) -> bool {
+    let socket = socket.canonicalize().ok().and_then(|real| PathPattern::of_file(&real));
+    socket.is_some_and(|socket| policy.listed(PathList::UnixSockets).any(|listed| listed.covers(&socket)))
 }

@@ -18,14 +18,8 @@ use syscalls::Sysno;
 
 use super::allowed_syscalls;
 
-const OTHER_NAMESPACES: [i32; 6] = [
-    CLONE_NEWUSER,
-    libc::CLONE_NEWCGROUP,
-    libc::CLONE_NEWIPC,
-    libc::CLONE_NEWNET,
-    libc::CLONE_NEWPID,
-    libc::CLONE_NEWUTS,
-];
+const OTHER_NAMESPACES: [i32; 5] =
+    [libc::CLONE_NEWCGROUP, libc::CLONE_NEWIPC, libc::CLONE_NEWNET, libc::CLONE_NEWPID, libc::CLONE_NEWUTS];
 /// `PER_LINUX` and `PER_LINUX32`, both also with `UNAME26`, and the value that only queries.
 const PERSONALITIES: [i32; 5] = [0, 8, 0x2_0000, 0x2_0008, -1];
 const SOCKET_FAMILIES: [i32; 5] =
@@ -127,9 +121,10 @@ impl FilterConfig {
             (Sysno::open_tree_attr, vec![vec![lacks(2, OPEN_TREE_CLONE)]]),
         ]);
         if !self.allows_nested_mounts {
-            // The hooks deny a syscall that also asks for a mount namespace, and report the remedy.
+            // The hooks deny a clone with a user namespace, and any syscall that asks for a mount namespace. Unlike
+            // seccomp, they report the remedy.
             let mut clone: Vec<_> =
-                OTHER_NAMESPACES.map(|flag| vec![has(0, flag), lacks(0, CLONE_NEWNS)]).into();
+                OTHER_NAMESPACES.map(|flag| vec![has(0, flag), lacks(0, CLONE_NEWNS | CLONE_NEWUSER)]).into();
             let mut unshare = vec![vec![lacks(0, CLONE_NEWNS)]];
             if self.audits_processes {
                 clone.push(vec![has(0, CLONE_NEWUSER)]);

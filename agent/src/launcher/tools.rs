@@ -15,6 +15,7 @@ use super::{
     user::Home,
 };
 
+#[derive(Clone)]
 pub struct Toolchain {
     /// The path relative to the home directory.
     pub name: PathBuf,

@@ -143,6 +143,22 @@ impl User {
         })
     }
 
+    /// The lines of `/etc/passwd` and `/etc/group` that the user would need, if only a directory service knows them.
+    pub fn remote_entries(&self) -> impl Iterator<Item = (PathBuf, String)> {
+        [("passwd", self.uid.as_raw()), ("group", self.gid.as_raw())].into_iter().filter_map(
+            |(database, id)| {
+                let (file, id) = (Path::new("/etc").join(database), Id::Number(id));
+                if id.entry_in(&fs::read(&file).ok()?).is_some() {
+                    return None;
+                }
+                let mut fields = id.entry(database)?;
+                // NIS serves password hashes.
+                "*".clone_into(fields.get_mut(1)?);
+                Some((file, fields.join(":")))
+            },
+        )
+    }
+
     /// Returns the user's home directory. If `nobody` is the default stand-in for root, and not `is_chosen` with
     /// `--user`, returns root's.
     pub fn tools_home(&self, is_chosen: bool) -> Option<Home> {

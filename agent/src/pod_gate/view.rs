@@ -38,7 +38,7 @@ impl View {
                 return;
             }
             seen = now;
-            match agent_policy::load(&paths) {
+            match agent_policy::load_matches(&paths) {
                 Ok(policies) => {
                     of_files.send_modify(|view| view.files = Matches::by_labels_only(&namespace, &policies))
                 }

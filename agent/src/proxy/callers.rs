@@ -36,7 +36,8 @@ impl CallerSource for Callers {
             address,
             hosts: names.iter().filter_map(|name| Host::parse(name)).collect(),
         });
-        Some(Identity { sandbox: caller.sandbox, original })
+        let process = (caller.process.pid != 0).then(|| Arc::new((&caller.process).into()));
+        Some(Identity { sandbox: caller.sandbox, process, original })
     }
 
     async fn caller(&self, sandbox: u64) -> Option<Caller> {

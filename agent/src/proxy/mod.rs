@@ -14,7 +14,7 @@ use std::{
     io,
     net::{SocketAddr, TcpListener},
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, Mutex, Once, OnceLock},
     thread,
 };
 
@@ -40,6 +40,8 @@ pub enum Error {
     Thread(#[from] io::Error),
     #[error(transparent)]
     Proxy(#[from] agent_proxy::Error),
+    #[error(transparent)]
+    File(#[from] agent_sys::FileError),
 }
 
 pub struct Config {
@@ -69,6 +71,7 @@ pub struct ProxyService {
     starting: Mutex<()>,
     fault: Mutex<Option<String>>,
     listener_faults: listeners::Faults,
+    binary_published: Once,
 }
 
 pub struct Running {
@@ -81,7 +84,16 @@ impl ProxyService {
     pub fn new(config: Config, reconciler: Arc<Reconciler>, reporter: Reporter) -> Self {
         let (running, starting, fault, listener_faults) = Default::default();
         config.secrets.attach(&reconciler);
-        Self { config, reconciler, reporter, running, starting, fault, listener_faults }
+        Self {
+            config,
+            reconciler,
+            reporter,
+            running,
+            starting,
+            fault,
+            listener_faults,
+            binary_published: Once::new(),
+        }
     }
 
     pub fn secrets(&self) -> &Arc<Secrets> {
@@ -100,8 +112,12 @@ impl ProxyService {
     }
 
     /// Starts the proxy if one of the policies needs it. A failure does not keep them from being enforced.
-    pub fn start_for<'a>(&self, mut policies: impl Iterator<Item = &'a Arc<Compiled>>) {
-        let is_needed = policies.any(|compiled| compiled.policy.needs_proxy());
+    pub fn start_for<'a>(&self, policies: impl Iterator<Item = &'a Arc<Compiled>>) {
+        let policies = Vec::from_iter(policies.map(|compiled| &compiled.policy));
+        if policies.iter().any(|policy| policy.matches_images()) {
+            self.publish_binary();
+        }
+        let is_needed = policies.iter().any(|policy| policy.needs_proxy());
         let fault = is_needed.then(|| self.running().err()).flatten().map(|error| error.to_string());
         let before = std::mem::replace(&mut *lock(&self.fault), fault.clone());
         if let Some(cause) = fault.filter(|cause| before.as_ref() != Some(cause)) {

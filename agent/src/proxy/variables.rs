@@ -8,7 +8,7 @@ use std::{
 use agent_api::PROXY_USER;
 use agent_policy::Policy;
 
-use super::Running;
+use super::{Running, injection::variables_of_profiles};
 
 pub type Variables = Vec<(String, String)>;
 
@@ -67,7 +67,14 @@ impl Running {
         set(&PROXY, &format!("http://{PROXY_USER}:{token}@{proxy}"));
         set(&DIRECT, "localhost,127.0.0.1,::1");
         set(&["NODE_USE_ENV_PROXY"], "1");
-        variables.extend(self.injection(policy).into_iter().flat_map(|injection| injection.variables));
+        // git would otherwise send the token only after a 407.
+        set(&["GIT_HTTP_PROXY_AUTHMETHOD"], "basic");
+        if policy.terminates_tls() {
+            variables.extend(self.trust_variables(policy));
+        }
+        let is_new = |(name, _): &(String, String)| variables.iter().all(|(set, _)| set != name);
+        let of_profiles = Vec::from_iter(variables_of_profiles(policy).filter(is_new));
+        variables.extend(of_profiles);
         variables
     }
 }

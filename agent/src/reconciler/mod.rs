@@ -56,6 +56,8 @@ pub enum Error {
     Policy(#[from] agent_policy::Error),
     #[error("a node takes at most {} policies, those of `run` included", limits::POLICIES)]
     TooManyPolicies,
+    #[error("another run is called {0:?}")]
+    NameInUse(String),
     #[error("{} is frozen or isolated, and would no longer be a sandbox under these policies. Remedy: release it, and reload", Printable(.0))]
     Restrained(String),
     #[error("{0}; the earlier policies are not yet back in force everywhere, and the daemon keeps trying")]

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
+use agent_api::NAME_LABEL;
 use agent_common::limits;
 use agent_dataplane::Key;
 use agent_policy::{Compiled, Policy, ResolvConf};
@@ -13,6 +14,13 @@ impl Worker {
     pub fn start_run(&mut self, cgroup: &str, policy: Policy) -> Result<u64> {
         let reconciler = Arc::clone(&self.reconciler);
         reconciler.readiness().map_err(Error::NotReady)?;
+        if let Some(name) = policy.labels.get(NAME_LABEL) {
+            self.maintain_runs();
+            let has_it = |run: &Run| run.policy.policy.labels.get(NAME_LABEL) == Some(name);
+            if reconciler.state().workloads.runs.values().any(has_it) {
+                return Err(Error::NameInUse(name.clone()));
+            }
+        }
         self.refresh_resolvers();
         let policy = Arc::new(Compiled::new(policy)?);
         if BTreeSet::from_iter(reconciler.state().in_force().chain([&policy]).map(|it| it.key())).len()

@@ -99,6 +99,7 @@ async fn handle_request(
         Request::Page => Reply::Page(services.page()?),
         Request::PolicyOf(id) => Reply::Policy(services.policy_of(id).await?),
         Request::ProcessesOf(id) => Reply::Processes(services.processes_of(id).await?),
+        Request::FilesOfRuns => Reply::FilesOfRuns(services.files_of_runs()),
         Request::Inspect { sandbox, max_age } => Reply::Inspected(services.inspect(sandbox, max_age).await?),
         Request::Variables(request) => {
             Reply::Variables(services.blocking(move |it| it.variables_of(&request)).await?)

@@ -6,9 +6,9 @@ use std::{
     time::Duration,
 };
 
-use agent_api::{Injection, Printable, SandboxId, Status};
+use agent_api::{Injection, NAME_LABEL, Printable, SandboxId, Status};
 use agent_dataplane::Cgroup;
-use agent_policy::Policy;
+use agent_policy::{Policy, SourceFile};
 use agent_sys::lock;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::{sync::Notify, task::spawn_blocking};
@@ -168,6 +168,15 @@ impl Services {
         let id = self.reconciler.start_run(path.clone(), policy).await?;
         self.state_dir.flush().await;
         Ok((Cgroup { id, path }, variables))
+    }
+
+    pub fn files_of_runs(&self) -> Vec<(String, SourceFile)> {
+        let runs = self.reconciler.state().workloads.runs;
+        let named = runs.iter().filter_map(|(cgroup, run)| {
+            let Policy { labels, file_of_run, .. } = &run.policy.policy;
+            Some((labels.get(NAME_LABEL).unwrap_or(cgroup).clone(), file_of_run.clone()?))
+        });
+        named.collect()
     }
 
     /// Sets whether a run has lost its launcher. Returns false if there is no such run.

@@ -85,7 +85,7 @@ impl Locations {
             .flat_map(|path| agent_policy::files_at(path))
             .flatten();
         for file in files.filter(|file| has_enforced || !is_example(file)) {
-            match agent_policy::load(&[file]) {
+            match agent_policy::load_matches(&[file]) {
                 Ok(more) => policies.extend(more),
                 Err(error) if !can_fall_back => unreadable = Some(error),
                 Err(_) => {}

@@ -88,6 +88,8 @@ pub struct PolicyFiles {
     state_dir: StateDir,
     read: FilesFingerprint,
     seen: FilesFingerprint,
+    /// The files of the last valid policies, once any have been read.
+    sources: Option<Vec<String>>,
 }
 
 impl PolicyFiles {
@@ -99,6 +101,7 @@ impl PolicyFiles {
             state_dir,
             read: FilesFingerprint::default(),
             seen: FilesFingerprint::default(),
+            sources: None,
         }
     }
 
@@ -106,16 +109,30 @@ impl PolicyFiles {
         Homes::rescan();
         for _ in 0..READ_ATTEMPTS {
             self.read = FilesFingerprint::of(&self.paths);
-            let policies = agent_policy::load(&self.paths);
+            let policies = agent_policy::load(&self.paths_to_read());
             if FilesFingerprint::of(&self.paths) == self.read {
                 let compiled = self.compile(policies?)?;
                 compiled.iter().try_for_each(|it| it.policy.check_provenance())?;
                 let all = Vec::from_iter(compiled.iter().map(Arc::as_ref));
                 agent_policy::check_commands_out_of_reach(&all, &all)?;
+                self.sources = Some(compiled.iter().map(|it| it.policy.source.clone()).collect());
                 return Ok(compiled);
             }
         }
         anyhow::bail!("the policy files kept changing while they were read")
+    }
+
+    /// Leaves out each directory that has always been empty, as for a daemon that only serves `paddock run`. One that
+    /// has lost its policies is an error, since a failed mount must not end their enforcement.
+    fn paths_to_read(&self) -> Vec<PathBuf> {
+        let stored = || self.state_dir.read::<Stored>(FILE).into_iter().flat_map(|stored| stored.policies);
+        let had_policies = |directory: &Path| {
+            let sources =
+                self.sources.clone().unwrap_or_else(|| stored().map(|policy| policy.source).collect());
+            sources.iter().any(|source| Path::new(source).starts_with(directory))
+        };
+        let is_unused = |path: &Path| agent_policy::is_empty_directory(path) && !had_policies(path);
+        self.paths.iter().filter(|path| !is_unused(path)).cloned().collect()
     }
 
     /// Reads the files, or else falls back on the last good policies, in which case it also returns the error in the

@@ -122,6 +122,9 @@ spec:
             {{- if $hasFiles }}
             - { name: policies, mountPath: /etc/paddock/policies, readOnly: true }
             {{- end }}
+            {{- if .Values.profiles }}
+            - { name: profiles, mountPath: /etc/paddock/profiles, readOnly: true }
+            {{- end }}
             {{- if .Values.secret }}
             - { name: secrets, mountPath: /etc/paddock/secrets, readOnly: true }
             {{- end }}
@@ -140,7 +143,7 @@ spec:
         # The journal, the last good policies, and the labels that confined each pod.
         - name: state
           hostPath: { path: {{ quote .Values.stateDir }}, type: DirectoryOrCreate }
-        # The proxy's CA certificate, which the runtime mounts from here into matched pods.
+        # The proxy's CA certificate and `paddock why`, which the runtime mounts from here into matched pods.
         - name: trust
           hostPath: { path: /run/paddock-trust, type: DirectoryOrCreate }
         {{- if .Values.nri.enabled }}
@@ -150,6 +153,10 @@ spec:
         {{- end }}
         {{- if $hasFiles }}
         {{- include "paddock.policyVolume" (list . false) | nindent 8 }}
+        {{- end }}
+        {{- if .Values.profiles }}
+        - name: profiles
+          configMap: { name: {{ .Release.Name }}-profiles }
         {{- end }}
         {{- with .Values.secret }}
         - name: secrets

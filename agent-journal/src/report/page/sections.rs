@@ -188,6 +188,10 @@ fn annotations(event: &Event) -> Html {
     let mut annotations = vec![
         annotation("", &detail(event).unwrap_or_default()),
         annotation("rule: ", &event.rule.to_string()),
+        annotation(
+            "claimed tool call: ",
+            &event.tool_call.as_ref().map(ToString::to_string).unwrap_or_default(),
+        ),
     ];
     if let Some(proxied) = &event.proxy {
         annotations.extend([

@@ -58,6 +58,7 @@ impl Node {
             delivery: DeliveryCounters::in_memory(),
             cgroups: Cgroups::at(self.path("cgroups")),
             own_cgroup: "/daemon".to_owned(),
+            shared_directory: self.path("shared"),
             has_earlier_programs: false,
         };
         self.try_start_on(platform, flags, client).await

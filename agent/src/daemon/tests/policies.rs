@@ -87,3 +87,39 @@ async fn the_outermost_match_wins_then_priority_and_the_loser_is_reported() {
     assert_eq!(Vec::from_iter(status.sandboxes.iter().map(|it| &*it.sandbox.policy)), ["all", "all", "vip"]);
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn a_directory_may_be_empty_unless_it_has_lost_its_policies() {
+    let node = Node::new(&[]);
+    let empty = || fs::remove_file(node.path("policies/a.yaml")).unwrap();
+    empty();
+    let daemon = node.try_start("--no-watch", None).await.unwrap();
+    daemon.reload().await.unwrap();
+    assert_eq!(daemon.status().await.policy_rejected, None);
+    node.write_policies(&[&named("first")]);
+    daemon.reload().await.unwrap();
+    empty();
+    assert_has(daemon.reload().await.unwrap_err(), "has no .yaml");
+    daemon.stop().await;
+
+    let daemon = node.start().await;
+    node.spawn("/jobs/a");
+    assert_eq!(node.policy_at("/jobs/a"), "first");
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn check_and_reload_agree_on_a_container_policy_that_writes_everywhere() {
+    let node = Node::new(&[&named("first")]);
+    let daemon = node.try_start("--no-watch", None).await.unwrap();
+    for (network, is_valid) in
+        [("", true), ("default: public", false), ("default: public, resolvers: [10.0.0.2]", true)]
+    {
+        node.write_policies(&[&format!(
+            "{{ version: 1, name: a, match: [container: {{ name: a }}], files: {{ write: [/] }}, network: {{ {network} }} }}"
+        )]);
+        let checked = agent_policy::load_one(&node.path("policies")).and_then(agent_policy::Compiled::new);
+        assert_eq!([checked.is_ok(), daemon.reload().await.is_ok()], [is_valid; 2], "{network}");
+    }
+    daemon.stop().await;
+}

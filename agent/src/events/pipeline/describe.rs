@@ -3,7 +3,7 @@
 use std::{os::unix::process::ExitStatusExt, process::ExitStatus, time::Duration};
 
 use agent_api::{
-    Category, Details, Disposition, Event, Operation, ProcessRef, Rule, SandboxRef, Target, from_bytes,
+    Category, Details, Disposition, Event, Operation, Rule, SandboxRef, Target, from_bytes,
     from_nul_terminated,
 };
 use agent_common::{
@@ -58,6 +58,7 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
             Target::Process { comm: from_nul_terminated(&record.texts[0].bytes), pid: number }
         }
         Subject::Child if rule == Rule::Fixed(Fixed::OwnCgroup) => Target::OtherCgroup,
+        Subject::Child if rule == Rule::Fixed(Fixed::UserNamespace) => Target::UserNamespace,
         Subject::Child => Target::Limit(number),
         Subject::Capability => capability(number),
         Subject::Command => Target::Command(number),
@@ -67,6 +68,9 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
     };
     // A remedy must contain the exact bytes, whereas the target is escaped.
     let refused = match &target {
+        Target::Path(_) if access == Access::Read && record.process.comm.starts_with(b"git\0") => {
+            Refused::ReadByGit(&paths[0])
+        }
         Target::Path(_) | Target::Paths(..) => {
             Refused::File(&paths[usize::from(record.refused_text != 0)], access)
         }
@@ -106,14 +110,8 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
         host,
         proxy: None,
         count: 1,
-        process: (process.pid != 0).then(|| ProcessRef {
-            pid: process.pid,
-            ppid: process.parent_pid,
-            uid: process.uid,
-            comm: from_nul_terminated(&process.comm),
-            started: process.started,
-            parent_started: process.parent_started,
-        }),
+        process: (process.pid != 0).then(|| process.into()),
+        tool_call: None,
         details: None,
     })
 }

@@ -3,10 +3,12 @@
 mod bursts;
 mod deduplicate;
 mod describe;
+mod refusals;
 mod requests;
 mod sandbox_info;
 #[cfg(test)]
 mod tests;
+mod tool_calls;
 mod waiting;
 
 use std::{collections::HashMap, sync::Arc, time::Instant};
@@ -18,7 +20,10 @@ use agent_common::{
 use jiff::Timestamp;
 
 pub use self::describe::time;
-use agent_api::{Category, Details, Event, GapStage, Lifecycle, SandboxId, SandboxRef, from_nul_terminated};
+use agent_api::{
+    Category, Details, Disposition, Event, GapStage, Lifecycle, SandboxId, SandboxRef, from_nul_terminated,
+    why::{Question, Refusal},
+};
 use agent_policy::Compiled;
 use agent_proxy::Report;
 
@@ -268,6 +273,11 @@ impl Pipeline {
         self.send(Vec::new(), event.into_iter().collect(), context)
     }
 
+    /// Answers a sandbox's question. Call `flush_sandbox` first, so that waiting repeats stay with their tool call.
+    pub fn answer(&mut self, sandbox: u64, question: &Question, context: &impl Context) -> Vec<Refusal> {
+        self.info_of(sandbox, context).answer(question)
+    }
+
     pub fn take_dropped(&mut self, sandbox: u64, dropped: &Dropped, context: &impl Context) -> Vec<Event> {
         self.info_of(sandbox, context);
         let (policy, from) = (from_nul_terminated(&dropped.policy_name), time(dropped.since));
@@ -340,7 +350,13 @@ impl Pipeline {
     /// leaves through here, so no sink can get a secret. Repeats have already been counted, by their unredacted
     /// targets.
     fn send(&mut self, mut events: Vec<Event>, fresh: Vec<Event>, context: &impl Context) -> Vec<Event> {
-        for event in fresh {
+        for mut event in fresh {
+            if event.action != Disposition::Noted
+                && let Some(known) = event.sandbox.id.cgroup().and_then(|id| self.known.get_mut(&id))
+            {
+                known.tool_calls.attribute(&mut event);
+                known.refusals.add(&event);
+            }
             self.buffers_for(&event).waiting.pass(event, &mut events, context, Instant::now());
         }
         events.iter_mut().for_each(agent_api::redact);

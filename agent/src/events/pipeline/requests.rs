@@ -34,7 +34,8 @@ pub fn event(report: Report, node: &str) -> Event {
         rule,
         remedy,
         count: 1,
-        process: None,
+        process: report.process.as_deref().cloned(),
+        tool_call: None,
         details: None,
     }
 }

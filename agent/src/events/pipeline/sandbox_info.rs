@@ -2,9 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use agent_api::ContainerRef;
+use agent_api::{
+    ContainerRef,
+    why::{Question, Refusal},
+};
 
-use super::Context;
+use super::{
+    Context,
+    refusals::RecentRefusals,
+    tool_calls::{OpenCall, ToolCalls},
+};
 use crate::workloads;
 use agent_dataplane::Cgroup;
 
@@ -18,6 +25,8 @@ pub struct SandboxInfo {
     pub policy: String,
     /// In a pod, the container of each cgroup, by the low half of its id.
     pub containers: BTreeMap<u32, Option<String>>,
+    pub tool_calls: ToolCalls,
+    pub refusals: RecentRefusals,
 }
 
 impl SandboxInfo {
@@ -30,6 +39,21 @@ impl SandboxInfo {
             self.containers.pop_first();
         }
         self.containers.insert(id, workloads::container_in_pod(path).map(str::to_owned));
+    }
+
+    pub fn answer(&mut self, question: &Question) -> Vec<Refusal> {
+        match question {
+            Question::Recent => return self.refusals.all(),
+            Question::CallBegan { id, tool, command } => {
+                self.tool_calls.begin(id, tool, command, self.refusals.added())
+            }
+            Question::CallEnded { id, has_failed } => {
+                let of_call = |it: OpenCall| self.refusals.of_call(&it.call.id, it.since, *has_failed);
+                return self.tool_calls.end(id).map(of_call).unwrap_or_default();
+            }
+            Question::TurnEnded => self.tool_calls.end_all(),
+        }
+        Vec::new()
     }
 
     pub fn container(&mut self, sandbox: u64, cgroup: u32, context: &impl Context) -> Option<ContainerRef> {

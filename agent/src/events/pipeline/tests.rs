@@ -121,6 +121,7 @@ fn no_event_leaves_with_a_secret_and_different_secrets_are_no_repeats() {
 
     let mut pipeline = Pipeline::new(true);
     let request = Report {
+        process: None,
         sandbox: SandboxRef::default(),
         operation: agent_api::Operation::Request,
         target: agent_api::testing::event(

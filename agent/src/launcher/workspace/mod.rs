@@ -52,7 +52,7 @@ pub struct WorkspaceContext<'a> {
     pub git_settings: &'a [Setting],
     /// The repository that contains the current directory.
     pub repository: Option<&'a Repository>,
-    /// Write roots that refer to the sandbox's own, empty directories.
+    /// Write roots that nothing outside executes: the sandbox's own, empty directories, and the profiles' state.
     pub scratch: &'a [PathBuf],
 }
 

@@ -112,9 +112,9 @@ pub struct PodSource {
     arrivals: u64,
 }
 
-/// The policy that a SandboxPolicy's spec describes, if it is valid by itself.
+/// The policy that a SandboxPolicy's spec describes, without its profiles, if it is valid by itself.
 pub fn parse_spec(name: &str, spec: &str) -> Option<agent_policy::Policy> {
-    Spec::new(name, &serde_json::from_str(spec).ok()?).policy().ok()
+    Spec::new(name, &serde_json::from_str(spec).ok()?).without_profiles().ok()
 }
 
 /// Starts watching the cluster. If no policies are stored, it waits for the API server indefinitely, because starting

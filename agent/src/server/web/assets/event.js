@@ -9,7 +9,7 @@ import { counted, dateAndTime, facts, nameOf, notice, outcome, processLine, swat
  * @param {EventDetails} details
  */
 export function eventView(handle, { event, ancestry, fault }) {
-  const { action, process, remedy, sandbox } = event;
+  const { action, process, remedy, sandbox, tool_call: call } = event;
   const meaning =
     action === "denied"
       ? "Paddock refused this. It did not happen."
@@ -27,6 +27,7 @@ export function eventView(handle, { event, ancestry, fault }) {
       ["Severity", tag(event.severity, event.severity === "critical" ? "bad" : "plain")],
       ["Host", event.host && h("code", {}, event.host)],
       ["Process", process && [h("code", {}, process.comm), ` pid ${process.pid}, uid ${process.uid}`]],
+      ["Tool call", call && [h("code", {}, call.command), ` ${call.tool} ${call.id}, as the sandbox claims`]],
     ]),
     h("h3", {}, `The rule, in policy ${sandbox.policy}`),
     h("code.block.rule", {}, event.rule),

@@ -51,7 +51,8 @@ export function when(time) {
 
 /** @param {SandboxRef} sandbox */
 export const nameOf = (sandbox) =>
-  (sandbox.pod?.name && `${sandbox.pod.namespace}/${sandbox.pod.name}`) || sandbox.container?.name || sandbox.name || sandbox.container?.id || sandbox.id;
+  (sandbox.pod?.name && `${sandbox.pod.namespace}/${sandbox.pod.name}`) || sandbox.container?.name ||
+  sandbox.labels?.["paddock.internal/name"] || sandbox.name || sandbox.container?.id || sandbox.id;
 
 /**
  * A cgroup's last part, which is what tells sandboxes apart.

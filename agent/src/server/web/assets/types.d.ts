@@ -30,6 +30,7 @@ interface Violation extends EventSummary {
   host?: string;
   rule: string;
   remedy: string | null;
+  tool_call?: { id: string; tool: string; command: string };
   process: { pid: number; uid: number; comm: string } | null;
 }
 

@@ -1,5 +1,8 @@
 //! Computes the remedy for a refusal: the narrowest change to the policy that would allow the operation.
 
+mod boundaries;
+mod temporary;
+
 use std::{ffi::OsStr, net::IpAddr, os::unix::ffi::OsStrExt, path::Path};
 
 use agent_api::json_line;
@@ -19,6 +22,8 @@ use super::{
 #[derive(Clone, Copy)]
 pub enum Refused<'a> {
     File(&'a [u8], Access),
+    /// A file that git tried to read.
+    ReadByGit(&'a [u8]),
     /// A destination, and the DNS name that resolved to it, if any.
     Network(Endpoint, Option<&'a str>),
     /// A DNS name, and the port if it is known.
@@ -45,8 +50,22 @@ impl<'a> Refused<'a> {
             .map(|rule| (rule.origin, rule.key, &rule.entry))
         {
             Some((Origin::Hidden, ..)) => return None,
+            Some((Origin::Policy, Some(key), entry)) if matches!(self, Self::ReadByGit(_)) => {
+                return Some(format!(
+                    "remove {entry} from {key}; but git reads it because it is tracked, or is being added, so better \
+                     run `git update-index --assume-unchanged` on it outside the sandbox, or list it in .gitignore"
+                ));
+            }
             Some((Origin::Policy, Some(key), entry)) => return Some(format!("remove {entry} from {key}")),
             _ => {}
+        }
+        if let Self::ReadByGit(path) = self {
+            return Self::File(path, Access::Read).remedy(policy, verdict);
+        }
+        if let Some(advice) =
+            boundaries::advice(self, kind).filter(|_| verdict.rule() != Fixed::Isolated.id())
+        {
+            return Some(advice.to_owned());
         }
         // Outside the layer, a password file is a default secret like any other.
         let rule = Fixed::from_id(verdict.rule()).filter(|&rule| rule != Fixed::PasswordFile);
@@ -58,7 +77,7 @@ impl<'a> Refused<'a> {
             {
                 nested(ContainerLayer::KEY, "writable".to_owned())
             }
-            (_, Some(Remedy::Root(key))) => nested(key, format!("[{}]", nearest_pattern(self.path()?)?)),
+            (_, Some(Remedy::Root(key))) => nested(key, format!("[{}]", root_for(self.path()?)?)),
             (_, Some(Remedy::List(key))) => nested(key, format!("[{}]", self.exact_entry(kind)?)),
             (Self::Limit(limit), Some(Remedy::Raise(key))) => nested(key, (limit * 2).to_string()),
             (_, Some(Remedy::Raise(_))) => return None,
@@ -123,6 +142,18 @@ impl<'a> Refused<'a> {
                 let auto = if is_auto { "auto, " } else { "" };
                 format!("network: {{ resolvers: [{auto}{server}] }}, if you trust that DNS server")
             }
+            // An address rule would open the address to every name, and would not reach a host that needs the proxy.
+            (Self::Network(to, Some(name)), None | Some(Fixed::NodeAddress | Fixed::ProxyLoopback))
+                if exact(name).is_some() =>
+            {
+                let AddressRule { prefix, ports, protocol } = rule_for(to);
+                let in_force = policy.and_then(|it| Some(it.rules_at(name, to.port).first()?.1.clone()));
+                let rule = match in_force.filter(|rule| rule.needs_proxy) {
+                    Some(rule) => rule,
+                    None => HostRule { protocol, ..HostRule::new(exact(name)?, ports.clone()) },
+                };
+                format!("network: {{ allow: [{}] }}", HostRule { within: vec![prefix], ports, ..rule })
+            }
             (Self::Network(to, Some(name)), Some(Fixed::DefaultDeny)) if exact(name).is_some() => {
                 let AddressRule { ports, protocol, .. } = rule_for(to);
                 format!(
@@ -140,11 +171,11 @@ impl<'a> Refused<'a> {
                     HostRule { protocol, within, ..HostRule::new(exact(name)?, ports) }
                 )
             }
-            (Self::Host(name, port), Some(Fixed::UnlistedName | Fixed::DefaultDeny)) => {
+            (Self::Host(name, port), Some(Fixed::UnlistedName | Fixed::DefaultDeny | Fixed::Quiet)) => {
                 let ports = port.map(PortRange::single).into_iter().collect();
                 format!("network: {{ allow: [{}] }}", HostRule::new(exact(name)?, ports))
             }
-            (Self::Request { host, port, method, path }, Some(Fixed::UnlistedRequest)) => {
+            (Self::Request { host, port, method, path }, Some(Fixed::UnlistedRequest | Fixed::Quiet)) => {
                 let is_plain = |text: &str| {
                     text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-_.~%@".contains(&byte))
                 };
@@ -174,6 +205,13 @@ fn nested(key: &str, value: String) -> String {
         Some((outer, inner)) => format!("{outer}: {{ {} }}", nested(inner, value)),
         None => format!("{key}: {value}"),
     }
+}
+
+/// The write root for a path, which also covers the next temporary file of its kind.
+fn root_for(path: &[u8]) -> Option<String> {
+    let text = str::from_utf8(path).ok().filter(|text| !text.contains('*'));
+    let pattern = text.and_then(temporary::generalised).and_then(|text| text.parse::<PathPattern>().ok());
+    pattern.map(|pattern| json_line(&pattern)).or_else(|| nearest_pattern(path))
 }
 
 /// The path, or its nearest ancestor that a policy can express. It is quoted because a sandbox chose it.
