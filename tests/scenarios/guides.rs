@@ -45,6 +45,7 @@ fn the_readme_and_the_quick_start_for_one_command() {
     follow(&manual!("getting-started/install.md").section("Check the host"));
     follow(&manual!("../README.md").introduction());
     follow(&manual!("getting-started/command.md"));
+    follow(&manual!("getting-started/agent.md"));
 }
 
 #[test]

@@ -71,3 +71,19 @@ fn lookups_fall_back_on_dns_without_a_violation_and_audit_mode_sees_their_names(
     );
     HOST.run("paddock learn --name draft").expect(0, &[r#"host: "at5.test""#]);
 }
+
+#[test]
+fn a_user_whom_only_a_directory_service_knows_has_a_name_in_a_run() {
+    let _daemon = Fixture::warm().daemon("");
+    let _nss = Nss::configure();
+    // Only root can read the records, as a sandbox cannot reach a directory service.
+    HOST.sh(
+        r#"cp /usr/local/bin/libnss_systemd.so.2 /usr/lib; echo 'group: files systemd' >>/etc/nsswitch.conf
+        install -d -m 700 /run/userdb; cd /run/userdb
+        echo '{"userName": "remote", "uid": 4321, "gid": 4321}' | tee remote.user >4321.user
+        echo '{"groupName": "staff2", "gid": 4321}' | tee staff2.group >4321.group"#,
+    );
+    let run = HOST.run("cd /ws; SUDO_UID=4321 paddock run -- sh -c 'whoami; id -gn; id -un 0'");
+    HOST.sh("rm -r /usr/lib/libnss_systemd.so.2 /run/userdb; ! grep -q remote /etc/passwd");
+    assert_eq!((run.stdout.as_str(), run.stderr.as_str()), ("remote\nstaff2\nroot", ""));
+}

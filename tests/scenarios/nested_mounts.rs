@@ -94,3 +94,31 @@ fn the_hosts_own_bind_mounts_give_a_nested_namespace_no_extra_access() {
     assert_eq!(fixture.sandbox().act("nested /ws:/mnt file below /mnt/covered 3000 create f"), 0);
     daemon.events(cases.len() as u64);
 }
+
+#[test]
+fn an_inner_sandbox_can_mount_over_a_protected_path_that_is_missing_but_not_fill_it() {
+    let fixture = Fixture::warm();
+    let daemon = fixture
+        .daemon("files: { write: [/ws, /home/u/app], use: [protect-workspace] }\nprocess: { mount: nested }");
+    let sandbox = fixture.sandbox();
+    sandbox.sh("bwrap --unshare-user --disable-userns --bind / / --proc /proc --ro-bind /dev/null /ws/.mcp.json --tmpfs /ws/.claude/agents true
+        rm -f /ws/.mcp.json; rmdir /ws/.claude/agents /ws/.claude");
+    daemon.events(0);
+
+    HOST.sh("mkdir -p /home/u/app /home/u/private; touch /home/u/notes");
+    let reads = "bwrap --unshare-user --bind / / --bind /home/u/app /home/u/app sh -c 'ls /home/u/private || cat /home/u/notes || echo closed'";
+    assert_eq!(sandbox.sh(&format!("{reads}; ls /home/u || echo closed")), "closed\nclosed");
+
+    HOST.sh("echo own >/ws/.bashrc; chmod 444 /ws/.bashrc; echo evil >/ws/evil");
+    let limit = HOST.sh("cat /proc/sys/user/max_user_namespaces");
+    // cp creates its copy with the read-only mode of the source, as bubblewrap creates a mount point.
+    let tries =
+        "cp /ws/.bashrc /ws/.envrc; echo evil >>/ws/.envrc; chmod +w /ws/.envrc; ln /ws/.envrc /ws/alias
+        mv -f /ws/evil /ws/.envrc; ln -s evil /ws/.zshrc; rm -f /ws/.bashrc; echo evil >/ws/.profile";
+    sandbox.run(&format!("bwrap --unshare-user --bind / / sh -c '{tries}'; cp /ws/.bashrc /ws/.vimrc; echo 7 >/proc/sys/user/max_user_namespaces"));
+    assert_eq!(
+        HOST.sh("cd /ws; stat -c '%n %s %a' $(LC_ALL=C ls -A) | xargs"),
+        ".bashrc 4 444 .envrc 0 444 evil 5 644"
+    );
+    assert_eq!(HOST.sh("cat /proc/sys/user/max_user_namespaces"), limit);
+}

@@ -74,3 +74,31 @@ fn a_protected_workspace_keeps_its_hooks_and_settings_while_git_works() {
         git -c user.name=a -c user.email=a@example.org commit -qm first; git clone -q . ../copy; test -f ../copy/.vscode/settings.json");
     daemon.events(cases.len() as u64);
 }
+
+#[test]
+fn git_is_told_what_to_do_about_a_tracked_file_that_is_protected_or_secret() {
+    let fixture = Fixture::warm();
+    HOST.sh("cd /ws; git init -qb main; git config user.name a; git config user.email a@example.org; mkdir .vscode
+        echo key >.env; echo old >.vscode/settings.json; git add .; git commit -qm old
+        git switch -qc new; echo new >.vscode/settings.json; git commit -qam new; git switch -q main; touch -d +1hour .env");
+    let policy = |more: &str| {
+        format!("files: {{ write: [/ws{more}], use: [protect-workspace], secret: ['**/.env'] }}")
+    };
+    let (_daemon, sandbox) = (fixture.daemon(&policy("")), fixture.sandbox());
+    sandbox
+        .run("cd /ws; git diff || paddock why")
+        .expect(0, &["because it is tracked", "git update-index --assume-unchanged"]);
+    HOST.sh("cd /ws; git update-index --assume-unchanged .env");
+    sandbox.sh("cd /ws; git diff");
+
+    sandbox
+        .run("cd /ws; git switch -q new; paddock why")
+        .expect(0, &[r#"add files: { write: ["/ws/.vscode/settings.json"] }"#]);
+    HOST.sh("cd /ws; git switch -qf main");
+    fixture.write_policy(&format!("{BASE}{}", policy(", /ws/.vscode/settings.json")));
+    HOST.sh("paddock reload");
+    assert_eq!(
+        sandbox.sh("cd /ws; git switch -q new; ! touch .vscode/tasks.json; cat .vscode/settings.json"),
+        "new"
+    );
+}

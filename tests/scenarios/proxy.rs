@@ -4,7 +4,7 @@ use std::fs;
 
 use libc::{EACCES, EPERM};
 use paddock_tests::{
-    BASE, Daemon, Fixture, HOST, Internet, NODE, PRIVATE, REPOSITORIES, RESOLVER, SITES_CA, site, wait_for,
+    BASE, Daemon, Fixture, HOST, Internet, NODE, PRIVATE, REPOSITORIES, RESOLVER, site, wait_for,
 };
 use serde_json::{Value, json};
 
@@ -22,10 +22,8 @@ credentials:
 
 /// Starts the mock internet, makes the host trust its CA, and writes the secret.
 pub fn prepare() -> Internet {
-    let internet = Internet::start();
-    HOST.sh(&format!(
-        "install -D {SITES_CA} /etc/ssl/certs/sites.pem; echo {SECRET} >/srv/key; chmod 600 /srv/key"
-    ));
+    let internet = Internet::trusted();
+    HOST.sh(&format!("echo {SECRET} >/srv/key; chmod 600 /srv/key"));
     internet
 }
 

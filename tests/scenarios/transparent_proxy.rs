@@ -1,6 +1,7 @@
 //! The kernel redirects a connection to the proxy if its host needs that. The client has no proxy setting or token.
 
 use paddock_tests::{Fixture, HOST, PodNetwork, RESOLVER, site, wait_for};
+use serde_json::Value;
 
 use crate::proxy::{SECRET, event, prepare};
 
@@ -52,6 +53,10 @@ fn it_works_in_the_hosts_network_namespace_and_in_a_pods_over_both_ip_versions()
     refused("--connect-to ::api.test: https://unlisted.test/").expect(35, &["access denied"]);
     refused(&format!("-k https://{}/v1/a", site(2))).expect(35, &["access denied"]);
     refused("-x 127.0.0.1:9746 https://api.test/v1/a").expect(56, &["407"]);
+    let is_challenge = |event: &Value| event["proxy"]["status"] == 407;
+    let challenge = wait_for("the 407", || daemon.printed().into_iter().find(is_challenge));
+    let fields = [&challenge["action"], &challenge["severity"], &challenge["process"]["comm"]];
+    assert_eq!(fields, ["denied", "noise", "curl"], "{challenge}");
     event(&daemon, "denied", "unlisted.test:443");
     assert_eq!(sandbox.act(&format!("net send {}:4433", site(2))), libc::EPERM);
     HOST.run(&format!("{CURL} -x 127.0.0.1:9746 https://api.test/v1/a")).expect(56, &["403"]);

@@ -9,6 +9,16 @@ pub const RESOLVER: &str = "10.9.0.53";
 pub const OTHER_NAME_SERVER: &str = "10.9.0.54";
 pub const SITES_CA: &str = "/run/sites-ca.pem";
 pub const REPOSITORIES: &str = "/run/repositories";
+/// The real names that the profiles have. The mock DNS server points them at the mock sites.
+pub const MOCKED_HOSTS: [&str; 7] = [
+    "api.anthropic.com",
+    "api.openai.com",
+    "auth.openai.com",
+    "chatgpt.com",
+    "generativelanguage.googleapis.com",
+    "github.com",
+    "platform.claude.com",
+];
 /// `/events` sends its last event once this file exists.
 pub const RESUME_FILE: &str = "/run/go-on";
 
@@ -41,6 +51,13 @@ END",
         dns.wait_for("serving");
         web.wait_for("serving");
         Self { dns, web }
+    }
+
+    /// As `start`, and the proxy trusts the sites.
+    pub fn trusted() -> Self {
+        let internet = Self::start();
+        HOST.sh(&format!("install -D {SITES_CA} /etc/ssl/certs/sites.pem"));
+        internet
     }
 
     /// The transport and name of each query that has reached a DNS server.

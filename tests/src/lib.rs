@@ -7,6 +7,7 @@ mod cluster;
 mod connection;
 mod daemon;
 mod default_setup;
+pub mod developer;
 mod e2e_fixture;
 mod engines;
 mod fixture;
@@ -15,6 +16,7 @@ mod how_to;
 mod internet;
 mod journal;
 mod mock_engine;
+mod mock_model;
 mod nested_node;
 mod peer;
 pub mod pinned;
@@ -37,9 +39,12 @@ pub use self::{
     fixture::{BASE, Fixture, HOST},
     guest_agent::GuestAgent,
     how_to::HowTo,
-    internet::{Internet, OTHER_NAME_SERVER, REPOSITORIES, RESOLVER, RESUME_FILE, SITES_CA, site},
+    internet::{
+        Internet, MOCKED_HOSTS, OTHER_NAME_SERVER, REPOSITORIES, RESOLVER, RESUME_FILE, SITES_CA, site,
+    },
     journal::{journal_events, journal_operations},
     mock_engine::MockEngine,
+    mock_model::MockModel,
     nested_node::NestedNode,
     peer::{LINK_LOCAL, NODE, PRIVATE, PRIVATE_V6, PUBLIC, PUBLIC_V6, Peer},
     pod_network::PodNetwork,

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 
 use crate::guest::{
-    Emulation::{self, Parallel, Serial},
+    Emulation::{self, Large, Parallel, Serial},
     Kernel::{self, Newest, Oldest, Stable},
 };
 
@@ -106,6 +106,8 @@ pub const KINDS: &[BootKind] = &[
             "confined_starts::docker",
             "container_egress::",
             "package_managers::",
+            "profiles::in_a_container",
+            "remedies::in_a_container",
         ],
     ),
     BootKind {
@@ -140,6 +142,7 @@ pub const KINDS: &[BootKind] = &[
             ],
         )
     },
+    on(&[Stable], "agents", &["why::a_run_without", "agents::codex", "profiles::", "remedies::", "why::"]),
     on(&[Stable], "endurance", &["upgrades::"]),
     on(
         &[Newest],
@@ -207,6 +210,9 @@ pub const SOAKS: &[BootKind] = &[
     },
     BootKind { repeats: &["podman::"], ..soak("podman", &[]) },
     soak("proxy-clients", &["upstream_proxy::run_", "proxy_clients::"]),
+    BootKind { emulation: Large, ..soak("claude-code", &["agents::claude_code"]) },
+    BootKind { emulation: Large, ..soak("other-agents", &["agents::gemini_cli", "agents::opencode"]) },
+    soak("developer-tools", &["agents::codex_soak", "developer_tools::"]),
     soak("engines", &["confined_starts::soak"]),
     BootKind {
         setup: Setup::Packages,

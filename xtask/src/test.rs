@@ -10,10 +10,10 @@ use crate::{
     arch::Arch,
     artifacts::{self, Artifacts},
     boots::{self, Boot, BootKind, KINDS, SOAKS, Setup},
-    dist, e2e, ebpf,
+    debian_extras, dist, e2e, ebpf,
     guest::{Contents, Guest, Kernel},
     host::Host,
-    java, kubernetes, lint, nss, other_build, release,
+    kubernetes, lint, npm_programs, nss, other_build, release,
     runner::{self, Prepared},
     summary::Summary,
     timings::phase,
@@ -134,7 +134,11 @@ fn prepare(host: &Host, boots: Vec<Boot>, mut common: Artifacts) -> Result<Vec<P
         let guest = Guest::prepare(host, boot.kernel, contents(&boot))?;
         let binaries = match boot.kind.setup {
             Setup::Scenarios => {
-                let extras = [nss::for_guest(host, &boot.tests)?, java::for_guest(host, &boot.tests)?];
+                let extras = [
+                    nss::for_guest(host, &boot.tests)?,
+                    debian_extras::for_guest(host, &boot.tests)?,
+                    npm_programs::for_guest(host, &boot.tests)?,
+                ];
                 common.clone().into_iter().chain(extras.into_iter().flatten()).collect()
             }
             Setup::Arm64 => artifacts::for_arm64_guest(host)?,

@@ -48,11 +48,13 @@ pub fn chromium(host: &Host) -> Result<()> {
     host.install(if is_ubuntu { &["chromium-chromedriver"] } else { &["chromium", "chromium-driver"] })
 }
 
+pub fn npm(host: &Host) -> Result<()> {
+    if has(host, "npm") { Ok(()) } else { host.install(&["nodejs", "npm"]) }
+}
+
 /// Installs the packages in package-lock.json, unless they are already installed.
 pub fn node_modules(host: &Host) -> Result<()> {
-    if !has(host, "npm") {
-        host.install(&["nodejs", "npm"])?;
-    }
+    npm(host)?;
     let (sh, stamp) = (&host.sh, "node_modules/.installed-from");
     let wanted = sh.read_file("package-lock.json")?;
     if !sh.read_file(stamp).is_ok_and(|installed| installed == wanted) {

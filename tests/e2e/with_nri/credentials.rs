@@ -9,7 +9,7 @@ const POD: &str = "kubectl -n agents exec assistant --";
 pub fn a_label_is_enough_and_the_secret_rotates(cluster: &mut Cluster) {
     let guide = manual!("guides/credentials.md").section("In a cluster");
     cluster.sh(&format!("cd; echo sk-0123456789 >key\n{}", guide.block("bash")));
-    cluster.apply(&guide.block("yaml"));
+    cluster.apply(&guide.block("yaml").replace("\nspec:\n", "\nspec:\n  profiles: [codex]\n"));
     cluster.status("the policy", |status| {
         status["policies"].as_array()?.iter().any(|policy| policy["name"] == "assistant").then_some(())
     });
@@ -23,6 +23,9 @@ pub fn a_label_is_enough_and_the_secret_rotates(cluster: &mut Cluster) {
     let environment = cluster.sh(&format!("{POD} cat /proc/1/environ"));
     assert!(environment.contains("API_KEY=paddock-placeholder"), "{environment}");
     assert!(!environment.to_lowercase().contains("proxy") && !environment.contains("sk-0"), "{environment}");
+    let refused = "touch /etc/codex/own; grep -c -e --hook /etc/codex/requirements.toml; paddock why";
+    let told = cluster.sh(&format!("{POD} sh -c '{refused}' 2>/dev/null"));
+    assert!(told.starts_with("4\n") && told.contains(r#"denied create "/etc/codex/own""#), "{told}");
 
     let rotated = "sk-rotated-0123456789";
     cluster.put_secret("paddock", "paddock-credentials", "api", rotated);

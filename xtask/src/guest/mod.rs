@@ -52,6 +52,8 @@ pub enum Emulation {
     Parallel,
     /// One thread runs two CPUs in turn.
     Serial,
+    /// As `Serial`, with every CPU feature and twice the memory. Programs that are built with Bun need AVX2.
+    Large,
     /// One CPU, whose clock ticks a nanosecond for each instruction.
     Counted,
 }
@@ -169,6 +171,7 @@ impl Guest {
                 ("-accel kvm -smp 2", FULL_CPU)
             }
             Emulation::Serial => ("-accel tcg,thread=single -smp 2", PLAIN_CPU),
+            Emulation::Large => ("-accel tcg,thread=single -smp 2", FULL_CPU),
             Emulation::Parallel => ("-accel tcg,thread=multi -smp 2", PLAIN_CPU),
         };
         // Instruction counts should reflect the kernel's default configuration.
@@ -195,7 +198,7 @@ impl Guest {
             &format!("qemu-system-{}", self.arch.machine()),
         ])
         .args(machine.split(' '))
-        .args(["-cpu", cpu, "-m", "1536"])
+        .args(["-cpu", cpu, "-m", if job.emulation == Emulation::Large { "3072" } else { "1536" }])
         .args(["-nodefaults", "-nic", "none", "-display", "none"])
         .args(job.api_server.is_none().then_some("-no-reboot"))
         .args(["-chardev", &format!("file,id=console,path={}", option(console))])

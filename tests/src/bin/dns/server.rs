@@ -7,7 +7,7 @@ use std::{
     thread,
 };
 
-use paddock_tests::{PRIVATE, PUBLIC_V6, site};
+use paddock_tests::{MOCKED_HOSTS, PRIVATE, PUBLIC_V6, site};
 use simple_dns::{
     CLASS, Name, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE,
     rdata::{CNAME, NULL, RData},
@@ -114,7 +114,7 @@ fn answer(query: &[u8], transport: &str) -> Vec<Vec<u8>> {
             owner = alias;
         }
     }
-    if name.ends_with(".test") {
+    if name.ends_with(".test") || MOCKED_HOSTS.contains(&name.as_str()) {
         let kind = |address: &IpAddr| QTYPE::TYPE(if address.is_ipv4() { TYPE::A } else { TYPE::AAAA });
         let fitting = addresses(&name).into_iter().filter(|address| kind(address) == question.qtype);
         reply.answers.extend(fitting.map(|address| record(owner.clone(), address)));

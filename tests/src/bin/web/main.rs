@@ -1,6 +1,7 @@
 //! The scenarios' web server, on every address: HTTP on 80 and 8080, TLS on 443, and TLS with an untrusted
 //! certificate on 8443. It prints each request with its `Authorization` header, and appends alerts to `/ws/alerts`.
 
+mod models;
 mod routes;
 
 use std::{
@@ -12,7 +13,7 @@ use std::{
     thread,
 };
 
-use paddock_tests::SITES_CA;
+use paddock_tests::{MOCKED_HOSTS, SITES_CA};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
@@ -31,7 +32,10 @@ fn authority() -> Outcome<CertifiedIssuer<'static, KeyPair>> {
 
 #[expect(deprecated, reason = "the scenarios need no post-quantum key exchange")]
 fn signed_by(authority: &CertifiedIssuer<'_, KeyPair>) -> Outcome<Arc<ServerConfig>> {
-    let (mut params, key) = (CertificateParams::new(NAMES.map(str::to_owned))?, KeyPair::generate()?);
+    let (mut params, key) = (
+        CertificateParams::new(Vec::from_iter(NAMES.into_iter().chain(MOCKED_HOSTS).map(str::to_owned)))?,
+        KeyPair::generate()?,
+    );
     params.use_authority_key_identifier_extension = true;
     let chain = vec![params.signed_by(&key, authority)?.into()];
     Ok(Arc::new(ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key.into())?))

@@ -7,9 +7,11 @@ use std::{
     process::{Command, Stdio},
 };
 
-use paddock_tests::{REPOSITORIES, RESUME_FILE, wait_for};
+use paddock_tests::{MOCKED_HOSTS, REPOSITORIES, RESUME_FILE, wait_for};
 
-const OK: &str = "HTTP/1.1 200 OK\r\nConnection: close\r\n";
+use crate::models;
+
+pub const OK: &str = "HTTP/1.1 200 OK\r\nConnection: close\r\n";
 
 pub fn answer(stream: &mut (impl Read + Write)) -> io::Result<()> {
     let mut reader = BufReader::new(stream);
@@ -23,7 +25,8 @@ pub fn answer(stream: &mut (impl Read + Write)) -> io::Result<()> {
         return Ok(());
     };
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
-    let authorization = header("authorization");
+    let keys = ["authorization", "x-api-key", "x-goog-api-key"].map(header);
+    let authorization = keys.into_iter().find(|key| !key.is_empty()).unwrap_or_default();
     println!("{} {method} {path} {authorization}", header("host"));
     if !header("expect").is_empty() {
         reader.get_mut().write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
@@ -49,6 +52,18 @@ pub fn answer(stream: &mut (impl Read + Write)) -> io::Result<()> {
             .spawn()?;
         io::copy(&mut body, &mut git.stdin.take().expect("a pipe"))?;
         return reader.get_mut().write_all(&[OK.as_bytes(), &git.wait_with_output()?.stdout].concat());
+    }
+    let index = if path.ends_with('/') { "index.html" } else { "" };
+    if let Some(file) =
+        path.strip_prefix("/files/").and_then(|name| File::open(format!("/srv/files/{name}{index}")).ok())
+    {
+        let kind = if index.is_empty() { "application/octet-stream" } else { "text/html" };
+        write!(reader.get_mut(), "{OK}Content-Type: {kind}\r\n\r\n")?;
+        return io::copy(&mut &file, reader.get_mut()).map(drop);
+    }
+    if MOCKED_HOSTS.contains(&header("host")) {
+        let response = models::answer(path, !header("upgrade").is_empty(), &io::read_to_string(&mut body)?);
+        return reader.get_mut().write_all(response.as_bytes());
     }
     if path.ends_with("/alerts") {
         let line = io::read_to_string(&mut body)? + "\n";
