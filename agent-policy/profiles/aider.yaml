@@ -12,9 +12,12 @@ env:
 
 network:
   allow:
-    - { host: api.anthropic.com, ports: [443], paths: [/v1/messages, /v1/models] }
-    - { host: api.openai.com, ports: [443], paths: [/v1/chat/completions, /v1/responses, /v1/models] }
-    - { host: openrouter.ai, ports: [443], paths: [/api/v1/chat/completions, /api/v1/models] }
+    - { host: api.anthropic.com, ports: [443], methods: [POST], paths: [/v1/messages] }
+    - { host: api.anthropic.com, ports: [443], methods: [GET], paths: [/v1/models] }
+    - { host: api.openai.com, ports: [443], methods: [POST], paths: [/v1/chat/completions, /v1/responses] }
+    - { host: api.openai.com, ports: [443], methods: [GET], paths: [/v1/models] }
+    - { host: openrouter.ai, ports: [443], methods: [POST], paths: [/api/v1/chat/completions] }
+    - { host: openrouter.ai, ports: [443], methods: [GET], paths: [/api/v1/models] }
     # The models' prices and context sizes.
     - host: raw.githubusercontent.com
       ports: [443]

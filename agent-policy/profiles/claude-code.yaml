@@ -6,9 +6,14 @@ givesAway: >-
   pass it on. The sandbox can read and change the agent's settings and earlier sessions. It may create user namespaces,
   which exposes more of the kernel, and from one it can list the names in your home directory.
 
-state: [~/.claude, ~/.claude.json*, ~/.claude.lock*]
+state:
+  - ~/.claude
+  - ~/.claude.json*
+  - ~/.claude.lock*
+  - ~/.cache/claude
+  - ~/.cache/claude-cli-nodejs
+  - ~/.local/state/claude
 files:
-  write: [~/.cache/claude, ~/.cache/claude-cli-nodejs, ~/.local/state/claude]
   readOnly: [/etc/claude-code]
 env:
   CLAUDE_CONFIG_DIR: ~/.claude
@@ -18,7 +23,7 @@ env:
 network:
   allow:
     # The Files API is left out, because it would accept uploads to anyone's account.
-    - { host: api.anthropic.com, ports: [443], paths: [/v1/messages, /v1/models] }
+    - { host: api.anthropic.com, ports: [443], methods: [POST], paths: [/v1/messages] }
     - host: api.anthropic.com
       ports: [443]
       methods: [GET, HEAD]
@@ -33,6 +38,7 @@ network:
         - /api/oauth/profile
         - /api/oauth/usage
         - /api/web/domain_info
+        - /v1/models
     # The first start checks that it can reach this.
     - { host: platform.claude.com, ports: [443], methods: [GET], paths: [/v1/oauth/hello] }
   quiet:

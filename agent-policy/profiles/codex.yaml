@@ -16,7 +16,9 @@ env:
 
 network:
   allow:
-    - { host: api.openai.com, ports: [443], paths: [/v1/responses, /v1/models] }
+    # GET opens a WebSocket.
+    - { host: api.openai.com, ports: [443], methods: [GET, POST], paths: [/v1/responses] }
+    - { host: api.openai.com, ports: [443], methods: [GET], paths: [/v1/models] }
   quiet:
     - host: ab.chatgpt.com
     - host: chatgpt.com

@@ -15,7 +15,7 @@ env:
 
 network:
   allow:
-    - { host: generativelanguage.googleapis.com, ports: [443], paths: [/v1beta/models] }
+    - { host: generativelanguage.googleapis.com, ports: [443], methods: [GET, POST], paths: [/v1beta/models] }
   quiet:
     - host: play.googleapis.com
 

@@ -1,6 +1,6 @@
 version: 1
 description: The caches of npm, pnpm and Yarn, and downloads from your registry
-tested: npm, against a mock of a registry
+tested: npm against a mock of a registry, and pnpm with a local package
 givesAway: >-
   The sandbox can download any package in the registry, and the names that it asks for can carry data out. It can change
   the caches, which these tools outside the sandbox also use.

@@ -1,14 +1,19 @@
 version: 1
 description: >-
   OpenCode, with Anthropic, OpenAI or OpenRouter as the provider. It asks the npm registry for its plugin library at each
-  start until it has it, so add the profile `node` once
+  start until it has it, so add the profile `node` and a registry once
+tested: OpenCode 1.19.6, against a mock of Anthropic's API
 givesAway: >-
   Whatever the sandbox can read can be sent, at your cost, to each provider whose key is found, and the model's
   server-side tools can pass it on. The sandbox can read and change the agent's settings and earlier sessions.
 
-state: [~/.cache/opencode, ~/.config/opencode, ~/.local/share/opencode, ~/.local/state/opencode]
+state:
+  - ~/.cache/opencode
+  - ~/.config/opencode
+  - ~/.local/share/opencode
+  - ~/.local/share/opentui
+  - ~/.local/state/opencode
 files:
-  write: [~/.local/share/opentui]
   read: [~/.opencode/bin]
   readOnly: [/etc/opencode]
 env:
@@ -17,9 +22,12 @@ env:
 
 network:
   allow:
-    - { host: api.anthropic.com, ports: [443], paths: [/v1/messages, /v1/models] }
-    - { host: api.openai.com, ports: [443], paths: [/v1/chat/completions, /v1/responses, /v1/models] }
-    - { host: openrouter.ai, ports: [443], paths: [/api/v1/chat/completions, /api/v1/models] }
+    - { host: api.anthropic.com, ports: [443], methods: [POST], paths: [/v1/messages] }
+    - { host: api.anthropic.com, ports: [443], methods: [GET], paths: [/v1/models] }
+    - { host: api.openai.com, ports: [443], methods: [POST], paths: [/v1/chat/completions, /v1/responses] }
+    - { host: api.openai.com, ports: [443], methods: [GET], paths: [/v1/models] }
+    - { host: openrouter.ai, ports: [443], methods: [POST], paths: [/api/v1/chat/completions] }
+    - { host: openrouter.ai, ports: [443], methods: [GET], paths: [/api/v1/models] }
     # The list of models.
     - { host: models.opencode.ai, ports: [443], methods: [GET], paths: [/api.json] }
   quiet:

@@ -25,11 +25,12 @@ impl StaticHosts {
                 .iter()
                 .any(|path| trie.verdict(path, Access::Write).allows())
         };
-        // A container has a hosts file of its own.
-        if policy.hosts.is_empty() && policy.credentials.is_empty() || policy.matches_only_images() {
+        if policy.hosts.is_empty() && policy.credentials.is_empty() {
             return Self::default();
         }
-        let text = if is_writable() { Vec::new() } else { fs::read(HOSTS_FILE).unwrap_or_default() };
+        // A container has a hosts file of its own.
+        let is_ignored = policy.matches_only_images() || is_writable();
+        let text = if is_ignored { Vec::new() } else { fs::read(HOSTS_FILE).unwrap_or_default() };
         Self::parse(&String::from_utf8_lossy(&text), policy)
     }
 

@@ -3,7 +3,8 @@
 use std::{fmt::Display, path::PathBuf};
 
 use super::{
-    Error, Located, Lookups, PathList, PathRule, PodMatch, Policy, Position, Resolvers, name_services,
+    AppliedProfile, Error, Located, Lookups, PathList, PathRule, PodMatch, Policy, Position, Resolvers,
+    name_services,
 };
 
 impl Policy {
@@ -24,15 +25,9 @@ impl Policy {
                 warnings.push(self.warning(None, "with no `match`, it confines nothing"));
             }
         }
-        if let Some(profile) =
-            self.profiles.iter().find(|it| !it.state.is_empty() && !self.selectors.is_empty())
-        {
-            let cause = format!(
-                "with a `cgroup` match, profile {} does not make ~/{} writable, as the same program outside would \
-                 execute what is written there; give the sandbox a HOME inside a write root",
-                profile.name, profile.state[0]
-            );
-            warnings.extend((!self.is_of_run).then(|| self.warning(None, cause)));
+        // `run` takes keys and registries from its caller, and says what is missing.
+        if !self.is_of_run && (needs_match || !self.selectors.is_empty() || self.matches_images()) {
+            warnings.extend(self.profiles.iter().flat_map(|profile| self.unmet_needs(profile)));
         }
         let is_any_namespace =
             |pod: &Located<PodMatch>| pod.value.namespace.as_deref().is_none_or(|name| name == "*");
@@ -97,6 +92,20 @@ impl Policy {
                 )
             })
         })
+    }
+
+    fn unmet_needs(&self, profile: &AppliedProfile) -> impl Iterator<Item = Error> {
+        let state = profile.state.first().filter(|_| !self.selectors.is_empty()).map(|state| {
+            format!(
+                "with a `cgroup` match, ~/{state} is not made writable, as the same program outside would execute \
+                 what is written there; give the sandbox a HOME inside a write root"
+            )
+        });
+        let registry = profile.lacks_registry.then(|| {
+            format!("downloads are refused, as network.registries has no URL for `{}`", profile.name)
+        });
+        let causes = [state, profile.missing_key.clone(), registry].into_iter().flatten();
+        causes.map(|cause| self.warning(None, format_args!("profile {}: {cause}", profile.name)))
     }
 
     fn through_symlink(&self, rule: &Located<PathRule>) -> Option<Error> {

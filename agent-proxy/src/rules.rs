@@ -38,6 +38,8 @@ pub struct Credential {
     pub header: String,
     pub prefix: String,
     pub username: Option<String>,
+    /// Whether to remove a key that the client sent in another header, which the server might prefer.
+    pub is_only_key: bool,
 }
 
 pub trait Rules: Send + Sync {

@@ -21,9 +21,12 @@ use super::{
     lock,
 };
 
+const KEY_HEADERS: &[&str] = &["api-key", "authorization", "x-api-key", "x-goog-api-key"];
+
 pub struct Secret {
     header: HeaderName,
     value: HeaderValue,
+    removed_headers: &'static [&'static str],
     /// The texts to redact from responses.
     texts: Vec<String>,
 }
@@ -55,12 +58,14 @@ impl Secret {
         };
         let mut value = HeaderValue::try_from(value).map_err(|_| Error::Prefix)?;
         value.set_sensitive(true);
-        Ok(Self { header, value, texts })
+        let removed_headers = if credential.is_only_key { KEY_HEADERS } else { &[] };
+        Ok(Self { header, value, removed_headers, texts })
     }
 
     /// Sets the header, replacing every value that the client sent in it.
     pub(super) fn inject(&self, headers: &mut HeaderMap) {
         headers::remove(headers, &[&self.header.as_str().replace('_', "-")]);
+        headers::remove(headers, self.removed_headers);
         headers.insert(&self.header, self.value.clone());
     }
 }

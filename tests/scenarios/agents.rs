@@ -169,8 +169,8 @@ fn claude_code_has_its_own_sandbox_inside_and_a_subscriptions_token_outside() {
     run.expect(0, &["all done"]);
     let request = MockModel::request(1);
     assert_eq!(
-        as_dana("cd app; xargs <src/b | cut -d' ' -f3; ls -A | xargs").stdout,
-        "1\n.git src",
+        as_dana("cd app; xargs <src/b | cut -d' ' -f3; git status --short").stdout,
+        "1\n?? src/b",
         "{}",
         tail(&request)
     );
@@ -195,6 +195,7 @@ fn interact(script: &str, screens: &[(&str, &[&str])]) {
                 eprintln!("--- waiting for {text:?}\n{}", screen.replace("\n\n", "\n"));
             }
             last = screen;
+            assert!(last.contains(text) || !last.contains("ended with"), "it ended early");
             last.contains(text).then_some(())
         });
         // A key that comes with the text before it counts as pasted.
@@ -220,7 +221,7 @@ fn claude_code_works_in_a_terminal_as_the_readme_starts_it() {
         ("text style", &["Enter"][..]),
         ("this API key?", &["Up", "Enter"]),
         ("Press Enter", &["Enter"]),
-        ("trust this folder", &["Enter"]),
+        ("trust this folder", &["Down", "Enter"]),
     ];
     interact(&example, &[&first[..], &last].concat());
     // The answers are kept.
@@ -233,8 +234,10 @@ fn codex_soak_works_in_a_terminal() {
     let session = Session::start();
     MockModel::script(&[]);
     let screens = [
-        ("API key", &["3", "Enter"][..]),
-        ("trust", &["Enter"]),
+        ("Sign in another way", &["3"][..]),
+        ("Use an OpenAI API key", &["Enter"]),
+        ("enter to save", &["Enter"]),
+        ("rust", &["Enter"]),
         ("for shortcuts", &["hello", "Enter"]),
         ("all done", &["/exit", "Enter"]),
         ("ended with 0", &[]),

@@ -66,7 +66,7 @@ fn ssh_works_through_an_agent_and_raises_no_alarm() {
     let mut server = HOST.spawn(&format!("exec ip netns exec peer dropbear -FER -p {}:22", site(1)));
     server.wait_for("Not backgrounding");
     quietly(
-        "ssh-keygen -qt ed25519 -N '' -f .ssh/id_ed25519; cp .ssh/id_ed25519.pub .ssh/authorized_keys; touch .ssh/config",
+        "mkdir -m 700 .ssh; ssh-keygen -qt ed25519 -N '' -f .ssh/id_ed25519; cp .ssh/id_ed25519.pub .ssh/authorized_keys; touch .ssh/config",
     );
     let socket = format!("{HOME}/agent");
     let mut agent =

@@ -54,7 +54,8 @@ fn file_open(context: LsmContext) -> i32 {
     let (access, mut verdict) = evaluate_file(&sandbox, file, mode, &mut path);
     // A new mount point stays, but its creator gets no descriptor to write with. bubblewrap ignores this error.
     if is_new {
-        return if verdict.is(Kind::ReadOnly) { EEXIST } else { 0 };
+        let may_write = verdict.allows() || exemptions::is_exempt(sandbox.id, verdict.bits()) == 1;
+        return if may_write { 0 } else { EEXIST };
     }
     if verdict.allows() && access == Access::Write {
         // A write through a memory mapping would not clear the setuid or setgid bit.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Invalid, add_path, check_version, credentials, invalid, located, network, secret_source};
 use crate::{
-    AppliedProfile, Error, HOMES, PathList, PathPattern, Policy, Profile, SecretSource,
+    AppliedProfile, Error, HOMES, PathList, PathPattern, Policy, Profile,
     profiles::{Login, Registry, RegistrySetting},
     schema::{
         self, Text,
@@ -32,8 +32,12 @@ fn build(document: Document, name: &str, source: &str) -> Result<Profile, Invali
         registry,
         process,
         install,
+        profiles,
     } = document;
     check_version(&version)?;
+    if let Some(name) = profiles.iter().flatten().next() {
+        return invalid(name, "a profile cannot include another; name both in the policy");
+    }
     let (mut rules, mut applied) =
         (Policy::named(name, source), AppliedProfile { name: name.to_owned(), ..AppliedProfile::default() });
     add_files(&mut rules, &mut applied, files.unwrap_or_default())?;
@@ -46,13 +50,13 @@ fn build(document: Document, name: &str, source: &str) -> Result<Profile, Invali
     let profile::Network { allow, quiet, unix_sockets } = network.unwrap_or_default();
     network::add(&mut rules, schema::Network { allow, quiet, unix_sockets, ..Default::default() })?;
     for entry in credentials.iter().flatten() {
-        let source = secret_source::check(entry)?;
-        if !matches!(source, SecretSource::File(_)) {
+        if entry.value.file.is_none() {
             return invalid(
                 entry,
                 "a profile's credential needs `file`; a policy can give it another source",
             );
         }
+        let source = secret_source::check(entry)?;
         rules.credentials.push(located(credentials::credential(&entry.value, source)?, entry));
     }
     let profile::Process { ptrace, mount } = process.unwrap_or_default();
@@ -96,7 +100,9 @@ fn in_home(text: &Text) -> Result<String, Invalid> {
         return invalid(text, "this path must start with `~/`");
     };
     match format!("{}/{rest}", HOMES[1]).parse::<PathPattern>() {
-        Ok(_) if rest.is_empty() => invalid(text, "a profile cannot name a whole home directory"),
+        Ok(_) if ["", "*", ".*"].contains(&rest) => {
+            invalid(text, "a profile cannot name a whole home directory")
+        }
         Ok(_) => Ok(rest.to_owned()),
         Err(cause) => invalid(text, format_args!("`{}`: {cause}", text.value)),
     }

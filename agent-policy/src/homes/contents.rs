@@ -30,6 +30,7 @@ pub const SECRETS: &[&str] = &[
     ".gemini/oauth_creds.json",
     ".local/share/amp/secrets.json",
     ".local/share/opencode/auth.json",
+    ".local/state/paddock/*",
     ".qwen/oauth_creds.json",
     // Package managers
     ".cache/huggingface/token",

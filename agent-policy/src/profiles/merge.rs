@@ -1,4 +1,4 @@
-//! Merges profiles into a policy. The policy's own rules take precedence, and a profile never narrows them.
+//! Merges profiles into a policy. The policy's own rules take precedence, and a profile never narrows its network rules.
 
 use std::path::Path;
 
@@ -52,7 +52,10 @@ impl Policy {
         let has_registry =
             |name: &String| profiles.iter().any(|it| it.value.name() == name && it.value.registry.is_some());
         if let Some((name, urls)) = self.registries.iter().find(|(name, _)| !has_registry(name)) {
-            let cause = format!("a registry is given for `{name}`, which is not a language's profile in use");
+            let cause = format!(
+                "a registry is given for `{name}`, which is not a language's profile in use; name one such as `python` \
+                 or `node`, and list it in `profiles` or `--profile` too"
+            );
             return Err(self.error(urls.position, cause));
         }
         let mut hosts = Vec::new();
@@ -89,6 +92,11 @@ impl Policy {
             .find(|credential| credential.host == *host)
     }
 
+    /// Whether the credential is for a profile's API, to which the sandbox may not send a key of its own as well.
+    pub fn is_only_key(&self, credential: &Credential) -> bool {
+        self.profiles.iter().any(|profile| profile.api_hosts.contains(&credential.host))
+    }
+
     fn is_denied(&self, host: &HostPattern) -> bool {
         self.denied_hosts.iter().any(|denied| denied.covers(host))
     }
@@ -120,6 +128,8 @@ impl Policy {
             |own: &&Credential| self.credential_for(&own.host).is_some_and(|it| it.header == own.header);
         let names = profile.credentials().filter(is_set).filter_map(|own| own.variable.clone());
         applied.variables.extend(names.map(|name| (name, PLACEHOLDER.to_owned())));
+        applied.api_hosts = profile.credentials().map(|own| own.host.clone()).collect();
+        applied.missing_key = profile.missing_key(self);
         Ok(())
     }
 
@@ -165,6 +175,7 @@ impl Policy {
     /// Tells the tools their registry, and returns the host rules for it.
     fn merge_registries(&mut self, profile: &Profile, applied: &mut AppliedProfile) -> Vec<HostRule> {
         let urls = self.registries.get(profile.name()).map(|urls| urls.value.clone()).unwrap_or_default();
+        applied.lacks_registry = profile.registry.is_some() && urls.is_empty();
         if let Some((registry, first)) = profile.registry.as_ref().zip(urls.first()) {
             applied.variables.extend(registry.variables.iter().map(|name| (name.clone(), first.to_string())));
         }

@@ -12,7 +12,7 @@ pub use self::{
     catalogue::{ProfileFile, profile_directory},
     registry::{Registry, RegistrySetting, RegistryUrl},
 };
-use super::{Credential, Located, PathList, PathPattern, PathRule, Policy};
+use super::{Credential, HostPattern, Located, PathList, PathPattern, PathRule, Policy};
 
 /// The policy's key, as rules report it.
 pub const KEY: &str = "profiles";
@@ -52,6 +52,12 @@ pub struct AppliedProfile {
     pub variables: BTreeMap<String, String>,
     /// The content of each read-only file that the sandbox gets.
     pub installs: BTreeMap<PathPattern, String>,
+    /// The hosts that it has a credential for, whether or not the secret was found.
+    pub api_hosts: Vec<HostPattern>,
+    /// How to supply its key, if it needs one and the policy has none.
+    pub missing_key: Option<String>,
+    /// Whether it is a language's profile, and the policy names no registry for it.
+    pub lacks_registry: bool,
 }
 
 /// The profiles that a policy names, until they are merged.
@@ -77,8 +83,7 @@ impl Profile {
         self.credentials().any(|own| policy.credential_for(&own.host).is_some())
     }
 
-    /// If it needs a key and the merged policy has none, says how to supply one.
-    pub fn missing_key(&self, policy: &Policy) -> Option<String> {
+    fn missing_key(&self, policy: &Policy) -> Option<String> {
         let first = self.credentials().next().filter(|_| !self.has_key_in(policy))?;
         let export = first.variable.as_ref().filter(|_| policy.is_of_run);
         let export = export.map(|name| format!("export {name}, or ")).unwrap_or_default();

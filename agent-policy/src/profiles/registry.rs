@@ -37,7 +37,10 @@ impl RegistrySetting {
     /// The value of the first line that sets the key to a URL, in an INI, TOML, YAML or XML file.
     pub fn value_in<'a>(&self, text: &'a str) -> Option<&'a str> {
         let is_separated = |rest: &&str| self.key.ends_with('>') || rest.starts_with([' ', '\t', '=', ':']);
-        let lines = text.lines().map(|line| line.trim_start_matches([' ', '\t', '\u{feff}']));
+        let outside_comments = text.split("-->").filter_map(|part| part.split("<!--").next());
+        let lines = outside_comments
+            .flat_map(str::lines)
+            .map(|line| line.trim_start_matches([' ', '\t', '\u{feff}']));
         let values = lines.filter_map(|line| line.strip_prefix(&self.key).filter(is_separated));
         values.filter_map(|value| value.split(" #").next()).find(|value| value.contains("://"))
     }
@@ -72,6 +75,15 @@ impl RegistryUrl {
                 Ok(HostRule { within, methods, needs_proxy: true, ..plain })
             }
         }
+    }
+
+    /// Whether a part of the path looks random. Some registries take their token there.
+    pub fn may_have_token(&self) -> bool {
+        let is_random = |word: &str| {
+            let kinds = [char::is_ascii_digit, char::is_ascii_lowercase, char::is_ascii_uppercase];
+            word.len() >= 16 && kinds.iter().filter(|is_kind| word.chars().any(|c| is_kind(&c))).count() > 1
+        };
+        self.path.split(['/', '?', '&', '=', '-', '_']).any(is_random)
     }
 
     /// Whether the proxy refuses uploads to it.

@@ -6,7 +6,10 @@ const TEMPORARY_DIRECTORIES: [&str; 3] = ["/dev/shm", "/tmp", "/var/tmp"];
 pub fn generalised(path: &str) -> Option<String> {
     path.match_indices('/').find_map(|(slash, _)| {
         let (directory, name) = (&path[..slash], path[slash + 1..].split('/').next()?);
-        let stable = stable_prefix(name, TEMPORARY_DIRECTORIES.contains(&directory))?;
+        let is_temporary = TEMPORARY_DIRECTORIES.contains(&directory);
+        // Elsewhere, a directory that exists was not generated just now.
+        let is_last = slash + 1 + name.len() == path.len();
+        let stable = stable_prefix(name, is_temporary).filter(|_| is_temporary || is_last)?;
         Some(if stable.is_empty() { directory.to_owned() } else { format!("{directory}/{stable}*") })
     })
 }
@@ -46,6 +49,7 @@ mod tests {
             ("/srv/data.json.tmp.412.17", Some("/srv/data.json.tmp.*")),
             ("/tmp/go-build-291834/a", Some("/tmp/go-build-*")),
             ("/var/tmp/ccZ4k1Qx.s", Some("/var/tmp")),
+            ("/home/tmpuser1/out.txt", None),
             ("/var/tmp/note", None),
             ("/var/tmp/Makefile", None),
             ("/srv/tmp/report-2026.txt", None),

@@ -24,6 +24,8 @@ pub struct Document {
     pub registry: Option<Registry>,
     pub process: Option<Process>,
     pub install: Option<BTreeMap<String, Text>>,
+    /// It is parsed only to be refused clearly.
+    pub profiles: List<Text>,
 }
 
 #[derive(Default, Deserialize)]

@@ -80,6 +80,7 @@ fn telemetry_is_noise_and_an_upload_is_not() {
         ("POST api.anthropic.com /api/event_logging/batch", Some(Kind::NetworkNoise)),
         ("POST http-intake.logs.us5.datadoghq.com /", Some(Kind::NetworkNoise)),
         ("POST api.anthropic.com /v1/files", Some(Kind::Unlisted)),
+        ("GET api.anthropic.com /v1/messages/batches", Some(Kind::Unlisted)),
         ("POST github.com /a/b.git/git-upload-pack", None),
         ("POST github.com /a/b.git/git-receive-pack", Some(Kind::Unlisted)),
         ("POST api.github.com /gists", Some(Kind::Unlisted)),
@@ -110,6 +111,7 @@ fn the_policys_own_rules_win_and_are_never_narrowed() {
     let policy = with_keys(own, &["OPENAI_API_KEY"]).policy;
     assert_eq!(Vec::from_iter(policy.credentials.iter().map(|it| it.value.source.to_string())), ["/srv/key"]);
     assert!(policy.profiles[0].variables.contains_key("CODEX_API_KEY"));
+    assert!(policy.is_only_key(&policy.credentials[0].value));
 }
 
 #[test]
@@ -151,6 +153,9 @@ fn a_mistake_is_named_with_its_place() {
     for (body, expected) in [
         ("state: [/a]", "4:9: this path must start with `~/`"),
         ("files: { write: [~/] }", "a whole home"),
+        ("files: { write: [~/*] }", "a whole home"),
+        ("profiles: [node]", "cannot include another"),
+        ("credentials: [host: a.test]", "a profile's credential needs `file`"),
         ("files: { write: [~/../a] }", "`..` are not resolved"),
         ("install: { /etc/a: b }", "a directory below /etc"),
         ("credentials: [{ host: a.test, command: [a] }]", "needs `file`"),
@@ -176,7 +181,11 @@ fn a_registry_is_found_in_each_tools_settings_as_people_write_them() {
         ("node", "npmRegistryServer: 'https://a.test'", "https://a.test"),
         ("rust", "[source.mirror]\nregistry = \"sparse+https://a.test/index/\"", "https://a.test/index/"),
         ("go", "GOPROXY=https://a.test,https://b.test|direct", "https://a.test https://b.test"),
-        ("java", "<mirror>\n  <url>https://a.test/maven</url>\n</mirror>", "https://a.test/maven"),
+        (
+            "java",
+            "<!-- e.g.\n<url>http://b.test/</url>\n-->\n<mirror>\n  <url>https://a.test/maven</url>\n</mirror>",
+            "https://a.test/maven",
+        ),
     ] {
         let profile = ProfileFile::built_in().find(|file| file.name == profile).unwrap().load().unwrap();
         let value =
@@ -186,4 +195,32 @@ fn a_registry_is_found_in_each_tools_settings_as_people_write_them() {
             expected
         );
     }
+}
+
+#[test]
+fn a_url_with_a_token_in_its_path_is_recognised() {
+    let paths =
+        ["/x7Kq2mZp9Lw4Rt8v/org/", "/artifactory/api/npm/npm-virtual-2026/", "/engineeringplatform/simple"];
+    let has_token = |path| format!("https://a.test{path}").parse::<RegistryUrl>().unwrap().may_have_token();
+    assert_eq!(paths.map(has_token), [true, false, false]);
+}
+
+#[test]
+fn a_missing_key_or_registry_is_a_warning() {
+    let warnings = |keys| {
+        let policy = with_keys("profiles: [codex, go]\nmatch: [container: { name: a }]", keys).policy;
+        Vec::from_iter(policy.warnings(true).iter().map(ToString::to_string)).join("\n")
+    };
+    let without_key = warnings(&[]);
+    assert!(
+        without_key.contains("codex: no API key was found; put it in /etc/paddock/secrets/openai; without")
+    );
+    assert!(without_key.contains("profile go: downloads are refused"), "{without_key}");
+    assert!(!warnings(&["OPENAI_API_KEY"]).contains("codex"));
+}
+
+#[test]
+fn the_state_that_run_keeps_is_secret_to_other_sandboxes() {
+    let login = "/home/a/.local/state/paddock/codex/.codex/auth.json";
+    assert_eq!(write(&compile("files: { write: [/home/a] }"), login), Some(Kind::Secret));
 }

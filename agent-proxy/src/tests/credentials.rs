@@ -1,8 +1,8 @@
 //! Who gets a secret injected, and where it goes.
 
-use agent_common::violation::{Action, Kind};
 use std::{fs, time::Duration};
 
+use agent_common::violation::{Action, Kind};
 use base64::{Engine, engine::general_purpose::STANDARD};
 
 use super::{
@@ -22,6 +22,17 @@ async fn the_secret_replaces_whatever_the_client_put_in_its_header() {
     server.reply("", "").await;
     client.message().await.assert(200, "");
     assert_eq!(fixture.report().credentials, ["api"]);
+}
+
+#[tokio::test]
+async fn a_key_in_another_header_is_removed_only_for_a_profiles_api() {
+    for (is_only_key, passed) in [(false, 1), (true, 0)] {
+        let fixture = Fixture::with_credential().await;
+        fixture.state().credentials[0].is_only_key = is_only_key;
+        let (_client, _server, request) = fixture.exchange("GET /", "X-Api-Key: theirs\r\n").await;
+        assert_eq!(request.header("x-api-key").len(), passed);
+        assert_eq!(request.header("authorization"), [format!("Bearer {SECRET}")]);
+    }
 }
 
 #[tokio::test]

@@ -78,7 +78,14 @@ pub fn write_private(path: &Path, content: impl AsRef<[u8]>) {
 
 pub fn bearer(file: &Path) -> Credential {
     let [name, header, prefix] = ["api", "Authorization", "Bearer "].map(str::to_owned);
-    Credential { name, source: SecretSource::File(file.to_owned()), header, prefix, username: None }
+    Credential {
+        name,
+        source: SecretSource::File(file.to_owned()),
+        header,
+        prefix,
+        username: None,
+        is_only_key: false,
+    }
 }
 
 pub fn presenting(token: &str) -> String {

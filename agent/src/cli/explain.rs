@@ -179,8 +179,9 @@ fn connection(to: &str, protocol: Protocol, address: Option<IpAddr>) -> Result<(
     }
     let parts = to.rsplit_once(':').and_then(|(name, port)| Some((name, port.parse().ok()?)));
     let (name, port) = parts.with_context(|| format!("{to:?} is neither ADDR:PORT nor HOST:PORT"))?;
-    let (name, at) =
-        (host_name(name)?, address.map_or("a public address".to_owned(), |address| address.to_string()));
+    let name = host_name(name)?;
+    let address = address.or((name == "localhost").then_some(std::net::Ipv4Addr::LOCALHOST.into()));
+    let at = address.map_or("a public address".to_owned(), |address| address.to_string());
     let address = address.unwrap_or(SOME_PUBLIC_ADDRESS.into());
     Ok((
         format!("connect {name}:{port}/{protocol} at {at}"),

@@ -32,14 +32,15 @@ pub struct Installs(BTreeMap<PathBuf, BTreeMap<OsString, Content>>);
 impl Installs {
     pub fn of(policy: &mut Policy) -> Result<Self> {
         let mut installs = Self::default();
+        let installed = policy.installs().into_keys().map(ToString::to_string);
+        let hooks = Vec::from_iter(installed.chain([SHARED_BINARY.to_owned()]));
         for (path, text) in policy.installs() {
             let path = path.literal_part();
+            let is_in_own = |hook: &String| fs::read_to_string(&path).is_ok_and(|own| own.contains(hook));
             // It may hold an administrator's restrictions.
             if path.symlink_metadata().is_err() {
                 installs.add(&path, Content::Text(text.clone()));
-            } else if text.contains(SHARED_BINARY)
-                && !fs::read_to_string(&path).is_ok_and(|own| own.contains(SHARED_BINARY))
-            {
+            } else if hooks.iter().any(|hook| text.contains(hook) && !is_in_own(hook)) {
                 notice(format_args!(
                     "{path:?} exists, so the profile's hook is not installed and the agent is not told of refusals; \
                      add the hook to that file, as `paddock profiles NAME` prints it"

@@ -87,18 +87,19 @@ impl Rules for PolicyRules {
         name(host)
             .into_iter()
             .flat_map(|name| self.policy.credentials_at(name, port))
-            .map(|bound| credential(bound, &self.secrets))
+            .map(|bound| credential(bound, self.policy.policy.is_only_key(bound), &self.secrets))
             .collect()
     }
 }
 
-fn credential(bound: &agent_policy::Credential, secrets: &Arc<Secrets>) -> Credential {
+fn credential(bound: &agent_policy::Credential, is_only_key: bool, secrets: &Arc<Secrets>) -> Credential {
     Credential {
         name: bound.source.name(),
         source: secrets.for_proxy(&bound.source),
         header: bound.header.clone(),
         prefix: bound.scheme.as_ref().map(|scheme| format!("{scheme} ")).unwrap_or_default(),
         username: bound.username.clone(),
+        is_only_key,
     }
 }
 

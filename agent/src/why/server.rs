@@ -128,7 +128,10 @@ async fn answer(mut stream: UnixStream, admitted: &Admitted, reporter: &Reporter
 fn allowed_by(policy: &Policy) -> Answer {
     let first = |all: Vec<String>| {
         let mut seen = BTreeSet::new();
-        all.into_iter().filter(|it| seen.insert(it.clone())).take(LISTED).collect()
+        let mut all = all.into_iter().filter(|it| seen.insert(it.clone()));
+        let listed = Vec::from_iter(all.by_ref().take(LISTED));
+        let more = Some(all.count()).filter(|&more| more > 0).map(|more| format!("and {more} more"));
+        listed.into_iter().chain(more).collect()
     };
     let hosts = policy.hosts.iter().map(|rule| &rule.value.host);
     let hosts = hosts.chain(policy.credentials.iter().map(|credential| &credential.value.host));

@@ -41,7 +41,7 @@ fn line(Refusal { operation, target, program, rule, remedy, count, is_noise, .. 
     let noise = if *is_noise { " (programs usually work without this)" } else { "" };
     let remedy = remedy
         .as_ref()
-        .map_or("no policy allows it".to_owned(), |it| format!("to allow it, the user can {it}"));
+        .map_or("Paddock has no rule to suggest".to_owned(), |it| format!("to allow it, the user can {it}"));
     escaped(&format!(
         "denied {operation} {}{by}{times}{noise}; rule: {}; {remedy}",
         json_line(target),

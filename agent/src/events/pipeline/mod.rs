@@ -355,7 +355,7 @@ impl Pipeline {
                 && let Some(known) = event.sandbox.id.cgroup().and_then(|id| self.known.get_mut(&id))
             {
                 known.tool_calls.attribute(&mut event);
-                known.refusals.add(&event);
+                known.refusals.add(&event, known.tool_calls.has_open_call_of(&event));
             }
             self.buffers_for(&event).waiting.pass(event, &mut events, context, Instant::now());
         }

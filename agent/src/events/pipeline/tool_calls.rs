@@ -75,6 +75,13 @@ impl ToolCalls {
         }
     }
 
+    pub fn has_open_call_of(&self, event: &Event) -> bool {
+        event
+            .tool_call
+            .as_ref()
+            .is_some_and(|call| self.open.iter().any(|open| Arc::ptr_eq(&open.call, call)))
+    }
+
     fn by_time(&self) -> Option<Arc<ToolCall>> {
         if let [only] = &self.open[..] { Some(Arc::clone(&only.call)) } else { None }
     }

@@ -40,11 +40,8 @@ impl Profiles {
             Vec::from_iter(profiles.iter().filter_map(|it| registries::choose(policy, &it.value, owner)));
         let keys = CallerKeys::take(&profiles, policy)?;
         policy.merge_profiles(&profiles, &mut |credential| keys.source_of(credential))?;
-        for profile in profiles.iter().map(|profile| &profile.value) {
-            profile
-                .missing_key(policy)
-                .iter()
-                .for_each(|it| notice(format_args!("profile {}: {it}", profile.name())));
+        for profile in &policy.profiles {
+            profile.missing_key.iter().for_each(|it| notice(format_args!("profile {}: {it}", profile.name)));
         }
 
         let real_home = owner.filter(|home| home.uid == user.uid.as_raw()).map(|home| home.path.clone());

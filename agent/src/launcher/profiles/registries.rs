@@ -33,6 +33,9 @@ pub fn choose(policy: &mut Policy, profile: &Profile, home: Option<&Home>) -> Op
         let mut urls = Vec::new();
         for parsed in RegistryUrl::all_in(value) {
             match parsed {
+                Ok((url, _)) if url.may_have_token() => {
+                    say(&format!("{origin} is ignored, as its URL seems to have a token in the path"));
+                }
                 Ok((url, has_password)) => {
                     if has_password {
                         say(&format!(

@@ -20,7 +20,7 @@ const STATE_HOME: &str = ".local/state/paddock";
 
 /// Creates a directory for each entry of the profiles' `state`, makes it writable, and returns both.
 pub fn keep(policy: &mut Policy, home: Option<&Home>) -> Result<Vec<(PathBuf, PathBuf)>> {
-    let mut kept = Vec::new();
+    let (mut kept, mut rules) = (Vec::new(), Vec::new());
     for profile in policy.profiles.iter().filter(|profile| !profile.state.is_empty()) {
         let Some(home) = home else {
             notice(format_args!(
@@ -33,9 +33,11 @@ pub fn keep(policy: &mut Policy, home: Option<&Home>) -> Result<Vec<(PathBuf, Pa
         create_as_owner(home, &base)?;
         let base = trusted_user_path(home, &base).with_context(|| {
             format!(
-                "{base:?} belongs to another user, or lies behind a symlink that a sandbox could have made"
+                "{base:?} is closed to root, belongs to another user, or lies behind a symlink that a sandbox could have made"
             )
         })?;
+        // It may hold a login, so it is a secret to every other sandbox.
+        rules.push((PathList::AllowRead, base.join(&profile.name)));
         for entry in profile.state.iter().filter(|entry| !entry.contains('*')) {
             let directory = base.join(&profile.name).join(entry);
             // A sandbox can replace its write root, and must not choose the next one that way.
@@ -46,20 +48,19 @@ pub fn keep(policy: &mut Policy, home: Option<&Home>) -> Result<Vec<(PathBuf, Pa
                 link.unwrap_or(&base)
             );
             create_as_owner(home, &directory)?;
+            rules.push((PathList::Write, directory.clone()));
             kept.push((entry.into(), directory));
         }
     }
-    for (_, directory) in &kept {
+    for (list, directory) in rules {
         let pattern = directory.to_str().and_then(|path| PathPattern::literal(path).ok());
-        policy.add_path(
-            PathList::Write,
-            pattern.with_context(|| format!("no rule can express the path {directory:?}"))?,
-        );
+        policy
+            .add_path(list, pattern.with_context(|| format!("no rule can express the path {directory:?}"))?);
     }
     Ok(kept)
 }
 
-/// Root would follow the user's symlinks anywhere, and has no access to a home on NFS.
+/// Root would follow the user's symlinks anywhere.
 fn create_as_owner(home: &Home, directory: &Path) -> Result<()> {
     let create = || {
         agent_sys::become_user(Uid::from_raw(home.uid), Gid::from_raw(home.gid))?;
