@@ -19,6 +19,8 @@ env:
   CLAUDE_CONFIG_DIR: ~/.claude
   # No telemetry, error reports or updates.
   CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC: "1"
+  # It would clone a repository of plugins from GitHub.
+  CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL: "1"
 
 network:
   allow:

@@ -19,6 +19,8 @@ network:
     # GET opens a WebSocket.
     - { host: api.openai.com, ports: [443], methods: [GET, POST], paths: [/v1/responses] }
     - { host: api.openai.com, ports: [443], methods: [GET], paths: [/v1/models] }
+    # A tip to show at the start.
+    - { host: raw.githubusercontent.com, ports: [443], methods: [GET], paths: [/openai/codex/main/announcement_tip.toml] }
   quiet:
     - host: ab.chatgpt.com
     - host: chatgpt.com
