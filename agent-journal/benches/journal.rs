@@ -110,6 +110,7 @@ fn event(number: u64) -> Event {
     };
     let (name, pid) = (sandbox_of(number), (number % 30_000) as u32 + 2);
     Event {
+        tool_call: None,
         version: Event::VERSION,
         seq: number,
         time: Timestamp::now(),

@@ -82,7 +82,7 @@ mod tests {
             let tool_call = Some(Arc::new(ToolCall::new(call, "", "")));
             refusals.add(&Event { tool_call, severity: Severity::Warning, ..event("1", target) }, is_open);
         }
-        let targets = refusals.of_call("a", 1, false).into_iter().map(|refusal| refusal.target.to_string());
+        let targets = refusals.of_call("a", 1, false).into_iter().map(|refusal| refusal.target);
         assert_eq!(Vec::from_iter(targets), ["/own", "/server"]);
     }
 }
