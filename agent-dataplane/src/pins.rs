@@ -127,12 +127,20 @@ impl ProgramSet {
 
     /// Detaches the programs but keeps the maps. Nothing more is counted in them once this returns.
     pub fn detach_all(&self) -> Result<(), Error> {
+        // The packet hooks go last. They fill the DNS cache, without which the others would refuse each new address.
+        let last = [Hook::Egress, Hook::Ingress].map(|hook| hook.facts().program.to_owned());
+        let others =
+            self.pin_names().filter(|name| !is_map(name) && !is_device_hook(name) && !last.contains(name));
+        self.detach_programs(&Vec::from_iter(others))?;
+        self.detach_programs(&last)
+    }
+
+    fn detach_programs(&self, names: &[String]) -> Result<(), Error> {
         let mut programs = Vec::new();
-        for name in self.pin_names().filter(|name| !is_map(name) && !is_device_hook(name)).collect::<Vec<_>>()
-        {
-            if let Ok(program) = self.program_id(&name) {
+        for name in names {
+            if let Ok(program) = self.program_id(name) {
                 programs.push(program);
-                fs::remove_file(self.pin(&name)).on_file("remove", self.pin(&name))?;
+                fs::remove_file(self.pin(name)).on_file("remove", self.pin(name))?;
             }
         }
         if !wait_until_unloaded(&programs) {

@@ -79,22 +79,20 @@ fn a_daemon_that_is_killed_during_a_handover_leaves_the_next_all_that_it_needs()
     first.kill();
 
     let (builds, kills) = ([other_build(), "paddock".to_owned()], if is_soak() { 6 } else { 2 });
+    let is_pinned = |set: &str, name| std::fs::exists(format!("/sys/fs/bpf/paddock/{set}/{name}")).unwrap();
     let mut random = fastrand::Rng::with_seed(6);
     for round in 0..kills {
         let (before, mut process) =
             (pinned::program_sets(), HOST.spawn(&command(&fixture, &builds[round % 2])));
         // The fork counter is attached last, and the self-test and the handover follow.
         wait_for("its programs", || {
-            let is_loaded =
-                |set: &String| std::fs::exists(format!("/sys/fs/bpf/paddock/{set}/fork_kprobe")).unwrap();
+            let is_loaded = |set: &String| is_pinned(set, "fork_kprobe");
             let is_new = pinned::program_sets().iter().any(|set| !before.contains(set) && is_loaded(set));
             (is_new || process.stderr().contains("took over")).then_some(())
         });
         if round % 2 == 0 {
             // Wait until the new set is active and the old set's hooks are being detached.
-            let is_intact = || {
-                before.iter().all(|set| std::fs::exists(format!("/sys/fs/bpf/paddock/{set}/egress")).unwrap())
-            };
+            let is_intact = || before.iter().all(|set| is_pinned(set, "connect4"));
             (0..100_000)
                 .take_while(|_| is_intact() && !process.stderr().contains("ready"))
                 .for_each(|_| thread::sleep(Duration::from_millis(1)));
