@@ -10,6 +10,18 @@ use crate::guest::{
 /// Between them they load both BPF objects.
 const OLDEST_AND_NEWEST: &[Kernel] = &[Oldest, Newest];
 
+/// Tests of hooks that are too slow for `test` to run twice. `soak` runs them on the other kernels.
+const ON_ONE_KERNEL: &[&str] = &[
+    "container_layer::",
+    "differential::",
+    "file_systems::",
+    "monitors::",
+    "ordinary_work::",
+    "responses::",
+    "runtimes::",
+    "upgrades::an_upgrade",
+];
+
 /// Kernel parameters that start with Ubuntu's list of security modules. It lacks `bpf`, so Paddock uses fmod_ret.
 macro_rules! like_ubuntu {
     ($more:literal) => {
@@ -100,7 +112,6 @@ pub const KINDS: &[BootKind] = &[
         "docker",
         &[
             "forks::a_tracepoint_counts_where_kprobes_are_missing",
-            "gvisor::a_running_container",
             "gvisor::",
             "docker::",
             "confined_starts::docker",
@@ -128,7 +139,6 @@ pub const KINDS: &[BootKind] = &[
             &[
                 "fmod_ret::without_the_mount_hooks",
                 "fmod_ret::",
-                "crashes::",
                 "export::",
                 "host_faults::",
                 "journal::",
@@ -142,8 +152,8 @@ pub const KINDS: &[BootKind] = &[
             ],
         )
     },
+    on(&[Stable], "one-kernel", ON_ONE_KERNEL),
     on(&[Stable], "agents", &["why::a_run_without", "agents::codex", "profiles::", "remedies::", "why::"]),
-    on(&[Stable], "endurance", &["upgrades::"]),
     on(
         &[Newest],
         "podman",
@@ -151,11 +161,7 @@ pub const KINDS: &[BootKind] = &[
     ),
     BootKind {
         args: "paddock.systemd=1",
-        ..on(
-            &[Stable],
-            "systemd",
-            &["systemd::the_shipped_unit", "socket_activation::a_stopped", "systemd::"],
-        )
+        ..on(&[Stable], "systemd", &["systemd::the_shipped_unit", "systemd::"])
     },
     BootKind { setup: Setup::EndToEnd, ..on(&[Stable], "e2e", &["monitoring::", "page::", "routes::"]) },
     BootKind {
@@ -208,11 +214,19 @@ pub const SOAKS: &[BootKind] = &[
         repeats: &["architecture::", "escapes::", "file_systems::ext4", "privileges::mounting", "sockets::"],
         ..on(&[Stable], "arm64-fmod-ret", &[])
     },
-    BootKind { repeats: &["podman::"], ..soak("podman", &[]) },
+    BootKind { repeats: ON_ONE_KERNEL, ..on(OLDEST_AND_NEWEST, "other-kernels", &[]) },
+    on(&[Oldest], "gvisor", &["gvisor::a_running_container", "container_egress::gvisor_is_redirected"]),
+    BootKind {
+        repeats: &["podman::"],
+        ..soak("podman", &["engine_limits::past_the_limit", "packaged_runtimes::a_packaged_path"])
+    },
     soak("proxy-clients", &["upstream_proxy::run_", "proxy_clients::"]),
     BootKind { emulation: Large, ..soak("claude-code", &["agents::claude_code"]) },
     BootKind { emulation: Large, ..soak("other-agents", &["agents::gemini_cli", "agents::opencode"]) },
-    soak("developer-tools", &["agents::codex_soak", "developer_tools::"]),
+    soak(
+        "developer-tools",
+        &["agents::codex_soak", "developer_tools::", "presets::cargo", "presets::npm", "presets::pip"],
+    ),
     soak("engines", &["confined_starts::soak"]),
     BootKind {
         setup: Setup::Packages,
@@ -236,14 +250,17 @@ pub const SOAKS: &[BootKind] = &[
         emulation: Parallel,
         ..soak("races", &[])
     },
-    BootKind { repeats: &["upgrades::"], ..soak("upgrades", &["upgrade_from_release::"]) },
+    BootKind {
+        repeats: &["upgrades::an_upgrade"],
+        ..soak("upgrades", &["upgrade_from_release::", "upgrades::"])
+    },
     BootKind {
         repeats: &["cluster_networks::no_race", "cluster_networks::a_service_address"],
         kernels: &[Oldest, Stable],
         emulation: Parallel,
         ..soak("cluster-networks", &["cluster_networks::an_earlier"])
     },
-    BootKind { repeats: &["crashes::"], emulation: Parallel, ..soak("crashes", &[]) },
+    BootKind { repeats: &["crashes::twenty_kills"], emulation: Parallel, ..soak("crashes", &["crashes::"]) },
     BootKind {
         args: like_ubuntu!("preempt=voluntary paddock.soak=1"),
         repeats: &["fmod_ret::the_back_end", "parallel::"],
@@ -257,7 +274,7 @@ pub const SOAKS: &[BootKind] = &[
     BootKind {
         setup: Setup::Packages,
         args: like_ubuntu!("preempt=voluntary paddock.systemd=1 paddock.soak=1"),
-        ..soak("packages", &["boot::", "github_action::"])
+        ..soak("packages", &["installing::the_static_archive", "boot::", "github_action::"])
     },
     // Secure Boot sets this lockdown mode.
     BootKind {
@@ -283,6 +300,7 @@ pub const SOAKS: &[BootKind] = &[
     soak(
         "nested-nodes",
         &[
+            "nested_nodes::two_nodes",
             "nested_nodes::commands",
             "nested_nodes::a_node_with_only",
             "nested_nodes::a_pod_unloads",
@@ -398,11 +416,14 @@ mod tests {
 
     #[test]
     fn the_soak_has_tests_of_its_own() {
-        let tests = ["upgrade_from_release::a", "upgrades::a"];
-        assert_eq!(planned(KINDS, &tests, &[]), ["endurance Stable upgrades::a"]);
+        let tests = ["upgrade_from_release::a", "upgrades::an_upgrade"];
+        assert_eq!(planned(KINDS, &tests, &[]), ["one-kernel Stable upgrades::an_upgrade"]);
         assert_eq!(
             planned(SOAKS, &tests, &[Newest]),
-            ["upgrades Newest upgrade_from_release::a upgrades::a"]
+            [
+                "other-kernels Newest upgrades::an_upgrade",
+                "upgrades Newest upgrade_from_release::a upgrades::an_upgrade"
+            ]
         );
     }
 
