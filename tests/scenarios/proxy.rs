@@ -215,7 +215,7 @@ fn run_needs_no_daemon_for_host_rules_or_credentials() {
     let run = HOST.run(&format!(
         "cd /ws; paddock run --policy /srv/policy.yaml --allow pkg.test:80 -- sh -c '{script}'"
     ));
-    run.expect(0, &["hellohellohello", "paddock: denied request PUT https://api.test/v1/a; rule: "]);
+    run.expect(0, &["hellohellohello", "paddock: denied request PUT https://api.test/v1/a by curl (pid "]);
     assert_eq!(run.stderr.lines().count(), 1, "{run:#?}");
     assert_eq!(
         internet.requests(),

@@ -106,7 +106,7 @@ fn the_seccomp_filter_refuses_what_the_hooks_do_not_check() {
         (format!("call {} {}", libc::SYS_personality, libc::ADDR_NO_RANDOMIZE), 0, EPERM),
         (format!("call {} -1", libc::SYS_personality), 0, 0),
         (format!("call {} 99", libc::SYS_io_uring_enter), EBADF, EPERM),
-        (format!("call {} {}", libc::SYS_clone, libc::CLONE_NEWUSER | libc::CLONE_FS), EINVAL, EPERM),
+        (format!("call {} {}", libc::SYS_clone, libc::CLONE_NEWIPC | libc::CLONE_SYSVSEM), EINVAL, EPERM),
         (new_user.clone(), 0, EPERM),
         (clone3.clone(), EINVAL, ENOSYS),
         (format!("call {} 0 0 0 0", libc::SYS_openat2), EINVAL, ENOSYS),
