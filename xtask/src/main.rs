@@ -73,8 +73,9 @@ enum Task {
         /// Run only the boot of this name; repeatable
         #[arg(long, value_name = "NAME")]
         boot: Vec<String>,
-        #[arg(long, default_value = "6.12")]
-        kernel: Kernel,
+        /// Run on this kernel, in place of each boot's own
+        #[arg(long)]
+        kernel: Option<Kernel>,
     },
     /// Count the instructions that Paddock adds, beside Landlock, AppArmor and nftables. Fails if a target is missed
     Bench(bench::Options),

@@ -82,7 +82,7 @@ fn run_all(host: &Host, options: &Options, summary: &Summary) -> Result<()> {
     Ok(())
 }
 
-pub fn soak(host: &Host, filters: &[String], boots: &[String], kernel: Kernel) -> Result<()> {
+pub fn soak(host: &Host, filters: &[String], boots: &[String], kernel: Option<Kernel>) -> Result<()> {
     let summary = Summary::default();
     let chosen = boots.iter().map(|name| boots::named(SOAKS, Some(name))).collect::<Result<Vec<_>>>()?;
     let outcome =
@@ -94,14 +94,15 @@ fn run_soak(
     host: &Host,
     filters: &[String],
     groups: &[&'static [BootKind]],
-    kernel: Kernel,
+    kernel: Option<Kernel>,
     summary: &Summary,
 ) -> Result<()> {
     let mut binaries = artifacts::for_tests(host)?;
     let tests = guest_tests(host, &binaries, filters)?;
-    let mut boots = Vec::from_iter(groups.iter().flat_map(|kinds| boots::plan(kinds, &tests, &[kernel])));
+    let mut boots =
+        Vec::from_iter(groups.iter().flat_map(|kinds| boots::plan(kinds, &tests, kernel.as_slice())));
     // On arm64, Linux 6.1 cannot attach the programs.
-    boots.retain(|boot| boot.kind.setup != Setup::Arm64 || kernel != Kernel::Oldest);
+    boots.retain(|boot| boot.kind.setup != Setup::Arm64 || boot.kernel != Kernel::Oldest);
     if boots.iter().any(|boot| boot.kind.name == "upgrades") {
         binaries.insert("paddock-release".to_owned(), release::build(host)?);
         binaries.insert("paddock-other".to_owned(), other_build::make(host)?);
