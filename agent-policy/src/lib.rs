@@ -342,3 +342,12 @@ impl Error {
         Self { file: file.to_owned(), position, cause: cause.to_string() }
     }
 }
+
+/// Appends each item that the list does not have yet.
+fn add_new<T: Clone + PartialEq>(list: &mut Vec<T>, more: &[T]) {
+    for item in more {
+        if !list.contains(item) {
+            list.push(item.clone());
+        }
+    }
+}

@@ -10,7 +10,7 @@ use agent_common::{dns, files::Access, limits, violation::Kind};
 use super::{areas, bounds::Bounds};
 use crate::{
     AddressRule, Compiled, ContainerLayer, HostPattern, HostRule, Located, PathList, PathPattern, PathTrie,
-    Policy, PortRange, Preset, ProfileFile, Protocol, Question, RUN_SECRETS_DIRECTORY, Resolvers,
+    Policy, PortRange, Preset, ProfileFile, Protocol, Question, RUN_SECRETS_DIRECTORY, Resolvers, add_new,
     is_metadata,
 };
 
@@ -77,12 +77,6 @@ fn add_bounded<K: Ord, V: Ord>(
     }
 }
 
-fn add_new(list: &mut Vec<PathPattern>, pattern: PathPattern) {
-    if !list.contains(&pattern) {
-        list.push(pattern);
-    }
-}
-
 impl Grants {
     pub fn add(&mut self, grant: Grant) {
         match grant {
@@ -90,9 +84,9 @@ impl Grants {
             Grant::Area(area, usage) => {
                 add_bounded(&mut self.areas, (area, usage), (AREAS, SUBDIRECTORIES + 3))
             }
-            Grant::Read(path) if self.reads.len() < AREAS => add_new(&mut self.reads, path),
+            Grant::Read(path) if self.reads.len() < AREAS => add_new(&mut self.reads, &[path]),
             Grant::Read(_) => {}
-            Grant::ExistingRoot(root) => add_new(&mut self.existing_roots, root),
+            Grant::ExistingRoot(root) => add_new(&mut self.existing_roots, &[root]),
             Grant::ExistingHost(pattern) => _ = self.listed.insert(pattern),
             Grant::Preset(preset) => _ = self.presets.insert(preset),
             Grant::Profile(name) => _ = self.profiles.insert(name),
@@ -106,7 +100,7 @@ impl Grants {
             Grant::Resolver(address) => {
                 self.resolvers.extend((self.resolvers.len() < RESOLVERS).then_some(address))
             }
-            Grant::Socket(path) => add_new(&mut self.sockets, path),
+            Grant::Socket(path) => add_new(&mut self.sockets, &[path]),
             Grant::Limit(key, limit) => {
                 let highest = self.limits.entry(key).or_default();
                 *highest = limit.max(*highest);
@@ -184,7 +178,7 @@ impl Grants {
                 _ => vec![area],
             };
             let open = paths.into_iter().filter(|path| bounds.may_write(path).is_ok());
-            open.flat_map(|path| PathPattern::literal(path)).for_each(|root| add_new(&mut roots, root));
+            open.flat_map(|path| PathPattern::literal(path)).for_each(|root| add_new(&mut roots, &[root]));
         }
         let taken = policy.paths.len() + policy.abstract_names.len() + bounds.own_files.len();
         roots.truncate(limits::PATHS.saturating_sub(taken));

@@ -8,7 +8,7 @@ use agent_common::limits;
 use super::{AppliedProfile, Profile, ProfileFile};
 use crate::{
     Credential, Error, HostPattern, HostRule, Located, Mount, NetworkDefault, Policy, PortRange, Position,
-    Ptrace, Resolvers, SecretSource, check::ONLY_UNDER_DENY,
+    Ptrace, Resolvers, SecretSource, add_new, check::ONLY_UNDER_DENY,
 };
 
 /// Returns the source of a profile's credential, or `None` if it has no secret here.
@@ -65,9 +65,7 @@ impl Policy {
             self.merge_files_and_process(profile, *position, &mut applied);
             let mut rules = self.host_rules_of(profile);
             if self.default == NetworkDefault::Public && rules.iter().any(|rule| rule.needs_proxy) {
-                return Err(
-                    self.error(*position, format_args!("profile {}: {ONLY_UNDER_DENY}", profile.name()))
-                );
+                return Err(self.needs_default_deny(profile, *position));
             }
             rules.extend(self.merge_registries(profile, &mut applied));
             hosts.extend(rules.into_iter().map(|value| Located { value, position: *position }));
@@ -97,6 +95,10 @@ impl Policy {
         self.profiles.iter().any(|profile| profile.api_hosts.contains(&credential.host))
     }
 
+    fn needs_default_deny(&self, profile: &Profile, position: Option<Position>) -> Error {
+        self.error(position, format_args!("profile {}: {ONLY_UNDER_DENY}", profile.name()))
+    }
+
     fn is_denied(&self, host: &HostPattern) -> bool {
         self.denied_hosts.iter().any(|denied| denied.covers(host))
     }
@@ -115,9 +117,7 @@ impl Policy {
                 && let Some(source) = find(credential)
             {
                 if self.default == NetworkDefault::Public {
-                    return Err(
-                        self.error(position, format_args!("profile {}: {ONLY_UNDER_DENY}", profile.name()))
-                    );
+                    return Err(self.needs_default_deny(profile, position));
                 }
                 self.credentials
                     .push(Located { value: Credential { source, ..credential.clone() }, position });
@@ -248,13 +248,5 @@ impl Profile {
         }
         draft.hosts.retain(|rule| !own.contains(&rule.value));
         draft.credentials.retain(|credential| self.credentials().all(|own| *own != credential.value));
-    }
-}
-
-fn add_new<T: Clone + PartialEq>(list: &mut Vec<T>, more: &[T]) {
-    for item in more {
-        if !list.contains(item) {
-            list.push(item.clone());
-        }
     }
 }
