@@ -105,9 +105,13 @@ pub trait CgroupTree: Send + Sync {
 /// The v2 cgroup of a process, given as a pid or `self`.
 pub fn cgroup_of(pid: impl Display) -> Result<String, FileError> {
     let file = format!("/proc/{pid}/cgroup");
-    let listing = from_bytes(&fs::read(&file).on_file("read", &file)?);
-    let path = listing.lines().find_map(|line| line.strip_prefix("0::"));
-    path.map(str::to_owned).ok_or(ErrorKind::NotFound).on_file("find a v2 cgroup in", file)
+    let listing = fs::read(&file).on_file("read", &file)?;
+    cgroup_in(&listing).map(from_bytes).ok_or(ErrorKind::NotFound).on_file("find a v2 cgroup in", file)
+}
+
+/// The v2 cgroup in the content of /proc/PID/cgroup. A name may end in a carriage return, which `str::lines` drops.
+pub fn cgroup_in(listing: &[u8]) -> Option<&[u8]> {
+    listing.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"0::"))
 }
 
 /// The paths of a cgroup's ancestors and then its own, from the top down, excluding the root.
@@ -335,5 +339,16 @@ impl CgroupTree for Cgroups {
 
     fn is_frozen(&self, path: &str) -> bool {
         self.read(path, "cgroup.freeze").trim() == "1"
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_that_ends_in_a_carriage_return_is_not_its_siblings() {
+        assert_eq!(cgroup_in(b"1:name=systemd:/b\n0::/a\r\n"), Some(&b"/a\r"[..]));
+        assert_eq!(cgroup_in(b"1:name=systemd:/b\n"), None);
     }
 }

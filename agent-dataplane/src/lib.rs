@@ -44,7 +44,7 @@ use agent_policy::{Compiled, NodeAddress};
 
 pub use self::{
     backend::Backend,
-    cgroups::{Cgroup, CgroupTree, Cgroups, Walk, cgroup_of, lineage, parent},
+    cgroups::{Cgroup, CgroupTree, Cgroups, Walk, cgroup_in, cgroup_of, lineage, parent},
     counters::{DeliveryCounters, NodeCounters, PolicyCounters},
     enrolment::{Binding, Key},
     error::{Error, Result},

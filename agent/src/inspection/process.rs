@@ -67,7 +67,7 @@ impl Process {
             return Ok(None);
         }
         let cgroup = read::parsed(&directory.join("cgroup"), |text| {
-            read::lines(text).find_map(|line| line.strip_prefix(b"0::")).map(<[u8]>::to_vec)
+            agent_dataplane::cgroup_in(text).map(<[u8]>::to_vec)
         })?;
         // If it is in another cgroup, the PID has been reused.
         let is_inside = Path::new(&agent_api::from_bytes(&cgroup)).starts_with(sandbox);

@@ -22,10 +22,6 @@ pub fn parsed<T>(file: &Path, parse: impl FnOnce(&[u8]) -> Option<T>) -> io::Res
     parse(&whole(file)?).ok_or_else(|| io::ErrorKind::InvalidData.into())
 }
 
-pub fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
-    bytes.split(|&byte| byte == b'\n').filter(|line| !line.is_empty())
-}
-
 pub fn path_from(bytes: &[u8]) -> PathBuf {
     OsStr::from_bytes(bytes).into()
 }

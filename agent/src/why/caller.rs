@@ -24,18 +24,18 @@ impl Caller {
         Ok(Self { process, challenge: format!("why-{}", hex(&random)) })
     }
 
-    fn read(&self, name: &str) -> Option<String> {
+    fn read(&self, name: &str) -> Option<Vec<u8>> {
         let (file, mut bytes) =
             (openat(&self.process, name, OFlags::CLOEXEC, Mode::empty()).ok()?, Vec::new());
-        io::Read::read_to_end(&mut File::from(file), &mut bytes).ok().map(|_| from_bytes(&bytes))
+        io::Read::read_to_end(&mut File::from(file), &mut bytes).ok().map(|_| bytes)
     }
 
     /// It is the client's only once `has_met_challenge`.
     pub fn cgroup(&self) -> Option<String> {
-        self.read("cgroup")?.lines().find_map(|line| line.strip_prefix("0::")).map(str::to_owned)
+        agent_dataplane::cgroup_in(&self.read("cgroup")?).map(from_bytes)
     }
 
     pub fn has_met_challenge(&self) -> bool {
-        self.read("comm").is_some_and(|name| name.trim_end() == self.challenge)
+        self.read("comm").is_some_and(|name| name.trim_ascii_end() == self.challenge.as_bytes())
     }
 }
