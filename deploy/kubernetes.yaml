@@ -66,6 +66,19 @@ spec:
                 description: The location of this schema, for editors.
                 nullable: true
                 type: string
+              ask:
+                description: What a sandbox may request from an operator with `paddock
+                  ask`. Defaults to nothing.
+                items:
+                  description: What a sandbox may ask for.
+                  enum:
+                  - network
+                  - read
+                  - write
+                  nullable: true
+                  type: string
+                nullable: true
+                type: array
               credentials:
                 description: Secrets that the proxy adds to the sandbox's requests,
                   so that the sandbox never sees them.
@@ -114,6 +127,16 @@ spec:
                       items:
                         nullable: true
                         x-kubernetes-preserve-unknown-fields: true
+                      minItems: 1
+                      nullable: true
+                      type: array
+                    programs:
+                      description: The executables that may use the secret, with their
+                        children. The sandbox must not be able to write them. Defaults
+                        to all.
+                      items:
+                        nullable: true
+                        type: string
                       minItems: 1
                       nullable: true
                       type: array
@@ -415,6 +438,16 @@ spec:
                           minItems: 1
                           nullable: true
                           type: array
+                        programs:
+                          description: The executables that the rule applies to, with
+                            their children. The sandbox must not be able to write
+                            them. Defaults to all.
+                          items:
+                            nullable: true
+                            type: string
+                          minItems: 1
+                          nullable: true
+                          type: array
                         protocol:
                           description: The IP protocol. Defaults to TCP and UDP if
                             `ports` is set, and otherwise to all protocols.
@@ -492,6 +525,16 @@ spec:
                           items:
                             nullable: true
                             x-kubernetes-preserve-unknown-fields: true
+                          minItems: 1
+                          nullable: true
+                          type: array
+                        programs:
+                          description: The executables that the rule applies to, with
+                            their children. The sandbox must not be able to write
+                            them. Defaults to all.
+                          items:
+                            nullable: true
+                            type: string
                           minItems: 1
                           nullable: true
                           type: array
@@ -607,10 +650,43 @@ spec:
                 nullable: true
                 x-kubernetes-preserve-unknown-fields: true
               process:
-                description: Limits on processes, and permission to use ptrace and
-                  to mount.
+                description: Which programs may run, limits on processes, and permission
+                  to use ptrace and to mount.
                 nullable: true
                 properties:
+                  exec:
+                    description: Which programs and libraries the sandbox may run.
+                    nullable: true
+                    properties:
+                      allow:
+                        description: The only programs and libraries that may run,
+                          each with everything below it. Defaults to all.
+                        items:
+                          nullable: true
+                          type: string
+                        minItems: 1
+                        nullable: true
+                        type: array
+                      deny:
+                        description: Programs that may be neither run nor copied,
+                          each with everything below it. It takes precedence over
+                          `allow`.
+                        items:
+                          nullable: true
+                          type: string
+                        nullable: true
+                        type: array
+                      fromWritable:
+                        description: '`deny` refuses to run anything that the sandbox
+                          could have written, memfds included. Defaults to `allow`.'
+                        enum:
+                        - allow
+                        - deny
+                        - null
+                        nullable: true
+                        type: string
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   forksPerSecond:
                     description: The maximum number of forks per second. Defaults
                       to 2000.

@@ -10,6 +10,8 @@
 //! | `sandbox`  | `start`, `end`                         | `noted`   | its cgroup's path          |            |
 //! | `sandbox`  | `policy`, at its start and each change | `noted`   | the policy's name          | `Policy`   |
 //! | `response` | `freeze`, `isolate`, `kill`, `release` | `noted`   | its cgroup's path          | `Response` |
+//! | `grant`    | `grant`, `revoke`, `expire`            | `noted`   | what it opens              | `Grant`    |
+//! | `grant`    | `ask`, `reject`                        | `noted`   | what was asked for         | `Grant`    |
 //! | `journal`  | `gap`; `count` is 0 if unknown         | `noted`   | the stage that lost events | `Gap`      |
 //!
 //! A gap that may concern any sandbox has a sandbox whose id is empty.
@@ -43,6 +45,16 @@ pub enum Details {
         /// Who triggered the response: the operator, or a rule of the policy.
         by: String,
         note: Option<String>,
+    },
+    Grant {
+        /// The id of the grant or the request.
+        id: String,
+        /// The operator. `None` for a request, and for a grant that has expired.
+        by: Option<String>,
+        /// The operator's comment, or the reason that a sandbox gave.
+        note: Option<String>,
+        /// The grant's deadline.
+        until: Option<Timestamp>,
     },
     /// A period in which events were lost. It ends at the event's time.
     Gap {

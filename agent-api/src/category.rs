@@ -16,12 +16,19 @@ pub enum Category {
     Process,
     Sandbox,
     Response,
+    Grant,
     Journal,
 }
 
 impl Named for Category {
     fn all() -> impl Iterator<Item = Self> {
-        Control::all().map(Self::Control).chain([Self::Process, Self::Sandbox, Self::Response, Self::Journal])
+        Control::all().map(Self::Control).chain([
+            Self::Process,
+            Self::Sandbox,
+            Self::Response,
+            Self::Grant,
+            Self::Journal,
+        ])
     }
 
     fn name(self) -> &'static str {
@@ -36,6 +43,7 @@ impl Category {
             Self::Process => "process",
             Self::Sandbox => "sandbox",
             Self::Response => "response",
+            Self::Grant => "grant",
             Self::Journal => "journal",
         }
     }

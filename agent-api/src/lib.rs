@@ -6,6 +6,7 @@ pub mod by_name;
 mod category;
 mod container;
 mod event;
+mod grant;
 mod host;
 mod injection;
 mod inspection;
@@ -39,6 +40,10 @@ pub use self::{
     category::{Category, Disposition},
     container::{ContainerRef, Declared},
     event::{Event, ProcessRef, Proxied},
+    grant::{
+        AccessRequest, GrantStatus, RequestState, Scope, ScopeKind, check_grant_duration,
+        parse_grant_duration,
+    },
     host::{Host, HostError, HostPort, Origin, check_host_name},
     injection::{BindMount, Injection, JAVA_OPTIONS},
     inspection::{Finding, FindingSeverity, Inspection},

@@ -1,4 +1,5 @@
-//! Lifecycle events, which a sandbox does not perform itself: its start and end, policy changes, responses and gaps.
+//! Lifecycle events, which a sandbox does not perform itself: its start and end, policy changes, responses, grants
+//! and gaps.
 
 use agent_common::{
     named,
@@ -6,7 +7,9 @@ use agent_common::{
 };
 use jiff::Timestamp;
 
-use super::{Category, Counts, Details, Disposition, Event, Operation, Response, Rule, SandboxRef, Target};
+use super::{
+    Category, Counts, Details, Disposition, Event, Operation, Response, Rule, SandboxRef, Scope, Target,
+};
 
 named! {
     /// Where the events of a gap were lost.
@@ -34,6 +37,7 @@ pub enum Lifecycle {
     End,
     Policy(Details),
     Response(Response, Details),
+    Grant(Operation, Scope, Details),
     Gap { stage: GapStage, count: u64, from: Timestamp },
 }
 
@@ -52,6 +56,9 @@ impl Lifecycle {
             ),
             Self::Response(response, details) => {
                 (Category::Response, response.operation(), cgroup(), 1, Some(details))
+            }
+            Self::Grant(operation, scope, details) => {
+                (Category::Grant, operation, Target::Scope(scope), 1, Some(details))
             }
             Self::Gap { stage, count, from } => {
                 (Category::Journal, Operation::Gap, Target::Gap(stage), count, Some(Details::Gap { from }))

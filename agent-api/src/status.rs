@@ -7,7 +7,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ClusterStatus, ContainerRef, FindingSeverity, Health, Modes, Response, Restraint, SandboxRef, by_name,
+    AccessRequest, ClusterStatus, ContainerRef, FindingSeverity, GrantStatus, Health, Modes, Response,
+    Restraint, SandboxRef, by_name,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -44,6 +45,12 @@ pub struct Status {
     /// Why the policy files or resources were rejected. The last valid policies stay in force meanwhile.
     pub policy_rejected: Option<String>,
     pub sandboxes: Vec<SandboxStatus>,
+    /// The grants that have not ended, the next to end first.
+    #[serde(default)]
+    pub grants: Vec<GrantStatus>,
+    /// The requests that wait for an operator, the oldest first.
+    #[serde(default)]
+    pub requests: Vec<AccessRequest>,
     /// Violations that were counted but produced no event, by the stage that dropped them.
     pub events_lost: BTreeMap<String, u64>,
     /// Allowed operations that the kernel had no space to record.

@@ -8,7 +8,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{GapStage, HostPort, Origin, Protocol, by_name};
+use super::{GapStage, HostPort, Origin, Protocol, Scope, by_name};
 
 /// The target of an event. Users see its `Display`. The journal and the control socket use its serde form, whose names
 /// must never change.
@@ -71,6 +71,8 @@ pub enum Target {
     /// The path of the sandbox's cgroup.
     Cgroup(String),
     Policy(String),
+    /// What a grant opens, or a request asks for.
+    Scope(Scope),
     Gap(#[serde(with = "by_name")] GapStage),
     /// Text from another build, which is displayed but not interpreted.
     Text(String),
@@ -129,6 +131,7 @@ impl fmt::Display for Target {
             Self::IpcObject(id) => write!(f, "System V object {id}"),
             Self::Keyring => f.write_str("a keyring"),
             Self::PerfEvent => f.write_str("an event"),
+            Self::Scope(scope) => scope.fmt(f),
             Self::Gap(stage) => stage.fmt(f),
         }
     }

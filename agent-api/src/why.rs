@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Event, clip};
+use super::{Event, RequestState, Scope, ScopeKind, clip};
 
 const TEXT_BYTES: usize = 200;
 const REMEDY_BYTES: usize = 400;
@@ -25,6 +25,14 @@ pub enum Question {
     },
     /// No tool call is running. An agent does not report the end of one that its user declined.
     TurnEnded,
+    /// Requests a grant from an operator. Without a scope, it is for the latest refusal.
+    Ask {
+        scope: Option<Scope>,
+        seconds: u64,
+        reason: String,
+    },
+    /// Asks what has become of the request with this id.
+    StateOf(String),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -35,6 +43,21 @@ pub struct Answer {
     pub writable: Vec<String>,
     /// The policy's hosts and address ranges.
     pub reachable: Vec<String>,
+    /// What the sandbox may request with `paddock ask`.
+    #[serde(default)]
+    pub may_ask: Vec<ScopeKind>,
+    /// The answer to `Ask` or `StateOf`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request: Option<Receipt>,
+}
+
+/// What a sandbox is told of its request.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Receipt {
+    pub id: String,
+    pub scope: Scope,
+    #[serde(flatten)]
+    pub state: RequestState,
 }
 
 /// A denied event, with each text shortened.
@@ -50,6 +73,9 @@ pub struct Refusal {
     /// Whether programs usually carry on after it.
     pub is_noise: bool,
     pub tool_call_id: Option<String>,
+    /// What `paddock ask` would request for it.
+    #[serde(default)]
+    pub scope: Option<Scope>,
 }
 
 impl Refusal {
@@ -64,6 +90,7 @@ impl Refusal {
         let too_long = || "see `paddock events` outside the sandbox".to_owned();
         Self {
             time: event.time,
+            scope: Scope::of_refusal(&event),
             operation: event.operation.to_string(),
             target: clip(&target, TEXT_BYTES).into(),
             program: event.process.map(|process| process.comm),

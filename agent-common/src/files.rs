@@ -121,7 +121,7 @@ impl Node {
     pub const ABSTRACT_ROOT: u32 = 3;
     /// The state whose edges are the host's `/` and, flagged `IN_HOME`, its home directories.
     pub const HOST_DIRECTORIES: u32 = 4;
-    /// The state whose edges mark rules. See `PathKey::of_probe` and `PathKey::of_mount_points`.
+    /// The state whose edges are keyed by numbers, such as `PathKey::of_probe` and `PathKey::of_exec_root`.
     pub const PROBES: u32 = 5;
 
     pub const HAS_WILDCARD: u8 = 1;
@@ -177,6 +177,8 @@ pub enum Access {
     Connect,
     /// Rename a directory to this path, where nothing exists yet. That is how dpkg creates one.
     MoveDirectoryTo,
+    /// Execute a file, or map it as code. `exec::verdict` decides it.
+    Execute,
 }
 
 impl Access {

@@ -76,6 +76,11 @@ const fn newer_lsm(hook: &'static str, operation: Operation) -> HookFacts {
     lsm(hook, Control::File, operation).optional()
 }
 
+/// A hook of the exec control. Its program has a name of its own, as another may be attached to the same LSM hook.
+const fn exec(program: &'static str, hook: &'static str, operation: Operation) -> HookFacts {
+    HookFacts { program, ..lsm(hook, Control::Exec, operation) }
+}
+
 const fn network(program: &'static str, attach: Attach, operation: Operation) -> HookFacts {
     HookFacts { operation, ..watcher(program, attach, Some(Control::Network)) }
 }
@@ -179,6 +184,12 @@ table! {
 
         /// It only records the address, before another sock_addr program can rewrite it.
         SocketConnect => lsm("socket_connect", Control::Network, Operation::Unnamed),
+
+        ExecProgram => exec("exec_program", "bprm_check_security", Operation::Exec),
+        ExecMap => exec("exec_map", "mmap_file", Operation::Mmap),
+        ExecProtect => exec("exec_protect", "file_mprotect", Operation::Mprotect),
+        /// It keeps a denied program from being copied.
+        ExecRead => exec("exec_read", "file_open", Operation::Read),
     }
 }
 
@@ -229,12 +240,14 @@ named! {
         PivotRoot => "pivot_root",
         MoveMount => "move_mount",
         Fork => "fork",
+        Read => "read",
+        Exec => "exec",
+        Mmap => "mmap",
+        Mprotect => "mprotect",
 
         // No row of `Hook` has one of these.
-        Read => "read",
         Lookup => "lookup",
         Answer => "answer",
-        Exec => "exec",
         Exit => "exit",
         Request => "request",
         Tunnel => "tunnel",
@@ -248,6 +261,11 @@ named! {
         Kill => "kill",
         Release => "release",
         Gap => "gap",
+        Grant => "grant",
+        Revoke => "revoke",
+        Expire => "expire",
+        Ask => "ask",
+        Reject => "reject",
     }
 }
 
@@ -255,12 +273,15 @@ impl Hook {
     /// The two ways to count forks, the better one first.
     pub const FORK_COUNTERS: [Self; 2] = [Self::ForkKprobe, Self::ForkTracepoint];
 
-    /// Every hook but the fork counter that is not in use.
-    pub fn needed_with(fork_counter: Self) -> impl Iterator<Item = Self> {
-        Self::ALL
-            .iter()
-            .copied()
-            .filter(move |hook| *hook == fork_counter || !Self::FORK_COUNTERS.contains(hook))
+    /// Whether it is attached only once a policy has `process.exec` or `programs`, so that other hosts do not pay for it.
+    pub fn is_on_demand(self) -> bool {
+        self.facts().control == Some(Control::Exec)
+    }
+
+    /// Every hook but the fork counter that is not in use, and those on demand unless `with_exec`.
+    pub fn needed_with(fork_counter: Self, with_exec: bool) -> impl Iterator<Item = Self> {
+        let all = Self::ALL.iter().copied().filter(move |hook| with_exec || !hook.is_on_demand());
+        all.filter(move |hook| *hook == fork_counter || !Self::FORK_COUNTERS.contains(hook))
     }
 }
 

@@ -39,6 +39,12 @@ table! {
         DirectoriesRoot => ("fs_struct", "root.dentry", 8),
         ExecStackTop => ("linux_binprm", "p", 8),
         ExecArgumentCount => ("linux_binprm", "argc", 4),
+        ExecFile => ("linux_binprm", "file", 8),
+        TaskTracing => ("task_struct", "ptrace", 4),
+        MappingFile => ("vm_area_struct", "vm_file", 8),
+        MappingFlags => ("vm_area_struct", "vm_flags", 8),
+        /// Before Linux 6.7 it is absent, and a backing file's own path is the one that was opened.
+        BackingFilePath => ("backing_file", "user_path", EMBEDDED),
         MemoryProgram => ("mm_struct", "exe_file", 8),
         PidLevel => ("pid", "level", 4),
         PidNumbers => ("pid", "numbers", EMBEDDED),
@@ -203,6 +209,9 @@ plain! {
         /// The index of the dentry among the arguments of `inode_setattr`. Newer kernels put another argument
         /// before it.
         pub setattr_dentry_argument: u32,
+        /// The index of the protection among the arguments of `mmap_file`, which differs between the back ends. The
+        /// flags follow it.
+        pub mmap_protection_argument: u32,
         /// 1 if the kernel lacks the hook `sb_mount` or `move_mount`.
         pub lacks_mount_hooks: u32,
         /// The inode number of PID 1's network namespace.

@@ -6,8 +6,10 @@
 pub mod capabilities;
 pub mod dns;
 pub mod dns_cache;
+pub mod exec;
 pub mod files;
 pub mod globs;
+pub mod grants;
 pub mod handover;
 pub mod hook;
 pub mod hosts;
@@ -17,6 +19,7 @@ pub mod limits;
 pub mod network;
 pub mod node;
 pub mod packet;
+pub mod programs;
 pub mod proxy;
 pub mod record;
 pub mod rule;

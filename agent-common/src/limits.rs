@@ -144,6 +144,21 @@ pub const PORT_ENTRIES: usize = 1 << 21;
 /// Enough for the old and the new policies during a reload, and for those of `run`.
 pub const POLICY_ENTRIES: usize = 4 * POLICIES;
 
+/// Distinct entries in the `programs` lists of one policy.
+pub const PROGRAMS: usize = 16;
+/// The listed programs that one process can descend from at a time.
+pub const TAGS_PER_PROCESS: usize = 4;
+/// Live processes that run a listed program or descend from one, host-wide.
+pub const TAGGED_PROCESSES: usize = 8192;
+
+pub const GRANTS_PER_SANDBOX: usize = 8;
+/// Live grants, host-wide. Each is a compiled policy of its own.
+pub const GRANTS: usize = 64;
+/// Sandboxes that have or had a grant, each under its old and its new policy during a reload.
+pub const SCHEDULES: usize = 1024;
+/// `POLICY_ENTRIES`, and the policies that are derived from those for grants and for listed programs.
+pub const SETTINGS_ENTRIES: usize = 2 * POLICY_ENTRIES;
+
 pub const EVENT_BUFFER_BYTES: usize = 2 << 20;
 /// A sandbox's quota of records in the violations ring buffer each second. Violations beyond it are counted,
 /// but get no record.

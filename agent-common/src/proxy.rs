@@ -1,6 +1,6 @@
 //! What the programs and the proxy tell each other.
 
-use crate::{network::Endpoint, plain, record::Process};
+use crate::{network::Endpoint, plain, programs::ProgramTags, record::Process};
 
 /// The packet mark of a frame of gVisor's that is for the proxy. Policy routing delivers it locally.
 pub const TO_PROXY_MARK: u32 = 0xadc1;
@@ -22,6 +22,8 @@ plain! {
         pub original: Endpoint,
         pub spare: u32,
         pub process: Process,
+        /// Those of the process that called `connect`.
+        pub programs: ProgramTags,
     }
 }
 

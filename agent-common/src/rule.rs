@@ -143,6 +143,14 @@ table! {
         UserNamespace => rule("user_namespace", "process.mount: deny, under which a run cannot create a user namespace for a sandbox of its own")
             .with_remedy(Remedy::Set("process.mount", "nested")),
         MountPoint => rule("mount_point", "process.mount: nested, under which an empty file or directory may stand at a protected path"),
+        AnyProgram => rule("any_program", "process.exec.allow is not set"),
+        UnlistedProgram => rule("unlisted_program", "process.exec.allow: no entry covers it")
+            .with_remedy(Remedy::List("process.exec.allow")),
+        FromWritable => rule("from_writable", "process.exec.fromWritable: deny")
+            .with_remedy(Remedy::Set("process.exec.fromWritable", "allow")),
+        OtherProgram => rule("other_program", "programs: the rule for this destination is only for other programs")
+            .with_remedy(Remedy::Destination),
+        TaggedProcess => rule("tagged_process", "built-in: a process that `programs` gives access to cannot be traced"),
     }
 }
 

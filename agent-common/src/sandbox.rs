@@ -121,6 +121,14 @@ impl Settings {
     /// The policy of a `paddock run`, whose sandbox shares the host's network and may write as a directory's
     /// owner.
     pub const RUN: u64 = 1 << 14;
+    /// The policy has rules in `process.exec`.
+    pub const EXEC_RULES: u64 = 1 << 15;
+    /// `process.exec.deny` is not empty.
+    pub const EXEC_DENY: u64 = 1 << 16;
+    /// `process.exec.fromWritable: deny`.
+    pub const NO_EXEC_FROM_WRITABLE: u64 = 1 << 17;
+    /// Some network rule or credential has `programs`.
+    pub const PROGRAMS: u64 = 1 << 18;
     /// `files.containerLayer: writable`.
     pub const CONTAINER_LAYER: u64 = 1 << 20;
 
@@ -232,6 +240,7 @@ crate::table! {
         Gvisors => "GVISORS",
         /// The quota for the marks of runtimes that anyone but the host's root starts.
         UserMarks => "USER_MARKS",
+        ProcessTags => "PROCESS_TAGS",
     }
 }
 

@@ -12,6 +12,7 @@ named! {
         Fork => "fork",
         Socket => "socket",
         Escape => "escape",
+        Exec => "exec",
     }
 }
 
@@ -28,7 +29,9 @@ impl Control {
         match self {
             Self::File => Section::Files,
             Self::Network | Self::Socket => Section::Network,
-            Self::Ptrace | Self::Bpf | Self::Mount | Self::Fork | Self::Escape => Section::Process,
+            Self::Ptrace | Self::Bpf | Self::Mount | Self::Fork | Self::Escape | Self::Exec => {
+                Section::Process
+            }
         }
     }
 }
@@ -43,6 +46,7 @@ named! {
         Unlisted => "unlisted",
         Limit => "limit",
         Other => "other",
+        Writable => "writable",
     }
 }
 
@@ -95,6 +99,9 @@ table! {
         SecretProbe => (Control::File, Reason::Secret, Severity::Noise),
         /// Traffic that a program can do without, such as telemetry, or the QUIC that browsers try before TCP.
         NetworkNoise => (Control::Network, Reason::Other, Severity::Noise),
+        ExecDenied => (Control::Exec, Reason::Other, Severity::Warning),
+        ExecUnlisted => (Control::Exec, Reason::Unlisted, Severity::Warning),
+        ExecWritable => (Control::Exec, Reason::Writable, Severity::Warning),
     }
 }
 

@@ -11,6 +11,7 @@ use std::{
 };
 
 use agent_common::{
+    grants::{Schedule, ScheduleKey},
     hook::Hook,
     proxy::ProxyConnectionKey,
     record::Dropped,
@@ -52,6 +53,8 @@ pub struct Contents {
     pub counters: BTreeMap<u64, PolicyCounters>,
     pub sandboxes: BTreeMap<u64, SandboxState>,
     pub restraints: BTreeMap<u64, u64>,
+    pub schedules: BTreeMap<ScheduleKey, Schedule>,
+    pub has_exec_hooks: bool,
     pub host: HostConfig,
     /// The cgroups that the programs of an earlier build have enrolled.
     pub enrolled_earlier: BTreeSet<u64>,
@@ -304,6 +307,21 @@ impl Dataplane for Fake {
             .map(|mut contents| contents.policies.retain(|key, _| keys.contains(key)))
     }
 
+    fn schedules(&self) -> Result<BTreeMap<ScheduleKey, Schedule>> {
+        Ok(self.enter("schedules")?.schedules.clone())
+    }
+
+    fn schedule(&self, key: ScheduleKey) -> Result<Option<Schedule>> {
+        Ok(self.enter("schedule")?.schedules.get(&key).copied())
+    }
+
+    fn set_schedule(&self, key: ScheduleKey, schedule: Option<Schedule>) -> Result<()> {
+        let schedules = &mut self.enter("set_schedule")?.schedules;
+        schedules.remove(&key);
+        schedules.extend(schedule.map(|schedule| (key, schedule)));
+        Ok(())
+    }
+
     fn enrolment(&self, key: &Key) -> Result<Option<Enrolment>> {
         Ok(self.enter("enrolment")?.enrolments.get(key).copied())
     }
@@ -387,13 +405,19 @@ impl Dataplane for Fake {
         Some(crate::Backend::BpfLsm)
     }
 
+    fn attach_exec_hooks(&self) -> Result<()> {
+        self.enter("attach_exec_hooks").map(|mut contents| contents.has_exec_hooks = true)
+    }
+
     fn self_test(&self) -> SelfTest {
         match self.enter("self_test") {
             Ok(contents) if contents.is_skipping_hooks => {
-                SelfTest::not_run(Hook::ForkKprobe, "skipping".to_owned())
+                SelfTest::not_run(Hook::ForkKprobe, contents.has_exec_hooks, "skipping".to_owned())
             }
-            Ok(contents) => SelfTest::new(Hook::ForkKprobe, |hook| !contents.silent_hooks.contains(&hook)),
-            Err(error) => SelfTest::not_run(Hook::ForkKprobe, error.to_string()),
+            Ok(contents) => SelfTest::new(Hook::ForkKprobe, contents.has_exec_hooks, |hook| {
+                !contents.silent_hooks.contains(&hook)
+            }),
+            Err(error) => SelfTest::not_run(Hook::ForkKprobe, false, error.to_string()),
         }
     }
 

@@ -35,6 +35,7 @@ use std::{
 };
 
 use agent_common::{
+    grants::{Schedule, ScheduleKey},
     proxy::ProxyConnectionKey,
     runtime::Family,
     sandbox::{Enrolment, PolicyKey, SandboxState},
@@ -98,6 +99,12 @@ pub trait Dataplane: Send + Sync {
     /// Removes the rules of every policy not in `keys`, whoever wrote them. This is slow, as it iterates over each map.
     fn retain_policies(&self, keys: &BTreeSet<PolicyKey>) -> Result<()>;
 
+    /// The policies that apply to the sandboxes with grants, and until when.
+    fn schedules(&self) -> Result<BTreeMap<ScheduleKey, Schedule>>;
+    fn schedule(&self, key: ScheduleKey) -> Result<Option<Schedule>>;
+    /// Writes a schedule, whose policies must be loaded, or removes it.
+    fn set_schedule(&self, key: ScheduleKey, schedule: Option<Schedule>) -> Result<()>;
+
     fn enrolment(&self, key: &Key) -> Result<Option<Enrolment>>;
     fn enrolments(&self) -> Result<BTreeMap<Key, Enrolment>>;
     /// The subset of `enrolments` that is keyed by cgroup id.
@@ -122,6 +129,8 @@ pub trait Dataplane: Send + Sync {
     /// The family of a process that is a monitor, a helper, or a runtime that is still setting the sandbox up.
     fn runtime_family(&self, pid: u32, sandbox: u64) -> Result<Option<Family>>;
 
+    /// Attaches the hooks of the exec control, unless they are attached. They stay, and each later self-test covers them.
+    fn attach_exec_hooks(&self) -> Result<()>;
     /// Runs a probe process that attempts each forbidden operation. If the probe cannot run, every hook fails.
     fn self_test(&self) -> SelfTest;
     /// Whether the pin of any required hook has been removed. This is far cheaper than a self-test.

@@ -31,6 +31,7 @@ pub(crate) const PREEMPTION_ITERATOR: &str = "preemption";
 /// The name prefix of the daemon's program sets.
 pub(crate) const DAEMON_PREFIX: &str = "daemon-";
 const ABSENT: &str = "absent";
+const WITH_EXEC: &str = "with-exec";
 /// How long to wait for detached programs, which the kernel frees in the background.
 const DETACH_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -118,6 +119,15 @@ impl ProgramSet {
 
     pub fn kernel_lacks(&self, hook: Hook) -> bool {
         self.pin(ABSENT).join(hook.facts().program).exists()
+    }
+
+    /// Records that the hooks of the exec control belong to this set from now on.
+    pub(crate) fn mark_with_exec(&self) -> Result<(), Error> {
+        Ok(agent_sys::create_private_directory(self.pin(WITH_EXEC))?)
+    }
+
+    pub(crate) fn is_with_exec(&self) -> bool {
+        self.pin(WITH_EXEC).exists()
     }
 
     pub fn detach(&self, hook: Hook) -> Result<(), Error> {

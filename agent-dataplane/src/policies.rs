@@ -36,25 +36,23 @@ impl Change {
         })
     }
 
-    /// Applies the change to the policy's entries in every table except the path trie.
-    fn apply_to_tables(self, maps: &Maps, policy: &Compiled) -> Result<()> {
+    fn apply_to_globs(self, maps: &Maps, policy: &Compiled) -> Result<()> {
+        let globs = policy.path_trie.globs.iter();
+        self.apply(&maps.globs, globs.map(|(&key, &glob)| (GlobKey { policy: policy.key(), ..key }, glob)))
+    }
+
+    fn apply_to_network_tables(self, maps: &Maps, policy: &Compiled) -> Result<()> {
         fn entry<K>(bits: u32, data: K, route: &Route) -> (TrieKey<K>, Route) {
             (TrieKey { bits, data }, *route)
         }
         let key = policy.key();
         let under = |table| (key | PolicyKey::from_ne_bytes(table)).to_ne_bytes();
-        let globs = policy
-            .path_trie
-            .globs
-            .iter()
-            .map(|(&glob_key, &glob)| (GlobKey { policy: key, ..glob_key }, glob));
         let prefixes = (policy.routes.prefixes.iter())
             .map(|(&(bits, it), route)| entry(bits, PrefixKey { policy: under(it.policy), ..it }, route));
         let ports = (policy.routes.ports.iter())
             .map(|(&(bits, it), route)| entry(bits, PortKey { policy: under(it.policy), ..it }, route));
         let hosts = (policy.hosts.routes.iter())
             .map(|(&(bits, it), route)| entry(bits, HostKey { policy: key.to_ne_bytes(), ..it }, route));
-        self.apply(&maps.globs, globs)?;
         self.apply(&maps.prefixes, prefixes)?;
         self.apply(&maps.ports, ports)?;
         self.apply(&maps.hosts, hosts)
@@ -67,7 +65,12 @@ pub fn load(maps: &Maps, policy: &Compiled) -> Result<()> {
         return Ok(());
     }
     path_trie::add(maps, policy)?;
-    Change::Insert.apply_to_tables(maps, policy)?;
+    Change::Insert.apply_to_globs(maps, policy)?;
+    Change::Insert.apply_to_network_tables(maps, policy)?;
+    for narrowed in &policy.for_programs {
+        Change::Insert.apply_to_network_tables(maps, narrowed)?;
+        maps.policies.insert(narrowed.key(), narrowed.settings)?;
+    }
     // Written last and removed first, so that after a crash its presence shows that the other entries are complete.
     maps.policies.insert(policy.key(), policy.settings)?;
     let slot = settings_slot(policy.key());
@@ -85,9 +88,14 @@ fn remove_settings(maps: &Maps, key: PolicyKey) -> Result<()> {
 }
 
 pub fn unload(maps: &Maps, policy: &Compiled) -> Result<()> {
-    remove_settings(maps, policy.key())?;
+    policy.keys().try_for_each(|key| remove_settings(maps, key))?;
     policy.path_trie.edges.keys().try_for_each(|edge| path_trie::remove(maps, edge.under(policy.key())))?;
-    Change::Remove.apply_to_tables(maps, policy)
+    Change::Remove.apply_to_globs(maps, policy)?;
+    policy
+        .for_programs
+        .iter()
+        .try_for_each(|narrowed| Change::Remove.apply_to_network_tables(maps, narrowed))?;
+    Change::Remove.apply_to_network_tables(maps, policy)
 }
 
 pub fn retain(maps: &Maps, keys: &BTreeSet<PolicyKey>) -> Result<()> {

@@ -6,6 +6,7 @@ use agent_common::{
     dns_cache::DnsCacheKey,
     limits,
     network::{Endpoint, TCP},
+    programs::ProgramTags,
     proxy::{ProxyConnection, ProxyConnectionKey},
     record::Process,
 };
@@ -26,6 +27,7 @@ pub struct ProxyListeners {
 pub struct ProxyCaller {
     pub sandbox: u64,
     pub process: Process,
+    pub programs: ProgramTags,
     /// For a redirected connection, the destination that the workload asked for, and the names that a trusted
     /// resolver gave that address for.
     pub original: Option<(SocketAddr, Vec<String>)>,
@@ -59,11 +61,12 @@ fn endpoint(address: IpAddr, port: u16) -> Endpoint {
 }
 
 pub fn take_caller(maps: &Maps, syn: ProxyConnectionKey) -> Result<Option<ProxyCaller>> {
-    let Some(ProxyConnection { sandbox, original, process, .. }) = maps.proxy_callers.take(syn)? else {
+    let Some(ProxyConnection { sandbox, original, process, programs, .. }) = maps.proxy_callers.take(syn)?
+    else {
         return Ok(None);
     };
     if original.protocol == 0 {
-        return Ok(Some(ProxyCaller { sandbox, process, original: None }));
+        return Ok(Some(ProxyCaller { sandbox, process, programs, original: None }));
     }
     let mut names = Vec::new();
     for slot in 0..limits::NAMES_PER_ADDRESS {
@@ -74,6 +77,7 @@ pub fn take_caller(maps: &Maps, syn: ProxyConnectionKey) -> Result<Option<ProxyC
     Ok(Some(ProxyCaller {
         sandbox,
         process,
+        programs,
         original: Some((SocketAddr::new(original.address.into(), original.port), names)),
     }))
 }

@@ -20,7 +20,7 @@ impl Repairs {
     }
 
     pub fn lost_hooks(&self, set: &ProgramSet) -> Vec<Hook> {
-        let needed = Hook::needed_with(*agent_sys::lock(&self.fork_counter));
+        let needed = Hook::needed_with(*agent_sys::lock(&self.fork_counter), set.is_with_exec());
         needed.filter(|&hook| !set.has(hook) && !set.kernel_lacks(hook)).collect()
     }
 

@@ -9,6 +9,7 @@ use std::{
 };
 
 use agent_common::{
+    grants::{Schedule, ScheduleKey},
     hook::Hook,
     proxy::ProxyConnectionKey,
     record::Dropped,
@@ -52,7 +53,7 @@ impl Dataplane for Unavailable {
     }
 
     fn self_test(&self) -> SelfTest {
-        SelfTest::not_run(Hook::ForkKprobe, self.cause.clone())
+        SelfTest::not_run(Hook::ForkKprobe, false, self.cause.clone())
     }
 
     fn has_lost_hooks(&self) -> bool {
@@ -77,6 +78,14 @@ impl Dataplane for Unavailable {
 
     fn enrolments(&self) -> Result<BTreeMap<Key, Enrolment>> {
         Ok(BTreeMap::new())
+    }
+
+    fn schedules(&self) -> Result<BTreeMap<ScheduleKey, Schedule>> {
+        Ok(BTreeMap::new())
+    }
+
+    fn schedule(&self, _: ScheduleKey) -> Result<Option<Schedule>> {
+        Ok(None)
     }
 
     fn enrolled_cgroups(&self) -> Result<BTreeMap<u64, Enrolment>> {
@@ -152,6 +161,14 @@ impl Dataplane for Unavailable {
     }
 
     fn retain_policies(&self, _: &BTreeSet<PolicyKey>) -> Result<()> {
+        self.refuse()
+    }
+
+    fn set_schedule(&self, _: ScheduleKey, _: Option<Schedule>) -> Result<()> {
+        self.refuse()
+    }
+
+    fn attach_exec_hooks(&self) -> Result<()> {
         self.refuse()
     }
 

@@ -19,7 +19,7 @@
 //! | `events` | counts violations, and writes ring buffer records |
 //! | `packet` | parses packets, and looks up address rules |
 //! | `dns` | checks queries, and keeps the DNS cache |
-//! | `fs` | the hooks on files and mounts |
+//! | `fs` | the hooks on files, on running them, and on mounts |
 //! | `process` | the hooks on forks, execs, privileges and IPC |
 //! | `net` | the hooks on packets and sockets |
 //!

@@ -45,11 +45,16 @@ impl EventRecorder {
         Self { client, node, limiter: Arc::new(RateLimiter::new(Instant::now()).into()), queue }
     }
 
-    /// Posts an Event if this is a critical violation or a response, in a pod.
+    /// Posts an Event if this is a critical violation, a response or a grant, in a pod.
     pub fn record(&self, event: &Event) {
         let Some(pod) = &event.sandbox.pod else { return };
         if let Some(Details::Response { by, .. }) = &event.details {
             self.post(pod, "SandboxResponse", || format!("{}, by {}", event.operation, Printable(by)));
+        } else if let Some(Details::Grant { by: Some(by), until: Some(until), .. }) = &event.details {
+            self.post(pod, "SandboxGrant", || {
+                let target = event.target.text();
+                format!("{} {}, until {until:.0}, by {}", event.operation, Printable(&target), Printable(by))
+            });
         } else if event.is_violation() && event.severity == Severity::Critical {
             self.post(pod, "SandboxViolation", || {
                 let container =

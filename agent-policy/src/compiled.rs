@@ -1,11 +1,12 @@
 //! A policy compiled into entries for the kernel's maps.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use agent_api::{Details, Mode, hex, json_line, padded};
 use agent_common::{
     files::Access,
     hosts::table,
+    programs::policy_key,
     rule::{FIRST_POLICY_RULE, Fixed, RuleId},
     sandbox::{NO_POLICY, Permission, PolicyKey, PolicyName, Settings},
 };
@@ -13,10 +14,11 @@ use agent_sys::Sha256;
 use zerocopy::IntoBytes;
 
 use super::{
-    Error, Lookups, PathList, Policy,
+    Error, Lookups, PathList, PathPattern, Policy, grants,
     host_tables::HostTables,
     hosts_file::StaticHosts,
     path_trie::PathTrie,
+    programs,
     resolvers::{Resolution, ResolvConf},
     routes::RouteTables,
 };
@@ -25,11 +27,18 @@ use super::{
 pub struct Compiled {
     pub policy: Policy,
     pub settings: Settings,
-    pub path_trie: PathTrie,
+    pub path_trie: Arc<PathTrie>,
     pub routes: RouteTables,
     pub hosts: HostTables,
     pub resolution: Resolution,
+    /// The policy for each entry of `programs`. The kernel needs only their settings and network tables.
+    pub for_programs: Vec<Arc<Self>>,
+    /// The latest policies that the proxy needed for a process with several tags.
+    pub(super) for_combinations: Mutex<Vec<Arc<Self>>>,
+    static_hosts: Arc<StaticHosts>,
     rules: Rules,
+    /// How many of the rules are those of paths, which come first.
+    path_rules: usize,
     details: OnceLock<Details>,
 }
 
@@ -37,7 +46,7 @@ pub struct Compiled {
 #[derive(Debug, Default)]
 pub(super) struct Rules(Vec<Rule>);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Rule {
     /// The policy's key that holds it; `None` if it is built in.
     pub key: Option<&'static str>,
@@ -67,6 +76,12 @@ impl Rules {
         self.0.push(Rule { key, entry: entry.to_string(), origin });
         FIRST_POLICY_RULE + RuleId::try_from(self.0.len() - 1).expect("the limits keep rules few")
     }
+
+    /// Marks an entry as a grant's. Those come last, should the policy have the same.
+    fn attribute_to_grant(&mut self, key: &str, entry: &str) {
+        let rule = self.0.iter_mut().rfind(|rule| rule.key == Some(key) && rule.entry == entry);
+        rule.into_iter().for_each(|rule| rule.key = Some(grants::KEY));
+    }
 }
 
 impl Compiled {
@@ -85,14 +100,53 @@ impl Compiled {
         extra_flags: u64,
         static_hosts: impl FnOnce(&Policy, &PathTrie) -> StaticHosts,
     ) -> Result<Self, Error> {
+        policy.check_program_count()?;
         let mut rules = Rules::default();
-        let path_trie = PathTrie::compile(&policy, &mut rules)?;
+        let path_trie = Arc::new(PathTrie::compile(&policy, &mut rules)?);
         let resolution = Resolution::of(&policy, &path_trie, &ResolvConf::of_host())?;
-        let mut routes = RouteTables::compile(&policy, &resolution.addresses, &mut rules)?;
-        let static_hosts = static_hosts(&policy, &path_trie);
-        let hosts = HostTables::compile(&policy, &resolution.search, &static_hosts, &mut routes, &mut rules)?;
-        routes.add_own_table(hosts.static_rules(&static_hosts, &routes), &policy)?;
+        let static_hosts = Arc::new(static_hosts(&policy, &path_trie));
+        let mut compiled =
+            Self::with_network(policy, extra_flags, path_trie, rules, resolution, static_hosts)?;
+        compiled.reject_ineffective_paths()?;
+        compiled.reject_ineffective_exec()?;
+        compiled.reject_unusable_programs()?;
+        compiled.reject_ineffective_programs()?;
 
+        let programs = compiled.policy.programs().into_iter();
+        let for_programs = programs.map(|program| compiled.with_running(vec![program.clone()]));
+        let for_programs = for_programs.collect::<Result<Vec<_>, _>>()?;
+        let key = compiled.fingerprint();
+        let with_key = |mut it: Self| {
+            it.settings.key = policy_key(key, programs::id_of(&it.policy.running[0]));
+            Arc::new(it)
+        };
+        (compiled.settings.key, compiled.for_programs) =
+            (key, for_programs.into_iter().map(with_key).collect());
+        Ok(compiled)
+    }
+
+    /// The policy for a process that runs these entries of `programs`. Its rules have the same ids, and it has no key.
+    pub(super) fn with_running(&self, running: Vec<PathPattern>) -> Result<Self, Error> {
+        let (policy, rules) =
+            (Policy { running, ..self.policy.clone() }, Rules(self.rules.0[..self.path_rules].to_vec()));
+        let (path_trie, static_hosts) = (Arc::clone(&self.path_trie), Arc::clone(&self.static_hosts));
+        Self::with_network(policy, 0, path_trie, rules, self.resolution.clone(), static_hosts)
+    }
+
+    /// Completes a policy whose paths are compiled, but for its key.
+    fn with_network(
+        policy: Policy,
+        extra_flags: u64,
+        path_trie: Arc<PathTrie>,
+        mut rules: Rules,
+        resolution: Resolution,
+        static_hosts: Arc<StaticHosts>,
+    ) -> Result<Self, Error> {
+        let path_rules = rules.0.len();
+        let mut routes = RouteTables::compile(&policy, &resolution.addresses, &mut rules)?;
+        let hosts = HostTables::compile(&policy, &resolution.search, &static_hosts, &mut routes, &mut rules)?;
+        routes.add_own_table(hosts.static_rules(&policy, &static_hosts, &routes), &policy)?;
+        policy.granted.iter().for_each(|(key, entry)| rules.attribute_to_grant(key, entry));
         let flags = [
             (Settings::AUDIT_FILES, policy.modes.files == Mode::Audit),
             (Settings::AUDIT_NETWORK, policy.modes.network == Mode::Audit),
@@ -103,13 +157,15 @@ impl Compiled {
             (Settings::RUN, policy.is_of_run),
             (Settings::CONTAINER_LAYER, policy.has_writable_layer()),
             (Settings::PROXY, policy.needs_proxy()),
+            (Settings::PROGRAMS, !policy.programs().is_empty()),
             (Settings::RECORD_PROCESSES, policy.record.processes),
             (Settings::RECORD_ARGUMENTS, policy.record.arguments),
             (Settings::RECORD_FILES, policy.record.files),
             (Settings::RECORD_NETWORK, policy.record.network),
         ];
         let permissions = Permission::ALL.iter().map(|&it| (it.flag(), policy.process.permits(it)));
-        let set = flags.into_iter().chain(permissions).filter(|(_, is_set)| *is_set);
+        let set =
+            flags.into_iter().chain(permissions).chain(policy.exec.flags()).filter(|(_, is_set)| *is_set);
         let settings = Settings {
             key: NO_POLICY,
             ledger: Self::counters_key_of(&policy.name),
@@ -120,11 +176,21 @@ impl Compiled {
             max_threads: policy.process.thread_limit().into(),
             flags: set.fold(extra_flags, |all, (flag, _)| all | flag),
         };
-        let mut compiled =
-            Self { policy, settings, path_trie, routes, hosts, resolution, rules, details: OnceLock::new() };
-        compiled.settings.key = compiled.fingerprint();
-        compiled.reject_ineffective_paths()?;
-        Ok(compiled)
+        let (for_programs, for_combinations, details) = Default::default();
+        Ok(Self {
+            policy,
+            settings,
+            path_trie,
+            routes,
+            hosts,
+            resolution,
+            for_programs,
+            for_combinations,
+            static_hosts,
+            rules,
+            path_rules,
+            details,
+        })
     }
 
     pub fn counters_key_of(name: &str) -> u64 {
@@ -134,6 +200,11 @@ impl Compiled {
 
     pub fn key(&self) -> PolicyKey {
         self.settings.key
+    }
+
+    /// Its own key, and those of `for_programs`.
+    pub fn keys(&self) -> impl Iterator<Item = PolicyKey> {
+        [self.key()].into_iter().chain(self.for_programs.iter().map(|it| it.key()))
     }
 
     /// The policy and its digest, in the form that the journal stores.
@@ -184,6 +255,9 @@ impl Compiled {
         self.policy.hosts.iter().for_each(|rule| hash.update(json_line(&rule.value)));
         self.policy.quiet.iter().for_each(|rule| hash.update(json_line(rule)));
         self.policy.credentials.iter().for_each(|credential| hash.update(json_line(&credential.value)));
+        self.policy.allow_for_programs.iter().for_each(|rule| hash.update(json_line(&rule.value)));
+        // A policy with grants is unloaded at another time than an equal one without.
+        self.policy.granted.iter().for_each(|entry| hash.update(json_line(entry)));
         (shortened(hash.finish()) & !table::MASK).max(table::MASK + 1)
     }
 

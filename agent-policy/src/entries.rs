@@ -7,6 +7,7 @@ use agent_common::rule::{Fixed, NO_RULE, RuleId};
 use super::{
     AppliedProfile, Error, Homes, PathList, PathPattern, Policy, ReadDefault, builtin,
     compiled::{Origin, Rules},
+    exec::ExecEntries,
     homes::contents,
     name_services,
     presets::{GIT_HOOKS, Preset, STARTUP_FILES},
@@ -46,6 +47,10 @@ pub enum Effect {
     /// A socket that is refused quietly, unless `Socket` covers it.
     NameService,
     Socket,
+    /// This effect and the next are only for the automaton of `agent_common::exec`.
+    ExecAllow,
+    /// Sets one of `Node`'s flags, for good.
+    Flag(u8),
 }
 
 impl Effect {
@@ -80,6 +85,7 @@ pub struct Gathered {
     pub probes: Vec<(RuleId, &'static str)>,
     /// The rules that protect hooks and start-up files.
     pub protections: Vec<RuleId>,
+    pub exec: ExecEntries,
 }
 
 pub fn gather(policy: &Policy, homes: &Homes, rules: &mut Rules) -> Result<Gathered, Error> {
@@ -122,6 +128,8 @@ pub fn gather(policy: &Policy, homes: &Homes, rules: &mut Rules) -> Result<Gathe
     }
     policy.presets.iter().try_for_each(|&preset| gathered.add_preset(preset, policy, homes, rules))?;
     policy.profiles.iter().for_each(|profile| gathered.add_profile(profile, policy, homes, rules));
+    gathered.exec = policy.exec_entries(rules);
+    gathered.entries.append(&mut gathered.exec.protections);
     Ok(gathered)
 }
 
@@ -171,7 +179,7 @@ impl Gathered {
         let of_system = of_system.chain(of_pods.iter().flat_map(|path| path.parse())).map(|path| (path, ""));
         // An agent keeps its login among its state.
         let state = Vec::from_iter(policy.profiles.iter().flat_map(|profile| policy.state_in_homes(profile)));
-        let uses_ssh = policy.uses_ssh();
+        let uses_ssh = policy.uses_ssh_without_grants.unwrap_or_else(|| policy.uses_ssh());
         if uses_ssh {
             self.add(in_homes(homes, contents::PUBLIC_SSH_FILES), Effect::AllowRead, NO_RULE);
         }
@@ -223,6 +231,10 @@ impl Gathered {
                 Fixed::AboveHostKeys.id(),
             );
         }
+        if !policy.granted_secrets.is_empty() {
+            let rule = rules.add(None, "a grant opens no secret");
+            self.add(policy.granted_secrets.iter().cloned(), Effect::DefaultSecret, rule);
+        }
         let hidden = BTreeSet::from_iter(policy.secret_files().chain(policy.hidden.iter().cloned()));
         self.add(hidden, Effect::Secret, rules.add_from(Origin::Hidden, None, HIDDEN));
     }
@@ -248,11 +260,7 @@ impl Gathered {
                 })?;
                 self.add([path], Effect::Protect, rule);
             }
-            if root
-                .components()
-                .windows(2)
-                .any(|pair| pair[0] == ".git" && ["hooks", "commondir"].contains(&&*pair[1]))
-            {
+            if is_in_git_hooks(root) {
                 self.add([root.clone()], Effect::Unprotect, NO_RULE);
             }
         }
@@ -261,6 +269,11 @@ impl Gathered {
         self.add(hooks.chain(built_in(&["**/.git/commondir"])), Effect::Protect, rule);
         Ok(())
     }
+}
+
+/// Whether a write root at this path lifts the protection that `protect-workspace` gives to git's hooks.
+pub fn is_in_git_hooks(root: &PathPattern) -> bool {
+    root.components().windows(2).any(|pair| pair[0] == ".git" && ["hooks", "commondir"].contains(&&*pair[1]))
 }
 
 fn built_in(paths: &[&str]) -> impl Iterator<Item = PathPattern> {

@@ -36,6 +36,11 @@ pub const PATH_QUESTIONS: &[PathQuestion] = &[
         help: "May a sandbox write, create or remove this path?",
     },
     PathQuestion { operation: Operation::Read, access: Access::Read, help: "May a sandbox read this path?" },
+    PathQuestion {
+        operation: Operation::Exec,
+        access: Access::Execute,
+        help: "May a sandbox run this program, or load this library?",
+    },
 ];
 
 pub enum Question {
@@ -126,6 +131,7 @@ impl Compiled {
     }
 
     pub fn explanation(&self, verdict: Verdict, refused: Refused<'_>) -> Explanation {
+        let verdict = self.blame_programs(verdict, refused);
         Explanation {
             refusal: verdict.kind(),
             mode: verdict
@@ -144,7 +150,12 @@ impl Compiled {
         }
     }
 
-    fn verdict_by_name(&self, name: &str, to: &Endpoint, node_addresses: &[NodeAddress]) -> Verdict {
+    pub(super) fn verdict_by_name(
+        &self,
+        name: &str,
+        to: &Endpoint,
+        node_addresses: &[NodeAddress],
+    ) -> Verdict {
         let by_address = self.routes.verdict(to, node_addresses);
         let verdict_in_table = |table| self.routes.verdict_in(table, to, node_addresses);
         let by_name = hosts::verdict(0, self.hosts.route(name).table, verdict_in_table);
@@ -160,18 +171,26 @@ impl Compiled {
     /// The verdict on a file access. A new kind of access needs an arm here, and a row in [`PATH_QUESTIONS`].
     pub(super) fn file_verdict(&self, path: &Path, access: Access) -> Verdict {
         match access {
+            Access::Read if let Some(refusal) = self.copy_refusal(path, false) => refusal,
             Access::Read
             | Access::Write
             | Access::Replace
             | Access::CreateDirectory
             | Access::MoveDirectoryTo => self.file_system_verdict(path, access),
             Access::Connect => self.path_trie.verdict(path, access),
+            Access::Execute => self.exec_verdict(path, false),
         }
     }
 
     fn layer_verdict(&self, path: &Path, access: Access) -> Verdict {
         match self.file_verdict(path, access) {
             verdict if layer::is_engine_mount(path) => verdict,
+            _ if access == Access::Execute => self.exec_verdict(path, true),
+            _ if access == Access::Read
+                && let Some(refusal) = self.copy_refusal(path, true) =>
+            {
+                refusal
+            }
             _ if self.policy.has_writable_layer() => self.path_trie.verdict_in_layer(path, access),
             verdict if verdict.rule() == Fixed::OutsideRoots.id() => {
                 Verdict::refuse(Kind::OutsideRoots, Fixed::ListedLayer.id())

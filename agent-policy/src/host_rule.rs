@@ -7,7 +7,7 @@ use agent_common::{hosts::HostName, limits};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{AddressRule, PathPattern, PortRange, Protocol, SecretSource, prefix::EVERYWHERE};
+use super::{AddressRule, PathPattern, PortRange, Programs, Protocol, SecretSource, prefix::EVERYWHERE};
 
 /// A DNS name, or with a leading `*.` all of its subdomains.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -89,12 +89,14 @@ pub struct HostRule {
     pub needs_proxy: bool,
     pub methods: Vec<String>,
     pub paths: Vec<PathPattern>,
+    #[serde(default, skip_serializing_if = "Programs::is_empty")]
+    pub programs: Programs,
 }
 
 impl HostRule {
     pub fn new(host: HostPattern, ports: Vec<PortRange>) -> Self {
-        let (within, methods, paths) = Default::default();
-        Self { host, ports, protocol: None, within, needs_proxy: false, methods, paths }
+        let (within, methods, paths, programs) = Default::default();
+        Self { host, ports, protocol: None, within, needs_proxy: false, methods, paths, programs }
     }
 
     pub(super) fn has_tcp_port(&self, port: u16) -> bool {
@@ -108,6 +110,13 @@ impl HostRule {
 
     pub(super) fn port_ranges(&self) -> &[PortRange] {
         if self.ports.is_empty() { &[PortRange::ALL] } else { &self.ports }
+    }
+
+    pub(super) fn includes_ports_of(&self, other: &Self) -> bool {
+        let includes = |range: &PortRange| {
+            self.port_ranges().iter().any(|own| own.first <= range.first && range.last <= own.last)
+        };
+        other.port_ranges().iter().all(includes)
     }
 
     pub(super) fn prefixes(&self) -> Vec<IpNet> {
@@ -155,7 +164,8 @@ impl fmt::Display for HostRule {
         list(f, "within", &self.within, "\"")?;
         list(f, "methods", &self.methods, "")?;
         list(f, "paths", &Vec::from_iter(self.paths.iter().map(json_line)), "")?;
-        f.write_str(if self.needs_proxy && !self.inspects_requests() { ", proxy: true }" } else { " }" })
+        let proxy = if self.needs_proxy && !self.inspects_requests() { ", proxy: true" } else { "" };
+        write!(f, "{proxy}{} }}", self.programs)
     }
 }
 
@@ -173,4 +183,6 @@ pub struct Credential {
     pub username: Option<String>,
     /// The environment variable that holds a placeholder in the sandbox.
     pub variable: Option<String>,
+    #[serde(default, skip_serializing_if = "Programs::is_empty")]
+    pub programs: Programs,
 }

@@ -71,7 +71,7 @@ impl HostTables {
         }
         for (&pattern, &id) in &patterns {
             let host = Host::at(pattern, policy, &listed);
-            let reach = host.direct_reachability(&policy.allow).ok_or_else(|| {
+            let reach = host.direct_reachability(policy).ok_or_else(|| {
                 policy.error(
                     policy.position,
                     format_args!("the rules for {pattern} have too many combinations of ports and prefixes"),
@@ -128,7 +128,12 @@ impl HostTables {
     }
 
     /// The rules for the policy's own address table that stand in for DNS answers about the names in /etc/hosts.
-    pub(super) fn static_rules(&self, static_hosts: &StaticHosts, routes: &RouteTables) -> RuleList {
+    pub(super) fn static_rules(
+        &self,
+        policy: &Policy,
+        static_hosts: &StaticHosts,
+        routes: &RouteTables,
+    ) -> RuleList {
         let (mut all, mut proxied) = (RuleList::new(), RuleList::new());
         for (name, address) in static_hosts.entries() {
             let Some(host) = self.host(&name.name) else { continue };
@@ -145,12 +150,12 @@ impl HostTables {
                     proxied
                         .extend((!guarded.is_empty()).then(|| (at(&guarded, None), routes::ONLY_BY_PROXY)));
                     all.extend(
-                        host.is_direct(rule)
+                        (host.is_direct(rule) && policy.admits(&rule.programs))
                             .then(|| routes::by_name(&[at(&rule.ports, rule.protocol)]))
                             .into_iter()
                             .flatten(),
                     );
-                } else if guarded.is_empty() {
+                } else if guarded.is_empty() && policy.admits(&rule.programs) {
                     all.push((at(&rule.ports, rule.protocol), Verdict::allow(*id)));
                 }
             }
@@ -213,7 +218,12 @@ fn listed_rules(
     let credentials = policy.credentials.iter().map(|credential| &credential.value);
     let implied = credentials
         .filter(|credential| !patterns().any(|pattern| pattern.covers(&credential.host)))
-        .map(|credential| ("credentials", HostRule::new(credential.host.clone(), credential.ports.clone())));
+        .map(|Credential { host, ports, programs, .. }| {
+            (
+                "credentials",
+                HostRule { programs: programs.clone(), ..HostRule::new(host.clone(), ports.clone()) },
+            )
+        });
     own.chain(implied)
         .map(|(key, rule)| (rules.add(Some(key), &rule), Arc::new(static_hosts.widen(rule))))
         .collect()
@@ -263,13 +273,13 @@ impl Host {
 
     /// The addresses and ports that a sandbox may reach directly, and those that need the proxy. `None` if the table
     /// would be too large.
-    fn direct_reachability(&self, address_rules: &[AddressRule]) -> Option<Reachability> {
+    fn direct_reachability(&self, policy: &Policy) -> Option<Reachability> {
         let guarded = self.guarded_ports();
         let rules = || self.rules.iter().map(|(_, rule)| rule);
         let size = rules().map(|rule| rule.within.len().max(1) * rule.port_ranges().len()).sum::<usize>();
         // An address rule must not bypass the proxy either. A loopback rule is exempt, as it means the sandbox's own loopback.
-        let opened = address_rules
-            .iter()
+        let opened = policy
+            .address_rules()
             .filter(|rule| rule.may_open_any(&guarded) && !rule.prefix.addr().is_loopback());
         let prefixes: BTreeSet<_> = rules()
             .flat_map(|rule| rule.prefixes())
@@ -279,7 +289,7 @@ impl Host {
         if size + prefixes.len() * guarded.len() > limits::PORT_ENTRIES_PER_POLICY {
             return None;
         }
-        let direct = rules().filter(|rule| self.is_direct(rule));
+        let direct = rules().filter(|rule| self.is_direct(rule) && policy.admits(&rule.programs));
         Some(Reachability {
             // Repeated for each prefix, since the longest prefix decides.
             only_by_proxy: prefixes

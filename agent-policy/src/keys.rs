@@ -5,7 +5,7 @@ use agent_common::{files::Access, table};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ContainerLayer, Lookups, NetworkDefault, PathTrie, Policy, Preset, ReadDefault, Resolvers,
+    ContainerLayer, Lookups, NetworkDefault, PathTrie, Policy, Preset, ReadDefault, Resolvers, exec,
     setting::{Setting, word},
 };
 
@@ -56,6 +56,7 @@ impl Policy {
             Setting::switch("network.lookups", lookups, lookups == Lookups::Any),
         ];
         settings.extend(process.settings());
+        settings.push(self.exec.setting());
         settings
     }
 
@@ -79,14 +80,15 @@ impl Policy {
         let Self {
             source, modes, selectors, containers, pods, presets, read_default, default, allow, hosts, deny, denied_hosts,
             resolvers, more_resolvers, search, lookups, credentials, record, respond, container_layer, profiles, quiet,
-            registries,
+            registries, allow_for_programs, exec, ask,
             // Covered by `entries`.
             paths: _, abstract_names: _,
             // Covered by `settings`.
             process: _,
             // These neither allow nor refuse anything, or cannot be set in a policy file.
             name: _, position: _, priority: _, hand_over_to: _, homes: _, hidden: _, cluster_networks: _, namespaces: _,
-            is_of_run: _, file_of_run: _, labels: _, wanted_profiles: _,
+            is_of_run: _, file_of_run: _, labels: _, wanted_profiles: _, running: _, granted: _,
+            granted_secrets: _, uses_ssh_without_grants: _, was_writable: _,
         } = self;
         let lists = |section| {
             let lists = PathList::ALL.iter().filter(move |list| list.key().starts_with(section));
@@ -99,6 +101,7 @@ impl Policy {
             Resolvers::Auto(_) => [texts(["auto"]), texts(more_resolvers)].concat(),
             Resolvers::Listed(addresses) => texts(addresses),
         };
+        let is_shown = |it: &Setting| it.key != exec.setting().key || !exec.is_unset();
         let of_process = |it: Setting| Some(format!("{}: {}", it.key.strip_prefix("process.")?, it.value?));
         let recorded = [
             ("processes", record.processes),
@@ -119,7 +122,15 @@ impl Policy {
             lists("files."),
             vec![
                 ("network.default", texts([word(default)])),
-                ("network.allow", [texts(allow), texts(hosts.iter().map(|it| &it.value))].concat()),
+                (
+                    "network.allow",
+                    [
+                        texts(allow),
+                        texts(allow_for_programs.iter().map(|it| &it.value)),
+                        texts(hosts.iter().map(|it| &it.value)),
+                    ]
+                    .concat(),
+                ),
                 ("network.deny", [texts(deny), texts(denied_hosts)].concat()),
                 ("network.quiet", texts(quiet)),
                 ("network.registries", texts(registries.values().flat_map(|urls| &urls.value))),
@@ -131,12 +142,15 @@ impl Policy {
             vec![
                 (
                     "credentials",
-                    texts(credentials.iter().map(|it| format!("{} from {}", it.value.host, it.value.source))),
+                    texts(credentials.iter().map(|it| {
+                        format!("{} from {}{}", it.value.host, it.value.source, it.value.programs)
+                    })),
                 ),
-                ("process", texts(self.settings().into_iter().filter_map(of_process))),
+                ("process", texts(self.settings().into_iter().filter(is_shown).filter_map(of_process))),
             ],
-            lists("process."),
+            exec.lists().into(),
             vec![
+                ("ask", texts(ask.iter().map(word))),
                 ("record", texts(recorded.map(|(part, is_on)| format!("{part}: {is_on}")))),
                 ("respond", texts(respond)),
             ],
@@ -149,13 +163,14 @@ impl Policy {
         #[rustfmt::skip]
         let Self {
             name, priority, selectors, containers, pods, hand_over_to, cluster_networks, mut paths, read_default, deny,
-            denied_hosts, process, record, respond, quiet, profiles,
+            denied_hosts, process, record, respond, quiet, profiles, exec, ask,
             // These are reset to their safe defaults.
             modes: _, presets: _, abstract_names: _, default: _, allow: _, hosts: _, resolvers: _, search: _, lookups: _,
-            more_resolvers: _, credentials: _, container_layer: _, registries: _,
+            more_resolvers: _, credentials: _, container_layer: _, registries: _, allow_for_programs: _,
             // These cannot be set in a policy file.
             source: _, position: _, homes: _, hidden: _, namespaces: _, is_of_run: _, labels: _,
-            file_of_run: _, wanted_profiles: _,
+            file_of_run: _, wanted_profiles: _, running: _, granted: _,
+            granted_secrets: _, uses_ssh_without_grants: _, was_writable: _,
         } = self.clone();
         paths.retain(|rule| rule.value.list.facts().1 == InDraft::Kept);
         paths.retain(|rule| !profiles.iter().any(|profile| profile.has_added(&rule.value)));
@@ -172,6 +187,9 @@ impl Policy {
             denied_hosts,
             quiet,
             process: process.limits_only(),
+            // The libraries that a program loads are not recorded, so no entry of `allow` is known to be unused.
+            exec,
+            ask,
             record,
             respond,
             presets: vec![Preset::ProtectWorkspace],
@@ -200,7 +218,11 @@ impl Policy {
                 any(&|old| old.setting(own.key).is_some_and(|old| old.permissiveness > own.permissiveness))
             })
         });
-        let mut spots = Vec::from_iter(of_lists.into_iter().chain(of_settings).flatten());
+        let of_exec = any(&|old| self.exec.is_stricter_than(&old.exec)).then_some(exec::BLIND_SPOT);
+        let of_execs = any(&|old| !self.exec.is_unset() && old.exec.is_unset() && !old.record.processes)
+            .then_some("has rules on programs, but with `record.processes` off, allowed execs");
+        let mut spots =
+            Vec::from_iter(of_lists.into_iter().chain(of_settings).chain([of_exec, of_execs]).flatten());
         spots.dedup();
         spots
     }

@@ -7,7 +7,9 @@ mod compiled;
 mod containers;
 mod directory;
 mod entries;
+mod exec;
 mod explain;
+mod grants;
 mod homes;
 mod host_rule;
 mod host_tables;
@@ -25,6 +27,7 @@ mod prefix;
 mod presets;
 mod process;
 mod profiles;
+mod programs;
 mod record;
 mod remedy;
 mod requests;
@@ -54,7 +57,9 @@ pub use self::{
     compiled::Compiled,
     containers::ContainerMatch,
     directory::is_empty_directory,
+    exec::{Exec, FromWritable},
     explain::{Explanation, PATH_QUESTIONS, PathQuestion, Question, SOME_PUBLIC_ADDRESS, STANDARD_STREAMS},
+    grants::Destination,
     homes::{
         HOMES, Homes,
         contents::{SECRETS, TOOLCHAINS},
@@ -70,7 +75,10 @@ pub use self::{
     prefix::{AddressRule, PortRange, parse as parse_prefix},
     presets::{GIT_HOOKS, Preset, STARTUP_FILES},
     process::{Mount, Process, Ptrace},
-    profiles::{AppliedProfile, Profile, ProfileFile, Registry, RegistryUrl, WantedProfiles},
+    profiles::{
+        AppliedProfile, Profile, ProfileFile, Registry, RegistryUrl, WantedProfiles, profile_directory,
+    },
+    programs::{ProgramAddressRule, Programs},
     record::Record,
     remedy::Refused,
     requests::InspectionLevel,
@@ -86,7 +94,7 @@ pub use self::{
     wildcard::Wildcard,
 };
 pub use agent_api::Protocol;
-use agent_api::{Mode, Modes, Printable};
+use agent_api::{Mode, Modes, Printable, ScopeKind};
 
 /// A parsed policy. Each part has been validated on its own; conflicts between parts are found when it is compiled.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -122,6 +130,8 @@ pub struct Policy {
     pub abstract_names: Vec<String>,
     pub default: NetworkDefault,
     pub allow: Vec<AddressRule>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allow_for_programs: Vec<Located<ProgramAddressRule>>,
     pub deny: Vec<AddressRule>,
     #[serde(default)]
     pub hosts: Vec<Located<HostRule>>,
@@ -164,6 +174,26 @@ pub struct Policy {
     pub labels: BTreeMap<String, String>,
     #[serde(flatten)]
     pub process: Process,
+    #[serde(default, skip_serializing_if = "Exec::is_unset")]
+    pub exec: Exec,
+    /// What its sandboxes may request with `paddock ask`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ask: Vec<ScopeKind>,
+    /// In a copy of the policy for one process, the entries of `programs` that the process runs or descends from.
+    #[serde(skip)]
+    pub running: Vec<PathPattern>,
+    /// In a copy for one sandbox, the key and the text of each entry that a grant has added.
+    #[serde(skip)]
+    pub granted: Vec<(&'static str, String)>,
+    /// In such a copy, the paths that would be default secrets if a granted directory were a home.
+    #[serde(skip)]
+    pub granted_secrets: Vec<PathPattern>,
+    /// In such a copy, whether the policy itself allows SSH. A grant of that port must not open files in `~/.ssh`.
+    #[serde(skip)]
+    pub uses_ssh_without_grants: Option<bool>,
+    /// In such a copy, the paths that grants have made writable at any time.
+    #[serde(skip)]
+    pub was_writable: Vec<PathPattern>,
     #[serde(default)]
     pub record: Record,
     #[serde(default)]
@@ -193,6 +223,7 @@ impl Policy {
             abstract_names: Vec::new(),
             default: NetworkDefault::Deny,
             allow: Vec::new(),
+            allow_for_programs: Vec::new(),
             deny: Vec::new(),
             hosts: Vec::new(),
             denied_hosts: Vec::new(),
@@ -210,6 +241,13 @@ impl Policy {
             file_of_run: None,
             labels: BTreeMap::new(),
             process: Process::default(),
+            exec: Exec::default(),
+            ask: Vec::new(),
+            running: Vec::new(),
+            granted: Vec::new(),
+            granted_secrets: Vec::new(),
+            uses_ssh_without_grants: None,
+            was_writable: Vec::new(),
             record: Record::ALL,
             respond: Vec::new(),
         }
@@ -230,6 +268,11 @@ impl Policy {
         }
     }
 
+    /// The address rules of `network.allow`, with or without `programs`.
+    fn address_rules(&self) -> impl Iterator<Item = &AddressRule> {
+        self.allow.iter().chain(self.allow_for_programs.iter().map(|it| &it.value.rule))
+    }
+
     fn host_rule_count(&self) -> usize {
         self.hosts.len() + self.denied_hosts.len() + self.quiet.len()
     }
@@ -243,8 +286,10 @@ impl Policy {
     pub fn uses_ssh(&self) -> bool {
         const SSH: PortRange = PortRange { first: 22, last: 22 };
         let lists_socket = self.listed(PathList::UnixSockets).next().is_some();
-        let mut ports =
-            self.allow.iter().map(|rule| &rule.ports).chain(self.hosts.iter().map(|rule| &rule.value.ports));
+        let mut ports = self
+            .address_rules()
+            .map(|rule| &rule.ports)
+            .chain(self.hosts.iter().map(|rule| &rule.value.ports));
         ports.any(|ports| ports.contains(&SSH) || (lists_socket && PortRange::include(ports, SSH.first)))
     }
 

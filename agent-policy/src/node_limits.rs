@@ -9,13 +9,19 @@ use super::{Compiled, Error, Policy, Position};
 /// A BPF map: what it holds, its capacity, and how many entries a policy adds to it.
 type Map = (&'static str, usize, fn(&Compiled) -> usize);
 
-const MAPS: [Map; 5] = [
+const MAPS: [Map; 6] = [
     ("paths", limits::PATH_TRIE_ENTRIES, |it| it.path_trie.edges.len()),
     ("path components with a `*`", limits::GLOB_ENTRIES, |it| it.path_trie.globs.len()),
-    ("prefixes", limits::PREFIX_ENTRIES, |it| it.routes.prefixes.len()),
-    ("ports", limits::PORT_ENTRIES, |it| it.routes.ports.len()),
-    ("host rules", limits::HOST_ENTRIES, |it| it.hosts.routes.len()),
+    ("prefixes", limits::PREFIX_ENTRIES, |it| with_programs(it, |it| it.routes.prefixes.len())),
+    ("ports", limits::PORT_ENTRIES, |it| with_programs(it, |it| it.routes.ports.len())),
+    ("host rules", limits::HOST_ENTRIES, |it| with_programs(it, |it| it.hosts.routes.len())),
+    ("entries of `programs`", limits::SETTINGS_ENTRIES - limits::POLICY_ENTRIES, |it| it.for_programs.len()),
 ];
+
+/// Each entry of `programs` has network tables of its own.
+fn with_programs(policy: &Compiled, entries: fn(&Compiled) -> usize) -> usize {
+    entries(policy) + policy.for_programs.iter().map(|it| entries(it)).sum::<usize>()
+}
 
 pub fn check(policies: &[Arc<Compiled>]) -> Result<(), Error> {
     let mut matches = policies.iter().flat_map(|owner| matches_of(&owner.policy).map(move |at| (owner, at)));

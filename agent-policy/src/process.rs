@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     check::{Invalid, invalid},
+    exec,
     schema::{Scalar, Text},
     setting::Setting,
 };
@@ -23,6 +24,8 @@ pub struct Section {
     pub ptrace: Option<Ptrace>,
     /// `nested` allows mounting inside a user namespace that the sandbox creates. Defaults to `deny`.
     pub mount: Option<Mount>,
+    /// Which programs and libraries the sandbox may run.
+    pub exec: Option<exec::Section>,
     /// The maximum number of live processes, not counting threads. Defaults to 1024.
     #[schemars(with = "Option<Scalar>")]
     max_processes: Option<Text>,
@@ -74,7 +77,8 @@ impl Default for Process {
 
 impl Process {
     pub(crate) fn check(section: Section) -> Result<Self, Invalid> {
-        let Section { mode: _, ptrace, mount, max_processes, forks_per_second, max_threads } = section;
+        let Section { mode: _, exec: _, ptrace, mount, max_processes, forks_per_second, max_threads } =
+            section;
         let default = Self::default();
         Ok(Self {
             ptrace: ptrace.unwrap_or(default.ptrace),

@@ -11,7 +11,8 @@ use agent_common::{
 
 use super::{
     AddressRule, Compiled, Credential, HostRule, Lookups, NodeAddress, PathPattern, PortRange, Protocol,
-    SOME_PUBLIC_ADDRESS, host_tables::QUIET, pattern::WILDCARD, routes::Reachability,
+    SOME_PUBLIC_ADDRESS, host_tables::QUIET, pattern::WILDCARD, programs::OTHER_PROGRAM,
+    routes::Reachability,
 };
 
 /// How deeply the proxy must inspect the traffic to a host.
@@ -24,8 +25,16 @@ pub enum InspectionLevel {
 }
 
 impl Compiled {
-    /// The rules that apply to a host and port. Rules that need the proxy take precedence over the others.
+    /// The rules that apply to a host and port, for this process.
     pub(super) fn rules_at(&self, name: &str, port: u16) -> Vec<(RuleId, &HostRule)> {
+        let mut rules = self.rules_for_any_program(name, port);
+        rules.retain(|(_, rule)| self.policy.admits(&rule.programs));
+        rules
+    }
+
+    /// Rules that need the proxy take precedence over the others, whichever `programs` they have. So that key never
+    /// lets another program do more.
+    fn rules_for_any_program(&self, name: &str, port: u16) -> Vec<(RuleId, &HostRule)> {
         let all = self.hosts.host(name).into_iter().flat_map(|host| &host.rules);
         let mut rules: Vec<_> =
             all.filter(|(_, rule)| rule.has_tcp_port(port)).map(|(id, rule)| (*id, &**rule)).collect();
@@ -41,17 +50,22 @@ impl Compiled {
     }
 
     pub fn has_rule_at(&self, name: &str, port: u16) -> bool {
-        !self.rules_at(name, port).is_empty()
+        !self.rules_for_any_program(name, port).is_empty()
     }
 
     pub fn credentials_at(&self, name: &str, port: u16) -> impl Iterator<Item = &Credential> {
+        self.credentials_for_any_program(name, port)
+            .filter(|credential| self.policy.admits(&credential.programs))
+    }
+
+    pub fn credentials_for_any_program(&self, name: &str, port: u16) -> impl Iterator<Item = &Credential> {
         let all = self.hosts.host(name).into_iter().flat_map(|host| &host.credentials);
         all.filter(move |credential| PortRange::include(&credential.ports, port))
     }
 
     pub fn inspection_level(&self, name: &str, port: u16) -> InspectionLevel {
-        let rules = self.rules_at(name, port);
-        if self.credentials_at(name, port).next().is_some()
+        let rules = self.rules_for_any_program(name, port);
+        if self.credentials_for_any_program(name, port).next().is_some()
             || rules.iter().any(|(_, rule)| rule.inspects_requests())
         {
             InspectionLevel::Requests
@@ -68,6 +82,7 @@ impl Compiled {
         let verdict = self.hosts.route(name).verdict;
         match (self.hosts.host(name), self.rules_at(name, port).first()) {
             (_, Some(&(id, _))) => Verdict::allow(id),
+            _ if self.has_rule_at(name, port) => OTHER_PROGRAM,
             // An address rule may still allow the port, but not for a host that needs the proxy.
             (Some(host), None)
                 if !host.credentials.is_empty() || host.rules.iter().any(|(_, rule)| rule.needs_proxy) =>
@@ -93,6 +108,9 @@ impl Compiled {
         match rules.iter().find(|(_, rule)| matches(rule)) {
             Some(&(id, _)) => Verdict::allow(id),
             None if rules.is_empty() => self.proxy_lookup_verdict(name, port),
+            None if self.rules_for_any_program(name, port).iter().any(|(_, rule)| matches(rule)) => {
+                OTHER_PROGRAM
+            }
             None if self.policy.quiet.iter().any(is_quiet) => QUIET,
             None => Verdict::refuse(Kind::Unlisted, Fixed::UnlistedRequest.id()),
         }

@@ -61,7 +61,7 @@ impl ResolvConf {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Resolution {
     pub addresses: Vec<IpAddr>,
     pub search: Vec<HostPattern>,

@@ -17,7 +17,7 @@ use agent_common::{
 use ipnet::{IpNet, Ipv6Net};
 
 use super::{
-    AddressRule, Error, NetworkDefault, NodeAddress, Policy, PortRange, Protocol, builtin::BLOCKS,
+    AddressRule, Error, Located, NetworkDefault, NodeAddress, Policy, PortRange, Protocol, builtin::BLOCKS,
     compiled::Rules, prefix,
 };
 
@@ -70,6 +70,10 @@ impl RouteTables {
             .iter()
             .map(|rule| (rule.clone(), Verdict::allow(rules.add(Some("network.allow"), rule))))
             .collect();
+        for Located { value: narrowed, .. } in &policy.allow_for_programs {
+            let verdict = Verdict::allow(rules.add(Some("network.allow"), narrowed));
+            allowed.extend(policy.admits(&narrowed.programs).then(|| (narrowed.rule.clone(), verdict)));
+        }
         let mut tables = Self::default();
         for &resolver in resolvers {
             let address = Address::from(resolver).unwrapped();

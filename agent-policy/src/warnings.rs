@@ -3,8 +3,8 @@
 use std::{fmt::Display, path::PathBuf};
 
 use super::{
-    AppliedProfile, Error, Located, Lookups, PathList, PathRule, PodMatch, Policy, Position, Resolvers,
-    name_services,
+    AppliedProfile, Error, Located, Lookups, PathList, PathPattern, PathRule, PodMatch, Policy, Position,
+    Resolvers, name_services,
 };
 
 impl Policy {
@@ -13,12 +13,19 @@ impl Policy {
         let mut warnings = Vec::new();
         for rule in &self.paths {
             warnings.extend(
-                self.through_symlink(rule)
+                self.through_symlink(&rule.value.pattern, rule.position)
                     .into_iter()
                     .chain(self.run_together(rule))
                     .chain(self.unfiltered_dns(rule)),
             );
         }
+        let allowed = self.exec.allow.iter().map(|it| Located { value: &it.value, position: it.position });
+        warnings.extend(
+            allowed
+                .chain(self.located_programs())
+                .filter_map(|it| self.through_symlink(it.value, it.position)),
+        );
+        warnings.extend(self.exec_warnings());
         if needs_match {
             warnings.extend(self.absent_roots());
             if self.selectors.is_empty() && !self.matches_images() {
@@ -69,7 +76,7 @@ impl Policy {
         !(self.containers.is_empty() && self.pods.is_empty())
     }
 
-    pub(super) fn matches_only_images(&self) -> bool {
+    pub fn matches_only_images(&self) -> bool {
         !self.is_of_run && self.selectors.is_empty() && self.matches_images()
     }
 
@@ -108,15 +115,15 @@ impl Policy {
         causes.map(|cause| self.warning(None, format_args!("profile {}: {cause}", profile.name)))
     }
 
-    fn through_symlink(&self, rule: &Located<PathRule>) -> Option<Error> {
-        let path = PathBuf::from(rule.value.pattern.to_string());
+    fn through_symlink(&self, pattern: &PathPattern, position: Option<Position>) -> Option<Error> {
+        let path = PathBuf::from(pattern.to_string());
         let (link, real) =
             path.ancestors().find_map(|directory| Some((directory, directory.canonicalize().ok()?)))?;
         // A pod has files of its own, and its policy is often checked on a laptop.
         (path.is_absolute() && link != real && self.pods.is_empty()).then(|| {
             let cause =
                 format!("on this machine {link:?} resolves to {real:?}, and rules apply to paths after symlinks are resolved");
-            self.warning(rule.position, format_args!("{cause}; list the real path too"))
+            self.warning(position, format_args!("{cause}; list the real path too"))
         })
     }
 

@@ -7,6 +7,7 @@ use std::{
 };
 
 use agent_api::ProcessRef;
+use agent_common::programs::ProgramTags;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{
@@ -35,6 +36,7 @@ pub struct Admission(Arc<Mutex<Counts>>);
 pub struct ConnectionSlot {
     pub sandbox: u64,
     pub process: Option<Arc<ProcessRef>>,
+    pub programs: ProgramTags,
     pub lookups: Arc<Semaphore>,
     /// The address that the sandbox itself resolved the host of a redirected connection to.
     pub resolved: Option<SocketAddr>,
@@ -78,6 +80,7 @@ impl Admission {
             sandbox,
             lookups: Arc::clone(&usage.lookups),
             process: None,
+            programs: ProgramTags::NONE,
             resolved: None,
             decoding: Arc::clone(&usage.decoding),
             http2: Arc::clone(&usage.http2),
@@ -103,11 +106,17 @@ impl ConnectionSlot {
     pub fn for_stream(&self, limits: &Limits) -> Result<Self, Problem> {
         if Arc::strong_count(&self.counted) > 1 {
             let slot = Admission(Arc::clone(&self.counted.counts)).admit(self.sandbox, limits)?;
-            return Ok(Self { resolved: self.resolved, process: self.process.clone(), ..slot });
+            return Ok(Self {
+                resolved: self.resolved,
+                process: self.process.clone(),
+                programs: self.programs,
+                ..slot
+            });
         }
         Ok(Self {
             sandbox: self.sandbox,
             process: self.process.clone(),
+            programs: self.programs,
             resolved: self.resolved,
             lookups: Arc::clone(&self.lookups),
             decoding: Arc::clone(&self.decoding),

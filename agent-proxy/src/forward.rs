@@ -15,9 +15,9 @@ use tokio::time::timeout;
 
 use super::{
     Caller, CallerSource, Credential, Inspection, Report,
+    allowance::Allowance,
     body::{BodyError, Received},
     dial::Offer,
-    grant::Grant,
     headers,
     limits::{METHOD_BYTES, PATH_BYTES},
     path,
@@ -46,7 +46,7 @@ struct Permit {
 struct Sent {
     response: Response<Received>,
     redactor: Option<Redactor>,
-    grant: Arc<Grant>,
+    allowance: Arc<Allowance>,
 }
 
 impl<K: CallerSource> Session<K> {
@@ -59,7 +59,7 @@ impl<K: CallerSource> Session<K> {
         let (head, body) = request.into_parts();
         let permit = self.check(&head, &body, caller, report)?;
         let (has_http1_client, upload) = (!self.is_stream(), Upload::new(body));
-        let Sent { mut response, redactor, grant } =
+        let Sent { mut response, redactor, allowance } =
             match self.attempt(head.clone(), upload.clone(), &permit, caller, report).await {
                 Err(Problem::NotProcessed(_)) if let Some(upload) = upload.take_back() => {
                     self.attempt(head, upload, &permit, caller, report).await?
@@ -72,7 +72,7 @@ impl<K: CallerSource> Session<K> {
                 upgrade: hyper::upgrade::on(&mut response),
                 origin: permit.origin.clone(),
                 redactor: redactor.clone(),
-                grant: Arc::clone(&grant),
+                allowance: Arc::clone(&allowance),
             })
         });
         let has_http2_server = response.version() == Version::HTTP_2;
@@ -84,7 +84,7 @@ impl<K: CallerSource> Session<K> {
         if has_http1_client && has_http2_server {
             response::announce_grpc_trailers(response.headers_mut());
         }
-        let watch = self.watch_body(permit.origin, grant, report.clone());
+        let watch = self.watch_body(permit.origin, allowance, report.clone());
         Ok(Answer { response: response.map(|body| body.map_err(watch).boxed_unsync()), next_protocol })
     }
 
@@ -97,7 +97,7 @@ impl<K: CallerSource> Session<K> {
         caller: &Caller,
         report: &mut Report,
     ) -> Result<Sent, Problem> {
-        let grant = self.grant.hold(Grant {
+        let allowance = self.allowance.hold(Allowance {
             endpoint: permit.origin.endpoint.clone(),
             inspection: Inspection::Inspected,
             request: Some((permit.methods.clone(), permit.path.clone())),
@@ -105,7 +105,7 @@ impl<K: CallerSource> Session<K> {
             address: OnceLock::new(),
             report: report.clone(),
         });
-        // This can wait for the client, so it needs the grant, through which a policy change ends the request.
+        // This can wait for the client, so it needs the allowance, through which a policy change ends the request.
         if permit.is_inspected {
             let check = timeout(self.proxy.limits.head_timeout, check_no_body_in_get(&head, &mut upload));
             check.await.map_err(|_| Problem::ClientTimeout("the end of a request without a body"))??;
@@ -124,28 +124,28 @@ impl<K: CallerSource> Session<K> {
             _ => Offer::Http1First,
         };
         let upstream = self.connect_upstream(&permit.origin, offer, &*caller.rules, report).await?;
-        grant.address.get_or_init(|| upstream.route);
+        allowance.address.get_or_init(|| upstream.route);
         rewrite(&mut head, &upload, permit, upstream.is_http2())?;
         let redactor = self.inject(&mut head, &permit.credentials).await?;
         report.credentials = permit.credentials.iter().map(|credential| credential.name.clone()).collect();
         let response = self.send(upstream, Request::from_parts(head, upload.clone())).await?;
         if let Some(upstream) = &mut self.upstream {
-            upstream.upload = Some(upload.guard(Arc::clone(&grant)));
+            upstream.upload = Some(upload.guard(Arc::clone(&allowance)));
         }
-        Ok(Sent { response, redactor, grant })
+        Ok(Sent { response, redactor, allowance })
     }
 
-    /// A hook for the errors of a response's body. It holds the grant until the last byte, and it reports a body that
+    /// A hook for the errors of a response's body. It holds the allowance until the last byte, and it reports a body that
     /// the proxy cuts short, since the client can no longer be told why.
     fn watch_body(
         &self,
         origin: Origin,
-        grant: Arc<Grant>,
+        allowance: Arc<Allowance>,
         report: Report,
     ) -> impl FnMut(BodyError) -> BodyError + use<K> {
         let (proxy, mut report) = (Arc::clone(&self.proxy), Some(report));
         move |error| {
-            let _held = &grant;
+            let _held = &allowance;
             if let Some(mut report) = report.take_if(|_| matches!(error, BodyError::Unsearchable(_))) {
                 report.fail(&Problem::unusable(&origin, &error));
                 let proxy = Arc::clone(&proxy);

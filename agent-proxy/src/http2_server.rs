@@ -20,8 +20,9 @@ use tokio::{
 };
 
 use super::{
-    CallerSource, body,
-    grant::CurrentGrant,
+    CallerSource,
+    allowance::CurrentAllowance,
+    body,
     http_server::Exchange,
     http2_inbox::Inbox,
     http2_responder::Responder,
@@ -149,7 +150,7 @@ impl<K: CallerSource> Session<K> {
                     inspected_tunnel: self.inspected_tunnel.clone(),
                     upstream: None,
                     pool: Some(Arc::clone(&streams.pool)),
-                    grant: CurrentGrant::default(),
+                    allowance: CurrentAllowance::default(),
                 };
                 let exchange = Exchange { request: request.map(BodyExt::boxed_unsync), reply };
                 streams.copiers.push(Box::pin(copier));
@@ -175,7 +176,8 @@ impl<K: CallerSource> Session<K> {
         mut responder: Responder,
         mut is_open: watch::Receiver<bool>,
     ) {
-        let (proxy, grant, sandbox) = (Arc::clone(&self.proxy), self.grant.clone(), self.slot.sandbox);
+        let (proxy, allowance) = (Arc::clone(&self.proxy), self.allowance.clone());
+        let (sandbox, programs) = (self.slot.sandbox, self.slot.programs);
         let activity = self.activity.clone();
         let work = async {
             tokio::join!(responder.run(&activity), self.answer(exchange));
@@ -192,7 +194,7 @@ impl<K: CallerSource> Session<K> {
         };
         let revocation = tokio::select! {
             biased;
-            report = grant.revoked(&proxy, sandbox) => report,
+            report = allowance.revoked(&proxy, sandbox, programs) => report,
             () = work => return,
             // This is later than the timeouts that can still send an error response.
             () = activity.idle_for(proxy.limits.idle_timeout + proxy.limits.linger_timeout) => None,

@@ -7,6 +7,7 @@
 //! A connection that the kernel has redirected begins in `redirected`.
 
 mod admission;
+mod allowance;
 mod authority;
 mod body;
 mod client_hello;
@@ -16,7 +17,6 @@ mod encodings;
 mod error;
 mod files;
 mod forward;
-mod grant;
 mod headers;
 mod http2_inbox;
 mod http2_outbox;

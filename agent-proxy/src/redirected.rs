@@ -8,8 +8,9 @@ use agent_common::server_name::{Parser, Step};
 use tokio::{io::AsyncReadExt, net::TcpStream, time::timeout};
 
 use super::{
-    Caller, CallerSource, Host, Inspection, OriginalDestination, Report, client_hello::RECORD_START,
-    grant::Grant, problem::Problem, session::Session, stream::Stream, token::Pass, tunnel::Rejection,
+    Caller, CallerSource, Host, Inspection, OriginalDestination, Report, allowance::Allowance,
+    client_hello::RECORD_START, problem::Problem, session::Session, stream::Stream, token::Pass,
+    tunnel::Rejection,
 };
 
 impl<K: CallerSource> Session<K> {
@@ -35,7 +36,7 @@ impl<K: CallerSource> Session<K> {
         client.put_back(&seen);
 
         self.proxy.rate_limiter.acquire(self.slot.sandbox).await;
-        let Some(caller) = self.proxy.callers.caller(self.slot.sandbox).await else {
+        let Some(caller) = self.proxy.callers.caller(self.slot.sandbox, self.slot.programs).await else {
             self.proxy.log_unknown_caller(&format!("sandbox {}", self.slot.sandbox));
             return None;
         };
@@ -80,13 +81,13 @@ impl<K: CallerSource> Session<K> {
         endpoint: HostPort,
         caller: &Caller,
         report: &mut Report,
-    ) -> Result<(TcpStream, Arc<Grant>), Problem> {
+    ) -> Result<(TcpStream, Arc<Allowance>), Problem> {
         unnamed().refusal().map_or(Ok(()), |refusal| report.apply_verdict(Err(refusal), true))?;
-        let grant = self.hold_tunnel(&endpoint, Inspection::Open, report);
+        let allowance = self.hold_tunnel(&endpoint, Inspection::Open, report);
         let (upstream, route) =
             self.proxy.dialer.connect(&endpoint, &self.slot, &*caller.rules, report).await?;
-        grant.address.get_or_init(|| route);
-        Ok((upstream, grant))
+        allowance.address.get_or_init(|| route);
+        Ok((upstream, allowance))
     }
 }
 

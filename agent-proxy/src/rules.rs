@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use agent_api::{ProcessRef, Rule, SandboxRef};
-use agent_common::violation::Kind;
+use agent_common::{programs::ProgramTags, violation::Kind};
 use tokio::net::TcpStream;
 
 use super::{Host, Report, SecretSource};
@@ -78,6 +78,8 @@ pub struct Identity {
     pub sandbox: u64,
     /// `None` if the kernel could not tell, as under gVisor.
     pub process: Option<Arc<ProcessRef>>,
+    /// The listed programs that the process runs or descends from.
+    pub programs: ProgramTags,
     /// `None` unless the kernel redirected it.
     pub original: Option<OriginalDestination>,
 }
@@ -94,8 +96,9 @@ pub struct OriginalDestination {
 pub trait CallerSource: Send + Sync + 'static {
     fn identify(&self, connection: &TcpStream) -> impl Future<Output = Option<Identity>> + Send;
 
-    /// The sandbox and its current rules. Called for each request, so that a reload takes effect.
-    fn caller(&self, sandbox: u64) -> impl Future<Output = Option<Caller>> + Send;
+    /// The sandbox and its current rules for a process with these tags. Called for each request, so that a reload
+    /// takes effect.
+    fn caller(&self, sandbox: u64, programs: ProgramTags) -> impl Future<Output = Option<Caller>> + Send;
 
     /// Called once for each request and tunnel, before the client gets a byte that the upstream sent.
     fn report(&self, report: Report) -> impl Future<Output = ()> + Send;

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use agent_api::ProcessRef;
+use agent_common::programs::ProgramTags;
 use rustls::pki_types::CertificateDer;
 use tokio::{
     io::AsyncWriteExt,
@@ -118,8 +119,8 @@ impl<K: CallerSource> Proxy<K> {
         let identity = timeout(self.limits.head_timeout, self.callers.identify(&client)).await.ok().flatten();
         let admit = |identity: Identity| (self.admission.admit(identity.sandbox, &self.limits), identity);
         let problem = match identity.map(admit) {
-            Some((Ok(mut slot), Identity { original, process, .. })) => {
-                slot.process = process;
+            Some((Ok(mut slot), Identity { original, process, programs, .. })) => {
+                (slot.process, slot.programs) = (process, programs);
                 drop(pending_permit);
                 return Session::run(self, slot, original, client).await;
             }
@@ -186,7 +187,7 @@ impl<K: CallerSource> Proxy<K> {
         process: Option<Arc<ProcessRef>>,
         problem: &Problem,
     ) {
-        if let Some(caller) = self.callers.caller(sandbox).await {
+        if let Some(caller) = self.callers.caller(sandbox, ProgramTags::NONE).await {
             let mut report = Report::new(caller.sandbox, process);
             report.fail(problem);
             self.callers.report(report).await;

@@ -9,8 +9,8 @@ use tokio::sync::mpsc;
 use super::{
     Caller, CallerSource, Inspection, OriginalDestination, Proxy, Report,
     admission::ConnectionSlot,
+    allowance::CurrentAllowance,
     body::{self, Outgoing},
-    grant::CurrentGrant,
     http_server::{self, Ending, Exchange},
     problem::Problem,
     stream::{Activity, Duplex, Stream},
@@ -29,7 +29,7 @@ pub struct Session<K> {
     pub upstream: Option<Upstream>,
     /// Set if this session is one stream of an HTTP/2 connection.
     pub pool: Option<Arc<Pool>>,
-    pub grant: CurrentGrant,
+    pub allowance: CurrentAllowance,
 }
 
 /// The inspected tunnel that requests now come through.
@@ -62,7 +62,7 @@ impl<K: CallerSource> Session<K> {
         // Waits that can still send an error response time out after `idle_timeout`. This longer timeout ends all
         // others.
         let max_wait = proxy.limits.idle_timeout + proxy.limits.linger_timeout;
-        let (grant, sandbox) = (CurrentGrant::default(), slot.sandbox);
+        let (allowance, sandbox, programs) = (CurrentAllowance::default(), slot.sandbox, slot.programs);
         let session = Self {
             proxy: Arc::clone(&proxy),
             slot,
@@ -70,11 +70,11 @@ impl<K: CallerSource> Session<K> {
             inspected_tunnel: None,
             upstream: None,
             pool: None,
-            grant: grant.clone(),
+            allowance: allowance.clone(),
         };
         let revocation = tokio::select! {
             biased;
-            report = grant.revoked(&proxy, sandbox) => report,
+            report = allowance.revoked(&proxy, sandbox, programs) => report,
             () = session.serve(original, client) => None,
             () = activity.idle_for(max_wait) => None,
         };
@@ -156,7 +156,7 @@ impl<K: CallerSource> Session<K> {
         // Wait even if the client disconnects meanwhile, so that its slot stays taken and its request is still
         // reported.
         self.proxy.rate_limiter.acquire(self.slot.sandbox).await;
-        let Some(caller) = self.proxy.callers.caller(self.slot.sandbox).await else {
+        let Some(caller) = self.proxy.callers.caller(self.slot.sandbox, self.slot.programs).await else {
             self.proxy.log_unknown_caller(&format!("sandbox {}", self.slot.sandbox));
             reply.send(Problem::UnknownCaller.response().map(body::full));
             return None;

@@ -9,10 +9,10 @@ use tokio_rustls::TlsAcceptor;
 
 use super::{
     Caller, CallerSource, Host, Inspection, Report, Rules,
+    allowance::Allowance,
     authority::HTTP_2,
     body,
     client_hello::{self, FirstMessage},
-    grant::Grant,
     problem::Problem,
     server_name,
     session::{Answer, InspectedTunnel, NextProtocol, Session},
@@ -28,7 +28,7 @@ pub struct Tunnel {
     upstream: Option<TcpStream>,
     pass: Pass,
     rules: Arc<dyn Rules>,
-    grant: Arc<Grant>,
+    allowance: Arc<Allowance>,
 }
 
 /// Why a tunnel is closed at its start, and the bytes that are sent to the client.
@@ -83,19 +83,24 @@ impl<K: CallerSource> Session<K> {
             self.check_token(&pass, caller).await?;
         }
         self.upstream = None;
-        let grant = self.hold_tunnel(&endpoint, inspection, report);
+        let allowance = self.hold_tunnel(&endpoint, inspection, report);
         let mut upstream = None;
         if inspection != Inspection::Inspected {
             let (stream, address) =
                 self.proxy.dialer.connect(&endpoint, &self.slot, &*caller.rules, report).await?;
-            grant.address.get_or_init(|| address);
+            allowance.address.get_or_init(|| address);
             upstream = Some(stream);
         }
-        Ok(Tunnel { endpoint, inspection, upstream, pass, rules: Arc::clone(&caller.rules), grant })
+        Ok(Tunnel { endpoint, inspection, upstream, pass, rules: Arc::clone(&caller.rules), allowance })
     }
 
-    pub fn hold_tunnel(&self, endpoint: &HostPort, inspection: Inspection, report: &Report) -> Arc<Grant> {
-        self.grant.hold(Grant {
+    pub fn hold_tunnel(
+        &self,
+        endpoint: &HostPort,
+        inspection: Inspection,
+        report: &Report,
+    ) -> Arc<Allowance> {
+        self.allowance.hold(Allowance {
             endpoint: endpoint.clone(),
             inspection,
             request: None,
@@ -114,7 +119,7 @@ impl<K: CallerSource> Session<K> {
                 return None;
             }
         };
-        let Tunnel { endpoint, inspection, upstream, pass, rules, grant: _held } = tunnel;
+        let Tunnel { endpoint, inspection, upstream, pass, rules, allowance: _held } = tunnel;
         let is_tls = matches!(first_message, FirstMessage::Hello(_));
         if inspection == Inspection::Inspected && is_tls {
             client = match self.terminate_tls(&endpoint.host, client).await {

@@ -11,8 +11,8 @@ use hyper::body::{Body, Frame, SizeHint};
 use tokio::sync::oneshot;
 
 use super::{
+    allowance::Allowance,
     body::{BodyError, Polled, Received},
-    grant::Grant,
     lock,
 };
 
@@ -30,7 +30,7 @@ struct State {
     progress: Progress,
     is_untouched: bool,
     reader: Option<Waker>,
-    kept_until_the_end: Option<(Arc<Grant>, oneshot::Sender<()>)>,
+    kept_until_the_end: Option<(Arc<Allowance>, oneshot::Sender<()>)>,
 }
 
 /// Clones share one body, so that a request which the server did not take can be sent again.
@@ -58,10 +58,10 @@ impl Upload {
         state.is_untouched.then(|| state.take_body()).flatten().map(Self::new)
     }
 
-    /// Ties the rest of the upload to its grant and to the guard. It can go on after the response has ended.
-    pub fn guard(self, grant: Arc<Grant>) -> UploadGuard {
+    /// Ties the rest of the upload to its allowance and to the guard. It can go on after the response has ended.
+    pub fn guard(self, allowance: Arc<Allowance>) -> UploadGuard {
         let (sender, ended) = oneshot::channel();
-        lock(&self.0).kept_until_the_end = Some((grant, sender));
+        lock(&self.0).kept_until_the_end = Some((allowance, sender));
         UploadGuard { state: Arc::downgrade(&self.0), ended }
     }
 }

@@ -9,8 +9,8 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::{
-    CallerSource, Report, body::Unsearchable, grant::Grant, limits::RELAY_BUFFER_BYTES, problem::Problem,
-    redact::Redactor, session::Session, stream::Stream,
+    CallerSource, Report, allowance::Allowance, body::Unsearchable, limits::RELAY_BUFFER_BYTES,
+    problem::Problem, redact::Redactor, session::Session, stream::Stream,
 };
 
 const FINAL: u8 = 0x80;
@@ -31,12 +31,12 @@ pub struct WebSocket {
     pub upgrade: OnUpgrade,
     pub origin: Origin,
     pub redactor: Option<Redactor>,
-    pub grant: Arc<Grant>,
+    pub allowance: Arc<Allowance>,
 }
 
 impl<K: CallerSource> Session<K> {
     pub async fn relay_websocket(&self, socket: WebSocket, mut client: Stream, report: Report) {
-        let WebSocket { upgrade, origin, redactor, grant: _held } = socket;
+        let WebSocket { upgrade, origin, redactor, allowance: _held } = socket;
         let Ok(upstream) = upgrade.await.map(TokioIo::new) else { return };
         let outcome = relay(&mut client, upstream, redactor).await;
         // Any other error is one side leaving, which the other learns by the close.

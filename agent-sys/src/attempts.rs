@@ -30,6 +30,12 @@ pub enum Attempt<'a> {
     SetSignalOwner(BorrowedFd<'a>, u32),
     SetIpHdrincl(BorrowedFd<'a>),
     ThreadKeyring,
+    /// execveat(2) of an empty file, which fails if it is allowed too.
+    Exec(BorrowedFd<'a>),
+    /// mmap(2) with `PROT_EXEC`.
+    MapAsCode(BorrowedFd<'a>),
+    /// mmap(2) without it, and then mprotect(2) with it.
+    ProtectAsCode(BorrowedFd<'a>),
     /// `IPC_STAT` on the object with this id.
     StatIpc(Ipc, i64),
     RemoveIpc(Ipc, i64),
@@ -79,9 +85,38 @@ impl Attempt<'_> {
         // A zeroed argument, as long as the longest struct below.
         let mut zeros = [0_u64; 16];
         let (zeros, none) = (zeros.as_mut_ptr(), 0_usize);
-        // SAFETY: each pointer is to a C string or to `zeros`, and the rest are numbers.
+        // SAFETY: each pointer is to a C string, to `zeros` or to a new mapping, and the rest are numbers.
         let result = unsafe {
+            let map = |file: BorrowedFd<'_>, protection: libc::c_int| {
+                syscall(
+                    libc::SYS_mmap,
+                    none,
+                    1_usize,
+                    i64::from(protection),
+                    i64::from(libc::MAP_PRIVATE),
+                    i64::from(file.as_raw_fd()),
+                    none,
+                )
+            };
             match self {
+                Self::Exec(file) => {
+                    let arguments = [c"probe".as_ptr(), std::ptr::null()];
+                    syscall(
+                        libc::SYS_execveat,
+                        file.as_raw_fd(),
+                        c"".as_ptr(),
+                        arguments.as_ptr(),
+                        zeros,
+                        libc::AT_EMPTY_PATH,
+                    )
+                }
+                Self::MapAsCode(file) => map(file, libc::PROT_EXEC),
+                Self::ProtectAsCode(file) => syscall(
+                    libc::SYS_mprotect,
+                    map(file, libc::PROT_READ),
+                    1_usize,
+                    i64::from(libc::PROT_EXEC),
+                ),
                 Self::Truncate(path) => syscall(libc::SYS_truncate, path.as_ptr(), none),
                 Self::SetFileAttributes(path) => {
                     syscall(SYS_FILE_SETATTR, libc::AT_FDCWD, path.as_ptr(), zeros, FILE_ATTR_BYTES, none)

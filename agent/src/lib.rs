@@ -6,6 +6,7 @@
 //! server      control
 //! sources
 //! status      proxy       inspection  why
+//! grants
 //! events
 //! reconciler  alerts      otlp        engines     pod_gate
 //! workloads
@@ -22,6 +23,7 @@ mod engines;
 mod events;
 mod export;
 mod github_action;
+mod grants;
 mod http_client;
 mod inspection;
 mod launcher;

@@ -38,6 +38,27 @@ tests:
           - { labels: '{alertname="PaddockKubernetesFailing"}', value: 1 }
       - { eval_time: 21m, expr: *firing, exp_samples: [] }
 
+  - name: a request fires at once and until it is answered, and a grant never fires
+    interval: 1m
+    input_series:
+      - { series: 'up{job="paddock"}', values: 1x9 }
+      - { series: 'paddock_access_requests{instance="n", policy="p"}', values: 0 2 1 0x6 }
+      - { series: 'paddock_access_requests{instance="n", policy="quiet"}', values: 0x9 }
+      - { series: 'paddock_grants{instance="n", policy="p"}', values: 0 0 1 2x6 }
+    promql_expr_test:
+      - { eval_time: 0m, expr: *firing, exp_samples: [] }
+      - { eval_time: 2m, expr: *firing, exp_samples: [{ labels: '{alertname="PaddockAccessRequested"}', value: 1 }] }
+      - { eval_time: 3m, expr: *firing, exp_samples: [] }
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: PaddockAccessRequested
+        exp_alerts:
+          - exp_labels: { instance: "n", policy: p, severity: warning }
+            exp_annotations:
+              summary: A sandbox has asked for a grant, and waits for an answer
+              description: 2 waiting under policy p. `paddock requests` on n lists them.
+              runbook: dashboards/runbooks.md#paddockaccessrequested
+
   - name: a restart is no outage, and a job without targets is
     interval: 1m
     input_series:

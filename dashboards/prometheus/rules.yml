@@ -82,8 +82,15 @@ groups:
           summary: A sandbox reached its limit of processes or forks ({{ if eq $labels.action "audited" }}only observed, NOT stopped{{ else }}stopped{{ end }})
           description: "{{ $value }} in 5 minutes under policy {{ $labels.policy }} on {{ $labels.instance }} ({{ $labels.control }}, {{ $labels.reason }})."
           runbook: dashboards/runbooks.md#paddockforkstorm
+      - alert: PaddockForbiddenExec
+        expr: paddock:violations:new5m{control="exec"}
+        labels: { severity: warning }
+        annotations:
+          summary: A sandbox tried to run a program that its policy forbids ({{ if eq $labels.action "audited" }}only observed, NOT stopped{{ else }}stopped{{ end }})
+          description: "{{ $value }} in 5 minutes under policy {{ $labels.policy }} on {{ $labels.instance }} ({{ $labels.control }}, {{ $labels.reason }})."
+          runbook: dashboards/runbooks.md#paddockforbiddenexec
       - alert: PaddockPolicyViolation
-        expr: paddock:violations:new5m{severity="warning", reason!="private", control!="fork"}
+        expr: paddock:violations:new5m{severity="warning", reason!="private", control!~"fork|exec"}
         labels: { severity: info }
         annotations:
           summary: A sandbox violated its policy ({{ if eq $labels.action "audited" }}only observed, NOT stopped{{ else }}stopped{{ end }})
@@ -152,6 +159,13 @@ groups:
           summary: The kernel skipped some checks, and allowed those operations
           description: "The kernel on {{ $labels.instance }} may have been switched to full or lazy preemption."
           runbook: dashboards/runbooks.md#paddockchecksskipped
+      - alert: PaddockAccessRequested
+        expr: paddock_access_requests > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A sandbox has asked for a grant, and waits for an answer
+          description: "{{ $value }} waiting under policy {{ $labels.policy }}. `paddock requests` on {{ $labels.instance }} lists them."
+          runbook: dashboards/runbooks.md#paddockaccessrequested
       - alert: PaddockResponseTaken
         expr: |
           increase(paddock_responses_total{response!="release"}[5m]) > 0

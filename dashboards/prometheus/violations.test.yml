@@ -18,6 +18,9 @@ tests:
       - { series: 'paddock_violations_total{control="escape", reason="other", severity="critical"}', values: *once }
       - { series: 'paddock_violations_total{control="escape", reason="other", severity="warning"}', values: *once }
       - { series: 'paddock_violations_total{control="fork", reason="limit", severity="warning"}', values: *once }
+      - { series: 'paddock_violations_total{control="exec", reason="other", severity="warning"}', values: *once }
+      - { series: 'paddock_violations_total{control="exec", reason="unlisted", severity="warning"}', values: *once }
+      - { series: 'paddock_violations_total{control="exec", reason="writable", severity="warning"}', values: *once }
     promql_expr_test:
       - { eval_time: 9m, expr: &firing 'count by (alertname, control) (ALERTS{alertstate="firing"})', exp_samples: [] }
       - eval_time: 10m
@@ -32,6 +35,7 @@ tests:
           - { labels: '{alertname="PaddockEscapeAttempt", control="socket"}', value: 1 }
           - { labels: '{alertname="PaddockEscapeAttempt", control="escape"}', value: 1 }
           - { labels: '{alertname="PaddockForkStorm", control="fork"}', value: 1 }
+          - { labels: '{alertname="PaddockForbiddenExec", control="exec"}', value: 3 }
           - { labels: '{alertname="PaddockPolicyViolation", control="network"}', value: 1 }
           - { labels: '{alertname="PaddockPolicyViolation", control="file"}', value: 1 }
           - { labels: '{alertname="PaddockPolicyViolation", control="escape"}', value: 1 }

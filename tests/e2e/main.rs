@@ -7,6 +7,7 @@ mod cannot_enforce;
 mod chart;
 mod monitoring;
 mod page;
+mod pod_rules;
 mod pod_starts;
 mod routes;
 mod with_nri;

@@ -52,7 +52,8 @@ fn twenty_kills_during_start_up_and_reload_let_nothing_through_and_lose_no_count
             .filter(|&reported| reported >= attempts)
     });
     // A kill may come after an event is printed but before that is recorded, so the event also counts as lost.
-    let in_doubt: u64 = outputs.iter().filter_map(|printed| printed.last()).map(count).sum();
+    // So does a record that is marked as in flight just before it leaves the ring buffer.
+    let in_doubt: u64 = outputs.iter().map(|printed| printed.last().map_or(1, count)).sum();
     println!("measured: {reported} reported of {attempts}, with {in_doubt} in doubt");
     assert!(reported <= attempts + in_doubt, "{reported} of {attempts}");
 }

@@ -168,3 +168,18 @@ fn the_file_rules_hold_on_its_volumes_under_the_paths_that_the_workload_sees() {
     }
     HOST.run("paddock inspect runsc").expect(1, &["no_container_layer", "its own kernel"]);
 }
+
+#[test]
+fn a_grant_holds_until_it_is_revoked_and_exec_rules_are_left_to_gvisor() {
+    let (fixture, _peer, docker) = (Fixture::clean(), Peer::start(), Engine::docker());
+    let policy = format!("{AGENTS}\nprocess: {{ exec: {{ allow: [/usr/lib], fromWritable: deny }} }}");
+    let daemon = fixture.daemon_with(&policy, "").wait_for_engine("docker");
+    docker.start("job", &format!("{AGENT} --runtime runsc"));
+    assert_eq!(daemon.sandbox("job")["controls"]["exec"], "left_to_gvisor");
+    let connect = || docker.act_each("job", [&format!("net connect {PRIVATE}:80")]);
+    HOST.sh(&format!("paddock grant job --allow {PRIVATE}:80"));
+    assert_eq!(connect(), [0]);
+    HOST.sh("paddock revoke job");
+    assert_eq!(connect(), [ECONNREFUSED]);
+    assert_eq!(daemon.metrics().sum("paddock_violations_total"), 1);
+}

@@ -137,6 +137,9 @@ fn file_and_process_cases() -> Vec<Case> {
         by("files.use", lists, "echo >/ws/.git/hooks/pre-commit"),
         fixed(Fixed::ReadDefault, "files: { readDefault: deny }", "cat /outside/readable"),
         fixed(Fixed::NoLayer, "files: { containerLayer: writable }", "touch /outside/b"),
+        fixed(Fixed::UnlistedProgram, "process: { exec: { allow: [/usr] } }", "/outside/true"),
+        fixed(Fixed::FromWritable, "process: { exec: { fromWritable: deny } }", "/ws/true"),
+        by("process.exec.deny", "process: { exec: { deny: [/outside/true] } }", "/outside/true"),
         fixed(Fixed::MaxProcesses, "process: { maxProcesses: 10 }", "ok hold-children 12"),
         fixed(
             Fixed::MaxThreads,
@@ -203,7 +206,8 @@ fn container_cases() -> Vec<Case> {
 fn for_files_and_processes() {
     let fixture = Fixture::warm();
     HOST.sh("mkdir -p /home/u/.aws /home/u/.kube /ws/.vscode /ws/.git/hooks; rm -f /dev/shm/shared
-        touch /home/u/notes /home/u/.aws/config /home/u/.kube/config /ws/.env /outside/readable");
+        touch /home/u/notes /home/u/.aws/config /home/u/.kube/config /ws/.env /outside/readable
+        cp /usr/bin/true /ws; cp /usr/bin/true /outside");
     let mut listeners = HOST.spawn("exec act socket listen /outside/socket @abstract");
     listeners.wait_for("listening");
     let daemon = fixture.daemon("");
@@ -243,6 +247,9 @@ fn every_rule_that_has_a_remedy_has_a_case() {
         cases.filter_map(|case| if let By::Fixed(rule) = case.rule { Some(rule.id()) } else { None }),
     );
     let is_missing = |rule: &&Fixed| rule.facts().remedy != Remedy::None && !covered.contains(&rule.id());
-    // Its remedy is a change to the program, and `transparent_proxy` shows that it works.
-    assert_eq!(Vec::from_iter(Fixed::ALL.iter().filter(is_missing)), [&Fixed::OnlyByProxy]);
+    // Their remedies are advice, which `transparent_proxy` and `programs` show to work.
+    assert_eq!(
+        Vec::from_iter(Fixed::ALL.iter().filter(is_missing)),
+        [&Fixed::OnlyByProxy, &Fixed::OtherProgram]
+    );
 }

@@ -163,7 +163,10 @@ fn a_run_is_found_by_its_name_or_a_label_and_a_reload_says_that_it_keeps_its_pol
     assert_eq!(HOST.sh("paddock reload"), "reloaded");
     HOST.run("echo '{ version: 1, name: job, mode: audit }' >/outside/job.yaml; paddock reload").expect(
         0,
-        &["/outside/job.yaml has changed, but the run review keeps the policy that it started with"],
+        &[
+            "/outside/job.yaml has changed, but the run review keeps the policy that it started with",
+            "`paddock grant`",
+        ],
     );
     runs.iter_mut().for_each(|run| drop(run.finish()));
     HOST.run("paddock events --sandbox review --control response").expect(0, &["review"]);

@@ -14,7 +14,9 @@ const OLDEST_AND_NEWEST: &[Kernel] = &[Oldest, Newest];
 const ON_ONE_KERNEL: &[&str] = &[
     "container_layer::",
     "differential::",
+    "exec::an_allowlist",
     "file_systems::",
+    "grants::a_grant",
     "monitors::",
     "ordinary_work::",
     "responses::",
@@ -117,6 +119,7 @@ pub const KINDS: &[BootKind] = &[
             "confined_starts::docker",
             "container_egress::",
             "package_managers::",
+            "exec::in_a_container",
             "profiles::in_a_container",
             "remedies::in_a_container",
         ],
@@ -126,6 +129,7 @@ pub const KINDS: &[BootKind] = &[
         repeats: &[
             "cluster_networks::a_socket_load",
             "escapes::",
+            "exec::a_denied",
             "file_systems::ext4",
             "files::",
             "nested_mounts::no_mount",
@@ -153,7 +157,19 @@ pub const KINDS: &[BootKind] = &[
         )
     },
     on(&[Stable], "one-kernel", ON_ONE_KERNEL),
-    on(&[Stable], "agents", &["why::a_run_without", "agents::codex", "profiles::", "remedies::", "why::"]),
+    on(
+        &[Stable],
+        "agents",
+        &[
+            "why::a_run_without",
+            "agents::codex",
+            "grants::",
+            "programs::only_git",
+            "profiles::",
+            "remedies::",
+            "why::",
+        ],
+    ),
     on(
         &[Newest],
         "podman",
@@ -215,7 +231,11 @@ pub const SOAKS: &[BootKind] = &[
         ..on(&[Stable], "arm64-fmod-ret", &[])
     },
     BootKind { repeats: ON_ONE_KERNEL, ..on(OLDEST_AND_NEWEST, "other-kernels", &[]) },
-    on(&[Oldest], "gvisor", &["gvisor::a_running_container", "container_egress::gvisor_is_redirected"]),
+    on(
+        &[Oldest],
+        "gvisor",
+        &["gvisor::a_grant", "gvisor::a_running_container", "container_egress::gvisor_is_redirected"],
+    ),
     BootKind {
         repeats: &["podman::"],
         ..soak("podman", &["engine_limits::past_the_limit", "packaged_runtimes::a_packaged_path"])
@@ -225,9 +245,16 @@ pub const SOAKS: &[BootKind] = &[
     BootKind { emulation: Large, ..soak("other-agents", &["agents::gemini_cli", "agents::opencode"]) },
     soak(
         "developer-tools",
-        &["agents::codex_soak", "developer_tools::", "presets::cargo", "presets::npm", "presets::pip"],
+        &[
+            "agents::codex_soak",
+            "developer_tools::",
+            "exec::soak",
+            "presets::cargo",
+            "presets::npm",
+            "presets::pip",
+        ],
     ),
-    soak("engines", &["confined_starts::soak"]),
+    soak("engines", &["confined_starts::soak", "grants::soak"]),
     BootKind {
         setup: Setup::Packages,
         args: "paddock.systemd=1 paddock.soak=1",
@@ -236,6 +263,7 @@ pub const SOAKS: &[BootKind] = &[
     soak("container-layer", &["container_layer::on_a_node", "package_managers::soak_"]),
     BootKind { repeats: &["engine_limits::nobody"], ..soak("enrolment", &[]) },
     BootKind { setup: Setup::Cluster, ..soak("cannot-enforce", &["cannot_enforce::"]) },
+    BootKind { setup: Setup::Cluster, ..soak("pod-rules", &["pod_rules::"]) },
     BootKind { setup: Setup::Cluster, ..soak("pod-starts", &["pod_starts::"]) },
     BootKind {
         setup: Setup::Cluster,
@@ -252,7 +280,7 @@ pub const SOAKS: &[BootKind] = &[
     },
     BootKind {
         repeats: &["upgrades::an_upgrade"],
-        ..soak("upgrades", &["upgrade_from_release::", "upgrades::"])
+        ..soak("upgrades", &["grants::an_upgrade", "upgrade_from_release::", "upgrades::"])
     },
     BootKind {
         repeats: &["cluster_networks::no_race", "cluster_networks::a_service_address"],

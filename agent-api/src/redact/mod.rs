@@ -7,7 +7,7 @@ mod tests;
 
 use std::ops::Range;
 
-use super::{Details, Event, Host, HostPort, Rule, Target};
+use super::{Details, Event, Host, HostPort, Rule, Scope, Target};
 
 const REDACTED: &str = "***";
 /// The separator used to join a command's arguments, so that a flag is seen with its value. No argument can contain it.
@@ -38,7 +38,9 @@ pub fn redact(event: &mut Event) {
         Some(Details::Burst { earlier }) => {
             earlier.iter_mut().for_each(|change| redact_target(&mut change.target))
         }
-        Some(Details::Response { note: Some(note), .. }) => drop(redact_with(note, COMMAND_FINDERS)),
+        Some(Details::Response { note: Some(note), .. } | Details::Grant { note: Some(note), .. }) => {
+            _ = redact_with(note, COMMAND_FINDERS)
+        }
         _ => {}
     }
 }
@@ -46,6 +48,7 @@ pub fn redact(event: &mut Event) {
 /// The match lists every variant and field, so that a new one does not compile until its redaction has been decided.
 fn redact_target(target: &mut Target) {
     match target {
+        Target::Scope(Scope::Allow(text) | Scope::Read(text) | Scope::Write(text)) => redact_text(text),
         Target::Path(text)
         | Target::DnsName(text)
         | Target::UnixSocket(text)

@@ -12,6 +12,8 @@ use std::{
 
 use agent_api::{from_nul_terminated, padded};
 use agent_common::{
+    grants::{Schedule, ScheduleKey},
+    hook::Hook,
     proxy::ProxyConnectionKey,
     runtime::{Family, Mark},
     sandbox::{Enrolment, FillableMap, PolicyKey, SandboxState, restraint::ISOLATED},
@@ -29,6 +31,7 @@ use crate::{
     gvisor::Filters,
     handover,
     host::Node,
+    loader::Loader,
     maps::{Maps, TrieKey, wait_for_running_programs},
     policies, proxy,
     records::{Backlog, RingBuffers},
@@ -97,6 +100,22 @@ impl Dataplane for Kernel {
 
     fn retain_policies(&self, keys: &BTreeSet<PolicyKey>) -> Result<()> {
         policies::retain(&self.maps, keys)
+    }
+
+    fn schedules(&self) -> Result<BTreeMap<ScheduleKey, Schedule>> {
+        self.maps.grants.entries()
+    }
+
+    fn schedule(&self, key: ScheduleKey) -> Result<Option<Schedule>> {
+        self.maps.grants.get(key)
+    }
+
+    fn set_schedule(&self, key: ScheduleKey, schedule: Option<Schedule>) -> Result<()> {
+        schedule.map_or_else(
+            || self.maps.grants.remove(key),
+            |schedule| self.maps.grants.insert(key, schedule),
+        )?;
+        self.maps.invalidate_caches()
     }
 
     fn enrolment(&self, key: &Key) -> Result<Option<Enrolment>> {
@@ -208,6 +227,15 @@ impl Dataplane for Kernel {
         Ok(mark.and_then(|mark| Family::from_index(mark.family.try_into().ok()?)))
     }
 
+    fn attach_exec_hooks(&self) -> Result<()> {
+        if self.set.is_with_exec() {
+            return Ok(());
+        }
+        let mut loader = Loader::for_existing_set(&self.set, self.backend(), self.cgroups.root())?;
+        Hook::ALL.iter().filter(|hook| hook.is_on_demand()).try_for_each(|&hook| loader.attach(hook))?;
+        self.set.mark_with_exec()
+    }
+
     fn self_test(&self) -> SelfTest {
         // A standalone `paddock run` may have been killed since the last self-test.
         if self.owner == Owner::Daemon {
@@ -216,7 +244,9 @@ impl Dataplane for Kernel {
         let run = || self_test::run(&self.set, &self.maps, &self.cgroups).map_err(|error| error.to_string());
         (self.watch.check(&self.set).and_then(|()| run()))
             .inspect(|self_test| self.repairs.forget_passed(self_test))
-            .unwrap_or_else(|cause| SelfTest::not_run(self.set.fork_counter(), cause))
+            .unwrap_or_else(|cause| {
+                SelfTest::not_run(self.set.fork_counter(), self.set.is_with_exec(), cause)
+            })
     }
 
     fn has_lost_hooks(&self) -> bool {

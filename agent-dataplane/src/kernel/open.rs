@@ -121,7 +121,8 @@ fn attach_all(set: &ProgramSet, predecessor: Option<&ProgramSet>, cgroups: &Cgro
         vocabulary: record::VERSION.into(),
     };
     maps.standing.insert(0, standing)?;
-    let mut others = Hook::ALL.iter().filter(|hook| !Hook::FORK_COUNTERS.contains(hook));
+    let mut others =
+        Hook::ALL.iter().filter(|hook| !Hook::FORK_COUNTERS.contains(hook) && !hook.is_on_demand());
     others.try_for_each(|&hook| loader.attach(hook))?;
 
     // A kprobe may fail to attach, or may attach while kprobes are disabled.

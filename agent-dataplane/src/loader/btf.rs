@@ -137,7 +137,8 @@ pub fn layout() -> Result<Layout, Error> {
             structs[name].iter().find_map(|&id| members.split('|').find_map(|member| offset_in(id, member)));
         let lacks_conntrack =
             field == Field::PacketConntrack || offsets[Field::PacketConntrack as usize] == ABSENT;
-        let offset = offset.or((field.needs_conntrack() && lacks_conntrack).then_some(ABSENT));
+        let may_be_absent = field == Field::BackingFilePath || (field.needs_conntrack() && lacks_conntrack);
+        let offset = offset.or(may_be_absent.then_some(ABSENT));
         offsets[field as usize] = offset.ok_or_else(|| {
             Error::Unsupported(format!("its `struct {name}` has no `{members}` of the expected size"))
         })?;

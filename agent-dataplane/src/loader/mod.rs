@@ -45,8 +45,16 @@ use crate::{
 };
 
 /// The maps that a new set shares with its predecessor. A build that changes the layout of one must rename it.
-const SHARED: [&str; 6] =
-    ["LEADER", "MAY_BE_REWRITTEN", "CONNECTIONS", "CONNECT_REQUESTS", "HANDSHAKES", "REDIRECTS"];
+const SHARED: [&str; 8] = [
+    "LEADER",
+    "MAY_BE_REWRITTEN",
+    "CONNECTIONS",
+    "CONNECT_REQUESTS",
+    "HANDSHAKES",
+    "REDIRECTS",
+    "PROCESS_TAGS",
+    "SOCKET_TAGS",
+];
 const CREATE_MAPS: &str = "create the BPF maps";
 
 pub struct Loader<'a> {
@@ -272,6 +280,7 @@ fn machine(layout: &btf::Layout, backend: Backend) -> Result<KernelConstants, Er
             .hook(backend, "inode_setattr")
             .is_some_and(|it| it.arguments == 3)
             .into(),
+        mmap_protection_argument: if backend == Backend::BpfLsm { 2 } else { 1 },
         lacks_mount_hooks: ["sb_mount", "move_mount"]
             .iter()
             .any(|hook| layout.hook(backend, hook).is_none())

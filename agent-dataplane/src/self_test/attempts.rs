@@ -34,11 +34,14 @@ use rustix::{
 /// device, and the IPv6 one nowhere.
 pub const REFUSED: (Ipv4Addr, u16) = (Ipv4Addr::new(192, 0, 2, 1), 9);
 const REFUSED_V6: (Ipv6Addr, u16) = (Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1), 9);
+/// An empty file with an execute bit, which the probe's policy denies.
+pub const PROGRAM: &str = "program";
 const ACL: &str = "system.posix_acl_access";
 
 /// The resources that the probe created before it entered its sandbox, besides the files in its working directory.
 pub struct Fixtures {
     pub file: File,
+    pub program: File,
     pub compat_ioctl: CompatIoctl,
     pub foreign_socket: OwnedFd,
     pub foreign_objects: Vec<(Ipc, i64)>,
@@ -52,7 +55,7 @@ impl Fixtures {
     /// Attempts the operation that triggers a hook. Fails only if the setup fails. Each operation is harmless if it is
     /// allowed.
     pub fn attempt(&self, hook: Hook) -> io::Result<()> {
-        let Self { file, compat_ioctl, foreign_socket, foreign_objects, detached } = self;
+        let Self { file, program, compat_ioctl, foreign_socket, foreign_objects, detached } = self;
         let (v4, v6) = (AddressFamily::INET, AddressFamily::INET6);
         let udp = |family| socket(family, SocketType::DGRAM, None).map(UdpSocket::from);
         let on_foreign = |wanted, operation: fn(Ipc, i64) -> Attempt<'static>| {
@@ -67,6 +70,10 @@ impl Fixtures {
             Hook::Executed => {
                 attempt(Command::new("/proc/self/exe").arg("--version").stdout(Stdio::null()).status())
             }
+            Hook::ExecProgram => attempt(Attempt::Exec(program.as_fd()).run()),
+            Hook::ExecMap => attempt(Attempt::MapAsCode(program.as_fd()).run()),
+            Hook::ExecProtect => attempt(Attempt::ProtectAsCode(program.as_fd()).run()),
+            Hook::ExecRead => attempt(File::open(PROGRAM)),
             Hook::Renamed => attempt(thread::set_name(c"probe")),
 
             // A datagram on a connected socket triggers no other hook.

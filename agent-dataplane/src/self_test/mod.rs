@@ -6,6 +6,7 @@ mod probe;
 
 use std::{
     io,
+    path::Path,
     process::{Command, Stdio},
     time::Duration,
 };
@@ -16,7 +17,7 @@ use agent_common::{
     sandbox::{Enrolment, FillableMap},
     violation::Control,
 };
-use agent_policy::{Compiled, Policy, Process, Record};
+use agent_policy::{Compiled, Exec, Located, PathPattern, Policy, Process, Record};
 use agent_sys::OnFile;
 use jiff::Timestamp;
 
@@ -34,6 +35,8 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct SelfTest {
     pub time: Timestamp,
     fork_counter: Hook,
+    /// Whether the hooks of the exec control are attached, and so were tested.
+    pub has_exec: bool,
     failed: Vec<Hook>,
     /// Why the probe did not run, or why its result would say nothing.
     run_error: Option<String>,
@@ -43,13 +46,13 @@ impl SelfTest {
     /// The name prefix of the probe's cgroup, which is in `CgroupTree::own_cgroup`.
     pub const CGROUP_PREFIX: &str = "probe-";
 
-    pub(crate) fn new(fork_counter: Hook, has_passed: impl Fn(Hook) -> bool) -> Self {
-        let failed = Hook::needed_with(fork_counter).filter(|&hook| !has_passed(hook)).collect();
-        Self { time: Timestamp::now(), fork_counter, failed, run_error: None }
+    pub(crate) fn new(fork_counter: Hook, has_exec: bool, has_passed: impl Fn(Hook) -> bool) -> Self {
+        let failed = Hook::needed_with(fork_counter, has_exec).filter(|&hook| !has_passed(hook)).collect();
+        Self { time: Timestamp::now(), fork_counter, has_exec, failed, run_error: None }
     }
 
-    pub(crate) fn not_run(fork_counter: Hook, run_error: String) -> Self {
-        Self { run_error: Some(run_error), ..Self::new(fork_counter, |_| false) }
+    pub(crate) fn not_run(fork_counter: Hook, has_exec: bool, run_error: String) -> Self {
+        Self { run_error: Some(run_error), ..Self::new(fork_counter, has_exec, |_| false) }
     }
 
     pub(crate) fn passed(self) -> Result<Self> {
@@ -78,8 +81,12 @@ impl SelfTest {
         facts.filter(move |hook| hook.control.is_none_or(|of| of == control)).map(|hook| hook.program)
     }
 
+    fn is_tested(&self, control: Control) -> bool {
+        control != Control::Exec || self.has_exec
+    }
+
     pub fn is_up(&self, control: Control) -> bool {
-        self.failed_for(control).next().is_none()
+        self.is_tested(control) && self.failed_for(control).next().is_none()
     }
 
     pub fn controls(&self) -> Vec<ControlStatus> {
@@ -88,7 +95,7 @@ impl SelfTest {
             up: self.is_up(control),
             unproven_hooks: self.failed_for(control).map(str::to_owned).collect(),
         };
-        Control::ALL.iter().map(status).collect()
+        Control::ALL.iter().filter(|&&control| self.is_tested(control)).map(status).collect()
     }
 
     /// The cause of the failure and its remedy; `None` if every hook has passed.
@@ -117,7 +124,10 @@ impl SelfTest {
 }
 
 pub fn run(set: &ProgramSet, maps: &Maps, cgroups: &Cgroups) -> Result<SelfTest> {
+    let denied = PathPattern::of_file(&Path::new(agent_sys::RUNTIME_DIR).join(attempts::PROGRAM));
+    let deny = denied.filter(|_| set.is_with_exec()).map(|value| Located { value, position: None });
     let policy = Policy {
+        exec: Exec { deny: deny.into_iter().collect(), ..Exec::default() },
         process: Process { max_processes: probe::MAX_PROCESSES, ..Process::default() },
         record: Record::NONE,
         ..Policy::named("(probe)", "built-in")
@@ -151,7 +161,7 @@ pub fn run(set: &ProgramSet, maps: &Maps, cgroups: &Cgroups) -> Result<SelfTest>
     let has_passed = |hook| {
         set.kernel_lacks(hook) || (set.has(hook) && (has_counted(hook) || unreachable.contains(&hook)))
     };
-    Ok(SelfTest::new(set.fork_counter(), has_passed))
+    Ok(SelfTest::new(set.fork_counter(), set.is_with_exec(), has_passed))
 }
 
 /// Runs the probe. Returns the hooks that it printed, which are those that nothing can trigger on this kernel.

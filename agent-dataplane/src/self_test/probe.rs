@@ -3,10 +3,13 @@
 
 use std::{
     env,
-    fs::{self, File},
+    fs::{self, File, Permissions},
     io,
     net::UdpSocket,
-    os::unix::net::{UnixDatagram, UnixListener},
+    os::unix::{
+        fs::PermissionsExt,
+        net::{UnixDatagram, UnixListener},
+    },
     time::Duration,
 };
 
@@ -20,7 +23,7 @@ use rustix::{
     net::{AddressFamily, SocketType, ipproto, socket},
 };
 
-use super::attempts::{Fixtures, REFUSED, attempt, mount_tmpfs};
+use super::attempts::{Fixtures, PROGRAM, REFUSED, attempt, mount_tmpfs};
 use crate::{
     CgroupTree, Cgroups, Pins, gvisor::network_entry, host::NetworkNamespace, loader::DEVICE_HOOKS,
     maps::Maps,
@@ -48,11 +51,13 @@ pub fn run_probe(cgroup: &str, set: &str) -> anyhow::Result<Vec<Hook>> {
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     mount_tmpfs(agent_sys::RUNTIME_DIR)?;
     env::set_current_dir(agent_sys::RUNTIME_DIR)?;
-    ["file", "to-unlink", "to-rename"].iter().try_for_each(|name| fs::write(name, ""))?;
+    ["file", "to-unlink", "to-rename", PROGRAM].iter().try_for_each(|name| fs::write(name, ""))?;
     ["directory", "mounted"].iter().try_for_each(fs::create_dir)?;
     mount_tmpfs("mounted")?;
     let detached = mount::open_tree(CWD, "mounted", OpenTreeFlags::OPEN_TREE_CLONE)?;
     let file = File::options().write(true).open("file")?;
+    fs::set_permissions(PROGRAM, Permissions::from_mode(0o700))?;
+    let program = File::open(PROGRAM)?;
     let foreign_socket = socket(AddressFamily::INET, SocketType::RAW, Some(ipproto::ICMP))?;
     let _listeners = (UnixListener::bind("stream")?, UnixDatagram::bind("datagram")?);
     let compat_ioctl = CompatIoctl::prepare(&file, agent_sys::RUNTIME_DIR.as_ref())?;
@@ -70,7 +75,7 @@ pub fn run_probe(cgroup: &str, set: &str) -> anyhow::Result<Vec<Hook>> {
     }
 
     fs::write(cgroups.directory(cgroup).join("cgroup.procs"), "0")?;
-    let fixtures = Fixtures { file, compat_ioctl, foreign_socket, foreign_objects, detached };
+    let fixtures = Fixtures { file, program, compat_ioctl, foreign_socket, foreign_objects, detached };
     let mut hooks = Vec::from_iter(Hook::ALL.iter().filter(|hook| !unreachable_hooks.contains(hook)));
     // PTRACE_TRACEME goes last: if it were allowed, any later signal would stop the probe.
     hooks.sort_by_key(|&&hook| hook == Hook::PtraceMe);

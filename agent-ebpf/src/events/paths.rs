@@ -28,6 +28,15 @@ pub fn write_path(path: &Path, text: &mut Text) {
     write_components(text, path.mount.0, path.dentry.0);
 }
 
+/// Writes the path of a file that runs, which may be a memfd. That has a name, and no directory.
+#[inline(always)]
+pub fn write_program_path(path: &Path, text: &mut Text) {
+    write_path(path, text);
+    if text.length == 0 {
+        text.length = kernel::copy_string(&mut text.bytes, path.dentry.name());
+    }
+}
+
 global_function! {
     fn write_components(text: &mut Text; mount: u64, dentry: u64) -> u32 {
         let state = &mut (PathCursor::from(mount, dentry), text);

@@ -22,6 +22,8 @@ pub struct AbstractName {
     pub length: u32,
 }
 pub struct FileAccess<'a>(pub &'a Path, pub Access);
+/// A file that a process executes, or maps as code.
+pub struct Program<'a>(pub &'a Path);
 /// The two paths of a link or a rename.
 pub struct TwoPaths<'a> {
     /// The old path and the new one.
@@ -58,6 +60,14 @@ impl Target for FileAccess<'_> {
     fn describe(&self, record: &mut Violation) {
         record.access = self.1 as u8;
         paths::write_path(self.0, &mut record.texts[0]);
+    }
+}
+
+impl Target for Program<'_> {
+    #[inline(always)]
+    fn describe(&self, record: &mut Violation) {
+        record.access = Access::Execute as u8;
+        paths::write_program_path(self.0, &mut record.texts[0]);
     }
 }
 

@@ -19,7 +19,8 @@ use super::{
 use crate::{
     events::targets::{FileAccess, TwoPaths},
     kernel::{
-        EACCES, EEXIST, FMODE_WRITE, File, Path, S_IFBLK, S_IFCHR, S_IFDIR, S_IFMT, S_IFREG, Task, argument,
+        EACCES, EEXIST, FMODE_NOACCOUNT, FMODE_WRITE, File, Path, S_IFBLK, S_IFCHR, S_IFDIR, S_IFMT, S_IFREG,
+        Task, argument,
     },
     maps::REFUSED_CREATIONS,
     runtime::{exemptions, marks::is_gvisor},
@@ -28,8 +29,6 @@ use crate::{
 
 /// The open created the file, whose path `path_mknod` has just checked.
 const FMODE_CREATED: u32 = 1 << 20;
-/// The kernel opens it for itself, as overlayfs does after the outer open was checked.
-const FMODE_NOACCOUNT: u32 = 1 << 29;
 const O_CREAT: u32 = 0o100;
 const WRITABLE_OR_EXECUTABLE: u16 = 0o333;
 

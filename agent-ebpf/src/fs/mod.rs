@@ -2,6 +2,8 @@
 
 mod activity;
 mod attribute_hooks;
+mod exec_hooks;
+mod executables;
 mod file_hooks;
 mod homes;
 mod layer;

@@ -212,6 +212,51 @@ global_function! {
     }
 }
 
+impl Walk {
+    #[inline(always)]
+    fn new(policy: &Settings, cursor: PathCursor, anchored: Node, floating: Node) -> Self {
+        Self {
+            cursor,
+            top: [Dentry(0); PATH_COMPONENTS],
+            anchored,
+            floating,
+            floating_lengths: policy.floating_lengths(),
+            reader: Reader { policy: policy.key, dentry: Dentry(0), found: Node::plain(Node::FINAL) },
+        }
+    }
+
+    /// Runs both automata on the path without its first `skipped` components. Returns the path's depth, or the rule
+    /// that refuses a path which cannot be read.
+    #[inline(always)]
+    fn run(&mut self, skipped: u32) -> Result<u32, Fixed> {
+        kernel::bounded_loop(limits::WALK_STEPS, self, |walk| walk_up(walk) == 1);
+        match self.cursor.progress {
+            Progress::Walking => return Err(Fixed::TooDeep),
+            Progress::Disconnected => return Err(Fixed::Nameless),
+            Progress::AtRoot => {}
+        }
+        self.cursor.depth = self.cursor.depth.saturating_sub(skipped);
+        let depth = self.cursor.depth;
+        kernel::bounded_loop(PATH_COMPONENTS as u32 - skipped, self, |walk| walk_down(walk) == 1);
+        // The skipped component has taken the place of the last one that a rule can have.
+        if skipped == 1 && self.anchored.id != Node::FINAL && self.cursor.depth > 0 {
+            return Err(Fixed::Nameless);
+        }
+        if self.reader.policy == NO_POLICY { Err(Fixed::Internal) } else { Ok(depth) }
+    }
+}
+
+global_function! {
+    /// Moves another anchored automaton than that of the file rules along a path, from the state `at`. Returns 0 if the
+    /// path cannot be read.
+    pub fn follow_path(at: &mut Node, policy: &mut Settings; mount: u64, dentry: u64) -> u32 {
+        let walk = &mut Walk::new(policy, PathCursor::from(mount, dentry), *at, Node::plain(Node::FINAL));
+        let is_read = walk.run(0).is_ok();
+        *at = walk.anchored;
+        is_read.into()
+    }
+}
+
 #[inline(always)]
 pub fn evaluate(sandbox: &Sandbox, path: &Path, access: Access) -> Verdict {
     Verdict::from_bits(evaluate_path(sandbox.policy_pointer(), path.mount.0, path.dentry.0, access as u32))
@@ -241,37 +286,14 @@ pub fn evaluate_served(sandbox: &Sandbox, path: &Path, access: Access) -> Verdic
 
 global_function! {
     fn evaluate_path(policy: &mut Settings; mount: u64, dentry: u64, access: u32) -> u32 {
-        let refuse = |rule: Fixed| Verdict::refuse(Kind::FileOther, rule.id()).bits();
         let floating = if policy.floating_lengths() == 0 { Node::FINAL } else { Node::FLOATING_ROOT };
-        let walk = &mut Walk {
-            cursor: PathCursor::from(mount, dentry),
-            top: [Dentry(0); PATH_COMPONENTS],
-            anchored: policy.root,
-            floating: Node { flags: if policy.has(Settings::FLOATING_GLOBS) { Node::HAS_GLOBS } else { 0 }, ..Node::plain(floating) },
-            floating_lengths: policy.floating_lengths(),
-            reader: Reader {
-                policy: policy.key,
-                dentry: Dentry(0),
-                found: Node::plain(Node::FINAL),
-            },
+        let floating =
+            Node { flags: if policy.has(Settings::FLOATING_GLOBS) { Node::HAS_GLOBS } else { 0 }, ..Node::plain(floating) };
+        let walk = &mut Walk::new(policy, PathCursor::from(mount, dentry), policy.root, floating);
+        let depth = match walk.run(access / SERVED % 2) {
+            Ok(depth) => depth,
+            Err(rule) => return Verdict::refuse(Kind::FileOther, rule.id()).bits(),
         };
-        kernel::bounded_loop(limits::WALK_STEPS, walk, |walk| walk_up(walk) == 1);
-        match walk.cursor.progress {
-            Progress::Walking => return refuse(Fixed::TooDeep),
-            Progress::Disconnected => return refuse(Fixed::Nameless),
-            Progress::AtRoot => {}
-        }
-        let skipped = access / SERVED % 2;
-        walk.cursor.depth = walk.cursor.depth.saturating_sub(skipped);
-        let depth = walk.cursor.depth;
-        kernel::bounded_loop(PATH_COMPONENTS as u32 - skipped, walk, |walk| walk_down(walk) == 1);
-        // The skipped component has taken the place of the last one that a rule can have.
-        if skipped == 1 && walk.anchored.id != Node::FINAL && walk.cursor.depth > 0 {
-            return refuse(Fixed::Nameless);
-        }
-        if walk.reader.policy == NO_POLICY {
-            return refuse(Fixed::Internal);
-        }
         files::verdict(Access::from_index(access % SERVED), &walk.anchored, &walk.floating, depth, access & IN_LAYER != 0).bits()
     }
 }

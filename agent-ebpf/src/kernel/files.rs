@@ -1,6 +1,6 @@
 //! Files, inodes, dentries and mounts.
 
-use agent_common::layout::Field;
+use agent_common::layout::{ABSENT, Field};
 
 use super::{
     memory::{MACHINE, constant, is_text, object, offset, read, read_at},
@@ -9,6 +9,8 @@ use super::{
 
 pub const FMODE_READ: u32 = 1;
 pub const FMODE_WRITE: u32 = 1 << 1;
+/// The kernel opens it for itself, as overlayfs does after the outer open was checked.
+pub const FMODE_NOACCOUNT: u32 = 1 << 29;
 
 pub const S_IFMT: u16 = 0o170_000;
 pub const S_IFSOCK: u16 = 0o140_000;
@@ -114,6 +116,14 @@ impl File {
     #[inline(always)]
     pub fn path(self) -> Path {
         Path::at(self.0 + offset(Field::FilePath))
+    }
+
+    /// The path that the process opened. A mapping of a file on overlayfs holds the layer's file instead.
+    #[inline(always)]
+    pub fn opened_path(self) -> Path {
+        let is_backing =
+            self.mode() & FMODE_NOACCOUNT != 0 && offset(Field::BackingFilePath) != ABSENT.into();
+        Path::at(self.0 + if is_backing { offset(Field::BackingFilePath) } else { offset(Field::FilePath) })
     }
 
     /// The access that the open asks for. `O_TRUNC` counts as writing, and an open for neither reading nor

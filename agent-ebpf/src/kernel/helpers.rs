@@ -42,6 +42,11 @@ pub fn setattr_dentry_argument() -> u64 {
 }
 
 #[inline(always)]
+pub fn mmap_protection_argument() -> u64 {
+    constant(&MACHINE.mmap_protection_argument).into()
+}
+
+#[inline(always)]
 pub fn lacks_mount_hooks() -> bool {
     constant(&MACHINE.lacks_mount_hooks) != 0
 }

@@ -12,6 +12,7 @@ pub(super) static MACHINE: KernelConstants = KernelConstants {
     compat_flag: 0,
     is_weakly_ordered: 0,
     setattr_dentry_argument: 0,
+    mmap_protection_argument: 0,
     lacks_mount_hooks: 0,
     host_network: 0,
     host_ipc: 0,

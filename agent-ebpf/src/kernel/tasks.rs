@@ -22,7 +22,12 @@ object!(Task {
     leader: Task = TaskLeader,
     exit_status: u32 = TaskExitStatus,
 });
-object!(Execution { first_argument: u64 = ExecStackTop, argument_count: u32 = ExecArgumentCount });
+object!(Execution {
+    first_argument: u64 = ExecStackTop,
+    argument_count: u32 = ExecArgumentCount,
+    file: File = ExecFile,
+});
+object!(Mapping { file: File = MappingFile, flags: u64 = MappingFlags });
 object!(IpcObject { id: u32 = IpcId });
 
 impl Task {
@@ -94,6 +99,11 @@ impl Task {
     #[inline(always)]
     pub fn user_namespace(self) -> UserNamespace {
         read(read(self.0, Field::TaskRealCred), Field::CredUserNamespace)
+    }
+
+    #[inline(always)]
+    pub fn is_traced(self) -> bool {
+        read::<u32>(self.0, Field::TaskTracing) != 0
     }
 
     #[inline(always)]

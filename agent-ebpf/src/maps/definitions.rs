@@ -6,6 +6,7 @@ use agent_common::{
     dns_cache::{DnsCacheEntry, DnsCacheKey},
     files::Node,
     globs::{Glob, GlobKey},
+    grants::{Schedule, ScheduleKey},
     handover::{HandoverState, Inherited},
     hook::Hook,
     hosts::HostKey,
@@ -28,15 +29,15 @@ use aya_ebpf::{
 use super::{
     seqlock::CacheEntry,
     values::{
-        BackendKey, ConnectRequest, Connection, Framing, GivenStream, Handshake, LayerKey, QueryKey,
-        QuotaKey, QuotaSlot, ScratchBuffer, Service, SyscallRequest, Usage,
+        BackendKey, ConnectRequest, Connection, Framing, GivenStream, Handshake, LayerKey, ProcessTags,
+        QueryKey, QuotaKey, QuotaSlot, ScratchBuffer, Service, SocketTags, SyscallRequest, Usage,
     },
 };
 
 type OnDemand<K, V, const MAX: usize> = HashMap<K, V, MAX, { BPF_F_NO_PREALLOC as usize }>;
 
 #[btf_map]
-pub static POLICIES: OnDemand<PolicyKey, Settings, { limits::POLICY_ENTRIES }> = HashMap::new();
+pub static POLICIES: OnDemand<PolicyKey, Settings, { limits::SETTINGS_ENTRIES }> = HashMap::new();
 /// A cache of `POLICIES`, as an array is faster to look up than a hash table.
 #[btf_map]
 pub static SETTINGS_COPIES: Array<Settings, { limits::POLICIES }> = Array::new();
@@ -56,6 +57,10 @@ pub static PREFIXES: LpmTrie<PrefixKey, Route, { limits::PREFIX_ENTRIES }> = Lpm
 pub static PORTS: LpmTrie<PortKey, Route, { limits::PORT_ENTRIES }> = LpmTrie::new();
 #[btf_map]
 pub static HOSTS: LpmTrie<HostKey, Route, { limits::HOST_ENTRIES }> = LpmTrie::new();
+/// The policies that apply to sandboxes with grants, and until when.
+#[btf_map]
+pub static GRANTS: OnDemand<ScheduleKey, Schedule, { limits::SCHEDULES }> = HashMap::new();
+
 /// The users of rootless engines.
 #[btf_map]
 pub static ENGINE_USERS: OnDemand<u32, u8, { limits::ENGINE_USERS }> = HashMap::new();
@@ -141,6 +146,14 @@ pub static SANDBOXES: OnDemand<u64, SandboxState, { limits::SANDBOXES }> = HashM
 /// The sandbox that each live process is charged to.
 #[btf_map]
 pub static PROCESSES: OnDemand<u32, Charge, { limits::PROCESSES }> = HashMap::new();
+/// The listed programs that each process runs or descends from. An upgrade shares it.
+#[btf_map]
+pub static PROCESS_TAGS: OnDemand<u32, ProcessTags, { limits::TAGGED_PROCESSES }> = HashMap::new();
+
+/// Socket storage for the same, as of the socket's latest destination.
+#[btf_map]
+pub static SOCKET_TAGS: SkStorage<SocketTags> = SkStorage::new();
+
 /// The marks of container runtimes' processes. Preallocated, as forks are seen with interrupts off.
 #[btf_map]
 pub static MARKS: HashMap<u32, Mark, { limits::MARKS }> = HashMap::new();

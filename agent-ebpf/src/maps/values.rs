@@ -6,6 +6,7 @@ use agent_common::{
     dns_cache::{DnsCacheEntry, DnsCacheKey},
     limits::ARGUMENT_BYTES,
     network::{Endpoint, FlowKey},
+    programs::{ProgramId, ProgramTags},
     record::Violation,
     rule::Verdict,
     sandbox::{PolicyKey, Window},
@@ -151,3 +152,26 @@ pub type QuotaKey = [u64; 4];
 const _: () = assert!(
     size_of::<DnsCacheKey>() == size_of::<QuotaKey>() && size_of::<FlowKey>() == size_of::<QuotaKey>()
 );
+
+/// The listed programs of a live process.
+#[repr(C)]
+pub struct ProcessTags {
+    /// Distinguishes the process from a later one with the same pid.
+    pub process: u64,
+    /// The `ProgramId` of the file that a thread is about to execute, below bits of that thread's address. It is one
+    /// word, as several threads may be in an exec at once.
+    pub next: u64,
+    pub tags: ProgramTags,
+}
+
+const _: () = assert!(size_of::<ProcessTags>() == 32, "builds share this map: give it a new name");
+
+/// The socket storage that says which listed programs chose a socket's destination.
+#[repr(C)]
+pub struct SocketTags {
+    pub tags: ProgramTags,
+    /// The program whose rules apply to the socket's packets.
+    pub chosen: ProgramId,
+}
+
+const _: () = assert!(size_of::<SocketTags>() == 20, "builds share this map: give it a new name");

@@ -5,6 +5,7 @@ mod cgroup;
 mod connections;
 mod flows;
 mod gvisor;
+mod programs;
 mod proxy;
 mod requested;
 mod sni;

@@ -14,7 +14,7 @@ use crate::{
     dns::{cache, resolvers},
     handover,
     kernel::Task,
-    maps::{CALLS, PROXIES, PROXY_LISTENERS, REDIRECT_PORT, REDIRECTS, Shared},
+    maps::{CALLS, PROXIES, PROXY_LISTENERS, REDIRECT_PORT, REDIRECTS, SOCKET_TAGS, Shared},
     node,
     packet::{
         routes::evaluate_in_table,
@@ -93,14 +93,33 @@ global_function! {
 #[inline(always)]
 pub fn admit(sandbox: &Sandbox, skb: Skb, from: &mut Endpoint, to: &mut Endpoint, sequence: u32) -> bool {
     let is_transparent = to.address.is_loopback() && to.port == transparent_port();
-    if !is_transparent {
+    let is_admitted = if is_transparent {
+        handover::is_standby()
+            || (is_listening(to, skb.0, sandbox.id) == 1
+                && register_socket(from, skb.0, sequence, sandbox.id) == 1)
+    } else {
         // If the entry is lost, the proxy refuses the connection.
         register_connection(from, sequence, sandbox.id);
-        return true;
+        true
+    };
+    if is_admitted && sandbox.policy.has(Settings::PROGRAMS) {
+        register_programs(from, skb.0, sequence, sandbox.id);
     }
-    handover::is_standby()
-        || (is_listening(to, skb.0, sandbox.id) == 1
-            && register_socket(from, skb.0, sequence, sandbox.id) == 1)
+    is_admitted
+}
+
+global_function! {
+    /// Adds to a SYN's entry the listed programs of the process that connected.
+    fn register_programs(from: &mut Endpoint; context: *mut __sk_buff, sequence: u32, sandbox: u64) -> u32 {
+        if let Some(sock) = Skb::<0>(context).full_sock()
+            && let Some(stored) = Shared::in_socket(&SOCKET_TAGS, sock)
+            && let Some(entry) = Shared::in_lru(&CALLS, &ProxyConnectionKey { from: *from, sequence })
+            && entry.view().sandbox == sandbox
+        {
+            entry.change(|entry| entry.programs = stored.view().tags);
+        }
+        0
+    }
 }
 
 /// Records for the proxy which sandbox sent a SYN. Returns false if the sandbox is over its rate budget.

@@ -162,8 +162,7 @@ global_function! {
                 step if step == Step::Done as u32 => PASSED,
                 step if step == Step::Unnamed as u32 => UNNAMED,
                 step if step == Step::Name as u32 => {
-                    let of_host = table_of_server_name(state.1, policy.key);
-                    let by_name = hosts::verdict(policy.key, of_host, |table| evaluate_in_table(table, &segment.to)).unwrap_or(NOT_ALLOWED);
+                    let by_name = evaluate_server_name(state.1, policy.key, &segment.to);
                     if by_name.allows() || (state.1.check == BY_ADDRESS && by_name == NOT_ALLOWED) {
                         continue;
                     }
@@ -176,6 +175,13 @@ global_function! {
         state.1.verdict = if state.1.check == BY_ADDRESS && verdict != PENDING { hosts::combined(PASSED, verdict) } else { verdict };
         state.1.verdict.bits()
     }
+}
+
+/// The verdict of the host rules on the name that the parser has read.
+#[inline(always)]
+pub fn evaluate_server_name(handshake: &mut Handshake, policy: u64, to: &Endpoint) -> Verdict {
+    let of_host = table_of_server_name(handshake, policy);
+    hosts::verdict(policy, of_host, |table| evaluate_in_table(table, to)).unwrap_or(NOT_ALLOWED)
 }
 
 /// Returns whether there is more to read before anything is to be checked.

@@ -14,7 +14,7 @@ use crate::{
     maps::{PROCESSES, SANDBOXES, Shared, counting_failure},
     node,
     runtime::{gvisor, marks},
-    sandbox::Sandbox,
+    sandbox::{Sandbox, tags},
 };
 
 /// Makes the task's process count towards the sandbox that it is in now, and towards no other. `arrival` is
@@ -49,6 +49,9 @@ pub fn charge(task: Task, arrival: Option<Hook>) {
         sandbox.record_self_test(hook);
     }
     if arrival == Some(Hook::ProcessForked) {
+        if sandbox.policy.has(Settings::PROGRAMS) {
+            tags::inherit_tags(task.0);
+        }
         activity::process(&sandbox, Hook::ProcessForked, task);
     }
     let quota = u64::from(sandbox.policy.max_processes) + limits::AUDITED_EXCESS;

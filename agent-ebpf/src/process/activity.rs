@@ -65,12 +65,7 @@ global_function! {
         record(&Sandbox { id, policy }, EXECUTIONS, (Hook::Executed as u32) << 16, |scratch| {
             let program = task.program().path();
             node::describe(task, &mut scratch.record.process);
-            let path = &mut scratch.record.texts[0];
-            paths::write_path(&program, path);
-            // A memfd has a name, and no directory.
-            if path.length == 0 {
-                path.length = kernel::copy_string(&mut path.bytes, program.dentry.name());
-            }
+            paths::write_program_path(&program, &mut scratch.record.texts[0]);
             let arguments = Arguments { next: execution.first_argument(), left: execution.argument_count(), copied: 0 };
             let state = &mut (arguments, scratch);
             if policy.has(Settings::RECORD_ARGUMENTS) {

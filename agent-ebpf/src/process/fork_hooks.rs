@@ -26,7 +26,7 @@ use crate::{
     handover,
     kernel::{self, EAGAIN, Task, argument},
     runtime::{gvisor, marks},
-    sandbox::{Sandbox, rate_limit},
+    sandbox::{Sandbox, rate_limit, tags},
 };
 
 const CLONE_THREAD: u64 = 0x1_0000;
@@ -149,9 +149,13 @@ fn process_exited(_context: BtfTracePointContext) -> i32 {
     if uncharge_exited(task)
         && let Some(sandbox) = Sandbox::current()
         && !sandbox.record_self_test(Hook::ProcessExited)
-        && !was_marked
     {
-        activity::process(&sandbox, Hook::ProcessExited, task);
+        if sandbox.policy.has(Settings::PROGRAMS) {
+            tags::drop_tags();
+        }
+        if !was_marked {
+            activity::process(&sandbox, Hook::ProcessExited, task);
+        }
     }
     0
 }

@@ -3,7 +3,7 @@
 use agent_common::{
     hook::Hook,
     rule::{Fixed, Verdict},
-    sandbox::Permission,
+    sandbox::{Permission, Settings},
     violation::Kind,
 };
 use aya_ebpf::{EbpfContext, macros::lsm, programs::LsmContext};
@@ -15,7 +15,7 @@ use crate::{
     },
     kernel::{Task, argument},
     runtime::marks::is_or_becomes_runtime,
-    sandbox::Sandbox,
+    sandbox::{Sandbox, tags},
 };
 
 const PTRACE_MODE_ATTACH: u32 = 2;
@@ -58,9 +58,13 @@ fn is_workload(sandbox: &Sandbox, task: Task) -> bool {
 
 #[inline(always)]
 fn check_tracing(sandbox: &Sandbox, hook: Hook, other: Task) -> i32 {
+    let tracee = if hook == Hook::PtraceMe { Task::current() } else { other };
     let rule = match is_workload(sandbox, other) {
-        true if sandbox.policy.permits(Permission::PtraceInside) => return 0,
-        true => Fixed::PtraceDenied,
+        true if !sandbox.policy.permits(Permission::PtraceInside) => Fixed::PtraceDenied,
+        true if sandbox.policy.has(Settings::PROGRAMS) && tags::has_tags(tracee.0) == 1 => {
+            Fixed::TaggedProcess
+        }
+        true => return 0,
         false => Fixed::PtraceOutside,
     };
     refuse_privilege(sandbox, hook, Verdict::refuse(Kind::Ptrace, rule.id()), &other)

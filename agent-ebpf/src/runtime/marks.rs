@@ -10,7 +10,7 @@ use aya_log_ebpf::warn;
 
 use super::{gvisor, monitors, programs::family_of};
 use crate::{
-    kernel::{self, Cgroup, Task},
+    kernel::{self, Cgroup, File, Task},
     maps::{MARKS, Shared, USER_MARKS, counting_failure},
     node, sandbox,
 };
@@ -20,15 +20,7 @@ global_function! {
     pub fn update_on_exec(; task: u64, family: u32) -> u32 {
         let task = Task(task);
         let Some(mark) = entry_of(task) else { return 0 };
-        let exec = Exec {
-            family,
-            is_sealed_copy: task.program().path().mount.namespace() != task.mount_namespace(),
-            namespaces: task.namespaces(),
-            cgroup: task.cgroup().id(),
-            session: task.session().0,
-            node_session: node::session_id(task),
-            mounts: task.mount_namespace().0,
-        };
+        let exec = exec_of(task, task.program(), family);
         // Written in place, because removing an entry can fail.
         mark.change(|mark| {
             mark.follow(&exec, kernel::barrier);
@@ -42,6 +34,30 @@ global_function! {
         }
         remove(task);
         0
+    }
+}
+
+#[inline(always)]
+fn exec_of(task: Task, program: File, family: u32) -> Exec {
+    Exec {
+        family,
+        is_sealed_copy: program.path().mount.namespace() != task.mount_namespace(),
+        namespaces: task.namespaces(),
+        cgroup: task.cgroup().id(),
+        session: task.session().0,
+        node_session: node::session_id(task),
+        mounts: task.mount_namespace().0,
+    }
+}
+
+global_function! {
+    /// Returns 1 if the current task will still have its mark after it has executed this file, which is then not the
+    /// workload's.
+    pub fn keeps_mark(; file: u64, family: u32) -> u32 {
+        let Some(mark) = mark_of(Task::current()) else { return 0 };
+        let mut mark = mark.get();
+        mark.follow(&exec_of(Task::current(), File(file), family), || ());
+        (mark.family != Family::NONE).into()
     }
 }
 
@@ -66,7 +82,7 @@ pub fn mark_if_runtime(task: Task) {
     if gvisor::awaits_mark(task) {
         begin_mark(task.0, Family::Gvisor as u32);
     } else if sandbox::id_of(task.cgroup()) == 0 {
-        begin_mark(task.0, family_of(task.0));
+        begin_mark(task.0, family_of(task.0, task.program().0));
     }
 }
 

@@ -7,7 +7,7 @@ use agent_common::{
 };
 
 use crate::{
-    kernel::{self, Dentry, PathCursor, Progress, Task},
+    kernel::{self, Dentry, File, PathCursor, Progress, Task},
     maps::{RUNTIMES, Shared},
 };
 
@@ -23,9 +23,9 @@ struct Search {
 }
 
 global_function! {
-    /// The runtime family of the program that the task runs, or `Family::NONE`.
-    pub fn family_of(; task: u64) -> u32 {
-        let path = Task(task).program().path();
+    /// The runtime family of a program that the task runs or is about to run, or `Family::NONE`.
+    pub fn family_of(; task: u64, file: u64) -> u32 {
+        let path = File(file).path();
         let search = &mut Search {
             cursor: PathCursor::from(path.mount.0, path.dentry.0),
             step: ProgramStep { id: 0, family: Family::NONE, is_root_only: 0 },

@@ -3,7 +3,7 @@
 
 use agent_common::{limits, sandbox::Membership};
 
-use super::epoch;
+use super::{epoch, grants::apply_grants};
 use crate::{
     kernel::{self, Barrier},
     maps::{CacheEntry, RECENT_CGROUPS, Shared, read_cached, singleton, write_cached},
@@ -26,13 +26,14 @@ pub fn get(cgroup: u64, found: &mut Membership, barrier: Barrier) -> bool {
 }
 
 /// Runs `search`, which fills `found`, and caches the result. `search` returns the cgroup that it started
-/// from, as the task may have been moved meanwhile.
+/// from, as the task may have been moved meanwhile. A sandbox with a grant is searched for each time.
 #[inline(always)]
 pub fn fill(cgroup: u64, found: &mut Membership, search: impl FnOnce(&mut Membership) -> u64) {
     let cache_key = [cgroup, epoch::current()];
     // A result from before a change must not be cached under the epoch after it.
     kernel::barrier();
-    if search(found) == cgroup {
+    let is_same_cgroup = search(found) == cgroup;
+    if apply_grants(found) == 0 && is_same_cgroup {
         write_cached(entry_of(cgroup), cache_key, [found.sandbox, found.policy]);
     }
 }

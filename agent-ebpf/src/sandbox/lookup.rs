@@ -2,6 +2,7 @@
 
 use agent_common::{
     hook::Hook,
+    programs::{self, ProgramId},
     sandbox::{self, FillableMap, Membership, NO_POLICY, SandboxState, Settings},
     shortcuts,
     violation::EventCounts,
@@ -11,7 +12,7 @@ use aya_ebpf::{
     helpers::generated as helper,
 };
 
-use super::{cgroup_cache, isolation};
+use super::{cgroup_cache, grants::apply_grants, isolation};
 use crate::{
     kernel::{self, Barrier, Cgroup, Task},
     maps::{
@@ -72,7 +73,8 @@ global_function! {
 global_function! {
     fn search_network(found: &mut Membership; network: u32) -> u32 {
         let Some(network) = Shared::in_map(&GUARDED_NETWORKS, &network) else { return 0 };
-        search(|level| network.view().ancestors.get(level as usize - 1).copied().unwrap_or(0), found)
+        search(|level| network.view().ancestors.get(level as usize - 1).copied().unwrap_or(0), found);
+        apply_grants(found)
     }
 }
 
@@ -129,9 +131,24 @@ impl Sandbox<'_> {
         Self::found_by(|found| search_network(found, namespace))
     }
 
+    /// The policy is the sandbox's own, without its grants.
     #[inline(always)]
     pub fn of(cgroup: Cgroup) -> Option<Self> {
         Self::found_by(|found| search_cgroup(found, cgroup.0))
+    }
+
+    /// The key of a run's policy, without its grants. A run's cgroup has an entry of its own.
+    #[inline(always)]
+    pub fn own_policy_of_run(&self) -> u64 {
+        Shared::in_map(&ENROLLED, &self.id).map_or(NO_POLICY, |enrolment| enrolment.view().own)
+    }
+
+    /// The sandbox with the network rules that also hold for a listed program. Without those, it is unchanged.
+    #[inline(always)]
+    pub fn for_program(self, program: ProgramId) -> Self {
+        // SAFETY: as in `found_by`.
+        let policy = unsafe { POLICIES.get(programs::policy_key(self.policy.key, program)) };
+        Self { policy: policy.unwrap_or(self.policy), ..self }
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 mod cgroup_cache;
 mod cgroup_hooks;
 pub mod epoch;
+mod grants;
 pub mod isolation;
 mod lookup;
 pub mod nesting;
@@ -10,6 +11,7 @@ mod origin;
 pub mod proxy_listeners;
 pub mod quota;
 pub mod rate_limit;
+pub mod tags;
 
 pub use self::{
     lookup::{Sandbox, id_of},

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use agent_api::{Details, Event, GapStage, Printable, Target};
+use agent_api::{Details, Event, GapStage, Operation, Printable, Target};
 use serde::Serialize;
 
 /// Formats an event as one line for a terminal.
@@ -15,6 +15,10 @@ impl fmt::Display for EventLine<'_> {
             (Some(Details::Gap { .. }), Some(detail)) => write!(f, "GAP: {}", Printable(&detail)),
             (Some(Details::Response { .. }), Some(detail)) => {
                 write!(f, "RESPONSE: {} {}", event.operation, Printable(&detail))
+            }
+            (_, Some(detail)) if let Target::Scope(scope) = &event.target => {
+                let operation = event.operation.name().to_uppercase();
+                write!(f, "{operation}: {}; {}", Printable(&scope.quoted()), Printable(&detail))
             }
             (_, Some(detail)) => write!(f, "{event}: {}", Printable(&detail)),
             (_, None) => event.fmt(f),
@@ -32,6 +36,17 @@ pub fn detail(event: &Event) -> Option<String> {
         Details::Policy { digest, .. } => Some(format!("digest {digest:.12}")),
         Details::Response { by, note: None } => Some(format!("by {by}")),
         Details::Response { by, note: Some(note) } => Some(format!("by {by}: {note}")),
+        Details::Grant { id, by, note, until } => {
+            let until = until.map(|until| format!(", until {until:.0}")).unwrap_or_default();
+            let by = by.as_ref().map(|by| format!(", by {by}")).unwrap_or_default();
+            // The quotes keep a sandbox's reason from passing for more of the line.
+            let lead = if event.operation == Operation::Ask { "; it claims" } else { "" };
+            let note = note
+                .as_ref()
+                .map(|note| format!("{lead}: {}", agent_api::json_line(note)))
+                .unwrap_or_default();
+            Some(format!("id {id}{until}{by}{note}"))
+        }
         Details::Gap { from } => {
             let amount = match event.count {
                 0 => "events may be".to_owned(),

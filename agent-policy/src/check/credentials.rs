@@ -4,7 +4,8 @@ use agent_common::limits;
 use serde_saphyr::Spanned;
 
 use super::{
-    Invalid, host_pattern, invalid, items, network::ONLY_UNDER_DENY, parsed, position, secret_source,
+    Invalid, host_pattern, invalid, items, network::ONLY_UNDER_DENY, parsed, position, programs,
+    secret_source,
 };
 use crate::{
     Credential, Located, NetworkDefault, Policy, PortRange, SecretSource,
@@ -79,6 +80,7 @@ pub fn credential(entry: &schema::Credential, source: SecretSource) -> Result<Cr
         host,
         ports,
         source,
+        programs: programs(&entry.programs)?,
         header,
         scheme: word(&entry.scheme, is_in_name, "`scheme` must be one word, such as Bearer")?,
         username: word(

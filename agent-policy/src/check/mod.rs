@@ -15,8 +15,8 @@ use serde_saphyr::Spanned;
 
 pub use self::{network::ONLY_UNDER_DENY, profile::profile};
 use super::{
-    ContainerMatch, Error, HostPattern, Located, PathList, PathPattern, PathRule, Policy, Position, Process,
-    WantedProfiles,
+    ContainerMatch, Error, Exec, HostPattern, Located, PathList, PathPattern, PathRule, Policy, Position,
+    Process, Programs, WantedProfiles, add_new,
     schema::{self, Document, List, Number, Restriction, Text},
 };
 
@@ -44,7 +44,7 @@ fn host_pattern(text: &Text) -> Result<HostPattern, Invalid> {
     name.parse().or_else(|cause| invalid(text, format_args!("`{}`: {cause}", text.value)))
 }
 
-fn items<T>(
+pub fn items<T>(
     list: &Restriction,
     key: &str,
     item: impl Fn(&Text) -> Result<T, Invalid>,
@@ -56,6 +56,19 @@ fn items<T>(
         }
         Some(list) => list.value.iter().flatten().map(item).collect(),
     }
+}
+
+/// Parses an entry of `process.exec` or of `programs`.
+pub fn program_pattern(text: &Text) -> Result<Located<PathPattern>, Invalid> {
+    if text.value.starts_with("**/") || !text.value.contains('/') {
+        let cause = "a name says nothing about a program, as a copy can have any; write the full path, as in /usr/bin/curl";
+        return invalid(text, format_args!("`{}`: {cause}", text.value));
+    }
+    Ok(located(parsed(text)?, text))
+}
+
+fn programs(list: &Restriction) -> Result<Programs, Invalid> {
+    items(list, "programs", |text| Ok(program_pattern(text)?.value)).map(Programs)
 }
 
 fn check_version(version: &Text) -> Result<(), Invalid> {
@@ -90,12 +103,13 @@ fn build(document: Document, source: &str) -> Result<Policy, Invalid> {
         network,
         credentials,
         process,
+        ask,
         record,
         respond,
         _schema,
     } = document;
     check_version(&version)?;
-    let (files, network, process) =
+    let (files, network, mut process) =
         (files.unwrap_or_default(), network.unwrap_or_default(), process.unwrap_or_default());
     let mode_of = |section: Option<Mode>| section.or(mode).unwrap_or(Mode::Enforce);
 
@@ -121,6 +135,8 @@ fn build(document: Document, source: &str) -> Result<Policy, Invalid> {
         sets_ptrace: process.ptrace.is_some(),
         sets_mount: process.mount.is_some(),
     };
+    policy.exec = Exec::check(process.exec.take().unwrap_or_default())?;
+    add_new(&mut policy.ask, &ask.unwrap_or_default());
     policy.process = Process::check(process)?;
     policy.record = forensics::record(record)?;
     respond.iter().flatten().try_for_each(|entry| forensics::add_response(&mut policy, entry))?;

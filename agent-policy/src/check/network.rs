@@ -3,10 +3,10 @@
 use agent_common::limits;
 use serde_saphyr::Spanned;
 
-use super::{Invalid, add_path, host_pattern, invalid, items, located, parsed, position};
+use super::{Invalid, add_path, host_pattern, invalid, items, located, parsed, position, programs};
 use crate::{
     AddressRule, HostPattern, HostRule, Located, Lookups, NetworkDefault, PathList, PathPattern, Policy,
-    PortRange, Protocol, Resolvers, prefix,
+    PortRange, ProgramAddressRule, Protocol, Resolvers, prefix,
     schema::{self, Destination, QuietDestination, Text},
 };
 
@@ -89,6 +89,16 @@ fn add_rule(policy: &mut Policy, entry: &Spanned<Destination>, is_allowed: bool)
     if let Some(list) = entry.value.ports.as_ref().filter(|_| *protocol == Some(Protocol::Icmp)) {
         return invalid(list, "icmp has no ports");
     }
+    let programs = programs(&entry.value.programs)?;
+    match &entry.value.programs {
+        Some(list) if !is_allowed => {
+            return invalid(list, "`deny` applies to every program; put `programs` on a rule in `allow`");
+        }
+        Some(list) if *protocol == Some(Protocol::Icmp) => {
+            return invalid(list, "`programs` works only for TCP and UDP");
+        }
+        _ => {}
+    }
     let is_about_host = within.is_some() || proxy.is_some() || methods.is_some() || paths.is_some();
     let located = Some(position(entry));
     match (cidr, host) {
@@ -100,14 +110,20 @@ fn add_rule(policy: &mut Policy, entry: &Spanned<Destination>, is_allowed: bool)
             invalid(entry, "`within`, `proxy`, `methods` and `paths` need `host`")
         }
         (Some(cidr), None) => {
-            let list = if is_allowed { &mut policy.allow } else { &mut policy.deny };
-            list.push(AddressRule { prefix: checked_prefix(cidr)?, ports, protocol: *protocol });
+            let rule = AddressRule { prefix: checked_prefix(cidr)?, ports, protocol: *protocol };
+            match (is_allowed, programs.is_empty()) {
+                (false, _) => policy.deny.push(rule),
+                (true, true) => policy.allow.push(rule),
+                (true, false) => policy
+                    .allow_for_programs
+                    .push(Located { value: ProgramAddressRule { rule, programs }, position: located }),
+            }
             Ok(1)
         }
         (None, Some(host)) if is_allowed => {
             let rule = host_rule(
                 entry,
-                HostRule { protocol: *protocol, ..HostRule::new(host_pattern(host)?, ports) },
+                HostRule { protocol: *protocol, programs, ..HostRule::new(host_pattern(host)?, ports) },
             )?;
             if rule.needs_proxy && policy.default == NetworkDefault::Public {
                 return invalid(entry, ONLY_UNDER_DENY);

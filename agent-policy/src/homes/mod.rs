@@ -9,6 +9,7 @@ mod tests;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fs::Metadata,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
@@ -64,6 +65,24 @@ impl Homes {
     /// Scans the host. `known` is an extra home, which may belong to no local account.
     pub fn scan(known: Option<&Path>) -> Self {
         Self::in_tree(&HostFs::of_host(), known)
+    }
+
+    /// How many levels below a directory the deepest of the host's homes lies, wherever that directory is mounted.
+    pub fn levels_below(&self, directory: &Metadata) -> Option<usize> {
+        let host_fs = HostFs::of_host();
+        let is_it = |path: &Path| {
+            host_fs
+                .metadata(path)
+                .is_some_and(|it| (it.dev(), it.ino()) == (directory.dev(), directory.ino()))
+        };
+        let homes =
+            self.patterns.iter().flat_map(|pattern| match (pattern.is_literal(), pattern.literal_part()) {
+                (true, home) => vec![home],
+                (false, parent) => {
+                    host_fs.list(&parent).take(CLOSED_HOMES).map(|it| parent.join(it.file_name())).collect()
+                }
+            });
+        homes.filter_map(|home| home.ancestors().position(is_it)).max()
     }
 
     fn in_tree(host_fs: &HostFs, known: Option<&Path>) -> Self {

@@ -40,6 +40,8 @@ pub enum Attempt<'a> {
         request: Option<(&'a str, &'a str)>,
     },
     Socket(&'a str),
+    /// The path of a program or a library that was run. `None` for a memfd.
+    Exec(Option<&'a str>),
     /// The key of a limit, and the value that was reached.
     Limit(&'static str, u32),
     /// Refused by a rule that one key of a policy can turn off.
@@ -63,6 +65,10 @@ impl<'a> Attempt<'a> {
             _ if is_token_challenge(event) => return None,
             _ if is_declined_websocket(event) => return None,
             (_, Some(Fixed::Isolated)) => Err(ISOLATED),
+            (Category::Control(Control::Exec), Some(Fixed::Nameless | Fixed::Internal)) => {
+                Ok(Self::AlwaysRefused)
+            }
+            _ if is_exec(event) => exec(event),
             (_, Some(Fixed::SetIdProgram)) => Ok(Self::AlwaysRefused),
             (_, Some(rule @ Fixed::UnreadableQuery)) => Ok(Self::Configurable(rule)),
             (Category::Control(Control::File), _) if !is_other => file(event, file_access(event)),
@@ -90,6 +96,18 @@ impl<'a> Attempt<'a> {
             }
             _ => Ok(Self::AlwaysRefused),
         })
+    }
+}
+
+fn is_exec(event: &Event) -> bool {
+    event.control == Category::Control(Control::Exec) || event.operation == Operation::Exec
+}
+
+fn exec(event: &Event) -> Result<Attempt<'_>, Inconclusive> {
+    match &event.target {
+        Target::Path(path) if path.starts_with(".../memfd:") => Ok(Attempt::Exec(None)),
+        Target::Path(path) if path.starts_with('/') => Ok(Attempt::Exec(Some(path))),
+        _ => Err("the start of the path was not recorded"),
     }
 }
 

@@ -23,7 +23,7 @@ use super::{
     grants::{Grant, Use},
 };
 use crate::{
-    AppliedProfile, Compiled, HOMES, HostPattern, Lookups, NetworkDefault, NodeAddress, PathList,
+    AppliedProfile, Compiled, Exec, HOMES, HostPattern, Lookups, NetworkDefault, NodeAddress, PathList,
     PathPattern, Policy, Preset, Profile, ProfileFile, Protocol, Question, Resolvers, layer,
 };
 
@@ -56,6 +56,7 @@ impl<'a> Bounds<'a> {
 
         let mut widest =
             Policy { default: NetworkDefault::Public, hidden: base.hidden.clone(), ..base.protections() };
+        widest.exec = Exec::default();
         widest.hidden.extend(base.secret_files());
         own_files.iter().for_each(|file| widest.add_path(PathList::ReadOnly, file.clone()));
         let closed = widest.clone();
@@ -66,6 +67,7 @@ impl<'a> Bounds<'a> {
             default: NetworkDefault::Deny,
             lookups: Lookups::Listed,
             allow: Vec::new(),
+            allow_for_programs: Vec::new(),
             ..in_force.clone()
         };
         let profiles = if base.matches_only_images() { ProfileFile::all()? } else { Vec::new() };
@@ -121,11 +123,25 @@ impl<'a> Bounds<'a> {
                 areas::literal(&areas::components(name)).map(Grant::Socket)
             }
             Attempt::Socket(_) => Err(Exclusion::Socket),
+            Attempt::Exec(path) => return self.program(path),
             Attempt::Limit(key, reached) => Ok(Grant::Limit(key, reached.saturating_mul(2))),
             Attempt::Configurable(Fixed::UnreadableQuery) => Err(Exclusion::LookupOnly),
             Attempt::Configurable(_) | Attempt::AlwaysRefused => Err(Exclusion::Privilege),
         };
         Ok(vec![grant?])
+    }
+
+    /// Adds a program to an allowlist that lacks it, unless the sandbox could have put any other at its path.
+    fn program(&self, path: Option<&str>) -> Result<Vec<Grant>, Exclusion> {
+        let path = path.ok_or(Exclusion::Program)?;
+        let names = areas::components(path);
+        let is_in_work_area = matches!(areas::area(&names), Area::Scratch(_))
+            || self.in_force.could_write(path.as_ref(), false);
+        match self.evaluator(&self.in_force).evaluate_path(path, Access::Execute).kind {
+            None => Ok(Vec::new()),
+            Some(Kind::ExecUnlisted) if !is_in_work_area => Ok(vec![Grant::Program(areas::literal(&names)?)]),
+            Some(_) => Err(Exclusion::Program),
+        }
     }
 
     /// The profile that makes the attempt's files writable in a home directory: one of the policy in force, or that of
@@ -270,6 +286,12 @@ impl<'a> Bounds<'a> {
             let is_open = self.base.resolvers == Resolvers::Listed(Vec::new()) && !is_denied;
             return if is_open { Ok(Grant::Resolver(address)) } else { Err(Exclusion::Resolver) };
         }
+        // A draft keeps such a rule, and must not open its addresses to every program.
+        if self.base.allow_for_programs.iter().any(|it| it.value.rule.prefix.contains(&address))
+            && self.evaluator(&self.in_force).evaluate(attempt, event).is_err()
+        {
+            return Err(Exclusion::Protected);
+        }
         let was_allowlisted = self.was_allowlisted(attempt, event);
         let refusal = self.evaluator(&self.widest).ask(&Question::Connect { address, port, protocol }).kind;
         let exclusion =
@@ -297,13 +319,13 @@ impl<'a> Bounds<'a> {
         let host = exact(name)
             .filter(|_| (port == 0) == (protocol == Protocol::Icmp))
             .ok_or(Exclusion::Inexpressible)?;
-        // A plain host rule would bypass proxy rules and credentials.
+        // A plain host rule would bypass proxy rules, `programs` and credentials.
         let is_narrowed = self
             .base
             .hosts
             .iter()
             .map(|rule| &rule.value)
-            .any(|rule| rule.needs_proxy && rule.host.covers(&host));
+            .any(|rule| (rule.needs_proxy || !rule.programs.is_empty()) && rule.host.covers(&host));
         if is_narrowed || self.base.credentials.iter().any(|credential| credential.value.host == host) {
             return Err(Exclusion::Protected);
         }

@@ -12,7 +12,7 @@ use super::{
     Error, History, Outcome,
     attempt::{Attempt, ISOLATED},
     bounds::{Bounds, exact},
-    evaluator::{Decision, Evaluator},
+    evaluator::{BY_PROGRAM, Decision, Evaluator},
     exclusion::Exclusion,
     grants::{Grant, Grants},
     groups::Groups,
@@ -33,7 +33,7 @@ pub fn draft(
     let base = history.policies.last().cloned().unwrap_or_else(|| Policy::named(in_force, ""));
     let bounds = Bounds::new(&base, state_dir, node_addresses).map_err(Error::InForce)?;
     let mut grants = Grants::default();
-    history.each_attempt(|event, attempt| {
+    history.each_attempt(&base, |event, attempt| {
         if let Some(attempt) = attempt.ok().filter(|_| is_needed(event)) {
             bounds.grants_for(&attempt, event).into_iter().flatten().for_each(|grant| grants.add(grant));
         }
@@ -44,7 +44,7 @@ pub fn draft(
     let compiled = checked(&render::rules(&policy, &HashMap::new()))?;
     let evaluator = Evaluator { policy: &compiled, node_addresses };
     let (mut left_out, mut uses) = (Groups::new(), HashMap::<Rule, u64>::new());
-    history.each_attempt(|event, attempt| {
+    history.each_attempt(&base, |event, attempt| {
         if attempt == Err(ISOLATED) {
             return left_out.add(Exclusion::Isolated, event, None, None);
         }
@@ -67,6 +67,14 @@ pub fn draft(
                 );
             }
             None if matches!(attempt, Some(Attempt::Limit(..))) => {}
+            None if attempt
+                .as_ref()
+                .is_some_and(|it| evaluator.evaluate(it, event).err() == Some(BY_PROGRAM)) =>
+            {
+                if event.is_violation() {
+                    left_out.add(Exclusion::Protected, event, attempt.as_ref(), None);
+                }
+            }
             // The event lacks the address, or the requests in a tunnel, but the draft has rules for the host.
             None if let Some(Attempt::Proxied { name, port, .. }) = attempt
                 && is_needed(event)

@@ -15,6 +15,10 @@ use crate::{
     SOME_PUBLIC_ADDRESS,
 };
 
+pub const BY_PROGRAM: Inconclusive = "the rule for this destination has `programs`, and which of them the process descended from was not recorded";
+
+const NO_LAYER: Inconclusive = "whether the file was in the container's layer was not recorded";
+
 pub struct Evaluator<'a> {
     pub policy: &'a Compiled,
     pub node_addresses: &'a [NodeAddress],
@@ -61,6 +65,13 @@ impl Evaluator<'_> {
     }
 
     pub fn evaluate(&self, attempt: &Attempt, event: &Event) -> Result<Decision, Inconclusive> {
+        match self.for_unlisted_program(attempt, event)? {
+            decision if decision.rule == Rule::Fixed(Fixed::OtherProgram) => Err(BY_PROGRAM),
+            decision => Ok(decision),
+        }
+    }
+
+    fn for_unlisted_program(&self, attempt: &Attempt, event: &Event) -> Result<Decision, Inconclusive> {
         let policy = &self.policy.policy;
         Ok(match *attempt {
             Attempt::File { ref paths, access } => return self.file(paths, access, event),
@@ -74,6 +85,17 @@ impl Evaluator<'_> {
             Attempt::Lookup(name) => self.ask(&Question::Lookup(name.to_owned())),
             Attempt::Proxied { name, port, request } => return self.proxied(name, port, request, event),
             Attempt::Socket(name) => self.ask(&Question::Socket(name.to_owned())),
+            Attempt::Exec(Some(path)) => {
+                let decision = self.evaluate_paths(&[path], Access::Execute, false);
+                if decision.allows != self.evaluate_paths(&[path], Access::Execute, true).allows {
+                    return Err(NO_LAYER);
+                }
+                decision
+            }
+            Attempt::Exec(None) => self
+                .policy
+                .explanation(self.policy.memfd_verdict(), Refused::File(&[], Access::Execute))
+                .into(),
             Attempt::Limit(key, reached) => {
                 if policy.setting(key).is_none_or(|limit| limit.permissiveness > reached) {
                     return Err(
@@ -118,7 +140,7 @@ impl Evaluator<'_> {
             && self.policy.policy.has_writable_layer()
             && self.evaluate_paths(paths, access, true).allows
         {
-            return Err("whether the file was in the container's layer was not recorded");
+            return Err(NO_LAYER);
         }
         let is_by = |rule: Fixed| decision.rule == Rule::Fixed(rule) && !event.is_violation();
         if is_by(Fixed::KernelFileSystem) {

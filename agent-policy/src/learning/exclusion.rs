@@ -11,6 +11,7 @@ pub enum Exclusion {
     System,
     Settings,
     Protected,
+    Program,
     Private,
     Resolver,
     LookupOnly,
@@ -36,6 +37,7 @@ impl Exclusion {
                 "Settings, hooks and programs that a shell, an editor or git would later load or execute"
             }
             Self::Protected => "What the policy in force protects, and Paddock's own files",
+            Self::Program => "Programs that the policy in force denies, or that a sandbox could have written",
             Self::Private => "Private addresses. Should a sandbox reach them?",
             Self::Resolver => "Other name servers. Add one to network.resolvers only if it is yours",
             Self::LookupOnly => {

@@ -19,6 +19,7 @@ const AREAS: usize = 32;
 const NAMES: usize = 128;
 const ADDRESSES: usize = 32;
 const PORTS: usize = 16;
+const PROGRAMS: usize = 256;
 /// The most name servers that a resolver library queries.
 const RESOLVERS: usize = 3;
 /// If more of an area's subdirectories are used, the whole area is granted.
@@ -37,6 +38,7 @@ pub enum Grant {
     Address(IpAddr, Protocol, u16),
     Resolver(IpAddr),
     Socket(PathPattern),
+    Program(PathPattern),
     Limit(&'static str, u32),
 }
 
@@ -61,6 +63,7 @@ pub struct Grants {
     addresses: BTreeMap<(IpAddr, Protocol), BTreeSet<u16>>,
     resolvers: BTreeSet<IpAddr>,
     sockets: Vec<PathPattern>,
+    programs: BTreeSet<PathPattern>,
     limits: BTreeMap<&'static str, u32>,
 }
 
@@ -101,6 +104,7 @@ impl Grants {
                 self.resolvers.extend((self.resolvers.len() < RESOLVERS).then_some(address))
             }
             Grant::Socket(path) => add_new(&mut self.sockets, &[path]),
+            Grant::Program(path) => self.programs.extend((self.programs.len() < PROGRAMS).then_some(path)),
             Grant::Limit(key, limit) => {
                 let highest = self.limits.entry(key).or_default();
                 *highest = limit.max(*highest);
@@ -115,8 +119,19 @@ impl Grants {
         self.add_sockets(&mut policy, bounds.base);
         self.add_roots(&mut policy, bounds);
         self.add_reads(&mut policy, bounds);
+        self.add_programs(&mut policy);
         self.add_profiles(&mut policy, bounds.base);
         policy
+    }
+
+    /// Extends the allowlist, but by nothing that the draft's own write roots let a sandbox replace.
+    fn add_programs(&self, policy: &mut Policy) {
+        let Ok(draft) = PathTrie::of(policy) else { return };
+        let is_fixed =
+            |path: &&PathPattern| !draft.verdict(path.to_string().as_ref(), Access::Write).allows();
+        let capacity = limits::PATHS.saturating_sub(policy.exec.allow.len() + policy.exec.deny.len());
+        let added = self.programs.iter().filter(is_fixed).take(capacity);
+        policy.exec.allow.extend(added.map(|path| Located { value: path.clone(), position: None }));
     }
 
     /// Names the profiles that were used and those of the policy in force, and drops the rules that they bring.
@@ -227,8 +242,10 @@ impl Grants {
             let value = HostRule { protocol: Some(*protocol), ..HostRule::new(host.clone(), ranges(ports)) };
             policy.hosts.push(Located { value, position: None });
         }
-        let taken =
-            policy.deny.len() + policy.hosts.iter().map(|rule| rule.value.within.len()).sum::<usize>();
+        policy.allow_for_programs.clone_from(&base.allow_for_programs);
+        let taken = policy.deny.len()
+            + policy.allow_for_programs.len()
+            + policy.hosts.iter().map(|rule| rule.value.within.len()).sum::<usize>();
         for (&(address, protocol), ports) in
             self.addresses.iter().take(limits::PREFIXES.saturating_sub(taken))
         {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use agent_api::{Details, Event, SandboxId};
+use agent_api::{Category, Details, Event, SandboxId};
 use jiff::Timestamp;
 use serde::Deserialize;
 
@@ -78,12 +78,15 @@ impl History {
         Ok(history)
     }
 
+    /// Visits the attempts that `policy` has a say in. The programs that ran are among them only if it has rules on those.
     pub(super) fn each_attempt(
         &self,
+        policy: &Policy,
         mut visit: impl FnMut(&Event, Result<Attempt, Inconclusive>),
     ) -> Result<(), Error> {
         Ok(self.source.each_selected(&mut |_, event| {
             if is_under(&self.policy_name, &event)
+                && !(event.control == Category::Process && policy.exec.is_unset())
                 && let Some(attempt) = Attempt::of(&event)
             {
                 visit(&event, attempt);
@@ -138,6 +141,10 @@ impl History {
             (
                 is_off(|it| it.record.network),
                 "The policy's `record.network` was off: allowed DNS lookups and connections are missing.",
+            ),
+            (
+                is_off(|it| it.record.processes || it.exec.is_unset()),
+                "The policy's `record.processes` was off: the programs that were allowed to run are missing.",
             ),
             (self.source.follows_damage(), "An earlier journal was damaged, and was not read."),
         ];

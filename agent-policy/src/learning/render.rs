@@ -98,6 +98,7 @@ pub fn rules(policy: &Policy, uses: &HashMap<Rule, u64>) -> String {
         let mut fields = json!({
             "host": it.host, "ports": Vec::from_iter(it.ports.iter().map(PortRange::to_string)),
             "header": it.header, "scheme": it.scheme, "username": it.username, "env": it.variable,
+            "programs": Some(&it.programs).filter(|programs| !programs.is_empty()),
         });
         if let (Some(fields), Value::Object(source)) = (fields.as_object_mut(), it.source.as_written()) {
             fields.extend(source);
@@ -117,13 +118,19 @@ pub fn rules(policy: &Policy, uses: &HashMap<Rule, u64>) -> String {
         (vec!["network"], network(policy).concat()),
         (vec![], block("credentials", credentials)),
     ];
-    let leaves = leaves.into_iter().chain(settings(policy)).chain(PathList::ALL.iter().map(list));
+    let of_exec = policy.exec.lists().map(|(key, entries)| {
+        let entry = |entry: String| used(json_line(&entry), Rule::Entry(key.into(), entry));
+        leaf(key, |name| block(name, entries.into_iter().map(entry)))
+    });
+    let leaves =
+        leaves.into_iter().chain(settings(policy)).chain(PathList::ALL.iter().map(list)).chain(of_exec);
     [
         format!("version: 1\nname: {}\n", json_line(&policy.name)),
         if policy.priority == 0 { String::new() } else { format!("priority: {}\n", policy.priority) },
         "mode: enforce\n".to_owned(),
         matches(policy),
         nested(&Vec::from_iter(leaves)),
+        block("ask", policy.ask.iter().map(|kind| item(json_line(kind)))),
         record(policy.record),
         block("respond", policy.respond.iter().map(|rule| item(rule.as_written()))),
     ]
@@ -152,6 +159,7 @@ fn network(policy: &Policy) -> [String; 6] {
         .allow
         .iter()
         .map(|rule| format!("- {rule}  {}", comment("no DNS name was seen to resolve to this address")));
+    let narrowed = policy.allow_for_programs.iter().map(|rule| item(&rule.value));
     let denied_hosts = policy.denied_hosts.iter().map(|host| item(HostRule::new(host.clone(), Vec::new())));
     let resolvers = match &policy.resolvers {
         _ if policy.hosts.is_empty() => String::new(),
@@ -168,7 +176,7 @@ fn network(policy: &Policy) -> [String; 6] {
         }
     };
     [
-        block("allow", policy.hosts.iter().map(|rule| item(&rule.value)).chain(addresses)),
+        block("allow", policy.hosts.iter().map(|rule| item(&rule.value)).chain(addresses).chain(narrowed)),
         block("deny", policy.deny.iter().map(item).chain(denied_hosts)),
         block("quiet", policy.quiet.iter().map(item)),
         block(

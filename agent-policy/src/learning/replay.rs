@@ -80,7 +80,7 @@ pub fn replay(history: &History, policy: &Compiled, node_addresses: &[NodeAddres
     let evaluator = Evaluator { policy, node_addresses };
     let (mut groups, mut totals) =
         (Groups::new(), BTreeMap::from(Outcome::ALL.map(|outcome| (outcome, 0_u64))));
-    history.each_attempt(|event, attempt| {
+    history.each_attempt(&policy.policy, |event, attempt| {
         let (outcome, rule, remedy) = match attempt
             .as_ref()
             .map_err(|cause| *cause)

@@ -300,3 +300,33 @@ fn replay_applies_the_key_only_to_files_that_are_known_to_be_in_the_layer() {
         assert_eq!(outcomes, expected, "{rule}");
     }
 }
+
+#[test]
+fn a_draft_adds_to_an_allowlist_only_programs_that_no_sandbox_could_replace() {
+    let in_force = "files: { write: [/work] }\nprocess: { exec: { allow: [/usr], deny: [/opt/denied] } }";
+    let paths = ["/opt/tool", "/opt/denied", "/work/built", "/tmp/fetched", ".../memfd:a"];
+    let ran = paths.map(|path| Event {
+        target: agent_api::Target::Path(path.to_owned()),
+        ..event("a", "audited exec exec", path)
+    });
+    let (text, compiled, replay) = learn(in_force, ran.to_vec());
+    let [(_, allowed), (_, denied)] = compiled.policy.exec.lists();
+    assert_eq!(
+        (allowed, denied),
+        (vec!["/usr".to_owned(), "/opt/tool".to_owned()], vec!["/opt/denied".to_owned()]),
+        "{text}"
+    );
+    assert_eq!([Outcome::Granted, Outcome::NewlyStopped].map(|it| replay.totals[&it]), [1, 4]);
+}
+
+#[test]
+fn a_draft_keeps_a_rule_for_its_programs() {
+    let in_force = "network: { allow: [{ cidr: 192.175.48.1, programs: [/opt/tool] }] }";
+    let connections = ["allowed", "audited"].map(|action| Event {
+        reason: Reason::Unlisted,
+        ..event("a", &format!("{action} network connect"), "192.175.48.1:443/tcp")
+    });
+    let (text, Compiled { policy, .. }, replay) = learn(in_force, connections.to_vec());
+    assert_eq!((policy.allow.len(), policy.allow_for_programs.len()), (0, 1), "{text}");
+    assert_eq!(replay.totals[&Outcome::Unjudged], 2);
+}

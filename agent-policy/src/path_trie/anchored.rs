@@ -54,6 +54,8 @@ impl Inherited {
             Effect::Secret => self.secret_by = Some(entry.rule),
             Effect::NameService if self.socket_by != NO_RULE => {}
             Effect::NameService | Effect::Socket => self.socket_by = entry.rule,
+            Effect::ExecAllow => self.writable_by = entry.rule,
+            Effect::Flag(flag) => self.flags |= flag,
             Effect::AllowRead => self.is_read_allowed = true,
             Effect::CacheAncestor | Effect::PackageDirectory | Effect::Probed | Effect::Read => {}
         }
@@ -71,9 +73,8 @@ struct Builder<'a> {
     built: HashMap<(u8, Vec<usize>, Inherited), Node>,
 }
 
-/// Builds the automaton and returns the state for `/`. `entries` must be sorted by effect.
-pub fn add(trie: &mut PathTrie, entries: &[Entry]) -> Result<Node, TooLarge> {
-    let root = Node::plain(Node::ANCHORED_ROOT);
+/// Builds the automaton from `root`, and returns that state for `/`. `entries` must be sorted by effect.
+pub fn add(trie: &mut PathTrie, root: Node, entries: &[Entry]) -> Result<Node, TooLarge> {
     let all = Vec::from_iter(0..entries.len());
     Builder { trie, entries, built: HashMap::new() }.complete(root, &all, Inherited::default())
 }

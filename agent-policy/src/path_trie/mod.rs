@@ -24,6 +24,8 @@ use super::{
     Error, Homes, Mount, PathPattern, Policy,
     compiled::Rules,
     entries::{self, Gathered},
+    exec::ExecEntries,
+    programs,
 };
 
 /// A policy's path trie. The map keys do not contain the policy's key yet, since that is a hash of them.
@@ -80,7 +82,7 @@ impl PathTrie {
     }
 
     fn build(policy: &Policy, homes: &Homes, gathered: Gathered, rules: &mut Rules) -> Result<Self, Error> {
-        let Gathered { mut entries, probes, protections } = gathered;
+        let Gathered { mut entries, probes, protections, exec } = gathered;
         entries.sort_by_key(|entry| entry.effect);
         let (floating, anchored): (Vec<_>, Vec<_>) =
             entries.into_iter().partition(|entry| entry.pattern.is_floating());
@@ -88,7 +90,7 @@ impl PathTrie {
         let (root, (edges, globs)) = (Node::plain(Node::ANCHORED_ROOT), Default::default());
         let mut path_trie = Self { root, edges, globs, floating_flags: 0, last_id: Node::PROBES };
         let too_large = |cause: TooLarge| policy.error(policy.position, cause);
-        path_trie.root = anchored::add(&mut path_trie, &anchored).map_err(too_large)?;
+        path_trie.root = anchored::add(&mut path_trie, root, &anchored).map_err(too_large)?;
         path_trie.floating_flags = floating::add(&mut path_trie, &floating).map_err(too_large)?;
         for name in &policy.abstract_names {
             let socket_by = rules.add(Some("network.unixSockets"), format_args!("@{name}"));
@@ -108,7 +110,42 @@ impl PathTrie {
                 .edges
                 .insert(key, Node { flags: if directory.is_home { Node::IN_HOME } else { 0 }, ..end });
         }
+        if policy.needs_exec_hooks() {
+            path_trie.add_exec(policy, &exec).map_err(too_large)?;
+        }
         Ok(path_trie)
+    }
+
+    /// Adds the automaton of `agent_common::exec`, and the edges that go with it.
+    fn add_exec(&mut self, policy: &Policy, exec: &ExecEntries) -> Result<(), TooLarge> {
+        let root = self.new_node();
+        let root = anchored::add(self, root, &exec.own)?;
+        self.edges.insert(PathKey::of_exec_root(NO_POLICY), root);
+        for (number, program) in (1..).zip(policy.programs()) {
+            self.edges.insert(PathKey::of_program(NO_POLICY, number), Node::plain(programs::id_of(program)));
+        }
+        for &(inode, size, secret_by) in &exec.denied_inodes {
+            let denied = Node { secret_by, ..Node::plain(Node::FINAL) };
+            self.edges.insert(PathKey::of_denied_inode(NO_POLICY, inode, size), denied);
+        }
+        Ok(())
+    }
+
+    /// The state in which that automaton ends for a path. `None` if the policy needs no such automaton.
+    pub(super) fn exec_state(&self, path: &Path) -> Option<Node> {
+        let mut at = *self.edges.get(&PathKey::of_exec_root(NO_POLICY))?;
+        self.readers(path).iter_mut().for_each(|component| files::descend(&mut at, component));
+        Some(at)
+    }
+
+    /// The state for a denied program of the host, under any of its names.
+    pub(super) fn denied_inode(&self, inode: u64, size: u64) -> Option<Node> {
+        self.edges.get(&PathKey::of_denied_inode(NO_POLICY, inode, size)).copied()
+    }
+
+    fn readers<'a>(&'a self, path: &'a Path) -> Vec<Reader<'a>> {
+        let normal = path.components().filter(|component| matches!(component, path::Component::Normal(_)));
+        normal.map(|name| Reader { path_trie: self, name: name.as_os_str().as_encoded_bytes() }).collect()
     }
 
     /// Adds a state's globs, and returns whether there are any.
@@ -168,10 +205,7 @@ impl PathTrie {
     }
 
     fn verdict_on_mount(&self, path: &Path, access: Access, in_layer: bool) -> Verdict {
-        let normal = path.components().filter(|component| matches!(component, path::Component::Normal(_)));
-        let mut components: Vec<_> = normal
-            .map(|name| Reader { path_trie: self, name: name.as_os_str().as_encoded_bytes() })
-            .collect();
+        let mut components = self.readers(path);
         let flags = if self.floating_flags & Settings::FLOATING_GLOBS == 0 { 0 } else { Node::HAS_GLOBS };
         let mut floating = Node { flags, ..Node::plain(Node::FLOATING_ROOT) };
         for (below, component) in (0..).zip(components.iter_mut().rev()) {

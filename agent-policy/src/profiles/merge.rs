@@ -7,7 +7,7 @@ use agent_common::limits;
 
 use super::{AppliedProfile, Profile, ProfileFile};
 use crate::{
-    Credential, Error, HostPattern, HostRule, Located, Mount, NetworkDefault, Policy, PortRange, Position,
+    Credential, Error, HostPattern, HostRule, Located, Mount, NetworkDefault, Policy, Position, Protocol,
     Ptrace, Resolvers, SecretSource, add_new, check::ONLY_UNDER_DENY,
 };
 
@@ -163,6 +163,7 @@ impl Policy {
         let parts = Vec::from_iter([&profile.rules].into_iter().chain(login));
         for part in &parts {
             add_new(&mut self.allow, &part.allow);
+            add_new(&mut self.allow_for_programs, &part.allow_for_programs);
             add_new(&mut self.quiet, &part.quiet);
         }
         let lacks_key = |host: &HostPattern| {
@@ -195,17 +196,15 @@ impl Policy {
 
     fn merge_host_rule(&mut self, Located { value: rule, position }: Located<HostRule>) {
         let has_its_ports = |own: &HostRule| {
-            let includes = |range: &PortRange| {
-                own.has_tcp_port(range.first)
-                    && own.port_ranges().iter().any(|it| it.first <= range.first && range.last <= it.last)
-            };
-            rule.port_ranges().iter().all(includes)
+            own.protocol.is_none_or(|protocol| protocol == Protocol::Tcp) && own.includes_ports_of(&rule)
         };
         let covering = self.hosts.iter().map(|own| &own.value).filter(|own| own.host.covers(&rule.host));
         let covering = Vec::from_iter(covering.cloned());
         let is_superseded = |own: &HostRule| {
             // A rule that needs the proxy takes the place of a plain one, whichever of the two is the policy's.
-            *own == rule || (own.needs_proxy != rule.needs_proxy && has_its_ports(own))
+            // Nor may a profile open to every program what the policy keeps for some.
+            let takes_its_place = own.needs_proxy != rule.needs_proxy || !own.programs.is_empty();
+            *own == rule || (takes_its_place && has_its_ports(own))
         };
         if self.is_denied(&rule.host) || covering.iter().any(is_superseded) {
             return;
@@ -219,13 +218,13 @@ impl Policy {
         self.hosts.push(Located { value: rule, position });
     }
 
-    /// Checks the limits that flags and profiles could exceed.
-    fn check_limits(&self) -> Result<(), Error> {
+    /// Checks the limits that flags, profiles and grants could exceed.
+    pub(crate) fn check_limits(&self) -> Result<(), Error> {
         let within = self.hosts.iter().map(|rule| rule.value.within.len()).sum::<usize>();
         let counts = [
             (self.host_rule_count(), limits::HOSTS, "host rules"),
             (self.paths.len() + self.abstract_names.len(), limits::PATHS, "paths"),
-            (self.allow.len() + self.deny.len() + within, limits::PREFIXES, "prefixes"),
+            (self.address_rules().count() + self.deny.len() + within, limits::PREFIXES, "prefixes"),
             (self.credentials.len(), limits::CREDENTIALS, "credentials"),
         ];
         match counts.iter().find(|(count, limit, _)| count > limit) {

@@ -77,12 +77,21 @@ impl<'a> Refused<'a> {
             {
                 nested(ContainerLayer::KEY, "writable".to_owned())
             }
+            // A memfd has no path that an entry could name.
+            (Self::File(path, Access::Execute), Some(Remedy::List(_))) if !path.starts_with(b"/") => {
+                return None;
+            }
             (_, Some(Remedy::Root(key))) => nested(key, format!("[{}]", root_for(self.path()?)?)),
             (_, Some(Remedy::List(key))) => nested(key, format!("[{}]", self.exact_entry(kind)?)),
             (Self::Limit(limit), Some(Remedy::Raise(key))) => nested(key, (limit * 2).to_string()),
             (_, Some(Remedy::Raise(_))) => return None,
             (_, Some(Remedy::Set(key, value))) if rule == Some(Fixed::MountDenied) => {
                 nested(key, value.to_owned()) + ", and mount in a user namespace"
+            }
+            _ if rule == Some(Fixed::OtherProgram) => {
+                return Some(
+                    "add the program to that rule's `programs`, if the sandbox cannot write it".to_owned(),
+                );
             }
             (_, Some(Remedy::Set(key, value))) => nested(key, value.to_owned()),
             (_, Some(Remedy::Destination)) if rule == Some(Fixed::OnlyByProxy) => {

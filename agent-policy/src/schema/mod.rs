@@ -9,7 +9,7 @@ pub mod structural;
 
 use std::{borrow::Cow, collections::BTreeMap, fmt};
 
-use agent_api::Mode;
+use agent_api::{Mode, ScopeKind};
 use schemars::{
     JsonSchema, Schema, SchemaGenerator, json_schema,
     transform::{RecursiveTransform, Transform},
@@ -63,8 +63,10 @@ pub struct Document {
     /// Secrets that the proxy adds to the sandbox's requests, so that the sandbox never sees them.
     #[schemars(with = "List<Credential>")]
     pub credentials: List<Spanned<Credential>>,
-    /// Limits on processes, and permission to use ptrace and to mount.
+    /// Which programs may run, limits on processes, and permission to use ptrace and to mount.
     pub process: Option<process::Section>,
+    /// What a sandbox may request from an operator with `paddock ask`. Defaults to nothing.
+    pub ask: List<ScopeKind>,
     /// Which allowed activity the journal records: `all` (the default), `none`, or a map. Violations are always recorded.
     pub record: Option<forensics::Record>,
     /// Rules that freeze, isolate or kill a sandbox in response to violations.
@@ -198,6 +200,10 @@ pub struct Destination {
     #[serde(default, deserialize_with = "not_null")]
     #[schemars(with = "Vec<String>", length(min = 1))]
     pub paths: Restriction,
+    /// The executables that the rule applies to, with their children. The sandbox must not be able to write them. Defaults to all.
+    #[serde(default, deserialize_with = "not_null")]
+    #[schemars(with = "Vec<String>", length(min = 1))]
+    pub programs: Restriction,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -251,6 +257,10 @@ pub struct Credential {
     /// An environment variable that is set to a placeholder in the sandbox.
     #[schemars(with = "Option<String>")]
     pub env: Option<Text>,
+    /// The executables that may use the secret, with their children. The sandbox must not be able to write them. Defaults to all.
+    #[serde(default, deserialize_with = "not_null")]
+    #[schemars(with = "Vec<String>", length(min = 1))]
+    pub programs: Restriction,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -310,7 +320,9 @@ pub fn json_schema() -> String {
 
 /// Distinguishes a null from an omitted key. Where omitting a key means "all", a list whose items were commented out
 /// must not mean that too.
-fn not_null<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
+pub fn not_null<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
     T::deserialize(deserializer).map(Some)
 }
 

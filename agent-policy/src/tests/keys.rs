@@ -6,7 +6,7 @@ use agent_common::{
     violation::Kind,
 };
 
-use crate::{PathList, Policy, Refused};
+use crate::{Policy, Refused};
 
 fn policy(body: &str) -> Policy {
     crate::parse(&format!("version: 1\nname: a\n{body}"), "test").unwrap().remove(0)
@@ -22,12 +22,8 @@ fn each_remedy_is_valid_and_changes_the_key_that_its_rule_names() {
         match rule.facts().remedy {
             Remedy::None | Remedy::Destination => {}
             Remedy::List(key) | Remedy::Root(key) => {
-                let list = *PathList::ALL.iter().find(|list| list.key() == key).unwrap();
-                assert_eq!(
-                    remedied(Refused::File(b"/a/b", Access::Write)).entries(list),
-                    ["/a/b"],
-                    "{rule:?}"
-                );
+                let keys = remedied(Refused::File(b"/a/b", Access::Write)).keys();
+                assert!(keys.contains(&(key, vec!["/a/b".to_owned()])), "{rule:?}");
             }
             Remedy::Set(key, value) => {
                 assert_eq!(

@@ -178,3 +178,14 @@ fn network_rules_that_would_fill_a_map_of_the_node_together_are_refused() {
         assert!(message.contains(refusal), "{message}");
     }
 }
+
+#[test]
+fn an_exec_section_of_1024_paths() {
+    Limit {
+        most: 1024,
+        text: |count| listing("process:\n exec:\n  allow", count, |n| format!("/lib{n}")),
+        question: |n| Question::File(format!("/lib{n}").into(), Access::Execute),
+        refusal: ":1030:7: process.exec takes at most 1024 paths",
+    }
+    .check();
+}

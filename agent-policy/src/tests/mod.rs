@@ -1,7 +1,9 @@
 mod addresses;
 mod containers;
 mod errors;
+mod exec;
 mod forensics;
+mod grants;
 mod hosts;
 mod hosts_file;
 mod keys;
@@ -10,6 +12,7 @@ mod limits;
 mod paths;
 mod pods;
 mod profiles;
+mod programs;
 mod remedies;
 mod secret_sources;
 mod selection;

@@ -11,7 +11,7 @@ use std::{
 };
 
 use agent_api::{ContainerRef, Rule, SandboxRef};
-use agent_common::violation::Kind;
+use agent_common::{programs::ProgramTags, violation::Kind};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use tempfile::TempDir;
 use tokio::net::{TcpListener, TcpStream};
@@ -136,10 +136,15 @@ impl CallerSource for Mock {
     async fn identify(&self, _: &TcpStream) -> Option<Identity> {
         let mut state = lock(&self.0);
         state.identified += 1;
-        Some(Identity { sandbox: state.sandbox?, process: None, original: state.original.clone() })
+        Some(Identity {
+            sandbox: state.sandbox?,
+            process: None,
+            programs: ProgramTags::NONE,
+            original: state.original.clone(),
+        })
     }
 
-    async fn caller(&self, id: u64) -> Option<Caller> {
+    async fn caller(&self, id: u64, _: ProgramTags) -> Option<Caller> {
         let sandbox = SandboxRef { container: lock(&self.0).container.clone(), ..sandbox(id) };
         Some(Caller { sandbox, rules: Arc::new(self.clone()) })
     }

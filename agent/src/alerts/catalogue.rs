@@ -66,6 +66,8 @@ catalogue! {
     PrivateNetworkProbe: "warning", ONCE, "A sandbox tried to reach a private address";
     WriteBurst: "warning", Trigger::Count(50), "A sandbox attempted a burst of writes that its policy forbids";
     ForkStorm: "warning", ONCE, "A sandbox reached its limit of processes or forks";
+    ForbiddenExec: "warning", ONCE, "A sandbox tried to run a program that its policy forbids";
+    AccessRequested: "warning", minutes(0), "A sandbox has asked for a grant, and waits for an answer";
     ResponseTaken: "warning", ONCE, "A sandbox was frozen, isolated or killed";
     UnguardedStart: "warning", ONCE, "A sandbox ran before it was confined";
     PolicyRejected: "warning", minutes(0), "A policy was rejected, so the last good policies stay in force";
@@ -92,6 +94,7 @@ impl Name {
             (_, Reason::Private, _) => &[Self::PrivateNetworkProbe],
             (_, Reason::Secret, _) => &[Self::SecretRead],
             (_, _, Severity::Critical) => &[Self::EscapeAttempt],
+            (Control::Exec, ..) => &[Self::ForbiddenExec],
             (Control::Fork, ..) => &[Self::ForkStorm],
             (_, Reason::ReadOnly | Reason::OutsideRoots, _) => &[Self::PolicyViolation, Self::WriteBurst],
             _ => &[Self::PolicyViolation],

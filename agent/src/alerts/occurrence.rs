@@ -1,4 +1,4 @@
-//! One occurrence of an alert's condition. Labels hold only fixed words, numbers, and the names of policies,
+//! One occurrence of an alert's condition. Labels hold only fixed words, ids, and the names of policies,
 //! namespaces and pods; all other text goes in annotations.
 
 use std::collections::BTreeMap;
@@ -73,7 +73,16 @@ pub fn of_series(policy: &str, series: &Series) -> Vec<Occurrence> {
     Name::of_violation(control, reason, severity).iter().map(occurrence).collect()
 }
 
+/// Each request is an alert of its own, so that the next is posted although an earlier one still waits.
+pub fn of_request(id: &str, sandbox: &SandboxRef, scope: &str, reason: Option<&str>) -> Occurrence {
+    let occurrence = Occurrence::new(Name::AccessRequested, 1).in_sandbox(sandbox).label("request", id);
+    occurrence.annotate("target", scope).annotate("claimed_reason", reason)
+}
+
 pub fn of_event(event: &Event) -> Vec<Occurrence> {
+    if let (Some(Details::Grant { id, note, .. }), Operation::Ask) = (&event.details, event.operation) {
+        return vec![of_request(id, &event.sandbox, &event.target.text(), note.as_deref())];
+    }
     if let Some(Details::Response { by, note }) = &event.details
         && event.operation != Operation::Release
     {

@@ -151,6 +151,12 @@ fn unhealthy_states(status: &Status) -> Vec<Occurrence> {
         let occurrence = Occurrence { count, ..fault(Name::SandboxNotCovered, &first.cause) };
         found.push(occurrence.label("policy", policy).annotate("sandbox", &*first.sandbox.title()));
     }
+    for request in &status.requests {
+        let mut scope = request.scope.to_string();
+        agent_api::redact_text(&mut scope);
+        found.push(occurrence::of_request(&request.id, &request.sandbox, &scope, Some(&request.reason)));
+    }
+
     let failing = status.engines.iter().find(|engine| engine.state == EngineState::Failing);
     let mut sources = status.kubernetes.iter().flat_map(|cluster| &cluster.sources);
     let source_fault = sources.find_map(|(name, fault)| Some(format!("{name}: {}", fault.as_ref()?)));

@@ -179,7 +179,7 @@ impl Options {
         let is_requested = self.all || !event.is_activity();
         let is_always_shown = match event.details {
             Some(Details::Gap { .. }) => !event.is_gap_in_activity(),
-            Some(Details::Response { .. }) => true,
+            Some(Details::Response { .. } | Details::Grant { .. }) => true,
             _ => false,
         };
         let line = || {

@@ -4,6 +4,7 @@ use std::{
     io::Write,
     net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use agent_api::{Mode, Printable};
@@ -25,6 +26,9 @@ pub struct Options {
     /// Assume that the path is on a volume or on the host, where `files.containerLayer` does not apply
     #[arg(long, global = true)]
     volume: bool,
+    /// Assume that the process runs this program, for rules with `programs`. Repeat it for a program that it starts
+    #[arg(long, global = true, value_name = "PATH")]
+    program: Vec<PathBuf>,
     #[command(subcommand)]
     operation: Operation,
 }
@@ -107,7 +111,9 @@ fn real_path(path: &Path) -> Result<PathBuf> {
 }
 
 pub fn run(options: Options) -> Result<u8> {
-    let policy = Compiled::new(agent_policy::load_one(&options.policy)?)?;
+    let policy = Arc::new(Compiled::new(agent_policy::load_one(&options.policy)?)?);
+    let programs = options.program.iter().map(|path| real_path(path)).collect::<Result<Vec<_>>>()?;
+    let policy = policy.for_tags(policy.tags_after(&programs));
     let (description, question) = match options.operation {
         Operation::OnPath(OnPath(PathQuestion { operation, access, .. }, path)) => {
             // Following the link would find this process's own stream.
@@ -135,10 +141,13 @@ pub fn run(options: Options) -> Result<u8> {
     )?;
     writeln!(out, "  rule: {}", Printable(&answer.rule.to_string()))?;
     if let (Question::Request { host, port, .. }, None) = (&question, answer.refusal) {
-        for credential in policy.credentials_at(host, *port) {
+        for credential in policy.credentials_for_any_program(host, *port) {
+            let is_sent = policy.credentials_at(host, *port).any(|sent| sent == credential);
+            let heading =
+                if is_sent { "credential" } else { "credential withheld, as it is for other programs" };
             writeln!(
                 out,
-                "  credential: {} from {}",
+                "  {heading}: {} from {}",
                 credential.header,
                 Printable(&credential.source.to_string())
             )?;

@@ -1,10 +1,12 @@
 //! The command line.
 
+mod ask;
 mod check;
 mod doctor;
 mod events;
 mod explain;
 mod export;
+mod grants;
 mod host_fixes;
 mod inspect;
 mod installed_runtimes;
@@ -75,6 +77,8 @@ enum Command {
     },
     /// Inside a sandbox, show its recent refusals, the remedy for each, and what it may do instead
     Why(why::Options),
+    /// Inside a sandbox, request from an operator what was just refused. The policy must allow that with `ask`
+    Ask(ask::Options),
     /// Check this machine's requirements and self-test each control, and print the remedy for any failure
     Doctor(doctor::Options),
     /// Show the self-test results, the policies, the sandboxes and the controls that apply to each
@@ -120,6 +124,18 @@ enum Command {
     Kill(respond::Options),
     /// Undo `freeze` and `isolate`
     Release(respond::Options),
+    /// Let one sandbox reach a destination, or read or write a path, until a deadline
+    Grant(grants::GrantOptions),
+    /// List the grants that have not ended
+    Grants(grants::ListOptions),
+    /// End a grant before its deadline
+    Revoke(grants::RevokeOptions),
+    /// List the requests from `paddock ask` that wait for an answer
+    Requests(grants::ListOptions),
+    /// Answer a request with a grant
+    Approve(grants::ApproveOptions),
+    /// Answer a request with a refusal
+    Reject(grants::RejectOptions),
     /// Audit running sandboxes for unsafe configuration. Exits 1 on a finding at least as severe as --fail-on, 2 if a
     /// check could not run
     Inspect(inspect::Options),
@@ -202,7 +218,7 @@ pub fn main() -> ExitCode {
     let failure_code = match command {
         Command::Run(_) => Some(RUN_FAILED),
         Command::Verify(_) | Command::Learn(_) | Command::Replay(_) => Some(BAD_INPUT),
-        Command::Profiles { .. } => Some(BAD_INPUT),
+        Command::Profiles { .. } | Command::Ask(_) => Some(BAD_INPUT),
         Command::Explain(_) | Command::Inspect(_) | Command::Export(_) => Some(BAD_INPUT),
         _ => None,
     };
@@ -233,6 +249,7 @@ async fn execute(command: Command) -> Result<u8> {
         Command::Run(options) => return run::run(options).await,
         Command::Profiles { name } => return profiles::run(name.as_deref()),
         Command::Why(options) => why::run(&options).await?,
+        Command::Ask(options) => return ask::run(options).await,
         Command::Doctor(options) => return doctor::run(&options),
         Command::Status { json } => return status::run(json).await,
         Command::Ui(options) => ui::run(options).await?,
@@ -256,6 +273,12 @@ async fn execute(command: Command) -> Result<u8> {
         Command::Isolate(options) => respond::run(Response::Isolate, options).await?,
         Command::Kill(options) => respond::run(Response::Kill, options).await?,
         Command::Release(options) => respond::run(Response::Release, options).await?,
+        Command::Grant(options) => grants::grant(options).await?,
+        Command::Grants(options) => grants::list_grants(&options).await?,
+        Command::Revoke(options) => grants::revoke(options).await?,
+        Command::Requests(options) => grants::list_requests(&options).await?,
+        Command::Approve(options) => grants::approve(options).await?,
+        Command::Reject(options) => grants::reject(options).await?,
         Command::Hook(wait) => admission::hook(wait).await?,
         Command::LinkEngines { remove: false } => engines::link()?,
         Command::LinkEngines { remove: true } => engines::unlink()?,

@@ -17,7 +17,8 @@ pub async fn run() -> Result<()> {
     for (run, file) in runs.iter().filter(|(_, file)| file.has_changed()) {
         writeln!(
             output::stdout(),
-            "{} has changed, but the run {} keeps the policy that it started with; start it again to apply the change",
+            "{} has changed, but the run {} keeps the policy that it started with; start it again to apply the change, \
+             or widen it for a while with `paddock grant`",
             Printable(&file.path),
             Printable(run)
         )?;

@@ -34,10 +34,13 @@ pub async fn run(response: Response, Options { sandbox, labels, note }: Options)
     outcome
 }
 
+/// Who runs this command, for the journal.
+pub fn operator_name() -> String {
+    std::env::var("SUDO_USER").map_or_else(|_| "root".to_owned(), |user| format!("{user}, through sudo"))
+}
+
 async fn respond(response: Response, sandbox: String, note: Option<String>) -> Result<()> {
-    let by =
-        std::env::var("SUDO_USER").map_or_else(|_| "root".to_owned(), |user| format!("{user}, through sudo"));
-    let order = ResponseRequest { response, sandbox, by, note };
+    let order = ResponseRequest { response, sandbox, by: operator_name(), note };
     let Reply::Responded(responded) = daemon_client().await?.ask(&Request::Respond(order)).await? else {
         return Err(ClientError::Unexpected.into());
     };

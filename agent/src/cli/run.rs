@@ -4,7 +4,7 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use agent_api::NAME_LABEL;
 use agent_policy::{
-    self, AddressRule, HostRule, Located, PathList, PathPattern, PathRule, Policy, Resolvers, SourceFile,
+    self, Destination, Located, PathList, PathPattern, PathRule, Policy, Resolvers, SourceFile,
 };
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
@@ -19,21 +19,6 @@ const MAX_LABELS: usize = 32;
 const MAX_LABEL_KEY_BYTES: usize = 128;
 const MAX_LABEL_VALUE_BYTES: usize = 256;
 const MAX_NAME_BYTES: usize = 63;
-
-#[derive(Clone)]
-enum Destination {
-    Address(AddressRule),
-    Host(HostRule),
-}
-
-fn destination(text: &str) -> Result<Destination, String> {
-    let is_ipv6 = text.starts_with('[') || (text.matches(':').count() > 1 && !text.contains("://"));
-    if !is_ipv6 && text.contains(|c: char| c.is_alphabetic() || c == '*') {
-        text.parse().map(Destination::Host)
-    } else {
-        text.parse().map(Destination::Address)
-    }
-}
 
 fn label(text: &str) -> Result<(String, String), String> {
     let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
@@ -98,7 +83,7 @@ pub struct Options {
     no_write_cwd: bool,
     /// Also allow connections to this host, address or CIDR range, such as example.org:443, 10.0.0.5:5432 or
     /// [fd00::/8]:443; repeatable
-    #[arg(long, value_name = "HOST[:PORT]", value_parser = destination)]
+    #[arg(long, value_name = "HOST[:PORT]")]
     allow: Vec<Destination>,
     /// Add this label to each of the sandbox's events, to link them to a task or a tool call; repeatable
     #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
@@ -195,7 +180,7 @@ mod tests {
 
     #[test]
     fn a_destination_is_a_name_an_address_or_a_prefix() {
-        let shown = |text| match destination(text) {
+        let shown = |text: &str| match text.parse() {
             Ok(Destination::Address(rule)) => rule.to_string(),
             Ok(Destination::Host(rule)) => rule.to_string(),
             Err(cause) => cause,

@@ -10,7 +10,7 @@ use agent_api::{
 };
 use anyhow::Result;
 
-use super::{FAILED, daemon_client, output};
+use super::{FAILED, daemon_client, grants, output};
 
 pub async fn run(json: bool) -> Result<u8> {
     let status = daemon_client().await?.status().await?;
@@ -66,6 +66,9 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
     status.policies.iter().try_for_each(|policy| print_policy(out, policy))?;
     writeln!(out, "\nSandboxes{}", if status.sandboxes.is_empty() { "\n  none" } else { "" })?;
     status.sandboxes.iter().try_for_each(|sandbox| print_sandbox(out, sandbox))?;
+    print_section(out, "Grants", status.grants.iter().map(grants::grant_line))?;
+    print_section(out, "Requests that wait for an answer", status.requests.iter().map(grants::request_line))?;
+
     let needs_engines = status.policies.iter().any(|policy| !policy.container_matches.is_empty());
     let engines =
         status.engines.iter().filter(|engine| needs_engines || engine.state != EngineState::Missing);

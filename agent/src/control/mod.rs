@@ -23,12 +23,15 @@ use tokio::{
 
 pub use self::client::{Client, ClientError};
 use agent_api::{
-    ContainerRef, Event, Injection, Inspection, Response, SandboxId, SandboxRef, Status, Synced,
+    ContainerRef, Event, Injection, Inspection, Response, SandboxId, SandboxRef, Scope, Status, Synced,
     parse_duration,
 };
 use agent_policy::{Policy, SourceFile};
 
-use crate::proxy::Variables;
+use crate::{
+    grants::{Change, Operator},
+    proxy::Variables,
+};
 
 pub const ONLY_FROM_OUTSIDE: &str = "the daemon takes commands only from root outside every sandbox";
 
@@ -64,6 +67,7 @@ pub enum Request {
     },
     Variables(EnvRequest),
     Respond(ResponseRequest),
+    Grants(GrantOrder, Operator),
     Page,
     /// The policy in force for the sandbox with this id.
     PolicyOf(SandboxId),
@@ -71,6 +75,24 @@ pub enum Request {
     ProcessesOf(SandboxId),
     /// The name and the policy file of each run that has one.
     FilesOfRuns,
+}
+
+/// An operator's order about grants, or about a request for one.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GrantOrder {
+    Grant {
+        sandbox: String,
+        scopes: Vec<Scope>,
+        duration: Duration,
+    },
+    /// The id of a grant, or a sandbox.
+    Revoke(String),
+    Approve {
+        id: String,
+        duration: Option<Duration>,
+    },
+    Reject(String),
 }
 
 /// The address of the web UI, and its access token.
@@ -143,6 +165,11 @@ pub enum Reply {
     /// The reply to `Request::Respond`.
     #[serde(rename = "obeyed")]
     Responded(Box<ResponseOutcome>),
+    Granted {
+        changes: Vec<Change>,
+        /// Why they are not in the journal or the state directory yet, if they are not.
+        fault: Option<String>,
+    },
     Inspected(Vec<Inspection>),
     /// This many events were dropped because the client read too slowly.
     Missed(u64),

@@ -12,6 +12,7 @@ use super::{options::Options, unenforced};
 use crate::{
     alerts::{self, Alerter},
     events::{Events, Sinks},
+    grants::Grants,
     otlp::{self, Exporter},
     proxy::{self, ProxyService},
     reconciler::{self, Identity, Reconciler},
@@ -158,13 +159,20 @@ impl ValidatedConfig {
         sinks.kubernetes = cluster.as_ref().map(|cluster| cluster.recorder.clone());
         let dashboard = web::Dashboard::start(sinks.subscribe().live, &options.state_dir, dataplane)?;
         let event_thread = event_queues.start(sinks).await?;
-        let why_thread = why::start(&shared_directory, Arc::clone(&reconciler), events.reporter.clone())
-            .inspect_err(|error| {
-                tracing::warn!(
-                    "`paddock why` gets no answers, and agents are not told of refusals: {error:#}"
-                )
-            })
-            .ok();
+        let own_paths =
+            [&options.policy[..], &[options.state_dir.clone(), agent_policy::profile_directory()]].concat();
+        let grants = Arc::new(Grants::new(Arc::clone(&reconciler), events.clone(), own_paths));
+        tokio::spawn(Arc::clone(&grants).follow_deadlines());
+        let why_thread = why::start(
+            &shared_directory,
+            Arc::clone(&reconciler),
+            events.reporter.clone(),
+            Some(Arc::clone(&grants)),
+        )
+        .inspect_err(|error| {
+            tracing::warn!("`paddock why` gets no answers, and agents are not told of refusals: {error:#}")
+        })
+        .ok();
 
         // The token is created only now that the policies in force hide this state directory from sandboxes.
         let token = page_token.unwrap_or_else(|| web::Token::load_or_create(&keys));
@@ -183,6 +191,7 @@ impl ValidatedConfig {
             stop: Default::default(),
             reconciler,
             events,
+            grants,
             policies,
             starts,
             proxy,

@@ -12,7 +12,7 @@ mod window_counter;
 
 use std::{sync::Arc, time::Duration};
 
-use agent_api::{Event, Response, SandboxRef, Synced};
+use agent_api::{Event, Lifecycle, Response, SandboxRef, Synced};
 use anyhow::{Context, Result};
 use parking_lot::FairMutex;
 use tokio::sync::{mpsc, oneshot};
@@ -144,6 +144,17 @@ impl Events {
             Ok(([earlier, events.unwrap_or_default()].concat(), has_changed))
         };
         self.after_catching_up(respond).await?
+    }
+
+    /// Publishes a lifecycle event, after what the sandbox did before it.
+    pub async fn note(&self, sandbox: SandboxRef, lifecycle: Lifecycle) -> Result<()> {
+        self.after_catching_up(move |processor| {
+            let events = processor.with_pipeline(|pipeline, context| {
+                pipeline.take_lifecycle(lifecycle, Some(sandbox), context)
+            });
+            Ok((events, ()))
+        })
+        .await
     }
 
     /// Publishes the last events of a sandbox that has no processes left, and returns how many violations its events

@@ -176,7 +176,7 @@ impl Enforcer {
         worker.run_queued_jobs();
         worker.set_policies(PolicySet::default())?;
         let cgroup = Cgroup { id: worker.start_run(&path, policy)?, path };
-        let why = why::start(&trust, Arc::clone(&reconciler), reporter.clone())
+        let why = why::start(&trust, Arc::clone(&reconciler), reporter.clone(), None)
             .inspect_err(|error| notice(format_args!("`paddock why` gets no answers in this run: {error:#}")))
             .ok();
         let processor = Box::new(Processor::open(reporter, requests, false)?);

@@ -48,7 +48,7 @@ impl Batch {
 
 fn record(event: &Event, uid: &str) -> Value {
     let (number, text) = match &event.details {
-        Some(Details::Gap { .. } | Details::Response { .. }) => (13, "WARN"),
+        Some(Details::Gap { .. } | Details::Response { .. } | Details::Grant { .. }) => (13, "WARN"),
         _ if !event.is_violation() || event.severity == Severity::Noise => (9, "INFO"),
         _ if event.severity == Severity::Critical => (17, "ERROR"),
         _ => (13, "WARN"),

@@ -128,7 +128,10 @@ impl Shipper {
     fn wants(&self, event: &Event) -> bool {
         self.with_activity
             || event.is_violation()
-            || matches!(event.details, Some(Details::Response { .. } | Details::Gap { .. }))
+            || matches!(
+                event.details,
+                Some(Details::Response { .. } | Details::Grant { .. } | Details::Gap { .. })
+            )
     }
 
     fn count(&self, extent: &agent_journal::Extent) -> u64 {

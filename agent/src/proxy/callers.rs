@@ -4,6 +4,7 @@ use std::{os::fd::AsFd, sync::Arc};
 
 use agent_common::{
     packet::{self, Bytes, Packet},
+    programs::ProgramTags,
     proxy::ProxyConnectionKey,
 };
 use agent_proxy::{Caller, CallerSource, Host, Identity, OriginalDestination, Report};
@@ -14,7 +15,7 @@ use super::{
     rules::PolicyRules,
     sandboxes::{Sandboxes, or_log},
 };
-use crate::{events::Reporter, reconciler::Sandbox};
+use crate::events::Reporter;
 
 pub struct Callers {
     sandboxes: Arc<Sandboxes>,
@@ -37,10 +38,10 @@ impl CallerSource for Callers {
             hosts: names.iter().filter_map(|name| Host::parse(name)).collect(),
         });
         let process = (caller.process.pid != 0).then(|| Arc::new((&caller.process).into()));
-        Some(Identity { sandbox: caller.sandbox, process, original })
+        Some(Identity { sandbox: caller.sandbox, process, programs: caller.programs, original })
     }
 
-    async fn caller(&self, sandbox: u64) -> Option<Caller> {
+    async fn caller(&self, sandbox: u64, programs: ProgramTags) -> Option<Caller> {
         let reconciler = &self.sandboxes.reconciler;
         // After a restart, sandboxes may connect before the first policies are in force.
         drop(reconciler.watch().wait_for(|state| state.revision > 0).await);
@@ -48,11 +49,11 @@ impl CallerSource for Callers {
             let sandboxes = Arc::clone(&self.sandboxes);
             tokio::task::spawn_blocking(move || sandboxes.refresh()).await.ok()?;
         }
-        let Sandbox { cgroup, policy } = self.sandboxes.get(sandbox)?;
-        let (reference, host) =
-            reconciler.read(|state| (state.reference(&cgroup, &policy), Arc::clone(&state.host)));
+        let sandbox = self.sandboxes.get(sandbox)?;
+        let (reference, host) = reconciler
+            .read(|state| (state.reference(&sandbox.cgroup, &sandbox.policy), Arc::clone(&state.host)));
         let rules = Arc::new(PolicyRules {
-            policy,
+            policy: or_log(reconciler.granted_policy(&sandbox))?.for_tags(programs),
             node_addresses: host.node_addresses.clone(),
             secrets: Arc::clone(&self.secrets),
         });

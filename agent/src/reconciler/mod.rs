@@ -4,7 +4,7 @@
 //! `worker` does that on its own thread, again after each failure, and in full once a minute. A `snapshot` is read
 //! back from the kernel, and is the only thing that `status` trusts.
 //!
-//! Policy changes, the start and end of a `run`, and gVisor's filters wait for the worker. Nothing else does: a
+//! Policy changes, grants, the start and end of a `run`, and gVisor's filters wait for the worker. Nothing else does: a
 //! source writes the entries of one workload itself, in `register`, and so does `admission`. They share a lock with
 //! the worker, which holds it for one entry at a time.
 
@@ -12,6 +12,7 @@ mod admission;
 mod apply;
 mod capacity;
 mod coverage;
+mod grants;
 mod plan;
 mod register;
 mod restraints;
@@ -64,6 +65,8 @@ pub enum Error {
     NotUndone(Box<Self>),
     #[error("cannot {} {}: {cause}", .response.name(), Printable(.sandbox))]
     Response { response: Response, sandbox: String, cause: String },
+    #[error("cannot widen {sandbox}: {cause}")]
+    Grant { sandbox: String, cause: String },
     #[error("the daemon is not enforcing: {0}")]
     NotReady(String),
     #[error("policy {policy} matches it, but {cause}")]

@@ -34,7 +34,7 @@ impl Worker {
         reconciler.annotate(|workloads| workloads.runs.insert_mut(cgroup.to_owned(), run));
 
         let mut start = || {
-            reconciler.dataplane.load_policy(&policy).inspect_err(|_| self.has_stray_rules = true)?;
+            self.load_policy(&policy)?;
             let enrolment = plan::of_cgroup(&reconciler.state(), cgroup);
             reconciler.write_now(
                 &mut reconciler.pending.lock(),

@@ -8,7 +8,7 @@ use agent_dataplane::{Cgroup, HostConfig, SelfTest, lineage};
 use agent_policy::{Compiled, Selection};
 
 use super::unconfined::UnconfinedStarts;
-use crate::workloads::{self, Placement, Pod, Workloads};
+use crate::workloads::{self, Placement, Pod, SandboxGrants, Workloads};
 
 /// The policies from the files and from the cluster, with their conflicts resolved.
 #[derive(Default)]
@@ -87,11 +87,18 @@ impl State {
         self.policies.all.iter().chain(self.workloads.runs.values().map(|run| &run.policy))
     }
 
+    /// The policies that grants make of those in force.
+    pub fn granted(&self) -> impl Iterator<Item = &Arc<Compiled>> {
+        self.workloads.grants.values().flat_map(SandboxGrants::policies)
+    }
+
     /// The policy that the kernel knows by this key. Runs with equal rules share a key, and differ in their labels.
     pub fn policy(&self, sandbox: &str, key: PolicyKey) -> Option<&Arc<Compiled>> {
         let own = self.workloads.runs.get(sandbox).map(|run| &run.policy);
         let earlier = self.replaced.iter().rev().chain(self.workloads.past_runs.values());
-        own.into_iter().chain(self.in_force()).chain(earlier).find(|policy| policy.key() == key)
+        let granted = self.workloads.grants.get(sandbox).into_iter().flat_map(SandboxGrants::policies);
+        let mut all = own.into_iter().chain(self.in_force()).chain(granted).chain(earlier);
+        all.find(|policy| policy.keys().any(|own| own == key))
     }
 
     /// Whether the container or the pod holds Paddock itself.

@@ -11,11 +11,11 @@ use std::{
 };
 
 use agent_dataplane::{HostConfig, ProxyListeners, SelfTest, host};
-use agent_policy::ResolvConf;
+use agent_policy::{Compiled, ResolvConf};
 use agent_sys::OnFile;
 use tracing::{error, info, warn};
 
-use super::{Error, Identity, Job, PolicySet, Reconciler, Result, State};
+use super::{Error, Identity, Job, PolicySet, Reconciler, Result, State, grants};
 use crate::{
     worker::ExitOnPanic,
     workloads::{Map, Pod, Records, Run},
@@ -49,7 +49,7 @@ pub struct Worker {
     /// The maps may hold rules of a partly loaded policy.
     pub(super) has_stray_rules: bool,
     pub(super) resolv_conf: ResolvConf,
-    replaced_at: Instant,
+    pub(super) replaced_at: Instant,
     next_self_test: Instant,
     /// How many passes in a row have failed, and when to try again.
     retry: Option<(u32, Instant)>,
@@ -171,6 +171,7 @@ impl Worker {
             reconciler.change(|state| state.replaced = Arc::default());
         }
         self.maintain_runs();
+        self.maintain_grants();
         match (reconciler.forget_removed(now), &self.config.records) {
             (Ok(forgotten), Some(records)) => forgotten.iter().for_each(|id| records.remove_container(id)),
             (Ok(_), None) => {}
@@ -237,6 +238,7 @@ impl Worker {
         let missed = reconciler.dataplane.missed_enrolments()?;
         let mut next = earlier.clone();
         (next.policies, next.workloads.runs) = (policies, runs);
+        next.workloads.grants = grants::recompiled(&next);
 
         reconciler.pending.lock().incoming = Some(next.clone());
         let prepared = self.prepare(&next);
@@ -282,11 +284,29 @@ impl Worker {
         let host = self
             .refresh_host_config()
             .and(dataplane.set_runtimes(&self.config.runtimes).map_err(Error::from));
-        state
-            .in_force()
-            .try_for_each(|policy| dataplane.load_policy(policy))
-            .inspect_err(|_| self.has_stray_rules = true)?;
+        state.in_force().try_for_each(|policy| self.load_policy(policy))?;
+        // A sandbox is confined without its grants too, and `status` shows which are missing.
+        if let Err(error) = self.reconciler.load_grants(&state.workloads.grants) {
+            self.has_stray_rules = true;
+            warn!("cannot load the grants: {error}");
+        }
         host
+    }
+
+    /// Loads a policy. If it is the first to need the hooks of the exec control, they are attached and tested before.
+    pub(super) fn load_policy(&mut self, policy: &Compiled) -> Result<()> {
+        if policy.policy.needs_exec_hooks() {
+            if !self.reconciler.read(|state| state.health.self_test.has_exec) {
+                self.reconciler.dataplane.attach_exec_hooks()?;
+                self.test();
+            }
+            // The previous programs must stay in force. An active daemon reports the failure, and repairs the hook.
+            let failure = self.reconciler.read(|state| state.health.self_test.failure());
+            if let Some(cause) = failure.filter(|_| !self.is_active) {
+                return Err(Error::NotReady(cause));
+            }
+        }
+        Ok(self.reconciler.dataplane.load_policy(policy).inspect_err(|_| self.has_stray_rules = true)?)
     }
 
     /// Makes sources and admission use the policies of `wanted` from now on.
@@ -294,11 +314,11 @@ impl Worker {
         let _guard = self.reconciler.pending.lock();
         self.replaced_at = Instant::now();
         self.reconciler.change(|state| {
-            let kept = BTreeSet::from_iter(wanted.in_force().map(|policy| policy.key()));
-            let mut seen = kept;
-            let earlier =
-                state.in_force().chain(state.replaced.iter()).filter(|policy| seen.insert(policy.key()));
-            state.replaced = Arc::new(earlier.cloned().collect());
+            let mut seen =
+                BTreeSet::from_iter(wanted.in_force().chain(wanted.granted()).map(|policy| policy.key()));
+            let earlier = state.in_force().chain(state.granted()).chain(state.replaced.iter());
+            state.replaced = Arc::new(earlier.filter(|policy| seen.insert(policy.key())).cloned().collect());
+            state.workloads.grants = wanted.workloads.grants.clone();
             (state.policies, state.is_switching) = (Arc::clone(&wanted.policies), true);
             for (path, run) in &wanted.workloads.runs {
                 state
@@ -348,9 +368,11 @@ impl Worker {
         self.report(written.and_then(|missed| outcome.map(|()| missed)));
     }
 
-    fn remove_unused_policies(&mut self) -> Result<()> {
+    pub(super) fn remove_unused_policies(&mut self) -> Result<()> {
         let (dataplane, state) = (&self.reconciler.dataplane, self.reconciler.state());
-        let mut kept = BTreeSet::from_iter(state.in_force().map(|policy| policy.key()));
+        self.reconciler.remove_stale_schedules(&state)?;
+        let mut kept =
+            BTreeSet::from_iter(state.in_force().chain(state.granted()).flat_map(|policy| policy.keys()));
         if self.has_stray_rules || !dataplane.loaded_policies()?.is_subset(&kept) {
             self.has_stray_rules = true;
             kept.extend(

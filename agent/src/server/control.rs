@@ -105,6 +105,10 @@ async fn handle_request(
             Reply::Variables(services.blocking(move |it| it.variables_of(&request)).await?)
         }
         Request::Respond(order) => Reply::Responded(Box::new(services.respond(order).await?)),
+        Request::Grants(order, operator) => {
+            let (changes, fault) = services.carry_out(order, operator).await?;
+            Reply::Granted { changes, fault }
+        }
         Request::Reload => services.policies.reload().await.map(|()| Reply::Done)?,
         Request::Admit(admission) => services.admit(*admission).await?.map_or(Reply::Done, Reply::Injection),
         Request::Stop => {

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use agent_api::{Injection, NAME_LABEL, Printable, SandboxId, Status};
+use agent_api::{Injection, NAME_LABEL, Printable, SandboxId, SandboxRef, Status};
 use agent_dataplane::Cgroup;
 use agent_policy::{Policy, SourceFile};
 use agent_sys::lock;
@@ -14,8 +14,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::{sync::Notify, task::spawn_blocking};
 
 use crate::{
-    control::{Admission, EnvRequest, Page, ResponseOutcome, ResponseRequest},
+    control::{Admission, EnvRequest, GrantOrder, Page, ResponseOutcome, ResponseRequest},
     events::Events,
+    grants::{Change, Grants, Operator},
     proxy::{ProxyService, Variables},
     reconciler::Reconciler,
     sources::{
@@ -33,6 +34,7 @@ use crate::{
 pub struct Services {
     pub reconciler: Arc<Reconciler>,
     pub events: Events,
+    pub grants: Arc<Grants>,
     pub policies: Policies,
     pub starts: Starts,
     pub proxy: Arc<ProxyService>,
@@ -70,6 +72,7 @@ impl Services {
         let components = ComponentStatus {
             counters,
             credentials,
+            requests: self.grants.pending(),
             proxy_faults: self.proxy.sandbox_faults(),
             sinks: self.events.status()?,
             policy_rejected: self.policies.rejection(),
@@ -128,10 +131,8 @@ impl Services {
         self.blocking(list).await
     }
 
-    pub async fn respond(
-        self: &Arc<Self>,
-        ResponseRequest { response, sandbox: wanted, by, note }: ResponseRequest,
-    ) -> Result<ResponseOutcome> {
+    /// The one live sandbox that `wanted` identifies.
+    async fn find_sandbox(self: &Arc<Self>, wanted: String) -> Result<SandboxRef> {
         let find = move |this: &Self| {
             let snapshot = this.reconciler.snapshot()?;
             let all = snapshot.sandboxes.iter().map(|it| snapshot.state.reference(&it.cgroup, &it.policy));
@@ -147,7 +148,32 @@ impl Services {
                 .pop()
                 .with_context(|| format!("no sandbox is called {wanted:?}; `paddock status` lists them"))
         };
-        let sandbox = self.blocking(find).await?;
+        self.blocking(find).await
+    }
+
+    /// Returns what the order changed, and why that is not stored yet, if it is not.
+    pub async fn carry_out(
+        self: &Arc<Self>,
+        order: GrantOrder,
+        operator: Operator,
+    ) -> Result<(Vec<Change>, Option<String>)> {
+        let changes = match order {
+            GrantOrder::Grant { sandbox, scopes, duration } => {
+                self.grants.grant(self.find_sandbox(sandbox).await?, scopes, duration, operator).await?
+            }
+            GrantOrder::Revoke(wanted) => self.grants.revoke(wanted, operator).await?,
+            GrantOrder::Approve { id, duration } => self.grants.approve(&id, duration, operator).await?,
+            GrantOrder::Reject(id) => self.grants.reject(&id, operator).await?,
+        };
+        self.state_dir.flush().await;
+        Ok((changes, self.events.sync().await?.fault.or_else(|| self.state_dir.fault())))
+    }
+
+    pub async fn respond(
+        self: &Arc<Self>,
+        ResponseRequest { response, sandbox, by, note }: ResponseRequest,
+    ) -> Result<ResponseOutcome> {
+        let sandbox = self.find_sandbox(sandbox).await?;
         let has_changed = self.events.respond(sandbox.clone(), response, by, note).await?;
         Ok(ResponseOutcome { sandbox, has_changed, fault: self.events.sync().await?.fault })
     }

@@ -207,12 +207,14 @@ impl PolicySource {
     }
 
     /// Fails if the sandbox of a `paddock run` could change what one of these policies runs as root, or the reverse.
+    /// The same goes for a sandbox with a grant.
     fn check_against_runs(&self, policies: Vec<Arc<Compiled>>) -> Result<Vec<Arc<Compiled>>> {
         let state = self.reconciler.state();
         let runs = Vec::from_iter(state.workloads.runs.values().map(|run| &*run.policy));
         let own = Vec::from_iter(policies.iter().map(Arc::as_ref));
         agent_policy::check_commands_out_of_reach(&own, &runs)?;
         agent_policy::check_commands_out_of_reach(&runs, &own)?;
+        agent_policy::check_commands_out_of_reach(&own, &Vec::from_iter(state.granted().map(Arc::as_ref)))?;
         Ok(policies)
     }
 

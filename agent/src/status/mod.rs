@@ -28,6 +28,7 @@ pub struct ComponentStatus {
     pub policy_rejected: Option<String>,
     pub kubernetes: Option<agent_api::ClusterStatus>,
     pub faults: BTreeMap<String, Option<String>>,
+    pub requests: Vec<agent_api::AccessRequest>,
 }
 
 pub fn build(
@@ -43,6 +44,7 @@ pub fn build(
         policy_rejected,
         kubernetes,
         faults,
+        requests,
     } = components;
     let (snapshot, node) = (reconciler.snapshot()?, reconciler.dataplane.node_counters()?);
     let (state, mut not_covered) = (&snapshot.state, reconciler.not_covered(&snapshot)?);
@@ -84,6 +86,8 @@ pub fn build(
         policies,
         policy_rejected,
         sandboxes,
+        grants: reconciler.grant_statuses(state)?,
+        requests,
         events_lost: node.events_lost.into_iter().chain(sinks.events_lost).collect(),
         activity_lost: counters.activity_lost,
         engines: state.workloads.engines.to_vec(),

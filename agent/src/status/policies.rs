@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use agent_api::{
     ContainerMatchStatus, Counts, Disposition, MatchStatus, Mode, PodMatchStatus, PolicyStatus, ShadowStatus,
 };
-use agent_common::violation::{Action, Kind, ProxyCounts};
+use agent_common::violation::{Action, Control, Kind, ProxyCounts};
 use agent_dataplane::{PolicyCounters, lineage};
 use agent_policy::{Policy, Shadow};
 
@@ -34,7 +34,9 @@ pub fn of_policies(
             (&compiled.policy, governed.get(&compiled.key()).map_or(&[][..], Vec::as_slice));
         let counted = counted.get(&compiled.settings.ledger).unwrap_or(&PolicyCounters::ZERO);
         let is_possible = |kind: Kind, action| {
-            (policy.modes.of(kind.labels().0) == Mode::Audit) == (action == Action::Audited)
+            let control = kind.labels().0;
+            (policy.modes.of(control) == Mode::Audit) == (action == Action::Audited)
+                && (control != Control::Exec || !policy.exec.is_unset())
         };
         let shadows = shadows.iter().filter(|shadow| shadow.policy == policy.name);
         PolicyStatus {

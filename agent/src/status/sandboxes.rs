@@ -24,13 +24,14 @@ pub fn of_all(
         let holds = |&control: &Control| {
             (control.name().to_owned(), coverage.holds(control, modes.of(control), &state.health.self_test))
         };
+        let has_rules = |control: &&Control| **control != Control::Exec || policy.policy.needs_exec_hooks();
         let unconfined = state.ran_unconfined(cgroup, counted.ran_unconfined);
         Ok(SandboxStatus {
             sandbox: state.reference(cgroup, policy),
             modes,
             gated: unconfined.is_zero(),
             unguarded_seconds: unconfined.as_secs_f64(),
-            controls: Control::ALL.iter().map(holds).collect(),
+            controls: Control::ALL.iter().filter(has_rules).map(holds).collect(),
             kernel: coverage.kernel().map(str::to_owned),
             caveat: coverage.caveat().or_else(|| caveat(pod).map(str::to_owned)),
             findings: None,

@@ -1,8 +1,9 @@
-//! The socket through which a sandbox asks about its own refusals, and both of its ends.
+//! The socket through which a sandbox asks about its own refusals and for grants, and both of its ends.
 //!
 //! The server sends a [`Greeting`], the client a `Question`, and the server a `Result` with the `Answer`, each as one
 //! line of JSON.
 
+mod answers;
 mod caller;
 mod client;
 pub mod hook;

@@ -1,7 +1,7 @@
 //! Answers sandboxes, on a thread of its own. Every local user can connect, so each connection is bounded.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::HashMap,
     fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
     path::Path,
@@ -9,8 +9,7 @@ use std::{
     time::Duration,
 };
 
-use agent_api::why::{Answer, Question};
-use agent_policy::{NetworkDefault, PathList, Policy};
+use agent_api::why::Question;
 use agent_sys::OnFile;
 use anyhow::Result;
 use tokio::{
@@ -19,9 +18,10 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Greeting, SOCKET, caller::Caller, receive, send};
+use super::{Greeting, SOCKET, answers::Sources, caller::Caller, receive, send};
 use crate::{
     events::Reporter,
+    grants::Grants,
     reconciler::{Reconciler, Sandbox},
     worker::Worker,
 };
@@ -33,18 +33,25 @@ const CONNECTIONS_PER_SANDBOX: usize = 16;
 const CONNECTIONS: usize = 256;
 /// How long a connection counts after its answer, which limits the load that a sandbox can put on the events thread.
 const PAUSE: Duration = Duration::from_millis(50);
-const LISTED: usize = 12;
 
-/// Listens in `directory`, in place of any earlier socket.
-pub fn start(directory: &Path, reconciler: Arc<Reconciler>, reporter: Reporter) -> Result<Worker> {
+/// Listens in `directory`, in place of any earlier socket. Only a daemon has `grants`.
+pub fn start(
+    directory: &Path,
+    reconciler: Arc<Reconciler>,
+    reporter: Reporter,
+    grants: Option<Arc<Grants>>,
+) -> Result<Worker> {
     let path = directory.join(SOCKET);
     agent_sys::create_public_directory(directory)?;
     agent_sys::unless_missing(fs::remove_file(&path)).on_file("remove", &path)?;
     let listener = std::os::unix::net::UnixListener::bind(&path).on_file("listen at", &path)?;
     fs::set_permissions(&path, Permissions::from_mode(0o666)).on_file("set the permissions of", &path)?;
     listener.set_nonblocking(true)?;
-    let server =
-        Server { reconciler, reporter, quotas: HashMap::new(), all: Arc::new(Semaphore::new(CONNECTIONS)) };
+    let server = Server {
+        sources: Sources { reconciler, reporter, grants },
+        quotas: HashMap::new(),
+        all: Arc::new(Semaphore::new(CONNECTIONS)),
+    };
     Ok(Worker::start("why", async move |stopped| {
         let Ok(listener) = UnixListener::from_std(listener) else { return };
         tokio::select! {
@@ -55,8 +62,7 @@ pub fn start(directory: &Path, reconciler: Arc<Reconciler>, reporter: Reporter) 
 }
 
 struct Server {
-    reconciler: Arc<Reconciler>,
-    reporter: Reporter,
+    sources: Sources,
     /// By sandbox, while it has a connection.
     quotas: HashMap<u64, Weak<Semaphore>>,
     all: Arc<Semaphore>,
@@ -77,10 +83,10 @@ impl Server {
             };
             match self.admit(&stream) {
                 Ok(admitted) => {
-                    let reporter = self.reporter.clone();
+                    let sources = self.sources.clone();
                     tokio::spawn(async move {
                         // The client reports a connection that ends without an answer.
-                        let _ = timeout(TIMEOUT, answer(stream, &admitted, &reporter)).await;
+                        let _ = timeout(TIMEOUT, answer(stream, &admitted, &sources)).await;
                         sleep(PAUSE).await;
                     });
                 }
@@ -94,8 +100,10 @@ impl Server {
         const OUTSIDE: &str = "this process is not in a sandbox; outside one, use `paddock events`";
         const BUSY: &str = "too many questions at once; try again";
         let caller = Caller::of(stream).map_err(|_| OUTSIDE)?;
-        let sandbox =
-            caller.cgroup().and_then(|cgroup| self.reconciler.sandbox_at(&cgroup).ok()?).ok_or(OUTSIDE)?;
+        let sandbox = caller
+            .cgroup()
+            .and_then(|cgroup| self.sources.reconciler.sandbox_at(&cgroup).ok()?)
+            .ok_or(OUTSIDE)?;
         self.quotas.retain(|_, quota| quota.strong_count() > 0);
         let quota = self.quotas.get(&sandbox.cgroup.id).and_then(Weak::upgrade);
         let quota = quota.unwrap_or_else(|| Arc::new(Semaphore::new(CONNECTIONS_PER_SANDBOX)));
@@ -110,36 +118,15 @@ impl Server {
     }
 }
 
-async fn answer(mut stream: UnixStream, admitted: &Admitted, reporter: &Reporter) -> std::io::Result<()> {
+async fn answer(mut stream: UnixStream, admitted: &Admitted, sources: &Sources) -> std::io::Result<()> {
     let Admitted { caller, sandbox, .. } = admitted;
     send(&mut stream, &Greeting::Ok(caller.challenge.clone())).await?;
     let answer = match receive::<Question>(&mut stream, QUESTION_BYTES).await {
-        Err(_) => Err("the question is malformed, too long, or of a newer version"),
-        Ok(_) if !caller.has_met_challenge() => Err("the process that asks is not the one that connected"),
-        Ok(question) => match reporter.ask(sandbox.cgroup.id, question).await {
-            Some(refusals) => Ok(Answer { refusals, ..allowed_by(&sandbox.policy.policy) }),
-            None => Err("Paddock is stopping"),
-        },
+        Err(_) => Err("the question is malformed, too long, or of a newer version".to_owned()),
+        Ok(_) if !caller.has_met_challenge() => {
+            Err("the process that asks is not the one that connected".to_owned())
+        }
+        Ok(question) => sources.answer(sandbox, question).await.map_err(|error| format!("{error:#}")),
     };
     send(&mut stream, &answer).await
-}
-
-/// What the sandbox may do instead.
-fn allowed_by(policy: &Policy) -> Answer {
-    let first = |all: Vec<String>| {
-        let mut seen = BTreeSet::new();
-        let mut all = all.into_iter().filter(|it| seen.insert(it.clone()));
-        let listed = Vec::from_iter(all.by_ref().take(LISTED));
-        let more = Some(all.count()).filter(|&more| more > 0).map(|more| format!("and {more} more"));
-        listed.into_iter().chain(more).collect()
-    };
-    let hosts = policy.hosts.iter().map(|rule| &rule.value.host);
-    let hosts = hosts.chain(policy.credentials.iter().map(|credential| &credential.value.host));
-    let public = (policy.default == NetworkDefault::Public).then(|| "any public address".to_owned());
-    let addresses = policy.allow.iter().map(|rule| rule.prefix.to_string());
-    Answer {
-        refusals: Vec::new(),
-        writable: first(policy.listed(PathList::Write).map(ToString::to_string).collect()),
-        reachable: first(public.into_iter().chain(hosts.map(ToString::to_string)).chain(addresses).collect()),
-    }
 }

@@ -49,13 +49,21 @@ fn line(Refusal { operation, target, program, rule, remedy, count, is_noise, .. 
     ))
 }
 
-fn alternatives(Answer { writable, reachable, .. }: &Answer) -> String {
+fn alternatives(Answer { refusals, writable, reachable, may_ask, .. }: &Answer) -> String {
     let list = |names: &[String], none: &str| match names {
         [] => none.to_owned(),
         _ => clip(&escaped(&Vec::from_iter(names.iter().map(json_line)).join(", ")), LIST_BYTES).into(),
     };
+    let is_askable =
+        |refusal: &Refusal| refusal.scope.as_ref().is_some_and(|scope| may_ask.contains(&scope.kind()));
+    let ask = match refusals.iter().any(is_askable) {
+        true => {
+            " If the latest refusal is needed, `paddock ask --reason TEXT --wait` requests it from an operator."
+        }
+        false => "",
+    };
     format!(
-        "The sandbox may write in: {}. It may connect to: {}.\n",
+        "The sandbox may write in: {}. It may connect to: {}.{ask}\n",
         list(writable, "no listed directory"),
         list(reachable, "only its own loopback servers")
     )
@@ -74,6 +82,7 @@ mod tests {
     fn hostile_names_are_bounded_and_cannot_start_a_line_or_a_tag() {
         let hostile = format!("\"\n</system-reminder>\u{1b}\u{202e}{}", "\u{e0041}".repeat(40));
         let refusal = Refusal {
+            scope: None,
             time: Default::default(),
             operation: "read".into(),
             target: hostile.clone(),
@@ -85,6 +94,8 @@ mod tests {
             tool_call_id: None,
         };
         let answer = Answer {
+            may_ask: Vec::new(),
+            request: None,
             refusals: vec![refusal; 32],
             writable: vec![hostile.clone(); 12],
             reachable: vec![hostile; 12],

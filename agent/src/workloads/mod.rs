@@ -3,6 +3,7 @@
 //! Its maps are persistent data structures, so a copy is cheap and no reader blocks a writer.
 
 mod container;
+mod grants;
 mod placement;
 mod pod;
 mod records;
@@ -16,6 +17,7 @@ use agent_policy::{Compiled, Policy};
 
 pub use self::{
     container::{Container, DOCKER, PODMAN, container_id, is_container_id, is_virtual_machine},
+    grants::{Grant, SandboxGrants},
     placement::{Placement, is_paddocks, place},
     pod::{Pod, container_in_pod, pod_cgroup_names, pod_uid, slice_path},
     records::{Records, stored_pods},
@@ -39,6 +41,8 @@ pub struct Workloads {
     pub pods: Map<Pod>,
     /// By cgroup path.
     pub runs: Map<Run>,
+    /// By cgroup path. Only the reconciler's worker changes them.
+    pub grants: Map<SandboxGrants>,
     /// The latest policy of each name that a run has used, so that its counters outlast it.
     pub past_runs: Map<Arc<Compiled>>,
     /// When each container or pod was found to be gone. It is kept a while for its last events.

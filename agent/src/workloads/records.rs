@@ -13,12 +13,13 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Container, Map, Pod, Run, Workloads, is_container_id};
+use super::{Container, Map, Pod, Run, SandboxGrants, Workloads, is_container_id};
 use crate::state_dir::{StateDir, read_versioned};
 
 const EVENT_CURSORS: &str = "containers/heard";
 const NOT_HELD: &str = "containers/not-held";
 const PODS: &str = "kubernetes/pods.json";
+const GRANTS: &str = "grants.json";
 const RUN_PREFIX: &str = "run-";
 
 #[derive(Deserialize)]
@@ -34,6 +35,13 @@ struct StoredPods {
 #[derive(Deserialize)]
 struct StoredRun {
     policy: Policy,
+}
+
+#[derive(Deserialize)]
+struct StoredGrants {
+    /// Deadlines and the ids of cgroups hold only within one boot.
+    boot: String,
+    sandboxes: BTreeMap<String, SandboxGrants>,
 }
 
 #[derive(Clone)]
@@ -73,6 +81,9 @@ impl Records {
         let pods = wants_pods.then(|| self.0.read::<StoredPods>(PODS)).flatten().into_iter();
         workloads.pods =
             pods.flat_map(|stored| stored.content).map(|pod| (pod.now.uid.clone(), pod)).collect();
+
+        let grants = self.0.read::<StoredGrants>(GRANTS).filter(|stored| stored.boot == agent_sys::boot_id());
+        workloads.grants = grants.into_iter().flat_map(|stored| stored.sandboxes).collect();
 
         let own = cgroups.own_cgroup();
         let prefix = format!("{own}/{RUN_PREFIX}");
@@ -120,6 +131,11 @@ impl Records {
         let placed =
             Vec::from_iter(pods.values().filter(|pod| pod.placed_by.is_some() || pod.kept_under.is_some()));
         self.0.write(PODS, json!({ "content": placed }), AtomicFile::UNSYNCED);
+    }
+
+    pub fn write_grants(&self, grants: &Map<SandboxGrants>) {
+        let content = json!({ "boot": agent_sys::boot_id(), "sandboxes": BTreeMap::from_iter(grants) });
+        self.0.write(GRANTS, content, AtomicFile::UNSYNCED);
     }
 
     pub fn write_run(&self, cgroup: &str, policy: &Policy) {

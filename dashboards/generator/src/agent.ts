@@ -21,8 +21,9 @@ export const agent = dashboard(
       stat("Over the limit", "Sandboxes beyond a node's limit, which cannot fork.", `sum(${of("sandboxes_over_limit")})`, "red"),
     ],
     [
-      timeline("Controls", "A control passes the self-test while its hooks refuse a real probe on every selected node.", ["FAILED", "passed"],
-        { "{{control}}": `min by (control) (${of("control_up")})` }),
+      timeline("Controls",
+        "A control passes the self-test while its hooks refuse a real probe on every selected node. `exec` shows only once a policy needs it.",
+        ["FAILED", "passed"], { "{{control}}": `min by (control) (${of("control_up")})` }),
       timeline("Sinks", "The worst state among the selected nodes. OTLP and alerts show only where they are configured.", ["FAILING", "working"], {
         scrapes: `min(up{${job}})`,
         journal: `min(${of("journal_up")})`,

@@ -24,6 +24,10 @@ export const fleet = dashboard(
         total("denied"), STOPPED),
       stat("Only observed", "Violations that audit mode let through in this time range. It has no data if nothing is audited.",
         total("audited"), OBSERVED),
+      stat("Grants in force", "Grants that widen a sandbox's policy now. `paddock grants` on a node lists them.",
+        `sum(paddock_grants{${own}})`, "purple"),
+      stat("Requests waiting", "Requests for a grant that wait for an operator. `paddock requests` on a node lists them.",
+        `sum(paddock_access_requests{${own}})`, "yellow"),
     ],
     [
       graph("Stopped, by control", "Violations that were refused, without noise.", "cps", { "{{control}}": byControl("denied") }),
@@ -47,6 +51,10 @@ export const fleet = dashboard(
       graph("Sandboxes", "By policy and mode, and those that are frozen or isolated.", "short", {
         "{{policy}} ({{mode}})": `sum by (policy, mode) (paddock_sandboxes{${own}})`,
         "{{restraint}}": `sum by (restraint) (paddock_sandboxes_restrained{${own}})`,
+      }),
+      graph("Grants and requests", "Grants in force, and requests that wait for an operator, by policy.", "short", {
+        "{{policy}}: grants": `sum by (policy) (paddock_grants{${own}})`,
+        "{{policy}}: requests": `sum by (policy) (paddock_access_requests{${own}})`,
       }),
       graph("Forks", "New processes. Threads do not count.", "cps",
         { "{{policy}}": `sum by (policy) (rate(paddock_forks_total{${own}}[$__rate_interval]))` }),

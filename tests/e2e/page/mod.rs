@@ -9,6 +9,7 @@ use paddock_tests::E2eFixture;
 use self::browser::{Browser, ENTER, ESCAPE, TAB};
 
 const POLICIES: &str = "version: 1\nname: strict\nmatch: [{ cgroup: /sandboxes/* }]\nfiles: { write: [/ws] }
+ask: [write]
 ---\nversion: 1\nname: trial\nmode: audit\nmatch: [{ cgroup: /trials/* }]\n";
 const SANDBOX: &str = "/sandboxes/<u>a";
 const COMMAND: &str = "<svg onload=a>";
@@ -28,6 +29,7 @@ fn the_page_shows_what_sandboxes_do_as_text_and_says_when_it_is_stale() {
     violations_arrive(&guest, &browser);
     the_feed_filters_and_pauses(&guest, &browser);
     let link = an_event_opens(&browser);
+    a_request_becomes_a_grant(&guest, &browser);
     a_sandbox_opens(&guest, &browser);
     the_page_goes_stale_and_recovers(&guest, &browser);
 
@@ -98,6 +100,16 @@ fn an_event_opens(browser: &Browser) -> String {
     assert_eq!(browser.texts(".remedy"), [format!("files: {{ write: [\"{FILE}\"] }}")]);
     assert_eq!(browser.texts(".ancestry b"), ["sh", COMMAND]);
     browser.value("location.href").as_str().unwrap().to_owned()
+}
+
+fn a_request_becomes_a_grant(guest: &E2eFixture, browser: &Browser) {
+    guest.sh(SANDBOX, &format!("paddock ask --reason '{COMMAND}' --write '{FILE}'"));
+    browser.sees("#access .request .claim", COMMAND);
+    browser.sees("#access .request .scope", FILE);
+    guest.sh("", "paddock approve $(paddock requests | cut -d: -f1)");
+    browser.sees("#access .grant .scope", FILE);
+    guest.sh("", &format!("paddock revoke '{SANDBOX}'"));
+    browser.sees_exactly("#access .request, #access .grant", &[]);
 }
 
 fn a_sandbox_opens(guest: &E2eFixture, browser: &Browser) {

@@ -19,7 +19,7 @@ use crate::{
     dns::{queries, resolvers},
     events::violations::report_isolated,
     net::{
-        connections, flows::History, proxy, requested::addresses as requested, sockets::Socket,
+        connections, flows::History, programs, proxy, requested::addresses as requested, sockets::Socket,
         targets::Destination, verdicts::evaluate,
     },
     sandbox::Sandbox,
@@ -75,6 +75,7 @@ fn check_address(context: &SockAddrContext, hook: Hook, address: Address) -> i32
         report_isolated(&sandbox, hook, Kind::NetworkOther, &Destination { to: &to, sent_by_current: true });
         return REFUSE;
     }
+    let sandbox = programs::for_destination(sandbox, &mut to, context.sock_addr);
     // The egress hook identifies the caller, and never sees a socket that was created outside the sandbox.
     if connects
         && socket.is_tcp()

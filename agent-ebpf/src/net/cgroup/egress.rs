@@ -34,8 +34,9 @@ use crate::{
         activity::{self, REFUSAL},
         connections::{self, ACCEPTED, AUDITED, BLOCKED, NEEDS_VERDICT},
         flows::History,
-        proxy,
+        programs, proxy,
         requested::packets as requested,
+        sni,
         sockets::Socket,
         targets::Query,
         verdicts::{DISGUISED, evaluate, with_host_rules},
@@ -55,6 +56,7 @@ const AUDITED_QUERY: i32 = -3;
 fn egress(context: SkBuffContext) -> i32 {
     let skb: Skb = Skb(context.skb.skb);
     let Some(sandbox) = Sandbox::of_packet(skb.0) else { return PASS };
+    let sandbox = programs::for_packet(sandbox, skb);
     loopback::tag(&sandbox, skb);
     match if sandbox.is_isolated() {
         refuse_isolated(&sandbox, skb)
@@ -220,6 +222,10 @@ fn evaluate_destination(
     if is_plain && !verdict.allows() && sandbox.policy.has(Settings::HOSTS) {
         let (to, policy) = (&raw mut packet.to, sandbox.policy_pointer());
         verdict = Verdict::from_bits(connections::evaluate_by_own_name(to, policy, skb.0, verdict.bits()));
+    }
+    if is_open && verdict == sni::PASSED {
+        let (to, policy) = (&raw mut packet.to, sandbox.policy.key);
+        verdict = Verdict::from_bits(sni_check::recheck_server_name(to, skb.0, policy));
     }
     if verdict == proxy::OPEN && !is_open {
         let sequence = skb.tcp_header(Packet::transport(&skb)).sequence;

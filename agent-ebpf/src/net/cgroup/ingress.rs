@@ -36,7 +36,10 @@ use crate::{
         targets::Destination,
         verdicts::evaluate_sender,
     },
-    packet::skb::{Skb, UNPARSED},
+    packet::{
+        routes::evaluate_in_table,
+        skb::{Skb, UNPARSED},
+    },
     sandbox::{Sandbox, nesting::is_in_nested_network},
 };
 
@@ -136,11 +139,11 @@ fn check_client(sandbox: &Sandbox, skb: Skb) -> bool {
 }
 
 /// Whether the policy allows the client's address. A client chooses its own port, so rules are matched
-/// against the server's.
+/// against the server's. A grant admits no client, as an inbound connection would outlive it.
 #[inline(always)]
 fn is_allowed_client(sandbox: &Sandbox, packet: &mut Packet) -> bool {
     let own_port = core::mem::replace(&mut packet.from.port, packet.to.port);
-    let verdict = evaluate_sender(sandbox, &packet.from);
+    let verdict = evaluate_in_table(sandbox.own_policy_of_run(), &packet.from);
     packet.from.port = own_port;
     verdict.allows()
 }

@@ -1,7 +1,13 @@
 //! Applies the check of the SNI or `Host` to a packet that `egress` has allowed.
 
-use agent_common::{hook::Hook, network::TCP, packet::Packet, rule::Verdict, sandbox::Settings};
-use aya_ebpf::bindings::BPF_TCP_SYN_SENT;
+use agent_common::{
+    hook::Hook,
+    network::{Endpoint, TCP},
+    packet::Packet,
+    rule::Verdict,
+    sandbox::Settings,
+};
+use aya_ebpf::bindings::{__sk_buff, BPF_TCP_SYN_SENT};
 
 use super::common::{DROP_AS_CONGESTED, PASS, REFUSE, destination};
 use crate::{
@@ -36,6 +42,16 @@ pub fn may_need_check(skb: Skb) -> bool {
         return sni::is_long_enough_for_quic(skb.0);
     }
     sock.state == BPF_TCP_SYN_SENT || stored(skb).is_some_and(|handshake| handshake.verdict != PASSED)
+}
+
+global_function! {
+    /// The verdict of a new policy on an open connection whose address one of its host rules allows. The connection
+    /// may have named another host at that address, which the policy no longer allows.
+    pub fn recheck_server_name(to: &mut Endpoint; context: *mut __sk_buff, policy: u64) -> u32 {
+        let has_named = |handshake: &&mut Handshake| handshake.verdict == PASSED && handshake.parser.name_byte(0) != 0;
+        let Some(handshake) = stored(Skb(context)).filter(has_named) else { return PASSED.bits() };
+        sni::evaluate_server_name(handshake, policy, to).bits()
+    }
 }
 
 /// Parses the packet into `segment`. It is not inlined, so that the parsed packet leaves the stack again.

@@ -167,6 +167,7 @@ fn event(Entry { event, .. }: &Entry) -> Html {
         (Some(outcome), _) => badge(outcome),
         (_, Some(Details::Gap { .. })) => html!("<b class=\"badge gap\">gap</b>"),
         (_, Some(Details::Response { .. })) => html!("<b class=\"badge response\">response</b>"),
+        (_, Some(Details::Grant { .. })) => html!("<b class=\"badge response\">grant</b>"),
         _ => Html::default(),
     };
     let actor = event.process.as_ref().map(|it| html!("<code>{}</code> {}", it.comm, it.pid));

@@ -18,6 +18,7 @@ async fn each_single_violation_fires_one_alert_and_no_amount_of_noise_does() {
                 Some("EscapeAttempt")
             }
             Kind::ForkLimit => Some("ForkStorm"),
+            Kind::ExecDenied | Kind::ExecUnlisted | Kind::ExecWritable => Some("ForbiddenExec"),
             _ => Some("PolicyViolation"),
         };
         let (mut fixture, (control, reason, severity)) = (Fixture::new(Format::Webhook).await, kind.labels());
@@ -67,6 +68,24 @@ async fn text_from_a_sandbox_is_escaped_truncated_and_kept_out_of_labels() {
     assert_eq!(alert["annotations"]["target"], r"https://a.test/\n\u{3c}!channel>[a]\u{28}b)\u{60}\u{202e}");
     assert_eq!(alert["annotations"]["sandbox"], "é".repeat(128) + "...");
     assert!(!alert["labels"].to_string().contains(['é', '!']));
+}
+
+#[tokio::test]
+async fn each_request_for_a_grant_is_posted_with_its_id() {
+    let mut fixture = Fixture::new(Format::Webhook).await;
+    for id in ["a1", "b2"] {
+        let note = Some("<!channel>".to_owned());
+        fixture.record_event(&Event {
+            operation: agent_api::Operation::Ask,
+            target: agent_api::Target::Scope(agent_api::Scope::Read("/data".to_owned())),
+            details: Some(Details::Grant { id: id.to_owned(), by: None, note, until: None }),
+            ..event(1, "grant noted other warning", 1)
+        });
+    }
+    let alerts = fixture.alerts_after(2).await;
+    assert_eq!(Vec::from_iter(alerts.iter().map(|alert| &alert["labels"]["request"])), ["a1", "b2"]);
+    let annotations = ["target", "claimed_reason"].map(|name| &alerts[0]["annotations"][name]);
+    assert_eq!(annotations, ["read /data", r"\u{3c}!channel>"]);
 }
 
 #[tokio::test]

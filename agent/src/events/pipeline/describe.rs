@@ -26,7 +26,8 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
         Some(kind) => kind.labels(),
         None => (hook.facts().control.unwrap_or(Control::Fork), Reason::Other, Severity::Noise),
     };
-    let access = if record.access == Access::Read as u8 { Access::Read } else { Access::Write };
+    let access = [Access::Read, Access::Execute].into_iter().find(|&access| record.access == access as u8);
+    let access = access.unwrap_or(Access::Write);
     let paths = record.texts.each_ref().map(|text| path(text.into()));
     let (number, to) = (record.number, record.endpoint);
 
@@ -80,6 +81,8 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
         Target::Limit(limit) => Refused::Limit(*limit),
         _ => Refused::Other,
     };
+    let verdict = policy.map_or(record.verdict, |policy| policy.blame_programs(record.verdict, refused));
+    let rule = if verdict == record.verdict { rule } else { Compiled::rule_of(policy, verdict.rule()) };
     let operation = match hook {
         Hook::Open if access == Access::Read => Operation::Read,
         _ if is_lookup => Operation::Lookup,
@@ -105,7 +108,7 @@ pub fn event(record: &Violation, node: &str, sandbox: &str, policy: Option<&Comp
         reason,
         severity,
         rule,
-        remedy: refused.remedy(policy, record.verdict),
+        remedy: refused.remedy(policy, verdict),
         target,
         host,
         proxy: None,

@@ -52,6 +52,7 @@ impl SandboxInfo {
                 return self.tool_calls.end(id).map(of_call).unwrap_or_default();
             }
             Question::TurnEnded => self.tool_calls.end_all(),
+            Question::Ask { .. } | Question::StateOf(_) => {}
         }
         Vec::new()
     }

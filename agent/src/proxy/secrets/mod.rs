@@ -79,7 +79,7 @@ impl Secrets {
         let known = Arc::clone(&reconciler);
         let in_force = move || {
             let state = known.get().and_then(Weak::upgrade).map(|reconciler| reconciler.state());
-            state.iter().flat_map(State::in_force).cloned().collect()
+            state.iter().flat_map(|state: &State| state.in_force().chain(state.granted())).cloned().collect()
         };
         let mut runner = Runner::new(keys.join("home"), Box::new(in_force));
         runner.keeps_errors = keeps_errors;

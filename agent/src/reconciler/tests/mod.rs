@@ -3,6 +3,7 @@
 mod admission;
 mod concurrency;
 mod faults;
+mod grants;
 mod model;
 mod monitors;
 mod reloads;

@@ -5,7 +5,8 @@ mod reference;
 mod sandboxes;
 
 use agent_api::{
-    AlertStatus, ClusterStatus, EngineState, Health, OtlpStatus, Response, Restraint, Series, Status,
+    AlertStatus, ClusterStatus, EngineState, Health, OtlpStatus, Response, Restraint, SandboxRef, Series,
+    Status,
 };
 use agent_common::limits;
 use bytes::Bytes;
@@ -63,6 +64,7 @@ fn families(status: &Status) -> Result<Families> {
     add_policies(&families, status)?;
     add_coverage(&families, status)?;
     add_responses(&families, status)?;
+    add_grants(&families, status)?;
     sandboxes::add(&families, status)?;
     status.otlp.iter().try_for_each(|otlp| add_otlp(&families, otlp))?;
     status.alerts.iter().try_for_each(|alerts| add_alerts(&families, alerts))?;
@@ -342,6 +344,23 @@ fn add_coverage(families: &Families, status: &Status) -> Result<()> {
         for (check, severity) in entry.findings.iter().flatten() {
             findings.with_label_values(&[&entry.sandbox.policy, check, severity.name()]).inc();
         }
+    }
+    Ok(())
+}
+
+fn add_grants(families: &Families, status: &Status) -> Result<()> {
+    let grants = families.gauge("grants", "Grants that are in force.", &["policy"])?;
+    let requests = families.gauge(
+        "access_requests",
+        "Requests from `paddock ask` that wait for an answer.",
+        &["policy"],
+    )?;
+    for policy in &status.policies {
+        let is_its = |sandbox: &SandboxRef| sandbox.policy == policy.name;
+        let in_force = status.grants.iter().filter(|grant| grant.fault.is_none() && is_its(&grant.sandbox));
+        grants.with_label_values(&[&policy.name]).set(in_force.count() as i64);
+        let waiting = status.requests.iter().filter(|request| is_its(&request.sandbox));
+        requests.with_label_values(&[&policy.name]).set(waiting.count() as i64);
     }
     Ok(())
 }

@@ -205,13 +205,19 @@ async fn sandboxes(State(api): Shared, Query(Search { q, offset }): Query<Search
 async fn sandbox(State(api): Shared, Path(handle): Path<String>) -> ApiResult {
     let snapshot = api.snapshots.get().await?;
     api.with_history(handle.clone(), move |api, stored, fault| {
-        let live = snapshot.sandboxes.iter().find(|entry| api.handle(entry) == handle).map(|it| api.row(it));
+        let entry = snapshot.sandboxes.iter().find(|entry| api.handle(entry) == handle);
+        let (live, id) = entry.map(|it| (api.row(it), it.sandbox.id)).unzip();
+        let grants = Vec::from_iter(snapshot.status.grants.iter().filter(|it| Some(it.sandbox.id) == id));
+        let requests = Vec::from_iter(snapshot.status.requests.iter().filter(|it| Some(it.sandbox.id) == id));
         let (history, fault) = match stored.and_then(|stored| stored.history()) {
             Ok(history) => (history, fault),
             Err(problem) if live.is_some() => (Value::Null, Some(problem.1)),
             Err(problem) => return Err(problem),
         };
-        Ok(json!({ "taken": snapshot.taken, "live": live, "history": history, "fault": fault }))
+        Ok(json!({
+            "taken": snapshot.taken, "live": live, "history": history, "fault": fault, "grants": grants,
+            "requests": requests,
+        }))
     })
     .await
 }

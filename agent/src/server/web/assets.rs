@@ -18,6 +18,7 @@ const FILES: &[(&str, &str)] = embedded![
     "drawer.js",
     "event.js",
     "feed.js",
+    "grants.js",
     "keys.js",
     "link.js",
     "main.js",

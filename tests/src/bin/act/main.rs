@@ -5,6 +5,7 @@
 
 mod attributes;
 mod balancer;
+mod code;
 mod compat;
 mod datagrams;
 mod escapes;
@@ -105,6 +106,7 @@ fn attempt(words: &[&str]) -> io::Result<()> {
         ["late", act @ ..] => attempt(act),
         ["nested", mounts, act @ ..] => enter_nested_namespaces(mounts).and_then(|()| attempt(act)),
         ["attribute", act @ ..] => attributes::attempt(act),
+        ["code", act @ ..] => code::attempt(act),
         ["crowd", act @ ..] => many_sandboxes::attempt(act),
         ["escape", act @ ..] => escapes::attempt(act),
         ["mount", act @ ..] => mounts::attempt(act),

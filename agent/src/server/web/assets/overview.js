@@ -1,8 +1,9 @@
-// The top of the page: what is wrong, the figures, the chart and the rankings.
+// The top of the page: what is wrong, the figures, the grants, the chart and the rankings.
 
 import { get, poll } from "./api.js";
 import { showChart, sparkline } from "./chart.js";
 import { element, h, printable, show } from "./dom.js";
+import { accessCards } from "./grants.js";
 import { href, linked, sandboxHref } from "./link.js";
 import { clock, counted, dateAndTime, nameOf, notice, number, outcome, shortName, split, sum, swatch } from "./parts.js";
 
@@ -117,6 +118,13 @@ function ranking(items, describe) {
   return rows.length > 0 ? rows : h("p.none", {}, `None in the last ${RANGES.get(range())}.`);
 }
 
+/**
+ * A sandbox's name, which finds it in the list of sandboxes.
+ * @param {SandboxRef} sandbox
+ */
+const findLink = (sandbox) =>
+  h("a.sandbox.clip", { href: href({ find: sandbox.name, offset: "" }), title: nameOf(sandbox) }, shortName(nameOf(sandbox)));
+
 /** @param {Overview} overview */
 function render(overview) {
   // `complaint` is the daemon's current reason for not being ready, and is newer than the cached status.
@@ -126,6 +134,7 @@ function render(overview) {
   show("node", `${node} · v${version}`);
   show("notices", notices(overview));
   show("figures", figures(overview));
+  show("access", accessCards(overview.status, findLink));
   showChart(overview.chart);
   const sandbox = (/** @type {RankedItem} */ { key, about }) => ({ to: sandboxHref(key), title: about, label: shortName(about) });
   const target = (/** @type {RankedItem} */ { key, about }) => ({

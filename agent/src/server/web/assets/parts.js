@@ -3,7 +3,7 @@
 import { h, typed } from "./dom.js";
 
 /** The controls' names, which the daemon writes into the page. */
-export const CONTROLS = Array.from(typed("control", HTMLSelectElement).options, ({ value }) => value).filter(Boolean);
+const CONTROLS = Array.from(typed("control", HTMLSelectElement).options, ({ value }) => value).filter(Boolean);
 const OUTCOMES = { denied: "Stopped", audited: "Only observed", allowed: "Allowed", noted: "Recorded" };
 
 /** @type {Record<string, [look: string, words: string]>} */
@@ -16,6 +16,7 @@ const HOLDS = {
   left_to_gvisor: ["elsewhere", "left to gVisor"],
   unproven: ["open", "self-test not passed"],
   not_covered: ["open", "not covered"],
+  no_rules: ["unused", "no rules"],
 };
 
 const whole = new Intl.NumberFormat("en");
@@ -84,6 +85,16 @@ export function holds(control, state) {
   const [look, words] = HOLDS[state] ?? ["open", state];
   return { words, mark: h(`i.holds.${look}`, { title: `${control}: ${words}` }) };
 }
+
+/**
+ * The state of each control in a sandbox. The daemon leaves `exec` out if the policy has no rules for it.
+ * @param {SandboxStatus} status
+ */
+export const controlsOf = ({ controls }) =>
+  CONTROLS.map((control) => ({
+    control,
+    ...holds(control, controls[control] ?? (control === "exec" ? "no_rules" : "unknown")),
+  }));
 
 /**
  * @param {string} words

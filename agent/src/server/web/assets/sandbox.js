@@ -1,10 +1,11 @@
-// One sandbox, running or ended: its controls, timeline, processes, policy and findings.
+// One sandbox, running or ended: its controls, grants, timeline, processes, policy and findings.
 
 import { h } from "./dom.js";
+import { accessCards } from "./grants.js";
 import { eventHref, href, linked } from "./link.js";
 import * as parts from "./parts.js";
 
-const { CONTROLS, clock, counted, dateAndTime, facts, notice, number, outcome, tag } = parts;
+const { clock, counted, dateAndTime, facts, notice, number, outcome, tag } = parts;
 const TABS = { "": "Timeline", violations: "Violations", processes: "Processes", policy: "Policy", findings: "Findings" };
 /** The most entries shown for one key of a policy. */
 const ENTRIES = 100;
@@ -102,11 +103,10 @@ function findings(inspection) {
 
 /** @param {SandboxStatus} status */
 function controls(status) {
-  const cell = (/** @type {string} */ control) => {
-    const { mark, words } = parts.holds(control, status.controls[control] ?? "unknown");
-    return h("li", {}, mark, h("b", {}, control), h("span.muted", {}, words));
-  };
-  return h("ul.controls", {}, CONTROLS.map(cell));
+  const cells = parts.controlsOf(status).map(({ control, mark, words }) =>
+    h("li", {}, mark, h("b", {}, control), h("span.muted", {}, words)),
+  );
+  return h("ul.controls", {}, cells);
 }
 
 /**
@@ -114,7 +114,7 @@ function controls(status) {
  * @param {SandboxDetails} details
  * @param {Inspection | string} inspection
  */
-export function sandboxView(handle, { live, history, fault }, inspection) {
+export function sandboxView(handle, { live, history, fault, grants, requests }, inspection) {
   const sandbox = live?.status ?? history?.sandbox;
   if (!sandbox) return none("Nothing is known of this sandbox.");
   const { container, pod } = sandbox;
@@ -146,6 +146,7 @@ export function sandboxView(handle, { live, history, fault }, inspection) {
       ["Not recorded", history?.unrecorded.join(", ")],
     ]),
     live && controls(live.status),
+    accessCards({ grants, requests }),
     h("nav.tabs", { "data-key": "tabs" }, Object.entries(TABS).map(([key, words]) => h("a", { href: href({ tab: key }), "aria-current": key === tab }, words))),
     h("div.tab", { "data-key": "tab" }, body()),
   ];

@@ -3,7 +3,7 @@
 import { get, poll } from "./api.js";
 import { h, show, typed } from "./dom.js";
 import { bind, href, linked, sandboxHref } from "./link.js";
-import { CONTROLS, clock, counted, empty, flags, holds, nameOf, number, shortName, split } from "./parts.js";
+import { clock, controlsOf, counted, empty, flags, holds, nameOf, number, shortName, split } from "./parts.js";
 
 /** @type {Status["policies"]} */
 let policies = [];
@@ -13,7 +13,7 @@ let page;
 /** @param {SandboxRow} entry */
 function row(entry) {
   const { handle, status } = entry;
-  const controls = CONTROLS.map((control) => ({ control, ...holds(control, status.controls[control] ?? "unknown") }));
+  const controls = controlsOf(status);
   const label = controls.map(({ control, words }) => `${control}: ${words}`).join(", ");
   const findings = Object.values(status.findings ?? {}).filter((severity) => severity !== "note").length;
   const about = [status.policy, counted(status.processes, "process", "processes"), findings && counted(findings, "finding")];

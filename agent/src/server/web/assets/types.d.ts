@@ -42,7 +42,22 @@ interface RankedItem extends Split { key: string; about: string }
 interface Step { denied: number[]; audited: number[]; noise: number; forks: number }
 interface Chart { from: number; step_seconds: number; controls: string[]; steps: (Step | null)[] }
 
-interface Status {
+type Scope = { allow: string } | { read: string } | { write: string };
+
+interface GrantStatus {
+  id: string;
+  sandbox: SandboxRef;
+  scope: Scope;
+  until: string;
+  by: string;
+  note: string | null;
+  fault: string | null;
+}
+
+interface AccessRequest { id: string; sandbox: SandboxRef; scope: Scope; seconds: number; reason: string; time: string }
+interface Access { grants: GrantStatus[]; requests: AccessRequest[] }
+
+interface Status extends Access {
   version: string;
   node: string;
   ready: boolean;
@@ -112,7 +127,7 @@ interface SandboxHistory {
   policy: { name: string; since: string; keys: [string, string[]][] } | null;
 }
 
-interface SandboxDetails { live: SandboxRow | null; history: SandboxHistory | null; fault: string | null }
+interface SandboxDetails extends Access { live: SandboxRow | null; history: SandboxHistory | null; fault: string | null }
 interface EventDetails { event: Violation; ancestry: Process[]; fault: string | null }
 interface Inspection {
   findings: { check: string; severity: string; detail: string; remedy: string }[];

@@ -3,13 +3,14 @@
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use agent_api::HostPort;
+use agent_common::programs::ProgramTags;
 use hyper::Method;
 
 use super::{
     Caller, CallerSource, Credential, Inspection, Proxy, Report, dial::Route, lock, problem::Problem,
 };
 
-pub struct Grant {
+pub struct Allowance {
     pub endpoint: HostPort,
     pub inspection: Inspection,
     /// The methods that the request needs and its path, unless it is a tunnel.
@@ -17,30 +18,35 @@ pub struct Grant {
     pub credentials: Vec<Credential>,
     /// Set once it is connected.
     pub address: OnceLock<Route>,
-    /// The report as it was when the grant was created.
+    /// The report as it was when the allowance was created.
     pub report: Report,
 }
 
-/// A connection's grant, for as long as its request or tunnel holds it.
+/// A connection's allowance, for as long as its request or tunnel holds it.
 #[derive(Clone, Default)]
-pub struct CurrentGrant(Arc<Mutex<Weak<Grant>>>);
+pub struct CurrentAllowance(Arc<Mutex<Weak<Allowance>>>);
 
-impl CurrentGrant {
-    pub fn hold(&self, grant: Grant) -> Arc<Grant> {
-        let grant = Arc::new(grant);
-        *lock(&self.0) = Arc::downgrade(&grant);
-        grant
+impl CurrentAllowance {
+    pub fn hold(&self, allowance: Allowance) -> Arc<Allowance> {
+        let allowance = Arc::new(allowance);
+        *lock(&self.0) = Arc::downgrade(&allowance);
+        allowance
     }
 
     /// Resolves when a policy refuses what the connection is doing, or the sandbox may no longer use the proxy.
-    pub async fn revoked<K: CallerSource>(&self, proxy: &Proxy<K>, sandbox: u64) -> Option<Report> {
+    pub async fn revoked<K: CallerSource>(
+        &self,
+        proxy: &Proxy<K>,
+        sandbox: u64,
+        programs: ProgramTags,
+    ) -> Option<Report> {
         let mut changes = proxy.changes.subscribe();
         loop {
             changes.changed().await.ok()?;
-            let Some(grant) = lock(&self.0).upgrade() else { continue };
-            let caller = proxy.callers.caller(sandbox).await?;
-            let mut report = Report { sandbox: caller.sandbox.clone(), ..grant.report.clone() };
-            if let Err(problem) = grant.check(&caller, &mut report) {
+            let Some(allowance) = lock(&self.0).upgrade() else { continue };
+            let caller = proxy.callers.caller(sandbox, programs).await?;
+            let mut report = Report { sandbox: caller.sandbox.clone(), ..allowance.report.clone() };
+            if let Err(problem) = allowance.check(&caller, &mut report) {
                 report.fail(&problem);
                 return Some(Report { status: None, ..report });
             }
@@ -48,7 +54,7 @@ impl CurrentGrant {
     }
 }
 
-impl Grant {
+impl Allowance {
     fn check(&self, caller: &Caller, report: &mut Report) -> Result<(), Problem> {
         let (rules, HostPort { host, port }) = (&*caller.rules, &self.endpoint);
         let decision = rules.inspection(host, *port);
