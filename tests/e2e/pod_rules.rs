@@ -27,7 +27,7 @@ fn install(cluster: &mut Cluster) {
 
 fn exec(cluster: &mut Cluster) {
     assert_eq!(cluster.sandbox("job", "agent")["controls"]["exec"], "enforcing");
-    cluster.sh("kubectl -n agents exec job -- cp /pause /tmp/copy");
+    cluster.sh("kubectl -n agents exec job -- busybox cp /pause /tmp/copy");
     assert_eq!(cluster.act_each("job", ["code exec /tmp/copy"]), [EACCES]);
     assert_eq!(cluster.metrics().sum("paddock_violations_total control=exec"), 1);
 }

@@ -195,8 +195,9 @@ fn soak_a_grant_opens_no_secret_of_a_mounted_home_and_no_server_of_a_run() {
     let mut run = HOST.spawn(&format!("cd /ws; exec paddock run --name server -- act serve 8090 {NODE}"));
     run.wait_for("serving");
     HOST.sh(&format!("paddock grant server --allow {PRIVATE}/32:8090"));
-    assert_ne!(HOST.sh(&format!("ip netns exec peer act net connect {NODE}:8090")), "0");
-    HOST.run("paddock events --control network").expect(0, &[&format!("{PRIVATE}:8090")]);
+    let client = HOST.spawn(&format!("exec ip netns exec peer act net connect {NODE}:8090"));
+    run.wait_for(&format!("denied accept {PRIVATE}:8090"));
+    drop(client);
     HOST.sh("paddock kill server");
 }
 

@@ -15,7 +15,7 @@ use super::executables::{is_writable, look_up, program_id};
 use crate::{
     events::{targets::Program, violations},
     kernel::{self, EACCES, Execution, FMODE_NOACCOUNT, File, Mapping, Path, S_IFREG, Task, argument},
-    runtime::{marks, programs::family_of},
+    runtime::{gvisor, marks, programs::family_of},
     sandbox::{Origin, Sandbox, tags},
 };
 
@@ -143,7 +143,9 @@ fn evaluate(sandbox: &Sandbox, path: &mut Path, at: &mut Node) -> (Verdict, bool
 #[inline(always)]
 fn refuse(sandbox: &Sandbox, hook: Hook, verdict: Verdict, path: &Path) -> i32 {
     let target = &Program(path);
+    // gVisor's unmarked helper processes map its workload's files, whose paths mean nothing here.
     let is_refused = !verdict.allows()
+        && !gvisor::is_in_its_cgroup(Task::current())
         && violations::report_unless_exempt(sandbox, Settings::AUDIT_PROCESS, hook, verdict, target);
     if is_refused { EACCES } else { 0 }
 }
