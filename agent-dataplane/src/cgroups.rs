@@ -76,6 +76,11 @@ pub trait CgroupTree: Send + Sync {
         OWN_CGROUP
     }
 
+    /// Whether the cgroup has been removed. A later one may have the same path.
+    fn has_ended(&self, cgroup: &Cgroup) -> Result<bool, FileError> {
+        Ok(self.get(&cgroup.path)?.as_ref() != Some(cgroup))
+    }
+
     /// The cgroup's children. Errors are ignored, so the list may be incomplete.
     fn children(&self, path: &str) -> Vec<Cgroup> {
         let mut found = Vec::new();

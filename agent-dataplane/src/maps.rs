@@ -214,7 +214,7 @@ impl<K: Plain + Ord> Map<K, u8> {
 impl Maps {
     /// Starts a new epoch, which invalidates what the programs have cached about cgroups, routes and datagram peers.
     pub fn invalidate_caches(&self) -> Result<()> {
-        self.epoch.insert(0, agent_sys::time_since_boot().as_nanos() as u64)
+        self.epoch.insert(0, agent_sys::nanos_since_boot())
     }
 }
 

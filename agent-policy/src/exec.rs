@@ -131,7 +131,7 @@ pub(crate) struct ExecEntries {
 
 impl Policy {
     /// Whether the kernel must see what its sandboxes run.
-    pub fn needs_exec_hooks(&self) -> bool {
+    pub(crate) fn needs_exec_hooks(&self) -> bool {
         !self.exec.is_unset() || !self.programs().is_empty()
     }
 
@@ -230,6 +230,11 @@ impl Policy {
 }
 
 impl Compiled {
+    /// As `Policy::needs_exec_hooks`, without a search of the rules.
+    pub fn needs_exec_hooks(&self) -> bool {
+        self.settings.has(Settings::EXEC_RULES | Settings::PROGRAMS)
+    }
+
     pub(crate) fn can_write(&self, path: &Path, in_layer: bool) -> bool {
         match in_layer && self.policy.has_writable_layer() {
             true => self.path_trie.verdict_in_layer(path, Access::Write).allows(),

@@ -260,13 +260,13 @@ impl Compiled {
             true => [SOME_PUBLIC_ADDRESS.into(); 2],
             false => [prefix.network(), prefix.broadcast()],
         };
-        let protocols =
+        let mut protocols =
             [Protocol::Tcp, Protocol::Udp].into_iter().filter(|it| protocol.is_none_or(|only| only == *it));
         let allows = |address, port, protocol| {
             self.explain(&Question::Connect { address, port, protocol }, &[]).refusal.is_none()
         };
         let ports = || ranges.iter().flat_map(|range| [range.first, range.last]);
-        { protocols }.all(|protocol| {
+        protocols.all(|protocol| {
             ports().all(|port| addresses.iter().all(|&address| allows(address, port, protocol)))
         })
     }

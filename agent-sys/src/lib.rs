@@ -170,6 +170,11 @@ pub fn time_since_boot() -> Duration {
     Duration::new(now.tv_sec.cast_unsigned(), now.tv_nsec as u32)
 }
 
+/// The clock of the BPF programs.
+pub fn nanos_since_boot() -> u64 {
+    time_since_boot().as_nanos() as u64
+}
+
 /// The kernel's boot id. If that is unreadable, a timestamp replaces it, since it is safer to split one sandbox in two
 /// than to merge two into one.
 pub fn boot_id() -> &'static str {

@@ -49,15 +49,14 @@ pub fn draft(
             return left_out.add(Exclusion::Isolated, event, None, None);
         }
         let attempt = attempt.ok();
-        let evaluated =
-            attempt.as_ref().and_then(|attempt| Some((attempt, evaluator.evaluate(attempt, event).ok()?)));
+        let evaluated = attempt.as_ref().map(|attempt| (attempt, evaluator.evaluate(attempt, event)));
         match evaluated {
-            Some((_, decision)) if decision.allows => {
+            Some((_, Ok(decision))) if decision.allows => {
                 let count = uses.entry(decision.rule).or_default();
                 *count = count.saturating_add(event.count);
             }
-            Some((_, decision)) if Outcome::of(event, &decision) == Outcome::Routine => {}
-            Some((attempt, decision)) => {
+            Some((_, Ok(decision))) if Outcome::of(event, &decision) == Outcome::Routine => {}
+            Some((attempt, Ok(decision))) => {
                 let exclusion = exclusion(&bounds, attempt, event, &decision);
                 left_out.add(
                     exclusion,
@@ -66,20 +65,16 @@ pub fn draft(
                     question(attempt).filter(|_| exclusion == Exclusion::Private),
                 );
             }
-            None if matches!(attempt, Some(Attempt::Limit(..))) => {}
-            None if attempt
-                .as_ref()
-                .is_some_and(|it| evaluator.evaluate(it, event).err() == Some(BY_PROGRAM)) =>
-            {
+            Some((Attempt::Limit(..), Err(_))) => {}
+            Some((attempt, Err(BY_PROGRAM))) => {
                 if event.is_violation() {
-                    left_out.add(Exclusion::Protected, event, attempt.as_ref(), None);
+                    left_out.add(Exclusion::Protected, event, Some(attempt), None);
                 }
             }
             // The event lacks the address, or the requests in a tunnel, but the draft has rules for the host.
-            None if let Some(Attempt::Proxied { name, port, .. }) = attempt
-                && is_needed(event)
-                && compiled.has_rule_at(name, port) => {}
-            None => left_out.add(Exclusion::NotEvaluated, event, attempt.as_ref(), None),
+            Some((&Attempt::Proxied { name, port, .. }, Err(_)))
+                if is_needed(event) && compiled.has_rule_at(name, port) => {}
+            Some((_, Err(_))) | None => left_out.add(Exclusion::NotEvaluated, event, attempt.as_ref(), None),
         }
     })?;
     let text = [

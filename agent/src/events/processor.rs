@@ -19,7 +19,7 @@ use super::{
     Reporter,
     counters::Message,
     pipeline::{self, Context, Pipeline},
-    responses::{RuleCounters, Violations, now},
+    responses::{RuleCounters, Violations},
 };
 use crate::{
     reconciler::{Reconciler, Result, Sandbox},
@@ -212,7 +212,7 @@ impl Processor {
                 policy: &policy,
                 kind,
                 action,
-                time: now(),
+                time: agent_sys::nanos_since_boot(),
                 span: 0,
                 count: 1,
             }));

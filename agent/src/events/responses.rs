@@ -35,10 +35,6 @@ pub struct Violations<'a> {
     pub count: u64,
 }
 
-pub fn now() -> u64 {
-    agent_sys::time_since_boot().as_nanos() as u64
-}
-
 /// The sandbox's policy, if that has rules in `respond`.
 fn policy_with_responses(state: &State, sandbox: &str, policy: &str) -> Option<Arc<Compiled>> {
     let by_name = || state.policies.all.iter().find(|compiled| compiled.policy.name == policy);
@@ -69,7 +65,10 @@ impl Processor {
             .or_default() += 1;
         tracing::warn!("{} of {}, by {}", response.name(), Printable(&sandbox.title()), Printable(&by));
         if matches!(response, Response::Release | Response::Kill) {
-            self.rule_counters.insert(id, RuleCounters { handled_until: now(), ..RuleCounters::default() });
+            self.rule_counters.insert(
+                id,
+                RuleCounters { handled_until: agent_sys::nanos_since_boot(), ..RuleCounters::default() },
+            );
         }
         let event = Lifecycle::Response(response, Details::Response { by, note });
         Ok(self.with_pipeline(|pipeline, context| pipeline.take_lifecycle(event, Some(sandbox), context)))

@@ -17,7 +17,7 @@ use agent_api::{
     why::{Receipt, Refusal},
 };
 use agent_dataplane::Cgroup;
-use agent_sys::lock;
+use agent_sys::{lock, nanos_since_boot};
 use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -104,7 +104,7 @@ impl Grants {
         };
         let caveats = spawn_blocking(check).await??;
 
-        let deadline = Grant::now() + duration.as_nanos() as u64;
+        let deadline = nanos_since_boot() + duration.as_nanos() as u64;
         let grant =
             |(id, scope)| Grant { id, scope, deadline, by: operator.by.clone(), note: operator.note.clone() };
         let grants = Vec::from_iter(scopes.into_iter().map(grant));
@@ -141,7 +141,7 @@ impl Grants {
         operator: Option<&Operator>,
     ) -> Result<Vec<Change>> {
         let change = |(sandbox, grant): (SandboxRef, Grant)| {
-            let until = Some(grant.until()).filter(|_| grant.deadline <= Grant::now());
+            let until = Some(grant.until()).filter(|_| grant.deadline <= nanos_since_boot());
             Change { id: grant.id, sandbox, scope: grant.scope, until, caveat: None }
         };
         let (ended, outcome) = self.reconciler.end_grants(is_chosen).await?;
@@ -156,7 +156,7 @@ impl Grants {
         let mut states = self.reconciler.watch();
         loop {
             let next = self.reconciler.read(next_deadline);
-            let left = next.map(|deadline| Duration::from_nanos(deadline.saturating_sub(Grant::now())));
+            let left = next.map(|deadline| Duration::from_nanos(deadline.saturating_sub(nanos_since_boot())));
             if left != Some(Duration::ZERO) {
                 let changed = states.wait_for(|state| next_deadline(state) != next);
                 drop(
@@ -165,7 +165,7 @@ impl Grants {
                 );
                 continue;
             }
-            if let Err(error) = self.end(|_, grant| grant.deadline <= Grant::now(), None).await {
+            if let Err(error) = self.end(|_, grant| grant.deadline <= nanos_since_boot(), None).await {
                 tracing::warn!("a grant has ended, but cannot be removed: {error:#}");
                 tokio::time::sleep(LONGEST_SLEEP).await;
             }
@@ -196,7 +196,8 @@ impl Grants {
         let mut requests = lock(&self.requests);
         let cgroups = self.reconciler.dataplane.cgroups();
         requests.retain_sandboxes(|it| {
-            !cgroups.get(&it.name).is_ok_and(|now| now.map(|now| now.id) != it.id.cgroup())
+            let sandbox = it.id.cgroup().map(|id| Cgroup { id, path: it.name.clone() });
+            sandbox.is_some_and(|sandbox| !cgroups.has_ended(&sandbox).unwrap_or(false))
         });
         requests.pending(Instant::now())
     }

@@ -109,9 +109,7 @@ impl Listeners {
         }
         BTreeSet::from_iter(wanted).into_iter().for_each(|id| self.scan(id));
 
-        let has_ended = |cgroup: &Cgroup| {
-            dataplane.cgroups().get(&cgroup.path).is_ok_and(|now| now.as_ref() != Some(cgroup))
-        };
+        let has_ended = |cgroup: &Cgroup| dataplane.cgroups().has_ended(cgroup).unwrap_or(false);
         self.users.retain(|_, (cgroup, _)| !has_ended(cgroup));
         lock(&self.faults).retain(|id, _| self.users.contains_key(id));
         let mut used =

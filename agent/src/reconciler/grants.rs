@@ -11,6 +11,7 @@ use agent_api::{GrantStatus, Printable, SandboxRef, Scope};
 use agent_common::{grants::ScheduleKey, limits};
 use agent_dataplane::Cgroup;
 use agent_policy::{Compiled, PathPattern, check_commands_out_of_reach};
+use agent_sys::nanos_since_boot;
 
 use super::{Error, Reconciler, Result, Sandbox, State, Worker, plan};
 use crate::workloads::{Grant, Map, SandboxGrants};
@@ -103,7 +104,7 @@ impl Reconciler {
         let schedule = self
             .dataplane
             .schedule(ScheduleKey { sandbox: sandbox.cgroup.id, policy: sandbox.policy.key() })?;
-        let key = schedule.and_then(|schedule| schedule.policy_at(Grant::now()));
+        let key = schedule.and_then(|schedule| schedule.policy_at(nanos_since_boot()));
         let state = self.state();
         let found = grants.policies().chain(state.replaced.iter()).find(|policy| Some(policy.key()) == key);
         Ok(Arc::clone(found.unwrap_or(&sandbox.policy)))
@@ -120,7 +121,7 @@ impl Reconciler {
                 Some((key, schedule)) => self.dataplane.schedule(key)? == Some(schedule),
                 None => false,
             };
-            for grant in grants.live.iter().filter(|grant| grant.deadline > Grant::now()) {
+            for grant in grants.live.iter().filter(|grant| grant.deadline > nanos_since_boot()) {
                 let fault =
                     grants.widened.as_ref().and_then(|widened| widened.faults.get(&grant.id)).cloned();
                 all.push(GrantStatus {
@@ -164,7 +165,7 @@ impl Worker {
     pub(super) fn grant(&mut self, sandbox: &Cgroup, added: &[Grant]) -> Result<()> {
         self.reconciler.readiness().map_err(Error::NotReady)?;
         self.maintain_grants();
-        if self.reconciler.dataplane.cgroups().get(&sandbox.path)?.as_ref() != Some(sandbox) {
+        if self.reconciler.dataplane.cgroups().has_ended(sandbox)? {
             return Err(refused(sandbox, "it has ended"));
         }
         let state = self.reconciler.state();
@@ -203,8 +204,8 @@ impl Worker {
         let mut state = self.reconciler.state();
         let before = state.workloads.grants.clone();
         for (path, grants) in &before {
-            let now = self.reconciler.dataplane.cgroups().get(path);
-            if now.is_ok_and(|now| now.is_none_or(|cgroup| cgroup.id != grants.sandbox)) {
+            let sandbox = Cgroup { id: grants.sandbox, path: path.clone() };
+            if self.reconciler.dataplane.cgroups().has_ended(&sandbox).unwrap_or(false) {
                 state.workloads.grants.remove_mut(path);
             }
         }

@@ -23,8 +23,7 @@ impl Reconciler {
             cause: cause.to_owned(),
         };
         let (cgroups, state) = (self.dataplane.cgroups(), self.state());
-        // A later sandbox may have the same path.
-        if cgroups.get(&sandbox.path)?.as_ref() != Some(sandbox) {
+        if cgroups.has_ended(sandbox)? {
             return Err(failure("it has ended"));
         }
         let flags = self.dataplane.restraints()?.get(&sandbox.id).copied().unwrap_or(0);

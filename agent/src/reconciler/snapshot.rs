@@ -122,7 +122,7 @@ impl Reconciler {
             for cgroup in own.into_iter().chain(children).filter(|cgroup| !confined.contains(&cgroup.id)) {
                 if let Some((_, policy)) = plan::sandbox_of(&self.state(), &cgroup.path)
                     && self.dataplane.binding(&cgroup.path)?.is_none()
-                    && cgroups.get(&cgroup.path)?.as_ref() == Some(&cgroup)
+                    && !cgroups.has_ended(&cgroup)?
                 {
                     let cause = "the kernel has not enrolled its cgroup".to_owned();
                     found.push(NotCovered { sandbox: state.reference(&cgroup, policy), cause });

@@ -295,7 +295,7 @@ impl Worker {
 
     /// Loads a policy. If it is the first to need the hooks of the exec control, they are attached and tested before.
     pub(super) fn load_policy(&mut self, policy: &Compiled) -> Result<()> {
-        if policy.policy.needs_exec_hooks() {
+        if policy.needs_exec_hooks() {
             if !self.reconciler.read(|state| state.health.self_test.has_exec) {
                 self.reconciler.dataplane.attach_exec_hooks()?;
                 self.test();

@@ -24,7 +24,7 @@ pub fn of_all(
         let holds = |&control: &Control| {
             (control.name().to_owned(), coverage.holds(control, modes.of(control), &state.health.self_test))
         };
-        let has_rules = |control: &&Control| **control != Control::Exec || policy.policy.needs_exec_hooks();
+        let has_rules = |control: &&Control| **control != Control::Exec || policy.needs_exec_hooks();
         let unconfined = state.ran_unconfined(cgroup, counted.ran_unconfined);
         Ok(SandboxStatus {
             sandbox: state.reference(cgroup, policy),

@@ -19,10 +19,6 @@ pub struct Grant {
 }
 
 impl Grant {
-    pub fn now() -> u64 {
-        agent_sys::time_since_boot().as_nanos() as u64
-    }
-
     pub fn until(&self) -> Timestamp {
         agent_sys::booted_at() + Duration::from_nanos(self.deadline)
     }
@@ -55,7 +51,7 @@ impl SandboxGrants {
     pub fn widen(&self, base: &Arc<Compiled>) -> Widened {
         let compile = |scopes: &[&Scope]| base.with_grants(scopes, &self.was_writable).map(Arc::new);
         let (mut periods, mut faults, mut scopes) = (Vec::new(), BTreeMap::new(), Vec::new());
-        if !self.was_writable.is_empty() && base.policy.needs_exec_hooks() {
+        if !self.was_writable.is_empty() && base.needs_exec_hooks() {
             let last = compile(&[]).inspect_err(|cause| tracing::warn!("{}: {cause}", base.policy.name));
             periods.extend(last.map(|policy| (u64::MAX, policy)));
         }

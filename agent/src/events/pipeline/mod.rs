@@ -326,7 +326,7 @@ impl Pipeline {
     /// Emits the repeats, and the events without a container's name, that have waited long enough.
     pub fn flush_due(&mut self, context: &impl Context) -> Vec<Event> {
         let now = Instant::now();
-        self.bursts.expire_first_seen(agent_sys::time_since_boot().as_nanos() as u64);
+        self.bursts.expire_first_seen(agent_sys::nanos_since_boot());
         let released =
             self.buffers.iter_mut().flat_map(|buffers| buffers.waiting.release(context, Some(now))).collect();
         let repeats = self.buffers.iter_mut().flat_map(|buffers| buffers.repeats.take_due(now)).collect();

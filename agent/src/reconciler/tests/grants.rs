@@ -3,6 +3,7 @@
 use agent_api::Scope;
 use agent_dataplane::{Cgroup, Dataplane};
 use agent_policy::PathList;
+use agent_sys::nanos_since_boot;
 
 use super::{Fixture, JOBS, assert_fails};
 use crate::{reconciler::Result, workloads::Grant};
@@ -42,8 +43,8 @@ impl Fixture {
 fn a_grant_follows_each_reload_and_says_when_the_policy_forbids_it() {
     let mut fixture = Fixture::new(&[JOBS]);
     let (job, neighbour) = (fixture.job(1), fixture.job(2));
-    fixture.grant_writing(&job, "/a", Grant::now() + HOUR).unwrap();
-    fixture.grant_writing(&job, "/ended", Grant::now()).unwrap();
+    fixture.grant_writing(&job, "/a", nanos_since_boot() + HOUR).unwrap();
+    fixture.grant_writing(&job, "/ended", nanos_since_boot()).unwrap();
     fixture.reload(&[&jobs_with("files: { write: [/b] }")]).unwrap();
     assert_eq!(fixture.write_roots(&job), ["/b", "/a"]);
     assert_eq!(fixture.write_roots(&neighbour), ["/b"]);
@@ -60,12 +61,12 @@ fn a_grant_that_the_kernel_lacks_is_reported_and_restored() {
     let mut fixture = Fixture::new(&[JOBS]);
     let job = fixture.job(1);
     fixture.fail(&["set_schedule"]);
-    assert!(fixture.grant_writing(&job, "/a", Grant::now() + HOUR).is_err());
+    assert!(fixture.grant_writing(&job, "/a", nanos_since_boot() + HOUR).is_err());
     fixture.fail(&[]);
     fixture.wait(60);
     assert_eq!((fixture.write_roots(&job), fixture.grant_faults()), (vec![], vec![]));
 
-    fixture.grant_writing(&job, "/a", Grant::now() + HOUR).unwrap();
+    fixture.grant_writing(&job, "/a", nanos_since_boot() + HOUR).unwrap();
     fixture.fake.contents().schedules.clear();
     assert_eq!(fixture.grant_faults(), [Some("it is missing from the BPF maps".to_owned())]);
     fixture.wait(60);
@@ -76,7 +77,7 @@ fn a_grant_that_the_kernel_lacks_is_reported_and_restored() {
 fn a_revocation_that_fails_is_an_error_and_is_retried() {
     let mut fixture = Fixture::new(&[JOBS]);
     let job = fixture.job(1);
-    fixture.grant_writing(&job, "/a", Grant::now() + HOUR).unwrap();
+    fixture.grant_writing(&job, "/a", nanos_since_boot() + HOUR).unwrap();
     fixture.fail(&["set_schedule"]);
     assert!(fixture.worker.end_grants(|_, _| true).1.is_err());
     fixture.fail(&[]);
@@ -90,14 +91,14 @@ fn a_sandbox_takes_8_grants_and_a_node_64() {
     let jobs = Vec::from_iter((0..9).map(|name| fixture.job(name)));
     for job in &jobs[..8] {
         for number in 0..8 {
-            fixture.grant_writing(job, &format!("/{number}"), Grant::now() + HOUR).unwrap();
+            fixture.grant_writing(job, &format!("/{number}"), nanos_since_boot() + HOUR).unwrap();
         }
         assert_eq!(fixture.write_roots(job).len(), 8);
-        assert_fails(fixture.grant_writing(job, "/more", Grant::now() + HOUR), "at most 8 grants");
+        assert_fails(fixture.grant_writing(job, "/more", nanos_since_boot() + HOUR), "at most 8 grants");
     }
-    assert_fails(fixture.grant_writing(&jobs[8], "/more", Grant::now() + HOUR), "at most 64 grants");
+    assert_fails(fixture.grant_writing(&jobs[8], "/more", nanos_since_boot() + HOUR), "at most 64 grants");
     fixture.worker.end_grants(|_, grant| grant.id == "/0").1.unwrap();
-    fixture.grant_writing(&jobs[8], "/more", Grant::now() + HOUR).unwrap();
+    fixture.grant_writing(&jobs[8], "/more", nanos_since_boot() + HOUR).unwrap();
 }
 
 #[test]
@@ -105,11 +106,11 @@ fn a_sandbox_is_granted_to_write_64_paths_in_its_life() {
     let mut fixture = Fixture::new(&[JOBS]);
     let job = fixture.job(1);
     for number in 0..64 {
-        fixture.grant_writing(&job, &format!("/{number}"), Grant::now() + HOUR).unwrap();
+        fixture.grant_writing(&job, &format!("/{number}"), nanos_since_boot() + HOUR).unwrap();
         fixture.worker.end_grants(|_, _| true).1.unwrap();
     }
-    assert_fails(fixture.grant_writing(&job, "/64", Grant::now() + HOUR), "at most 64 different paths");
-    fixture.grant_writing(&job, "/63/below", Grant::now() + HOUR).unwrap();
+    assert_fails(fixture.grant_writing(&job, "/64", nanos_since_boot() + HOUR), "at most 64 different paths");
+    fixture.grant_writing(&job, "/63/below", nanos_since_boot() + HOUR).unwrap();
 }
 
 #[test]
