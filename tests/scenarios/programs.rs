@@ -116,3 +116,21 @@ credentials:
         || daemon.printed().iter().filter(|it| it["rule"].as_str().unwrap().starts_with("programs:")).count();
     wait_for("both refusals", || (by_programs() == 2).then_some(()));
 }
+
+#[test]
+fn soak_a_node_tags_8192_processes() {
+    let fixture = Fixture::clean();
+    HOST.sh(&format!("cp $(command -v act) {LISTED}"));
+    let daemon = fixture.daemon(&format!(
+        "process: {{ maxProcesses: 9000, forksPerSecond: 9000 }}
+network: {{ allow: [{{ cidr: {PRIVATE}, programs: [{LISTED}] }}] }}"
+    ));
+    let untagged = [8191, 8192].map(|children| {
+        assert_eq!(
+            fixture.sandbox().sh(&format!("exec {LISTED} hold-children {children}")),
+            format!("{children}\n0")
+        );
+        daemon.metrics().sum("paddock_map_insert_failures_total map=PROCESS_TAGS")
+    });
+    assert_eq!(untagged, [0, 1]);
+}

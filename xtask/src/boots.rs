@@ -254,7 +254,7 @@ pub const SOAKS: &[BootKind] = &[
             "presets::pip",
         ],
     ),
-    soak("engines", &["confined_starts::soak", "grants::soak"]),
+    soak("engines", &["confined_starts::soak", "grants::soak", "programs::soak"]),
     BootKind {
         setup: Setup::Packages,
         args: "paddock.systemd=1 paddock.soak=1",

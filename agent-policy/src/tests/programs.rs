@@ -3,7 +3,7 @@
 use std::{fs, sync::Arc};
 
 use super::{compile, errors::check, try_compile};
-use crate::{Compiled, Protocol, Question};
+use crate::{Compiled, Protocol, Question, Selection};
 
 /// The policy for a process that has executed these files, one after the other.
 fn after(policy: &Arc<Compiled>, files: &[&str]) -> Arc<Compiled> {
@@ -73,6 +73,16 @@ fn a_policy_takes_16_programs_and_a_process_descends_from_4() {
     check(&numbered(17), "21:7", "at most 16 different entries");
     let nested = after(&policy, &["/bin1", "/bin2", "/bin3", "/bin4", "/bin5"]);
     assert_eq!((1..=5).filter(|&port| reaches(&nested, port)).count(), 4);
+}
+
+#[test]
+fn a_node_takes_512_programs() {
+    let largest = Arc::new(compile(&numbered(16)));
+    let mut policies = vec![largest; 32];
+    Selection::new(&policies).unwrap();
+    policies.push(Arc::new(compile(&numbered(1))));
+    let message = Selection::new(&policies).map(drop).unwrap_err().to_string();
+    assert!(message.contains("entries of `programs` together compile to over 512"), "{message}");
 }
 
 #[test]
