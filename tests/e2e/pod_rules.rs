@@ -7,7 +7,7 @@ const PADDOCK: &str = "kubectl -n paddock exec daemonset/paddock -- paddock";
 
 #[test]
 fn a_pod_starts_under_an_allowlist_and_an_operator_answers_its_request() {
-    check_cluster(&[("install", install), ("exec", exec), ("request", request)]);
+    check_cluster(&[("install", install), ("exec", exec), ("request", request), ("homes", homes)]);
 }
 
 fn install(cluster: &mut Cluster) {
@@ -21,7 +21,12 @@ fn install(cluster: &mut Cluster) {
                    process: { exec: { allow: [/bin, /usr, /lib, /lib64], fromWritable: deny } } } }",
     );
     cluster.await_paddock();
-    cluster.add_pod("name: job, namespace: agents, labels: { role: agent }", "", "");
+    cluster.on_node("mkdir -p /home/ada/.ssh");
+    cluster.add_pod(
+        "name: job, namespace: agents, labels: { role: agent }",
+        "volumes: [{ name: homes, hostPath: { path: /home } }]",
+        "volumeMounts: [{ name: homes, mountPath: /all }]",
+    );
     assert_eq!(cluster.first_line("job"), "13");
 }
 
@@ -40,4 +45,10 @@ fn request(cluster: &mut Cluster) {
     cluster.until("kubectl -n agents describe pod job | grep 'SandboxGrant.*write /outside'");
     cluster.sh(&format!("{PADDOCK} revoke agents/job"));
     assert_eq!(cluster.act_each("job", ["file create /outside/g"]), [EACCES]);
+}
+
+/// The pause container has no such mount.
+fn homes(cluster: &mut Cluster) {
+    let refusal = cluster.sh(&format!("! {PADDOCK} grant agents/job --read /all 2>&1"));
+    assert!(refusal.contains("home directories of the host"), "{refusal}");
 }

@@ -192,6 +192,11 @@ fn soak_a_grant_opens_no_secret_of_a_mounted_home_and_no_server_of_a_run() {
     let acts = ["file read /mnt/ada/notes", "file create /mnt/ada/new", "file read /mnt/ada/.ssh/key"];
     assert_eq!(docker.act_each("job", acts), [0, 0, EACCES]);
 
+    fixture.write_policy(&AGENTS.replace("match: [", "match: [cgroup: /sandboxes/*, "));
+    HOST.sh("paddock reload");
+    fixture.sandbox();
+    HOST.run("paddock grant a --read /all").expect(1, &["it has no process"]);
+
     let mut run = HOST.spawn(&format!("cd /ws; exec paddock run --name server -- act serve 8090 {NODE}"));
     run.wait_for("serving");
     HOST.sh(&format!("paddock grant server --allow {PRIVATE}/32:8090"));

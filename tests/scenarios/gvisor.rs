@@ -174,7 +174,8 @@ fn a_grant_holds_until_it_is_revoked_and_exec_rules_are_left_to_gvisor() {
     let (fixture, _peer, docker) = (Fixture::clean(), Peer::start(), Engine::docker());
     let policy = format!("{AGENTS}\nprocess: {{ exec: {{ allow: [/usr/lib], fromWritable: deny }} }}");
     let daemon = fixture.daemon_with(&policy, "").wait_for_engine("docker");
-    docker.start("job", &format!("{AGENT} --runtime runsc"));
+    HOST.sh("mkdir -p /home/ada/.ssh; touch /home/ada/notes /home/ada/.ssh/key");
+    docker.start("job", &format!("{AGENT} --runtime runsc -v /home:/all"));
     assert_eq!(daemon.sandbox("job")["controls"]["exec"], "left_to_gvisor");
     let connect = || docker.act_each("job", [&format!("net connect {PRIVATE}:80")]);
     HOST.sh(&format!("paddock grant job --allow {PRIVATE}:80"));
@@ -182,4 +183,13 @@ fn a_grant_holds_until_it_is_revoked_and_exec_rules_are_left_to_gvisor() {
     HOST.sh("paddock revoke job");
     assert_eq!(connect(), [ECONNREFUSED]);
     assert_eq!(daemon.metrics().sum("paddock_violations_total"), 1);
+
+    for path in ["/all", "/"] {
+        HOST.run(&format!("paddock grant job --read {path}")).expect(1, &["home directories of the host"]);
+    }
+    HOST.sh("paddock grant job --read /all/ada");
+    assert_eq!(
+        docker.act_each("job", ["file read /all/ada/notes", "file read /all/ada/.ssh/key"]),
+        [0, EACCES]
+    );
 }

@@ -22,7 +22,7 @@ pub use self::addresses::node_addresses;
 pub use self::networks::NetworkNamespace;
 pub(crate) use self::node::is_in_initial_pid_namespace;
 pub use self::node::{Node, NotOnNode, join_host_cgroups};
-pub use self::runtimes::{installed_runtimes, is_installed, runtime_path};
+pub use self::runtimes::{installed_runtimes, is_gofer, is_installed, runtime_path};
 pub use self::wsl::is_wsl_kernel;
 pub(crate) use self::{
     root_only::WILDCARD,

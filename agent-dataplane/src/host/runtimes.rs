@@ -122,6 +122,11 @@ pub fn installed_runtimes(extra: &[PathBuf]) -> BTreeMap<PathBuf, Result<Family,
     found
 }
 
+/// Whether the process calls itself a gofer, which is gVisor's file server. Its root is the container's.
+pub fn is_gofer(pid: u32) -> bool {
+    fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.starts_with(b"runsc-gofer\0"))
+}
+
 /// The cgroups that contain a gofer, and no process other than a registered runsc and its companion executables.
 pub fn running_gvisors(cgroups: &Cgroups, extra: &[PathBuf]) -> Vec<Cgroup> {
     let identity = |path: PathBuf| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
@@ -142,10 +147,7 @@ pub fn running_gvisors(cgroups: &Cgroups, extra: &[PathBuf]) -> Vec<Cgroup> {
     let runs_gvisor = |pid: &u32| {
         identity(format!("/proc/{pid}/exe").into()).is_some_and(|program| programs.contains(&program))
     };
-    let is_gofer = |pid: &u32| {
-        fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.starts_with(b"runsc-gofer\0"))
-    };
-    let paths = pids().filter(runs_gvisor).filter(is_gofer).flat_map(cgroup_of);
+    let paths = pids().filter(runs_gvisor).filter(|&pid| is_gofer(pid)).flat_map(cgroup_of);
     paths
         .filter(|path| cgroups.processes(path).iter().all(is_part_of_gvisor))
         .filter_map(|path| cgroups.get(&path).ok()?)

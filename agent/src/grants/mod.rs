@@ -2,6 +2,7 @@
 //!
 //! The reconciler puts a grant into the kernel, which ends it on time whatever happens here.
 
+mod mount_view;
 mod paths;
 mod requests;
 

@@ -1,7 +1,7 @@
 //! Checks a path before it is granted, against what the policy cannot know: the daemon's files and the sandbox's mounts.
 
 use std::{
-    fs::{self, File},
+    fs::Metadata,
     os::unix::fs::MetadataExt,
     path::{self, Path, PathBuf},
 };
@@ -9,13 +9,10 @@ use std::{
 use agent_api::{Printable, Scope};
 use agent_dataplane::Cgroup;
 use agent_policy::{Homes, Policy};
-use agent_sys::MountInfo;
-use anyhow::{Result, bail};
-use rustix::{
-    fs::{Mode, OFlags, ResolveFlags, openat2},
-    io::Errno,
-};
+use anyhow::{Context, Result, bail, ensure};
+use rustix::io::Errno;
 
+use super::mount_view::MountView;
 use crate::reconciler::Reconciler;
 
 /// Fails if the grant could have no effect, or would open too much. Otherwise it returns what the operator should know.
@@ -50,7 +47,7 @@ pub fn check(
     }
 }
 
-/// `wanted` is the permission bit that the access needs.
+/// Checks the path in each of the sandbox's containers. `wanted` is the permission bit that the access needs.
 fn look_inside(
     reconciler: &Reconciler,
     sandbox: &Cgroup,
@@ -58,56 +55,54 @@ fn look_inside(
     path: &str,
     wanted: u32,
 ) -> Result<Option<String>> {
-    // gVisor's processes do not see the workload's files.
-    if !path.starts_with('/') || reconciler.dataplane.gvisor_state(sandbox)?.is_some() {
+    // The policy's compiler reports this.
+    if !path.starts_with('/') {
         return Ok(None);
     }
-    let open = |pid: &u32| {
-        let at = PathBuf::from(format!("/proc/{pid}"));
-        Some((
-            File::open(at.join("root")).ok()?,
-            fs::metadata(&at).ok()?,
-            fs::read(at.join("mountinfo")).ok()?,
-        ))
-    };
-    let Some((root, process, mounts)) =
-        reconciler.dataplane.workload_processes(sandbox)?.iter().find_map(open)
-    else {
-        return Ok(None);
-    };
-    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
-    let open = |path: &Path| openat2(&root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve);
-    let found = match open(path.as_ref()) {
-        Ok(found) => File::from(found).metadata()?,
-        // The sandbox may have made the symlink, and so must not choose where the grant leads.
-        Err(Errno::LOOP) => {
-            bail!("{} goes through a symlink in the sandbox; give the real path", Printable(path))
+    let is_gvisor = reconciler.dataplane.gvisor_state(sandbox)?.is_some();
+    let views = MountView::all_in(&*reconciler.dataplane, sandbox, is_gvisor)?;
+    ensure!(
+        !(views.is_empty() && policy.matches_images()),
+        "cannot check the sandbox's mounts, as it has no process; try again once it runs"
+    );
+    let (homes, shown, mut found) = (Homes::of_host(), Printable(path), Vec::new());
+    for view in &views {
+        let file = match view.metadata(path.as_ref()) {
+            Ok(Some(file)) => file,
+            Ok(None) => continue,
+            // The sandbox may have made the symlink, and so must not choose where the grant leads.
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::LOOP) => {
+                bail!("{shown} goes through a symlink in the sandbox; give the real path")
+            }
+            Err(error) => bail!("cannot check {shown} in the sandbox: {error}"),
+        };
+        // Only at the top of a granted directory do the names of a home's secrets stay secret.
+        if policy.matches_images()
+            && view
+                .has_homes_below(path.as_ref(), &file, &homes)
+                .with_context(|| format!("cannot check the mounts below {shown}"))?
+        {
+            bail!(
+                "home directories of the host are mounted below {shown}; grant one of them, or a path in it"
+            );
         }
-        Err(Errno::NOENT) => {
-            return Ok(Some(
-                "the path does not exist in the sandbox, and a grant mounts nothing there".to_owned(),
-            ));
-        }
-        Err(_) => return Ok(None),
-    };
-    // Only at the top of a granted directory do the names of a home's secrets stay secret.
-    let homes = Homes::of_host();
-    let below = MountInfo::rows(&mounts)
-        .flatten()
-        .filter(|mount| mount.point.starts_with(path) && mount.point != Path::new(path));
-    let mut below = below.filter_map(|mount| File::from(open(&mount.point).ok()?).metadata().ok());
-    if policy.matches_images()
-        && homes.levels_below(&root.metadata()?).is_none()
-        && (homes.levels_below(&found) > Some(0) || below.any(|mount| homes.levels_below(&mount).is_some()))
-    {
-        bail!(
-            "home directories of the host are mounted below {}; grant one of them, or a path in it",
-            Printable(path)
-        );
+        found.push((view.uid, file));
     }
-    // The process may be in the file's group by a supplementary one, so that is taken to be so.
-    let bits = if found.uid() == process.uid() { wanted << 6 } else { wanted << 3 | wanted };
-    let is_closed = process.uid() != 0 && found.mode() & bits == 0;
-    Ok(is_closed
-        .then(|| format!("the path's owner and mode still keep out the sandbox's user, {}", process.uid())))
+    // A gofer sees neither the files that gVisor keeps in memory nor the workload's user.
+    if is_gvisor || views.is_empty() {
+        return Ok(None);
+    }
+    if found.is_empty() {
+        return Ok(Some(
+            "the path does not exist in the sandbox, and a grant mounts nothing there".to_owned(),
+        ));
+    }
+    let is_closed = |(uid, file): &(u32, Metadata)| {
+        // The process may be in the file's group by a supplementary one, so that is taken to be so.
+        let bits = if file.uid() == *uid { wanted << 6 } else { wanted << 3 | wanted };
+        *uid != 0 && file.mode() & bits == 0
+    };
+    let closed_to = found.last().filter(|_| found.iter().all(is_closed));
+    Ok(closed_to
+        .map(|(uid, _)| format!("the path's owner and mode still keep out the sandbox's user, {uid}")))
 }
