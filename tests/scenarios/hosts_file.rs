@@ -37,8 +37,9 @@ fn a_name_in_the_hosts_file_opens_its_address_to_that_name_and_port_alone() {
     assert_eq!(internet.requests(), ["inner.example.org GET /", "proxied.example.org GET /v1"]);
 
     write("");
+    // If the address closes between `connect` and the SYN, that attempt times out and prints no errno.
     wait_for("the address to close", || {
-        (sandbox.act(&format!("net open {PRIVATE}:80")) == EPERM).then_some(())
+        (sandbox.run(&format!("act net open {PRIVATE}:80")).stdout == EPERM.to_string()).then_some(())
     });
     assert_eq!(HOST.sh("cd /ws; paddock run --allow localhost:8002 -- act net connect 127.0.0.1:8002"), "0");
     // A sandbox that can write the file could point a name anywhere.

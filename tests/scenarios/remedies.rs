@@ -146,7 +146,15 @@ fn file_and_process_cases() -> Vec<Case> {
             "process: { maxProcesses: 8, maxThreads: 10 }",
             "ok hold-threads 12 </dev/null",
         ),
-        fixed(Fixed::ForksPerSecond, "process: { forksPerSecond: 8 }", "sleep 1; ok hold-children 9"),
+        // It waits outside the sandbox, whose forks for this second the earlier cases may have used up.
+        Case {
+            shell: HOST,
+            ..fixed(
+                Fixed::ForksPerSecond,
+                "process: { forksPerSecond: 8 }",
+                "sleep 1; export ACT_CGROUP=/sandboxes/a; ok hold-children 9",
+            )
+        },
     ]
 }
 

@@ -68,8 +68,9 @@ def connect():
     return peer, json.loads(peer.recv(999))
 for question in [b'"recent"\n', b'"reload"\n', b'"' + b"a" * 33000]:
     peer, _ = connect(); peer.send(question); print(peer.recv(999).decode().strip())
+# The connections above count for a moment longer, so the one that is refused need not be the last.
 held = [connect() for _ in range(17)]
-print(held[-1][1], flush=True); input()"#;
+print([greeting for _, greeting in held], flush=True); input()"#;
     fs::write("/outside/client.py", client).unwrap();
     let mut greedy = own.spawn("python3 /outside/client.py");
     greedy.wait_for("too many questions");
